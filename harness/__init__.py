@@ -1,0 +1,27 @@
+"""torchderby's Python interface. The names in `__all__` are public; every submodule is private."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.core.backend import Backend, Runnable, Settings
+    from harness.core.errors import BadInput
+    from harness.core.workload import Workload
+    from harness.pipeline import run
+
+__all__ = ["Backend", "BadInput", "Runnable", "Settings", "Workload", "run"]
+
+_HOMES = {
+    "Backend": "core.backend",
+    "BadInput": "core.errors",
+    "Runnable": "core.backend",
+    "Settings": "core.backend",
+    "Workload": "core.workload",
+    "run": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(_import_module(f"harness.{_HOMES[name]}"), name)

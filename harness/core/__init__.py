@@ -1,0 +1,1 @@
+"""Private. The nouns that every other room shares."""

@@ -1,0 +1,73 @@
+"""The interface between the harness and a compiler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Form = Literal["module", "exported", "onnx"]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a backend is asked for. Each entry of `shapes` holds the shape of every input tensor of one call."""
+
+    device: str
+    threads: int
+    precision: str = "fp32"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shapes: tuple[Shapes, ...] = ()
+
+
+class Runnable(ABC):
+    """A loaded model."""
+
+    @abstractmethod
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Take the arguments of the calls to come; their tensors are on the device and outlive those calls.
+
+        A backend that reads a file gets the tensors alone, contiguous and in the file's order, and no `kwargs`.
+        """
+
+    @abstractmethod
+    def __call__(self) -> None:
+        """Run once, and return when the device has finished. Only this is timed."""
+
+    @abstractmethod
+    def outputs(self) -> Any:
+        """The last call's result: as the module returns it, or as a list in the file's order."""
+
+    @abstractmethod
+    def effective(self) -> Mapping[str, Any]:
+        """The settings that the runtime says it uses, by their names in `Settings`."""
+
+
+class Backend(ABC):
+    """A compiler. Register a subclass in the entry-point group `torchderby.backends`.
+
+    By `reads`, `source` is a `Workload` on the device, the path of a `torch.export` archive, or that of an ONNX file.
+    """
+
+    reads: Form = "module"
+
+    @abstractmethod
+    def version(self) -> str:
+        """The compiler's version. Asked only if the backend can run."""
+
+    def unavailable(self, device: str) -> str | None:
+        """Why this backend cannot run on `device` and what would help, or None if it can."""
+        return None
+
+    def note(self, device: str) -> str | None:
+        """A sentence that readers of this backend's results should see."""
+        return None
+
+    def build(self, source: Any, settings: Settings, folder: Path) -> None:
+        """Write the artefact into `folder`. A backend that can save nothing leaves this out, and compiles in `load`."""
+        return
+
+    @abstractmethod
+    def load(self, source: Any, settings: Settings, folder: Path) -> Runnable:
+        """Load what `build` wrote, in another process."""

@@ -1,0 +1,45 @@
+"""What can go wrong, and how to say it in one line."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+Stage = Literal["export", "compile", "load", "run", "verify"]
+Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_LONGEST_REASON = 400
+
+
+class BadInput(ValueError):
+    """An argument, model or weights file that cannot be used. The message names the cause."""
+
+
+class Failure(Exception):
+    """A stage that did not finish. For a backend this is a result, and costs one row."""
+
+    def __init__(self, stage: Stage, symptom: Symptom, reason: str) -> None:
+        super().__init__(reason)
+        self.stage = stage
+        self.symptom = symptom
+        self.reason = reason
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    hint = f": did you mean {close[0]!r}?" if close else "."
+    return BadInput(f"unknown {kind} {name!r}{hint} 'torchderby list' shows all.")
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = [line.strip() for line in _COLOUR.sub("", str(error)).splitlines() if line.strip()]
+    # A line that ends in a colon only introduces the next.
+    message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    if len(message) > _LONGEST_REASON:
+        message = message[:_LONGEST_REASON] + "..."
+    if isinstance(error, BadInput):
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

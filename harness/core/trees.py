@@ -1,0 +1,52 @@
+"""Nested inputs and outputs, taken apart by path and put together again."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+    """A copy of `tree` in which each leaf is `change(path, leaf)`."""
+    if isinstance(tree, Mapping):
+        mapping = copy.copy(tree) if isinstance(tree, dict) else {}
+        for key, value in tree.items():
+            mapping[key] = map_leaves(change, value, f"{path}[{key!r}]")
+        return mapping
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(change, value, f"{path}[{index}]") for index, value in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, SimpleNamespace):
+        names = list(vars(tree))
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = [field.name for field in dataclasses.fields(tree)]
+    else:
+        return change(path, tree)
+    record = copy.copy(tree)
+    for name in names:
+        object.__setattr__(record, name, map_leaves(change, getattr(tree, name), f"{path}.{name}"))
+    return record
+
+
+def leaves(tree: Any, root: str = "") -> dict[str, Any]:
+    """Every leaf by its path, in order."""
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, tree, root)
+    return found
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree).values() if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda _, leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def with_tensors(tree: Any, values: Sequence[Any]) -> Any:
+    """`tree` with its tensors replaced by `values`, in order."""
+    remaining = iter(values)
+    return map_tensors(lambda _: next(remaining), tree)

@@ -1,0 +1,24 @@
+"""A model together with what it is called on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What is raced: `module(*inputs, **kwargs)`.
+
+    For a detector, `postprocess` turns the module's output into one dict of `boxes` (x1, y1, x2, y2 in input
+    pixels), `scores` and `labels` per picture. It is shared by all backends and timed apart.
+    """
+
+    module: torch.nn.Module
+    inputs: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    postprocess: Callable[[Any], Sequence[Mapping[str, torch.Tensor]]] | None = None

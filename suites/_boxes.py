@@ -1,0 +1,22 @@
+"""What the detectors share: the grid of cells, and non-maximum suppression."""
+
+import torch
+from torch import Tensor
+
+
+def cells(features: Tensor) -> Tensor:
+    """(rows, columns, 2): each cell's column and row. Made on every call, so that no size is baked in."""
+    rows, columns = (torch.arange(count, device=features.device).to(features.dtype) for count in features.shape[2:])
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
+
+
+def suppress(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> dict[str, Tensor]:
+    """The best `limit` boxes that survive NMS within each class, best first."""
+    # Importing torchvision takes seconds, which a worker that only times the network need not spend.
+    from torchvision.ops import batched_nms
+
+    # batched_nms moves each class aside by the largest coordinate, which separates them only if none is negative.
+    # float64 keeps that move from rounding the overlaps.
+    moved = boxes.double() - boxes.min() if len(boxes) else boxes.double()
+    keep = batched_nms(moved, scores.to(torch.float64), labels, iou)[:limit]
+    return {"boxes": boxes[keep], "scores": scores[keep], "labels": labels[keep]}

@@ -1,0 +1,192 @@
+"""FCOS with ResNet-50 and FPN (arXiv 2006.09214): our implementation of detectron2's model, with its key names."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from harness.core.workload import Workload
+from suites import _boxes, _synthetic, _weights
+
+RECIPE = _synthetic.Recipe(
+    seed=9,
+    gains={
+        r"stem\.conv1\.": 0.02,
+        r"\.conv3\.": 0.4,
+        r"shortcut|fpn_|ctrness": 1.0,
+        r"bbox_pred": 2.5,
+        r"^head\.|top_block": 1.6,
+    },
+    # The score bias sends a few hundred candidates into NMS at full size, as a photograph does.
+    bias_centres={"cls_score": -5.75, "bbox_pred": 3.0},
+    zero_sum=r"^head\.|fpn_|top_block",
+)
+
+_CLASSES = 80
+_STRIDES = (8, 16, 32, 64, 128)
+_PAD_TO = 32
+_MEAN_BGR = (103.530, 116.280, 123.675)
+_MIN_SCORE = 0.2
+_CANDIDATES_PER_LEVEL = 1000
+_NMS_IOU = 0.6
+_MAX_BOXES = 100
+
+
+class FrozenNorm(nn.Module):
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.empty(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=1e-5)
+
+
+class NormedConv(nn.Conv2d):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.norm = FrozenNorm(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.norm(super().forward(x))
+        return y
+
+
+class Bottleneck(nn.Module):
+    """Unlike torchvision's, this block has its stride on the first 1×1 convolution."""
+
+    def __init__(self, inputs: int, inner: int, stride: int) -> None:
+        super().__init__()
+        self.shortcut = NormedConv(inputs, 4 * inner, 1, stride) if inputs != 4 * inner else nn.Identity()
+        self.conv1 = NormedConv(inputs, inner, 1, stride)
+        self.conv2 = NormedConv(inner, inner, 3)
+        self.conv3 = NormedConv(inner, 4 * inner, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.conv3(self.conv2(self.conv1(x).relu_()).relu_())
+        return y.add_(self.shortcut(x)).relu_()
+
+
+def _stage(inputs: int, inner: int, blocks: int, stride: int) -> nn.Module:
+    return nn.Sequential(Bottleneck(inputs, inner, stride), *(Bottleneck(4 * inner, inner, 1) for _ in range(1, blocks)))
+
+
+def _conv3(outputs: int = 256, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(256, outputs, 3, stride, 1)
+
+
+class Pyramid(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fpn_lateral3, self.fpn_output3 = nn.Conv2d(512, 256, 1), _conv3()
+        self.fpn_lateral4, self.fpn_output4 = nn.Conv2d(1024, 256, 1), _conv3()
+        self.fpn_lateral5, self.fpn_output5 = nn.Conv2d(2048, 256, 1), _conv3()
+        self.top_block = nn.ModuleDict({"p6": _conv3(stride=2), "p7": _conv3(stride=2)})
+        stem = OrderedDict(conv1=NormedConv(3, 64, 7, 2), relu=nn.ReLU(inplace=True), pool=nn.MaxPool2d(3, 2, 1))
+        self.bottom_up = nn.ModuleDict(
+            {
+                "stem": nn.Sequential(stem),
+                "res2": _stage(64, 64, 3, 1),
+                "res3": _stage(256, 128, 4, 2),
+                "res4": _stage(512, 256, 6, 2),
+                "res5": _stage(1024, 512, 3, 2),
+            }
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        body = self.bottom_up
+        res3 = body["res3"](body["res2"](body["stem"](x)))
+        res4 = body["res4"](res3)
+        top5 = self.fpn_lateral5(body["res5"](res4))
+        top4 = self.fpn_lateral4(res4) + functional.interpolate(top5, scale_factor=2.0)
+        top3 = self.fpn_lateral3(res3) + functional.interpolate(top4, scale_factor=2.0)
+        p5 = self.fpn_output5(top5)
+        p6 = self.top_block["p6"](p5)
+        return [self.fpn_output3(top3), self.fpn_output4(top4), p5, p6, self.top_block["p7"](p6.relu())]
+
+
+def _tower() -> nn.Module:
+    return nn.Sequential(*(layer for _ in range(4) for layer in (_conv3(), nn.GroupNorm(32, 256), nn.ReLU(True))))
+
+
+class Head(nn.Module):
+    """One level's features to its decoded boxes and scores, a row for each cell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cls_subnet, self.bbox_subnet = _tower(), _tower()
+        self.cls_score, self.bbox_pred, self.ctrness = _conv3(_CLASSES), _conv3(4), _conv3(1)
+
+    def forward(self, features: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+        located = self.bbox_subnet(features)
+        logits, reach, centreness = (
+            output.permute(0, 2, 3, 1).flatten(1, 2)
+            for output in (self.cls_score(self.cls_subnet(features)), self.bbox_pred(located), self.ctrness(located))
+        )
+        centres = _boxes.cells(features).flatten(0, 1) + 0.5
+        reach = reach.relu()
+        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1) * stride
+        return boxes, (logits.sigmoid() * centreness.sigmoid()).sqrt()
+
+
+class FCOS(nn.Module):
+    """BGR pictures in 0..255 to `boxes` (N, cells, 4), `scores` (N, cells, 80) and the pictures' `size` (H, W)."""
+
+    mean: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backbone = Pyramid()
+        self.head = Head()
+        self.register_buffer("mean", torch.tensor(_MEAN_BGR, device="cpu").view(3, 1, 1), persistent=False)
+
+    def forward(self, pictures: Tensor) -> dict[str, Tensor]:
+        height, width = pictures.shape[2:]
+        padded = functional.pad(pictures - self.mean, (0, -width % _PAD_TO, 0, -height % _PAD_TO))
+        levels = [self.head(level, stride) for level, stride in zip(self.backbone(padded), _STRIDES, strict=True)]
+        return {
+            "boxes": torch.cat([boxes for boxes, _ in levels], dim=1),
+            "scores": torch.cat([scores for _, scores in levels], dim=1),
+            "size": torch.tensor([height, width], device=pictures.device),
+        }
+
+
+def _cells_per_level(height: int, width: int) -> list[int]:
+    height, width = height + -height % _PAD_TO, width + -width % _PAD_TO
+    return [math.ceil(height / stride) * math.ceil(width / stride) for stride in _STRIDES]
+
+
+def _candidates(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    cells, labels = (scores > _MIN_SCORE).nonzero(as_tuple=True)
+    best, order = scores[cells, labels].topk(min(len(cells), _CANDIDATES_PER_LEVEL))
+    return boxes[cells[order]], best, labels[order]
+
+
+def postprocess(output: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    height, width = output["size"].tolist()
+    counts = _cells_per_level(height, width)
+    pictures = []
+    for dense_boxes, dense_scores in zip(output["boxes"], output["scores"], strict=True):
+        levels = map(_candidates, dense_boxes.split_with_sizes(counts), dense_scores.split_with_sizes(counts))
+        boxes, scores, labels = (torch.cat(parts) for parts in zip(*levels, strict=True))
+        found = _boxes.suppress(boxes, scores, labels, _NMS_IOU, _MAX_BOXES)
+        found["boxes"] = found["boxes"].clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+        visible = (found["boxes"][:, 2:] > found["boxes"][:, :2]).all(dim=1)
+        pictures.append({name: values[visible] for name, values in found.items()})
+    return pictures
+
+
+def build(weights: _weights.File | None, batch: int, size: tuple[int, int]) -> Workload:
+    return Workload(
+        module=_weights.filled(FCOS, weights, RECIPE),
+        inputs=(_synthetic.pictures(RECIPE.seed, batch, size).float(),),
+        postprocess=postprocess,
+    )
