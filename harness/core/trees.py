@@ -50,3 +50,8 @@ def with_tensors(tree: Any, values: Sequence[Any]) -> Any:
     """`tree` with its tensors replaced by `values`, in order."""
     remaining = iter(values)
     return map_tensors(lambda _: next(remaining), tree)
+
+
+def results(output: Any) -> dict[str, Any]:
+    """The leaves of a model's output that hold numbers, by path."""
+    return {path: leaf for path, leaf in leaves(output, "output").items() if not isinstance(leaf, str | None)}

@@ -1,0 +1,53 @@
+"""PyTorch as it is: the baseline."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import needs
+from harness.core.backend import Backend, Runnable, Settings
+from harness.core.workload import Workload
+
+
+class TorchRunnable(Runnable):
+    """Anything that is called like the module."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: str, mode: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self._function = function
+        self._on_gpu = device == "cuda"
+        self._mode = mode
+        self._result: Any = None
+
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._inputs, self._kwargs = inputs, kwargs
+
+    def __call__(self) -> None:
+        with self._mode():
+            self._result = self._function(*self._inputs, **self._kwargs)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+
+    def outputs(self) -> Any:
+        return self._result
+
+    def effective(self) -> Mapping[str, Any]:
+        shortcuts = torch.get_float32_matmul_precision() != "highest" or (
+            self._on_gpu and torch.backends.cudnn.allow_tf32
+        )
+        return {"threads": torch.get_num_threads(), "precision": "tf32" if shortcuts else "fp32"}
+
+
+class Eager(Backend):
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def unavailable(self, device: str) -> str | None:
+        return needs.gpu(device)
+
+    def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
+        return TorchRunnable(source.module, settings.device, torch.inference_mode)

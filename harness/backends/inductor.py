@@ -1,0 +1,53 @@
+"""torch.compile with Inductor. The artefact is Inductor's own cache, private to one build."""
+
+import os
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import needs
+from harness.backends.eager import TorchRunnable
+from harness.core.backend import Backend, Runnable, Settings
+from harness.core.workload import Workload
+
+
+class _Compiled(TorchRunnable):
+    def outputs(self) -> Any:
+        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            raise RuntimeError("torch.compile captured no graph, so this would be eager in disguise")
+        return super().outputs()
+
+
+class Inductor(Backend):
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def unavailable(self, device: str) -> str | None:
+        if lacking := needs.gpu(device) or needs.cxx():
+            return lacking
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "Python's C headers were not found; install them (apt install python3-dev)."
+        if device == "cuda" and find_spec("triton") is None:
+            return "Triton, which Inductor needs on a GPU, is not installed; pip install triton."
+        return None
+
+    def build(self, source: Workload, settings: Settings, folder: Path) -> None:
+        runnable = self.load(source, settings, folder)
+        runnable.bind(source.inputs, source.kwargs)
+        runnable()
+        runnable.outputs()
+
+    def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+        from torch._dynamo import config as dynamo
+        from torch._inductor import config as inductor
+
+        inductor.freezing = True
+        # Either of these would otherwise fall back to eager with only a warning.
+        dynamo.suppress_errors = False
+        dynamo.fail_on_recompile_limit_hit = True
+        return _Compiled(torch.compile(source.module, dynamic=False), settings.device, torch.no_grad)

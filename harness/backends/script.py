@@ -1,0 +1,35 @@
+"""A user's FILE.py with `compile(module, example_inputs)`, as a backend."""
+
+from pathlib import Path
+
+import torch
+
+from harness.backends import needs
+from harness.backends.eager import TorchRunnable
+from harness.core import trees
+from harness.core.backend import Backend, Runnable, Settings
+from harness.core.scripts import import_file
+from harness.core.workload import Workload
+
+
+class Script(Backend):
+    """A callable cannot be saved, so each process compiles its own."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def version(self) -> str:
+        return self._path.name
+
+    def unavailable(self, device: str) -> str | None:
+        return needs.gpu(device)
+
+    def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
+        if source.inputs and source.kwargs:
+            raise TypeError("compile(module, example_inputs) takes positional or keyword inputs, and this model has both")
+        example = trees.map_tensors(torch.clone, source.inputs or source.kwargs or ())
+        with torch.no_grad():
+            function = import_file(self._path, "backend").compile(source.module, example)
+        if not callable(function):
+            raise TypeError(f"compile() returned {type(function).__name__}, which cannot be called")
+        return TorchRunnable(function, settings.device, torch.no_grad)

@@ -1,0 +1,70 @@
+"""ONNX to an engine. `trt` is TensorRT's module, or TensorRT-RTX's, which has the same interface and needs no GPU.
+
+TensorRT reports most failures by a return value and a line in its log, so each is checked.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.core.backend import Shapes
+from harness.export.files import input_name
+
+
+def logger_for(trt: Any) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.WARNING):
+                print(f"[TensorRT] {message}", file=sys.stderr)
+            if int(severity) <= int(trt.ILogger.ERROR):
+                self.errors.append(message)
+
+        def failure(self, action: str) -> RuntimeError:
+            return RuntimeError(f"TensorRT could not {action}: {self.errors[0] if self.errors else 'it gave no reason'}")
+
+    return Logger()
+
+
+def _parse(parser: Any, model: Path) -> None:
+    if parser.parse_from_file(str(model)):  # unlike `parse`, this finds external weights
+        return
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    # A description can be just "false", so name the node too.
+    told = "; ".join(f"{error.node_operator()} node {error.node_name()!r}: {error.desc()}" for error in errors)
+    raise RuntimeError(f"TensorRT could not parse the ONNX file: {told or 'it gave no reason'}")
+
+
+def profile_for(builder: Any, network: Any, shapes: Sequence[Shapes]) -> Any | None:
+    """A profile that spans `shapes` and is tuned for the first, or None if the network's shapes are fixed."""
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    dynamic = {tensor.name for tensor in inputs if -1 in tuple(tensor.shape)}
+    if not dynamic:
+        return None
+    profile = builder.create_optimization_profile()
+    for index, seen in enumerate(zip(*shapes, strict=True)):
+        if input_name(index) in dynamic:
+            sides = list(zip(*seen, strict=True))
+            profile.set_shape(input_name(index), tuple(map(min, sides)), seen[0], tuple(map(max, sides)))
+    return profile
+
+
+def build_engine(trt: Any, model: Path, shapes: Sequence[Shapes]) -> bytes:
+    logger = logger_for(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)  # it owns the weights, so it must outlive the build
+    _parse(parser, model)
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)  # on by default
+    profile = profile_for(builder, network, shapes)
+    if profile is not None and config.add_optimization_profile(profile) < 0:
+        raise logger.failure("accept the shapes")
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise logger.failure("build the engine")
+    return bytes(plan)

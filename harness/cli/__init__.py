@@ -1,0 +1,1 @@
+"""Private. Flags to calls, progress and exit status."""

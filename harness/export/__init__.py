@@ -1,0 +1,1 @@
+"""Private. A module to the files that compilers read."""

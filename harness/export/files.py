@@ -1,0 +1,44 @@
+"""Write a workload as a `torch.export` archive or an ONNX file, with flat inputs and outputs."""
+
+from pathlib import Path
+
+import torch
+
+from harness.core import trees
+from harness.core.backend import Form
+from harness.core.workload import Workload
+
+
+class _Flat(torch.nn.Module):
+    """Tensors in and tensors out, so that their order in a file is ours and not the exporter's."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.module = workload.module
+        self.arguments = trees.map_tensors(lambda _: torch.empty(0), (workload.inputs, workload.kwargs))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs, kwargs = trees.with_tensors(self.arguments, tensors)
+        results = trees.results(self.module(*inputs, **kwargs)).values()
+        return tuple(value if isinstance(value, torch.Tensor) else torch.tensor(value) for value in results)
+
+
+def path_of(form: Form, folder: Path) -> Path:
+    return folder / ("model.onnx" if form == "onnx" else "model.pt2")
+
+
+def write(workload: Workload, form: Form, folder: Path) -> None:
+    # Copies, since one tensor given for two arguments would be exported as a single input.
+    example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
+    with torch.no_grad():
+        program = torch.export.export(_Flat(workload).eval(), example)
+    if form == "exported":
+        torch.export.save(program, path_of(form, folder))
+        return
+    names = [input_name(index) for index in range(len(example))]
+    torch.onnx.export(program, (), path_of(form, folder), input_names=names, external_data=True, verbose=False)
+
+
+def input_name(index: int) -> str:
+    """What the ONNX file calls an input. Runtimes drop unused inputs, so they bind by name."""
+    return f"input_{index}"

@@ -1,0 +1,1 @@
+"""Private. Stored rows to terminal, HTML and plots."""

@@ -1,0 +1,1 @@
+"""Private. The parent's side: plan, supervise workers, deal rounds."""

@@ -1,0 +1,1 @@
+"""Private. A MODEL argument to a workload."""

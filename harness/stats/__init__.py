@@ -1,0 +1,1 @@
+"""Private. Samples to intervals, as pure functions."""

@@ -1,0 +1,1 @@
+"""Private. Runs on disk, and the build cache."""

@@ -1,0 +1,1 @@
+"""Private. Outputs to a status, as pure functions."""

@@ -1,0 +1,48 @@
+"""A worker: reads requests from stdin and answers on stdout, one JSON object a line."""
+
+import json
+import os
+import re
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import one_line
+
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|OutOfMemory", re.IGNORECASE)
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
+    return {"symptom": "out_of_memory" if exhausted else "error", "reason": one_line(error)}
+
+
+def main() -> None:
+    # Models and compilers print and may read, so the pipes move aside; what they print goes to the log.
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    with suppress(OSError):  # when memory runs out, Linux should kill a worker and nothing else
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def send(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    from harness.worker.service import Service
+
+    service = Service(lambda stage: send(stage=stage))
+    send(result={})
+    for line in requests:
+        request = json.loads(line)
+        try:
+            send(result=getattr(service, request["action"])(**request["arguments"]))
+        except BaseException as error:  # user code may call sys.exit
+            traceback.print_exc()
+            sys.stderr.flush()
+            send(failure=_describe(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The requests that a worker answers. Arguments and answers are JSON."""
+
+import inspect
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import registry
+from harness.backends.script import Script
+from harness.core import digest
+from harness.core.backend import Backend, Form
+from harness.core.errors import Stage
+from harness.export import files
+from harness.worker import intake, memory
+from harness.worker.contestant import Contestant
+from harness.worker.job import Job
+
+Message = dict[str, Any]
+
+
+def _backend(name: str, file: str | None) -> Backend:
+    return Script(Path(file)) if file else registry.create(name)
+
+
+def _source_of(backend: Backend) -> Path:
+    file = Path(inspect.getfile(type(backend)))
+    return file.parent if file.name == "__init__.py" else file
+
+
+def _source(job: Job, backend: Backend, export: str | None) -> Any:
+    if export is None:
+        return job.fresh_workload()
+    job.configure_torch()
+    return files.path_of(backend.reads, Path(export))
+
+
+class Service:
+    def __init__(self, enter: Callable[[Stage], None]) -> None:
+        self._enter = enter
+        self._idle_mb = memory.resident_mb()  # Python and torch, which every worker has
+
+    def _cost(self, started: float) -> Message:
+        return {"seconds": time.perf_counter() - started, "peak_mb": memory.peak_mb(), "idle_mb": self._idle_mb}
+
+    def describe_torch(self) -> Message:
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+        return {"gpu": gpu, "cuda": torch.version.cuda, "commit": torch.version.git_version}
+
+    def describe_backend(self, name: str, file: str | None, device: str) -> Message:
+        backend = _backend(name, file)
+        if reason := backend.unavailable(device):
+            return {"unavailable": reason}
+        return {
+            "version": backend.version(),
+            "note": backend.note(device),
+            "reads": backend.reads,
+            "builds": type(backend).build is not Backend.build,
+            "digest": digest.of_sources([_source_of(backend)]),
+        }
+
+    def take_in(self, job: Message) -> Message:
+        return intake.take_in(Job.parse(job))
+
+    def reference(self, job: Message, folder: str) -> Message:
+        from harness.worker import oracle
+
+        oracle.compute(Job.parse(job), Path(folder))
+        return {}
+
+    def export(self, job: Message, form: Form, folder: str) -> Message:
+        workload = Job.parse(job).fresh_workload()
+        started = time.perf_counter()
+        files.write(workload, form, Path(folder))
+        return self._cost(started)
+
+    def build(self, job: Message, name: str, export: str | None, folder: str) -> Message:
+        parsed, backend = Job.parse(job), registry.create(name)
+        source = _source(parsed, backend, export)
+        started = time.perf_counter()
+        backend.build(source, parsed.settings, Path(folder))
+        return self._cost(started)
+
+    def load(self, job: Message, name: str, file: str | None, export: str | None, folder: str, reference: str) -> Message:
+        parsed, backend = Job.parse(job), _backend(name, file)
+        source = _source(parsed, backend, export)
+        self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter)
+        return {"seconds": self._contestant.load_s, "idle_mb": self._idle_mb}
+
+    def verify(self) -> Message:
+        return self._contestant.verify()
+
+    def warm_up(self) -> Message:
+        self._contestant.warm_up()
+        return {}
+
+    def turn(self, warm_s: float, calls: int) -> Message:
+        return {"calls": self._contestant.stopwatch.turn(warm_s, calls)}
+
+    def recheck(self) -> Message:
+        return {"row": self._contestant.recheck()}

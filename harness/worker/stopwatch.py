@@ -1,0 +1,58 @@
+"""Calls on the clock, and inputs restored off it."""
+
+import ctypes
+import gc
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from harness.core import trees
+from harness.core.backend import Runnable
+
+
+class Stopwatch:
+    """Drives a runnable. The same input buffers serve every call, so a backend cannot tell inputs apart by address."""
+
+    def __init__(self, runnable: Runnable, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+        self._runnable = runnable
+        self._arguments = arguments
+        self._live = trees.tensors(arguments)
+        self._pristine = [torch.empty_like(tensor) for tensor in self._live]
+        self._on_gpu = any(tensor.is_cuda for tensor in self._live)
+
+    def feed(self, tensors: Sequence[torch.Tensor]) -> None:
+        for pristine, live, tensor in zip(self._pristine, self._live, tensors, strict=True):
+            live.copy_(pristine.copy_(tensor))
+        self._restore()
+        # The tensors stay, but their containers are new: a model may have emptied a list that it was given.
+        self._runnable.bind(*trees.with_tensors(self._arguments, self._live))
+
+    def _restore(self) -> None:
+        for live, pristine in zip(self._live, self._pristine, strict=True):
+            if self._on_gpu:
+                live.copy_(pristine)
+            else:
+                # torch's copy would wake its threads, which then spin on the cores that the runtime needs.
+                ctypes.memmove(live.data_ptr(), pristine.data_ptr(), live.nbytes)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+
+    def call(self) -> tuple[int, int]:
+        """When one call started and how long it took, in nanoseconds."""
+        self._restore()
+        runnable = self._runnable
+        started = time.perf_counter_ns()
+        runnable()
+        return started, time.perf_counter_ns() - started
+
+    def turn(self, warm_s: float, calls: int) -> list[tuple[int, int]]:
+        gc.disable()
+        try:
+            warm_until = time.perf_counter() + warm_s
+            while time.perf_counter() < warm_until:
+                self.call()
+            return [self.call() for _ in range(calls)]
+        finally:
+            gc.enable()
