@@ -76,7 +76,9 @@ class Bottleneck(nn.Module):
 
 
 def _stage(inputs: int, inner: int, blocks: int, stride: int) -> nn.Module:
-    return nn.Sequential(Bottleneck(inputs, inner, stride), *(Bottleneck(4 * inner, inner, 1) for _ in range(1, blocks)))
+    return nn.Sequential(
+        Bottleneck(inputs, inner, stride), *(Bottleneck(4 * inner, inner, 1) for _ in range(1, blocks))
+    )
 
 
 def _conv3(outputs: int = 256, stride: int = 1) -> nn.Module:

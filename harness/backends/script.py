@@ -26,7 +26,9 @@ class Script(Backend):
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         if source.inputs and source.kwargs:
-            raise TypeError("compile(module, example_inputs) takes positional or keyword inputs, and this model has both")
+            raise TypeError(
+                "compile(module, example_inputs) takes positional or keyword inputs, and this model has both"
+            )
         example = trees.map_tensors(torch.clone, source.inputs or source.kwargs or ())
         with torch.no_grad():
             function = import_file(self._path, "backend").compile(source.module, example)

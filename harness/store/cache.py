@@ -52,7 +52,9 @@ class Cache:
             folder.mkdir(parents=True)
             try:
                 facts = make(folder)
-                sizes = {str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+                sizes = {
+                    str(file.relative_to(folder)): file.stat().st_size for file in folder.rglob("*") if file.is_file()
+                }
                 write_atomically(self._root / key / _MANIFEST, json.dumps({"facts": facts, "sizes": sizes}))
             except BaseException:
                 self.discard(key)

@@ -98,7 +98,9 @@ def gap(expected: Expected, got: Array) -> Gap:
     if got.shape != values.shape:
         return Gap(math.inf, f"has shape {got.shape} where the reference has {values.shape}")
     if (got.dtype.kind != "f") != expected.exact:
-        return Gap(math.inf, f"holds {got.dtype} where the reference holds {'integers' if expected.exact else 'floats'}")
+        return Gap(
+            math.inf, f"holds {got.dtype} where the reference holds {'integers' if expected.exact else 'floats'}"
+        )
     if not values.size:
         return Gap(0.0)
     if expected.exact:

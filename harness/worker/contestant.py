@@ -111,7 +111,10 @@ class Contestant:
             for picture in zip(detect(wanted), detect(got), detect(allowed), strict=True):
                 total += boxes.tally(*picture)
 
-        fields |= {"boxes_compared": total.matched + total.missing, "postprocess_ms": 1e3 * statistics.median(durations)}
+        fields |= {
+            "boxes_compared": total.matched + total.missing,
+            "postprocess_ms": 1e3 * statistics.median(durations),
+        }
         if total.missing or total.extra:
             told = f"{total.missing} boxes are missing and {total.extra} extra."
             fields |= {"status": "wrong", "stage": "verify", "reason": f"{fields['reason'] or ''} {told}".strip()}

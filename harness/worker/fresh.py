@@ -18,7 +18,7 @@ def _rearranged(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 
 def _varied(tensor: torch.Tensor, generator: torch.Generator, stretch: bool) -> torch.Tensor:
     moved = _rearranged(tensor, generator)
-    finite = tensor[tensor.isfinite()].double()  if tensor.is_floating_point() else tensor.new_empty(0)
+    finite = tensor[tensor.isfinite()].double() if tensor.is_floating_point() else tensor.new_empty(0)
     if not finite.numel():
         return moved  # integers may be indices, so they keep their values
     low, high, mean = finite.min(), finite.max(), finite.mean()

@@ -96,7 +96,9 @@ def _trials(oracle: _Oracle, example: list[torch.Tensor]) -> tuple[list[_Trial],
     """All trials on valid inputs, the example first, and those among them on which eager and the reference agree."""
     trials: list[_Trial] = []
     sound: list[_Trial] = []
-    for number, tensors in enumerate(itertools.islice(itertools.chain([example], fresh.variations(example)), _MOST_TRIES)):
+    for number, tensors in enumerate(
+        itertools.islice(itertools.chain([example], fresh.variations(example)), _MOST_TRIES)
+    ):
         try:
             trial = oracle.trial(f"On fresh input {number}" if number else "On the example", tensors, first=not number)
         except Exception:

@@ -31,7 +31,9 @@ class Reference:
         for index, (tensors, answer) in enumerate(zip(inputs, answers, strict=True)):
             torch.save(tensors, self.folder / f"inputs{index}.pt")
             arrays = {f"values{n}": wanted.values for n, wanted in enumerate(answer.values())}
-            arrays |= {f"ranked{n}": wanted.ranked for n, wanted in enumerate(answer.values()) if wanted.ranked is not None}
+            arrays |= {
+                f"ranked{n}": wanted.ranked for n, wanted in enumerate(answer.values()) if wanted.ranked is not None
+            }
             np.savez(self.folder / f"answer{index}.npz", allow_pickle=False, **arrays)
         fields = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / "reference.json").write_text(json.dumps(fields))

@@ -67,8 +67,9 @@ class Service:
     def reference(self, job: Message, folder: str) -> Message:
         from harness.worker import oracle
 
+        started = time.perf_counter()
         oracle.compute(Job.parse(job), Path(folder))
-        return {}
+        return self._cost(started)
 
     def export(self, job: Message, form: Form, folder: str) -> Message:
         workload = Job.parse(job).fresh_workload()
@@ -83,7 +84,9 @@ class Service:
         backend.build(source, parsed.settings, Path(folder))
         return self._cost(started)
 
-    def load(self, job: Message, name: str, file: str | None, export: str | None, folder: str, reference: str) -> Message:
+    def load(
+        self, job: Message, name: str, file: str | None, export: str | None, folder: str, reference: str
+    ) -> Message:
         parsed, backend = Job.parse(job), _backend(name, file)
         source = _source(parsed, backend, export)
         self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from suites._weights import State, shapes_of
-from suites._yolov7.network import YOLOv7, Conv, Rep
+from suites._yolov7.network import Conv, Rep, YOLOv7
 
 DETECT = "model.105"
 _NORM = ("weight", "bias", "running_mean", "running_var")

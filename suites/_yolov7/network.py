@@ -130,7 +130,9 @@ def _wire() -> _Wiring:
     p3 = net.aggregate(net.double(top4, 128, c3), 128, 64, 128, every=1)
     p4 = net.aggregate(net.halve(p3, 128, top4), 256, 128, 256, every=1)
     p5 = net.aggregate(net.halve(p4, 256, top5), 512, 256, 512, every=1)
-    heads = [net.add(Rep(net.widths[level], 2 * net.widths[level]), 2 * net.widths[level], level) for level in (p3, p4, p5)]
+    heads = [
+        net.add(Rep(net.widths[level], 2 * net.widths[level]), 2 * net.widths[level], level) for level in (p3, p4, p5)
+    ]
     net.add(Detect([net.widths[head] for head in heads]), 0, *heads)
     return net
 

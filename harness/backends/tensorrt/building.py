@@ -25,7 +25,9 @@ def logger_for(trt: Any) -> Any:
                 self.errors.append(message)
 
         def failure(self, action: str) -> RuntimeError:
-            return RuntimeError(f"TensorRT could not {action}: {self.errors[0] if self.errors else 'it gave no reason'}")
+            return RuntimeError(
+                f"TensorRT could not {action}: {self.errors[0] if self.errors else 'it gave no reason'}"
+            )
 
     return Logger()
 

@@ -81,9 +81,7 @@ class _Packer:
         data, weights, result = (_static_shape(expr) for expr in (*call.args, call))
         return rule(builder, call, data, weights, result) if data and weights and result else None
 
-    def _conv2d(
-        self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]
-    ) -> relax.Expr | None:
+    def _conv2d(self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]) -> relax.Expr | None:
         data, _, result = shapes
         attrs = call.attrs
         depthwise = 1 < attrs.groups == data[3] == result[3]
@@ -92,9 +90,7 @@ class _Packer:
         window = kernels.Window(*(tuple(map(int, part)) for part in (attrs.strides, attrs.padding, attrs.dilation)))
         return self._kernel(builder, call.args[0], call.args[1], window, result, depthwise)
 
-    def _matmul(
-        self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]
-    ) -> relax.Expr | None:
+    def _matmul(self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]) -> relax.Expr | None:
         data, weights, result = shapes
         if len(weights) != 2:
             return None
@@ -117,7 +113,9 @@ class _Packer:
         key = (weights, tile.channels)
         if key not in self._packed:
             values = weights.value.numpy()
-            self._packed[key] = relax.const(kernels.pack(values if values.ndim == 4 else values.T[..., None, None], tile))
+            self._packed[key] = relax.const(
+                kernels.pack(values if values.ndim == 4 else values.T[..., None, None], tile)
+            )
         return builder.call_te(
             lambda data, packed: kernels.convolution(data, packed, window, shape, tile, depthwise),
             data,

@@ -50,9 +50,7 @@ def _inline(sch: s_tir.Schedule) -> None:
         node = sch.get(block)
         if node.name_hint == PADDED or tirx.IterVar.CommReduce in _kinds(sch, block):
             continue
-        steps = [
-            math.prod(_extent(sch, loop) for loop in sch.get_loops(reader)) for reader in sch.get_consumers(block)
-        ]
+        steps = [math.prod(_extent(sch, loop) for loop in sch.get_loops(reader)) for reader in sch.get_consumers(block)]
         if steps and max(steps) <= _size(node.writes[0].source):
             with contextlib.suppress(ScheduleError):  # TVM refuses, for one, a block that is also an output
                 sch.compute_inline(block)

@@ -1,0 +1,87 @@
+"""One sentence per model: who won, by how much, and how sure that is."""
+
+from collections.abc import Sequence
+
+from harness.core.rows import BASELINE, Row
+from harness.store.runs import Run
+
+
+def by_model(run: Run) -> dict[str, list[Row]]:
+    """Each model's rows in the order of the standings: the correct ones first, fastest first."""
+    order = ("ok", "unverified", "wrong", "failed")
+
+    def place(row: Row) -> tuple[int, float]:
+        rank = order.index(row.status) if row.status in order else len(order)
+        return rank, -row.speedup if row.speedup else row.latency_ms or 0.0
+
+    models = [model["name"] for model in run.info["plan"]["models"]]
+    return {model: sorted((row for row in run.rows if row.model == model), key=place) for model in models}
+
+
+def interval(row: Row) -> str:
+    if row.speedup_low is None or row.speedup_high is None:
+        return ""
+    return f"{ratio(row.speedup_low)} to {ratio(row.speedup_high)}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def _names(rows: Sequence[Row]) -> str:
+    *others, last = (row.backend for row in rows)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _are(rows: Sequence[Row]) -> str:
+    return f"{_names(rows)} {'is' if len(rows) == 1 else 'are'}"
+
+
+def _figures(row: Row) -> str:
+    return f"{ratio(row.speedup or 0)}× {BASELINE} ({interval(row)})"
+
+
+def _no_verdict(run: Run) -> str:
+    if run.info["kind"] == "check":
+        return "nothing was timed"
+    if run.info["plan"]["quick"]:
+        return "a quick run gives no verdict on speed"
+    if not run.info["finished"]:
+        return "the run stopped before a verdict on speed"
+    return f"there is no verdict on speed without {BASELINE}'s time"
+
+
+def _winner(judged: Sequence[Row]) -> str:
+    best, *others = judged
+    baseline = next((row for row in judged if row.backend == BASELINE), None)
+    if not others:
+        return f"only {best.backend} is correct"
+    if baseline is not None and baseline.verdict == "unclear":  # against itself, so the machine was to blame
+        return f"{_are(judged)} correct, but the machine was too busy to say which is fastest"
+    if best is baseline:
+        if close := [row for row in others if row.verdict != "slower"]:
+            return f"no backend is clearly faster than {BASELINE}; {close[0].backend} is {_figures(close[0])}"
+        return f"{BASELINE} is fastest and correct; next is {others[0].backend}, {_figures(others[0])}"
+    if best.verdict != "faster":
+        return f"no backend is clearly faster than {BASELINE}; {best.backend} is {_figures(best)}"
+    close = [row for row in others if (row.speedup_high or 0) >= (best.speedup_low or 0)]
+    caveat = f", but not clearly ahead of {_names(close)}" if close else ""
+    return f"{best.backend} is fastest and correct, {_figures(best)}{caveat}"
+
+
+def _answer(run: Run, rows: Sequence[Row]) -> str:
+    correct = [row for row in rows if row.status == "ok"]
+    if not rows:
+        return "the run stopped before this model"
+    if not correct:
+        lead = "no backend was shown to be correct"
+    elif judged := [row for row in correct if row.verdict]:
+        lead = _winner(judged)
+    else:
+        lead = f"{_are(correct)} correct; {_no_verdict(run)}"
+    wrong, failed = ([row for row in rows if row.status == status] for status in ("wrong", "failed"))
+    return lead + (f"; {_are(wrong)} wrong" if wrong else "") + (f"; {_names(failed)} failed" if failed else "")
+
+
+def sentences(run: Run) -> list[str]:
+    return [f"{model}: {_answer(run, rows)}" for model, rows in by_model(run).items()]

@@ -1,0 +1,63 @@
+"""Rows as text, for the terminal and the page alike."""
+
+from harness.core.rows import Row
+from harness.report import answers
+from harness.store.runs import Run
+
+MISSING = "–"
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, which is all that a timing earns."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else "<0.001"
+
+
+def speedup(row: Row) -> str:
+    if row.speedup is None:
+        return MISSING
+    if row.case == row.baseline:
+        return "baseline"
+    return f"{answers.ratio(row.speedup)}×" + (f" ({interval})" if (interval := answers.interval(row)) else "")
+
+
+def verdict(row: Row) -> str:
+    return MISSING if row.case == row.baseline else row.verdict or MISSING
+
+
+def error(row: Row) -> str:
+    return MISSING if row.error is None or row.error_budget is None else f"{row.error:.1e} of {row.error_budget:.1e}"
+
+
+def build(row: Row) -> str:
+    return figure(row.build_s) + ("*" if row.cached else "")
+
+
+def outcome(row: Row) -> str:
+    return f"{row.status} at {row.stage} ({row.symptom})" if row.status == "failed" else row.status
+
+
+def setting(row: Row) -> str:
+    parts = (row.device, row.precision, row.batch and f"batch {row.batch}", row.size and row.size.replace("x", "×"))
+    return ", ".join([*(str(part) for part in parts if part), f"{row.threads} thread{'s' * (row.threads > 1)}"])
+
+
+def footnotes(run: Run) -> list[str]:
+    """What a reader must know about these figures."""
+    notes = []
+    if any(row.cached for row in run.rows):
+        notes.append("* The build was cached; the time shown is that of the cold build.")
+    if synthetic := [model["name"] for model in run.info["plan"]["models"] if model["weights"] == "synthetic"]:
+        notes.append(f"The weights and pictures of {', '.join(synthetic)} are synthetic.")
+    notes += [f"{model['name']} is {model['summary']}." for model in run.info["plan"]["models"] if model["summary"]]
+    shared: dict[str, list[Row]] = {}
+    for row in run.rows:
+        if row.note:
+            shared.setdefault(row.note, []).append(row)
+    for note, rows in shared.items():
+        models, backends = (
+            ", ".join(dict.fromkeys(getattr(row, axis) for row in rows)) for axis in ("model", "backend")
+        )
+        notes.append(f"{backends} on {models}: {note}")
+    return notes

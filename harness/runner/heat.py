@@ -1,0 +1,113 @@
+"""One model's heat: its snapshot, and the cached steps that lead from there to each backend's artefact."""
+
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from harness.core import digest
+from harness.core.backend import Form, Settings
+from harness.core.errors import BadInput, Failure, Stage
+from harness.core.rows import Row
+from harness.runner.plan import BackendSpec, Plan
+from harness.runner.survey import Survey
+from harness.runner.workers import Crew, Worker
+from harness.sources.spec import ModelSpec
+from harness.store.cache import Cache, Entry
+
+# A short --timeout is meant for compilers, and should not cut off loading the model or working out its reference.
+_LEAST_PATIENCE_S = 60.0
+_HARNESS = Path(__file__).parents[1]
+# Our own code that decides what a cache entry holds.
+_MAKERS = ("core", "export", "sources", "verify", "worker")
+
+
+class Heat:
+    """Making one runs the model on its example, and raises `BadInput` if it cannot."""
+
+    def __init__(self, plan: Plan, spec: ModelSpec, crew: Crew, survey: Survey, platform: dict[str, Any]) -> None:
+        self.plan, self.spec, self.crew, self.survey = plan, spec, crew, survey
+        self.cache = Cache(plan.cache)
+        self._machine: str = platform["machine"]["name"]
+        self._folder = Path(tempfile.mkdtemp(dir=crew.scratch))
+        self._failures: dict[str, Failure] = {}  # for this run only: an export fails once for all that read it
+        self._settings = Settings(device=survey.device, threads=plan.threads, precision=plan.precision)
+        usable = not survey.backends[plan.backends[0].name].unavailable
+        taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu"))
+        self._settings = replace(self._settings, shapes=(taken["shapes"],))
+        self.call_s: float = taken["call_s"]
+        self.notes: list[str] = taken["notes"]
+        ours = digest.of_sources(_HARNESS / room for room in _MAKERS)
+        self._digest = digest.of(taken["digest"], asdict(self._settings), platform, ours)
+
+    def _take_in(self, settings: Settings) -> dict[str, Any]:
+        patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)
+        try:
+            with Worker(self.crew, self.log("intake")) as worker:
+                return worker.ask("take_in", "load", patience, job=self.job(settings))
+        except Failure as failure:
+            raise BadInput(f"cannot use {self.spec.file or self.spec.name}: {failure.reason}") from failure
+
+    def job(self, settings: Settings | None = None) -> dict[str, Any]:
+        return {"spec": asdict(self.spec), "settings": asdict(settings or self._settings), "folder": str(self._folder)}
+
+    def log(self, step: str) -> Path:
+        return self._folder / f"{digest.of(step)}.log"
+
+    def row(self, backend: str, **fields: Any) -> Row:
+        settings = self._settings
+        shapes = settings.shapes[0]
+        batch = next((shape[0] for shape in shapes if shape), None)
+        size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
+        axes = (self.spec.name, backend, settings.device, settings.precision, f"b{batch}" if batch else None, size)
+        return Row(
+            case="/".join([*filter(None, axes), f"t{settings.threads}"]),
+            model=self.spec.name,
+            backend=backend,
+            device=settings.device,
+            precision=settings.precision,
+            batch=batch,
+            size=size,
+            threads=settings.threads,
+            machine=self._machine,
+            **fields,
+        )
+
+    def key(self, step: str, *parts: Any) -> str:
+        return f"{step}-{digest.of(self._digest, *parts)}"
+
+    def build_key(self, backend: BackendSpec) -> str:
+        facts = self.survey.backends[backend.name]
+        return self.key("build", backend.name, facts.version, facts.digest)
+
+    def _cached(self, key: str, action: str, stage: Stage, timeout_s: float, log: Path, **arguments: Any) -> Entry:
+        def make(folder: Path) -> dict[str, Any]:
+            with Worker(self.crew, log) as worker:
+                cost = worker.ask(
+                    action, stage, timeout_s, measure=True, job=self.job(), folder=str(folder), **arguments
+                )
+                return {
+                    "seconds": cost["seconds"],
+                    "memory_mb": max(cost["peak_mb"], worker.tree_peak_mb) - cost["idle_mb"],
+                }
+
+        if key in self._failures:
+            raise self._failures[key]
+        try:
+            return self.cache.fetch(key, make)
+        except Failure as failure:
+            self._failures[key] = failure
+            raise
+
+    def reference(self) -> Entry:
+        patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)
+        return self._cached(self.key("reference"), "reference", "verify", patience, self.log("reference"))
+
+    def export(self, form: Form) -> Entry:
+        return self._cached(self.key(form), "export", "export", self.plan.timeout_s, self.log(form), form=form)
+
+    def build(self, backend: BackendSpec, export: Entry | None, log: Path) -> Entry:
+        source = export and str(export.folder)
+        return self._cached(
+            self.build_key(backend), "build", "compile", self.plan.timeout_s, log, name=backend.name, export=source
+        )

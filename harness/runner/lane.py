@@ -1,0 +1,143 @@
+"""One backend on one model: built, verified, and loaded anew for each generation of rounds."""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import Failure, Stage
+from harness.runner.heat import Heat
+from harness.runner.ledger import Ledger
+from harness.runner.plan import BackendSpec
+from harness.runner.progress import Forecast
+from harness.runner.workers import Worker
+from harness.store.cache import Entry
+
+_TIMES = ("latency_ms", "p90_ms", "p99_ms", "baseline", "speedup", "speedup_low", "speedup_high", "verdict")
+
+
+class Lane:
+    def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger) -> None:
+        self._heat, self._spec, self._ledger = heat, spec, ledger
+        self._facts = heat.survey.backends[spec.name]
+        self._log = heat.log(f"backend {spec.name}")
+        self._export: Entry | None = None
+        self._build: Entry | None = None
+        self.worker: Worker | None = None
+        self.row = heat.row(spec.name, status="unavailable", reason=self._facts.unavailable)
+        self.call_s = 0.0
+        self.start_s = 0.0
+
+    @property
+    def racing(self) -> bool:
+        return self.row.status in ("ok", "unverified")
+
+    def record(self, *logs: Path, **fields: Any) -> None:
+        self.row = self._ledger.record(replace(self.row, **fields), *logs, self._log)
+        if not self.racing:
+            self.stop()
+
+    def fail(self, failure: Failure, *logs: Path) -> None:
+        fields = {"stage": failure.stage, "symptom": failure.symptom, "reason": failure.reason}
+        self.record(*logs, status="failed", error=None, error_budget=None, **fields, **dict.fromkeys(_TIMES))
+
+    def stop(self) -> None:
+        if self.worker is not None:
+            self.worker.close()
+            self.worker = None
+
+    def ask(self, action: str, stage: Stage, **arguments: Any) -> dict[str, Any]:
+        """The worker runs only while it is being asked."""
+        assert self.worker is not None
+        answer = self.worker.ask(action, stage, self._heat.plan.timeout_s, **arguments)
+        self.worker.pause()
+        return answer
+
+    def spawn(self) -> None:
+        self.worker = Worker(self._heat.crew, self._log)
+
+    def load(self) -> dict[str, Any]:
+        heat = self._heat
+        try:
+            return self.ask(
+                "load",
+                "load" if self._build else "compile",
+                measure=True,
+                job=heat.job(),
+                name=self._spec.name,
+                file=self._spec.file,
+                export=self._export and str(self._export.folder),
+                folder=str(self._build.folder) if self._build else tempfile.mkdtemp(dir=heat.crew.scratch),
+                reference=str(heat.reference().folder),
+            )
+        except Failure:
+            if self._build:  # it may be damaged, and a failure must not come out of the cache again
+                heat.cache.discard(heat.build_key(self._spec))
+            raise
+
+    def qualify(self, forecast: Forecast) -> None:
+        """Take this backend from the model to a stored status."""
+        heat, model, name, form = self._heat, self._heat.spec.name, self._spec.name, self._facts.reads
+        if self._facts.unavailable:
+            self.record()
+            return
+        logs = [heat.log("reference")]
+        try:
+            forecast.begin(model, "reference")
+            heat.reference()
+            logs = [heat.log(form)]
+            if form != "module":
+                forecast.begin(model, f"export to {form}")
+                self._export = heat.export(form)
+            logs = []
+            if self._facts.builds:
+                forecast.begin(model, f"build {name}")
+                self._build = heat.build(self._spec, self._export, self._log)
+            forecast.begin(model, f"verify {name}")
+            self._verify()
+        except Failure as failure:
+            self.fail(failure, *logs)
+
+    def _verify(self) -> None:
+        started = time.monotonic()
+        self.spawn()
+        loaded = self.load()
+        self.start_s = time.monotonic() - started
+        verified = self.ask("verify", "run")
+        self.start_s += verified["first_call_s"]
+        self.call_s = verified["call_s"]
+        run_mb = verified["peak_mb"] - loaded["idle_mb"]
+
+        costs = [entry.facts for entry in (self._export, self._build) if entry]
+        if not self._build:  # it compiled just now, in `load` or lazily in the first call
+            assert self.worker is not None
+            lazy_s = max(verified["first_call_s"] - self.call_s, 0.0)
+            load_mb = max(self.worker.tree_peak_mb - loaded["idle_mb"], run_mb)
+            costs.append({"seconds": loaded["seconds"] + lazy_s, "memory_mb": load_mb})
+        notes = [*self._heat.notes, *verified["notes"], *filter(None, [self._facts.note])]
+        self.record(
+            **verified["row"],
+            note=" ".join(notes) or None,
+            build_s=sum(cost["seconds"] for cost in costs),
+            cached=bool(self._build and self._build.reused),
+            build_memory_mb=max(cost["memory_mb"] for cost in costs),
+            first_call_ms=1e3 * verified["first_call_s"],
+            run_memory_mb=run_mb,
+            gpu_memory_mb=verified["gpu_mb"],
+        )
+
+    def expect(self, forecast: Forecast) -> None:
+        """Rough guesses at this lane's steps, in seconds."""
+        heat, model, name, form = self._heat, self._heat.spec.name, self._spec.name, self._facts.reads
+        if self._facts.unavailable:
+            return
+        forecast.expect(model, f"verify {name}", 5 + 4 * heat.call_s)
+        cached_steps = [("reference", heat.key("reference"), 5 + 15 * heat.call_s)]
+        if form != "module":
+            cached_steps.append((f"export to {form}", heat.key(form), 12))
+        if self._facts.builds:
+            cached_steps.append((f"build {name}", heat.build_key(self._spec), 25 + 4 * heat.call_s))
+        for step, key, seconds in cached_steps:
+            if not heat.cache.find(key):
+                forecast.expect(model, step, seconds)

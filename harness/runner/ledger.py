@@ -1,0 +1,48 @@
+"""Rows and samples go to disk, and to the display, as they come."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from harness.core.rows import Row, Sample
+from harness.runner.progress import Progress
+from harness.store import paths
+from harness.store.runs import Run
+
+_LOG_BYTES = 1 << 20
+
+
+def _tail(log: Path) -> str:
+    if not log.exists():
+        return ""
+    with log.open("rb") as file:
+        skipped = file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        return (f"[{skipped} earlier bytes left out]\n" if skipped else "") + file.read().decode(errors="replace")
+
+
+class Ledger:
+    def __init__(self, run: Run, progress: Progress, private_folders: list[Path]) -> None:
+        self._run, self._progress, self._private = run, progress, private_folders
+        self._samples: list[Sample] = []
+
+    def _public(self, text: str | None) -> str | None:
+        return text and paths.without_folders(text, self._private).encode(errors="replace").decode()
+
+    def record(self, row: Row, *logs: Path) -> Row:
+        """Store the row, and with it the logs if it failed or was wrong."""
+        row = replace(row, reason=self._public(row.reason), note=self._public(row.note))
+        if logs and row.status in ("failed", "wrong"):
+            text = f"{self._public(''.join(map(_tail, logs)))}\n{row.status} at {row.stage}: {row.reason}\n"
+            row = replace(row, log=self._run.put_log(row, text.lstrip("\n")))
+        self._run.put(row)
+        self._progress.result(row)
+        return row
+
+    def add_round(self, samples: list[Sample]) -> None:
+        self._samples += samples
+        self._run.put_samples(self._samples)
+
+    def samples_of(self, row: Row) -> list[Sample]:
+        return [sample for sample in self._samples if sample.case == row.case]
+
+    def warn(self, warning: str) -> None:
+        self._run.update(warnings=[*self._run.info["warnings"], warning])

@@ -1,0 +1,195 @@
+"""Start, question, pause and end worker processes, and turn their deaths into failures."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from harness.core.errors import Failure, Stage
+
+_START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
+_POLL_S = 0.1
+_QUIET_POLL_S = 1.0
+_LOW_MEMORY = 0.04  # of the machine's; below this it would swap or stall before the kernel steps in
+
+
+class Crew:
+    """Owns a run's workers and scratch folder. Neither outlives the `with` block, or this process."""
+
+    def __init__(self, threads: int, tick: Callable[[], None] = lambda: None) -> None:
+        self.tick = tick
+        self.scratch = Path(tempfile.mkdtemp(prefix="torchderby-"))
+        (self.scratch / "tmp").mkdir()
+        self.environment = os.environ | {
+            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
+            "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
+            "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too
+            "PYTHONFAULTHANDLER": "1",
+            "PYTHONHASHSEED": "0",
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": str(self.scratch / "tmp"),  # keeps compilers' shared caches out of a cold build
+        }
+        self._workers: set[Worker] = set()
+        reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
+        self._reaper = subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for worker in list(self._workers):
+                worker.close()
+        finally:
+            self._reaper.communicate()
+
+    def enrol(self, worker: "Worker", alive: bool) -> None:
+        (self._workers.add if alive else self._workers.discard)(worker)
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(f"{'+' if alive else '-'}{worker.pid}\n".encode())
+
+
+class Worker:
+    """One process, in a process group of its own with whatever it starts. A failure ends it."""
+
+    def __init__(self, crew: Crew, log: Path) -> None:
+        self._crew = crew
+        self._received = b""
+        self._ready = False
+        self.tree_peak_mb = 0.0
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "harness.worker"],  # -P: a user's own suites/ must not shadow ours
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                bufsize=0,
+                env=crew.environment,
+                start_new_session=True,
+            )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
+        crew.enrol(self, alive=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return [(process := psutil.Process(self.pid)), *process.children(recursive=True)]
+        return []
+
+    def _total(self, measure: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
+        for process in self._tree():
+            with suppress(psutil.Error):
+                total += measure(process)
+        return total
+
+    def cpu_s(self) -> float:
+        return self._total(lambda process: sum(process.cpu_times()[:4]))
+
+    def _signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def pause(self) -> None:
+        """Stop it until the next request, so that no idle thread of its runtime spins through another's turn."""
+        self._signal(signal.SIGSTOP)
+
+    def close(self) -> None:
+        if self._replies.closed:
+            return
+        tree = self._tree()
+        self._signal(signal.SIGKILL)
+        for process in tree:  # some may have left the group
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
+        self._crew.enrol(self, alive=False)
+        self._requests.close()
+        self._replies.close()
+
+    def _death(self, stage: Stage) -> Failure:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode
+        if code == -signal.SIGKILL:
+            return Failure(stage, "out_of_memory", "The worker was killed (SIGKILL), as happens when memory runs out.")
+        if code is not None and code < 0:
+            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+            return Failure(stage, "crash", f"The worker died of {name} ({signal.strsignal(-code)}).")
+        return Failure(stage, "crash", f"The worker exited without an answer (status {code}).")
+
+    def _watch_memory(self, stage: Stage, measure: bool) -> None:
+        system = psutil.virtual_memory()
+        scarce = system.available < _LOW_MEMORY * system.total
+        if measure or scarce:
+            resident = self._total(lambda process: process.memory_info().rss)
+            self.tree_peak_mb = max(self.tree_peak_mb, resident / 1e6)
+            if scarce and resident > system.total / 4:
+                reason = f"The worker had taken {resident / 1e9:.1f} GB when memory ran out, and was stopped."
+                raise Failure(stage, "out_of_memory", reason)
+
+    def _await(self, stage: Stage, timeout_s: float, quiet: bool, measure: bool) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            if b"\n" in self._received:
+                line, _, self._received = self._received.partition(b"\n")
+                message = json.loads(line)
+                if "result" in message:
+                    return dict(message["result"])
+                if "failure" in message:
+                    raise Failure(stage, **message["failure"])
+                stage, deadline = message["stage"], time.monotonic() + timeout_s
+            elif select.select([self._replies], [], [], _QUIET_POLL_S if quiet else _POLL_S)[0]:
+                if not (data := os.read(self._replies.fileno(), 1 << 16)):
+                    raise self._death(stage)
+                self._received += data
+            elif self._process.poll() is not None:  # something that it forked still holds the pipe
+                raise self._death(stage)
+            elif time.monotonic() > deadline:
+                raise Failure(stage, "timeout", f"It did not finish within {timeout_s:g} s; --timeout sets the limit.")
+            elif not quiet:
+                self._watch_memory(stage, measure)
+                self._crew.tick()
+
+    def ask(
+        self,
+        action: str,
+        stage: Stage,
+        timeout_s: float,
+        *,
+        quiet: bool = False,
+        measure: bool = False,
+        **arguments: Any,
+    ) -> dict[str, Any]:
+        """Call a method of `worker.service.Service`. While `quiet`, this process does nothing but wait.
+
+        `measure` tracks the memory of the worker and its compilers in `tree_peak_mb`.
+        """
+        try:
+            self._signal(signal.SIGCONT)
+            if not self._ready:
+                self._await(stage, _START_TIMEOUT_S, quiet=False, measure=False)
+                self._ready = True
+            with suppress(BrokenPipeError):  # the wait below finds out how it died
+                self._requests.write(json.dumps({"action": action, "arguments": arguments}).encode() + b"\n")
+            return self._await(stage, timeout_s, quiet, measure)
+        except Failure:
+            self.close()
+            raise
