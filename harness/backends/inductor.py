@@ -21,6 +21,21 @@ class _Compiled(TorchRunnable):
         return super().outputs()
 
 
+def _compile(source: Workload, settings: Settings, folder: Path, building: bool) -> Runnable:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+
+    inductor.freezing = True
+    # Inductor precompiles its C++ headers, which takes seconds, even when every kernel is in the cache.
+    inductor.cpp_cache_precompile_headers = building
+    # Either of these would otherwise fall back to eager with only a warning.
+    dynamo.suppress_errors = False
+    dynamo.fail_on_recompile_limit_hit = True
+    return _Compiled(torch.compile(source.module, dynamic=False), settings.device, torch.no_grad)
+
+
 class Inductor(Backend):
     def version(self) -> str:
         return str(torch.__version__)
@@ -35,19 +50,10 @@ class Inductor(Backend):
         return None
 
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
-        runnable = self.load(source, settings, folder)
+        runnable = _compile(source, settings, folder, building=True)
         runnable.bind(source.inputs, source.kwargs)
         runnable()
         runnable.outputs()
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
-        os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-        from torch._dynamo import config as dynamo
-        from torch._inductor import config as inductor
-
-        inductor.freezing = True
-        # Either of these would otherwise fall back to eager with only a warning.
-        dynamo.suppress_errors = False
-        dynamo.fail_on_recompile_limit_hit = True
-        return _Compiled(torch.compile(source.module, dynamic=False), settings.device, torch.no_grad)
+        return _compile(source, settings, folder, building=False)

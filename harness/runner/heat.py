@@ -52,7 +52,7 @@ class Heat:
         return {"spec": asdict(self.spec), "settings": asdict(settings or self._settings), "folder": str(self._folder)}
 
     def log(self, step: str) -> Path:
-        return self._folder / f"{digest.of(step)}.log"
+        return self._folder / f"{digest.of(step)[:10]}.log"
 
     def row(self, backend: str, **fields: Any) -> Row:
         settings = self._settings

@@ -27,7 +27,7 @@ def _text(path: Path) -> str:
 def _quotas(root: Path, membership: str) -> Iterator[float]:
     """The CPU limit of each control group, version 1 or 2, that this process is in."""
     groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.splitlines()} | {Path()}
-    for group in {path for group in groups for path in (group, *group.parents)}:
+    for group in {path for own in groups for path in (own, *own.parents)}:
         old = root / "cpu" / group
         for limit in (
             _text(root / group / "cpu.max"),

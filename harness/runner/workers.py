@@ -29,7 +29,6 @@ class Crew:
     def __init__(self, threads: int, tick: Callable[[], None] = lambda: None) -> None:
         self.tick = tick
         self.scratch = Path(tempfile.mkdtemp(prefix="torchderby-"))
-        (self.scratch / "tmp").mkdir()
         self.environment = os.environ | {
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
             "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
@@ -37,7 +36,6 @@ class Crew:
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
-            "TMPDIR": str(self.scratch / "tmp"),  # keeps compilers' shared caches out of a cold build
         }
         self._workers: set[Worker] = set()
         reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
@@ -67,6 +65,8 @@ class Worker:
         self._received = b""
         self._ready = False
         self.tree_peak_mb = 0.0
+        temporary = log.with_suffix("")  # compilers keep caches there, and no build may profit from another's
+        temporary.mkdir(exist_ok=True)
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "harness.worker"],  # -P: a user's own suites/ must not shadow ours
@@ -74,7 +74,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 bufsize=0,
-                env=crew.environment,
+                env=crew.environment | {"TMPDIR": str(temporary)},
                 start_new_session=True,
             )
         assert self._process.stdin is not None and self._process.stdout is not None

@@ -27,7 +27,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class Expected:
-    """A reference output. If it holds indices from a top-k, sort or argmax, `ranked` is what they index along `axis`."""
+    """A reference output. For indices from a top-k, sort or argmax, `ranked` is what they index along `axis`."""
 
     values: Array
     ranked: Array | None = None

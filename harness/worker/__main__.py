@@ -1,5 +1,6 @@
 """A worker: reads requests from stdin and answers on stdout, one JSON object a line."""
 
+import gc
 import json
 import os
 import re
@@ -30,6 +31,8 @@ def main() -> None:
     def send(**message: Any) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
+    # Importing torch and tracing a model make millions of long-lived objects, which the collector would keep scanning.
+    gc.set_threshold(200_000)
     from harness.worker.service import Service
 
     service = Service(lambda stage: send(stage=stage))
