@@ -1,4 +1,7 @@
-"""What the detection suite costs, cold and cached: time in eager calls of FCOS, and peak memory."""
+"""What the detection suite costs, cold and cached: time in eager calls of FCOS, and peak memory.
+
+Give an empty folder to keep the runs and their cache.
+"""
 
 import json
 import subprocess
@@ -36,7 +39,8 @@ def _measure(folder: Path) -> tuple[float, float, list[dict[str, Any]]]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = sys.argv[1] if sys.argv[1:] else scratch
         for label in ("first", "second"):
             seconds, peak_gb, rows = _measure(Path(folder))
             call_s = (

@@ -1,6 +1,7 @@
 """torch.compile with Inductor. The artefact is Inductor's own cache, private to one build."""
 
 import os
+import shutil
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,11 +26,15 @@ def _compile(source: Workload, settings: Settings, folder: Path, building: bool)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     from torch._dynamo import config as dynamo
+    from torch._inductor import codecache
     from torch._inductor import config as inductor
 
     inductor.freezing = True
-    # Inductor precompiles its C++ headers, which takes seconds, even when every kernel is in the cache.
-    inductor.cpp_cache_precompile_headers = building
+    if not shutil.which("openssl"):  # Inductor runs it to hash the C++ headers that it precompiles
+        inductor.cpp_cache_precompile_headers = False
+    if not building:
+        # It would precompile them, for seconds, although every kernel is cached. Its own switch changes the cache keys.
+        vars(codecache)["_precompile_header"] = lambda *_, **__: None
     # Either of these would otherwise fall back to eager with only a warning.
     dynamo.suppress_errors = False
     dynamo.fail_on_recompile_limit_hit = True

@@ -9,7 +9,7 @@ from harness.stats.intervals import MIN_GENERATIONS
 _MAX_GENERATIONS = 6
 _RESTARTS_S = 90.0  # for starting the workers of further generations
 _ROUNDS_S = 40.0
-_ROUNDS_PER_GENERATION = (4, 12)
+_ROUNDS_PER_GENERATION = (3, 12)
 _TURN_S = 0.05
 _CALLS_PER_TURN = (3, 50)
 # After a pause, caches are cold and threads may share a core. Only a call longer than this can ignore that.

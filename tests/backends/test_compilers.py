@@ -1,0 +1,104 @@
+"""The real compilers, through the real command, on small models."""
+
+import pytest
+import torch
+
+from harness import Settings, Workload
+from harness.backends import onnxruntime
+from harness.export import files
+
+# Keyword and unused inputs, an input that is written to, nested and integer outputs, and boxes.
+DETECTOR = """
+import torch
+from torch import nn
+from harness import Workload
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU6(), nn.Conv2d(16, 16, 3, 1, 1, groups=16),
+            nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 7, 1),
+        )
+
+    def forward(self, x, unused, *, gain):
+        rows = self.body(x.mul_(gain)).flatten(2).mT
+        boxes = torch.cat([rows[..., :2] * 50, rows[..., :2] * 50 + rows[..., 2:4].exp()], -1)
+        return {"boxes": boxes, "more": (rows[..., 4].sigmoid(), None, rows[..., 5:].argmax(-1))}
+
+def postprocess(output):
+    pictures = zip(output["boxes"], output["more"][0], output["more"][2])
+    return [{"boxes": b[s > 0.5], "scores": s[s > 0.5], "labels": c[s > 0.5]} for b, s, c in pictures]
+
+def build():
+    torch.seed()
+    inputs = torch.randn(2, 3, 18, 22), torch.ones(3)
+    return Workload(module=Net().eval(), inputs=inputs, kwargs={"gain": torch.tensor(2.0)}, postprocess=postprocess)
+"""
+TROUBLE = """
+import torch
+from torch import nn
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.mean() > 0 else x - 1
+
+class Hidden(nn.Module):
+    @torch.compiler.disable
+    def forward(self, x):
+        return x + 1
+
+class Restless(nn.Module):
+    def forward(self, x):
+        for name in "abcdefghijklmnop":
+            torch._dynamo.graph_break()
+            x = step(x, name)
+        return x
+
+def step(x, name):
+    return x.view(-1) if name == "z" else x.view(4, 4)
+
+def divisor(): return nn.AvgPool2d(2, divisor_override=1).eval(), (torch.randn(1, 2, 4, 4),)
+def branches(): return Branches().eval(), (torch.randn(4, 4),)
+def hidden(): return Hidden().eval(), (torch.randn(4, 4),)
+def restless(): return Restless().eval(), (torch.randn(4, 4),)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_backend_is_right_and_timed(desk, device):
+    _, rows = desk.race("run", desk.write("net.py", DETECTOR), "--quick", device=device)
+    if device == "cpu":
+        assert rows.pop(("net", "tensorrt"))["status"] == "unavailable"
+    assert len(rows) == (4 if device == "cpu" else 5)
+    for row in rows.values():
+        assert (row["status"], row["device"], row["verdict"]) == ("ok", device, None), row["reason"]
+        assert min(row["latency_ms"], row["build_s"], row["boxes_compared"]) > 0
+    assert ("torchderby's" in rows["net", "tvm"]["note"]) == (device == "cpu")
+
+
+def test_the_exporters_faults_are_results(desk):
+    desk.write("net.py", TROUBLE)
+    _, rows = desk.race("check", "net.py:divisor", "net.py:branches", backends=["onnxruntime", "tvm"], status=1)
+    for backend in ("onnxruntime", "tvm"):
+        assert rows["net:divisor", backend]["status"] == "wrong"  # the ONNX file averages where torch sums
+        failed = rows["net:branches", backend]
+        assert (failed["status"], failed["stage"]) == ("failed", "export")
+        assert "data-dependent" in failed["reason"]
+
+
+def test_eager_in_disguise_is_a_failure(desk):
+    desk.write("net.py", TROUBLE)
+    _, rows = desk.race("check", "net.py:hidden", "net.py:restless", backends=["inductor"], status=1)
+    for model, said in (("hidden", "no graph"), ("restless", "recompile")):
+        row = rows[f"net:{model}", "inductor"]
+        assert (row["status"], row["stage"]) == ("failed", "compile")
+        assert said in row["reason"].lower()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA provider that cannot load")
+@pytest.mark.filterwarnings("ignore")
+def test_onnxruntime_never_falls_back_to_the_cpu(tmp_path):
+    files.write(Workload(module=torch.nn.ReLU(), inputs=(torch.ones(2),)), "onnx", tmp_path)
+    with pytest.raises(RuntimeError, match=r"CUDA"):
+        onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", Settings(device="cuda", threads=1), tmp_path)

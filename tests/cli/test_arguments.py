@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from harness.cli import main as cli
+from harness.runner import plan
+
+DEFAULTS = {
+    **dict.fromkeys(("suite", "device", "threads", "batch", "size", "cache")),
+    **{"timed": True, "models": (), "backends": (), "precision": "fp32", "timeout": 9, "quick": False},
+    **{"results": "results", "reports": "reports"},
+}
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("", "required: command"),
+        ("race", "invalid choice: 'race'"),
+        ("run --fast", "--fast"),
+        ("run --backend onnx", "unknown backend 'onnx': did you mean 'onnxruntime'?"),
+        ("run yolo", "did you mean 'yolov7'?"),
+        ("run detection", "--suite detection"),
+        ("run --suite detect", "did you mean 'detection'?"),
+        ("run --size 640", "--size '640'"),
+        ("run --size 0x64", "--size '0x64'"),
+        ("run --batch 0", "--batch 0"),
+        ("run --threads two", "--threads"),
+        ("run --threads 0", "--threads 0"),
+        ("run --timeout nan", "--timeout nan"),
+        ("run --device tpu", "--device 'tpu'"),
+        ("run --precision fp8", "--precision 'fp8'"),
+        ("run absent.py", "cannot read absent.py"),
+        ("run broken.py", "not valid Python"),
+        ("run tiny.py:make", "does not define make()"),
+        ("run tiny.py --batch 4", "built-in models"),
+        ("run tiny.py other/tiny.py", "two models are named 'tiny'"),
+        ("run --backend tiny.py", "does not define compile(module, example_inputs)"),
+        ("run --backend eager.py", "two backends are named 'eager'"),
+        ("check --results tiny.py/runs", "is not a folder"),
+        ("report", "no finished run"),
+        ("report nope", "unknown run 'nope'"),
+    ],
+)
+def test_a_bad_argument_gets_one_line_before_any_work(desk, monkeypatch, capsys, command, said):
+    desk.write("broken.py", "def build(:")
+    desk.write("other/tiny.py", "def build(): ...")
+    desk.write("eager.py", "def compile(module, inputs): ...")
+    monkeypatch.chdir(desk.folder)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("subprocess.Popen.__init__", lambda *_, **__: pytest.fail("work began"))
+    assert cli.main(command.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert said in err
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("raise KeyError('lost')", "KeyError: 'lost'"),
+        ("return torch.nn.ReLU()", "returned ReLU, not (module, example_inputs)"),
+        ("return torch.nn.Linear(3, 3), (torch.ones(2),)", "cannot run its example inputs"),
+    ],
+)
+def test_a_bad_model_is_refused_before_any_build(desk, body, said):
+    out, err = desk.call("run", desk.write("bad.py", f"import torch\ndef build(): {body}"), "--backend=eager", status=2)
+    assert (out, err.count("\n")) == ("", 1)
+    assert "bad.py" in err
+    assert said in err
+    assert not (desk.folder / "results").exists()
+
+
+def test_defaults():
+    bare = plan.make(**DEFAULTS)
+    assert [(model.name, model.size) for model in bare.models] == [("proxylessnas", (224, 224))]
+    assert [backend.name for backend in bare.backends] == ["eager", "inductor", "onnxruntime", "tensorrt", "tvm"]
+    quick = DEFAULTS | {"quick": True, "suite": "detection", "models": "yolov7", "backends": ["tvm", "tvm"]}
+    assert [model.size for model in plan.make(**quick).models] == [(128, 128), (128, 190)]
+    assert [model.size for model in plan.make(**quick | {"size": "320x352"}).models] == [(320, 352)] * 2
+    assert [backend.name for backend in plan.make(**quick).backends] == ["eager", "tvm"]
+
+
+def test_list_gives_the_reason_and_the_remedy(desk):
+    listed = json.loads(desk.call("list", "--json", CXX="no-such-compiler", CUDA_VISIBLE_DEVICES="")[0])
+    reasons = {backend["name"]: backend["reason"] for backend in listed["backends"]}
+    assert listed["suites"]["detection"] == ["fcos", "yolov7"]
+    assert (reasons["eager"], reasons["onnxruntime"]) == (None, None)
+    assert "install" in reasons["inductor"]
+    assert "no-such-compiler" in reasons["tvm"]
+    assert "GPU" in reasons["tensorrt"]
+
+
+def test_without_a_gpu_cuda_is_unavailable_and_a_finding_only_by_name(desk):
+    _, rows = desk.race("check", "tiny.py", device="cuda", CUDA_VISIBLE_DEVICES="")
+    assert [(row["status"], row["device"]) for row in rows.values()] == [("unavailable", "cuda")] * 5
+    desk.race("check", "tiny.py", backends=["tensorrt"], device="cuda", status=1, CUDA_VISIBLE_DEVICES="")
+
+
+def test_the_parent_imports_no_compiler():
+    code = (
+        "import sys, harness.cli.commands, harness.pipeline; print(*{'torch', 'tvm', 'onnxruntime'} & {*sys.modules})"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code]).strip()

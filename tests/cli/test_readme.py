@@ -1,0 +1,43 @@
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import harness
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+
+
+def test_the_own_model_example_runs(desk):
+    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", README, re.DOTALL):
+        desk.write(name, source)
+    command = shlex.split(re.search(r"^torchderby (run my_model\.py.*)$", README, re.MULTILINE)[1])
+    out, err = desk.call(*command, "--quick", "--device=cpu")
+    assert re.fullmatch(r"my_model: \w+, \w+ and \w+ are correct; a quick run gives no .*", out.splitlines()[-1])
+    assert "left)" in err
+    assert len(list(desk.folder.glob("reports/*/index.html"))) == 1
+
+
+def test_run_returns_the_rows(desk, monkeypatch):
+    monkeypatch.chdir(desk.folder)
+    frame = harness.run("yolov7", backends="eager", device="cpu", batch=2, size="70x100", quick=True, cache="cache")
+    row = frame.iloc[0]
+    assert (len(frame), row["status"], row["batch"], row["size"], row["verdict"]) == (1, "ok", 2, "70x100", None)
+    assert row["boxes_compared"] > 0
+    assert (desk.folder / "reports" / frame.attrs["run"] / "index.html").exists()
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_wheel_holds_every_source_file(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    sources = [path for package in ("harness", "suites") for path in (ROOT / package).rglob("*")]
+    assert {str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".jinja")} <= packed

@@ -1,0 +1,94 @@
+import base64
+import io
+import re
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from harness.core.rows import Row
+from harness.report import answers, page, terminal
+from harness.runner import machine
+from harness.store import runs
+
+
+def row(backend, speedup=None, verdict="faster", model="net", status="ok", **fields):
+    if speedup:
+        times = {"latency_ms": 10 / speedup[1], "baseline": f"{model}/eager", "verdict": verdict}
+        fields |= times | dict(zip(("speedup_low", "speedup", "speedup_high"), speedup, strict=True))
+    axes = {"device": "cpu", "precision": "fp32", "batch": 1, "size": "8x8", "threads": 2, "machine": "here"}
+    return Row(case=f"{model}/{backend}", model=model, backend=backend, status=status, **axes, **fields)
+
+
+def stored(folder, rows, quick=False):
+    models = [{"name": rows[0].model, "summary": None, "weights": "synthetic"}]
+    plan = {"models": models, "backends": [{"name": "eager", "version": "2.99"}], "quick": quick, "device": "cpu"}
+    facts = {"machine": machine.describe(None), "packages": {}, "torch": {"commit": "abc"}}
+    run = runs.create(folder, kind="run", command=None, plan=plan, warnings=[], **facts)
+    run.put(*rows)
+    run.update(finished=True)
+    return run
+
+
+EAGER = row("eager", (1, 1, 1), "same")
+
+
+@pytest.mark.parametrize(
+    ("rows", "sentence"),
+    [
+        (
+            [EAGER, row("a", (1.1, 1.2, 1.3)), row("b", (1.57, 1.62, 1.68))],
+            "b is fastest and correct, 1.62× eager (1.57 to 1.68)",
+        ),
+        (
+            [EAGER, row("a", (1.4, 1.5, 1.6)), row("b", (1.57, 1.62, 1.68))],
+            "b is fastest and correct, 1.62× eager (1.57 to 1.68), but not clearly ahead of a",
+        ),
+        (
+            [EAGER, row("a", (0.9, 1.1, 1.3), "unclear")],
+            "no backend is clearly faster than eager; a is 1.10× eager (0.90 to 1.30)",
+        ),
+        (
+            [EAGER, row("a", (0.4, 0.5, 0.6), "slower"), row("b", (8, 9, 10), None, status="unverified")],
+            "eager is fastest and correct; next is a, 0.50× eager (0.40 to 0.60)",
+        ),
+        ([EAGER, row("a", status="wrong"), row("b", status="failed")], "only eager is correct; a is wrong; b failed"),
+        ([row("eager", status="unverified")], "no backend was shown to be correct"),
+        (
+            [row("eager", (1, 1, 1), "unclear"), row("a", (2, 3, 4), "unclear")],
+            "a and eager are correct, but the machine was too busy to say which is fastest",
+        ),
+    ],
+)
+def test_the_answer_claims_only_what_was_shown(tmp_path, rows, sentence):
+    assert answers.sentences(stored(tmp_path, rows)) == [f"net: {sentence}"]
+
+
+def test_a_quick_run_names_no_winner(tmp_path):
+    run = stored(tmp_path, [row("eager", (1, 1, 1), None), row("a", (2, 3, 4), None)], quick=True)
+    assert answers.sentences(run) == ["net: a and eager are correct; a quick run gives no verdict on speed"]
+
+
+def test_the_page_stands_alone_with_the_answer_on_top(tmp_path):
+    failed = row("b", status="failed", stage="compile", symptom="crash", reason="It fell over.", log="b.log")
+    run = stored(tmp_path, [EAGER, row("a", (1.57, 1.62, 1.68), note="The schedules are ours."), failed])
+    (run.folder / "b.log").write_text("the last words")
+    html = page.write([run], tmp_path / "reports").read_text()
+    parts = ["a is fastest and correct", "<img", "<table", "It fell over.", "the last words", "synthetic", "2.99"]
+    assert sorted(parts, key=html.index) == parts
+    assert "The schedules are ours." in html
+    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', html))
+
+
+def test_users_text_stays_text(tmp_path):
+    name = r"<script>[/bold]$\frac$"
+    rows = [row("eager", (1, 1, 1), "same", name), row(name, (2, 3, 4), model=name, reason="\x1b[2J<b>")]
+    run = stored(tmp_path, rows)
+    html = page.write([run], tmp_path).read_text()
+    assert "<script>" not in html
+    assert "<b>" not in html
+    image = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]*)', html)[1]))
+    assert not [node for node in image.iter() if node.tag.endswith("script")]
+    terminal.show(run, Console(file=(screen := io.StringIO())), [])
+    assert f"{name}: {name} is fastest" in screen.getvalue()
+    assert "\x1b" not in screen.getvalue()

@@ -1,0 +1,72 @@
+"""A backend from another package, which notes each build, shows what is reused."""
+
+import pytest
+
+PLUGIN = """
+import pathlib, torch
+from harness import Backend, Runnable
+
+class Program(Runnable):
+    def __init__(self, module): self.module = module
+    def bind(self, inputs, kwargs): self.inputs = inputs
+    def __call__(self): self.result = self.module(*self.inputs)
+    def outputs(self): return [value + pathlib.Path("lie").exists() for value in self.result]
+    def effective(self): return {}
+
+class Replay(Backend):
+    reads = "exported"
+    def version(self): return "1"
+    def build(self, source, settings, folder):
+        with open("builds", "a") as builds: builds.write("+")
+        if pathlib.Path("fail").exists(): raise OSError("not today")
+        (folder / "copy.pt2").write_bytes(source.read_bytes())
+    def load(self, source, settings, folder): return Program(torch.export.load(folder / "copy.pt2").module())
+"""
+MODEL = """
+import torch
+from neighbour import Net
+
+def make():
+    return Net().eval(), {"x": torch.randn(4, 4)}
+"""
+NEIGHBOUR = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self): super().__init__(4, 4)
+    def forward(self, x): return super().forward(x).clamp(max=LIMIT)
+"""
+
+
+@pytest.fixture
+def check(desk):
+    desk.write("site/replay.py", PLUGIN)
+    desk.write("site/replay-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: replay\nVersion: 1\n")
+    desk.write("site/replay-1.dist-info/entry_points.txt", "[torchderby.backends]\nreplay = replay:Replay\n")
+    desk.write("my modèls/net.py", MODEL)
+    desk.write("my modèls/neighbour.py", NEIGHBOUR.replace("LIMIT", "98"))
+
+    def check(status):
+        arguments = {"backends": ["replay"], "status": status, "PYTHONPATH": str(desk.folder / "site")}
+        row = desk.race("check", "my modèls/net.py:make", **arguments)[1]["net:make", "replay"]
+        return row, len((desk.folder / "builds").read_text())
+
+    return check
+
+
+def test_builds_are_cached_by_content_and_statuses_are_not(desk, check):
+    (desk.folder / "fail").touch()
+    failed, builds = check(status=1)
+    assert (failed["status"], failed["stage"], builds) == ("failed", "compile", 1)
+
+    (desk.folder / "fail").unlink()
+    cold, builds = check(status=0)
+    assert (cold["status"], cold["cached"], cold["latency_ms"], builds) == ("ok", False, None, 2)
+
+    (desk.folder / "lie").touch()
+    warm, builds = check(status=1)
+    assert (warm["status"], warm["cached"], warm["build_s"], builds) == ("wrong", True, cold["build_s"], 2)
+
+    # This changes neither the weights nor the example's output.
+    desk.write("my modèls/neighbour.py", NEIGHBOUR.replace("LIMIT", "99"))
+    assert check(status=1)[1] == 3
