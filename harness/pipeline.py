@@ -82,8 +82,8 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
             warnings=_warnings(plan),
             **platform,
         )
-        files = [Path(spec.file).parent for spec in (*plan.models, *plan.backends) if spec.file]
-        ledger = Ledger(stored, progress, [crew.scratch, plan.cache, *files])
+        files = [*(model.file for model in plan.models), *(backend.file for backend in plan.backends)]
+        ledger = Ledger(stored, progress, [crew.scratch, plan.cache, *(Path(file).parent for file in files if file)])
         try:
             _run_heats(plan, heats, ledger, Forecast(progress), random.Random(seed))
         except KeyboardInterrupt:

@@ -66,4 +66,4 @@ def pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
 
 def imagenet_pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=torch.float64).view(2, 3, 1, 1)
-    return ((pictures(seed, batch, size) / 255 - mean) / std).float()
+    return (pictures(seed, batch, size) / 255).sub(mean).div(std).float()

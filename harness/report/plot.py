@@ -2,13 +2,14 @@
 
 import io
 import warnings
+from typing import Any
 
 from harness.core.rows import BASELINE
 from harness.report import answers, cells
 from harness.store.runs import Run
 
 _INK, _FASTER, _SLOWER, _UNDECIDED = "#1c2430", "#0b6bb5", "#c2570c", "#6b7280"
-_STYLE = {"text.parse_math": False, "svg.hashsalt": "torchderby", "font.size": 10, "text.color": _INK}
+_STYLE: Any = {"text.parse_math": False, "svg.hashsalt": "torchderby", "font.size": 10, "text.color": _INK}
 _TICKS = (0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 100, 1000)
 
 

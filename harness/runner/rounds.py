@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from harness.core.errors import Failure
 from harness.core.rows import Sample
@@ -55,7 +56,7 @@ def _score(lanes: Sequence[Lane], ledger: Ledger, verdicts: bool, busy: bool) ->
         if not (samples := ledger.samples_of(lane.row)):
             continue
         times = {"latency_ms": 50, "p90_ms": 90, "p99_ms": 99}
-        fields: dict[str, object] = {name: intervals.percentile_ms(samples, percent) for name, percent in times.items()}
+        fields: dict[str, Any] = {name: intervals.percentile_ms(samples, percent) for name, percent in times.items()}
         if baseline.racing and (speedup := intervals.speedup(ledger.samples_of(baseline.row), samples)):
             verdict = "unclear" if busy else speedup.verdict
             fields |= {
@@ -65,7 +66,7 @@ def _score(lanes: Sequence[Lane], ledger: Ledger, verdicts: bool, busy: bool) ->
                 "speedup_high": speedup.high,
                 "verdict": verdict if verdicts and lane.row.status == "ok" else None,
             }
-        lane.record(**fields)  # type: ignore[arg-type]
+        lane.record(**fields)
 
 
 def expect(heat: Heat, forecast: Forecast) -> None:

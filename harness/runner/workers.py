@@ -90,7 +90,8 @@ class Worker:
 
     def _tree(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            return [(process := psutil.Process(self.pid)), *process.children(recursive=True)]
+            process = psutil.Process(self.pid)
+            return [process, *process.children(recursive=True)]
         return []
 
     def _total(self, measure: Callable[[psutil.Process], float]) -> float:

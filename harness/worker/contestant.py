@@ -60,10 +60,9 @@ class Contestant:
 
     def _status(self, finding: judge.Finding, occasion: str) -> dict[str, Any]:
         reference = self._reference
+        status, reason = "unverified" if reference.doubt else "ok", reference.doubt
         if finding.wrong and reference.binding:
             status, reason = "wrong", finding.reason(occasion)
-        else:
-            status, reason = "unverified" if reference.doubt else "ok", reference.doubt
         figures = {"error": finding.error, "error_budget": finding.budget}
         figures_known = {name: value if math.isfinite(value) else None for name, value in figures.items()}
         return {"status": status, "stage": None if status == "ok" else "verify", "reason": reason, **figures_known}

@@ -25,7 +25,7 @@ def _varied(tensor: torch.Tensor, generator: torch.Generator, stretch: bool) -> 
     noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
     if low == high:
         values = moved + noise * (mean.abs() if mean else 1.0)
-    elif len(finite.unique()) == 2 and (low, high) == (0, 1):
+    elif ((finite == 0) | (finite == 1)).all():
         return moved  # a mask
     else:
         spread = finite.std()

@@ -16,7 +16,7 @@ class Selections(TorchDispatchMode):
     """Records each top-k, sort and argmax that runs within it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._seen: list[tuple[Array, int, Array]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

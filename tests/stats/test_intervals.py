@@ -28,7 +28,10 @@ def test_the_interval_covers_the_truth(luck):
 
 
 def test_shared_drift_cancels():
-    assert speedup(*simulate(np.random.default_rng(0), 1.15, luck=0.005)).verdict == "faster"
+    rng = np.random.default_rng(0)
+    verdicts = [speedup(*simulate(rng, 1.15, luck=0.005)).verdict for _ in range(100)]
+    assert verdicts.count("faster") >= 70
+    assert "slower" not in verdicts
 
 
 @given(st.integers(0, 1000))

@@ -21,7 +21,9 @@ def upstream_state(name):
         state["model.105.anchors"] = torch.ones(3, 3, 2)
     else:
         fcos = replace(_fcos.RECIPE, bias_centres={**_fcos.RECIPE.bias_centres, "cls_score": -5.5})
-        state = _synthetic.weights(fcos if name == "fcos" else _proxylessnas.RECIPE, shapes)
+        state = _synthetic.weights(
+            fcos if name == "fcos" else _proxylessnas.RECIPE, {k: s for k, s in shapes.items() if s}
+        )
     state |= {key: torch.tensor(0) for key in shapes if key.endswith("num_batches_tracked")}
     assert {key: tuple(value.shape) for key, value in state.items()} == shapes
     return state
