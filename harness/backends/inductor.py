@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+import traceback
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,20 @@ import torch
 from harness.backends import needs
 from harness.backends.eager import TorchRunnable
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.errors import one_line
 from harness.core.workload import Workload
+
+_UNFROZEN = "unfrozen.txt"  # marks a build without freezing, and says why
 
 
 class _Compiled(TorchRunnable):
+    def __init__(self, module: torch.nn.Module, device: str, unfrozen: str | None) -> None:
+        super().__init__(torch.compile(module, dynamic=False), device, torch.no_grad)
+        self._unfrozen = unfrozen
+
+    def note(self) -> str | None:
+        return self._unfrozen and f"Freezing is off, since Inductor fails on this model with it ({self._unfrozen})."
+
     def outputs(self) -> Any:
         if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             raise RuntimeError("torch.compile captured no graph, so this would be eager in disguise")
@@ -29,7 +40,8 @@ def _compile(source: Workload, settings: Settings, folder: Path, building: bool)
     from torch._inductor import codecache
     from torch._inductor import config as inductor
 
-    inductor.freezing = True
+    unfrozen = (folder / _UNFROZEN).read_text(encoding="utf-8") if (folder / _UNFROZEN).exists() else None
+    inductor.freezing = unfrozen is None
     if not shutil.which("openssl"):  # Inductor runs it to hash the C++ headers that it precompiles
         inductor.cpp_cache_precompile_headers = False
     if not building:
@@ -38,7 +50,7 @@ def _compile(source: Workload, settings: Settings, folder: Path, building: bool)
     # Either of these would otherwise fall back to eager with only a warning.
     dynamo.suppress_errors = False
     dynamo.fail_on_recompile_limit_hit = True
-    return _Compiled(torch.compile(source.module, dynamic=False), settings.device, torch.no_grad)
+    return _Compiled(source.module, settings.device, unfrozen)
 
 
 class Inductor(Backend):
@@ -55,10 +67,21 @@ class Inductor(Backend):
         return None
 
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
-        runnable = _compile(source, settings, folder, building=True)
-        runnable.bind(source.inputs, source.kwargs)
-        runnable()
-        runnable.outputs()
+        def attempt() -> None:
+            runnable = _compile(source, settings, folder, building=True)
+            runnable.bind(source.inputs, source.kwargs)
+            runnable()
+            runnable.outputs()
+
+        try:
+            attempt()
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            # Freezing is an option that trips on some models which Inductor can compile, and a user would turn it off.
+            traceback.print_exc()
+            (folder / _UNFROZEN).write_text(one_line(error.inner_exception)[:120], encoding="utf-8")
+            torch.compiler.reset()
+            torch._dynamo.utils.counters.clear()
+            attempt()
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         return _compile(source, settings, folder, building=False)

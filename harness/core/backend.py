@@ -43,6 +43,10 @@ class Runnable(ABC):
     def effective(self) -> Mapping[str, Any]:
         """The settings that the runtime says it uses, by their names in `Settings`."""
 
+    def note(self) -> str | None:
+        """A sentence about this build that readers of its row should see."""
+        return None
+
 
 class Backend(ABC):
     """A compiler. Register a subclass in the entry-point group `torchderby.backends`.

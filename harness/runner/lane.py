@@ -25,7 +25,7 @@ class Lane:
         self._export: Entry | None = None
         self._build: Entry | None = None
         self.worker: Worker | None = None
-        self.row = heat.row(spec.name, status="unavailable", reason=self._facts.unavailable)
+        self.row = heat.row(spec.name, status="unavailable", reason=self._facts.unavailable, note=self._facts.note)
         self.call_s = 0.0
         self.start_s = 0.0
 

@@ -27,6 +27,8 @@ class Crew:
     """Owns a run's workers and scratch folder. Neither outlives the `with` block, or this process."""
 
     def __init__(self, threads: int, tick: Callable[[], None] = lambda: None) -> None:
+        if os.name != "posix":
+            raise RuntimeError("workers need process groups and signals, which Windows lacks; use WSL")
         self.tick = tick
         self.scratch = Path(tempfile.mkdtemp(prefix="torchderby-"))
         self.environment = os.environ | {

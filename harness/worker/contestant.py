@@ -81,7 +81,8 @@ class Contestant:
         findings = [self._compare(index, got) for index, got in zip(order, outputs, strict=True)]
         occasions = [*self._reference.occasions, f"{self._reference.occasions[0]}, when it was run again"]
         finding, occasion = max(zip(findings, occasions, strict=True), key=lambda pair: pair[0].closeness)
-        fields, notes = self._status(finding, occasion), list(self._reference.notes)
+        fields = self._status(finding, occasion)
+        notes = [*filter(None, [self._runnable.note()]), *self._reference.notes]
         if self._job.layout_file.exists() and self._reference.binding:
             self._compare_boxes(outputs[:-1], fields, notes)
         return {"row": fields, "notes": notes, "first_call_s": calls_s[0], "call_s": min(calls_s[1:]), **used}

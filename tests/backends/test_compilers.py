@@ -58,6 +58,10 @@ class Restless(nn.Module):
 def step(x, name):
     return x.view(-1) if name == "z" else x.view(4, 4)
 
+def circular():
+    ring = nn.Conv2d(8, 8, 3, padding=1, padding_mode="circular")
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), ring, nn.ReLU()).eval(), (torch.randn(1, 3, 8, 16),)
+
 def divisor(): return nn.AvgPool2d(2, divisor_override=1).eval(), (torch.randn(1, 2, 4, 4),)
 def branches(): return Branches().eval(), (torch.randn(4, 4),)
 def hidden(): return Hidden().eval(), (torch.randn(4, 4),)
@@ -74,6 +78,7 @@ def test_every_backend_is_right_and_timed(desk, device):
     for row in rows.values():
         assert (row["status"], row["device"], row["verdict"]) == ("ok", device, None), row["reason"]
         assert min(row["latency_ms"], row["build_s"], row["boxes_compared"]) > 0
+    assert "Freezing" not in (rows["net", "inductor"]["note"] or "")
     assert ("torchderby's" in rows["net", "tvm"]["note"]) == (device == "cpu")
 
 
@@ -94,6 +99,13 @@ def test_eager_in_disguise_is_a_failure(desk):
         row = rows[f"net:{model}", "inductor"]
         assert (row["status"], row["stage"]) == ("failed", "compile")
         assert said in row["reason"].lower()
+
+
+def test_a_model_that_freezing_trips_on_is_built_without_and_says_so(desk):
+    desk.write("net.py", TROUBLE)
+    row = desk.race("check", "net.py:circular", backends=["inductor"])[1]["net:circular", "inductor"]
+    assert row["status"] == "ok"
+    assert "Freezing is off" in row["note"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA provider that cannot load")

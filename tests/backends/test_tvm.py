@@ -11,6 +11,8 @@ from harness.backends.tvm import compiler, graph, kernels, schedules
 from harness.backends.tvm.kernels import Vectors
 from harness.export import files
 
+pytestmark = pytest.mark.filterwarnings("error:.*fits no schedule")
+
 UNITS = [Vectors(16, 32), Vectors(8, 16), Vectors(4, 32)]
 
 

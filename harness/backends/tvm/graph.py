@@ -129,7 +129,9 @@ def fused_kernels(module: tvm.IRModule, unit: kernels.Vectors) -> tvm.IRModule:
     """An imported model as fused, unscheduled kernels. Call this inside the target's scope."""
     passes = relax.transform
     module = _rewrite(module, _restore_clip)
-    module = passes.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OIHW"]})(module)
+    # A transposed convolution would follow its neighbours to channels last, where TVM cannot lower it.
+    layouts = {"relax.nn.conv2d": ["NHWC", "OIHW"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
+    module = passes.ConvertLayout(layouts)(module)
     module = passes.FoldConstant()(_rewrite(module, _fold_in_numpy))
     module = _rewrite(module, _Packer(unit))
     return tvm.transform.Sequential(

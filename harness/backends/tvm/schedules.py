@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 
 import tvm
 from tvm import s_tir, tirx
@@ -130,8 +131,8 @@ def _split_long_reductions(sch: s_tir.Schedule, unit: Vectors) -> None:
 
 
 def _schedule(function: tirx.PrimFunc, unit: Vectors) -> tirx.PrimFunc:
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+    if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
+        return function  # a call into TVM's runtime, such as a sort
     sch = s_tir.Schedule(function)
     if not all(_is_regular(sch, block) for block in _blocks(sch)):
         return function
@@ -148,5 +149,8 @@ def _schedule(function: tirx.PrimFunc, unit: Vectors) -> tirx.PrimFunc:
 def apply(module: tvm.IRModule, unit: Vectors) -> tvm.IRModule:
     for name, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc):
-            module[name] = _schedule(function, unit)
+            try:
+                module[name] = _schedule(function, unit)
+            except ScheduleError:  # a gap in our rules must not be reported as TVM failing
+                warnings.warn(f"{name.name_hint} fits no schedule, and runs as plain loops", stacklevel=1)
     return module
