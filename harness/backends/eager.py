@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from harness.backends import needs
-from harness.core import trees
 from harness.core.backend import Backend, Runnable, Settings
 from harness.core.workload import Workload
 
@@ -40,12 +39,7 @@ class TorchRunnable(Runnable):
         shortcuts = torch.get_float32_matmul_precision() != "highest" or (
             self._on_gpu and torch.backends.cudnn.allow_tf32
         )
-        devices = {tensor.device.type for tensor in trees.tensors(self._result)}
-        return {
-            "threads": torch.get_num_threads(),
-            "precision": "tf32" if shortcuts else "fp32",
-            **({"device": "cuda" if "cuda" in devices else devices.pop()} if devices else {}),
-        }
+        return {"threads": torch.get_num_threads(), "precision": "tf32" if shortcuts else "fp32"}
 
 
 class Eager(Backend):

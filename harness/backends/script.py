@@ -1,6 +1,8 @@
 """A user's FILE.py with `compile(module, example_inputs)`, as a backend."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,6 +12,13 @@ from harness.core import trees
 from harness.core.backend import Backend, Runnable, Settings
 from harness.core.scripts import import_file
 from harness.core.workload import Workload
+
+
+class _Callable(TorchRunnable):
+    def effective(self) -> Mapping[str, Any]:
+        """Where its outputs lie is the only sign of where it ran."""
+        devices = {tensor.device.type for tensor in trees.tensors(self.outputs())}
+        return {**super().effective(), **({"device": devices.pop()} if len(devices) == 1 else {})}
 
 
 class Script(Backend):
@@ -34,4 +43,4 @@ class Script(Backend):
             function = import_file(self._path, "backend").compile(source.module, example)
         if not callable(function):
             raise TypeError(f"compile() returned {type(function).__name__}, which cannot be called")
-        return TorchRunnable(function, settings.device, torch.no_grad)
+        return _Callable(function, settings.device, torch.no_grad)

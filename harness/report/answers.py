@@ -43,12 +43,12 @@ def _figures(row: Row) -> str:
 
 def _no_verdict(run: Run) -> str:
     if run.info["kind"] == "check":
-        return "nothing was timed"
+        return ""
     if run.info["plan"]["quick"]:
-        return "a quick run gives no verdict on speed"
+        return "; a quick run gives no verdict on speed"
     if not run.info["finished"]:
-        return "the run stopped before a verdict on speed"
-    return f"there is no verdict on speed without {BASELINE}'s time"
+        return "; the run stopped before a verdict on speed"
+    return f"; there is no verdict on speed without {BASELINE}'s time"
 
 
 def _winner(judged: Sequence[Row]) -> str:
@@ -78,7 +78,7 @@ def _answer(run: Run, rows: Sequence[Row]) -> str:
     elif judged := [row for row in correct if row.verdict]:
         lead = _winner(judged)
     else:
-        lead = f"{_are(correct)} correct; {_no_verdict(run)}"
+        lead = f"{_are(correct)} correct{_no_verdict(run)}"
     wrong, failed = ([row for row in rows if row.status == status] for status in ("wrong", "failed"))
     return lead + (f"; {_are(wrong)} wrong" if wrong else "") + (f"; {_names(failed)} failed" if failed else "")
 

@@ -66,6 +66,16 @@ def test_scheduled_kernels_equal_torch(zoo, unit, monkeypatch):
         torch.testing.assert_close(torch.from_numpy(ours.numpy()), theirs, rtol=0, atol=1e-5 * theirs.abs().max())
 
 
+@torch.no_grad()
+def test_a_network_that_tvms_layout_pass_trips_on_still_builds(tmp_path):
+    attention = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
+    module = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention).eval()
+    files.write(Workload(module=module, inputs=(picture := torch.randn(2, 3, 16, 16),)), "onnx", tmp_path)
+    machine = relax.VirtualMachine(compiler.build(tmp_path / "model.onnx", compiler.host(2)), tvm.cpu())
+    got = machine["main"](tvm.runtime.tensor(picture.numpy()))
+    torch.testing.assert_close(torch.from_numpy(got.numpy()), module(picture))
+
+
 def test_convolutions_are_tiled_parallel_and_vectorised(zoo):
     with compiler.host(2):
         module = schedules.apply(graph.fused_kernels(from_onnx(onnx.load(zoo[1])), UNITS[1]), UNITS[1])

@@ -82,13 +82,18 @@ class _Packer:
         return rule(builder, call, data, weights, result) if data and weights and result else None
 
     def _conv2d(self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]) -> relax.Expr | None:
-        data, _, result = shapes
         attrs = call.attrs
+        axes = [attrs.data_layout.index(axis) for axis in "NHWC"]
+        data, result = (tuple(shape[axis] for axis in axes) for shape in (shapes[0], shapes[2]))
         depthwise = 1 < attrs.groups == data[3] == result[3]
-        if (attrs.data_layout, attrs.kernel_layout) != ("NHWC", "OIHW") or not (depthwise or attrs.groups == 1):
+        if attrs.kernel_layout != "OIHW" or not (depthwise or attrs.groups == 1):
             return None
         window = kernels.Window(*(tuple(map(int, part)) for part in (attrs.strides, attrs.padding, attrs.dilation)))
-        return self._kernel(builder, call.args[0], call.args[1], window, result, depthwise)
+        if attrs.data_layout == "NHWC":
+            return self._kernel(builder, call.args[0], call.args[1], window, result, depthwise)
+        pixels = builder.emit(relax.op.permute_dims(call.args[0], axes))
+        convolved = builder.emit(self._kernel(builder, pixels, call.args[1], window, result, depthwise))
+        return relax.op.permute_dims(convolved, ["NHWC".index(axis) for axis in attrs.data_layout])
 
     def _matmul(self, builder: relax.BlockBuilder, call: relax.Call, *shapes: tuple[int, ...]) -> relax.Expr | None:
         data, weights, result = shapes
@@ -125,13 +130,19 @@ class _Packer:
         )
 
 
+def _channels_last(module: tvm.IRModule) -> tvm.IRModule:
+    # A transposed convolution would follow its neighbours to channels last, where TVM cannot lower it.
+    layouts = {"relax.nn.conv2d": ["NHWC", "OIHW"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
+    try:
+        return relax.transform.ConvertLayout(layouts)(module)
+    except tvm.error.InternalError:  # it trips on attention; each convolution then transposes for itself
+        return module
+
+
 def fused_kernels(module: tvm.IRModule, unit: kernels.Vectors) -> tvm.IRModule:
     """An imported model as fused, unscheduled kernels. Call this inside the target's scope."""
     passes = relax.transform
-    module = _rewrite(module, _restore_clip)
-    # A transposed convolution would follow its neighbours to channels last, where TVM cannot lower it.
-    layouts = {"relax.nn.conv2d": ["NHWC", "OIHW"], "relax.nn.conv2d_transpose": ["NCHW", "IOHW"]}
-    module = passes.ConvertLayout(layouts)(module)
+    module = _channels_last(_rewrite(module, _restore_clip))
     module = passes.FoldConstant()(_rewrite(module, _fold_in_numpy))
     module = _rewrite(module, _Packer(unit))
     return tvm.transform.Sequential(
