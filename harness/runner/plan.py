@@ -72,7 +72,7 @@ def _models(
 
 
 def _backend(argument: str) -> BackendSpec:
-    if argument.endswith(".py"):
+    if argument.lower().endswith(".py"):
         path = spec.require_function(argument, "compile", "(module, example_inputs)")
         return BackendSpec(path.stem, str(path), by_name=True)
     if argument not in registry.names():

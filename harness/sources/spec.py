@@ -1,5 +1,6 @@
 """What a MODEL argument names. Reading one runs none of its code."""
 
+import re
 import symtable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,8 @@ def require_function(argument: str, function: str, signature: str) -> Path:
 
 
 def parse(argument: str, batch: int | None, size: tuple[int, int] | None, quick: bool) -> ModelSpec:
-    file, marker, function = argument.rpartition(".py:")
-    if not marker and not argument.endswith(".py"):
+    script = re.fullmatch(r"(.*\.py)(?::([^/]*))?", argument, re.IGNORECASE | re.DOTALL)
+    if not script:
         if argument in _catalog.SUITES:
             raise BadInput(f"{argument!r} is a suite, not a model: use --suite {argument}")
         if argument not in _catalog.MODELS:
@@ -48,6 +49,6 @@ def parse(argument: str, batch: int | None, size: tuple[int, int] | None, quick:
         return ModelSpec(argument, batch=batch or 1, size=size or (entry.quick_size if quick else entry.size))
     if batch or size:
         raise BadInput(f"--batch and --size apply to built-in models; {argument} sets its own in its example inputs")
-    file, function = (f"{file}.py", function) if marker else (argument, "build")
+    file, function = script[1], script[2] or "build"
     path = require_function(file, function, "() returning (module, example_inputs)")
-    return ModelSpec(f"{path.stem}:{function}" if marker else path.stem, str(path), function)
+    return ModelSpec(f"{path.stem}:{function}" if script[2] else path.stem, str(path), function)

@@ -32,6 +32,7 @@ class Expected:
     values: Array
     ranked: Array | None = None
     axis: int = 0
+    slack: Array | None = None  # how far each value may be off before that counts as error
 
     @property
     def exact(self) -> bool:
@@ -40,6 +41,12 @@ class Expected:
     @cached_property
     def scale(self) -> Array:
         return _scale(self.values)
+
+    def errors(self, got: Array) -> Array:
+        errors: Array = (
+            np.maximum(np.abs(got - self.values) - (0 if self.slack is None else self.slack), 0) / self.scale
+        )
+        return errors
 
     def budget(self, eager_error: float) -> float:
         return 0.0 if self.exact else max(MULTIPLE * eager_error, FLOOR)
@@ -106,7 +113,7 @@ def gap(expected: Expected, got: Array) -> Gap:
     if expected.exact:
         differ = np.asarray((got != values) & ~_picks_ties(expected, got))
         return Gap(float(differ.mean()), f"{_worst(differ, values, got)}; {differ.sum()} of {differ.size} differ")
-    errors = np.abs(got - values) / expected.scale
+    errors = expected.errors(got)
     agree = (got == values) | (np.isnan(got) & np.isnan(values))
     errors = np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
     return Gap(float(errors.max()), _worst(errors, values, got))
@@ -117,4 +124,4 @@ def nearest_allowed(expected: Expected, got: Array, budget: float) -> Array:
     if expected.exact:
         return np.where(_picks_ties(expected, got), got, expected.values) if got.size else got
     with np.errstate(invalid="ignore"):
-        return np.where(np.abs(got - expected.values) <= budget * expected.scale, got, expected.values)
+        return np.where(expected.errors(got) <= budget, got, expected.values)

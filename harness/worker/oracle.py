@@ -14,7 +14,7 @@ from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.verify import judge
 from harness.verify.tensors import CEILING, Array, Expected
-from harness.worker import arrays, fresh
+from harness.worker import arrays, fresh, sigmoids
 from harness.worker.job import Job
 from harness.worker.reference import Reference
 from harness.worker.ties import Selections
@@ -84,6 +84,21 @@ class _Oracle:
         return _call(self.eager, tensors, self._device)
 
 
+def _with_slack(oracle: _Oracle, trials: list[_Trial]) -> list[dict[str, Expected]]:
+    """The trials' answers, each value with the slack that the model's sigmoids call for."""
+    answers = []
+    for trial in trials:
+        with sigmoids.Shifted() as mode:
+            shifted = oracle.again(trial.inputs)
+        if not mode.used:
+            break
+        items = trial.answer.items()
+        answers.append(
+            {path: sigmoids.with_slack(one, trial.eager.get(path), shifted.get(path)) for path, one in items}
+        )
+    return answers + [trial.answer for trial in trials[len(answers) :]]
+
+
 def _budgets(trials: Sequence[_Trial]) -> dict[str, float]:
     return judge.budgets_for([(trial.answer, trial.eager) for trial in trials])
 
@@ -135,7 +150,7 @@ def compute(job: Job, folder: Path) -> None:
     elif not judge.depends_on_input([trial.answer for trial in kept], budgets):
         doubt = "The output was the same for every valid input that was tried, so agreement proves nothing."
 
-    answers = [trial.answer for trial in kept]
+    answers = _with_slack(oracle, kept)
     Reference(
         folder,
         occasions=[trial.occasion for trial in kept],

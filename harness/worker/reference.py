@@ -30,9 +30,11 @@ class Reference:
     def write(self, inputs: list[list[torch.Tensor]], answers: list[dict[str, Expected]]) -> None:
         for index, (tensors, answer) in enumerate(zip(inputs, answers, strict=True)):
             torch.save(tensors, self.folder / f"inputs{index}.pt")
-            arrays = {f"values{n}": wanted.values for n, wanted in enumerate(answer.values())}
-            arrays |= {
-                f"ranked{n}": wanted.ranked for n, wanted in enumerate(answer.values()) if wanted.ranked is not None
+            arrays = {
+                f"{part}{n}": array
+                for n, wanted in enumerate(answer.values())
+                for part in ("values", "ranked", "slack")
+                if (array := getattr(wanted, part)) is not None
             }
             np.savez(self.folder / f"answer{index}.npz", allow_pickle=False, **arrays)
         fields = {name: value for name, value in vars(self).items() if name != "folder"}
@@ -45,6 +47,6 @@ class Reference:
     def answer(self, index: int) -> dict[str, Expected]:
         with np.load(self.folder / f"answer{index}.npz") as file:
             return {
-                path: Expected(file[f"values{n}"], file.get(f"ranked{n}"), axis)
+                path: Expected(file[f"values{n}"], file.get(f"ranked{n}"), axis, file.get(f"slack{n}"))
                 for n, (path, axis) in enumerate(zip(self.paths[index], self.axes[index], strict=True))
             }

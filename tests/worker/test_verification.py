@@ -101,6 +101,15 @@ def test_a_backend_may_reuse_its_output_buffer(enter):
     assert enter(Net(), lambda m: lambda x: [buffer.copy_(m(x))]).verify()["row"]["status"] == "ok"
 
 
+@pytest.mark.parametrize(("fault", "status"), [(0, "ok"), (1e-3, "wrong")])
+def test_a_sigmoid_may_be_right_only_to_a_rounding_at_one(enter, fault, status):
+    def through_tanh(module):
+        return lambda x: (0.5 + 0.5 * ((2 * module.layer(x) - 7 + fault) / 2).tanh()).sqrt()
+
+    module = Net(lambda y: (2 * y - 7).sigmoid().sqrt())
+    assert enter(module, through_tanh).verify()["row"]["status"] == status
+
+
 def test_another_choice_among_ties_is_ok(enter):
     def from_the_right(module):
         return lambda x: 19 - module.layer(x).clamp(max=-0.1).flip(1).argmax(1)
