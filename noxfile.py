@@ -48,11 +48,19 @@ def bench(session: nox.Session) -> None:
     _run(session, "torchderby", "run", *session.posargs)
 
 
+@nox.session(name="error-rates")
+def error_rates(session: nox.Session) -> None:
+    """Count how often the verdicts err. It takes hours on an idle machine, and carries on where it stopped."""
+    _install(session)
+    _run(session, "python", "-m", "benchmarks.error_rates", *session.posargs)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests: the arguments after -- go to pytest."""
     _install(session, "dev")
-    _run(session, "pytest", *session.posargs)
+    session.env["OMP_WAIT_POLICY"] = "PASSIVE"  # two tests run at a time, and spinning threads would starve the other
+    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session

@@ -16,6 +16,7 @@ from harness.runner import plan as planning
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
+from harness.runner.lock import MachineLock
 from harness.runner.plan import Name, Plan
 from harness.runner.progress import Forecast, Progress
 from harness.runner.workers import Crew
@@ -46,7 +47,8 @@ def _describe(plan: Plan, found: survey.Survey) -> dict[str, Any]:
         for model in plan.models
     ]
     backends = [{"name": name, "version": facts.version, "note": facts.note} for name, facts in found.backends.items()]
-    settings = {name: getattr(plan, name) for name in ("threads", "precision", "timeout_s", "quick")}
+    names = ("threads", "precision", "timeout_s", "quick", "inputs", "tolerance", "resolve", "budget_s")
+    settings = {name: getattr(plan, name) for name in names} | {"slowdown": plan.backends[-1].slowdown or None}
     return {"models": models, "backends": backends, "device": found.device, **settings}
 
 
@@ -59,23 +61,22 @@ def _warnings(plan: Plan) -> list[str]:
 
 def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> runs.Run:
     """Plan, reference, export, build, verify, time and store."""
+    lock = MachineLock(plan.lock, progress)
     with Crew(plan.threads, progress.tick) as crew:
         progress.stage("finding the backends", None)
-        found = survey.take(crew, plan.backends, plan.device)
-        platform = {
-            "machine": machine.describe(found.torch["gpu"]),
-            "packages": machine.packages(),
-            "torch": found.torch,
-        }
+        with lock.building():
+            found = survey.take(crew, plan.backends, plan.device)
+        platform = machine.platform_of(found.torch)
         heats = []
         for model in plan.models:  # all of them first, so that bad input is found before any build
             progress.stage(f"{model.name}: loading", None)
-            heats.append(Heat(plan, model, crew, found, platform))
+            with lock.building():
+                heats.append(Heat(plan, model, crew, found, platform))
 
         seed = secrets.randbits(32)
         stored = runs.create(
             plan.results,
-            kind="run" if plan.timed else "check",
+            kind=plan.kind,
             command=command and [paths.portable(argument) for argument in command],
             plan=_describe(plan, found),
             seed=seed,
@@ -85,14 +86,16 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
         files = [*(model.file for model in plan.models), *(backend.file for backend in plan.backends)]
         ledger = Ledger(stored, progress, [crew.scratch, plan.cache, *(Path(file).parent for file in files if file)])
         try:
-            _run_heats(plan, heats, ledger, Forecast(progress), random.Random(seed))
+            _run_heats(plan, heats, lock, ledger, Forecast(progress), random.Random(seed))
         except KeyboardInterrupt:
             raise Interrupted(stored) from None
         stored.update(finished=True)
         return stored
 
 
-def _run_heats(plan: Plan, heats: list[Heat], ledger: Ledger, forecast: Forecast, shuffler: random.Random) -> None:
+def _run_heats(
+    plan: Plan, heats: list[Heat], lock: MachineLock, ledger: Ledger, forecast: Forecast, shuffler: random.Random
+) -> None:
     field = {heat: [Lane(heat, backend, ledger) for backend in plan.backends] for heat in heats}
     for heat, lanes in field.items():
         for lane in lanes:
@@ -101,11 +104,13 @@ def _run_heats(plan: Plan, heats: list[Heat], ledger: Ledger, forecast: Forecast
             rounds.expect(heat, forecast)
     for heat, lanes in field.items():
         for lane in lanes:
-            lane.qualify(forecast)
+            with lock.building():
+                lane.qualify(forecast)
             if not plan.timed:
                 lane.stop()
         if plan.timed:
-            rounds.race(heat, lanes, ledger, forecast, shuffler)
+            with lock.timing():
+                rounds.Race(heat, lanes, ledger, forecast, shuffler).run()
         forecast.drop(heat.spec.name)
 
 
@@ -124,16 +129,21 @@ def run(
     results: Name = "results",
     reports: Name = "reports",
     cache: Name | None = None,
+    inputs: int | None = None,
+    tolerance: str | float | None = None,
+    resolve: str | float | None = None,
+    budget: float | None = None,
+    lock: Name | None = None,
 ) -> pd.DataFrame:
-    """Do what `torchderby run` does, and return the rows. The run's id is in the frame's `attrs["run"]`.
+    """Do what `torchderby run` does, and return the rows. The frame's `attrs` hold `run` (the id) and `warnings`.
 
     The arguments are the command's flags. What the command refuses raises `BadInput`.
     """
-    plan = planning.make(timed=True, **locals())
+    plan = planning.make(kind="run", **locals())
     import pandas as pd
 
     stored = execute(plan, Progress(), command=None)
     page.write([stored], plan.reports)
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
-    frame.attrs["run"] = stored.id
+    frame.attrs |= {"run": stored.id, "warnings": stored.info["warnings"]}
     return frame

@@ -28,6 +28,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_lock(tmp_path_factory):
+    os.environ["TORCHDERBY_LOCK"] = str(tmp_path_factory.mktemp("lock") / "lock")
+
+
 class Desk:
     """A user's folder, with a small model in tiny.py, from which the real command is run."""
 

@@ -1,5 +1,6 @@
 """PyTorch as it is: the baseline."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -34,6 +35,10 @@ class TorchRunnable(Runnable):
 
     def outputs(self) -> Any:
         return self._result
+
+    def compilations(self) -> int:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
     def effective(self) -> Mapping[str, Any]:
         shortcuts = torch.get_float32_matmul_precision() != "highest" or (

@@ -21,14 +21,14 @@ _UNFROZEN = "unfrozen.txt"  # marks a build without freezing, and says why
 
 class _Compiled(TorchRunnable):
     def __init__(self, module: torch.nn.Module, device: str, unfrozen: str | None) -> None:
-        super().__init__(torch.compile(module, dynamic=False), device, torch.no_grad)
+        super().__init__(torch.compile(module), device, torch.no_grad)
         self._unfrozen = unfrozen
 
     def note(self) -> str | None:
         return self._unfrozen and f"Freezing is off, since Inductor fails on this model with it ({self._unfrozen})."
 
     def outputs(self) -> Any:
-        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        if not self.compilations():
             raise RuntimeError("torch.compile captured no graph, so this would be eager in disguise")
         return super().outputs()
 

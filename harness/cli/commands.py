@@ -10,7 +10,7 @@ from rich.console import Console
 
 from harness.backends import registry
 from harness.cli.display import Display
-from harness.report import page, terminal
+from harness.report import calibration, page, terminal
 from harness.runner import plan as planning
 from harness.runner import survey
 from harness.runner.workers import Crew
@@ -44,7 +44,8 @@ def race(as_json: bool, command: list[str], **options: Any) -> int:
     links = [f"Results: {_near(run.folder)}", f"Report: {_near(page.write([run], plan.reports))}"]
     terminal.show(run, Console(stderr=as_json), links)
     if as_json:
-        _print_json(run=run.id, results=[asdict(row) for row in run.rows])
+        extra = calibration.figures(run) | {"warnings": run.info["warnings"]} if plan.kind == "calibrate" else {}
+        _print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
 

@@ -45,6 +45,9 @@ class Display(Progress):
         elif seconds_left is not None:  # until then the input may prove bad, and its error should stand alone
             self._console.print(self._line(), soft_wrap=True)
 
+    def waiting(self, message: str) -> None:
+        self._console.print(terminal.plain(message, "yellow"), soft_wrap=True)
+
     def tick(self) -> None:
         if self._live.is_started and time.monotonic() - self._drawn >= 1:
             self._drawn = time.monotonic()

@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from harness.core.errors import BadInput, one_line
-from harness.runner.plan import DEFAULT_TIMEOUT_S
+from harness.runner import plan
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,25 +18,39 @@ class _Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}; see '{self.prog} --help'")
 
 
-def _race_flags(parser: argparse.ArgumentParser) -> None:
+def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help="a built-in name, or FILE.py[:FUNCTION] (default: proxylessnas)")
-    add("--suite", help="detection, classification or all")
-    add(
-        "--backend",
-        dest="backends",
-        action="append",
-        default=[],
-        metavar="B",
-        help="a name or FILE.py; repeat it for more (default: eager, inductor, onnxruntime, tensorrt and tvm)",
-    )
+    model = "a built-in name, or FILE.py[:FUNCTION] (default: proxylessnas)"
+    if kind == "calibrate":
+        add("models", nargs="?", default=(), metavar="MODEL", help=model)
+        add("--slowdown", default="5%", metavar="SHARE", help="to plant (default: 5%%)")
+        parser.set_defaults(suite=None)
+        backends = " (default: eager)"
+    else:
+        add("models", nargs="*", metavar="MODEL", help=model)
+        add("--suite", help="detection, classification or all")
+        backends = "; repeat it for more (default: eager, inductor, onnxruntime, tensorrt and tvm)"
+    add("--backend", dest="backends", action="append", default=[], metavar="B", help=f"a name or FILE.py{backends}")
     add("--threads", type=int, metavar="N", help="for every backend (default: the CPUs that this process may use)")
     add("--precision", default="fp32", help="only fp32, with TF32 off")
     add("--batch", type=int, metavar="N", help="pictures per call, for built-in models (default: 1)")
     add("--size", metavar="HxW", help="picture size, for built-in models (default: each model's own)")
-    add("--timeout", type=float, default=DEFAULT_TIMEOUT_S, metavar="SECONDS", help="per stage (default: %(default)g)")
+    add(
+        "--timeout",
+        type=float,
+        default=plan.DEFAULT_TIMEOUT_S,
+        metavar="SECONDS",
+        help="per stage (default: %(default)g)",
+    )
     add("--quick", action="store_true", help="small pictures, few rounds, and no verdicts")
     add("--cache", metavar="DIR", help="for exports, references and builds (default: torchderby in the user's cache)")
+    add("--inputs", type=int, metavar="N", help="to verify on, with the example (default: 8, or 4 if it is large)")
+    add("--tolerance", metavar="SHARE", help="the relative error to allow, such as 1e-3 (default: from eager's own)")
+    if kind != "check":
+        add("--resolve", metavar="SHARE", help="time until every interval has this half-width, such as 2%%")
+        budgets = f"{plan.DEFAULT_BUDGET_S:g}, or {plan.RESOLVE_BUDGET_S:g} with --resolve"
+        add("--budget", type=float, metavar="SECONDS", help=f"for timing each model (default: {budgets})")
+    add("--lock", metavar="FILE", help=f"that runs take turns by (default: $TORCHDERBY_LOCK, or {plan.DEFAULT_LOCK})")
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
@@ -46,14 +60,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     jobs = {
         "run": "build, verify, time, store and report",
         "check": "build and verify only; exits 1 on a finding",
+        "calibrate": "race a backend against itself, to find this machine's noise floor",
         "list": "suites, models, and each backend's version or why it cannot run here",
         "report": "write the HTML page of stored runs",
     }
     parsers = {
         name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()
     }
-    _race_flags(parsers["run"])
-    _race_flags(parsers["check"])
+    for kind in ("run", "check", "calibrate"):
+        _race_flags(parsers[kind], kind)
     parsers["report"].add_argument("runs", nargs="*", metavar="RUN", help="an id, a folder, or latest (the default)")
     for name, command in parsers.items():
         if name != "report":
@@ -78,7 +93,7 @@ def _dispatch(arguments: list[str]) -> int:
         return commands.catalogue(as_json, **options)
     if name == "report":
         return commands.report(as_json, **options)
-    return commands.race(as_json, ["torchderby", *arguments], timed=name == "run", **options)
+    return commands.race(as_json, ["torchderby", *arguments], kind=name, **options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -47,6 +47,10 @@ class Runnable(ABC):
         """A sentence about this build that readers of its row should see."""
         return None
 
+    def compilations(self) -> int:
+        """How often the runtime has compiled so far, if it can do that in a call."""
+        return 0
+
 
 class Backend(ABC):
     """A compiler. Register a subclass in the entry-point group `torchderby.backends`.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BASELINE = "eager"
+BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,14 @@ class Row:
     log: str | None = None
     error: float | None = None
     error_budget: float | None = None
+    tolerance: float | None = None
+    inputs_compared: int | None = None
     boxes_compared: int | None = None
+    boxes_missing: int | None = None
+    boxes_extra: int | None = None
+    boxes_moved: int | None = None
+    boxes_relabelled: int | None = None
+    boxes_file: str | None = None
 
     latency_ms: float | None = None
     p90_ms: float | None = None
@@ -39,6 +47,13 @@ class Row:
     speedup_low: float | None = None
     speedup_high: float | None = None
     verdict: str | None = None
+    rank: int | None = None
+    vs_fastest: float | None = None
+    vs_fastest_low: float | None = None
+    vs_fastest_high: float | None = None
+    noise_call: float | None = None
+    noise_round: float | None = None
+    noise_process: float | None = None
 
     build_s: float | None = None
     cached: bool | None = None
@@ -51,6 +66,23 @@ class Row:
     culprit: str | None = None
     blame: str | None = None
     repro: str | None = None
+
+
+class BoxFault(NamedTuple):
+    """One of `BOX_FAULTS`: the box and class that the reference has, and those that the backend has."""
+
+    kind: str
+    wanted: list[float] | None
+    wanted_label: int | None
+    got: list[float] | None
+    got_label: int | None
+
+    def __str__(self) -> str:
+        corners = ", ".join(f"{value:.5g}" for value in self.wanted or self.got or ())
+        box = f"the box of class {self.wanted_label if self.wanted else self.got_label} at ({corners})"
+        if self.kind == "moved" and self.wanted and self.got:
+            return f"{box} is moved by {max(abs(a - b) for a, b in zip(self.wanted, self.got, strict=True)):.3g} px"
+        return f"{box} is {self.kind}" + (f" as {self.got_label}" if self.kind == "relabelled" else "")
 
 
 class Sample(NamedTuple):

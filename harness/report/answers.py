@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.core.rows import BASELINE, Row
+from harness.report import calibration
 from harness.store.runs import Run
 
 
@@ -10,9 +11,9 @@ def by_model(run: Run) -> dict[str, list[Row]]:
     """Each model's rows in the order of the standings: the correct ones first, fastest first."""
     order = ("ok", "unverified", "wrong", "failed")
 
-    def place(row: Row) -> tuple[int, float]:
+    def place(row: Row) -> tuple[int, int, float]:
         rank = order.index(row.status) if row.status in order else len(order)
-        return rank, -row.speedup if row.speedup else row.latency_ms or 0.0
+        return rank, row.rank or 0, -row.speedup if row.speedup else row.latency_ms or 0.0
 
     models = [model["name"] for model in run.info["plan"]["models"]]
     return {model: sorted((row for row in run.rows if row.model == model), key=place) for model in models}
@@ -51,22 +52,28 @@ def _no_verdict(run: Run) -> str:
     return f"; there is no verdict on speed without {BASELINE}'s time"
 
 
+def _tie(leaders: Sequence[Row]) -> str:
+    """With the intervals, since a tie may mean that they are alike or that the run could not tell."""
+    best, *others = leaders
+    lead = "" if best.backend == BASELINE else f"{best.backend} is {_figures(best)}, and "
+    spans = ", ".join(
+        f"{row.backend} is {ratio(row.vs_fastest_low or 0)} to {ratio(row.vs_fastest_high or 0)}× {best.backend}"
+        for row in others
+    )
+    return f"{_names(leaders)} tie for first and are correct; {lead}{spans}"
+
+
 def _winner(judged: Sequence[Row]) -> str:
     best, *others = judged
-    baseline = next((row for row in judged if row.backend == BASELINE), None)
     if not others:
         return f"only {best.backend} is correct"
-    if baseline is not None and baseline.verdict == "unclear":  # against itself, so the machine was to blame
+    if best.rank is None:
         return f"{_are(judged)} correct, but the machine was too busy to say which is fastest"
-    if best is baseline:
-        if close := [row for row in others if row.verdict != "slower"]:
-            return f"no backend is clearly faster than {BASELINE}; {close[0].backend} is {_figures(close[0])}"
+    if tied := [row for row in others if row.rank == best.rank]:
+        return _tie([best, *tied])
+    if best.backend == BASELINE:
         return f"{BASELINE} is fastest and correct; next is {others[0].backend}, {_figures(others[0])}"
-    if best.verdict != "faster":
-        return f"no backend is clearly faster than {BASELINE}; {best.backend} is {_figures(best)}"
-    close = [row for row in others if (row.speedup_high or 0) >= (best.speedup_low or 0)]
-    caveat = f", but not clearly ahead of {_names(close)}" if close else ""
-    return f"{best.backend} is fastest and correct, {_figures(best)}{caveat}"
+    return f"{best.backend} is fastest and correct, {_figures(best)}"
 
 
 def _answer(run: Run, rows: Sequence[Row]) -> str:
@@ -84,4 +91,6 @@ def _answer(run: Run, rows: Sequence[Row]) -> str:
 
 
 def sentences(run: Run) -> list[str]:
+    if run.info["kind"] == "calibrate":
+        return calibration.sentences(run)
     return [f"{model}: {_answer(run, rows)}" for model, rows in by_model(run).items()]

@@ -26,6 +26,10 @@ def verdict(row: Row) -> str:
     return MISSING if row.case == row.baseline else row.verdict or MISSING
 
 
+def rank(row: Row) -> str:
+    return MISSING if row.rank is None else str(row.rank)
+
+
 def error(row: Row) -> str:
     return MISSING if row.error is None or row.error_budget is None else f"{row.error:.1e} of {row.error_budget:.1e}"
 
@@ -48,6 +52,8 @@ def footnotes(run: Run) -> list[str]:
     notes = []
     if any(row.cached for row in run.rows):
         notes.append("* The build was cached; the time shown is that of the cold build.")
+    if tolerance := next((row.tolerance for row in run.rows if row.tolerance), None):
+        notes.append(f"Errors were judged by --tolerance {tolerance:g}, and not by a budget from eager's own error.")
     if synthetic := [model["name"] for model in run.info["plan"]["models"] if model["weights"] == "synthetic"]:
         notes.append(f"The weights and pictures of {', '.join(synthetic)} are synthetic.")
     notes += [f"{model['name']} is {model['summary']}." for model in run.info["plan"]["models"] if model["summary"]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from harness.core import digest
-from harness.report import answers, cells, plot
+from harness.report import answers, cells, drawing, plot
 from harness.store.files import write_atomically
 from harness.store.runs import Run
 
@@ -31,8 +31,9 @@ def write(runs: Sequence[Run], reports: Path) -> Path:
         plots={run_id: base64.b64encode(image).decode() for run_id, image in plots.items()},
         answers=answers,
         cells=cells,
+        drawing_of=drawing.of,
         quote=shlex.join,
-        log_of=lambda run, row: (run.read_log(row) or "")[-_LOG_CHARACTERS:],
+        log_of=lambda run, row: (run.read_file(row.log) or "")[-_LOG_CHARACTERS:],
     )
     if name in plots:
         write_atomically(reports / name / "speedups.svg", plots[name])

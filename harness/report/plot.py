@@ -4,7 +4,6 @@ import io
 import warnings
 from typing import Any
 
-from harness.core.rows import BASELINE
 from harness.report import answers, cells
 from harness.store.runs import Run
 
@@ -15,16 +14,17 @@ _TICKS = (0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 100, 1000)
 
 def speedups(run: Run) -> bytes | None:
     """None if nothing was compared with the baseline. Only correct backends get a mark."""
-    marked = [row for row in run.rows if row.speedup and row.status == "ok" and row.backend != BASELINE]
+    marked = [row for row in run.rows if row.speedup and row.status == "ok" and row.case != row.baseline]
     if not marked:
         return None
     import matplotlib  # slow to import, and a check draws nothing
     from matplotlib.figure import Figure
 
+    baseline = run.info["plan"]["backends"][0]["name"]
     models = {
         model: contestants
         for model, rows in answers.by_model(run).items()
-        if (contestants := [row for row in rows if row.backend != BASELINE])
+        if (contestants := [row for row in rows if row.backend != baseline])
     }
     ends = [1.0, *(end for row in marked for end in (row.speedup, row.speedup_low, row.speedup_high) if end)]
     low, high = min(ends) / 1.15, max(ends) * 1.15
@@ -51,7 +51,7 @@ def speedups(run: Run) -> bytes | None:
         ticks = [tick for tick in _TICKS if low <= tick <= high and (high / low < 30 or f"{tick:e}".startswith("1.0"))]
         panels[-1].set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
         panels[-1].minorticks_off()
-        panels[-1].set_xlabel(f"speed-up over {BASELINE}, with 95% interval (further right is faster)")
+        panels[-1].set_xlabel(f"speed-up over {baseline}, with 95% interval (further right is faster)")
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return image.getvalue()

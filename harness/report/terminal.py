@@ -53,7 +53,7 @@ def show(run: Run, console: Console, links: list[str]) -> None:
         if rows:
             say("")
             say(f"{model} ({cells.setting(rows[0])})", "bold")
-            console.print(_table(rows, timed=run.info["kind"] == "run"))
+            console.print(_table(rows, timed=run.info["kind"] != "check"))
         for row in rows:
             if row.reason:
                 say(f"{row.backend}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))

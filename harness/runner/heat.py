@@ -1,5 +1,6 @@
 """One model's heat: its snapshot, and the cached steps that lead from there to each backend's artefact."""
 
+import math
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from harness.store.cache import Cache, Entry
 
 # A short --timeout is meant for compilers, and should not cut off loading the model or working out its reference.
 _LEAST_PATIENCE_S = 60.0
+INPUTS = 8
+_LARGE_EXAMPLE = 1_000_000  # values; such a model is slow in float64, and gets half as many inputs
 _HARNESS = Path(__file__).parents[1]
 # Our own code that decides what a cache entry holds.
 _MAKERS = ("core", "export", "sources", "verify", "worker")
@@ -36,6 +39,8 @@ class Heat:
         taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu"))
         self._settings = replace(self._settings, shapes=(taken["shapes"],))
         self.call_s: float = taken["call_s"]
+        large = sum(map(math.prod, taken["shapes"])) > _LARGE_EXAMPLE
+        self.inputs = plan.inputs or (INPUTS // 2 if large else INPUTS)
         self.notes: list[str] = taken["notes"]
         ours = digest.of_sources(_HARNESS / room for room in _MAKERS)
         self._digest = digest.of(taken["digest"], asdict(self._settings), platform, ours)
@@ -70,15 +75,19 @@ class Heat:
             size=size,
             threads=settings.threads,
             machine=self._machine,
+            tolerance=self.plan.tolerance,
             **fields,
         )
 
     def key(self, step: str, *parts: Any) -> str:
         return f"{step}-{digest.of(self._digest, *parts)}"
 
+    def reference_key(self) -> str:
+        return self.key("reference", self.inputs, self.plan.tolerance)
+
     def build_key(self, backend: BackendSpec) -> str:
         facts = self.survey.backends[backend.name]
-        return self.key("build", backend.name, facts.version, facts.digest)
+        return self.key("build", backend.recipe, facts.version, facts.digest)
 
     def _cached(self, key: str, action: str, stage: Stage, timeout_s: float, log: Path, **arguments: Any) -> Entry:
         def make(folder: Path) -> dict[str, Any]:
@@ -101,7 +110,8 @@ class Heat:
 
     def reference(self) -> Entry:
         patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)
-        return self._cached(self.key("reference"), "reference", "verify", patience, self.log("reference"))
+        asked = {"inputs": self.inputs, "tolerance": self.plan.tolerance}
+        return self._cached(self.reference_key(), "reference", "verify", patience, self.log("reference"), **asked)
 
     def export(self, form: Form) -> Entry:
         return self._cached(self.key(form), "export", "export", self.plan.timeout_s, self.log(form), form=form)
@@ -109,5 +119,5 @@ class Heat:
     def build(self, backend: BackendSpec, export: Entry | None, log: Path) -> Entry:
         source = export and str(export.folder)
         return self._cached(
-            self.build_key(backend), "build", "compile", self.plan.timeout_s, log, name=backend.name, export=source
+            self.build_key(backend), "build", "compile", self.plan.timeout_s, log, name=backend.recipe, export=source
         )

@@ -14,8 +14,6 @@ from harness.runner.progress import Forecast
 from harness.runner.workers import Worker
 from harness.store.cache import Entry
 
-_TIMES = ("latency_ms", "p90_ms", "p99_ms", "baseline", "speedup", "speedup_low", "speedup_high", "verdict")
-
 
 class Lane:
     def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger) -> None:
@@ -40,7 +38,7 @@ class Lane:
 
     def fail(self, failure: Failure, *logs: Path) -> None:
         fields = {"stage": failure.stage, "symptom": failure.symptom, "reason": failure.reason}
-        self.record(*logs, status="failed", error=None, error_budget=None, **fields, **dict.fromkeys(_TIMES))
+        self.record(*logs, status="failed", error=None, error_budget=None, **fields)
 
     def stop(self) -> None:
         if self.worker is not None:
@@ -65,11 +63,12 @@ class Lane:
                 "load" if self._build else "compile",
                 measure=True,
                 job=heat.job(),
-                name=self._spec.name,
+                name=self._spec.recipe,
                 file=self._spec.file,
                 export=self._export and str(self._export.folder),
                 folder=str(self._build.folder) if self._build else tempfile.mkdtemp(dir=heat.crew.scratch),
                 reference=str(heat.reference().folder),
+                slowdown=self._spec.slowdown,
             )
         except Failure:
             if self._build:  # it may be damaged, and a failure must not come out of the cache again
@@ -99,6 +98,18 @@ class Lane:
         except Failure as failure:
             self.fail(failure, *logs)
 
+    def _with_boxes(self, verdict: dict[str, Any]) -> dict[str, Any]:
+        file = verdict["boxes"] and self._ledger.keep_boxes(self.row, verdict["boxes"])
+        return {**verdict["row"], "boxes_file": file}
+
+    def recheck(self) -> int:
+        """End this generation's worker with a last check. Returns how often it compiled during timing."""
+        found = self.ask("recheck", "verify")
+        if found["wrong"]:
+            self.record(**self._with_boxes(found["wrong"]))
+        self.stop()
+        return int(found["recompiled"])
+
     def _verify(self) -> None:
         started = time.monotonic()
         self.spawn()
@@ -117,7 +128,7 @@ class Lane:
             costs.append({"seconds": loaded["seconds"] + lazy_s, "memory_mb": load_mb})
         notes = [*self._heat.notes, *verified["notes"], *filter(None, [self._facts.note])]
         self.record(
-            **verified["row"],
+            **self._with_boxes(verified),
             note=" ".join(notes) or None,
             build_s=sum(cost["seconds"] for cost in costs),
             cached=bool(self._build and self._build.reused),
@@ -132,8 +143,8 @@ class Lane:
         heat, model, name, form = self._heat, self._heat.spec.name, self._spec.name, self._facts.reads
         if self._facts.unavailable:
             return
-        forecast.expect(model, f"verify {name}", 5 + 4 * heat.call_s)
-        cached_steps = [("reference", heat.key("reference"), 5 + 15 * heat.call_s)]
+        forecast.expect(model, f"verify {name}", 5 + heat.inputs * heat.call_s)
+        cached_steps = [("reference", heat.reference_key(), 5 + 5 * heat.inputs * heat.call_s)]
         if form != "module":
             cached_steps.append((f"export to {form}", heat.key(form), 12))
         if self._facts.builds:

@@ -1,7 +1,9 @@
 """Rows and samples go to disk, and to the display, as they come."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from harness.core.rows import Row, Sample
 from harness.runner.progress import Progress
@@ -32,10 +34,13 @@ class Ledger:
         row = replace(row, reason=self._public(row.reason), note=self._public(row.note))
         if logs and row.status in ("failed", "wrong"):
             text = f"{self._public(''.join(map(_tail, logs)))}\n{row.status} at {row.stage}: {row.reason}\n"
-            row = replace(row, log=self._run.put_log(row, text.lstrip("\n")))
+            row = replace(row, log=self._run.put_file(row, "logs/{}.log", text.lstrip("\n")))
         self._run.put(row)
         self._progress.result(row)
         return row
+
+    def keep_boxes(self, row: Row, boxes: dict[str, Any]) -> str:
+        return self._run.put_file(row, "boxes/{}.json", json.dumps(boxes, allow_nan=False))
 
     def add_round(self, samples: list[Sample]) -> None:
         self._samples += samples

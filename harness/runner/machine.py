@@ -13,6 +13,8 @@ import psutil
 
 from harness.core import digest
 
+_CGROUPS = Path("/sys/fs/cgroup")
+
 
 def usable_cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
@@ -24,10 +26,15 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _quotas(root: Path, membership: str) -> Iterator[float]:
-    """The CPU limit of each control group, version 1 or 2, that this process is in."""
-    groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.splitlines()} | {Path()}
-    for group in {path for own in groups for path in (own, *own.parents)}:
+def _groups() -> set[Path]:
+    """The control groups that this process is in, with those above them."""
+    own = {Path(line.split(":", 2)[2].lstrip("/")) for line in _text(Path("/proc/self/cgroup")).splitlines()}
+    return {path for group in own | {Path()} for path in (group, *group.parents)}
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limit of each control group, version 1 or 2."""
+    for group in _groups():
         old = root / "cpu" / group
         for limit in (
             _text(root / group / "cpu.max"),
@@ -37,9 +44,22 @@ def _quotas(root: Path, membership: str) -> Iterator[float]:
                 yield int(found[1]) / int(found[2])
 
 
-def thread_budget(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def thread_budget(cgroups: Path = _CGROUPS) -> int:
     """Rounded down, since threads beyond a quota get throttled."""
-    return max(1, int(min([len(usable_cpus()), *_quotas(cgroups, _text(Path("/proc/self/cgroup")))])))
+    return max(1, int(min([len(usable_cpus()), *_quotas(cgroups)])))
+
+
+def throttled_s(cgroups: Path = _CGROUPS) -> float:
+    """How long quotas have held our control groups back, so far."""
+    units = {"usec": 1e-6, "time": 1e-9}  # version 2, and version 1
+    counters = "".join(_text(root / group / "cpu.stat") for root in (cgroups, cgroups / "cpu") for group in _groups())
+    return sum(int(count) * units[unit] for unit, count in re.findall(r"throttled_(usec|time) (\d+)", counters))
+
+
+def overheats(cpus: Path = Path("/sys/devices/system/cpu")) -> int:
+    """How often our CPUs have been slowed for heat, where the kernel counts that."""
+    files = (cpus / f"cpu{cpu}/thermal_throttle/core_throttle_count" for cpu in usable_cpus())
+    return sum(int(_text(file) or 0) for file in files)
 
 
 def _cpu_field(pattern: str) -> str:
@@ -68,7 +88,12 @@ def describe(gpu: str | None) -> dict[str, Any]:
     }
 
 
-def packages() -> dict[str, str]:
+def _packages() -> dict[str, str]:
     # Reversed, so that of two copies on the path the one that gets imported wins.
     found = reversed([package.metadata for package in metadata.distributions()])
     return dict(sorted({entry["Name"].lower(): entry["Version"] for entry in found if "Name" in entry}.items()))
+
+
+def platform_of(torch: dict[str, Any]) -> dict[str, Any]:
+    """What run.json and the cache's keys hold of this machine, given what a worker said of its torch."""
+    return {"machine": describe(torch["gpu"]), "packages": _packages(), "torch": torch}

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -19,6 +19,9 @@ from harness.sources.spec import ModelSpec
 from suites import _catalog
 
 DEFAULT_TIMEOUT_S = 1200.0
+DEFAULT_BUDGET_S = 90.0
+RESOLVE_BUDGET_S = 600.0
+DEFAULT_LOCK = "/tmp/torchderby.lock"  # not the temporary folder, which differs from user to user
 _MOST_THREADS = 1024
 
 Name = str | os.PathLike[str]
@@ -29,11 +32,17 @@ class BackendSpec:
     name: str
     file: str | None = None
     by_name: bool = False  # the user asked for it, and did not just get the defaults
+    copy_of: str | None = None  # in a calibration
+    slowdown: float = 0.0
+
+    @property
+    def recipe(self) -> str:
+        return self.copy_of or self.name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    timed: bool
+    kind: str  # run, check or calibrate
     models: tuple[ModelSpec, ...]
     backends: tuple[BackendSpec, ...]  # the baseline first
     device: str | None  # None leaves the choice to the machine
@@ -44,6 +53,15 @@ class Plan:
     results: Path
     reports: Path
     cache: Path
+    lock: Path
+    inputs: int | None  # None leaves the number to each model
+    tolerance: float | None
+    resolve: float | None
+    budget_s: float
+
+    @property
+    def timed(self) -> bool:
+        return self.kind != "check"
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -88,6 +106,40 @@ def _backends(arguments: Sequence[str]) -> tuple[BackendSpec, ...]:
     return backends
 
 
+def _twins(arguments: Sequence[str], slowdown: float) -> tuple[BackendSpec, ...]:
+    if len(arguments) > 1:
+        raise BadInput(f"calibrate races one backend against itself, and {len(arguments)} were given")
+    one = _backend(arguments[0] if arguments else BASELINE)
+    again = replace(one, name=f"{one.name}:again", copy_of=one.name)
+    return one, again, replace(again, name=f"{one.name}:slowed", slowdown=slowdown)
+
+
+def _share(flag: str, value: str | float) -> float:
+    text = str(value).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not (0 < share < 1 or (share == 1 and text.endswith("%"))):
+        raise BadInput(f"{flag} {text!r} must be above 0 and at most 100%, written like 2% or 0.02")
+    return share
+
+
+def _require_seconds(flag: str, seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise BadInput(f"{flag} {seconds:g} must be a positive number of seconds")
+    return seconds
+
+
+def _lock(name: Name | None) -> Path:
+    path = Path(name or os.environ.get("TORCHDERBY_LOCK") or DEFAULT_LOCK).expanduser().absolute()
+    if path.is_dir():
+        raise BadInput(f"--lock {path} is a folder; name a file")
+    if not path.exists():
+        writable_folder("--lock", path.parent)
+    return path
+
+
 def writable_folder(flag: str, name: Name) -> Path:
     """The folder's full path, if it could be written to. It is not made yet."""
     folder = Path(name).expanduser().absolute()
@@ -110,7 +162,7 @@ def _listed(names: Name | Sequence[Name]) -> list[str]:
 
 def make(
     *,
-    timed: bool,
+    kind: str,
     models: Name | Sequence[Name],
     suite: str | None,
     backends: Name | Sequence[Name],
@@ -124,6 +176,12 @@ def make(
     results: Name,
     reports: Name,
     cache: Name | None,
+    lock: Name | None = None,
+    inputs: int | None = None,
+    tolerance: str | float | None = None,
+    resolve: str | float | None = None,
+    budget: float | None = None,
+    slowdown: str | None = None,
 ) -> Plan:
     require_device(device)
     if precision != "fp32":
@@ -132,18 +190,28 @@ def make(
         raise BadInput(f"--threads {threads} must be from 1 to {_MOST_THREADS}")
     if batch is not None and batch < 1:
         raise BadInput(f"--batch {batch} must be 1 or more")
-    if not 0 < timeout < math.inf:
-        raise BadInput(f"--timeout {timeout:g} must be a positive number of seconds")
+    if inputs is not None and inputs < 2:
+        raise BadInput(f"--inputs {inputs} must be 2 or more, since the example alone cannot expose a stale answer")
+    if quick and resolve is not None:
+        raise BadInput("--resolve cannot go with --quick, which times a fixed few rounds")
+    if budget is None:
+        budget = DEFAULT_BUDGET_S if resolve is None else RESOLVE_BUDGET_S
+    named = _listed(backends)
     return Plan(
-        timed=timed,
+        kind=kind,
         models=_models(_listed(models), suite, batch, size, quick),
-        backends=_backends(_listed(backends)),
+        backends=_backends(named) if slowdown is None else _twins(named, _share("--slowdown", slowdown)),
         device=device,
         threads=threads or machine.thread_budget(),
         precision=precision,
-        timeout_s=timeout,
+        timeout_s=_require_seconds("--timeout", timeout),
         quick=quick,
         results=writable_folder("--results", results),
         reports=writable_folder("--reports", reports),
         cache=writable_folder("--cache", user_cache_path("torchderby") if cache is None else cache),
+        lock=_lock(lock),
+        inputs=inputs,
+        tolerance=None if tolerance is None else _share("--tolerance", tolerance),
+        resolve=None if resolve is None else _share("--resolve", resolve),
+        budget_s=_require_seconds("--budget", budget),
     )

@@ -1,15 +1,20 @@
 """What a run tells whoever is watching."""
 
+import sys
 import time
 
 from harness.core.rows import Row
 
 
 class Progress:
-    """Shows nothing. The command line overrides these."""
+    """Shows nothing but a wait. The command line overrides these."""
 
     def stage(self, label: str, seconds_left: float | None) -> None:
         """A step begins."""
+
+    def waiting(self, message: str) -> None:
+        """Another run has the machine."""
+        print(f"torchderby: {message}", file=sys.stderr)
 
     def tick(self) -> None:
         """Time has passed, and nothing is being timed."""

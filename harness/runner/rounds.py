@@ -1,19 +1,23 @@
 """Time a model's lanes: short turns in shuffled rounds, over successive generations of workers."""
 
 import random
-from collections.abc import Callable, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from harness.core.errors import Failure
 from harness.core.rows import Sample
+from harness.runner import standings
+from harness.runner.conditions import Conditions
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
-from harness.runner.neighbours import Neighbours
 from harness.runner.progress import Forecast
-from harness.stats import intervals
-from harness.stats.schedule import schedule_for, turn_for
+from harness.stats import intervals, schedule
+
+# With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
+_DEFAULT_GOAL = 0.023
 
 
 def _racing(lanes: Sequence[Lane]) -> list[Lane]:
@@ -28,81 +32,112 @@ def _each(lanes: Sequence[Lane], step: Callable[[Lane], object]) -> None:
             lane.fail(failure)
 
 
-def _recheck(lane: Lane) -> None:
-    if wrong := lane.ask("recheck", "verify")["row"]:
-        lane.record(**wrong)
-    lane.stop()
-
-
-def _restart(lanes: Sequence[Lane]) -> None:
-    _each(lanes, Lane.spawn)  # they import torch side by side, then load one by one
-    _each(lanes, lambda lane: (lane.load(), lane.ask("warm_up", "run")))
-
-
-def _round(lanes: Sequence[Lane], generation: int, number: int) -> list[Sample]:
-    samples: list[Sample] = []
-
-    def take_turn(lane: Lane) -> None:
-        calls = lane.ask("turn", "run", quiet=True, **asdict(turn_for(lane.call_s)))["calls"]
-        samples.extend(Sample(lane.row.case, generation, number, index, *call) for index, call in enumerate(calls))
-
-    _each(lanes, take_turn)
-    return samples
-
-
-def _score(lanes: Sequence[Lane], ledger: Ledger, verdicts: bool, busy: bool) -> None:
-    baseline = lanes[0]
-    for lane in _racing(lanes):
-        if not (samples := ledger.samples_of(lane.row)):
-            continue
-        times = {"latency_ms": 50, "p90_ms": 90, "p99_ms": 99}
-        fields: dict[str, Any] = {name: intervals.percentile_ms(samples, percent) for name, percent in times.items()}
-        if baseline.racing and (speedup := intervals.speedup(ledger.samples_of(baseline.row), samples)):
-            verdict = "unclear" if busy else speedup.verdict
-            fields |= {
-                "baseline": baseline.row.case,
-                "speedup": speedup.ratio,
-                "speedup_low": speedup.low,
-                "speedup_high": speedup.high,
-                "verdict": verdict if verdicts and lane.row.status == "ok" else None,
-            }
-        lane.record(**fields)
-
-
 def expect(heat: Heat, forecast: Forecast) -> None:
     count = sum(not facts.unavailable for facts in heat.survey.backends.values())
     if count:
-        guess = schedule_for([heat.call_s] * count, count * (4 + heat.call_s), heat.plan.quick)
-        forecast.expect(heat.spec.name, "timing", guess.seconds)
+        costs = schedule.costs_of([heat.call_s] * count, count * (4 + heat.call_s))
+        forecast.expect(heat.spec.name, "timing", costs.of(schedule.pilot(costs, heat.plan.budget_s, heat.plan.quick)))
 
 
-def race(heat: Heat, lanes: Sequence[Lane], ledger: Ledger, forecast: Forecast, shuffler: random.Random) -> None:
+class Race:
     """The first lane is the baseline. The workers that were verified are the first generation."""
-    if not (starters := _racing(lanes)):
-        return
-    model, quick = heat.spec.name, heat.plan.quick
-    schedule = schedule_for([lane.call_s for lane in starters], sum(lane.start_s for lane in starters), quick)
-    total = schedule.generations * schedule.rounds
-    neighbours = Neighbours(heat.plan.threads)
-    forecast.drop(model)
-    finished = False
-    try:
-        for generation in range(schedule.generations):
-            numbers = range(generation * schedule.rounds, (generation + 1) * schedule.rounds)
-            label = f"timing, generation {generation + 1} of {schedule.generations}"
-            forecast.begin(model, label, schedule.seconds * (1 - numbers[0] / total))
-            if generation:
-                _restart(lanes)
-            with neighbours.watching([lane.worker for lane in lanes if lane.worker]):
-                for number in numbers:
-                    ledger.add_round(_round(shuffler.sample(lanes, len(lanes)), generation, number))
-                    heat.crew.tick()
-            _each(lanes, _recheck)
-        finished = True
-    finally:  # an interrupted race keeps the times that it has, without verdicts
-        if neighbours.heavy:
-            ledger.warn(
-                f"{model}: other programs kept {neighbours.cores_taken:.1f} cores busy during timing, so no verdict "
-                "can be trusted; run again on an idle machine."
+
+    def __init__(
+        self, heat: Heat, lanes: Sequence[Lane], ledger: Ledger, forecast: Forecast, shuffler: random.Random
+    ) -> None:
+        self._heat, self._lanes, self._ledger, self._forecast, self._shuffler = heat, lanes, ledger, forecast, shuffler
+        self._conditions = Conditions(heat.plan.threads)
+        self._recompiled: Counter[str] = Counter()
+        self._done: list[int] = []  # the rounds of each generation
+        self._rounds_s = 0.0
+
+    def _samples(self) -> standings.Samples:
+        return {lane.row.case: self._ledger.samples_of(lane.row) for lane in _racing(self._lanes)}
+
+    def _speedups(self) -> list[intervals.Speedup]:
+        first, *others = list(self._samples().values()) or [[]]
+        return [found for samples in others if (found := intervals.speedup(first, samples))]
+
+    def _round(self, number: int) -> None:
+        samples: list[Sample] = []
+
+        def take_turn(lane: Lane) -> None:
+            calls = lane.ask("turn", "run", quiet=True, **asdict(schedule.turn_for(lane.call_s)))["calls"]
+            turn = lane.row.case, len(self._done), number
+            samples.extend(Sample(*turn, index, *call) for index, call in enumerate(calls))
+
+        _each(self._shuffler.sample(self._lanes, len(self._lanes)), take_turn)
+        self._ledger.add_round(samples)
+        self._heat.crew.tick()
+
+    def _count_gpu_users(self, lane: Lane) -> None:
+        # In a container the driver's process ids are not ours, so only their number tells.
+        others = lane.ask("count_gpu_users", "run")["count"] - len(_racing(self._lanes))
+        self._conditions.gpu_users = max(self._conditions.gpu_users, others)
+
+    def _recheck(self, lane: Lane) -> None:
+        self._recompiled[lane.row.backend] += lane.recheck()
+
+    def _generation(self, rounds: int) -> None:
+        if self._done:
+            _each(self._lanes, Lane.spawn)  # they import torch side by side, then load one by one
+            _each(self._lanes, lambda lane: (lane.load(), lane.ask("warm_up", "run")))
+        started = time.monotonic()
+        with self._conditions.watching([lane.worker for lane in self._lanes if lane.worker]):
+            for number in range(sum(self._done), sum(self._done) + rounds):
+                self._round(number)
+        self._rounds_s += time.monotonic() - started
+        self._done.append(rounds)
+        if self._heat.survey.device == "cuda":
+            _each(_racing(self._lanes)[:1], self._count_gpu_users)
+        _each(self._lanes, self._recheck)
+
+    def _stages(self) -> None:
+        plan, starters, started = self._heat.plan, _racing(self._lanes), time.monotonic()
+        costs = schedule.costs_of([lane.call_s for lane in starters], sum(lane.start_s for lane in starters))
+        stage = schedule.pilot(costs, plan.budget_s, plan.quick)
+        while stage:
+            total = len(self._done) + len(stage)
+            for index, rounds in enumerate(stage):
+                label = f"timing, generation {len(self._done) + 1} of {total}"
+                self._forecast.begin(self._heat.spec.name, label, costs.of(stage[index:]))
+                self._generation(rounds)
+            if plan.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
+                return
+            spent_s = time.monotonic() - started
+            costs = schedule.Costs((spent_s - self._rounds_s) / (total - 1), self._rounds_s / sum(self._done))
+            goal = plan.resolve or _DEFAULT_GOAL
+            stage = schedule.follow_up(self._speedups(), self._done, costs, goal, plan.budget_s - spent_s)
+
+    def _warnings(self, finished: bool) -> Iterator[str]:
+        plan = self._heat.plan
+        yield from self._conditions.warnings()
+        yield from standings.drift_warnings([lane.row for lane in _racing(self._lanes)], self._samples())
+        for backend, count in (+self._recompiled).items():
+            yield (
+                f"{backend} recompiled {count} times during timing, so some of its samples hold compile time; "
+                "TORCH_LOGS=recompiles shows which guard fails."
             )
-        _score(lanes, ledger, verdicts=finished and not quick, busy=neighbours.heavy)
+        widest = max((found.half_width for found in self._speedups()), default=0.0)
+        if finished and plan.resolve and widest > plan.resolve:
+            yield (
+                f"the widest interval is ±{widest:.2%}, not the ±{plan.resolve:.2%} that --resolve asks for; raise "
+                f"--budget above {plan.budget_s:g} s, or use a quieter machine."
+            )
+
+    def run(self) -> None:
+        if not _racing(self._lanes):
+            return
+        self._forecast.drop(self._heat.spec.name)
+        finished = False
+        try:
+            self._stages()
+            finished = True
+        finally:  # an interrupted race keeps the times that it has, without verdicts
+            for warning in self._warnings(finished):
+                self._ledger.warn(f"{self._heat.spec.name}: {warning}")
+            lanes = {lane.row.case: lane for lane in _racing(self._lanes)}
+            rows, verdicts = [lane.row for lane in lanes.values()], finished and not self._heat.plan.quick
+            scores = standings.score(rows, self._lanes[0].row.case, self._samples(), verdicts, self._conditions.heavy)
+            for case, fields in scores.items():
+                lanes[case].record(**fields)

@@ -42,7 +42,7 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None) -> Sur
     for spec in backends:
         try:
             facts = worker.ask(
-                "describe_backend", "load", _IMPORT_TIMEOUT_S, name=spec.name, file=spec.file, device=device
+                "describe_backend", "load", _IMPORT_TIMEOUT_S, name=spec.recipe, file=spec.file, device=device
             )
         except Failure as failure:
             facts = {"unavailable": f"It cannot be imported ({failure.reason.rstrip('.')}); install it again."}

@@ -6,16 +6,36 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from harness.core.rows import Sample
 
 MIN_GENERATIONS = 3
-_TRIM = 0.2
+_HUBER = 1.0  # standard deviations; 90% as efficient as the mean where there are no bursts
+_STEPS = 12
+_QUARTILE = 0.6745  # of a standard normal
 _NEGLIGIBLE = 0.01
 _SAME = 0.03
+# A change is found nine times in ten if it lies 1.28 standard errors beyond the 1.96 that the interval spans.
+_FOR_POWER = (1.96 + 1.28) / 1.96
 # With fewer calls than these, a percentile rests on the slowest half-dozen or less.
 _CALLS_FOR = {90: 64, 99: 662}
+
+Turns = dict[tuple[int, int], list[float]]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Where a round's log ratio gets its scatter from, as standard deviations whose squares add up."""
+
+    call: float
+    round: float
+    process: float
+
+    def variance(self, rounds: int) -> float:
+        """Of the mean of one generation."""
+        return self.process**2 + (self.call**2 + self.round**2) / rounds + 1e-18
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,7 @@ class Speedup:
     ratio: float
     low: float | None = None
     high: float | None = None
+    noise: Noise | None = None
 
     @property
     def verdict(self) -> str:
@@ -36,16 +57,68 @@ class Speedup:
             return "slower"
         return "same" if self.low >= 1 - _SAME and self.high <= 1 + _SAME else "unclear"
 
+    @property
+    def half_width(self) -> float:
+        return math.inf if self.high is None else self.high / self.ratio - 1
 
-def _turns(samples: Iterable[Sample]) -> dict[tuple[int, int], float]:
+
+def smallest_change(half_width: float) -> float:
+    """The slowdown that intervals of this half-width call `slower` nine times in ten."""
+    return float((1 + half_width) ** _FOR_POWER / (1 - _NEGLIGIBLE) - 1)
+
+
+def turns(samples: Iterable[Sample]) -> Turns:
+    """The log of each call's time, by generation and round."""
     calls = defaultdict(list)
     for sample in samples:
-        calls[sample.process, sample.round].append(max(sample.duration_ns, 1))
-    return {turn: math.log(np.median(durations)) for turn, durations in calls.items()}
+        calls[sample.process, sample.round].append(math.log(max(sample.duration_ns, 1)))
+    return dict(calls)
 
 
-def _half_width(standard_error: float, freedom: int) -> float:
+def half_width(standard_error: float, freedom: int) -> float:
     return float(stats.t.ppf(0.975, freedom)) * standard_error
+
+
+def _deviation(steps: ArrayLike) -> float:
+    """The standard deviation of values, robustly, from the steps between successive ones."""
+    return float(np.median(np.abs(steps)) / _QUARTILE / math.sqrt(2))
+
+
+def _locate(groups: Sequence[Sequence[float]]) -> tuple[list[float], float]:
+    """Each group's Huber mean, and the variance of one value as far as it reaches such a mean.
+
+    A burst pulls no harder than an ordinary outlying round. The groups share one scale, which a few rounds cannot give.
+    """
+    steps = np.concatenate([np.diff(group) for group in groups])
+    reach = _HUBER * _deviation(steps) if steps.any() else 0.0
+    means, pulls = [], []
+    for group in map(np.asarray, groups):
+        mean = float(np.median(group))
+        for _ in range(_STEPS):
+            mean += float((group - mean).clip(-reach, reach).mean())
+        means.append(mean)
+        pulls.append((group - mean).clip(-reach, reach))
+    pull = np.concatenate(pulls)
+    if not reach:
+        return means, 0.0
+    return means, float((pull**2).sum() / len(steps) / max(np.mean(np.abs(pull) < reach), 0.5) ** 2)
+
+
+def _median_variance(calls: Turns) -> float:
+    """What the scatter of single calls adds to the median of a turn. Unknown, so 0, for turns of one call."""
+    count = np.median([len(turn) for turn in calls.values()])
+    steps = [step for turn in calls.values() for step in np.diff(turn)]
+    if not steps:
+        return 0.0
+    return float((math.pi / 2 if count > 2 else 1) * _deviation(steps) ** 2 / count)
+
+
+def _noise(
+    generations: Sequence[Sequence[float]], means: Sequence[float], within: float, sides: Iterable[Turns]
+) -> Noise:
+    call = min(sum(map(_median_variance, sides)), within)
+    process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in generations])
+    return Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
 
 
 def speedup(baseline: Iterable[Sample], contestant: Iterable[Sample]) -> Speedup | None:
@@ -53,23 +126,25 @@ def speedup(baseline: Iterable[Sample], contestant: Iterable[Sample]) -> Speedup
 
     A few generations can agree by chance, so the interval is never narrower than the rounds alone would make it.
     """
-    theirs, ours = _turns(baseline), _turns(contestant)
-    generations = defaultdict(list)
-    for turn in theirs.keys() & ours.keys():
-        generations[turn[0]].append(theirs[turn] - ours[turn])
-    if not generations:
+    theirs, ours = turns(baseline), turns(contestant)
+    ratios = defaultdict(list)
+    for turn in sorted(theirs.keys() & ours.keys()):
+        ratios[turn[0]].append(float(np.median(theirs[turn]) - np.median(ours[turn])))
+    if not (generations := list(ratios.values())):
         return None
-    means = [stats.trim_mean(ratios, _TRIM) for ratios in generations.values()]
-    centre = float(np.mean(means))
+    means, within = _locate(generations)
     if len(means) < MIN_GENERATIONS:
-        return Speedup(math.exp(centre))
-    rounds = np.concatenate(list(generations.values()))
-    kept = len(rounds) - 2 * int(_TRIM * len(rounds))
+        return Speedup(math.exp(np.mean(means)))
+    noise = _noise(generations, means, within, (theirs, ours))
+    weights = [1 / noise.variance(len(rounds)) for rounds in generations]
+    centre = float(np.average(means, weights=weights))
+    spread = np.average((np.array(means) - centre) ** 2, weights=weights) / (len(means) - 1)
+    rounds = sum(map(len, generations))
     half = max(
-        _half_width(float(stats.sem(means)), len(means) - 1),
-        _half_width(float(stats.mstats.trimmed_stde(rounds, (_TRIM, _TRIM))), kept - 1),
+        half_width(math.sqrt(spread), len(means) - 1),
+        half_width(math.sqrt(within / rounds), max(rounds - len(means), 1)),
     )
-    return Speedup(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
+    return Speedup(math.exp(centre), math.exp(centre - half), math.exp(centre + half), noise)
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:

@@ -1,20 +1,22 @@
-"""How much to time. This is fixed before the first round, and never looks at a ratio."""
+"""How much to time. Each stage is fixed before it starts, from costs and scatter, and never from a ratio."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.stats.intervals import MIN_GENERATIONS
+from harness.stats.intervals import MIN_GENERATIONS, Noise, Speedup, half_width
 
-_MAX_GENERATIONS = 6
-_RESTARTS_S = 90.0  # for starting the workers of further generations
-_ROUNDS_S = 40.0
-_ROUNDS_PER_GENERATION = (3, 12)
-_TURN_S = 0.05
-_CALLS_PER_TURN = (3, 50)
+_PILOT_GENERATIONS = (MIN_GENERATIONS, 5)
+_PILOT_ROUNDS = (3, 15)
+_PILOT_ROUNDS_S = (4, 13)  # in each generation: as long as its start took, within these limits
+_PILOT_SHARE = 2 / 3  # of the time budget
+_ROUNDS = (3, 5, 8, 10, 15, 20, 30, 50, 100)
+_MARGIN = 0.85  # the pilot's scatter is only an estimate, so aim below the goal
+_TURN_S = 0.03  # short, since the nearer in time two turns are, the more of their noise they share
+_CALLS_PER_TURN = (2, 50)
 # After a pause, caches are cold and threads may share a core. Only a call longer than this can ignore that.
 _SLOW_CALL_S = 0.5
-_WARM_S = 0.06
+_WARM_S = 0.04
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,15 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    generations: int
-    rounds: int  # in each generation
-    seconds: float  # a forecast
+class Costs:
+    """Of starting a generation of workers, and of one round."""
+
+    start_s: float
+    round_s: float
+
+    def of(self, stage: Sequence[int]) -> float:
+        """A stage is the number of rounds in each of its generations."""
+        return len(stage) * self.start_s + sum(stage) * self.round_s
 
 
 def _clamp(value: float, limits: tuple[int, int]) -> int:
@@ -42,13 +49,41 @@ def turn_for(call_s: float) -> Turn:
     return Turn(_WARM_S, _clamp(math.ceil(_TURN_S / max(call_s, 1e-9)), _CALLS_PER_TURN))
 
 
-def schedule_for(calls_s: Sequence[float], restart_s: float, quick: bool) -> Schedule:
+def costs_of(calls_s: Sequence[float], start_s: float) -> Costs:
     """From each contestant's time for a call, and the time that it takes to start them all."""
     turns = [(turn_for(call_s), call_s) for call_s in calls_s]
-    round_s = sum(turn.calls * call_s + (turn.warm_s and max(turn.warm_s, call_s)) for turn, call_s in turns)
+    return Costs(start_s, sum(turn.calls * call + (turn.warm_s and max(turn.warm_s, call)) for turn, call in turns))
+
+
+def pilot(costs: Costs, budget_s: float, quick: bool) -> list[int]:
     if quick:
-        generations, rounds = MIN_GENERATIONS, 2
-    else:
-        generations = _clamp(1 + _RESTARTS_S / restart_s, (MIN_GENERATIONS, _MAX_GENERATIONS))
-        rounds = _clamp(_ROUNDS_S / (generations * round_s), _ROUNDS_PER_GENERATION)
-    return Schedule(generations, rounds, generations * rounds * round_s + (generations - 1) * restart_s)
+        return [2] * MIN_GENERATIONS
+    rounds_s = min(_clamp(costs.start_s, _PILOT_ROUNDS_S), budget_s / MIN_GENERATIONS - costs.start_s / 2)
+    rounds = _clamp(rounds_s / costs.round_s, _PILOT_ROUNDS)
+    return [rounds] * _clamp(_PILOT_SHARE * budget_s / costs.of([rounds]), _PILOT_GENERATIONS)
+
+
+def _forecast(noise: Noise, generations: Sequence[int]) -> float:
+    return half_width(sum(1 / noise.variance(rounds) for rounds in generations) ** -0.5, len(generations) - 1)
+
+
+def follow_up(found: Sequence[Speedup], done: Sequence[int], costs: Costs, goal: float, left_s: float) -> list[int]:
+    """The cheapest stage that should narrow every interval to `goal`, or else the best that fits. It may be empty.
+
+    Where the scatter is between processes, that is many short generations; where it is between rounds, a few long ones.
+    """
+    noises = [one.noise for one in found if one.noise and one.half_width > goal]
+    if not noises:
+        return []
+    options = []
+    for rounds in _ROUNDS:
+        # No more than doubling, so that the scatter is estimated again before much is staked on it.
+        for count in range(1, min(len(done), int(left_s / costs.of([rounds]))) + 1):
+            stage = [rounds] * count
+            width = max(_forecast(noise, [*done, *stage]) for noise in noises)
+            options.append((width, costs.of(stage), stage))
+    if enough := [option for option in options if option[0] <= _MARGIN * goal]:
+        return min(enough, key=lambda option: option[1])[2]
+    spent_s = costs.of(done)
+    # The most precision for the time: the variance times what it has cost by then.
+    return min(options, key=lambda option: option[0] ** 2 * (spent_s + option[1]), default=(0, 0, []))[2]

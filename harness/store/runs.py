@@ -1,4 +1,4 @@
-"""A run's folder: run.json, cases.parquet, samples.parquet and logs/."""
+"""A run's folder: run.json, cases.parquet, samples.parquet, logs/ and boxes/."""
 
 import json
 import re
@@ -61,16 +61,16 @@ class Run:
         """Store all of the run's samples so far."""
         _write_table(self.folder / "samples.parquet", Sample, (sample._asdict() for sample in samples))
 
-    def put_log(self, row: Row, text: str) -> str:
-        """Store a row's log, and return its path within the run."""
+    def put_file(self, row: Row, pattern: str, text: str) -> str:
+        """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{row.model}-{row.backend}")[:80]
-        path = f"logs/{name}-{digest.of(row.case)[:6]}.log"
+        path = pattern.format(f"{name}-{digest.of(row.case)[:6]}")
         write_atomically(self.folder / path, text)
         return path
 
-    def read_log(self, row: Row) -> str | None:
-        """A row's log. A run may come from elsewhere, so nothing outside its folder is read."""
-        path = (self.folder / (row.log or "")).resolve()
+    def read_file(self, name: str | None) -> str | None:
+        """A file that a row names. A run may come from elsewhere, so nothing outside its folder is read."""
+        path = (self.folder / (name or "")).resolve()
         if not path.is_file() or not path.is_relative_to(self.folder.resolve()):
             return None
         return path.read_text(encoding="utf-8", errors="replace")

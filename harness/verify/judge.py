@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from harness.verify.tensors import CEILING, Array, Expected, gap
+from harness.verify.tensors import CEILING, FLOOR, Array, Expected, gap
 
 Outputs = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """How one output of one call compares."""
+    """How one call compares, by the output that is nearest to failing. The last two are over all its outputs."""
 
     error: float
     budget: float
     detail: str
+    excused: int = 0
+    unshown: frozenset[str] = frozenset()
 
     @property
     def wrong(self) -> bool:
@@ -24,21 +26,30 @@ class Finding:
     @property
     def closeness(self) -> float:
         """How near to failing: 1 is the limit."""
+        if math.isinf(self.budget):
+            return -2.0
         return self.error / self.budget if self.budget else math.inf if self.error else -1.0
 
     def reason(self, occasion: str) -> str:
-        measured = self.budget and math.isfinite(self.error)
-        figures = f" (error {self.error:.1e}, allowed {self.budget:.1e})" if measured else ""
-        return f"{occasion}, {self.detail}{figures}."
+        if self.budget and math.isfinite(self.error):
+            return f"{occasion}, {self.detail} (error {self.error:.1e}, allowed {self.budget:.1e})."
+        return f"{occasion}, {self.detail} (no such difference is allowed)."
 
 
 def worst(expected: Mapping[str, Expected], budgets: Mapping[str, float], got: Outputs) -> Finding:
     """The output that is nearest to failing, or furthest beyond it."""
     if got.keys() != expected.keys():
-        return Finding(math.inf, 0.0, f"it returned {_names(got)} where the reference has {_names(expected)}")
-    gaps = {path: gap(expected[path], got[path]) for path in expected}
-    findings = [Finding(found.error, budgets[path], f"{path} {found.detail}") for path, found in gaps.items()]
-    return max(findings, key=lambda finding: finding.closeness, default=Finding(0.0, 0.0, "there is no output"))
+        anything_goes = all(map(math.isinf, budgets.values()))
+        detail = f"it returned {_names(got)} where the reference has {_names(expected)}"
+        return Finding(math.inf, math.inf if budgets and anything_goes else 0.0, detail)
+    limits = {path: budgets.get(path, FLOOR) for path in expected}
+    gaps = {path: gap(expected[path], got[path], limits[path]) for path in expected}
+    findings = [Finding(found.error, limits[path], f"{path} {found.detail}") for path, found in gaps.items()]
+    return replace(
+        max(findings, key=lambda finding: finding.closeness, default=Finding(0.0, 0.0, "there is no output")),
+        excused=sum(found.excused for found in gaps.values()),
+        unshown=frozenset(path for path, found in gaps.items() if not found.shown),
+    )
 
 
 def _names(outputs: Mapping[str, object]) -> str:
@@ -62,7 +73,8 @@ def too_loose(budgets: Mapping[str, float]) -> str | None:
     return next((path for path, budget in budgets.items() if budget > CEILING), None)
 
 
-def depends_on_input(references: Sequence[Mapping[str, Expected]], budgets: Mapping[str, float]) -> bool:
-    """Whether giving the first input's answer to some other input would be caught."""
+def depends_on_input(references: Sequence[Mapping[str, Expected]], budgets: Sequence[Mapping[str, float]]) -> bool:
+    """Whether giving the first input's answer to some other input would be noticed."""
     stale = {path: wanted.values for path, wanted in references[0].items()}
-    return any(worst(other, budgets, stale).wrong for other in references[1:])
+    findings = (worst(other, limits, stale) for other, limits in zip(references[1:], budgets[1:], strict=True))
+    return any(finding.wrong or finding.unshown for finding in findings)

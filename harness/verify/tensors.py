@@ -13,6 +13,7 @@ Array = NDArray[Any]
 MULTIPLE = 10  # of eager's own error
 FLOOR = 32 * float(np.finfo(np.float32).eps)
 CEILING = 1e-3  # agreement within a looser float32 budget would prove little
+HINGE = 1e-5  # values this close, relative to their size, tie: rounding through a network can put either first
 
 _SMALLEST_SLICE = 16  # fewer values say little about their own size
 
@@ -23,6 +24,8 @@ class Gap:
 
     error: float
     detail: str = ""
+    excused: int = 0  # values that differ, but hinge on a tie or a cut-off
+    shown: bool = True  # that each of those is a value which breaking the tie another way gives
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class Expected:
     ranked: Array | None = None
     axis: int = 0
     slack: Array | None = None  # how far each value may be off before that counts as error
+    hinged: Array | None = None  # which values change when ties and cut-offs fall another way
+    options: Array | None = None  # what they then become, sorted
+    sizes: Array | None = None  # the fewest and the most values that the output then has, if that changes too
 
     @property
     def exact(self) -> bool:
@@ -77,6 +83,13 @@ def _scale(values: Array) -> Array:
     return scale
 
 
+def sizes_of(values: Array) -> Array:
+    """What a tie is relative to: each value's size plus the median one, which a mask's -1e9 does not swamp."""
+    size = np.where(np.isfinite(values), np.abs(values), 0.0)
+    sizes: Array = size + (np.median(size) if size.size else 0.0)
+    return sizes
+
+
 def _worst(errors: Array, expected: Array, got: Array) -> str:
     at = np.unravel_index(np.argmax(errors), errors.shape)
     place = f" at {[int(index) for index in at]}" if at else ""
@@ -92,36 +105,74 @@ def _picks_ties(expected: Expected, got: Array) -> Array:
     theirs, ours = (indices.astype(np.int64).reshape(shape) for indices in (expected.values, got))
     if (np.diff(np.sort(ours, axis), axis=axis) == 0).any():
         return np.zeros(got.shape, dtype=bool)
-    allowed = FLOOR * np.take_along_axis(_scale(ranked), theirs, axis) if ranked.dtype.kind == "f" else 0
+    allowed = 2 * HINGE * np.take_along_axis(sizes_of(ranked), theirs, axis) if ranked.dtype.kind == "f" else 0
     wanted, picked = (np.take_along_axis(ranked, indices, axis) for indices in (theirs, ours))
     ties: Array = (wanted == picked) | (np.abs(wanted - picked) <= allowed)
     return ties.reshape(got.shape)
 
 
+def _extent(beyond: Array) -> str:
+    """How many values are out, and the smallest block that holds them, written as an index."""
+    count = int(beyond.sum())
+    if beyond.size == 1 or not count:
+        return ""
+    spans = []
+    for axis, length in enumerate(beyond.shape):
+        hit = np.flatnonzero(beyond.any(tuple(other for other in range(beyond.ndim) if other != axis)))
+        first, last = hit[0], hit[-1]
+        spans.append(":" if last - first + 1 == length else f"{first}" if first == last else f"{first}:{last + 1}")
+    block = f", all in [{', '.join(spans)}]" if count > 1 and set(spans) != {":"} else ""
+    return f"; {count} of {beyond.size} values {'is' if count == 1 else 'are'} off{block}"
+
+
+def _among(options: Array | None, got: Array, budget: float) -> bool:
+    if options is None or not options.size:
+        return not got.size
+    after = np.searchsorted(options, got).clip(max=len(options) - 1)
+    distance = np.minimum(np.abs(options[after] - got), np.abs(options[(after - 1).clip(min=0)] - got))
+    return bool((np.isin(got, options) | (distance <= budget * (np.abs(got) + np.abs(options).mean()))).all())
+
+
 @np.errstate(invalid="ignore", over="ignore")
-def gap(expected: Expected, got: Array) -> Gap:
+def distances(expected: Expected, got: Array) -> Array:
+    """Each value's error. For integers it is 0 or 1."""
+    values = expected.values
+    if expected.exact:
+        return np.asarray((got != values) & ~_picks_ties(expected, got), dtype=np.float64)
+    errors = expected.errors(got)
+    agree = (got == values) | (np.isnan(got) & np.isnan(values))
+    return np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
+
+
+@np.errstate(invalid="ignore")
+def gap(expected: Expected, got: Array, budget: float = FLOOR) -> Gap:
     """For floats, the largest error relative to `Expected.scale`. For integers, the share that differ."""
     values = expected.values
-    if got.shape != values.shape:
-        return Gap(math.inf, f"has shape {got.shape} where the reference has {values.shape}")
+    budget = 0.0 if expected.exact else budget
     if (got.dtype.kind != "f") != expected.exact:
         return Gap(
             math.inf, f"holds {got.dtype} where the reference holds {'integers' if expected.exact else 'floats'}"
         )
+    if got.shape != values.shape:
+        if expected.sizes is None or got.ndim != values.ndim:
+            return Gap(math.inf, f"has shape {got.shape} where the reference has {values.shape}")
+        shown = expected.sizes[0] <= got.size <= expected.sizes[1] and _among(expected.options, got, budget)
+        return Gap(0.0, "has another length", max(got.size, values.size), bool(shown))
     if not values.size:
         return Gap(0.0)
-    if expected.exact:
-        differ = np.asarray((got != values) & ~_picks_ties(expected, got))
-        return Gap(float(differ.mean()), f"{_worst(differ, values, got)}; {differ.sum()} of {differ.size} differ")
-    errors = expected.errors(got)
-    agree = (got == values) | (np.isnan(got) & np.isnan(values))
-    errors = np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
-    return Gap(float(errors.max()), _worst(errors, values, got))
+    errors = distances(expected, got)
+    excused = np.asarray(expected.hinged is not None and expected.hinged & (errors > min(budget, CEILING)))
+    shown = not excused.any() or _among(expected.options, got[excused].astype(np.float64), budget)
+    errors = np.where(excused, 0.0, errors)
+    detail = _worst(errors, values, got) + _extent(np.asarray(errors > budget))
+    return Gap(float(errors.mean() if expected.exact else errors.max()), detail, int(excused.sum()), shown)
 
 
 def nearest_allowed(expected: Expected, got: Array, budget: float) -> Array:
     """`got`, with every value that is out of budget put back to the reference's."""
-    if expected.exact:
-        return np.where(_picks_ties(expected, got), got, expected.values) if got.size else got
-    with np.errstate(invalid="ignore"):
-        return np.where(expected.errors(got) <= budget, got, expected.values)
+    if got.shape != expected.values.shape:
+        return expected.values if expected.sizes is None else got
+    if not got.size:
+        return got
+    within = distances(expected, got) <= (0 if expected.exact else budget)
+    return np.where(within if expected.hinged is None else within | expected.hinged, got, expected.values)

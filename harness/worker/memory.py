@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pynvml
+import torch
 
 _MB = 1e6
 
@@ -21,6 +22,15 @@ def peak_mb() -> float:
         if found := re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024 / _MB
     return resident_mb()
+
+
+def gpu_users() -> int:
+    """The processes that compute on our GPU, this one included. 0 where the driver does not tell."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
+        return len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+    return 0
 
 
 def gpu_mb() -> float | None:

@@ -1,163 +1,138 @@
-"""Work out a model's `Reference`: eager in float64, on the example and on fresh inputs."""
+"""Work out a model's `Reference`: which inputs to use, their answers and budgets, and what agreement would prove."""
 
 import itertools
+import math
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from harness.core import trees
-from harness.core.errors import one_line
-from harness.core.workload import Workload
 from harness.verify import judge
-from harness.verify.tensors import CEILING, Array, Expected
-from harness.worker import arrays, fresh, sigmoids
+from harness.verify.tensors import CEILING, FLOOR, Expected, gap
+from harness.worker import fresh
 from harness.worker.job import Job
 from harness.worker.reference import Reference
-from harness.worker.ties import Selections
+from harness.worker.trials import Outputs, Pair, Trial
 
-_INPUTS = 3
-_MOST_TRIES = 7
-
-Tensors = Sequence[torch.Tensor]
+_SPARE_TRIES = 8
 
 
-@dataclass(frozen=True)
-class _Trial:
-    occasion: str
-    inputs: list[torch.Tensor]
-    answer: dict[str, Expected]
-    eager: dict[str, Array]
-
-
-def _call(workload: Workload, tensors: Tensors, device: str) -> dict[str, Array]:
-    copies = [tensor.to(device, copy=True) for tensor in tensors]
-    inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), copies)
-    with torch.no_grad():
-        return arrays.to_arrays(workload.module(*inputs, **kwargs))
-
-
-def _answer(workload: Workload, tensors: Tensors, device: str) -> dict[str, Expected]:
-    with Selections() as selections:
-        outputs = _call(workload, tensors, device)
-    return {path: selections.expected(values) for path, values in outputs.items()}
-
-
-def _floats(change: Callable[[torch.Tensor], torch.Tensor], tensors: Tensors) -> list[torch.Tensor]:
-    return [change(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
-
-
-class _Oracle:
-    def __init__(self, job: Job) -> None:
-        self._device = job.settings.device
-        self.eager = job.fresh_workload()
-        self._precise: Workload | None = job.fresh_workload()
-        self.notes: list[str] = []
-
-    def _in_float64(self, workload: Workload, tensors: Tensors) -> dict[str, Expected]:
-        torch.set_default_dtype(torch.float64)
-        try:
-            workload.module.double()
-            return _answer(workload, _floats(torch.Tensor.double, tensors), self._device)
-        finally:
-            torch.set_default_dtype(torch.float32)
-
-    def trial(self, occasion: str, tensors: list[torch.Tensor], first: bool) -> _Trial:
-        if self._precise is not None:
-            try:
-                answer = self._in_float64(self._precise, tensors)
-            except Exception as error:
-                if not first:
-                    raise
-                self._precise = None
-                self.notes.append(f"The reference is eager in float32, since float64 fails ({one_line(error)}).")
-            else:
-                return _Trial(occasion, tensors, answer, self.again(tensors))
-        # Eager's error cannot be measured now. What one rounding of the inputs does to it stands in.
-        nudged = _floats(lambda tensor: tensor * (1 - torch.finfo(tensor.dtype).eps), tensors)
-        return _Trial(occasion, tensors, _answer(self.eager, tensors, self._device), self.again(nudged))
-
-    def again(self, tensors: Tensors) -> dict[str, Array]:
-        return _call(self.eager, tensors, self._device)
-
-
-def _with_slack(oracle: _Oracle, trials: list[_Trial]) -> list[dict[str, Expected]]:
-    """The trials' answers, each value with the slack that the model's sigmoids call for."""
-    answers = []
-    for trial in trials:
-        with sigmoids.Shifted() as mode:
-            shifted = oracle.again(trial.inputs)
-        if not mode.used:
-            break
-        items = trial.answer.items()
-        answers.append(
-            {path: sigmoids.with_slack(one, trial.eager.get(path), shifted.get(path)) for path, one in items}
-        )
-    return answers + [trial.answer for trial in trials[len(answers) :]]
-
-
-def _budgets(trials: Sequence[_Trial]) -> dict[str, float]:
-    return judge.budgets_for([(trial.answer, trial.eager) for trial in trials])
-
-
-def _finite(trial: _Trial) -> bool:
+def _finite(trial: Trial) -> bool:
     return all(np.isfinite(values).all() for values in trial.eager.values())
 
 
-def _trials(oracle: _Oracle, example: list[torch.Tensor]) -> tuple[list[_Trial], list[_Trial]]:
+def _trials(pair: Pair, example: list[torch.Tensor], wanted: int) -> tuple[list[Trial], list[Trial]]:
     """All trials on valid inputs, the example first, and those among them on which eager and the reference agree."""
-    trials: list[_Trial] = []
-    sound: list[_Trial] = []
-    for number, tensors in enumerate(
-        itertools.islice(itertools.chain([example], fresh.variations(example)), _MOST_TRIES)
-    ):
+    trials = [pair.trial("On the example", example, stretched=False)]
+    sound = [trial for trial in trials if not judge.too_loose(trial.budgets)]
+    for number, (recipe, tensors) in enumerate(itertools.islice(fresh.variations(example), wanted + _SPARE_TRIES), 1):
+        if len(sound) == wanted:
+            break
         try:
-            trial = oracle.trial(f"On fresh input {number}" if number else "On the example", tensors, first=not number)
+            trial = pair.trial(f"On fresh input {number} ({recipe.name})", tensors, recipe.stretch is not None)
         except Exception:
-            if not number:
-                raise
             traceback.print_exc()  # the model rejects this input
             continue
-        if number and _finite(trials[0]) and not _finite(trial):
+        if (_finite(trials[0]) and not _finite(trial)) or (trials[0].defined and not trial.defined):
             continue  # outside the model's domain
         trials.append(trial)
-        if not judge.too_loose(_budgets([trial])):
+        if not judge.too_loose(trial.budgets):
             sound.append(trial)
-        if len(sound) == _INPUTS:
-            break
     return trials, sound
 
 
-def compute(job: Job, folder: Path) -> None:
-    oracle = _Oracle(job)
-    example = [tensor.cpu() for tensor in trees.tensors((oracle.eager.inputs, oracle.eager.kwargs))]
-    before = _answer(oracle.eager, example, job.settings.device)
-    trials, sound = _trials(oracle, example)
-    kept = sound if len(sound) > 1 else trials[:_INPUTS]
-    if kept[0] is not trials[0]:
-        oracle.notes.append("Eager and the reference part ways on the example, so fresh inputs stand in for it.")
-    budgets = _budgets(kept)
+def _changes(calls: Sequence[tuple[Outputs, Outputs]]) -> dict[str, float]:
+    """The outputs that differ between two calls which should agree, and by how much."""
+    changes: dict[str, float] = {}
+    for first, second in calls:
+        for path, values in first.items():
+            wanted = Expected(values.astype(np.float64) if values.dtype.kind == "f" else values)
+            error = gap(wanted, second[path]).error if path in second else math.inf
+            if error > (0 if wanted.exact else FLOOR):
+                changes[path] = max(changes.get(path, 0.0), math.inf if wanted.exact else wanted.budget(error))
+    return changes
 
-    doubt, binding = None, True
-    repeat = judge.worst(before, {path: min(budgets.get(path, 0), CEILING) for path in before}, oracle.again(example))
-    if repeat.wrong:
-        doubt, binding = f"Eager disagrees with itself, so it is random or keeps state: {repeat.detail}.", False
-    elif path := judge.too_loose(budgets):
-        doubt = f"Eager itself is so far from the reference on {path} that agreement would prove little."
-    elif not judge.depends_on_input([trial.answer for trial in kept], budgets):
-        doubt = "The output was the same for every valid input that was tried, so agreement proves nothing."
 
-    answers = _with_slack(oracle, kept)
+def _in_sequence(job: Job, trials: Sequence[Trial]) -> list[Trial] | None:
+    """The same inputs, and the first again, through fresh copies in that order. None if two copies disagree."""
+    pair, twin = Pair(job, once=True), Pair(job, once=True)
+    calls = [(f"{trial.occasion}, as call {number}", trial) for number, trial in enumerate([*trials, trials[0]], 1)]
+    sequence = [pair.trial(occasion, trial.inputs, trial.stretched) for occasion, trial in calls]
+    return None if _changes([(trial.eager, twin.run_eager(trial.inputs)) for trial in sequence]) else sequence
+
+
+def _budgets(trials: Sequence[Trial], noise: Mapping[str, float], tolerance: float | None) -> list[dict[str, float]]:
+    """A stretched input may be harder to compute than the others, so its budget is not passed on to them."""
+    own = [trial.budgets for trial in trials]
+    shared = [budgets for trial, budgets in zip(trials, own, strict=True) if not trial.stretched] or own
+
+    def budget(path: str, wanted: Expected, budgets: Mapping[str, float]) -> float:
+        if noise.get(path, 0) > max(CEILING, tolerance or 0):
+            return math.inf  # disagreement with one random answer proves nothing
+        if tolerance is not None and not wanted.exact:
+            return tolerance
+        return max(other.get(path, 0.0) for other in (budgets, noise, *shared))
+
+    return [
+        {path: budget(path, wanted, budgets) for path, wanted in trial.answer.items()}
+        for trial, budgets in zip(trials, own, strict=True)
+    ]
+
+
+def _doubt(
+    trials: Sequence[Trial], budgets: Sequence[Mapping[str, float]], noise: Mapping[str, float], tolerance: float | None
+) -> str | None:
+    ceiling = max(CEILING, tolerance or 0)
+    if loose := next((path for limits in budgets for path, budget in limits.items() if budget > ceiling), None):
+        compared = [path for path, budget in budgets[0].items() if budget <= ceiling and path != loose]
+        rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
+        if loose in noise:
+            return f"Eager disagrees with itself on {loose}, as a random model does, so it has no one answer.{rest}"
+        return (
+            f"Eager itself is so far from the reference on {loose} that agreement would prove little; "
+            f"--tolerance sets a budget of your own.{rest}"
+        )
+    if len(trials) == 1:
+        return "The model rejected every fresh input, so only the example was compared."
+    if not judge.depends_on_input([trial.answer for trial in trials], budgets):
+        return "Within its budget, the output was the same for every valid input, so agreement proves nothing."
+    return None
+
+
+def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
+    pair = Pair(job)
+    example = [tensor.cpu() for tensor in trees.tensors((pair.eager.inputs, pair.eager.kwargs))]
+    before = pair.run_eager(example)
+    trials, sound = _trials(pair, example, inputs)
+    kept = sound if len(sound) > 1 and (tolerance is None or sound[0] is trials[0]) else trials[:inputs]
+    notes = list(pair.notes.values())
+
+    repeats = [(trial.eager, pair.run_eager(trial.inputs)) for trial in reversed(kept)]
+    noise = _changes([(before, trials[0].eager), *repeats])
+    sequence = _in_sequence(job, trials[:inputs]) if noise else None
+    if sequence:
+        kept, noise = sequence, {}
+        notes.append(
+            f"The model keeps state, so {len(kept)} calls were compared in order from a fresh copy, and no later one."
+        )
+    elif noise:
+        kept = trials[:inputs]
+        notes.append("Eager's output varies from call to call, and the budget allows for that.")
+    else:
+        if kept[0] is not trials[0]:
+            notes.append("Eager and the reference part ways on the example, so fresh inputs stand in for it.")
+        kept = pair.with_slack(kept)
+
+    budgets = _budgets(kept, noise, tolerance)
     Reference(
         folder,
         occasions=[trial.occasion for trial in kept],
-        paths=[list(answer) for answer in answers],
-        axes=[[wanted.axis for wanted in answer.values()] for answer in answers],
+        paths=[list(trial.answer) for trial in kept],
         budgets=budgets,
-        doubt=doubt,
-        binding=binding,
-        notes=oracle.notes,
-    ).write([trial.inputs for trial in kept], answers)
+        doubt=_doubt(kept, budgets, noise, tolerance),
+        stateful=sequence is not None,
+        notes=notes,
+    ).write([trial.inputs for trial in kept], [trial.answer for trial in kept])

@@ -1,26 +1,31 @@
 """The right answers for one model, and how far from them a backend may lie."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from harness.verify.tensors import Expected
 
+_PARTS = [field.name for field in fields(Expected)]
+
 
 @dataclass(frozen=True)
 class Reference:
-    """`doubt` says why agreement would prove nothing. If not even `binding`, disagreement proves nothing either."""
+    """The lists have an entry for each input. `doubt` says why agreement would prove nothing.
+
+    The answers of a `stateful` model hold only for these inputs in this order, from a fresh copy.
+    """
 
     folder: Path
     occasions: list[str]
     paths: list[list[str]]
-    axes: list[list[int]]
-    budgets: dict[str, float]
+    budgets: list[dict[str, float]]
     doubt: str | None
-    binding: bool
+    stateful: bool
     notes: list[str]
 
     @staticmethod
@@ -33,20 +38,22 @@ class Reference:
             arrays = {
                 f"{part}{n}": array
                 for n, wanted in enumerate(answer.values())
-                for part in ("values", "ranked", "slack")
+                for part in _PARTS
                 if (array := getattr(wanted, part)) is not None
             }
             np.savez(self.folder / f"answer{index}.npz", allow_pickle=False, **arrays)
-        fields = {name: value for name, value in vars(self).items() if name != "folder"}
-        (self.folder / "reference.json").write_text(json.dumps(fields))
+        described = {name: value for name, value in vars(self).items() if name != "folder"}
+        (self.folder / "reference.json").write_text(json.dumps(described))
 
     def inputs(self, index: int) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.folder / f"inputs{index}.pt", weights_only=True)
         return tensors
 
     def answer(self, index: int) -> dict[str, Expected]:
+        answer = {}
         with np.load(self.folder / f"answer{index}.npz") as file:
-            return {
-                path: Expected(file[f"values{n}"], file.get(f"ranked{n}"), axis, file.get(f"slack{n}"))
-                for n, (path, axis) in enumerate(zip(self.paths[index], self.axes[index], strict=True))
-            }
+            for n, path in enumerate(self.paths[index]):
+                parts: dict[str, Any] = {part: file.get(f"{part}{n}") for part in _PARTS}
+                parts["axis"] = int(parts["axis"])
+                answer[path] = Expected(**parts)
+        return answer

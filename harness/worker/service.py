@@ -64,11 +64,11 @@ class Service:
     def take_in(self, job: Message) -> Message:
         return intake.take_in(Job.parse(job))
 
-    def reference(self, job: Message, folder: str) -> Message:
+    def reference(self, job: Message, folder: str, inputs: int, tolerance: float | None) -> Message:
         from harness.worker import oracle
 
         started = time.perf_counter()
-        oracle.compute(Job.parse(job), Path(folder))
+        oracle.compute(Job.parse(job), Path(folder), inputs, tolerance)
         return self._cost(started)
 
     def export(self, job: Message, form: Form, folder: str) -> Message:
@@ -85,11 +85,18 @@ class Service:
         return self._cost(started)
 
     def load(
-        self, job: Message, name: str, file: str | None, export: str | None, folder: str, reference: str
+        self,
+        job: Message,
+        name: str,
+        file: str | None,
+        export: str | None,
+        folder: str,
+        reference: str,
+        slowdown: float,
     ) -> Message:
         parsed, backend = Job.parse(job), _backend(name, file)
         source = _source(parsed, backend, export)
-        self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter)
+        self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter, slowdown)
         return {"seconds": self._contestant.load_s, "idle_mb": self._idle_mb}
 
     def verify(self) -> Message:
@@ -103,4 +110,7 @@ class Service:
         return {"calls": self._contestant.stopwatch.turn(warm_s, calls)}
 
     def recheck(self) -> Message:
-        return {"row": self._contestant.recheck()}
+        return self._contestant.recheck()
+
+    def count_gpu_users(self) -> Message:
+        return {"count": memory.gpu_users()}

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,30 @@ from harness.core import trees
 from harness.core.backend import Runnable
 
 
+def _slowed(runnable: Runnable, slowdown: float) -> Callable[[], None]:
+    """For calibration: each call is followed by arithmetic, for that share of the time that it took."""
+
+    def call() -> None:
+        started = time.perf_counter_ns()
+        runnable()
+        done = time.perf_counter_ns()
+        until, state = done + slowdown * (done - started), 1
+        while time.perf_counter_ns() < until:
+            state = state * 48271 % 2147483647
+
+    return call
+
+
 class Stopwatch:
     """Drives a runnable. The same input buffers serve every call, so a backend cannot tell inputs apart by address."""
 
-    def __init__(self, runnable: Runnable, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+    def __init__(
+        self, runnable: Runnable, arguments: tuple[tuple[Any, ...], dict[str, Any]], slowdown: float = 0.0
+    ) -> None:
         self._runnable = runnable
+        self._call = _slowed(runnable, slowdown) if slowdown else runnable.__call__
         self._arguments = arguments
+        self.timed_calls = 0
         self._live = trees.tensors(arguments)
         self._pristine = [torch.empty_like(tensor) for tensor in self._live]
         self._on_gpu = any(tensor.is_cuda for tensor in self._live)
@@ -42,12 +60,13 @@ class Stopwatch:
     def call(self) -> tuple[int, int]:
         """When one call started and how long it took, in nanoseconds."""
         self._restore()
-        runnable = self._runnable
+        call = self._call
         started = time.perf_counter_ns()
-        runnable()
+        call()
         return started, time.perf_counter_ns() - started
 
     def turn(self, warm_s: float, calls: int) -> list[tuple[int, int]]:
+        self.timed_calls += calls
         gc.disable()
         try:
             warm_until = time.perf_counter() + warm_s

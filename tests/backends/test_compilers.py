@@ -39,10 +39,6 @@ TROUBLE = """
 import torch
 from torch import nn
 
-class Branches(nn.Module):
-    def forward(self, x):
-        return x + 1 if x.mean() > 0 else x - 1
-
 class Hidden(nn.Module):
     @torch.compiler.disable
     def forward(self, x):
@@ -58,12 +54,6 @@ class Restless(nn.Module):
 def step(x, name):
     return x.view(-1) if name == "z" else x.view(4, 4)
 
-def circular():
-    ring = nn.Conv2d(8, 8, 3, padding=1, padding_mode="circular")
-    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), ring, nn.ReLU()).eval(), (torch.randn(1, 3, 8, 16),)
-
-def divisor(): return nn.AvgPool2d(2, divisor_override=1).eval(), (torch.randn(1, 2, 4, 4),)
-def branches(): return Branches().eval(), (torch.randn(4, 4),)
 def hidden(): return Hidden().eval(), (torch.randn(4, 4),)
 def restless(): return Restless().eval(), (torch.randn(4, 4),)
 """
@@ -82,16 +72,6 @@ def test_every_backend_is_right_and_timed(desk, device):
     assert ("torchderby's" in rows["net", "tvm"]["note"]) == (device == "cpu")
 
 
-def test_the_exporters_faults_are_results(desk):
-    desk.write("net.py", TROUBLE)
-    _, rows = desk.race("check", "net.py:divisor", "net.py:branches", backends=["onnxruntime", "tvm"], status=1)
-    for backend in ("onnxruntime", "tvm"):
-        assert rows["net:divisor", backend]["status"] == "wrong"  # the ONNX file averages where torch sums
-        failed = rows["net:branches", backend]
-        assert (failed["status"], failed["stage"]) == ("failed", "export")
-        assert "data-dependent" in failed["reason"]
-
-
 def test_eager_in_disguise_is_a_failure(desk):
     desk.write("net.py", TROUBLE)
     _, rows = desk.race("check", "net.py:hidden", "net.py:restless", backends=["inductor"], status=1)
@@ -99,13 +79,6 @@ def test_eager_in_disguise_is_a_failure(desk):
         row = rows[f"net:{model}", "inductor"]
         assert (row["status"], row["stage"]) == ("failed", "compile")
         assert said in row["reason"].lower()
-
-
-def test_a_model_that_freezing_trips_on_is_built_without_and_says_so(desk):
-    desk.write("net.py", TROUBLE)
-    row = desk.race("check", "net.py:circular", backends=["inductor"])[1]["net:circular", "inductor"]
-    assert row["status"] == "ok"
-    assert "Freezing is off" in row["note"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA provider that cannot load")

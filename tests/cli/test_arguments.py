@@ -9,7 +9,7 @@ from harness.runner import plan
 
 DEFAULTS = {
     **dict.fromkeys(("suite", "device", "threads", "batch", "size", "cache")),
-    **{"timed": True, "models": (), "backends": (), "precision": "fp32", "timeout": 9, "quick": False},
+    **{"kind": "run", "models": (), "backends": (), "precision": "fp32", "timeout": 9, "quick": False},
     **{"results": "results", "reports": "reports"},
 }
 
@@ -40,6 +40,16 @@ DEFAULTS = {
         ("run --backend tiny.py", "does not define compile(module, example_inputs)"),
         ("run --backend eager.py", "two backends are named 'eager'"),
         ("check --results tiny.py/runs", "is not a folder"),
+        ("check --tolerance loose", "--tolerance 'loose'"),
+        ("check --tolerance 0", "--tolerance '0'"),
+        ("check --inputs 1", "--inputs 1"),
+        ("check --lock other", "is a folder"),
+        ("run --resolve 2", "like 2% or 0.02"),
+        ("run --resolve 2% --quick", "cannot go with --quick"),
+        ("run --budget -1", "--budget -1"),
+        ("calibrate --slowdown 0%", "--slowdown '0%'"),
+        ("calibrate --backend tvm --backend eager", "one backend"),
+        ("calibrate fcos yolov7", "yolov7"),
         ("report", "no finished run"),
         ("report nope", "unknown run 'nope'"),
     ],

@@ -30,26 +30,31 @@ def stored(folder, rows, quick=False):
     return run
 
 
-EAGER = row("eager", (1, 1, 1), "same")
+EAGER = row("eager", (1, 1, 1), "same", rank=3)
+CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
 
 
 @pytest.mark.parametrize(
     ("rows", "sentence"),
     [
         (
-            [EAGER, row("a", (1.1, 1.2, 1.3)), row("b", (1.57, 1.62, 1.68))],
+            [EAGER, row("a", (1.1, 1.2, 1.3), rank=2), row("b", (1.57, 1.62, 1.68), rank=1)],
             "b is fastest and correct, 1.62× eager (1.57 to 1.68)",
         ),
         (
-            [EAGER, row("a", (1.4, 1.5, 1.6)), row("b", (1.57, 1.62, 1.68))],
-            "b is fastest and correct, 1.62× eager (1.57 to 1.68), but not clearly ahead of a",
+            [EAGER, row("a", (1.4, 1.5, 1.6), **CLOSE), row("b", (1.57, 1.62, 1.68), rank=1)],
+            "b and a tie for first and are correct; b is 1.62× eager (1.57 to 1.68), and a is 0.90 to 1.02× b",
         ),
         (
-            [EAGER, row("a", (0.9, 1.1, 1.3), "unclear")],
-            "no backend is clearly faster than eager; a is 1.10× eager (0.90 to 1.30)",
+            [row("eager", (1, 1, 1), "same", rank=1), row("a", (0.9, 0.96, 1.02), "unclear", **CLOSE)],
+            "eager and a tie for first and are correct; a is 0.90 to 1.02× eager",
         ),
         (
-            [EAGER, row("a", (0.4, 0.5, 0.6), "slower"), row("b", (8, 9, 10), None, status="unverified")],
+            [
+                row("eager", (1, 1, 1), rank=1),
+                row("a", (0.4, 0.5, 0.6), rank=2),
+                row("b", (8, 9, 10), None, status="unverified"),
+            ],
             "eager is fastest and correct; next is a, 0.50× eager (0.40 to 0.60)",
         ),
         ([EAGER, row("a", status="wrong"), row("b", status="failed")], "only eager is correct; a is wrong; b failed"),
@@ -71,7 +76,7 @@ def test_a_quick_run_names_no_winner(tmp_path):
 
 def test_the_page_stands_alone_with_the_answer_on_top(tmp_path):
     failed = row("b", status="failed", stage="compile", symptom="crash", reason="It fell over.", log="b.log")
-    run = stored(tmp_path, [EAGER, row("a", (1.57, 1.62, 1.68), note="The schedules are ours."), failed])
+    run = stored(tmp_path, [EAGER, row("a", (1.57, 1.62, 1.68), rank=1, note="The schedules are ours."), failed])
     (run.folder / "b.log").write_text("the last words")
     html = page.write([run], tmp_path / "reports").read_text()
     parts = ["a is fastest and correct", "<img", "<table", "It fell over.", "the last words", "synthetic", "2.99"]
@@ -82,7 +87,10 @@ def test_the_page_stands_alone_with_the_answer_on_top(tmp_path):
 
 def test_users_text_stays_text(tmp_path):
     name = r"<script>[/bold]$\frac$"
-    rows = [row("eager", (1, 1, 1), "same", name), row(name, (2, 3, 4), model=name, reason="\x1b[2J<b>")]
+    rows = [
+        row("eager", (1, 1, 1), "same", name, rank=2),
+        row(name, (2, 3, 4), model=name, rank=1, reason="\x1b[2J<b>"),
+    ]
     run = stored(tmp_path, rows)
     html = page.write([run], tmp_path).read_text()
     assert "<script>" not in html

@@ -16,8 +16,10 @@ BACKENDS = {
     "greedy": "return lambda x: torch.empty(1 << 60, dtype=torch.uint8)",
     "killed": "os.kill(os.getpid(), 9)",
     "lies": "return lambda x: module(x) * 1.001",
-    "tires": "n = itertools.count(); return lambda x: module(x) + (next(n) > 9)",
-    "dies_late": "n = itertools.count(); return lambda x: module(x) if next(n) < 9 else os.abort()",
+    "tires": "n = itertools.count(); return lambda x: module(x) + (next(n) > 140)",
+    "dies_late": "n = itertools.count(); return lambda x: module(x) if next(n) < 140 else os.abort()",
+    "restless": "n = itertools.count(); f = torch.compile(lambda x, s: x + 0 if s else x, backend='eager'); "
+    "return lambda x: f(module(x), str(min(next(n) // 150, 2)))",
     "hogs": "torch.set_num_threads(3); return module",
 }
 
@@ -27,7 +29,7 @@ def race(shared_desk):
     header = "import ctypes, itertools, os, subprocess, time, torch\ndef compile(module, example_inputs):\n    "
     files = [shared_desk.write(f"{name}.py", header + body) for name, body in BACKENDS.items()]
     shared_desk.write("suites/__init__.py", "raise ImportError('a folder of the user shadows the package')")
-    folder, rows = shared_desk.race("run", "tiny.py", "--threads=1", "--timeout=6", backends=files)
+    folder, rows = shared_desk.race("run", "tiny.py", "--threads=1", "--timeout=10", "--budget=20", backends=files)
     return folder, {backend: row for (_, backend), row in rows.items()}
 
 
@@ -37,7 +39,7 @@ def race(shared_desk):
         ("raises", "compile", "error", "no such operator"),
         ("exits", "compile", "crash", "status 7"),
         ("segfaults", "run", "crash", "SIGSEGV"),
-        ("hangs", "compile", "timeout", "6 s"),
+        ("hangs", "compile", "timeout", "10 s"),
         ("greedy", "run", "out_of_memory", "allocate"),
         ("killed", "compile", "out_of_memory", "SIGKILL"),
         ("dies_late", "run", "crash", "SIGABRT"),
@@ -74,6 +76,11 @@ def test_the_others_finish(race):
         assert row["verdict"] in ("faster", "slower", "same", "unclear")
         assert min(row[cost] for cost in ("build_s", "first_call_ms", "build_memory_mb", "run_memory_mb")) > 0
     assert rows["slow"]["latency_ms"] >= 10
+
+
+def test_compiling_during_timing_is_warned_of(race):
+    warnings = json.loads((race[0] / "run.json").read_text())["warnings"]
+    assert [text.split()[1] for text in warnings if "recompiled" in text] == ["restless"]
 
 
 def test_rounds_are_shuffled_over_generations_and_never_overlap(race):

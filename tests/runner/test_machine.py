@@ -1,13 +1,15 @@
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from harness.core.errors import Failure
-from harness.runner import machine, neighbours
+from harness.runner import conditions, machine
 from harness.runner.workers import Crew, Worker
+from harness.worker import memory
 
 
 @pytest.mark.parametrize(
@@ -28,21 +30,53 @@ def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, threads
     assert machine.thread_budget(tmp_path) == threads
 
 
-@pytest.mark.parametrize(("cpus", "others_s", "heavy"), [(2, 1, False), (2, 8, True), (8, 8, False)])
-def test_load_is_heavy_when_it_takes_cores_that_we_need(monkeypatch, cpus, others_s, heavy):
+@pytest.mark.parametrize(
+    ("cpus", "counted", "said", "heavy"),
+    [
+        (2, {"others_s": 0.3}, None, False),
+        (2, {"others_s": 3}, "busy: other programs took 0.30 cores", False),
+        (2, {"others_s": 8}, "no verdict", True),
+        (8, {"others_s": 8}, None, False),
+        (2, {"stolen_s": 2}, "stole 10%", False),
+        (2, {"throttled_s": 4}, "throttled the run for 0.40 s", False),
+        (2, {"overheats": 7}, "heat 7 times", False),
+    ],
+)
+def test_what_the_machine_did_is_told_with_its_number(monkeypatch, cpus, counted, said, heavy):
+    readings = iter([conditions.Counters(), conditions.Counters(wall_s=10, **counted)])
     monkeypatch.setattr(machine, "usable_cpus", lambda: list(range(cpus)))
-    monkeypatch.setattr(neighbours, "_others_s", lambda _, readings=iter([0, others_s]): next(readings))  # noqa: B008
-    monkeypatch.setattr(neighbours, "time", type("Clock", (), {"monotonic": iter([0, 10]).__next__}))
-    watch = neighbours.Neighbours(threads=2)
+    monkeypatch.setattr(conditions, "_read", lambda _: next(readings))
+    watch = conditions.Conditions(threads=2)
     with watch.watching([]):
         pass
+    assert [said in warning for warning in watch.warnings()] == ([True] if said else [])
     assert watch.heavy == heavy
 
 
 def test_another_programs_work_is_counted():
-    before = neighbours._others_s([])
+    before = conditions._read([])
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"], check=True)
-    assert neighbours._others_s([]) - before > 0.3
+    assert conditions._read([]).others_s - before.others_s > 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("cpu.stat", "nr_throttled 9\nthrottled_usec 2500000\n"), ("cpu/cpu.stat", "throttled_time 2500000000")],
+)
+def test_throttling_is_read_from_either_kind_of_control_group(tmp_path, name, text):
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / name).write_text(text)
+    assert machine.throttled_s(tmp_path) == pytest.approx(2.5)
+
+
+def test_the_users_of_our_gpu_are_counted(monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda: SimpleNamespace(uuid="b"))
+    monkeypatch.setattr("pynvml.nvmlInit", lambda: None)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetHandleByUUID", {"GPU-a": [1], "GPU-b": [2, 3, 4]}.get)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetComputeRunningProcesses", list)
+    watch = conditions.Conditions(threads=2)
+    watch.gpu_users = memory.gpu_users()
+    assert "using the GPU, 3 at most" in next(watch.warnings())
 
 
 def test_a_paused_worker_is_stopped_until_it_is_asked():

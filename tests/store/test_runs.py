@@ -46,7 +46,7 @@ def test_a_run_that_cannot_be_read_says_why(tmp_path, change, message):
 
 def test_a_log_outside_the_run_is_not_read(tmp_path):
     (tmp_path / "secret").write_text("secret")
-    assert runs.create(tmp_path).read_log(replace(ROW, log="../secret")) is None
+    assert runs.create(tmp_path).read_file("../secret") is None
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.verify.boxes import Tally, tally
+from harness.verify.boxes import tally
 
 A, B, POINT = (0, 0, 20, 20, 1), (50, 50, 70, 90, 2), (5, 5, 5, 5, 1)
 
@@ -12,20 +12,25 @@ def found(*boxes):
 
 
 @pytest.mark.parametrize(
-    ("got", "expected"),
+    ("got", "faults"),
     [
-        ([POINT, B, A], Tally(matched=3)),
-        ([A, POINT], Tally(matched=2, missing=1)),
-        ([A, A, B, POINT], Tally(matched=3, extra=1)),
-        ([(1, 0, 21, 20, 1), B, POINT], Tally(matched=2, missing=1, extra=1)),
-        ([(0, 0, 20, 20, 2), B, POINT], Tally(matched=2, missing=1, extra=1)),
-        ([], Tally(missing=3)),
+        ([POINT, B, A], []),
+        ([A, POINT], ["the box of class 2 at (50, 50, 70, 90) is missing"]),
+        ([A, A, B, POINT], ["the box of class 1 at (0, 0, 20, 20) is extra"]),
+        ([(0.05, 0, 20, 20, 1), B, POINT], ["the box of class 1 at (0, 0, 20, 20) is moved by 0.05 px"]),
+        ([(0, 0, 20, 20, 2), B, POINT], ["the box of class 1 at (0, 0, 20, 20) is relabelled as 2"]),
     ],
-    ids=["reordered", "lost", "doubled", "moved", "relabelled", "none"],
+    ids=["reordered", "lost", "doubled", "moved", "relabelled"],
 )
-def test_boxes_match_one_to_one(got, expected):
-    assert tally(found(A, B, POINT), found(*got), allowed=found(A, B, POINT)) == expected
+def test_boxes_match_one_to_one(got, faults):
+    assert list(map(str, tally(found(A, B, POINT), found(*got), allowed=found(A, B, POINT)).faults)) == faults
+
+
+def test_a_box_far_away_is_another_box():
+    assert [fault.kind for fault in tally(found(A), found((30, 0, 50, 20, 1)), found(A)).faults] == ["missing", "extra"]
+    assert len(tally(found(A, B), found(), found(A, B)).faults) == 2
 
 
 def test_a_box_at_a_cut_off_is_excused():
-    assert tally(found(A, B), found(A), allowed=found(A)) == Tally(matched=1, excused=1)
+    result = tally(found(A, B), found(A), allowed=found(A))
+    assert (result.compared, result.excused, result.faults) == (2, 1, [])

@@ -31,6 +31,13 @@ def test_scores_do_not_drown_beside_pixels():
     assert "at [17, 4]" in found.detail
 
 
+def test_a_local_fault_is_located():
+    values = normal(2, 4, 6, 6)
+    got = values.copy()
+    got[:, 1:3, 5] += 1
+    assert gap(Expected(values), got).detail.endswith("24 of 288 values are off, all in [:, 1:3, 5, :]")
+
+
 def test_a_nearly_dead_channel_raises_no_alarm():
     before = 100 * normal(1, 8, 10, 10)
     before[0, 3] = -1

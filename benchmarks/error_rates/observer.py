@@ -1,0 +1,113 @@
+"""The harness's own workers and turns against a bare loop in another process, in the same shuffled rounds."""
+
+import itertools
+import json
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from benchmarks.error_rates.steps import Once
+from harness.core.rows import Sample
+from harness.export import files
+from harness.runner import machine, plan, survey
+from harness.runner.heat import Heat
+from harness.runner.lane import Lane
+from harness.runner.ledger import Ledger
+from harness.runner.lock import MachineLock
+from harness.runner.progress import Forecast, Progress
+from harness.runner.workers import Crew
+from harness.sources import loading
+from harness.stats import intervals, schedule
+from harness.store import runs
+
+_BACKENDS = ("eager", "inductor", "onnxruntime", "tvm")
+_MODELS = ("resnet50", "proxylessnas")
+# A call of this takes microseconds, so the harness's share of it can be seen.
+_TINY = "import torch\n\ndef build():\n    return torch.nn.Linear(16, 16).eval(), (torch.randn(1, 16),)\n"
+_GENERATIONS = (4, 12)
+_ROUNDS = 20
+_HALF_WIDTH = 0.03
+_BARE_WARM_S = 0.12  # three times the harness's, so that a warm-up which is too short would show
+
+
+def _generation(lane: Lane, command: list[str], crew: Crew, generation: int, rounds: int) -> list[Sample]:
+    turn, samples = schedule.turn_for(lane.call_s), []
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=crew.environment) as bare:
+
+        def bare_turn() -> list[tuple[int, int]]:
+            assert bare.stdin and bare.stdout
+            bare.send_signal(signal.SIGCONT)
+            print(json.dumps([_BARE_WARM_S, turn.calls]), file=bare.stdin, flush=True)
+            ticks = json.loads(bare.stdout.readline())
+            bare.send_signal(signal.SIGSTOP)
+            return [(start, end - start) for start, end in itertools.pairwise(ticks)]
+
+        sides = {"bare": bare_turn, "harness": lambda: lane.ask("turn", "run", quiet=True, **asdict(turn))["calls"]}
+        try:
+            assert bare.stdin and bare.stdout
+            print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does
+            lane.stop()
+            lane.spawn()
+            lane.load()
+            lane.ask("warm_up", "run")
+            bare.stdout.readline()
+            bare.send_signal(signal.SIGSTOP)
+            for number, side in ((n, side) for n in range(rounds) for side in random.sample(list(sides), 2)):
+                samples += [Sample(side, generation, number, n, *call) for n, call in enumerate(sides[side]())]
+        finally:
+            bare.kill()
+    return samples
+
+
+def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
+    unset = dict.fromkeys(("suite", "threads", "batch", "size", "cache"))
+    with tempfile.TemporaryDirectory() as name, Crew(machine.thread_budget()) as crew:
+        folder = Path(name)
+        settings = {"device": "cpu", "precision": "fp32", "timeout": plan.DEFAULT_TIMEOUT_S, "quick": False}
+        made = plan.make(kind="run", models=model, backends=backend, results=name, reports=name, **settings, **unset)
+        with MachineLock(made.lock, Progress()).timing():
+            spec, found = made.backends[-1], survey.take(crew, made.backends, "cpu")
+            heat = Heat(made, made.models[0], crew, found, machine.platform_of(found.torch))
+            lane = Lane(heat, spec, Ledger(runs.create(folder), Progress(), []))
+            lane.qualify(Forecast(Progress()))
+            assert lane.row.status == "ok", lane.row.reason
+
+            workload = loading.load(made.models[0])
+            torch.save((workload.module.eval(), *workload.inputs), folder / "model.pt", pickle_module=cloudpickle)
+            built = heat.cache.find(heat.build_key(spec))
+            onnx = files.path_of("onnx", heat.export("onnx").folder)
+            arguments = backend, made.threads, folder / "model.pt", onnx, built.folder if built else ""
+            command = [sys.executable, str(Path(__file__).with_name("bare.py")), *map(str, arguments)]
+
+            samples: list[Sample] = []
+            for generation in range(_GENERATIONS[1]):
+                samples += _generation(lane, command, crew, generation, _ROUNDS if narrow else 5)
+                ours, bare = ([sample for sample in samples if sample.case == side] for side in ("harness", "bare"))
+                ratio = intervals.speedup(ours, bare)
+                if ratio and generation + 1 >= _GENERATIONS[0] and (ratio.half_width <= _HALF_WIDTH or not narrow):
+                    break
+    assert ratio is not None
+    times = {"harness_ms": intervals.percentile_ms(ours, 50), "bare_ms": intervals.percentile_ms(bare, 50)}
+    return {"ratio": ratio.ratio, "low": ratio.low, "high": ratio.high, **times}
+
+
+def measure(folder: Path, once: Once) -> Iterator[str]:
+    (tiny := folder / "tiny.py").write_text(_TINY)
+    lines = [f"| Backend | {' | '.join(_MODELS)} | Added to a call |"]
+    for backend in _BACKENDS:
+        found = [once(f"observer-{model}-{backend}", partial(_race, model, backend, True)) for model in _MODELS]
+        cells = [f"{one['ratio']:.3f} ({one['low']:.3f} to {one['high']:.3f})" for one in found]
+        small = once(f"observer-tiny-{backend}", partial(_race, str(tiny), backend, False))
+        lines.append(f"| {backend} | {' | '.join(cells)} | {1e3 * (small['harness_ms'] - small['bare_ms']):.1f} µs |")
+    yield from lines

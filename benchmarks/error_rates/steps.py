@@ -1,0 +1,19 @@
+"""What the parts share."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Once = Callable[[str, Callable[[], Any]], Any]  # a step's result, worked out unless it is stored already
+
+
+def torchderby(folder: Path, *arguments: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "harness", *arguments, "--device", "cpu", "--json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode not in (0, 1):
+        raise RuntimeError(done.stderr)
+    answer: dict[str, Any] = json.loads(done.stdout)
+    return answer

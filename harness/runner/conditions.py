@@ -1,0 +1,92 @@
+"""What else the machine did while we were timing: other programs, the hypervisor, quotas and heat."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import psutil
+
+from harness.runner import machine
+from harness.runner.workers import Worker
+
+_BUSY = 0.05  # of the threads' cores
+_HEAVY = 0.25
+_NOTABLE = 0.02  # of the time, stolen or throttled
+_SHORTEST_S = 1.0  # CPU counters tick too coarsely to judge less
+
+
+class Counters(NamedTuple):
+    wall_s: float = 0.0
+    others_s: float = 0.0  # that our CPUs spent on other programs
+    stolen_s: float = 0.0
+    throttled_s: float = 0.0
+    overheats: float = 0.0
+
+
+def _read(workers: Sequence[Worker]) -> Counters:
+    counters = psutil.cpu_times(percpu=True)
+    usable = [counters[cpu] for cpu in machine.usable_cpus() if cpu < len(counters)]
+    ours_s = time.process_time() + sum(worker.cpu_s() for worker in workers)
+    return Counters(
+        time.monotonic(),
+        sum(cpu.user + cpu.nice + cpu.system for cpu in usable) - ours_s,
+        sum(getattr(cpu, "steal", 0.0) for cpu in usable),
+        machine.throttled_s(),
+        machine.overheats(),
+    )
+
+
+class Conditions:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._total = Counters()
+        self.gpu_users = 0
+
+    @contextmanager
+    def watching(self, workers: Sequence[Worker]) -> Iterator[None]:
+        before = _read(workers)
+        yield
+        if all(psutil.pid_exists(worker.pid) for worker in workers):  # a dead worker's time would count as another's
+            readings = zip(self._total, before, _read(workers), strict=True)
+            self._total = Counters(*(total + end - start for total, start, end in readings))
+
+    def _rate(self, seconds: float) -> float:
+        return seconds / self._total.wall_s if self._total.wall_s >= _SHORTEST_S else 0.0
+
+    def _share_taken(self) -> float:
+        """Of the cores that our threads need."""
+        spare = max(len(machine.usable_cpus()) - self._threads, 0)
+        return max(self._rate(self._total.others_s) - spare, 0.0) / self._threads
+
+    def _share_stolen(self) -> float:
+        return self._rate(self._total.stolen_s) / len(machine.usable_cpus())
+
+    @property
+    def heavy(self) -> bool:
+        return self._share_taken() + self._share_stolen() > _HEAVY
+
+    def warnings(self) -> Iterator[str]:
+        effect = "so no verdict is given" if self.heavy else "which widens the intervals and can favour some backends"
+        if self._share_taken() > _BUSY:
+            yield (
+                f"the machine was busy: other programs took {self._rate(self._total.others_s):.2f} cores during "
+                f"timing, {effect}; stop them, and run again."
+            )
+        if self._share_stolen() > _NOTABLE:
+            yield (
+                f"the host was busy: the hypervisor stole {self._share_stolen():.0%} of the CPU time, {effect}; "
+                "use a machine with dedicated cores."
+            )
+        if (throttled := self._rate(self._total.throttled_s)) > _NOTABLE:
+            yield (
+                f"a CPU quota throttled the run for {throttled:.2f} s of every second; "
+                "lower --threads, or raise the container's CPU limit."
+            )
+        if self._total.overheats > 0:
+            yield f"the CPU was throttled for heat {self._total.overheats:.0f} times; cool it, or lower --threads."
+        if self.gpu_users:
+            yield (
+                f"other processes were using the GPU, {self.gpu_users} at most; "
+                "stop them, or choose an idle GPU with CUDA_VISIBLE_DEVICES."
+            )

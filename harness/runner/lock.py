@@ -1,0 +1,63 @@
+"""One lock for the whole machine. Runs may build side by side, but a run that times has it alone."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness.runner.progress import Progress
+
+_POLL_S = 0.25
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    """Only for reading, and made only if it is missing, so that every user of the machine can share it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError, PermissionError):
+        made = os.open(path, os.O_CREAT | os.O_EXCL)
+        os.fchmod(made, 0o444)
+        os.close(made)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)  # which frees it, as the death of this process does
+
+
+class MachineLock:
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self._path, self._progress = path, progress
+
+    @contextmanager
+    def _held(self, mode: int, message: str) -> Iterator[None]:
+        told = False
+
+        def take(descriptor: int, mode: int) -> None:
+            nonlocal told
+            while True:
+                with suppress(BlockingIOError):
+                    return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+                if not told:
+                    self._progress.waiting(f"{message} (lock {self._path})")
+                    told = True
+                time.sleep(_POLL_S)
+
+        with _opened(self._path) as lock:
+            # Whoever is next holds the queue, so that one build after another cannot keep a timing waiting for ever.
+            with _opened(self._path.with_name(f"{self._path.name}.queue")) as queue:
+                take(queue, fcntl.LOCK_EX)
+                take(lock, mode)
+            yield
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with self._held(fcntl.LOCK_SH, "waiting for another run on this machine to finish timing"):
+            yield
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        with self._held(fcntl.LOCK_EX, "waiting for another run on this machine to finish building or timing"):
+            yield

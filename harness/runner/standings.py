@@ -1,0 +1,68 @@
+"""A race's samples to each row's times, verdict and rank, and to warnings about them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.core.rows import Row, Sample
+from harness.stats import drift, intervals
+
+Samples = dict[str, list[Sample]]  # by case
+
+_PERCENTILES = {"latency_ms": 50, "p90_ms": 90, "p99_ms": 99}
+
+
+def _ratio(name: str, found: intervals.Speedup) -> dict[str, Any]:
+    return {name: found.ratio, f"{name}_low": found.low, f"{name}_high": found.high}
+
+
+def _against_baseline(row: Row, baseline: str, samples: Samples, verdicts: bool, busy: bool) -> dict[str, Any]:
+    if not (found := intervals.speedup(samples.get(baseline, ()), samples[row.case])):
+        return {}
+    fields = {"baseline": baseline, **_ratio("speedup", found)}
+    if found.noise and row.case != baseline:
+        fields |= {f"noise_{level}": value for level, value in vars(found.noise).items()}
+    if verdicts and row.status == "ok":
+        fields["verdict"] = "unclear" if busy else found.verdict
+    return fields
+
+
+def _ranks(cases: Sequence[str], samples: Samples) -> dict[str, dict[str, Any]]:
+    """Every pair is compared in the rounds that they shared. Those that are not clearly slower than the fastest
+    share first place, and below that a rank counts those that are clearly faster.
+    """
+    pairs = {(one, other): intervals.speedup(samples[other], samples[one]) for one in cases for other in cases}
+    versus = {pair: found for pair, found in pairs.items() if found}
+    if not versus or len(versus) < len(pairs):
+        return {}
+    ahead = {one: sum(versus[other, one].verdict == "faster" for other in cases) for one in cases}
+    fastest = min(cases, key=lambda one: (ahead[one], -versus[one, cases[0]].ratio))
+    ranks = {one: 1 + ahead[one] * (versus[fastest, one].verdict == "faster") for one in cases}
+    return {one: {"rank": ranks[one], **_ratio("vs_fastest", versus[one, fastest])} for one in cases}
+
+
+def score(
+    rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, busy: bool
+) -> dict[str, dict[str, Any]]:
+    """The new fields of each row that has samples, by case."""
+    timed = [row for row in rows if samples[row.case]]
+    ranks = _ranks([row.case for row in timed if row.status == "ok"], samples) if verdicts and not busy else {}
+    return {
+        row.case: {name: intervals.percentile_ms(samples[row.case], percent) for name, percent in _PERCENTILES.items()}
+        | _against_baseline(row, baseline, samples, verdicts, busy)
+        | ranks.get(row.case, {})
+        for row in timed
+    }
+
+
+def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:
+    inside = {row.backend: change for row in rows if (change := drift.within_processes(samples[row.case]))}
+    across = {row.backend: change for row in rows if (change := drift.across_run(samples[row.case]))}
+    for backend, change in inside.items():
+        remedy = "look for a leak, or state that grows" if change > 0 else "it was still warming up, so is undersold"
+        yield f"{backend}'s time drifted by {change:+.0%} within each process; {remedy}."
+    if across:
+        changes = ", ".join(f"{change:+.0%} for {backend}" for backend, change in across.items())
+        yield (
+            f"times drifted from the first round to the last, by {changes}. Speed-ups cancel a drift that all share, "
+            "but latencies do not; let the machine settle, or fix its clock speed."
+        )

@@ -1,0 +1,95 @@
+"""A detector's outputs as boxes, held against the reference's, with a picture of what went wrong."""
+
+import base64
+import io
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from harness.core.rows import BOX_FAULTS, BoxFault
+from harness.verify import boxes
+from harness.verify.tensors import Array, nearest_allowed
+from harness.worker import arrays
+from harness.worker.job import Job
+from harness.worker.reference import Reference
+
+_LONGEST_SIDE = 800  # pixels of the stored picture
+_MOST_DRAWN = 600
+
+
+@dataclass
+class Comparison:
+    """Over all inputs. `drawn` is one picture's faults, with the input and the place in its batch."""
+
+    compared: int = 0
+    excused: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    drawn: tuple[int, int, list[BoxFault]] | None = None
+    postprocess_ms: float | None = None
+
+    def sentence(self) -> str:
+        assert self.drawn is not None
+        counts = ", ".join(f"{self.counts[kind]} {kind}" for kind in BOX_FAULTS if self.counts[kind])
+        return f"Of {self.compared} boxes over all inputs: {counts}. For one, {self.drawn[2][0]}."
+
+
+def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, dict[str, Array]]]) -> Comparison:
+    """`outputs` are calls, each with the index of its input."""
+    postprocess = job.fresh_workload().postprocess
+    assert postprocess is not None
+    layout = torch.load(job.layout_file, weights_only=False)
+    total, durations = Comparison(), []
+
+    def detect(values: dict[str, Array]) -> list[dict[str, Array]]:
+        output = arrays.into_layout(layout, values)
+        started = time.perf_counter()
+        found = arrays.to_detections(postprocess(output))
+        durations.append(time.perf_counter() - started)
+        return found
+
+    for index, got in outputs:
+        answer, budgets = reference.answer(index), reference.budgets[index]
+        wanted = detect({path: expected.values for path, expected in answer.items()})
+        try:
+            allowed = {path: nearest_allowed(answer[path], got[path], budgets[path]) for path in answer}
+            pictures = list(zip(wanted, detect(got), detect(allowed), strict=True))
+        except (KeyError, IndexError, ValueError, RuntimeError):
+            continue  # outputs that do not even fit the post-processing are wrong already
+        for place, picture in enumerate(pictures):
+            tally = boxes.tally(*picture)
+            total.compared += tally.compared
+            total.excused += tally.excused
+            total.counts.update(fault.kind for fault in tally.faults)
+            if tally.faults and total.drawn is None:
+                total.drawn = index, place, tally.faults
+    total.postprocess_ms = 1e3 * statistics.median(durations)
+    return total
+
+
+def _picture(tensors: Sequence[torch.Tensor], place: int) -> Image.Image | None:
+    """In grey and stretched to full contrast, since neither the channels' order nor their scale is known."""
+    pictures = [one for tensor in tensors if tensor.ndim in (3, 4) for one in tensor.reshape(-1, *tensor.shape[-3:])]
+    if place >= len(pictures):
+        return None
+    picture = pictures[place].float().nan_to_num(0, 0, 0)
+    grey = picture.mean(-1 if picture.shape[-1] <= 4 < picture.shape[0] else 0)
+    return Image.fromarray((255 * (grey - grey.min()) / (grey.max() - grey.min() + 1e-30)).byte().numpy())
+
+
+def evidence(reference: Reference, index: int, place: int, faults: list[BoxFault]) -> dict[str, Any]:
+    """What the page draws. docs/results.md describes it."""
+    drawable = [fault for fault in faults if np.isfinite([*(fault.wanted or ()), *(fault.got or ())]).all()]
+    found: dict[str, Any] = {"input": reference.occasions[index], "picture": place, "size": None, "jpeg": None}
+    if picture := _picture(reference.inputs(index), place):
+        found["size"] = picture.size
+        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        picture.save(file := io.BytesIO(), "JPEG", quality=70)
+        found["jpeg"] = base64.b64encode(file.getvalue()).decode()
+    return found | {"faults": [fault._asdict() for fault in drawable[:_MOST_DRAWN]]}

@@ -1,0 +1,140 @@
+"""One input through the reference and through eager."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core import trees
+from harness.core.errors import one_line
+from harness.core.workload import Workload
+from harness.verify import judge
+from harness.verify.tensors import Array, Expected
+from harness.worker import arrays, precise, slack, ties
+from harness.worker.job import Job
+
+# Eager's worst error may rest on one value, and be small by luck. More tries are worth it on a small output or input.
+_FEW_VALUES = 64
+_SMALL_INPUT = 20_000
+_NUDGES = 3
+
+Tensors = Sequence[torch.Tensor]
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`stretched` inputs lie outside the example's range. `nudged` is eager on inputs that are one rounding away."""
+
+    occasion: str
+    inputs: list[torch.Tensor]
+    stretched: bool
+    answer: dict[str, Expected]
+    eager: Outputs
+    nudged: list[Outputs]
+    defined: bool
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return judge.budgets_for([(self.answer, outputs) for outputs in (self.eager, *self.nudged)])
+
+
+def _floats(change: Callable[[torch.Tensor], torch.Tensor], tensors: Tensors) -> list[torch.Tensor]:
+    return [change(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def _nudge(tensors: Tensors, seed: int) -> list[torch.Tensor]:
+    """Whole numbers stay, since they may be indices or sit on a cut-off on purpose."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(tensor: torch.Tensor) -> torch.Tensor:
+        towards = torch.where(torch.rand(tensor.shape, generator=generator) < 0.5, 0, 2 * tensor)
+        return torch.where((tensor == tensor.round()) & (tensor.abs() < 2**20), tensor, tensor.nextafter(towards))
+
+    return _floats(nudge, tensors)
+
+
+@np.errstate(over="ignore")
+def _within_float32(values: Array, eager: Array | None) -> Array:
+    """What is too large for a float32 output is infinite there, and rightly so."""
+    if values.dtype.kind != "f" or eager is None or eager.dtype != np.float32:
+        return values
+    return np.where(np.isinf(narrow := values.astype(np.float32)), narrow, values)
+
+
+class Pair:
+    """Two fresh copies of a model: eager as it is, and the reference.
+
+    With `once`, each copy is called once per trial, so that a model that keeps state stays in step with a backend.
+    """
+
+    def __init__(self, job: Job, once: bool = False) -> None:
+        self._job, self._once = job, once
+        self.eager = job.fresh_workload()
+        self._reference = job.fresh_workload()
+        self._reference.module.double()
+        self._in_float64, self._started = True, False
+        self.notes: dict[str, str] = {}
+
+    def _call(self, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
+        copies = [tensor.to(self._job.settings.device, copy=True) for tensor in tensors]
+        inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), copies)
+        with torch.no_grad(), ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            output = workload.module(*inputs, **kwargs)
+        return arrays.to_arrays(output)
+
+    def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
+        return self._call(self.eager, tensors, *contexts)
+
+    def _run_reference(self, tensors: Tensors, mode: Any, casts: precise.Float64 | None = None) -> Outputs:
+        if not self._in_float64:
+            return self._call(self._reference, tensors, mode)
+        wide = _floats(torch.Tensor.double, tensors)
+        # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
+        return self._call(self._reference, wide, precise.by_default(), mode, casts or precise.Float64())
+
+    def trial(self, occasion: str, tensors: list[torch.Tensor], stretched: bool) -> Trial:
+        choices, casts = ties.Choices(), precise.Float64()
+        try:
+            outputs = self._run_reference(tensors, choices, casts)
+        except Exception as error:
+            if self._started or not self._in_float64:
+                raise
+            self._in_float64, self._reference = False, self._job.fresh_workload()
+            self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
+            return self.trial(occasion, tensors, stretched)
+        self._started = True
+        if casts.narrowed:
+            names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in casts.narrowed))
+            self.notes["casts"] = f"The model casts to {names} inside, which the float64 reference leaves out."
+        eager = self.run_eager(tensors)
+        answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
+        if self._once:
+            return Trial(occasion, tensors, stretched, answer, eager, [], not casts.overflowed)
+        if choices.hinges:
+            with suppress(Exception):  # the model rejects another choice, so none is excused
+                answer = ties.with_hinges(answer, lambda mode: self._run_reference(tensors, mode))
+        few = any(not wanted.exact and 0 < wanted.values.size < _FEW_VALUES for wanted in answer.values())
+        few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
+        # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
+        nudges = _NUDGES if few else int(not self._in_float64)
+        nudged = [self.run_eager(_nudge(tensors, seed)) for seed in range(nudges)]
+        return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed)
+
+    def with_slack(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Each value of each answer gets the slack that the model's sigmoids and long sums call for."""
+        slackened = []
+        for trial in trials:
+            mode = slack.Shifted()  # type: ignore[no-untyped-call]
+            shifted = self.run_eager(trial.inputs, mode)
+            if not mode.used:
+                break
+            items = trial.answer.items()
+            answer = {path: slack.with_slack(one, trial.eager.get(path), shifted.get(path)) for path, one in items}
+            slackened.append(replace(trial, answer=answer))
+        return [*slackened, *trials[len(slackened) :]]

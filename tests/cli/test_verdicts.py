@@ -1,0 +1,54 @@
+import json
+import re
+
+import pytest
+
+from harness.worker.stopwatch import _slowed
+
+SHIFTED = """
+def compile(module, example_inputs):
+    def call(x):
+        rows = module(x)
+        rows[..., 0] += 1
+        return rows
+    return call
+"""
+
+
+def test_calibrate_reports_its_floor_and_an_unreached_resolve(desk):
+    flags = "--slowdown=50%", "--resolve=0.001%", "--budget=5", "--device=cpu", "--json"
+    out, err = desk.call("calibrate", "tiny.py", *flags)
+    answer = json.loads(out)
+    assert [row["backend"] for row in answer["results"]] == ["eager", "eager:again", "eager:slowed"]
+    assert answer["slowdown"] == 0.5
+    assert 0 < answer["noise_floor"] < answer["smallest_change"]
+    assert f"Noise floor: ±{answer['noise_floor']:.1%}" in err
+    assert any("raise --budget above 5 s" in warning for warning in answer["warnings"])
+    desk.call("report", status=2)  # a calibration is never the latest run
+
+
+def test_a_planted_slowdown_is_that_share_of_the_call(monkeypatch):
+    now = [0]
+
+    def clock():
+        now[0] += 1
+        return now[0]
+
+    monkeypatch.setattr("harness.worker.stopwatch.time", type("Clock", (), {"perf_counter_ns": clock}))
+    _slowed(lambda: now.__setitem__(0, 10_000), 0.05)()
+    assert now[0] == pytest.approx(10_500, abs=2)
+
+
+def test_wrong_boxes_are_drawn_on_the_picture(desk):
+    backends = [desk.write("shifted.py", SHIFTED)]
+    folder, rows = desk.race(
+        "check", "yolov7", "--quick", "--inputs=2", "--tolerance=1e-3", backends=backends, status=1
+    )
+    row = rows["yolov7", "shifted"]
+    assert (row["tolerance"], row["error_budget"], row["inputs_compared"]) == (1e-3, 1e-3, 2)
+    assert row["boxes_moved"] == row["boxes_compared"] > 0
+    assert re.search(r"all in \[:, :, 0\].* is moved by 1 px", row["reason"])
+    faults = json.loads((folder / row["boxes_file"]).read_text())["faults"]
+    page = (desk.folder / "reports" / folder.name / "index.html").read_text()
+    assert page.count('<rect class="moved"') == page.count('<rect class="moved reference"') == len(faults) > 0
+    assert "data:image/jpeg;base64,/9j/" in page

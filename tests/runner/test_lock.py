@@ -1,0 +1,36 @@
+import json
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from harness.runner.lock import MachineLock
+from harness.runner.progress import Progress
+
+
+class Impatient(Progress):
+    def waiting(self, message):
+        raise TimeoutError(message)
+
+
+@pytest.mark.parametrize("held", ["building", "timing"])
+@pytest.mark.parametrize("wanted", ["building", "timing"])
+def test_only_builds_share_the_machine(tmp_path, held, wanted):
+    first, second = (MachineLock(tmp_path / "new" / "lock", Impatient()) for _ in range(2))
+    with getattr(first, held)(), ExitStack() as stack:
+        if "timing" in (held, wanted):
+            stack.enter_context(pytest.raises(TimeoutError, match="waiting for another run"))
+        with getattr(second, wanted)():
+            pass
+    with second.timing():
+        assert (tmp_path / "new" / "lock").stat().st_mode & 0o777 == 0o444
+
+
+def test_a_run_waits_and_says_so_then_finishes(desk):
+    with MachineLock(desk.folder / "lock", Progress()).timing():
+        process = desk.start("check", "tiny.py", "--backend=eager", "--device=cpu", "--json", "--lock=lock")
+        assert "waiting for another run" in process.stderr.readline()
+        time.sleep(1)
+        assert not [child for child in psutil.Process(process.pid).children() if "harness.worker" in child.cmdline()]
+    assert json.loads(process.communicate()[0])["results"][0]["status"] == "ok"

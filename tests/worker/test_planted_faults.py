@@ -1,0 +1,21 @@
+"""The faults of benchmarks/error_rates, in the real models at small size."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks.error_rates import faults
+from suites import _catalog
+
+BOXES = {"boxes_one_pixel_off": "boxes_moved", "classes_swapped": "boxes_relabelled", "box_lost": "boxes_missing"}
+
+
+@pytest.mark.parametrize("model", _catalog.MODELS)
+def test_every_fault_is_caught_and_the_model_itself_passes(judged, model):
+    contestant = judged(_catalog.build(model, batch=2, size=_catalog.MODELS[model].quick_size))
+    assert contestant(lambda module: module).verify()["row"]["status"] == "ok"
+    for name in faults.for_model(model):
+        row = contestant(partial(faults.FAULTS[name], model)).verify()["row"]
+        assert row["status"] == "wrong", name
+        if model in faults.DETECTORS and name in BOXES:
+            assert row[BOXES[name]] > 0, name
