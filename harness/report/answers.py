@@ -11,9 +11,9 @@ def by_model(run: Run) -> dict[str, list[Row]]:
     """Each model's rows in the order of the standings: the correct ones first, fastest first."""
     order = ("ok", "unverified", "wrong", "failed")
 
-    def place(row: Row) -> tuple[int, int, float]:
+    def place(row: Row) -> tuple[int, int, bool, float]:
         rank = order.index(row.status) if row.status in order else len(order)
-        return rank, row.rank or 0, -row.speedup if row.speedup else row.latency_ms or 0.0
+        return rank, row.rank or 0, row.vs_fastest != 1, -row.speedup if row.speedup else row.latency_ms or 0.0
 
     models = [model["name"] for model in run.info["plan"]["models"]]
     return {model: sorted((row for row in run.rows if row.model == model), key=place) for model in models}
