@@ -54,13 +54,16 @@ def _no_verdict(run: Run) -> str:
 
 def _tie(leaders: Sequence[Row]) -> str:
     """With the intervals, since a tie may mean that they are alike or that the run could not tell."""
+    from harness.stats.intervals import Speedup  # SciPy is slow to import
+
     best, *others = leaders
-    lead = "" if best.backend == BASELINE else f"{best.backend} is {_figures(best)}, and "
-    spans = ", ".join(
-        f"{row.backend} is {ratio(row.vs_fastest_low or 0)} to {ratio(row.vs_fastest_high or 0)}× {best.backend}"
-        for row in others
-    )
-    return f"{_names(leaders)} tie for first and are correct; {lead}{spans}"
+    spans = [(row.backend, row.vs_fastest_low or 0, row.vs_fastest_high or 0) for row in others]
+    alike = all(Speedup(1, low, high).verdict == "same" for _, low, high in spans)
+    figures = [f"{name} is {ratio(low)} to {ratio(high)}× {best.backend}" for name, low, high in spans]
+    if best.backend != BASELINE:
+        figures.insert(0, f"{best.backend} is {_figures(best)}")
+    caveat = "" if alike else ", as far as this run can tell"
+    return f"{_names(leaders)} are correct and tie for first{caveat}: {', '.join(figures)}"
 
 
 def _winner(judged: Sequence[Row]) -> str:

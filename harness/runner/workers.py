@@ -21,6 +21,9 @@ _START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
 _POLL_S = 0.1
 _QUIET_POLL_S = 1.0
 _LOW_MEMORY = 0.04  # of the machine's; below this it would swap or stall before the kernel steps in
+# By the luck of its heap's layout, glibc may hand memory back after every call and fault it in again in the next, which
+# makes eager half as slow again. These are the settings of a lucky process: the most that its own threshold rises to.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class Crew:
@@ -31,7 +34,9 @@ class Crew:
             raise RuntimeError("workers need process groups and signals, which Windows lacks; use WSL")
         self.tick = tick
         self.scratch = Path(tempfile.mkdtemp(prefix="torchderby-"))
-        self.environment = os.environ | {
+        self.environment = {
+            **_ALLOCATOR,
+            **os.environ,
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
             "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
             "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too

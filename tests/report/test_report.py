@@ -43,11 +43,12 @@ CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
         ),
         (
             [EAGER, row("a", (1.4, 1.5, 1.6), **CLOSE), row("b", (1.57, 1.62, 1.68), rank=1)],
-            "b and a tie for first and are correct; b is 1.62× eager (1.57 to 1.68), and a is 0.90 to 1.02× b",
+            "b and a are correct and tie for first, as far as this run can tell: "
+            "b is 1.62× eager (1.57 to 1.68), a is 0.90 to 1.02× b",
         ),
         (
-            [row("eager", (1, 1, 1), "same", rank=1), row("a", (0.9, 0.96, 1.02), "unclear", **CLOSE)],
-            "eager and a tie for first and are correct; a is 0.90 to 1.02× eager",
+            [row("eager", (1, 1, 1), "same", rank=1), row("a", (0.98, 0.99, 1.02), **CLOSE | {"vs_fastest_low": 0.98})],
+            "eager and a are correct and tie for first: a is 0.98 to 1.02× eager",
         ),
         (
             [

@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 import time
@@ -77,6 +78,20 @@ def test_the_users_of_our_gpu_are_counted(monkeypatch):
     watch = conditions.Conditions(threads=2)
     watch.gpu_users = memory.gpu_users()
     assert "using the GPU, 3 at most" in next(watch.warnings())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_workers_do_not_fault_freed_memory_in_again():
+    script = """
+import resource
+def call(): return len([bytearray(1 << 20) for _ in range(40)])
+call()
+before = resource.getrusage(0).ru_minflt
+call()
+print(resource.getrusage(0).ru_minflt - before)
+"""
+    with Crew(threads=1) as crew:
+        assert int(subprocess.check_output([sys.executable, "-c", script], env=crew.environment)) < 1000
 
 
 def test_a_paused_worker_is_stopped_until_it_is_asked():
