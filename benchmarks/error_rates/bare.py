@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,11 +26,13 @@ def _call(backend: str, threads: int, saved: str, onnx: str, artefact: str) -> C
         os.environ["TVM_NUM_THREADS"] = str(threads)
         import tvm.relax
 
-        main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(Path(artefact, "model.so"))), tvm.cpu())["main"]
-        tensor = tvm.runtime.tensor(picture.numpy())
-        return lambda: main(tensor)
+        machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(Path(artefact, "model.so"))), tvm.cpu())
+        return partial(machine["main"], tvm.runtime.tensor(picture.numpy()))
     if backend == "inductor":
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": artefact, "TORCHINDUCTOR_FREEZING": "1"}
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = artefact
+        from torch._inductor import config
+
+        config.freezing = True  # torchvision has imported this already, so it is too late for the variable
         module = torch.compile(module)
     return lambda: module(picture)
 
