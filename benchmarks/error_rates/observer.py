@@ -53,7 +53,8 @@ def _generation(lane: Lane, command: list[str], crew: Crew, generation: int, rou
             bare.send_signal(signal.SIGSTOP)
             return [(start, end - start) for start, end in itertools.pairwise(ticks)]
 
-        sides = {"bare": bare_turn, "harness": lambda: lane.ask("turn", "run", quiet=True, **asdict(turn))["calls"]}
+        harness_turn = partial(lane.ask, "turn", "run", quiet=True, cpu=None, **asdict(turn))
+        sides = {"bare": bare_turn, "harness": lambda: harness_turn()["calls"]}
         try:
             assert bare.stdin and bare.stdout
             print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does

@@ -50,6 +50,7 @@ class Race:
         self._recompiled: Counter[str] = Counter()
         self._done: list[int] = []  # the rounds of each generation
         self._rounds_s = 0.0
+        self._cpu: int | None = None  # where the last turn ended, and the next begins
 
     def _samples(self) -> standings.Samples:
         return {lane.row.case: self._ledger.samples_of(lane.row) for lane in _racing(self._lanes)}
@@ -62,9 +63,9 @@ class Race:
         samples: list[Sample] = []
 
         def take_turn(lane: Lane) -> None:
-            calls = lane.ask("turn", "run", quiet=True, **asdict(schedule.turn_for(lane.call_s)))["calls"]
-            turn = lane.row.case, len(self._done), number
-            samples.extend(Sample(*turn, index, *call) for index, call in enumerate(calls))
+            timed = lane.ask("turn", "run", quiet=True, cpu=self._cpu, **asdict(schedule.turn_for(lane.call_s)))
+            turn, self._cpu = (lane.row.case, len(self._done), number), timed["cpu"]
+            samples.extend(Sample(*turn, index, *call) for index, call in enumerate(timed["calls"]))
 
         _each(self._shuffler.sample(self._lanes, len(self._lanes)), take_turn)
         self._ledger.add_round(samples)

@@ -14,7 +14,7 @@ from harness.core import digest
 from harness.core.backend import Backend, Form
 from harness.core.errors import Stage
 from harness.export import files
-from harness.worker import intake, memory
+from harness.worker import intake, memory, placement
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
 
@@ -106,8 +106,8 @@ class Service:
         self._contestant.warm_up()
         return {}
 
-    def turn(self, warm_s: float, calls: int) -> Message:
-        return {"calls": self._contestant.stopwatch.turn(warm_s, calls)}
+    def turn(self, warm_s: float, calls: int, cpu: int | None) -> Message:
+        return {"calls": self._contestant.stopwatch.turn(warm_s, calls, cpu), "cpu": placement.current()}
 
     def recheck(self) -> Message:
         return self._contestant.recheck()

@@ -10,6 +10,7 @@ import torch
 
 from harness.core import trees
 from harness.core.backend import Runnable
+from harness.worker import placement
 
 
 def _slowed(runnable: Runnable, slowdown: float) -> Callable[[], None]:
@@ -65,13 +66,15 @@ class Stopwatch:
         call()
         return started, time.perf_counter_ns() - started
 
-    def turn(self, warm_s: float, calls: int) -> list[tuple[int, int]]:
+    def turn(self, warm_s: float, calls: int, cpu: int | None = None) -> list[tuple[int, int]]:
+        """The warm-up is on `cpu`, so the timed calls start there too, but they are free to move."""
         self.timed_calls += calls
         gc.disable()
         try:
-            warm_until = time.perf_counter() + warm_s
-            while time.perf_counter() < warm_until:
-                self.call()
+            with placement.held_on(cpu if warm_s else None):
+                warm_until = time.perf_counter() + warm_s
+                while time.perf_counter() < warm_until:
+                    self.call()
             return [self.call() for _ in range(calls)]
         finally:
             gc.enable()
