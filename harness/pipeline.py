@@ -9,7 +9,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.core.rows import Row
+from harness.core.rows import YARDSTICK_VERSION, Row
 from harness.report import page
 from harness.runner import machine, rounds, survey
 from harness.runner import plan as planning
@@ -35,7 +35,7 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
-def _describe(plan: Plan, found: survey.Survey) -> dict[str, Any]:
+def _describe(plan: Plan, heats: Sequence[Heat], found: survey.Survey) -> dict[str, Any]:
     """The plan as run.json holds it."""
     models = [
         {
@@ -43,13 +43,14 @@ def _describe(plan: Plan, found: survey.Survey) -> dict[str, Any]:
             "file": model.file and paths.portable(model.file),
             "summary": None if model.file else _catalog.MODELS[model.name].summary,
             "weights": "own" if model.file else "synthetic",
+            **heat.identity,
         }
-        for model in plan.models
+        for model, heat in zip(plan.models, heats, strict=True)
     ]
     backends = [{"name": name, "version": facts.version, "note": facts.note} for name, facts in found.backends.items()]
     names = ("threads", "precision", "timeout_s", "quick", "inputs", "tolerance", "resolve", "budget_s")
     settings = {name: getattr(plan, name) for name in names} | {"slowdown": plan.backends[-1].slowdown or None}
-    return {"models": models, "backends": backends, "device": found.device, **settings}
+    return {"models": models, "backends": backends, "device": found.device, "yardstick": YARDSTICK_VERSION, **settings}
 
 
 def _warnings(plan: Plan) -> list[str]:
@@ -78,7 +79,7 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
             plan.results,
             kind=plan.kind,
             command=command and [paths.portable(argument) for argument in command],
-            plan=_describe(plan, found),
+            plan=_describe(plan, heats, found),
             seed=seed,
             warnings=_warnings(plan),
             **platform,

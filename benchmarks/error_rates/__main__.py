@@ -6,10 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.error_rates import checker, observer, stopwatch
+from benchmarks.error_rates import checker, gate, observer, stopwatch
 from harness.store.files import write_atomically
 
-_PARTS = {"checker": checker.count, "idle": stopwatch.idle, "busy": stopwatch.busy, "observer": observer.measure}
+_PARTS = {
+    "checker": checker.count,
+    "idle": stopwatch.idle,
+    "busy": stopwatch.busy,
+    "observer": observer.measure,
+    "gate": gate.count,
+}
 
 
 def main() -> None:

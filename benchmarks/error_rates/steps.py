@@ -10,8 +10,8 @@ from typing import Any
 Once = Callable[[str, Callable[[], Any]], Any]  # a step's result, worked out unless it is stored already
 
 
-def torchderby(folder: Path, *arguments: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "harness", *arguments, "--device", "cpu", "--json"]
+def torchderby(folder: Path, *arguments: str, device: str | None = "cpu") -> dict[str, Any]:
+    command = [sys.executable, "-m", "harness", *arguments, *(["--device", device] if device else []), "--json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 1):
         raise RuntimeError(done.stderr)

@@ -16,7 +16,7 @@ from suites import _catalog
 
 _RUNS = 40
 _CALL_S = 0.02
-_MODEL = "proxylessnas"
+MODEL = "proxylessnas"
 # A third of the time it takes a core, in bursts from a few calls long to a few rounds long.
 _NEIGHBOUR = """
 import os, random, time
@@ -30,9 +30,9 @@ while os.getppid() == parent:
 
 
 @torch.inference_mode()
-def _side() -> int:
+def side() -> int:
     """Of the picture on which a call takes nearest to 20 ms here."""
-    module = _catalog.build(_MODEL).module.eval()
+    module = _catalog.build(MODEL).module.eval()
 
     def call_s(picture: torch.Tensor) -> float:
         started = time.perf_counter()
@@ -49,14 +49,14 @@ def _calibrate(folder: Path, side: int, neighbour: bool) -> dict[str, Any]:
     started = time.monotonic()
     with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if neighbour else ""]) as process:
         try:
-            return torchderby(folder, "calibrate", _MODEL, f"--size={side}x{side}") | {"s": time.monotonic() - started}
+            return torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}") | {"s": time.monotonic() - started}
         finally:
             process.kill()
 
 
 def _count(label: str, folder: Path, once: Once) -> Iterator[str]:
-    side = once("side", _side)
-    runs = [once(f"{label}-{n:02}", partial(_calibrate, folder, side, label == "busy")) for n in range(_RUNS)]
+    chosen = once("side", side)
+    runs = [once(f"{label}-{n:02}", partial(_calibrate, folder, chosen, label == "busy")) for n in range(_RUNS)]
     yield from summary(label, runs)
 
 

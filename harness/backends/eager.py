@@ -40,6 +40,11 @@ class TorchRunnable(Runnable):
         dynamo = sys.modules.get("torch._dynamo.utils")
         return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
+    def graph_breaks(self) -> int | None:
+        if not self.compilations():
+            return None
+        return int(sum(sys.modules["torch._dynamo.utils"].counters["graph_break"].values()))
+
     def effective(self) -> Mapping[str, Any]:
         shortcuts = torch.get_float32_matmul_precision() != "highest" or (
             self._on_gpu and torch.backends.cudnn.allow_tf32

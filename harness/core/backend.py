@@ -51,6 +51,10 @@ class Runnable(ABC):
         """How often the runtime has compiled so far, if it can do that in a call."""
         return 0
 
+    def graph_breaks(self) -> int | None:
+        """How often the compiler has had to cut the model and leave a piece to Python, if it can do that."""
+        return None
+
 
 class Backend(ABC):
     """A compiler. Register a subclass in the entry-point group `torchderby.backends`.

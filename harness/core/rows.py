@@ -1,10 +1,11 @@
 """A result: one model on one backend. docs/results.md describes every field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BASELINE = "eager"
+YARDSTICK_VERSION = 1
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
 
@@ -61,6 +62,7 @@ class Row:
     build_memory_mb: float | None = None
     run_memory_mb: float | None = None
     gpu_memory_mb: float | None = None
+    graph_breaks: int | None = None
 
     cause: str | None = None
     culprit: str | None = None
@@ -94,3 +96,19 @@ class Sample(NamedTuple):
     call: int
     started_ns: int
     duration_ns: int
+
+
+def yardstick_case(model: str, part: str) -> str:
+    """The `case` of the samples that a part of the yardstick gave in this model's rounds."""
+    return f"{model}/{part}"
+
+
+def yardstick_parts(model: str, samples: Mapping[str, list[Sample]]) -> dict[str, list[Sample]]:
+    return {case.rpartition("/")[2]: found for case, found in samples.items() if case.rpartition("/")[0] == model}
+
+
+def by_case(samples: Iterable[Sample]) -> dict[str, list[Sample]]:
+    cases: dict[str, list[Sample]] = {}
+    for sample in samples:
+        cases.setdefault(sample.case, []).append(sample)
+    return cases

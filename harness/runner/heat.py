@@ -38,6 +38,7 @@ class Heat:
         usable = not survey.backends[plan.backends[0].name].unavailable
         taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu"))
         self._settings = replace(self._settings, shapes=(taken["shapes"],))
+        self.identity: dict[str, Any] = taken["identity"]
         self.call_s: float = taken["call_s"]
         large = sum(map(math.prod, taken["shapes"])) > _LARGE_EXAMPLE
         self.inputs = plan.inputs or (INPUTS // 2 if large else INPUTS)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.rows import Row, Sample
+from harness.core.rows import Row, Sample, by_case, yardstick_parts
 from harness.runner.progress import Progress
 from harness.store import paths
 from harness.store.runs import Run
@@ -25,6 +25,7 @@ class Ledger:
     def __init__(self, run: Run, progress: Progress, private_folders: list[Path]) -> None:
         self._run, self._progress, self._private = run, progress, private_folders
         self._samples: list[Sample] = []
+        self._yardstick: list[Sample] = []
 
     def _public(self, text: str | None) -> str | None:
         return text and paths.without_folders(text, self._private).encode(errors="replace").decode()
@@ -42,9 +43,13 @@ class Ledger:
     def keep_boxes(self, row: Row, boxes: dict[str, Any]) -> str:
         return self._run.put_file(row, "boxes/{}.json", json.dumps(boxes, allow_nan=False))
 
-    def add_round(self, samples: list[Sample]) -> None:
+    def add_round(self, samples: list[Sample], yardstick: list[Sample]) -> None:
         self._samples += samples
-        self._run.put_samples(self._samples)
+        self._yardstick += yardstick
+        self._run.put_samples(self._samples, self._yardstick)
+
+    def yardstick_of(self, model: str) -> dict[str, list[Sample]]:
+        return yardstick_parts(model, by_case(self._yardstick))
 
     def samples_of(self, row: Row) -> list[Sample]:
         return [sample for sample in self._samples if sample.case == row.case]

@@ -14,7 +14,8 @@ from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
 from harness.runner.progress import Forecast
-from harness.stats import intervals, schedule
+from harness.runner.yardstick import Yardstick
+from harness.stats import controls, intervals, schedule
 
 # With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
 _DEFAULT_GOAL = 0.023
@@ -46,6 +47,7 @@ class Race:
         self, heat: Heat, lanes: Sequence[Lane], ledger: Ledger, forecast: Forecast, shuffler: random.Random
     ) -> None:
         self._heat, self._lanes, self._ledger, self._forecast, self._shuffler = heat, lanes, ledger, forecast, shuffler
+        self._yardstick = Yardstick(heat, ledger)
         self._conditions = Conditions(heat.plan.threads)
         self._recompiled: Counter[str] = Counter()
         self._done: list[int] = []  # the rounds of each generation
@@ -59,16 +61,32 @@ class Race:
         first, *others = list(self._samples().values()) or [[]]
         return [found for samples in others if (found := intervals.speedup(first, samples))]
 
+    def _against_yardstick(self) -> list[intervals.Speedup]:
+        if not self._yardstick.racing:
+            return []
+        parts = self._ledger.yardstick_of(self._heat.spec.name)
+        yardstick = {part: controls.series(samples) for part, samples in parts.items()}
+        timings = (controls.Timings(controls.series(samples), yardstick) for samples in self._samples().values())
+        return [controls.steadied(one).as_ratio() for one in timings]
+
     def _round(self, number: int) -> None:
         samples: list[Sample] = []
+        yardstick: list[Sample] = []
 
         def take_turn(lane: Lane) -> None:
             timed = lane.ask("turn", "run", quiet=True, cpu=self._cpu, **asdict(schedule.turn_for(lane.call_s)))
             turn, self._cpu = (lane.row.case, len(self._done), number), timed["cpu"]
             samples.extend(Sample(*turn, index, *call) for index, call in enumerate(timed["calls"]))
 
-        _each(self._shuffler.sample(self._lanes, len(self._lanes)), take_turn)
-        self._ledger.add_round(samples)
+        order: list[Lane | Yardstick] = [*self._lanes, self._yardstick]
+        self._shuffler.shuffle(order)
+        for runner in order:
+            if isinstance(runner, Lane):
+                _each([runner], take_turn)
+            elif runner.racing:
+                turn = schedule.yardstick_turn([lane.call_s for lane in _racing(self._lanes)])
+                yardstick, self._cpu = runner.take_turn(turn, self._cpu, len(self._done), number)
+        self._ledger.add_round(samples, yardstick)
         self._heat.crew.tick()
 
     def _count_gpu_users(self, lane: Lane) -> None:
@@ -83,19 +101,23 @@ class Race:
         if self._done:
             _each(self._lanes, Lane.spawn)  # they import torch side by side, then load one by one
             _each(self._lanes, lambda lane: (lane.load(), lane.ask("warm_up", "run")))
+        self._yardstick.start()
         started = time.monotonic()
-        with self._conditions.watching([lane.worker for lane in self._lanes if lane.worker]):
+        workers = [*(lane.worker for lane in self._lanes), self._yardstick.worker]
+        with self._conditions.watching([worker for worker in workers if worker]):
             for number in range(sum(self._done), sum(self._done) + rounds):
                 self._round(number)
         self._rounds_s += time.monotonic() - started
         self._done.append(rounds)
+        self._yardstick.stop()
         if self._heat.survey.device == "cuda":
             _each(_racing(self._lanes)[:1], self._count_gpu_users)
         _each(self._lanes, self._recheck)
 
     def _stages(self) -> None:
         plan, starters, started = self._heat.plan, _racing(self._lanes), time.monotonic()
-        costs = schedule.costs_of([lane.call_s for lane in starters], sum(lane.start_s for lane in starters))
+        calls_s = [lane.call_s for lane in starters]
+        costs = schedule.costs_of(calls_s, sum(lane.start_s for lane in starters), self._yardstick.racing)
         stage = schedule.pilot(costs, plan.budget_s, plan.quick)
         while stage:
             total = len(self._done) + len(stage)
@@ -108,7 +130,8 @@ class Race:
             spent_s = time.monotonic() - started
             costs = schedule.Costs((spent_s - self._rounds_s) / (total - 1), self._rounds_s / sum(self._done))
             goal = plan.resolve or _DEFAULT_GOAL
-            stage = schedule.follow_up(self._speedups(), self._done, costs, goal, plan.budget_s - spent_s)
+            found = [*self._speedups(), *self._against_yardstick()]
+            stage = schedule.follow_up(found, self._done, costs, goal, plan.budget_s - spent_s)
 
     def _warnings(self, finished: bool) -> Iterator[str]:
         plan = self._heat.plan

@@ -67,7 +67,7 @@ class Crew:
 class Worker:
     """One process, in a process group of its own with whatever it starts. A failure ends it."""
 
-    def __init__(self, crew: Crew, log: Path) -> None:
+    def __init__(self, crew: Crew, log: Path, *role: str) -> None:
         self._crew = crew
         self._received = b""
         self._ready = False
@@ -76,7 +76,7 @@ class Worker:
         temporary.mkdir(exist_ok=True)
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "harness.worker"],  # -P: a user's own suites/ must not shadow ours
+                [sys.executable, "-P", "-m", "harness.worker", *role],  # -P: a user's suites/ must not shadow ours
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

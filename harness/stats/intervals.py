@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import special
 
 from harness.core.rows import Sample
 
@@ -62,6 +63,32 @@ class Speedup:
         return math.inf if self.high is None else self.high / self.ratio - 1
 
 
+class Doubt(NamedTuple):
+    """The variance of an estimate, and its degrees of freedom."""
+
+    variance: float
+    freedom: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A log ratio, with what the generations say of its variance, and what the rounds alone say."""
+
+    centre: float
+    doubts: tuple[Doubt, ...] = ()
+    noise: Noise | None = None
+
+    def half_width(self, tail: float = 0.025) -> float:
+        """A few generations can agree by chance, so it is never narrower than the rounds alone would make it."""
+        return max(half_width(math.sqrt(doubt.variance), doubt.freedom, tail) for doubt in self.doubts)
+
+    def as_ratio(self, tail: float = 0.025) -> Speedup:
+        if not self.doubts:
+            return Speedup(math.exp(self.centre))
+        half = self.half_width(tail)
+        return Speedup(math.exp(self.centre), math.exp(self.centre - half), math.exp(self.centre + half), self.noise)
+
+
 def smallest_change(half_width: float) -> float:
     """The slowdown that intervals of this half-width call `slower` nine times in ten."""
     return float((1 + half_width) ** _FOR_POWER / (1 - _NEGLIGIBLE) - 1)
@@ -75,8 +102,8 @@ def turns(samples: Iterable[Sample]) -> Turns:
     return dict(calls)
 
 
-def half_width(standard_error: float, freedom: int) -> float:
-    return float(stats.t.ppf(0.975, freedom)) * standard_error
+def half_width(standard_error: float, freedom: float, tail: float = 0.025) -> float:
+    return float(special.stdtrit(freedom, 1 - tail)) * standard_error
 
 
 def _deviation(steps: ArrayLike) -> float:
@@ -113,38 +140,35 @@ def _median_variance(calls: Turns) -> float:
     return float((math.pi / 2 if count > 2 else 1) * _deviation(steps) ** 2 / count)
 
 
-def _noise(
-    generations: Sequence[Sequence[float]], means: Sequence[float], within: float, sides: Iterable[Turns]
-) -> Noise:
-    call = min(sum(map(_median_variance, sides)), within)
+def estimate(generations: Sequence[Sequence[float]], call_variance: float = 0.0) -> Estimate:
+    """Rounds in one generation share its processes' luck, so each generation counts as one observation."""
+    means, within = _locate(generations)
+    if len(means) < MIN_GENERATIONS:
+        return Estimate(float(np.mean(means)))
+    call = min(call_variance, within)
     process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in generations])
-    return Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
+    noise = Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
+    weights = [1 / noise.variance(len(rounds)) for rounds in generations]
+    centre = float(np.average(means, weights=weights))
+    spread = float(np.average((np.array(means) - centre) ** 2, weights=weights)) / (len(means) - 1)
+    rounds = sum(map(len, generations))
+    doubts = Doubt(spread, len(means) - 1), Doubt(within / rounds, max(rounds - len(means), 1))
+    return Estimate(centre, doubts, noise)
+
+
+def by_generation(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
+    generations = defaultdict(list)
+    for turn in sorted(values):
+        generations[turn[0]].append(values[turn])
+    return list(generations.values())
 
 
 def speedup(baseline: Iterable[Sample], contestant: Iterable[Sample]) -> Speedup | None:
-    """Rounds in one generation share its processes' luck, so each generation counts as one observation.
-
-    A few generations can agree by chance, so the interval is never narrower than the rounds alone would make it.
-    """
     theirs, ours = turns(baseline), turns(contestant)
-    ratios = defaultdict(list)
-    for turn in sorted(theirs.keys() & ours.keys()):
-        ratios[turn[0]].append(float(np.median(theirs[turn]) - np.median(ours[turn])))
-    if not (generations := list(ratios.values())):
+    ratios = {turn: float(np.median(theirs[turn]) - np.median(ours[turn])) for turn in theirs.keys() & ours.keys()}
+    if not ratios:
         return None
-    means, within = _locate(generations)
-    if len(means) < MIN_GENERATIONS:
-        return Speedup(math.exp(np.mean(means)))
-    noise = _noise(generations, means, within, (theirs, ours))
-    weights = [1 / noise.variance(len(rounds)) for rounds in generations]
-    centre = float(np.average(means, weights=weights))
-    spread = np.average((np.array(means) - centre) ** 2, weights=weights) / (len(means) - 1)
-    rounds = sum(map(len, generations))
-    half = max(
-        half_width(math.sqrt(spread), len(means) - 1),
-        half_width(math.sqrt(within / rounds), max(rounds - len(means), 1)),
-    )
-    return Speedup(math.exp(centre), math.exp(centre - half), math.exp(centre + half), noise)
+    return estimate(by_generation(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio()
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:

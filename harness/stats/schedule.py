@@ -17,6 +17,9 @@ _CALLS_PER_TURN = (2, 50)
 # After a pause, caches are cold and threads may share a core. Only a call longer than this can ignore that.
 _SLOW_CALL_S = 0.5
 _WARM_S = 0.04
+_YARDSTICK_CALL_S = 0.012  # roughly, on two cores
+_YARDSTICK_CALLS = (3, 25)
+_YARDSTICK_SHARE = 0.06  # of a round
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,21 @@ def turn_for(call_s: float) -> Turn:
     return Turn(_WARM_S, _clamp(math.ceil(_TURN_S / max(call_s, 1e-9)), _CALLS_PER_TURN))
 
 
-def costs_of(calls_s: Sequence[float], start_s: float) -> Costs:
-    """From each contestant's time for a call, and the time that it takes to start them all."""
+def _round_s(calls_s: Sequence[float]) -> float:
     turns = [(turn_for(call_s), call_s) for call_s in calls_s]
-    return Costs(start_s, sum(turn.calls * call + (turn.warm_s and max(turn.warm_s, call)) for turn, call in turns))
+    return sum(turn.calls * call + (turn.warm_s and max(turn.warm_s, call)) for turn, call in turns)
+
+
+def yardstick_turn(calls_s: Sequence[float]) -> Turn:
+    """Longer in a long round, of which a moment would be a poor sample."""
+    calls = _YARDSTICK_SHARE * _round_s(calls_s) / _YARDSTICK_CALL_S
+    return Turn(_WARM_S / 2, _clamp(calls, _YARDSTICK_CALLS))
+
+
+def costs_of(calls_s: Sequence[float], start_s: float, yardstick: bool = False) -> Costs:
+    """From each contestant's time for a call, and the time that it takes to start them all."""
+    turn = yardstick_turn(calls_s)
+    return Costs(start_s, _round_s(calls_s) + yardstick * (turn.warm_s + turn.calls * _YARDSTICK_CALL_S))
 
 
 def pilot(costs: Costs, budget_s: float, quick: bool) -> list[int]:

@@ -17,7 +17,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.rows import Row, Sample
 from harness.store.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _schema(record: type) -> pa.Schema:
@@ -57,9 +57,11 @@ class Run:
         items = (asdict(row) | {"options": json.dumps(row.options, sort_keys=True)} for row in self.rows)
         _write_table(self.folder / "cases.parquet", Row, items)
 
-    def put_samples(self, samples: Sequence[Sample]) -> None:
+    def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = ()) -> None:
         """Store all of the run's samples so far."""
         _write_table(self.folder / "samples.parquet", Sample, (sample._asdict() for sample in samples))
+        if yardstick:
+            _write_table(self.folder / "yardstick.parquet", Sample, (sample._asdict() for sample in yardstick))
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""

@@ -6,11 +6,12 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import one_line
+from harness.core.errors import Stage, one_line
 
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|OutOfMemory", re.IGNORECASE)
 
@@ -18,6 +19,18 @@ _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory
 def _describe(error: BaseException) -> dict[str, str]:
     exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
     return {"symptom": "out_of_memory" if exhausted else "error", "reason": one_line(error)}
+
+
+def _service(enter: Callable[[Stage], None]) -> object:
+    if sys.argv[1:] == ["yardstick"]:  # which must not load torch
+        from harness.worker.yardstick import Yardstick
+
+        return Yardstick()
+    # Importing torch and tracing a model make millions of long-lived objects, which the collector would keep scanning.
+    gc.set_threshold(200_000)
+    from harness.worker.service import Service
+
+    return Service(enter)
 
 
 def main() -> None:
@@ -31,11 +44,7 @@ def main() -> None:
     def send(**message: Any) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
-    # Importing torch and tracing a model make millions of long-lived objects, which the collector would keep scanning.
-    gc.set_threshold(200_000)
-    from harness.worker.service import Service
-
-    service = Service(lambda stage: send(stage=stage))
+    service = _service(lambda stage: send(stage=stage))
     send(result={})
     for line in requests:
         request = json.loads(line)

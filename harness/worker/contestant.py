@@ -157,7 +157,7 @@ class Contestant:
         self._enter("verify")
         verdict = self._judge([*calls, *late], [self._compare(call) for call in (*calls, *late)])
         self._compare_boxes([*calls, *late], verdict)
-        verdict["row"]["inputs_compared"] = len(calls)
+        verdict["row"] |= {"inputs_compared": len(calls), "graph_breaks": self._runnable.graph_breaks()}
         verdict["notes"] = [*filter(None, [self._runnable.note()]), *self._reference.notes, *verdict["notes"]]
         self._bind_for_timing()
         return verdict | {"first_call_s": calls_s[0], "call_s": min(calls_s[1:] or calls_s), **used}

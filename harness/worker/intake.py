@@ -30,7 +30,13 @@ def take_in(job: Job) -> dict[str, Any]:
         notes.append("The model was in training mode, and was switched to eval.")
     snapshot.save(workload, job.snapshot_file)
     values = fingerprint.of_values(workload)
-    shapes = [tuple(tensor.shape) for tensor in trees.tensors((workload.inputs, workload.kwargs))]
+    examples = trees.tensors((workload.inputs, workload.kwargs))
+    layers = [type(layer).__name__ for layer in workload.module.modules()]
+    identity = {
+        "digest": fingerprint.of_values([layers, snapshot.weights(workload.module)]),
+        "inputs": [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in examples],
+        "inputs_digest": fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32],
+    }
 
     workload = job.fresh_workload()
     with torch.no_grad():
@@ -46,10 +52,13 @@ def take_in(job: Job) -> dict[str, Any]:
         if workload.postprocess is not None:
             arrays.to_detections(workload.postprocess(output))
             torch.save(output, job.layout_file, pickle_module=cloudpickle)
+    sources = fingerprint.of_imported_sources()
     return {
         # The answer is hashed too, which covers what the model reads from globals, files or the environment.
-        "digest": digest.of(values, fingerprint.of_imported_sources(), fingerprint.of_values(results)),
-        "shapes": shapes,
+        "digest": digest.of(values, sources, fingerprint.of_values(results)),
+        # What `compare` knows the model by. Unlike the cache's key, it should outlast a change of torch.
+        "identity": identity | {"digest": digest.of(identity["digest"], sources)},
+        "shapes": [tuple(one.shape) for one in examples],
         "call_s": call_s,
         "notes": notes,
     }

@@ -1,7 +1,6 @@
 """Calls on the clock, and inputs restored off it."""
 
 import ctypes
-import gc
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from harness.core import trees
 from harness.core.backend import Runnable
-from harness.worker import placement
+from harness.worker import turns
 
 
 def _slowed(runnable: Runnable, slowdown: float) -> Callable[[], None]:
@@ -67,14 +66,5 @@ class Stopwatch:
         return started, time.perf_counter_ns() - started
 
     def turn(self, warm_s: float, calls: int, cpu: int | None = None) -> list[tuple[int, int]]:
-        """The warm-up is on `cpu`, so the timed calls start there too, but they are free to move."""
         self.timed_calls += calls
-        gc.disable()
-        try:
-            with placement.held_on(cpu if warm_s else None):
-                warm_until = time.perf_counter() + warm_s
-                while time.perf_counter() < warm_until:
-                    self.call()
-            return [self.call() for _ in range(calls)]
-        finally:
-            gc.enable()
+        return turns.take(self.call, warm_s, calls, cpu)

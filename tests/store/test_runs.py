@@ -20,7 +20,7 @@ def test_rows_come_back_whole(tmp_path):
     assert runs.read(run.id, tmp_path).rows == [timed]
     assert runs.read(str(run.folder), tmp_path / "elsewhere").id == run.id
     for name in ("cases", "samples"):
-        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"1"
+        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"2"
     assert pq.read_schema(run.folder / "cases.parquet").field("speedup").type == "double"
 
 
