@@ -20,7 +20,7 @@ from harness.runner.lock import MachineLock
 from harness.runner.plan import Name, Plan
 from harness.runner.progress import Forecast, Progress
 from harness.runner.workers import Crew
-from harness.store import paths, runs
+from harness.store import privacy, runs
 from suites import _catalog
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _describe(plan: Plan, heats: Sequence[Heat], found: survey.Survey) -> dict[s
     models = [
         {
             "name": model.name,
-            "file": model.file and paths.portable(model.file),
+            "file": model.file and privacy.Scrubber()(privacy.portable(model.file)),
             "summary": None if model.file else _catalog.MODELS[model.name].summary,
             "weights": "own" if model.file else "synthetic",
             **heat.identity,
@@ -78,7 +78,7 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
         stored = runs.create(
             plan.results,
             kind=plan.kind,
-            command=command and [paths.portable(argument) for argument in command],
+            command=command and list(map(privacy.Scrubber(), map(privacy.portable, command))),
             plan=_describe(plan, heats, found),
             seed=seed,
             warnings=_warnings(plan),

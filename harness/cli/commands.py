@@ -10,11 +10,16 @@ from rich.console import Console
 
 from harness.backends import registry
 from harness.cli.display import Display
-from harness.report import calibration, page, terminal
+from harness.core.errors import BadInput
+from harness.report import calibration, changes, page, public, terminal
+from harness.report import markdown as markdown_report
 from harness.runner import plan as planning
 from harness.runner import survey
 from harness.runner.workers import Crew
 from harness.store import runs as store
+from harness.store.privacy import Scrubber
+from harness.store.shelf import Card, Shelf
+from harness.track import expected as expectations
 from suites import _catalog
 
 
@@ -49,16 +54,73 @@ def race(as_json: bool, command: list[str], **options: Any) -> int:
     return status
 
 
+def _warn(message: str) -> None:
+    Console(stderr=True).print(terminal.plain(f"torchderby: {message}"), soft_wrap=True)
+
+
 def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> int:
-    folder = planning.writable_folder("--reports", reports)
-    found = {run.id: run for run in (store.read(name, Path(results).expanduser()) for name in runs or ["latest"])}
-    path = _near(page.write(list(found.values()), folder))
+    folder, shelf = planning.writable_folder("--reports", reports), Shelf(Path(results).expanduser(), _warn)
+    found = list({run.id: run for run in map(shelf.find, runs or ["latest"])}.values())
+    path = _near(page.write(found, folder))
     if as_json:
-        _print_json(runs=list(found), report=str(path))
-    else:
-        for run in found.values():
-            terminal.show(run, Console(), [f"Report: {path}"])
+        _print_json(runs=[run.id for run in found], report=str(path))
+        return 0
+    for run in found:
+        terminal.show(run, Console(), [f"Report: {path}"])
+    if len(found) > 1:
+        terminal.show_winners(found, Console())
     return 0
+
+
+def publish(as_json: bool, results: str, reports: str) -> int:
+    from harness.report import site
+
+    published = site.publish(Path(results).expanduser(), planning.writable_folder("--reports", reports), _warn)
+    for warning in published.warnings:
+        _warn(warning)
+    if as_json:
+        _print_json(
+            runs=published.runs, site=str(_near(published.index)), drawn=published.drawn, warnings=published.warnings
+        )
+    else:
+        print(f"Runs: {len(published.runs)}. Pages drawn: {len(published.drawn)}. Site: {_near(published.index)}")
+    return 0
+
+
+def compare(
+    as_json: bool,
+    runs: Sequence[str],
+    since: str | None,
+    threshold: str,
+    expected: str | None,
+    markdown: bool,
+    results: str,
+) -> int:
+    names = list(runs) if since is None else [since, *(runs or ["latest"])]
+    if len(names) != 2:
+        raise BadInput("compare takes OLD and NEW, such as 'previous latest'; or --since RUN, and at most NEW")
+    if as_json and markdown:
+        raise BadInput("--json and --markdown both go to stdout; choose one")
+    share = planning.share("--threshold", threshold, zero=True)
+    known = None if expected is None else expectations.read(expected)
+    shelf, scrub = Shelf(Path(results).expanduser(), _warn), Scrubber()
+    new = shelf.find(names[1])
+    old = shelf.before(new) if names[0] == "previous" else shelf.find(names[0])
+    if since is not None and Card.of(old.info).order > Card.of(new.info).order:
+        raise BadInput(f"--since {old.id} is later than {new.id}")
+    from harness.track import compare as comparing  # SciPy is slow to import
+    from harness.track.since import trace
+
+    found = comparing.compare(public.scrubbed(old, scrub), public.scrubbed(new, scrub), share, known)
+    if since is not None:
+        found = trace(found, filter(None, map(shelf.open, shelf.between(old, new))), _warn)
+    if as_json:
+        _print_json(**changes.as_json(found))
+    elif markdown:
+        print(markdown_report.of(found))
+    else:
+        terminal.show_changes(found, Console())
+    return int(found.failed)
 
 
 def catalogue(as_json: bool, device: str | None) -> int:

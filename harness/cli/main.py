@@ -12,6 +12,8 @@ from typing import NoReturn
 from harness.core.errors import BadInput, one_line
 from harness.runner import plan
 
+_READERS = ("report", "compare", "publish")  # of stored runs
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -53,6 +55,16 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
     add("--lock", metavar="FILE", help=f"that runs take turns by (default: $TORCHDERBY_LOCK, or {plan.DEFAULT_LOCK})")
 
 
+def _compare_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    runs = "OLD and NEW: each an id, a folder, or latest; OLD may be previous, the full run before NEW"
+    add("runs", nargs="*", metavar="RUN", help=runs)
+    add("--since", metavar="RUN", help="in place of OLD: also name the runs between which each change came")
+    add("--threshold", default="5%", metavar="SHARE", help="the slowdown to put up with (default: 5%%)")
+    add("--expected", metavar="FILE", help="TOML of known failures, which then pass")
+    add("--markdown", action="store_true", help="print Markdown, for a pull request")
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parser = _Parser(prog="torchderby", description="Which compiler is fastest and right for a PyTorch model?")
     parser.add_argument("--version", action="version", version=f"torchderby {metadata.version('torchderby')}")
@@ -62,7 +74,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         "check": "build and verify only; exits 1 on a finding",
         "calibrate": "race a backend against itself, to find this machine's noise floor",
         "list": "suites, models, and each backend's version or why it cannot run here",
-        "report": "write the HTML page of stored runs",
+        "report": "write the HTML page of a stored run, or of several side by side",
+        "compare": "what changed between two runs; exits 1 if something broke or got slower",
+        "publish": "write the site of all stored runs, with history and asv",
     }
     parsers = {
         name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()
@@ -70,11 +84,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     for kind in ("run", "check", "calibrate"):
         _race_flags(parsers[kind], kind)
     parsers["report"].add_argument("runs", nargs="*", metavar="RUN", help="an id, a folder, or latest (the default)")
+    _compare_flags(parsers["compare"])
     for name, command in parsers.items():
-        if name != "report":
+        if name not in _READERS:
             command.add_argument("--device", help="cpu or cuda (default: cuda where there is a GPU)")
         if name != "list":
             command.add_argument("--results", default="results", metavar="DIR", help="stored runs (default: results)")
+        if name not in ("list", "compare"):
             command.add_argument("--reports", default="reports", metavar="DIR", help="pages (default: reports)")
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     return parser, parsers
@@ -91,8 +107,8 @@ def _dispatch(arguments: list[str]) -> int:
 
     if name == "list":
         return commands.catalogue(as_json, **options)
-    if name == "report":
-        return commands.report(as_json, **options)
+    if name in _READERS:
+        return int(getattr(commands, name)(as_json, **options))
     return commands.race(as_json, ["torchderby", *arguments], kind=name, **options)
 
 

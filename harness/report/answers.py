@@ -79,7 +79,7 @@ def _winner(judged: Sequence[Row]) -> str:
     return f"{best.backend} is fastest and correct, {_figures(best)}"
 
 
-def _answer(run: Run, rows: Sequence[Row]) -> str:
+def answer(run: Run, rows: Sequence[Row]) -> str:
     correct = [row for row in rows if row.status == "ok"]
     if not rows:
         return "the run stopped before this model"
@@ -96,4 +96,18 @@ def _answer(run: Run, rows: Sequence[Row]) -> str:
 def sentences(run: Run) -> list[str]:
     if run.info["kind"] == "calibrate":
         return calibration.sentences(run)
-    return [f"{model}: {_answer(run, rows)}" for model, rows in by_model(run).items()]
+    return [f"{model}: {answer(run, rows)}" for model, rows in by_model(run).items()]
+
+
+def leaders(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.status == "ok" and row.rank == 1]
+
+
+def headline(rows: Sequence[Row]) -> str:
+    """The answer at a glance, for rows in the order of the standings."""
+    if not (first := leaders(rows)):
+        return "No verdict on speed" if any(row.status == "ok" for row in rows) else "No correct backend"
+    if len(first) > 1:
+        return f"{_names(first)} tie"
+    best = first[0]
+    return best.backend if best.case == best.baseline else f"{best.backend}, {ratio(best.speedup or 0)}× {BASELINE}"

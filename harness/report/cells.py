@@ -1,10 +1,14 @@
 """Rows as text, for the terminal and the page alike."""
 
+from datetime import UTC, datetime
+
 from harness.core.rows import Row
 from harness.report import answers
 from harness.store.runs import Run
 
 MISSING = "–"
+# So that no status is told by its colour alone.
+SIGNS = {"ok": "✓", "wrong": "✗", "failed": "!", "unverified": "?"}
 
 
 def figure(value: float | None) -> str:
@@ -45,6 +49,28 @@ def outcome(row: Row) -> str:
 def setting(row: Row) -> str:
     parts = (row.device, row.precision, row.batch and f"batch {row.batch}", row.size and row.size.replace("x", "×"))
     return ", ".join([*(str(part) for part in parts if part), f"{row.threads} thread{'s' * (row.threads > 1)}"])
+
+
+def evidence(row: Row) -> str:
+    """What a status rests on, and what else was seen."""
+    found = [
+        row.inputs_compared and f"{row.inputs_compared} inputs compared",
+        row.boxes_compared is not None and f"{row.boxes_compared:,} boxes",
+        row.error is not None and f"error {error(row)}",
+        row.postprocess_ms and f"NMS {figure(row.postprocess_ms)} ms, apart",
+        row.graph_breaks is not None and f"graph breaks: {row.graph_breaks}",
+    ]
+    text = "; ".join(str(part) for part in found if part)
+    return text and f"{text}."
+
+
+def when(started: str) -> str:
+    return f"{datetime.fromisoformat(started).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def hardware(run: Run) -> str:
+    machine = run.info["machine"]
+    return str(machine.get("gpu") if run.info["plan"]["device"] == "cuda" and machine.get("gpu") else machine["cpu"])
 
 
 def footnotes(run: Run) -> list[str]:

@@ -1,41 +1,68 @@
-"""The report: one HTML file that needs nothing else."""
+"""The page of one run, or of several side by side: one HTML file that needs nothing else, and its downloads."""
 
-import base64
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from harness.core import digest
-from harness.report import answers, cells, drawing, plot
-from harness.store.files import write_atomically
+from harness.report import charts, drawing, html, public
+from harness.store.files import write_if_changed
+from harness.store.privacy import Scrubber
 from harness.store.runs import Run
 
-_LOG_CHARACTERS = 20_000
+_DEFAULTED = {"inputs": "inputs", "tolerance": "tolerance", "resolve": "resolve", "budget": "budget_s"}
+
+
+def repeat_command(run: Run) -> str:
+    """As it was typed, or for a run from Python, the command that does the same."""
+    if run.info.get("command"):
+        return shlex.join(run.info["command"])
+    plan = run.info["plan"]
+    words = ["torchderby", run.info["kind"]]
+    for model in plan["models"]:
+        function = "".join(model["name"].partition(":")[1:])
+        words.append(model["file"] + function if model.get("file") else model["name"])
+    for backend in plan["backends"]:
+        script = (backend.get("version") or "").endswith(".py")
+        words += ["--backend", backend["version"] if script else backend["name"]]
+    flags = {"device": plan["device"], "threads": plan["threads"]} | {
+        flag: plan.get(key) for flag, key in _DEFAULTED.items()
+    }
+    if not any(model.get("file") for model in plan["models"]):
+        for axis in ("batch", "size"):
+            if len(values := {getattr(row, axis) for row in run.rows}) == 1:
+                flags[axis] = values.pop()
+    words += [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
+    return shlex.join([*words, *["--quick"] * plan["quick"]])
+
+
+@dataclass(frozen=True)
+class Section:
+    """A run on a page. `prefix` keeps its anchors and files apart from other runs' there."""
+
+    run: Run
+    logs: dict[str, str]
+    prefix: str
+
+    def anchor(self, name: str) -> str:
+        return self.prefix + digest.slug(name)
 
 
 def write(runs: Sequence[Run], reports: Path) -> Path:
-    """Write the page of these runs, and return its path. A single run's plot is also saved beside it."""
-    name = runs[0].id if len(runs) == 1 else f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}"
-    plots = {run.id: image for run in runs if (image := plot.speedups(run))}
-    environment = Environment(
-        loader=PackageLoader("harness.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    html = environment.get_template("page.html.jinja").render(
-        runs=runs,
-        plots={run_id: base64.b64encode(image).decode() for run_id, image in plots.items()},
-        answers=answers,
-        cells=cells,
-        drawing_of=drawing.of,
-        quote=shlex.join,
-        log_of=lambda run, row: (run.read_file(row.log) or "")[-_LOG_CHARACTERS:],
-    )
-    if name in plots:
-        write_atomically(reports / name / "speedups.svg", plots[name])
-    write_atomically(reports / name / "index.html", html)
-    return reports / name / "index.html"
+    """Write the page of these runs, and return its path. A single run's speed-ups are also saved as a picture."""
+    several, scrub = len(runs) > 1, Scrubber()
+    folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if several else runs[0].id)
+    sections = [Section(public.scrubbed(run, scrub), public.logs(run, scrub), f"{run.id}-" * several) for run in runs]
+    files: dict[str, bytes | str] = {}
+    for section in sections:
+        files |= {section.prefix + name: content for name, content in public.downloads(section.run)}
+        logged = (row for row in section.run.rows if row.case in section.logs)
+        files |= {section.prefix + public.log_name(row): section.logs[row.case] for row in logged}
+    if not several and charts.marked(runs[0].rows):
+        files["speedups.svg"] = html.render("speedups.svg", run=runs[0])
+    helpers = {"drawing_of": drawing.of, "log_name": public.log_name, "repeat_command": repeat_command}
+    files["index.html"] = html.render("runs.html", sections=sections, **helpers)
+    for name, content in files.items():
+        write_if_changed(folder / name, content)
+    return folder / "index.html"

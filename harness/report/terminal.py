@@ -1,6 +1,7 @@
-"""The standings in a terminal."""
+"""Standings and comparisons in a terminal."""
 
 import re
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -8,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.core.rows import Row
-from harness.report import answers, cells
+from harness.report import answers, cells, changes
 from harness.store.runs import Run
+from harness.track.outcome import Comparison
 
 _STYLES = {"ok": "green", "wrong": "bold red", "failed": "red", "unverified": "yellow", "unavailable": "dim"}
 
@@ -23,8 +25,16 @@ def status(row: Row) -> Text:
     return plain(row.status, _STYLES.get(row.status, ""))
 
 
+def _bare_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
 def _table(rows: list[Row], timed: bool) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table = _bare_table()
     figures = {
         "ms": lambda row: cells.figure(row.latency_ms),
         "speed-up (95%)": cells.speedup,
@@ -43,10 +53,7 @@ def _table(rows: list[Row], timed: bool) -> Table:
 
 def show(run: Run, console: Console, links: list[str]) -> None:
     """Notes and reasons first, so that the output ends with the tables and the answers."""
-
-    def say(text: str, style: str = "") -> None:
-        console.print(plain(text, style), soft_wrap=True)
-
+    say = partial(_say, console)
     for line in (*links, *cells.footnotes(run)):
         say(line, "dim")
     for model, rows in answers.by_model(run).items():
@@ -62,3 +69,36 @@ def show(run: Run, console: Console, links: list[str]) -> None:
         say(f"Warning: {warning}", "yellow")
     for sentence in answers.sentences(run):
         say(sentence, "bold")
+
+
+def show_winners(runs: list[Run], console: Console) -> None:
+    table = _bare_table()
+    for heading in ("model", "machine", "run", "winner"):
+        table.add_column(heading, overflow="fold")
+    entries = [(model, run, rows) for run in runs for model, rows in answers.by_model(run).items()]
+    for model, run, rows in sorted(entries, key=lambda entry: entry[0]):
+        table.add_row(*map(plain, (model, run.info["machine"]["name"], run.id, answers.headline(rows))))
+    console.print("", table)
+
+
+def show_changes(comparison: Comparison, console: Console) -> None:
+    """The least urgent first, so that the output ends with the answer."""
+    say = partial(_say, console)
+    say(f"From {comparison.old.id} to {comparison.new.id}", "bold")
+    for line in changes.method(comparison):
+        say(line, "dim")
+    for found in reversed(changes.tables(comparison)):
+        table = _bare_table()
+        for index, heading in enumerate(found.headings):
+            table.add_column(heading, justify="left" if index < found.text_columns else "right", overflow="fold")
+        for row in found.rows:
+            table.add_row(*map(plain, row))
+        say("")
+        say(found.title, "bold")
+        console.print(table)
+    say("")
+    for warning in comparison.warnings:
+        say(f"Warning: {warning}", "yellow")
+    for sentence, link in changes.details(comparison):
+        say(f"{sentence} {link}" if link else sentence)
+    say(changes.headline(comparison), "bold red" if comparison.failed else "bold")

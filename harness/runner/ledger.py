@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.core.rows import Row, Sample, by_case, yardstick_parts
 from harness.runner.progress import Progress
-from harness.store import paths
+from harness.store import privacy
 from harness.store.runs import Run
 
 _LOG_BYTES = 1 << 20
@@ -23,12 +23,12 @@ def _tail(log: Path) -> str:
 
 class Ledger:
     def __init__(self, run: Run, progress: Progress, private_folders: list[Path]) -> None:
-        self._run, self._progress, self._private = run, progress, private_folders
+        self._run, self._progress, self._scrub = run, progress, privacy.Scrubber(private_folders)
         self._samples: list[Sample] = []
         self._yardstick: list[Sample] = []
 
     def _public(self, text: str | None) -> str | None:
-        return text and paths.without_folders(text, self._private).encode(errors="replace").decode()
+        return text and self._scrub(text)
 
     def record(self, row: Row, *logs: Path) -> Row:
         """Store the row, and with it the logs if it failed or was wrong."""
@@ -55,4 +55,4 @@ class Ledger:
         return [sample for sample in self._samples if sample.case == row.case]
 
     def warn(self, warning: str) -> None:
-        self._run.update(warnings=[*self._run.info["warnings"], warning])
+        self._run.update(warnings=[*self._run.info["warnings"], self._scrub(warning)])

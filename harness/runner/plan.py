@@ -114,15 +114,16 @@ def _twins(arguments: Sequence[str], slowdown: float) -> tuple[BackendSpec, ...]
     return one, again, replace(again, name=f"{one.name}:slowed", slowdown=slowdown)
 
 
-def _share(flag: str, value: str | float) -> float:
+def share(flag: str, value: str | float, zero: bool = False) -> float:
     text = str(value).strip()
     try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        found = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        share = math.nan
-    if not (0 < share < 1 or (share == 1 and text.endswith("%"))):
-        raise BadInput(f"{flag} {text!r} must be above 0 and at most 100%, written like 2% or 0.02")
-    return share
+        found = math.nan
+    if not (0 < found < 1 or (found == 1 and text.endswith("%")) or (zero and found == 0)):
+        least = "0 or more" if zero else "above 0"
+        raise BadInput(f"{flag} {text!r} must be {least} and at most 100%, written like 2% or 0.02")
+    return found
 
 
 def _require_seconds(flag: str, seconds: float) -> float:
@@ -200,7 +201,7 @@ def make(
     return Plan(
         kind=kind,
         models=_models(_listed(models), suite, batch, size, quick),
-        backends=_backends(named) if slowdown is None else _twins(named, _share("--slowdown", slowdown)),
+        backends=_backends(named) if slowdown is None else _twins(named, share("--slowdown", slowdown)),
         device=device,
         threads=threads or machine.thread_budget(),
         precision=precision,
@@ -211,7 +212,7 @@ def make(
         cache=writable_folder("--cache", user_cache_path("torchderby") if cache is None else cache),
         lock=_lock(lock),
         inputs=inputs,
-        tolerance=None if tolerance is None else _share("--tolerance", tolerance),
-        resolve=None if resolve is None else _share("--resolve", resolve),
+        tolerance=None if tolerance is None else share("--tolerance", tolerance),
+        resolve=None if resolve is None else share("--resolve", resolve),
         budget_s=_require_seconds("--budget", budget),
     )

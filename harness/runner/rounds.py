@@ -67,7 +67,7 @@ class Race:
         parts = self._ledger.yardstick_of(self._heat.spec.name)
         yardstick = {part: controls.series(samples) for part, samples in parts.items()}
         timings = (controls.Timings(controls.series(samples), yardstick) for samples in self._samples().values())
-        return [controls.steadied(one).as_ratio() for one in timings]
+        return [controls.steadied(one)[0].as_ratio() for one in timings]
 
     def _round(self, number: int) -> None:
         samples: list[Sample] = []

@@ -50,6 +50,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
 def _source_files() -> Iterator[Path]:
     """The imported files that no package's version vouches for, and the built-in models."""
     folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of an environment beneath ours
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         if package in ("harness", "__main__", "__mp_main__") or not isinstance(file, str) or not Path(file).is_file():

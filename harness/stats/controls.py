@@ -72,9 +72,10 @@ def _weights(runs: Sequence[Timings]) -> NDArray[np.float64]:
     return weights * (math.sqrt(np.var(case) / machine) if machine > np.var(case) else 1)
 
 
-def steadied(run: Timings) -> Estimate:
-    """The case against its controls within one run, whose doubt says how well it could be compared with another."""
-    return run.adjusted(_weights([run]))
+def steadied(run: Timings) -> tuple[Estimate, dict[str, float]]:
+    """The case against its controls within one run, and each control's weight."""
+    weights = _weights([run])
+    return run.adjusted(weights), dict(zip(sorted(run.controls), weights.tolist(), strict=True))
 
 
 def _together(doubts: Sequence[Doubt]) -> Doubt:

@@ -16,3 +16,11 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_if_changed(path: Path, content: bytes | str) -> bool:
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    if path.is_file() and path.read_bytes() == data:
+        return False
+    write_atomically(path, data)
+    return True

@@ -1,11 +1,13 @@
-"""A run's folder: run.json, cases.parquet, samples.parquet, logs/ and boxes/."""
+"""A run's folder: run.json, cases.parquet, samples.parquet, yardstick.parquet, logs/ and boxes/."""
 
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -14,12 +16,25 @@ import pyarrow.parquet as pq
 
 from harness.core import digest
 from harness.core.errors import BadInput, one_line
-from harness.core.rows import Row, Sample
+from harness.core.rows import Row, Sample, by_case
 from harness.store.files import write_atomically
 
 FORMAT_VERSION = 2
+# What every format's run.json holds, and readers rely on.
+_INFO = {
+    "id": str,
+    "started": str,
+    "kind": str,
+    "finished": bool,
+    "warnings": [str],
+    "plan": {"models": [{"name": str}], "backends": [{"name": str}], "device": str, "threads": int, "quick": bool},
+    "machine": {"name": str, "cpu": str, "python": str},
+    "packages": dict,
+    "torch": dict,
+}
 
 
+@cache
 def _schema(record: type) -> pa.Schema:
     """Fixed column types, so that a column that holds only nulls has the same type in every run."""
     types = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -29,10 +44,40 @@ def _schema(record: type) -> pa.Schema:
     return pa.schema(columns, metadata={"format_version": str(FORMAT_VERSION)})
 
 
-def _write_table(path: Path, record: type, items: Iterable[dict[str, Any]]) -> None:
+def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(list(items), schema=_schema(record)), sink, compression="zstd")
-    write_atomically(path, sink.getvalue().to_pybytes())
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def flat(row: Row) -> dict[str, Any]:
+    """A row as a table holds it."""
+    return vars(row) | {"options": json.dumps(row.options, sort_keys=True)}
+
+
+def _require_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise BadInput(f"it has format {version}, which needs a newer torchderby; this one reads {FORMAT_VERSION}")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+        if isinstance(error, FileNotFoundError):
+            cause = "it is missing"
+        else:
+            cause = str(error) if isinstance(error, BadInput) else f"it is damaged ({one_line(error)})"
+        raise BadInput(f"cannot read {path}: {cause}") from error
+
+
+def _read_table(path: Path, record: type) -> list[dict[str, Any]]:
+    table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
+    _require_format(int((table.schema.metadata or {}).get(b"format_version", 1)))
+    wanted = _schema(record)
+    columns = pa.schema([wanted.field(name) for name in table.column_names])
+    return list(table.cast(columns).to_pylist())
 
 
 @dataclass
@@ -54,14 +99,29 @@ class Run:
     def put(self, *rows: Row) -> None:
         """Store rows, each in the place of an earlier one of its case."""
         self.rows = list({row.case: row for row in (*self.rows, *rows)}.values())
-        items = (asdict(row) | {"options": json.dumps(row.options, sort_keys=True)} for row in self.rows)
-        _write_table(self.folder / "cases.parquet", Row, items)
+        write_atomically(self.folder / "cases.parquet", to_parquet(Row, map(flat, self.rows)))
 
     def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = ()) -> None:
         """Store all of the run's samples so far."""
-        _write_table(self.folder / "samples.parquet", Sample, (sample._asdict() for sample in samples))
+        write_atomically(self.folder / "samples.parquet", to_parquet(Sample, map(Sample._asdict, samples)))
         if yardstick:
-            _write_table(self.folder / "yardstick.parquet", Sample, (sample._asdict() for sample in yardstick))
+            write_atomically(self.folder / "yardstick.parquet", to_parquet(Sample, map(Sample._asdict, yardstick)))
+
+    def _samples_in(self, name: str) -> dict[str, list[Sample]]:
+        with _reading(self.folder / name):
+            items = _read_table(self.folder / name, Sample)
+            if any(None in item.values() for item in items):
+                raise ValueError("a sample lacks a value")
+            return by_case(Sample(**item) for item in items)
+
+    @cached_property
+    def samples(self) -> dict[str, list[Sample]]:
+        """By case, read when first asked for."""
+        return self._samples_in("samples.parquet")
+
+    @cached_property
+    def yardstick(self) -> dict[str, list[Sample]]:
+        return self._samples_in("yardstick.parquet") if (self.folder / "yardstick.parquet").exists() else {}
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""
@@ -88,38 +148,32 @@ def create(results: Path, **info: Any) -> Run:
     return run
 
 
-def _read_info(folder: Path) -> dict[str, Any]:
-    info: dict[str, Any] = json.loads((folder / "run.json").read_bytes())
-    return info
+def _require_shape(value: Any, shape: Any, name: str) -> None:
+    kind: Any = shape if isinstance(shape, type) else type(shape)
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} is missing or of the wrong type")
+    if isinstance(shape, dict):
+        for key, inner in shape.items():
+            _require_shape(value.get(key), inner, repr(key))
+    elif isinstance(shape, list):
+        for item in value:
+            _require_shape(item, shape[0], f"an item of {name}")
 
 
-def _latest(results: Path) -> Path:
-    finished = []
-    for folder in results.glob("*/"):
-        try:
-            info = _read_info(folder)
-            if info["finished"] and info["kind"] == "run":
-                finished.append((info["started"], folder))
-        except (OSError, ValueError, KeyError, TypeError):
-            continue  # a damaged run must not hide the others
-    if not finished:
-        raise BadInput(f"no finished run in {results}: make one with 'torchderby run', or give --results")
-    return max(finished)[1]
-
-
-def read(name: str, results: Path) -> Run:
-    """The run with this id, in this folder, or the `latest`."""
-    folders = [_latest(results)] if name == "latest" else [results / name, Path(name)]
-    folder = next((folder for folder in folders if (folder / "run.json").is_file()), None)
-    if folder is None:
-        raise BadInput(f"unknown run {name!r}: give the id of a run in {results}, a run's folder, or 'latest'")
-    try:
-        info = _read_info(folder)
-        if info["format_version"] > FORMAT_VERSION:
-            raise BadInput(f"it has format {info['format_version']}, which needs a newer torchderby")
-        if not re.fullmatch(r"[\w-]+", info["id"]):  # it names the report's folder
+def read_info(folder: Path) -> dict[str, Any]:
+    with _reading(folder / "run.json"):
+        info: dict[str, Any] = json.loads((folder / "run.json").read_bytes())
+        _require_format(info["format_version"])
+        _require_shape(info, _INFO, "it")
+        if not re.fullmatch(r"(?!asv$|history$)[\w-]{1,100}", info["id"]):  # it names the report's folder
             raise BadInput(f"{info['id']!r} is not a run's id")
-        items = pq.read_table(folder / "cases.parquet").to_pylist()
+        datetime.fromisoformat(info["started"])
+        return info
+
+
+def read(folder: Path) -> Run:
+    """Raises `BadInput` for a damaged run or a newer format. Fields that an older format lacks are None."""
+    info = read_info(folder)
+    with _reading(folder / "cases.parquet"):
+        items = _read_table(folder / "cases.parquet", Row)
         return Run(folder, info, [Row(**item | {"options": json.loads(item["options"])}) for item in items])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"cannot read the run in {folder}: {one_line(error)}") from error

@@ -1,0 +1,189 @@
+"""A comparison in words, for the terminal, Markdown and the page alike."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from harness.core.rows import Row
+from harness.report import cells
+from harness.track.differences import Pair
+from harness.track.outcome import FALSE_ALARMS, KINDS, Change, Comparison, Origin
+
+_MOST_VERSIONS = 12  # in a sentence
+_COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "build_s": ("build s", cells.figure),
+    "build_memory_mb": ("build MB", cells.figure),
+    "run_memory_mb": ("run MB", cells.figure),
+    "error": ("error", "{:.1e}".format),
+    "graph_breaks": ("graph breaks", str),
+}
+_SIDE = ("status", "reason", "latency_ms", "error_budget", *_COSTS)
+
+
+class Table(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    text_columns: int  # on the left; the rest are figures
+
+
+def percent(ratio: float | None) -> str:
+    return cells.MISSING if ratio is None else f"{ratio - 1:+.1%}"
+
+
+def _interval(change: Change) -> str:
+    if change.ratio is None:
+        return cells.MISSING
+    return f"{percent(change.ratio)} ({percent(change.ratio_low)} to {percent(change.ratio_high)})"
+
+
+def _both(change: Change, field: str, text: Callable[[Any], str]) -> str:
+    values = (row and getattr(row, field) for row in (change.old, change.new))
+    before, after = (cells.MISSING if value is None else text(value) for value in values)
+    return before if before == after else f"{before} → {after}"
+
+
+def names(comparison: Comparison) -> Callable[[Change], str]:
+    """A case's short name, or its key where that would be ambiguous."""
+    uses = Counter((change.row.model, change.row.backend) for change in comparison.changes)
+    return lambda one: (
+        one.row.case if uses[one.row.model, one.row.backend] > 1 else f"{one.row.model} on {one.row.backend}"
+    )
+
+
+def label(change: Change) -> str:
+    return change.change + (" (expected)" if change.expected else "")
+
+
+def tables(comparison: Comparison) -> list[Table]:
+    name = names(comparison)
+    ran = [one for one in comparison.changes if any(row and row.status != "unavailable" for row in (one.old, one.new))]
+    columns: dict[str, Callable[[Change], str]] = {"case": name, "change": label}
+    if comparison.status_only or any(row and row.status != "ok" for one in ran for row in (one.old, one.new)):
+        columns["status"] = lambda change: _both(change, "status", str)
+    text_columns = len(columns)
+    if not comparison.status_only:
+        columns |= {
+            "time, adjusted": _interval,
+            "raw": lambda change: percent(change.raw_ratio),
+            "ms": lambda change: _both(change, "latency_ms", cells.figure),
+        }
+    built = [one for one in ran if one.old and one.new and one.old.build_s is not None and one.new.build_s is not None]
+    costs = [[name(one), *(_both(one, field, text) for field, (_, text) in _COSTS.items())] for one in built]
+    versions = [
+        [package, *(pair[side] or cells.MISSING for side in pair)] for package, pair in comparison.versions.items()
+    ]
+    found = [
+        Table("Cases", list(columns), [[cell(one) for cell in columns.values()] for one in ran], text_columns),
+        Table("Costs and errors, each measured once", ["case", *(title for title, _ in _COSTS.values())], costs, 1),
+        Table("Versions that differ", ["package", "old", "new"], versions, 3),
+    ]
+    return [table for table in found if table.rows]
+
+
+def headline(comparison: Comparison) -> str:
+    counts = Counter(map(label, comparison.changes))
+    order = sorted(counts, key=lambda kind: KINDS.index(kind.split()[0]))
+    if not any(change.old and change.new for change in comparison.changes):
+        lead = "No case in common"
+    else:
+        lead = "Regression" if comparison.failed else "No regression found"
+    return f"{lead}{', by status only' * comparison.status_only}: " + (
+        ", ".join(f"{counts[kind]} {kind}" for kind in order) or "no rows"
+    )
+
+
+def _commits_link(commits: Pair) -> str | None:
+    known = all(re.fullmatch(r"[0-9a-f]{7,40}", str(commit)) for commit in commits.values())
+    if not known or commits["old"] == commits["new"]:
+        return None
+    return f"https://github.com/pytorch/pytorch/compare/{commits['old']}...{commits['new']}"
+
+
+def _ends(change: Change) -> tuple[str, str]:
+    return ("last_good", "first_bad") if change.change in ("broke", "slower") else ("last_bad", "first_good")
+
+
+def _origin(change: Change, origin: Origin) -> str:
+    before, after = (end.replace("_", " ") for end in _ends(change))
+    moved = [f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in origin.versions.items()]
+    rest = f" and {len(moved) - _MOST_VERSIONS} more" if len(moved) > _MOST_VERSIONS else ""
+    versions = (
+        f"Between them: {', '.join(moved[:_MOST_VERSIONS])}{rest}." if moved else "No version differs between them."
+    )
+    return f"The {before} run is {origin.before}, and the {after} one {origin.after}. {versions}"
+
+
+def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
+    """Sentences on the cases that changed, each with any link to torch's commits; then why others have no verdict."""
+    name = names(comparison)
+    undecided: dict[str, list[str]] = {}
+    for change in comparison.changes:
+        if change.change in ("slower", "faster"):
+            what = f"is {change.change}: {_interval(change)} in time."
+        elif change.new and change.new.status != (change.old.status if change.old else "ok"):
+            if change.old is None and change.new.status == "unavailable":
+                continue
+            was = f"was {change.old.status}" if change.old else "is new"
+            what = f"{was}, and is {cells.outcome(change.new)}" + (f": {change.reason}" if change.reason else ".")
+        else:
+            if change.change == "unclear" and change.reason:
+                undecided.setdefault(change.reason, []).append(name(change))
+            continue
+        if origin := change.origin:
+            yield f"{name(change)} {what} {_origin(change, origin)}", _commits_link(origin.torch_commits)
+        else:
+            yield f"{name(change)} {what}", None
+    yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided.items())
+
+
+def method(comparison: Comparison) -> Iterator[str]:
+    judged = [change for change in comparison.changes if change.ratio_high]
+    if judged:
+        controls = " and ".join(
+            name for name in ("eager", "yardstick") if any(name in (one.control or "") for one in judged)
+        )
+        yield (
+            (
+                f"Times are adjusted for the machine's speed by controls in the same rounds ({controls}). "
+                if controls
+                else ""
+            )
+            + f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
+            + f"The intervals are set for a {FALSE_ALARMS:.0%} chance of any false alarm among {len(judged)} "
+            + f"case{'s' * (len(judged) > 1)}."
+        )
+    worst = max((change.ratio_high or 1 for change in judged if change.change == "unclear"), default=1)
+    if worst > 1 + comparison.threshold:
+        yield f"An unclear case may hide a slowdown of up to {worst - 1:.0%}; longer runs (--budget) narrow that."
+    yield from comparison.notes
+
+
+def _side(row: Row | None) -> dict[str, Any] | None:
+    return None if row is None else {field: getattr(row, field) for field in _SIDE}
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    def describe(change: Change) -> dict[str, Any]:
+        found = {axis: getattr(change.row, axis) for axis in ("case", "model", "backend")}
+        figures = ("change", "ratio", "ratio_low", "ratio_high", "raw_ratio", "control", "reason", "expected")
+        found |= {name: getattr(change, name) for name in figures} | {
+            "old": _side(change.old),
+            "new": _side(change.new),
+        }
+        if origin := change.origin:
+            found |= dict(zip(_ends(change), (origin.before, origin.after), strict=True))
+            found |= {"versions": origin.versions, "torch_commits": origin.torch_commits}
+        return found
+
+    return {
+        "old": comparison.old.id,
+        "new": comparison.new.id,
+        "threshold": comparison.threshold,
+        "status_only": comparison.status_only,
+        "changes": [describe(change) for change in comparison.changes],
+        "versions": comparison.versions,
+        "warnings": comparison.warnings,
+        "notes": comparison.notes,
+    }

@@ -1,0 +1,195 @@
+"""What each chart shows, as places and words. The templates draw them, in the reader's colours and width."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from harness.core.rows import BASELINE, Row, Sample
+from harness.report import cells
+from harness.report.scales import Scale
+from harness.track.history import Span
+
+_BINS = 80
+_LABEL_HEIGHT, _LABEL_WIDTH = 8.0, 45.0  # roughly, as percentages of a scatter plot on a phone
+
+
+@dataclass(frozen=True)
+class Track:
+    """A line of a chart: a dot with its interval, bars from zero, or a histogram's outline."""
+
+    name: str
+    text: str
+    kind: str = ""
+    dot: float | None = None
+    span: tuple[float, float] | None = None
+    bars: Sequence[float] = ()
+    outline: str | None = None
+
+
+@dataclass(frozen=True)
+class Strips:
+    scale: Scale
+    unit: str
+    tracks: list[Track]
+    mark: float | None = None  # where the value that matters lies, such as a speed-up of 1
+
+
+class Dot(NamedTuple):
+    name: str
+    x: float
+    y: float
+    label_y: float
+
+
+@dataclass(frozen=True)
+class Scatter:
+    x: Scale
+    y: Scale
+    dots: list[Dot] = field(default_factory=list)
+
+
+def _timed(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.status == "ok" and row.latency_ms]
+
+
+def marked(rows: Sequence[Row]) -> list[Row]:
+    """Only correct backends get a speed-up drawn."""
+    return [row for row in _timed(rows) if row.speedup and row.case != row.baseline]
+
+
+def speedups(rows: Sequence[Row], among: Sequence[Row]) -> Strips | None:
+    """On a scale that holds all of `among`, so that models can be compared by eye."""
+    if not (shown := marked(rows)):
+        return None
+    ends = (end for row in marked(among) for end in (row.speedup, row.speedup_low, row.speedup_high) if end)
+    scale = Scale.logarithmic([1.0, *ends])
+    tracks = []
+    for row in shown:
+        span = (scale.at(row.speedup_low), scale.at(row.speedup_high)) if row.speedup_low and row.speedup_high else None
+        text = ", ".join(filter(None, (cells.speedup(row), row.verdict)))
+        tracks.append(Track(row.backend, text, row.verdict or "unclear", scale.at(row.speedup or 1), span))
+    return Strips(scale, "×", tracks, scale.at(1))
+
+
+def _outline(places: Sequence[float]) -> str:
+    """Bars in a box of 100 by 10. A single call still shows."""
+    counts = Counter(min(int(place * _BINS / 100), _BINS - 1) for place in places)
+    width, tallest = 100 / _BINS, max(counts.values())
+    return "".join(
+        f"M{index * width:g} 10v{-max(10 * count / tallest, 0.6):.1f}h{width:g}V10z"
+        for index, count in sorted(counts.items())
+    )
+
+
+def calls(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> Strips | None:
+    times = [
+        (row, [call.duration_ns / 1e6 for call in samples[row.case]]) for row in _timed(rows) if row.case in samples
+    ]
+    if not times:
+        return None
+    scale = Scale.logarithmic(time for _, own in times for time in own)
+    tracks = []
+    for row, own in times:
+        figures = {"median": row.latency_ms, "p90": row.p90_ms, "p99": row.p99_ms}
+        text = ", ".join(f"{name} {cells.figure(value)}" for name, value in figures.items() if value)
+        outline = _outline([scale.at(time) for time in own])
+        tracks.append(
+            Track(row.backend, f"{text}; {len(own):,} calls", dot=scale.at(row.latency_ms or 0), outline=outline)
+        )
+    return Strips(scale, "", tracks)
+
+
+def memory(rows: Sequence[Row]) -> Strips | None:
+    sizes = [(row, (row.run_memory_mb, row.build_memory_mb or 0.0)) for row in rows if row.run_memory_mb is not None]
+    scale = Scale.from_zero(size for _, pair in sizes for size in pair)
+    tracks = [
+        Track(
+            row.backend,
+            f"run {cells.figure(row.run_memory_mb)}, build {cells.figure(row.build_memory_mb)}"
+            + (f", GPU {cells.figure(row.gpu_memory_mb)}" if row.gpu_memory_mb else ""),
+            bars=[scale.at(size) for size in pair],
+        )
+        for row, pair in sizes
+    ]
+    return Strips(scale, "", tracks) if tracks else None
+
+
+def errors(rows: Sequence[Row]) -> Strips | None:
+    shares = [(row, row.error / row.error_budget) for row in rows if row.error is not None and row.error_budget]
+    scale = Scale.logarithmic([0.01, 2.0, *(share for _, share in shares)])
+    tracks = [
+        Track(row.backend, f"{cells.error(row)}, {row.status}", row.status, scale.at(share)) for row, share in shares
+    ]
+    return Strips(scale, "×", tracks, scale.at(1)) if tracks else None
+
+
+def costs(rows: Sequence[Row]) -> Scatter | None:
+    """Latency against build time. Labels that would overlap are stacked."""
+    points = [(row.backend, row.build_s, row.latency_ms or 0.0) for row in _timed(rows) if row.build_s is not None]
+    if len(points) < 2:
+        return None
+    plot = Scatter(Scale.from_zero(point[1] for point in points), Scale.from_zero(point[2] for point in points))
+    for name, build_s, latency_ms in sorted(points, key=lambda point: -point[2]):
+        x, y = plot.x.at(build_s), round(100 - plot.y.at(latency_ms), 2)
+        above = [dot.label_y + _LABEL_HEIGHT for dot in plot.dots if abs(dot.x - x) < _LABEL_WIDTH]
+        plot.dots.append(Dot(name, x, y, max([y, *above])))
+    return plot
+
+
+def _calls(count: float) -> str:
+    return f"{float(f'{math.ceil(count):.2g}'):,.0f}"
+
+
+def payoff(row: Row, rows: Sequence[Row]) -> str:
+    """After how many calls the time saved covers the build, with the range that the speed-up's interval gives."""
+    base = next((other for other in rows if other.case == row.baseline), None)
+    if row.verdict == "slower":
+        return f"never pays off: it is slower than {BASELINE}"
+    if row.verdict != "faster" or not (
+        base and base.latency_ms and row.speedup and row.speedup_low and row.speedup_high
+    ):
+        return f"was not shown to be faster than {BASELINE}"
+    if (extra_s := (row.build_s or 0) - (base.build_s or 0)) <= 0:
+        return "pays off from the first call"
+    likely, least, most = (
+        _calls(1e3 * extra_s / (base.latency_ms * (1 - 1 / speedup)))
+        for speedup in (row.speedup, row.speedup_high, row.speedup_low)
+    )
+    return f"pays off after {likely} call{'s' * (likely != '1')}" + (f" ({least} to {most})" if least != most else "")
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Paths in a box of 100 by 100, with a run at each step from left to right."""
+
+    y: Scale
+    line: str
+    dots: str
+    intervals: str
+
+
+def step_at(index: int, count: int) -> float:
+    return round(100 * (index + 0.5) / count, 2)
+
+
+def plain(values: Iterable[float | None]) -> list[Span | None]:
+    return [None if value is None else Span(value) for value in values]
+
+
+def timeline(spans: Sequence[Span | None], among: Sequence[Span | None] = ()) -> Timeline | None:
+    if not any(spans):
+        return None
+    # An interval from three generations can be huge, and must not flatten the line.
+    y = Scale.from_zero(min(span.high or span.value, 1.5 * span.value) for span in (*spans, *among) if span)
+    line, dots, intervals = [], [], []
+    for index, span in enumerate(spans):
+        if span:
+            x = step_at(index, len(spans))
+            point = f"{x:g} {100 - y.at(span.value):.2f}"
+            line.append(f"{'L' if index and spans[index - 1] else 'M'}{point}")
+            dots.append(f"M{point}h0")
+            if span.low and span.high:
+                intervals.append(f"M{x:g} {100 - y.at(span.low):.2f}V{100 - y.at(span.high):.2f}")
+    return Timeline(y, *map("".join, (line, dots, intervals)))

@@ -1,0 +1,61 @@
+"use strict";
+
+// A cell sorts by its data-sort, else by the number that it begins with, else by its text. Empty cells go last.
+function key(cell) {
+  const text = (cell.dataset.sort ?? cell.textContent).trim();
+  if (text === "" || text === "–") return null;
+  const number = cell.matches("th, .text, .prose") ? NaN : parseFloat(text.replaceAll(",", ""));
+  return Number.isNaN(number) ? text : number;
+}
+
+function sortBy(table, heading) {
+  const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+  for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
+  heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+  const words = new Intl.Collator(undefined, { numeric: true });
+  const rows = [...table.tBodies[0].rows].map((row) => [key(row.cells[heading.cellIndex]), row]);
+  rows.sort(([a], [b]) => {
+    if (a === null || b === null) return (a === null) - (b === null);
+    return sign * (typeof a === "number" && typeof b === "number" ? a - b : words.compare(a, b));
+  });
+  table.tBodies[0].append(...rows.map(([, row]) => row));
+}
+
+function addFilter(table) {
+  const label = Object.assign(document.createElement("label"), { className: "filter" });
+  const input = Object.assign(document.createElement("input"), { type: "search" });
+  const count = document.createElement("output");
+  input.setAttribute("aria-label", `Filter: ${table.parentElement.getAttribute("aria-label")}`);
+  input.addEventListener("input", () => {
+    const words = input.value.toLowerCase().split(/\s+/);
+    const rows = [...table.tBodies[0].rows];
+    for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
+    count.value = input.value ? `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows` : "";
+  });
+  label.append("Filter", input, count);
+  table.parentElement.before(label);
+}
+
+for (const table of document.querySelectorAll("table")) {
+  if (table.tBodies[0].rows.length < 2) continue;
+  for (const heading of table.tHead.rows[0].cells) {
+    const button = Object.assign(document.createElement("button"), { type: "button" });
+    button.append(...heading.childNodes);
+    button.addEventListener("click", () => sortBy(table, heading));
+    heading.append(button);
+  }
+  if (!table.classList.contains("grid")) addFilter(table);
+}
+
+function openTarget() {
+  document.querySelector(":target details")?.setAttribute("open", "");
+}
+addEventListener("hashchange", openTarget);
+addEventListener("load", openTarget);
+
+// A run's page may be passed around by itself, so it leads to the index only where there should be one.
+if (!document.querySelector("body > nav") && (location.hash === "#site" || location.protocol.startsWith("http"))) {
+  const nav = document.createElement("nav");
+  nav.append(Object.assign(document.createElement("a"), { href: "../index.html", textContent: "All runs" }));
+  document.body.prepend(nav);
+}

@@ -1,0 +1,63 @@
+"""Keep a machine's folders, its user's name and its secrets out of what is stored and shown, since runs get shared."""
+
+import getpass
+import os
+import re
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_SECRET_NAME = (
+    r"(?:[A-Z0-9]+_)*[A-Z0-9]*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIAL|KEY|AUTH|COOKIE)S?(?:_[A-Z0-9]+)*"
+)
+_SHORTEST_SECRET = 6  # "true" or "1" would match everywhere
+# Accounts that name nobody, and are also words in compilers' messages.
+_ROLES = frozenset(("root", "user", "admin", "runner", "ci", "test", "build", "dev", "python", "torch", "tvm", "ray"))
+# What gives another machine away, in a run that was copied in.
+_FOREIGN = (
+    (r"(?:(?<![\w-])/(?:home|Users)/[^/\s'\":]+|(?<![\w.-])/root\b|\b[A-Z]:\\Users\\[^\\\s'\"]+)", "~"),
+    (r"(?<=://)[^/\s@]+@", "[secret]@"),
+    (rf"""(\b{_SECRET_NAME}(?:=|['"]: ?)['"]?)[^\s'"]+""", r"\1[secret]"),
+)
+
+
+def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
+    secrets = [value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name.upper())]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            yield re.escape(secret), "[secret]"
+    libraries = [sysconfig.get_path("stdlib"), *(entry for entry in sys.path if entry.endswith("-packages"))]
+    ours = Path(__file__).parents[2]
+    known = {*folders, *map(Path, libraries), ours, Path.cwd(), Path.home(), Path(tempfile.gettempdir())}
+    prefixes = sorted((str(folder) for folder in known if folder != folder.parent), key=len, reverse=True)
+    yield rf"(?<![\w./-])(?:{'|'.join(map(re.escape, prefixes))})[/\\]", ""
+    if Path.home() != Path.home().parent:
+        yield rf"(?<![\w-]){re.escape(str(Path.home()))}(?![\w-])", "~"
+    yield from _FOREIGN
+    with suppress(KeyError, OSError):  # an account may have no name
+        if (user := getpass.getuser()) not in _ROLES:
+            yield rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "[user]"
+
+
+class Scrubber:
+    """Paths are cut down to what lies below these folders, the libraries, or the working or home folder."""
+
+    def __init__(self, folders: Iterable[Path] = ()) -> None:
+        self._rules = [(re.compile(pattern), replacement) for pattern, replacement in _rules(folders)]
+
+    def __call__(self, text: str) -> str:
+        for pattern, replacement in self._rules:
+            text = pattern.sub(replacement, text)
+        return text.encode(errors="replace").decode()
+
+
+def portable(argument: str) -> str:
+    """A command-line argument, with an absolute path made relative to the working folder or cut to its name."""
+    flag, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
+    path = Path(value)
+    if not path.is_absolute():
+        return argument
+    return f"{flag}{equals}{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.name}"

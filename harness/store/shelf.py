@@ -1,0 +1,129 @@
+"""Find runs in a results folder. Ids begin with the time, so that takes a listing and a few reads, however many."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.core.errors import BadInput
+from harness.store import runs
+
+_ID = re.compile(r"([0-9]{8}T[0-9]{6})Z-\w+")
+
+
+def _second(info: dict[str, Any]) -> str:
+    return f"{datetime.fromisoformat(info['started']).astimezone(UTC):%Y%m%dT%H%M%S}"
+
+
+class Card(NamedTuple):
+    """What it takes to choose a run. A `full` one is a finished `run` without `--quick`."""
+
+    id: str
+    started: str
+    kind: str
+    finished: bool
+    full: bool
+    machine: str
+    models: list[str]
+
+    @staticmethod
+    def of(info: dict[str, Any]) -> "Card":
+        full = info["finished"] and info["kind"] == "run" and not info["plan"]["quick"]
+        models = [model["name"] for model in info["plan"]["models"]]
+        return Card(info["id"], info["started"], info["kind"], info["finished"], full, info["machine"]["name"], models)
+
+    @property
+    def order(self) -> tuple[float, str]:
+        return datetime.fromisoformat(self.started).timestamp(), self.id
+
+
+def previous(card: Card, newest_first: Iterable[Card]) -> Card | None:
+    """The last full run before this one with a model in common: on its machine, or failing that on another."""
+    elsewhere = None
+    for other in newest_first:
+        if other.full and other.order < card.order and set(other.models) & set(card.models):
+            if other.machine == card.machine:
+                return other
+            elsewhere = elsewhere or other
+    return elsewhere
+
+
+class Shelf:
+    """A run that cannot be read is passed over, and `warn` hears why."""
+
+    def __init__(self, results: Path, warn: Callable[[str], None]) -> None:
+        self._results, self._warn = results, warn
+        self._folders: dict[str, Path] = {}
+        self._unreadable: set[Path] = set()
+
+    def _names(self) -> Iterator[tuple[str, str]]:
+        """The second in which each run began, and its folder's name."""
+        for name in os.listdir(self._results) if self._results.is_dir() else ():  # noqa: PTH208  # paths cost more
+            if dated := _ID.fullmatch(name):
+                yield dated[1], name
+            elif (self._results / name / "run.json").is_file():  # it was renamed
+                second = "0"
+                with suppress(BadInput):
+                    second = _second(runs.read_info(self._results / name))
+                yield second, name
+
+    def folders(self) -> list[Path]:
+        return [self._results / name for _, name in sorted(self._names())]
+
+    def _pass_over(self, folder: Path, error: BadInput) -> None:
+        if folder not in self._unreadable:
+            self._unreadable.add(folder)
+            self._warn(f"{error}; that run is left out")
+
+    def newest_first(self, until: runs.Run | None = None) -> Iterator[Card]:
+        """Without reading the runs that began in a later second than `until`."""
+        last = _second(until.info) if until else "~"
+        names = sorted((name for name in self._names() if name[0] <= last), reverse=True)
+        for _, together in itertools.groupby(names, lambda name: name[0]):
+            cards = {}
+            for _, name in together:
+                try:
+                    card = Card.of(runs.read_info(self._results / name))
+                    cards[card.id], self._folders[card.id] = card, self._results / name
+                except BadInput as error:
+                    self._pass_over(self._results / name, error)
+            yield from sorted(cards.values(), key=lambda card: card.order, reverse=True)
+
+    def open(self, card: Card) -> runs.Run | None:
+        try:
+            return runs.read(self._folders[card.id])
+        except BadInput as error:
+            self._pass_over(self._folders[card.id], error)
+            return None
+
+    def find(self, name: str) -> runs.Run:
+        """The run with this id, in this folder, or the `latest`."""
+        if name == "latest":
+            for card in self.newest_first():
+                if card.finished and card.kind == "run" and (run := self.open(card)):
+                    return run
+            raise BadInput(f"no finished run in {self._results}: make one with 'torchderby run', or give --results")
+        for folder in (self._results / name, Path(name).expanduser()):
+            if any(os.path.isfile(folder / file) for file in ("run.json", "cases.parquet")):  # noqa: PTH113  # never raises
+                return runs.read(folder)
+        if any(card.id == name for card in self.newest_first()):
+            return runs.read(self._folders[name])
+        raise BadInput(f"unknown run {name!r}: give the id of a run in {self._results}, a run's folder, or 'latest'")
+
+    def before(self, run: runs.Run) -> runs.Run:
+        while True:
+            cards = (card for card in self.newest_first(run) if self._folders[card.id] not in self._unreadable)
+            if not (card := previous(Card.of(run.info), cards)):
+                raise BadInput(f"no finished, full run in {self._results} precedes {run.id} with a model in common")
+            if found := self.open(card):
+                return found
+
+    def between(self, old: runs.Run, new: runs.Run) -> list[Card]:
+        """Oldest first, without those two."""
+        first, last = Card.of(old.info).order, Card.of(new.info).order
+        cards = itertools.takewhile(lambda card: card.order > first, self.newest_first(new))
+        return [card for card in cards if card.order < last][::-1]

@@ -1,0 +1,1 @@
+"""Private. Stored runs to comparisons and history."""

@@ -1,0 +1,96 @@
+"""What changed between two runs, case by case."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from harness.core.rows import Row
+from harness.store.runs import Run
+from harness.track import differences, speeds
+from harness.track.expected import Expected
+from harness.track.outcome import FALSE_ALARMS, KINDS, Change, Comparison
+from harness.track.speeds import Speed
+
+DEFAULT_THRESHOLD = 0.05
+
+
+def _status_change(old: str, new: str) -> str:
+    if old == new:
+        return "same"
+    if new == "ok":
+        return "fixed"
+    return "broke" if old in ("ok", "unverified") or new == "wrong" else "unclear"
+
+
+def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
+    if new is None:
+        return Change(old, new, "removed")
+    known = new.status != "ok" and expected.of(new) == new.status
+    return Change(old, new, _status_change(old.status, new.status) if old else "added", new.reason, known)
+
+
+def _obstacle(old: Run, new: Run, before: Row, after: Row) -> str | None:
+    if differences.hardware(old, new) or before.machine != after.machine:
+        return "The hardware differs."
+    if differences.of_model(old, new, after.model, "inputs"):
+        return "The inputs differ."
+    if busy := [run.id for run, row in ((old, before), (new, after)) if speeds.was_busy(row)]:
+        return f"The machine was too busy in {' and '.join(busy)}."
+    return None
+
+
+def _speeds(old: Run, new: Run, changes: Sequence[Change], notes: dict[str, list[str]]) -> Iterator[tuple[str, Speed]]:
+    """Of the cases that are correct in both runs. `notes` gathers the models to which each remark applies."""
+    models: dict[str, list[tuple[Row, Row]]] = {}
+    for before, after in ((change.old, change.new) for change in changes):
+        if before and after and before.status == after.status == "ok":
+            if obstacle := _obstacle(old, new, before, after):
+                yield after.case, Speed(doubt=obstacle)
+            else:
+                models.setdefault(after.model, []).append((before, after))
+    for model, pairs in models.items():
+        pair = speeds.ModelPair(old, new, model, pairs)
+        yield from ((after.case, pair.speed(after.case)) for _, after in pairs)
+        for note in pair.notes():
+            notes.setdefault(note, []).append(model)
+
+
+def _by_speed(change: Change, speed: Speed, tail: float, threshold: float) -> Change:
+    before, after = (row and row.latency_ms for row in (change.old, change.new))
+    change = replace(
+        change, change="unclear", reason=speed.doubt, raw_ratio=after / before if before and after else None
+    )
+    if speed.estimate is None:
+        return change
+    found, limit = speed.estimate.as_ratio(tail), 1 + threshold
+    assert found.low is not None and found.high is not None
+    verdicts = {
+        "slower": found.ratio > limit and found.low > 1,
+        "faster": found.ratio < 1 / limit and found.high < 1,
+        "same": 1 / limit <= found.low and found.high <= limit,
+    }
+    verdict = next((name for name, holds in verdicts.items() if holds), "unclear")
+    return replace(
+        change, change=verdict, ratio=found.ratio, ratio_low=found.low, ratio_high=found.high, control=speed.control
+    )
+
+
+def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, expected: Expected | None = None) -> Comparison:
+    expected = expected or Expected()
+    before, after = ({row.case: row for row in run.rows} for run in (old, new))
+    changes = {case: _by_status(before.get(case), after.get(case), expected) for case in after | before}
+    status_only = bool(differences.untimed(old) or differences.untimed(new))
+    notes: dict[str, list[str]] = {}
+    if not status_only:
+        timed = dict(_speeds(old, new, list(changes.values()), notes))
+        tail = FALSE_ALARMS / max(sum(speed.estimate is not None for speed in timed.values()), 1)  # Bonferroni
+        changes |= {case: _by_speed(changes[case], speed, tail, threshold) for case, speed in timed.items()}
+    return Comparison(
+        old,
+        new,
+        threshold,
+        status_only,
+        changes=sorted(changes.values(), key=lambda change: (not change.finding, KINDS.index(change.change))),
+        versions=differences.versions(old, new),
+        warnings=[*differences.warnings(old, new), *expected.warnings(new.rows)],
+        notes=[f"{', '.join(models)}: {note}" for note, models in notes.items()],
+    )

@@ -1,0 +1,111 @@
+"""What differs between two runs besides their results, and so which controls still hold."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.store.runs import Run
+
+Pair = dict[str, Any]  # "old" and "new"
+
+_HARDWARE = {"cpu": "CPU", "cpus": "usable CPUs", "gpu": "GPU", "architecture": "architecture"}
+_COMPILERS = r"torch|torchvision|(pytorch-)?triton|onnx|onnxscript|onnxruntime(-gpu)?|apache-tvm|tensorrt"
+
+
+def _versions(run: Run) -> dict[str, str]:
+    """A backend's own version is listed only if no package has it."""
+    packages = run.info["packages"]
+    numbers = {str(version).partition("+")[0] for version in packages.values()}
+    backends = {
+        f"backend {one['name']}": version
+        for one in run.info["plan"]["backends"]
+        if (version := one.get("version")) and version.partition("+")[0] not in numbers and not version.endswith(".py")
+    }
+    torch = run.info["torch"]
+    built = {"python": run.info["machine"]["python"], "torch commit": torch.get("commit"), "cuda": torch.get("cuda")}
+    return {name: str(version) for name, version in (packages | backends | built).items() if version}
+
+
+def _is_compiler(name: str) -> bool:
+    return bool(re.fullmatch(_COMPILERS, name)) or name.startswith(("backend ", "torch "))
+
+
+def compilers(run: Run) -> dict[str, str]:
+    return {name: version for name, version in _versions(run).items() if _is_compiler(name)}
+
+
+def versions(old: Run, new: Run) -> dict[str, Pair]:
+    """Those that differ, the compilers first."""
+    before, after = _versions(old), _versions(new)
+    names = sorted(before.keys() | after.keys(), key=lambda name: (not _is_compiler(name), name))
+    return {
+        name: {"old": before.get(name), "new": after.get(name)} for name in names if before.get(name) != after.get(name)
+    }
+
+
+def hardware(old: Run, new: Run) -> str | None:
+    before, after = old.info["machine"], new.info["machine"]
+    found = [
+        f"{label} {before.get(key) or 'none'} → {after.get(key) or 'none'}"
+        for key, label in _HARDWARE.items()
+        if before.get(key) != after.get(key)
+    ]
+    if not found and any(before.get(key) != after.get(key) for key in ("name", "vector_extensions")):
+        found = [f"{before['name']} → {after['name']}"]
+    return ", ".join(found) or None
+
+
+def untimed(run: Run) -> str | None:
+    """Why this run's times count for nothing, if so."""
+    if run.info["kind"] != "run":
+        return f"a {run.info['kind']} run"
+    return "a quick run" if run.info["plan"]["quick"] else None if run.info["finished"] else "an unfinished run"
+
+
+def yardstick_of(run: Run) -> str:
+    """Two runs timed the same yardstick only if this is the same."""
+    python = run.info["machine"]["python"].rpartition(".")[0]
+    return f"version {run.info['plan'].get('yardstick')} on NumPy {run.info['packages'].get('numpy')}, Python {python}"
+
+
+def _model(run: Run, name: str) -> dict[str, Any]:
+    return next((model for model in run.info["plan"]["models"] if model["name"] == name), {})
+
+
+def of_model(old: Run, new: Run, name: str, fact: str) -> bool:
+    """Whether both runs recorded this fact about the model, and it differs."""
+    before, after = (_model(run, name).get(fact) for run in (old, new))
+    return before is not None and after is not None and before != after
+
+
+def eager_doubt(old: Run, new: Run, name: str) -> str | None:
+    """Why eager cannot be trusted to have stayed the same on this model, if so."""
+    differing = versions(old, new)
+    if changed := [one for one in ("torch", "torch commit", "cuda", "torchvision", "python") if one in differing]:
+        return f"{changed[0].removesuffix(' commit')} changed"
+    if not all(_model(run, name).get("digest") for run in (old, new)):
+        return "a run in format 1 does not record what the model was"
+    if of_model(old, new, name, "digest"):
+        return "the model changed"
+    return "the inputs changed" if of_model(old, new, name, "inputs_digest") else None
+
+
+def warnings(old: Run, new: Run) -> Iterator[str]:
+    for run in {old.id: old, new.id: new}.values():
+        if why := untimed(run):
+            yield f"{run.id} is {why}, so the runs are compared by status only."
+    if differing := hardware(old, new):
+        yield f"The hardware differs ({differing}), so times get no verdict."
+    for setting in ("threads", "device", "precision"):
+        if (before := old.info["plan"].get(setting)) != (after := new.info["plan"].get(setting)):
+            yield f"The runs differ in {setting} ({before} → {after}), so they have no case in common."
+    if (before := old.info["plan"].get("tolerance")) != (after := new.info["plan"].get("tolerance")):
+        yield f"The runs differ in --tolerance ({before or 'none'} → {after or 'none'}), which can change a status."
+    for name in (model["name"] for model in new.info["plan"]["models"]):
+        if of_model(old, new, name, "inputs"):
+            shapes = " → ".join(", ".join(_model(run, name)["inputs"]) for run in (old, new))
+            yield f"{name}: the inputs differ ({shapes}), so times get no verdict."
+        elif of_model(old, new, name, "inputs_digest"):
+            yield f"{name}: the inputs hold other values, which matters if its work depends on them."
+        if of_model(old, new, name, "digest"):
+            yield f"{name}: the model's source or weights differ, so a change may be the model's own."
