@@ -16,6 +16,7 @@ from harness.stats.intervals import Doubt, Estimate
 Series = dict[tuple[int, int], float]  # the log of each turn's median call, by generation and round
 
 _OUTLYING = 4.5  # median deviations, which is three standard ones
+_TRIM = 0.1  # now and then a process is far slower than its siblings
 _WEIGHT_DOUBT = 0.25  # how far a weight is expected to lie from an even share, before any round is seen
 _OWN_SCATTER = 0.02  # that controls show on a steady machine
 _MISFIT = 0.1  # of the machine's change, by which a case may differ from its controls
@@ -44,7 +45,8 @@ class Timings:
     def adjusted(self, weights: NDArray[np.float64]) -> Estimate:
         table = self.table()
         values = table[:, 0] - table[:, 1:] @ weights
-        return intervals.estimate(intervals.by_generation(dict(zip(self.turns(), values.tolist(), strict=True))))
+        generations = intervals.by_generation(dict(zip(self.turns(), values.tolist(), strict=True)))
+        return intervals.estimate(generations, trim=_TRIM)
 
 
 def _swings(table: NDArray[np.float64]) -> NDArray[np.float64]:

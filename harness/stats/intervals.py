@@ -140,19 +140,24 @@ def _median_variance(calls: Turns) -> float:
     return float((math.pi / 2 if count > 2 else 1) * _deviation(steps) ** 2 / count)
 
 
-def estimate(generations: Sequence[Sequence[float]], call_variance: float = 0.0) -> Estimate:
-    """Rounds in one generation share its processes' luck, so each generation counts as one observation."""
+def estimate(generations: Sequence[Sequence[float]], call_variance: float = 0.0, trim: float = 0.0) -> Estimate:
+    """Rounds in one generation share its processes' luck, so each generation counts as one observation.
+
+    A share `trim` of the generations at each end is drawn in to the rest, with Yuen's correction of the variance.
+    """
     means, within = _locate(generations)
     if len(means) < MIN_GENERATIONS:
         return Estimate(float(np.mean(means)))
+    cut = int(trim * len(means))
+    means, kept = np.clip(means, sorted(means)[cut], sorted(means)[-1 - cut]).tolist(), len(means) - 2 * cut
     call = min(call_variance, within)
     process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in generations])
     noise = Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
     weights = [1 / noise.variance(len(rounds)) for rounds in generations]
     centre = float(np.average(means, weights=weights))
-    spread = float(np.average((np.array(means) - centre) ** 2, weights=weights)) / (len(means) - 1)
+    spread = float(np.average((np.array(means) - centre) ** 2, weights=weights)) * len(means) / kept / (kept - 1)
     rounds = sum(map(len, generations))
-    doubts = Doubt(spread, len(means) - 1), Doubt(within / rounds, max(rounds - len(means), 1))
+    doubts = Doubt(spread, kept - 1), Doubt(within / rounds, max(rounds - len(means), 1))
     return Estimate(centre, doubts, noise)
 
 

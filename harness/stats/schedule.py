@@ -17,7 +17,7 @@ _CALLS_PER_TURN = (2, 50)
 # After a pause, caches are cold and threads may share a core. Only a call longer than this can ignore that.
 _SLOW_CALL_S = 0.5
 _WARM_S = 0.04
-_YARDSTICK_CALL_S = 0.012  # roughly, on two cores
+_YARDSTICK_CALL_S = 0.014  # roughly, on two cores
 _YARDSTICK_CALLS = (3, 25)
 _YARDSTICK_SHARE = 0.06  # of a round
 

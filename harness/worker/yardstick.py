@@ -1,6 +1,7 @@
 """A fixed workload that shows how fast the machine is. It uses NumPy and Python, and no compiler under test.
 
-Neighbours slow arithmetic, memory and the interpreter by different amounts, so each is a part that is timed by itself.
+A shared host slows arithmetic, memory, traffic between cores and the interpreter by different amounts, so each is a
+part that is timed by itself.
 Any change to the work needs a new `harness.core.rows.YARDSTICK_VERSION`.
 """
 
@@ -27,7 +28,15 @@ class Yardstick:
         self._network = [draw((out, into), (into, pixels), (out, pixels)) for out, into, pixels in _LAYERS * 2]
         self._wide = draw((4096, 2048), (2048,))
         (self._small,) = draw((4, 8, 8))
-        self._parts = {"matrix": self._matrix, "layers": self._layers, "memory": self._memory, "python": self._python}
+        self._chain = draw((96, 96), (96, 96), (96, 96), (96, 96))
+        self._chain[0] /= self._chain[0].sum(axis=1, keepdims=True)  # so that the values neither grow nor vanish
+        self._parts = {
+            "matrix": self._matrix,
+            "layers": self._layers,
+            "memory": self._memory,
+            "handover": self._handover,
+            "python": self._python,
+        }
 
     def _matrix(self) -> None:
         left, right, out = self._product
@@ -42,6 +51,14 @@ class Yardstick:
 
     def _memory(self) -> None:
         np.matmul(*self._wide)
+
+    def _handover(self) -> None:
+        """Short products, each of which reads what the other threads have just written."""
+        weights, start, there, back = self._chain
+        back[:] = start
+        for _ in range(30):
+            np.matmul(weights, back, out=there)
+            np.matmul(weights, there, out=back)
 
     def _python(self) -> None:
         for _ in range(25):
