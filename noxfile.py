@@ -1,10 +1,13 @@
 """The project's tasks. They share one environment, since it takes several gigabytes."""
 
+import argparse
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -16,9 +19,9 @@ ENVIRONMENT = ROOT / ".nox" / "env"
 LOCK = ROOT / "constraints.txt"
 
 
-def _run(session: nox.Session, module: str, *arguments: str) -> None:
+def _run(session: nox.Session, module: str, *arguments: str, environment: Path = ENVIRONMENT, **how: Any) -> None:
     # After Ctrl-C, a race needs a moment to store what it has.
-    session.run(str(ENVIRONMENT / "bin" / module), *arguments, external=True, interrupt_timeout=30)
+    session.run(str(environment / "bin" / module), *arguments, external=True, interrupt_timeout=30, **how)
 
 
 def _install(session: nox.Session, extra: str | None = None) -> None:
@@ -41,11 +44,47 @@ def _has_nvidia_gpu() -> bool:
     return b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout
 
 
+def _take(arguments: list[str], flag: str, default: str | None = None) -> tuple[str, list[str]]:
+    """A flag's value, and the other arguments."""
+    parser = argparse.ArgumentParser(prog="./nox", add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", default=default)
+    found, others = parser.parse_known_args(arguments)
+    return found.value, others
+
+
+def _overlay(session: nox.Session, name: str) -> Path:
+    """An environment of ours that lies over the user's, which is given by its Python or its folder."""
+    path = Path(session.invoked_from, os.path.expanduser(name))  # noqa: PTH111  # a link must not be resolved
+    python = shutil.which(path / "bin" / "python" if path.is_dir() else path) or shutil.which(name)
+    if python is None:
+        session.error(f"--python {name} is neither a Python that can be run nor an environment's folder")
+    folder = ROOT / ".nox" / f"overlay-{hashlib.sha256(os.fsencode(python)).hexdigest()[:8]}"
+    session.run(python, str(ROOT / "tools" / "overlay.py"), str(folder), external=True)
+    return folder
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Race models: the arguments after -- go to `torchderby run`."""
-    _install(session, "tensorrt" if _has_nvidia_gpu() else None)
-    _run(session, "torchderby", "run", *session.posargs)
+    """Race models, and refresh the site. After --: `--python PATH` for your own environment, and `run`'s arguments."""
+    python, arguments = _take(session.posargs, "--python")
+    if python is None:
+        _install(session, "tensorrt" if _has_nvidia_gpu() else None)
+    environment = ENVIRONMENT if python is None else _overlay(session, python)
+    _run(session, "torchderby", "run", *arguments, environment=environment)
+    if not {"-h", "--help"} & set(arguments):
+        folders = [f"--{name}={_take(arguments, f'--{name}', name)[0]}" for name in ("results", "reports")]
+        _run(session, "torchderby", "publish", *folders, environment=environment, stdout=sys.stderr)
+
+
+@nox.session
+def asv(session: nox.Session) -> None:
+    """Turn the stored runs into an asv site: the arguments after -- go to `torchderby publish`."""
+    _install(session)
+    _run(session, "torchderby", "publish", *session.posargs)
+    reports = _take(session.posargs, "--reports", "reports")[0]
+    if not Path(reports, "asv", "index.html").expanduser().exists():
+        session.error("there is no asv site: it needs git, and a finished run without --quick")
+    session.log(f"To see it: python3 -m http.server -b 127.0.0.1 -d {reports}, then http://127.0.0.1:8000/asv/")
 
 
 @nox.session(name="error-rates")
@@ -60,7 +99,28 @@ def tests(session: nox.Session) -> None:
     """Run the tests: the arguments after -- go to pytest."""
     _install(session, "dev")
     session.env["OMP_WAIT_POLICY"] = "PASSIVE"  # two tests run at a time, and spinning threads would starve the other
-    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", "-m", "not browser", *session.posargs)
+
+
+@nox.session
+def browser(session: nox.Session) -> None:
+    """Test the pages in Chromium (on PATH, or in $CHROMIUM), and leave screenshots in .nox/screenshots."""
+    _install(session, "dev")
+    _run(session, "pytest", "tests/browser", *session.posargs, env={"SCREENSHOTS": str(ROOT / ".nox" / "screenshots")})
+
+
+@nox.session
+def actionlint(session: nox.Session) -> None:
+    """Check the workflows. Without actionlint on PATH, micromamba fetches it from conda-forge."""
+    folder = ROOT / ".nox" / "actionlint"
+    session.env["PATH"] = path = os.pathsep.join([os.environ["PATH"], str(folder / "bin")])
+    if not shutil.which("actionlint", path=path):
+        if not shutil.which("micromamba"):
+            session.error("install actionlint, or micromamba to fetch it")
+        packages = ("--channel=conda-forge", "actionlint", "shellcheck")
+        session.run("micromamba", "create", "--yes", "--quiet", "--prefix", str(folder), *packages, external=True)
+    workflows = map(str, (ROOT / ".github" / "workflows").glob("*.yml"))
+    session.run(shutil.which("actionlint", path=path), *workflows, external=True)
 
 
 @nox.session

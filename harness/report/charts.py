@@ -12,7 +12,7 @@ from harness.report.scales import Scale
 from harness.track.history import Span
 
 _BINS = 80
-_LABEL_HEIGHT, _LABEL_WIDTH = 8.0, 45.0  # roughly, as percentages of a scatter plot on a phone
+_LABEL_HEIGHT, _LETTER_WIDTH = 7.5, 3.2  # roughly, as percentages of a scatter plot on a phone
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Dot(NamedTuple):
     x: float
     y: float
     label_y: float
+    leftward: bool
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def calls(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> Strip
     tracks = []
     for row, own in times:
         figures = {"median": row.latency_ms, "p90": row.p90_ms, "p99": row.p99_ms}
-        text = ", ".join(f"{name} {cells.figure(value)}" for name, value in figures.items() if value)
+        text = ", ".join(f"{name} {cells.figure(value)}" for name, value in figures.items() if value) + " ms"
         outline = _outline([scale.at(time) for time in own])
         tracks.append(
             Track(row.backend, f"{text}; {len(own):,} calls", dot=scale.at(row.latency_ms or 0), outline=outline)
@@ -126,15 +127,24 @@ def errors(rows: Sequence[Row]) -> Strips | None:
 
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
-    """Latency against build time. Labels that would overlap are stacked."""
+    """Latency against build time. A label moves up or down until it covers no dot and no other label."""
     points = [(row.backend, row.build_s, row.latency_ms or 0.0) for row in _timed(rows) if row.build_s is not None]
     if len(points) < 2:
         return None
     plot = Scatter(Scale.from_zero(point[1] for point in points), Scale.from_zero(point[2] for point in points))
-    for name, build_s, latency_ms in sorted(points, key=lambda point: -point[2]):
-        x, y = plot.x.at(build_s), round(100 - plot.y.at(latency_ms), 2)
-        above = [dot.label_y + _LABEL_HEIGHT for dot in plot.dots if abs(dot.x - x) < _LABEL_WIDTH]
-        plot.dots.append(Dot(name, x, y, max([y, *above])))
+    dots = [(name, plot.x.at(build_s), round(100 - plot.y.at(ms), 2)) for name, build_s, ms in points]
+    taken = [(x - 1, x + 1, y) for _, x, y in dots]
+    for name, x, y in dots:
+        leftward, width = x > 55, _LETTER_WIDTH * min(len(name), 18)
+        left, right = (x - 2 - width, x - 2) if leftward else (x + 2, x + 2 + width)
+        heights = [y + sign * steps * _LABEL_HEIGHT for steps in range(len(dots) + 1) for sign in (-1, 1)]
+        beside = [height for start, end, height in taken if start < right and end > left]
+        free = (
+            one for one in heights if 0 <= one <= 100 and all(abs(one - other) >= _LABEL_HEIGHT for other in beside)
+        )
+        label_y = round(next(free, y), 2)
+        taken.append((left, right, label_y))
+        plot.dots.append(Dot(name, x, y, label_y, leftward))
     return plot
 
 
@@ -182,7 +192,10 @@ def timeline(spans: Sequence[Span | None], among: Sequence[Span | None] = ()) ->
     if not any(spans):
         return None
     # An interval from three generations can be huge, and must not flatten the line.
-    y = Scale.from_zero(min(span.high or span.value, 1.5 * span.value) for span in (*spans, *among) if span)
+    drawn = [span for span in (*spans, *among) if span]
+    low = min(max(span.low or span.value, span.value / 1.5) for span in drawn)
+    high = max(min(span.high or span.value, span.value * 1.5) for span in drawn)
+    y = Scale(low - 0.1 * abs(low), high + (0.1 * abs(high) or 1))
     line, dots, intervals = [], [], []
     for index, span in enumerate(spans):
         if span:

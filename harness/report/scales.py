@@ -36,7 +36,7 @@ class Scale:
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
     def _values(self) -> list[float]:
-        if not self.log or self.high / self.low < 5:
+        if not self.log or self.high / self.low < 8:
             return _even_ticks(self.low, self.high)
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         for factors in ((1, 2, 5), (1, 3), (1,)):

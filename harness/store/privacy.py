@@ -29,13 +29,16 @@ def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             yield re.escape(secret), "[secret]"
+    home = None if Path.home() == Path.home().parent else re.escape(str(Path.home()))
+    if home:
+        yield rf"(?<![\w-]){home}(?![\w/-])", "~"
     libraries = [sysconfig.get_path("stdlib"), *(entry for entry in sys.path if entry.endswith("-packages"))]
     ours = Path(__file__).parents[2]
     known = {*folders, *map(Path, libraries), ours, Path.cwd(), Path.home(), Path(tempfile.gettempdir())}
     prefixes = sorted((str(folder) for folder in known if folder != folder.parent), key=len, reverse=True)
     yield rf"(?<![\w./-])(?:{'|'.join(map(re.escape, prefixes))})[/\\]", ""
-    if Path.home() != Path.home().parent:
-        yield rf"(?<![\w-]){re.escape(str(Path.home()))}(?![\w-])", "~"
+    if home:  # within a longer path or an address
+        yield rf"(?<![\w-]){home}(?=/)", "~"
     yield from _FOREIGN
     with suppress(KeyError, OSError):  # an account may have no name
         if (user := getpass.getuser()) not in _ROLES:

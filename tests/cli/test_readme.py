@@ -6,6 +6,8 @@ import zipfile
 from pathlib import Path
 
 import harness
+from harness.report import page
+from harness.store import runs
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
@@ -31,13 +33,23 @@ def test_run_returns_the_rows(desk, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+    for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", file.read_text()):
+            assert (file.parent / target).exists(), (file.name, target)
+
+
+def test_the_committed_page_is_what_the_code_draws(tmp_path):
+    run_id = re.search(r"reports/([^/]+)/index.html", README)[1]
+    drawn = page.write([runs.read(ROOT / "results" / run_id)], tmp_path)
+    for name in ("index.html", "speedups.svg", "cases.csv"):
+        fresh = drawn.with_name(name).read_bytes() == (ROOT / "reports" / run_id / name).read_bytes()
+        assert fresh, f"run 'torchderby report {run_id}', and commit it"
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     sources = [path for package in ("harness", "suites") for path in (ROOT / package).rglob("*")]
-    assert {str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".jinja")} <= packed
+    assert {
+        str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".jinja", ".css", ".js")
+    } <= packed

@@ -1,4 +1,3 @@
-import base64
 import io
 import re
 from xml.etree import ElementTree
@@ -7,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from harness.core.rows import Row
-from harness.report import answers, page, terminal
+from harness.report import answers, charts, page, terminal
 from harness.runner import machine
 from harness.store import runs
 
@@ -22,7 +21,8 @@ def row(backend, speedup=None, verdict="faster", model="net", status="ok", **fie
 
 def stored(folder, rows, quick=False):
     models = [{"name": rows[0].model, "summary": None, "weights": "synthetic"}]
-    plan = {"models": models, "backends": [{"name": "eager", "version": "2.99"}], "quick": quick, "device": "cpu"}
+    plan = {"models": models, "backends": [{"name": "eager", "version": "2.99"}], "quick": quick}
+    plan |= {"device": "cpu", "threads": 2}
     facts = {"machine": machine.describe(None), "packages": {}, "torch": {"commit": "abc"}}
     run = runs.create(folder, kind="run", command=None, plan=plan, warnings=[], **facts)
     run.put(*rows)
@@ -80,10 +80,18 @@ def test_the_page_stands_alone_with_the_answer_on_top(tmp_path):
     run = stored(tmp_path, [EAGER, row("a", (1.57, 1.62, 1.68), rank=1, note="The schedules are ours."), failed])
     (run.folder / "b.log").write_text("the last words")
     html = page.write([run], tmp_path / "reports").read_text()
-    parts = ["a is fastest and correct", "<img", "<table", "It fell over.", "the last words", "synthetic", "2.99"]
+    parts = [
+        "a is fastest and correct",
+        "<table",
+        "<figure",
+        "It fell over.",
+        "the last words",
+        "synthetic",
+        "<dd>2.99",
+    ]
     assert sorted(parts, key=html.index) == parts
     assert "The schedules are ours." in html
-    assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', html))
+    assert not re.findall(r'src="|<link(?![^>]*"data:)|url\(|https?://', html)
 
 
 def test_users_text_stays_text(tmp_path):
@@ -93,11 +101,28 @@ def test_users_text_stays_text(tmp_path):
         row(name, (2, 3, 4), model=name, rank=1, reason="\x1b[2J<b>"),
     ]
     run = stored(tmp_path, rows)
-    html = page.write([run], tmp_path).read_text()
-    assert "<script>" not in html
-    assert "<b>" not in html
-    image = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]*)', html)[1]))
-    assert not [node for node in image.iter() if node.tag.endswith("script")]
+    path = page.write([run], tmp_path)
+    assert path.read_text().count("<script>") == 1
+    assert "2J&lt;b&gt;" in path.read_text()
+    assert name in ElementTree.parse(path.with_name("speedups.svg")).getroot().itertext()
     terminal.show(run, Console(file=(screen := io.StringIO())), [])
     assert f"{name}: {name} is fastest" in screen.getvalue()
     assert "\x1b" not in screen.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("speedup", "verdict", "text"),
+    [
+        ((1.25, 2, 5), "faster", "pays off after 6,000 calls (3,800 to 15,000)"),  # 30 s, at 5 ms a call
+        ((0.9, 2, 5), "unclear", "was not shown to be faster than eager"),
+        ((0.4, 0.5, 0.6), "slower", "never pays off: it is slower than eager"),
+    ],
+)
+def test_when_a_build_pays_off(speedup, verdict, text):
+    eager = row("eager", (1, 1, 1), build_s=1.0)
+    assert charts.payoff(row("a", speedup, verdict, build_s=31.0), [eager]) == text
+
+
+def test_a_run_from_python_gets_a_command(tmp_path):
+    command = "torchderby run net --backend eager --device cpu --threads 2 --batch 1 --size 8x8 --quick"
+    assert page.repeat_command(stored(tmp_path, [EAGER], quick=True)) == command

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,42 +7,91 @@ import pyarrow.parquet as pq
 import pytest
 
 from harness import BadInput
-from harness.core.rows import Row
-from harness.store import files, paths, runs
+from harness.store import files, privacy, runs
+from harness.store.shelf import Shelf
 
-AXES = {"model": "m", "backend": "b", "device": "cpu", "precision": "fp32", "batch": 1, "size": None, "threads": 2}
-ROW = Row(case="m/b", machine="here", status="ok", **AXES)
+FIXTURES = Path(__file__).parents[1] / "data" / "runs"
 
 
-def test_rows_come_back_whole(tmp_path):
-    run = runs.create(tmp_path, kind="run")
-    run.put(ROW)
-    run.put(timed := replace(ROW, latency_ms=1.5, cached=False, options={"level": 3}))
-    assert runs.read(run.id, tmp_path).rows == [timed]
-    assert runs.read(str(run.folder), tmp_path / "elsewhere").id == run.id
-    for name in ("cases", "samples"):
+def test_rows_come_back_whole(nights):
+    run = nights.add(generations=3)
+    run.put(changed := replace(run.rows[1], cached=False, options={"level": 3}))
+    assert runs.read(run.folder).rows == [run.rows[0], changed]
+    for name in ("cases", "samples", "yardstick"):
         assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"2"
-    assert pq.read_schema(run.folder / "cases.parquet").field("speedup").type == "double"
+    assert pq.read_schema(run.folder / "cases.parquet").field("gpu_memory_mb").type == "double"
 
 
-def test_latest_is_the_newest_finished_run(tmp_path):
+@pytest.mark.parametrize("version", range(1, runs.FORMAT_VERSION + 1))
+def test_every_format_opens_whole(version, nights, command):
+    folder = shutil.copytree(FIXTURES / f"format-{version}", nights.results / "copied in")
+    run = runs.read(folder)
+    assert run.info == json.loads((folder / "run.json").read_text())
+    assert run.info["format_version"] == version
+    for row, stored in zip(run.rows, pq.read_table(folder / "cases.parquet").to_pylist(), strict=True):
+        assert {name: getattr(row, name) for name in stored} == stored | {"options": {}}
+        assert all(run.read_file(name) for name in (row.log, row.boxes_file) if name)
+    for file in {*folder.glob("*.parquet")} - {folder / "cases.parquet"}:
+        samples = [sample for calls in getattr(run, file.stem).values() for sample in calls]
+        assert sorted(samples) == sorted(tuple(item.values()) for item in pq.read_table(file).to_pylist())
+    assert {row.status for row in run.rows} >= {"ok", "wrong", "failed"}
+    assert "is fastest and correct" in command("report", run.id).out
+    assert 1 in [change["ratio"] for change in command.json("compare", folder, "latest")["changes"]]
+
+
+def test_latest_and_previous(nights):
+    shelf = Shelf(nights.results, (warnings := []).append)
     with pytest.raises(BadInput, match="no finished run"):
-        runs.read("latest", tmp_path)
-    made = [runs.create(tmp_path, kind=kind) for kind in ("run", "run", "check", "run", "run")]
-    for run in made[:3]:
-        run.update(finished=True)
-    (made[4].folder / "run.json").write_text("{")
-    assert runs.read("latest", tmp_path).id == made[1].id
+        shelf.find("latest")
+    kinds = [
+        {},
+        {"model": "other"},
+        {"machine": {"name": "there"}},
+        {"plan": {"quick": True}},
+        {},
+        {"kind": "check"},
+        {"finished": False},
+        {},
+    ]
+    made = [nights.add(generations=3, **kind) for kind in kinds]
+    (made[7].folder / "run.json").write_text("{")
+    made[0].folder.rename(nights.results / "renamed")
+    assert shelf.find("latest").id == made[4].id
+    assert shelf.before(made[4]).id == shelf.before(made[2]).id == shelf.find(made[0].id).id == made[0].id
+    assert len(warnings) == 1
+    assert "run.json: it is damaged" in warnings[0]
+
+
+def test_compare_reads_no_other_run(nights, command):
+    for day in range(1000):
+        (nights.results / f"2025{day:04}T000000Z-abcdef").mkdir(parents=True)  # reading one would give a warning
+    nights.add(generations=3)
+    nights.add(generations=3)
+    assert command("compare", "previous", "latest").err == ""
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 99}, "newer torchderby"), ({"id": "../../x"}, "not a run's id")]
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "format 99, which needs a newer torchderby"),
+        ({"id": "../../x"}, "not a run's id"),
+        ({"plan": {"models": 3}}, "'models' is missing or of the wrong type"),
+        ({"started": "yesterday"}, "damaged"),
+    ],
 )
-def test_a_run_that_cannot_be_read_says_why(tmp_path, change, message):
-    run = runs.create(tmp_path, kind="run")
-    (run.folder / "run.json").write_text(json.dumps(run.info | change))
+def test_a_run_that_cannot_be_read_says_why(nights, change, message):
+    (run := nights.add(generations=3)).update(**change)
     with pytest.raises(BadInput, match=message):
-        runs.read(run.id, tmp_path)
+        runs.read(run.folder)
+
+
+@pytest.mark.parametrize("name", ["cases.parquet", "samples.parquet", "yardstick.parquet"])
+def test_a_table_that_cannot_be_read_says_why(nights, command, name):
+    file = (run := nights.add(generations=3)).folder / name
+    pq.write_table(pq.read_table(file).replace_schema_metadata({"format_version": "99"}), file)
+    assert f"{name}: it has format 99" in command("compare", run.id, run.id, status=2).err
+    file.write_bytes(file.read_bytes()[:-20])
+    assert f"{name}: it is damaged" in command("compare", run.id, run.id, status=2).err
 
 
 def test_a_log_outside_the_run_is_not_read(tmp_path):
@@ -59,13 +109,13 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 def test_stored_text_names_no_folder_of_the_machine():
     text = f'File "{Path.home()}/nets/a.py", in /data/b/c.py'
-    assert paths.without_folders(text, [Path("/data/b")]) == 'File "nets/a.py", in c.py'
-    assert paths.portable(f"--cache={Path.cwd()}/c") == "--cache=c"
-    assert paths.portable("/data/b/c.py:make") == "c.py:make"
+    assert privacy.Scrubber([Path("/data/b")])(text) == 'File "nets/a.py", in c.py'
+    assert privacy.portable(f"--cache={Path.cwd()}/c") == "--cache=c"
+    assert privacy.portable("/data/b/c.py:make") == "c.py:make"
 
 
-def test_the_committed_run_opens():
-    results = Path(__file__).parents[2] / "results"
-    run_id = (results.parent / ".gitignore").read_text().split("!/results/")[1].split("/")[0]
-    rows = runs.read(run_id, results).rows
-    assert sum(row.status == "ok" and row.latency_ms > 0 for row in rows) == 16
+def test_ordinary_words_are_not_taken_for_secrets(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "root")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "square")
+    text = "KeyError: 'root mean square' at /model/root/Conv, in docs/home/page; see https://example.org/a@b"
+    assert privacy.Scrubber()(text) == text

@@ -1,0 +1,149 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness.report import page, site
+from harness.store import runs
+
+pytestmark = pytest.mark.browser
+
+MARKUP = "=<img src=x onerror=alert(1)><script>alert(1)</script>" + "_long" * 12
+# The least contrast of any text with what lies behind it, as WCAG defines it.
+CONTRAST = """() => {
+  const linear = (v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+  const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3)
+    .reduce((sum, v, i) => sum + linear(v / 255) * [0.2126, 0.7152, 0.0722][i], 0.05);
+  const behind = (node) => {
+    const colour = getComputedStyle(node).backgroundColor;
+    return colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
+  };
+  const texts = [...document.querySelectorAll("main *")].filter((node) => node.firstChild?.nodeValue?.trim());
+  return Math.min(...texts.map((node) => {
+    const ratio = light(getComputedStyle(node)[node.tagName === "text" ? "fill" : "color"]) / light(behind(node));
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+@pytest.fixture(scope="module")
+def pages(shared_nights):
+    nights = shared_nights
+    for day in range(8):
+        times = {"inductor": 12 if day > 4 else 10, "onnxruntime": 9, "tvm": "failed" if day == 5 else 1100}
+        run = nights.add(
+            times, pace=1 + day % 3 / 10, packages={"torch": f"2.{14 + (day > 4)}"}, rows={"tvm": {"log": "log"}}
+        )
+        (run.folder / "log").write_text("the last words")
+    there = nights.add({"onnxruntime": 25}, machine={"name": "there", "cpu": "Slide rule"})
+    rows = {"tvm": {"reason": MARKUP, "log": "log"}}
+    hostile = nights.add({MARKUP: 5, "tvm": "failed"}, model=MARKUP, rows=rows, warnings=[MARKUP])
+    (hostile.folder / "log").write_text(MARKUP)
+    shutil.copytree(Path(__file__).parents[1] / "data" / "runs", nights.results, dirs_exist_ok=True)
+    assert site.publish(nights.results, nights.reports, print).warnings == []
+    stored = {name: runs.read(nights.results / name).id for name in ("format-1", "format-2")}
+    return {
+        "index": nights.reports / "index.html",
+        "run": nights.reports / nights.runs[5].id / "index.html",
+        "changes": nights.reports / nights.runs[5].id / "changes.html",
+        "history": nights.reports / site.history_page("here", "net/inductor/t2"),
+        "side-by-side": page.write([nights.runs[7], there], nights.reports),
+        "markup": nights.reports / hostile.id / "index.html",
+    } | {name: nights.reports / run_id / "index.html" for name, run_id in stored.items()}
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    assert path, "install Chromium (apt install chromium), or name it in CHROMIUM"
+    with sync_playwright() as playwright:  # which switches the browser's background networking off
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(chromium, pages):
+    """Opens a page, which must raise no error or dialog, and ask for nothing but pages."""
+    trouble, contexts = [], []
+
+    def opened(name, width=1280, **settings):
+        contexts.append(chromium.new_context(viewport={"width": width, "height": 800}, offline=True, **settings))
+        tab = contexts[-1].new_page()
+        for event in ("console", "pageerror", "dialog"):
+            tab.on(event, lambda what: trouble.append(what))
+        tab.on(
+            "request",
+            lambda request: (
+                request.is_navigation_request() or request.url.startswith("data:") or trouble.append(request)
+            ),
+        )
+        tab.goto(pages[name].as_uri())
+        return tab
+
+    yield opened
+    for context in contexts:
+        context.close()
+    assert not trouble
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
+@pytest.mark.parametrize(
+    "name", ["index", "run", "changes", "history", "side-by-side", "markup", "format-1", "format-2"]
+)
+def test_a_page_fits_and_can_be_read(visit, name, width, scheme, tmp_path):
+    tab = visit(name, width, color_scheme=scheme)
+    tab.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path), f"{name}-{scheme}.png"), full_page=True)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+    assert tab.evaluate(CONTRAST) >= 4.5
+    paper = tab.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (paper == "rgb(255, 255, 255)") == (scheme == "light")
+
+
+def test_the_answer_is_on_a_phones_first_screen_even_without_scripts(visit):
+    answer = visit("run", 360, java_script_enabled=False).locator(".answer")
+    expect(answer).to_be_in_viewport(ratio=1)
+    expect(answer).to_contain_text("onnxruntime is fastest and correct")
+
+
+def test_the_keyboard_reaches_a_log_from_the_grid(visit):
+    tab = visit("run")
+    for _ in range(15):
+        tab.keyboard.press("Tab")
+        if "! failed" in (focus := tab.locator(":focus")).inner_text() and focus.get_attribute("href"):
+            break
+    assert focus.evaluate("node => getComputedStyle(node).outlineStyle") == "solid"
+    tab.keyboard.press("Enter")
+    expect(tab.get_by_text("the last words")).to_be_in_viewport()
+    expect(tab.locator(":target")).to_contain_text("It fell over.")
+
+
+def test_tables_sort_by_value_and_filter(visit):
+    tab = visit("run")
+    table = tab.get_by_role("region", name="All figures")
+    backends = table.locator("tbody tr:visible a")
+    button = table.get_by_role("button", name="Median")
+    button.press("Enter")
+    expect(backends).to_have_text(["onnxruntime", "inductor", "eager", "tvm"])
+    button.press("Space")
+    expect(backends).to_have_text(["eager", "inductor", "onnxruntime", "tvm"])  # a row without a value stays last
+    tab.get_by_label("Filter: All figures").fill("FASTER ind")
+    expect(backends).to_have_text(["inductor"])
+
+
+def test_the_site_can_be_walked(visit):
+    tab = visit("index")
+    tab.get_by_role("link", name="Regression: 1 broke, 1 slower").click()
+    expect(tab.get_by_text("net on inductor is slower")).to_be_visible()
+    tab.get_by_role("link", name="20260106").click()
+    with tab.expect_navigation():
+        tab.get_by_role("link", name="All runs").click()
+    tab.get_by_role("link", name="net/tvm/t2").click()
+    expect(tab.get_by_role("row", name="2026-01-06")).to_contain_text("! failed")
+
+
+def test_markup_stays_text(visit):
+    for name in ("markup", "index"):
+        tab = visit(name)
+        assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 1)
+        assert MARKUP in tab.locator("main").inner_text()

@@ -1,0 +1,128 @@
+import csv
+import html
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from harness.track import asv_site
+
+
+@pytest.fixture(autouse=True)
+def no_asv(monkeypatch):
+    """It takes seconds, and has tests of its own."""
+
+    def write(records, series, site):
+        site.mkdir(exist_ok=True)
+        (site / "index.html").write_text("")
+        return {}
+
+    monkeypatch.setattr(asv_site, "write", write)
+
+
+def test_every_link_leads_somewhere(nights, command):
+    for times in ({}, {"tvm": "failed"}, {"inductor": 13}):
+        run = nights.add(times, rows={"tvm": {"log": "tvm.log"}}, generations=4)
+        (run.folder / "tvm.log").write_text("the last words")
+    command("publish")
+    pages = list(nights.reports.rglob("*.html"))
+    assert len(pages) == 1 + 3 + 2 + 3 + 2  # the index, runs, changes, cases and asv
+    for page in pages:
+        for link in re.findall(r'(?:href|src)="(?!data:)([^"]*)"', page.read_text()):
+            path, _, anchor = html.unescape(link).partition("#")
+            target = page.parent / path if path else page
+            assert target.is_file(), (page, link)
+            assert anchor in ("", "site") or f'id="{anchor}"' in target.read_text()
+    assert "Regression: 1 slower" in (nights.reports / "index.html").read_text()
+
+
+def test_only_what_changed_is_drawn_again(nights, command):
+    nights.add(model="other", generations=3)
+    first = nights.add(generations=3)
+    command("publish")
+    times = {file: file.stat().st_mtime_ns for file in nights.reports.rglob("*.html")}
+    for file in nights.results.rglob("*"):
+        file.touch()
+    assert command.json("publish")["drawn"] == []
+    assert {file: file.stat().st_mtime_ns for file in times} == times
+
+    second = nights.add(generations=3)
+    drawn = command.json("publish")["drawn"]
+    histories = [page for page in drawn if page.startswith("history/here/net_")]
+    assert drawn == [f"{second.id}/index.html", f"{second.id}/changes.html", *histories, "asv/index.html", "index.html"]
+    assert len(histories) == 2
+
+    (nights.reports / first.id / "index.html").unlink()
+    assert command.json("publish")["drawn"] == [f"{first.id}/index.html"]
+    shutil.rmtree(nights.runs[0].folder)
+    command("publish")
+    assert not list(nights.reports.glob("history/*/other_*"))
+
+
+def test_a_run_that_cannot_be_read_hides_no_other(nights, command):
+    good, newer, cut, odd, _ = (nights.add(generations=3) for _ in range(5))
+    newer.update(format_version=99)
+    (cut.folder / "samples.parquet").write_bytes(b"PAR1")
+    odd.update(plan=odd.info["plan"] | {"models": [{"name": "net"}]})
+    shutil.copytree(good.folder, nights.results / "a copy")
+    found = command.json("publish")
+    assert found["runs"] == [good.id, nights.runs[4].id]
+    assert f"cannot read {newer.id}/run.json: it has format 99, which needs a newer torchderby" in found["warnings"][0]
+    assert f"cannot read {cut.id}/samples.parquet: it is damaged" in found["warnings"][1]
+    assert (nights.reports / "index.html").read_text().count("that run is left out") == 3
+
+
+def test_nothing_to_publish_is_bad_input(command):
+    assert "no run in" in command("publish", status=2).err
+
+
+def test_machines_stand_side_by_side(nights, command):
+    ids = nights.add({"tvm": 5}).id, nights.add({"tvm": 15}, machine={"name": "there", "cpu": "Slide rule"}).id
+    page = Path(command.json("report", *ids)["report"]).read_text()
+    top = page[: page.index("<article")]
+    assert re.findall(r"<b>(Abacus|Slide rule)</b>.*?<strong>(\w+)", top, re.DOTALL) == [
+        ("Abacus", "tvm"),
+        ("Slide rule", "inductor"),
+    ]
+    anchors = re.findall(r' id="([^"]*)"', page)
+    assert len(anchors) == len(set(anchors))
+    assert re.search(r"net +there +\S+ +inductor", command("report", *ids).out)
+
+
+def test_downloads_hold_the_rows_and_no_formula(nights, command):
+    run = nights.add(
+        {"+tvm": "failed"}, model="=SUM(A1)", rows={"+tvm": {"reason": '\t@x,"y"\nz'}, "eager": {"run_memory_mb": -1.5}}
+    )
+    command("report")
+    with (nights.reports / run.id / "cases.csv").open(newline="") as file:
+        eager, _, failed = csv.DictReader(file)
+    assert (failed["model"], failed["backend"], failed["reason"]) == ("'=SUM(A1)", "'+tvm", '\'\t@x,"y"\nz')
+    assert (eager["run_memory_mb"], failed["latency_ms"]) == ("-1.5", "")
+    for name in ("cases.parquet", "samples.parquet"):
+        tables = (
+            pd.read_parquet(folder / name).sort_values("case", kind="stable", ignore_index=True)
+            for folder in (run.folder, nights.reports / run.id)
+        )
+        pd.testing.assert_frame_equal(*tables)
+
+
+def test_nothing_private_is_published(nights, command, monkeypatch, tmp_path):
+    private = {"HOME": str(tmp_path / "quarters"), "LOGNAME": "zebulon", "HF_TOKEN": "hf_s3cr3tvalue"}
+    for name, value in private.items():
+        monkeypatch.setenv(name, value)
+    leak = (
+        f"{' '.join(private.values())} /home/yolanda/n.py https://me:hunter22@example.org AWS_SECRET_ACCESS_KEY=wJalr"
+    )
+    nights.add(generations=3)
+    rows = {"inductor": {"reason": leak, "note": leak, "log": "log"}}
+    run = nights.add({"inductor": "failed"}, rows=rows, command=["torchderby", leak], warnings=[leak], generations=3)
+    (run.folder / "log").write_text(json.dumps({"GITHUB_TOKEN": "ghp_other"}) + leak)
+    command("publish")
+    texts = [command("compare", "previous", "latest", "--markdown", status=1).out]
+    for file in filter(Path.is_file, nights.reports.rglob("*")):
+        texts.append(pd.read_parquet(file).to_csv() if file.suffix == ".parquet" else file.read_text())
+    assert sum("[secret]" in text for text in texts) >= 5
+    assert not re.findall("quarters|zebulon|s3cr3t|yolanda|hunter22|wJalr|ghp_other", "".join(texts))

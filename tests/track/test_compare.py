@@ -1,0 +1,212 @@
+import pytest
+from markdown_it import MarkdownIt
+
+UPGRADE = {"packages": {"torch": "2.15.0"}, "torch": {"commit": "b" * 40}}
+
+
+def compared(command, *flags, status=0):
+    found = command.json("compare", *(flags or ("previous", "latest")), status=status)
+    return found, {change["backend"]: change for change in found["changes"]}
+
+
+def test_a_slower_machine_is_no_regression(nights, command):
+    nights.add()
+    nights.add(pace=1.3)
+    _, changes = compared(command)
+    assert {name: change["control"] for name, change in changes.items()} == {
+        "eager": "yardstick",
+        "inductor": "eager and yardstick",
+    }
+    for change in changes.values():
+        assert change["raw_ratio"] > 1.1
+        assert change["ratio"] == pytest.approx(1, abs=0.02)
+        assert change["ratio_low"] < 1 < change["ratio_high"]
+
+
+def test_a_faster_machine_hides_no_regression(nights, command):
+    nights.add()
+    nights.add({"inductor": 11}, pace=0.85)
+    _, changes = compared(command, status=1)
+    assert (changes["inductor"]["change"], changes["inductor"]["raw_ratio"] < 1) == ("slower", True)
+    assert changes["inductor"]["ratio"] == pytest.approx(1.1, abs=0.02)
+    assert compared(command, "previous", "latest", "--threshold=15%")[1]["inductor"]["change"] in ("same", "unclear")
+    assert compared(command, "latest", nights.runs[0].id)[1]["inductor"]["change"] == "faster"
+
+
+@pytest.mark.parametrize(
+    ("difference", "why"),
+    [(UPGRADE, "torch changed"), ({"identity": {"digest": "new"}}, "the model changed"), ({}, "it moved by +")],
+)
+def test_a_slowdown_that_eager_shares_is_caught(nights, command, difference, why):
+    nights.add()
+    nights.add({"eager": 22, "inductor": 11}, **difference)
+    found, changes = compared(command, status=1)
+    assert [(change["change"], change["control"]) for change in changes.values()] == [("slower", "yardstick")] * 2
+    assert f"Eager is no control, since {why}" in found["notes"][0]
+
+
+def test_without_a_yardstick_eager_is_the_control(nights, command):
+    nights.add()
+    nights.add({"inductor": 11}, pace=1.2, packages={"numpy": "3.0.0"})
+    found, changes = compared(command, status=1)
+    assert (changes["inductor"]["change"], changes["inductor"]["control"]) == ("slower", "eager")
+    assert (changes["eager"]["change"], changes["eager"]["ratio"]) == ("unclear", None)
+    assert "The yardstick is no control, since it changed" in found["notes"][0]
+
+
+def test_without_any_control_only_a_gross_change_counts(nights, command):
+    nights.add(yardstick=False)
+    nights.add({"inductor": 30}, pace=1.1, yardstick=False, **UPGRADE)
+    _, changes = compared(command, status=1)
+    assert [(one["change"], one["control"]) for one in changes.values()] == [("slower", None), ("unclear", None)]
+
+
+def test_more_cases_widen_each_interval(nights, command):
+    for _ in range(2):
+        nights.add({f"b{number}": 5 for number in range(10)})
+    many = compared(command)[1]["eager"]
+    for run in nights.runs:
+        run.rows = run.rows[:1]
+        run.put()
+    alone = compared(command)[1]["eager"]
+    assert many["ratio"] == alone["ratio"]
+    assert many["ratio_high"] / many["ratio"] - 1 > 1.3 * (alone["ratio_high"] / alone["ratio"] - 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        *((10, status, "broke") for status in ("wrong", "failed", "unverified", "unavailable")),
+        ("failed", "wrong", "broke"),
+        ("unverified", "failed", "broke"),
+        ("wrong", 10, "fixed"),
+        ("failed", "failed", "same"),
+        ("wrong", "failed", "unclear"),
+    ],
+)
+def test_statuses(nights, command, old, new, change):
+    nights.add({"inductor": old, "gone": 5}, generations=3)
+    nights.add({"inductor": new, "fresh": "failed"}, generations=3)
+    _, changes = compared(command, status=int(change == "broke"))
+    assert [changes[name]["change"] for name in ("inductor", "gone", "fresh")] == [change, "removed", "added"]
+    assert changes["inductor"]["ratio"] is None
+
+
+@pytest.mark.parametrize(
+    ("difference", "warning", "change"),
+    [
+        (
+            {"machine": {"name": "there", "cpu": "Slide rule"}},
+            "The hardware differs (CPU Abacus → Slide rule)",
+            "unclear",
+        ),
+        ({"identity": {"inputs": ["float32[1, 9, 8, 8]"]}}, "the inputs differ (float32[1, 3, 8, 8] → ", "unclear"),
+        ({"plan": {"threads": 1}}, "differ in threads (2 → 1)", "removed"),
+        ({"plan": {"quick": True}}, "is a quick run, so the runs are compared by status only", "same"),
+        ({"kind": "check"}, "is a check run, so the runs are compared by status only", "same"),
+        ({"finished": False}, "is an unfinished run, so the runs are compared by status only", "same"),
+    ],
+)
+def test_times_that_cannot_be_compared_are_flagged(nights, command, difference, warning, change):
+    ids = nights.add(generations=3).id, nights.add({"inductor": 30}, generations=3, **difference).id
+    _, changes = compared(command, *ids)
+    assert (changes["inductor"]["change"], changes["inductor"]["ratio"]) == (change, None)
+    assert warning in command("compare", *ids).out
+
+
+def test_a_run_under_heavy_load_gets_no_verdict(nights, command):
+    nights.add()
+    nights.add({"inductor": 30}, rows={"inductor": {"verdict": "unclear", "rank": None}})
+    assert "too busy" in compared(command)[1]["inductor"]["reason"]
+
+
+def test_costs_and_versions_are_shown(nights, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    nights.add(rows={"inductor": {"graph_breaks": 0}})
+    nights.add(
+        rows={"inductor": {"graph_breaks": 3, "build_s": 61.0, "run_memory_mb": 250.0, "error": 2e-6}}, **UPGRADE
+    )
+    found, changes = compared(command)
+    assert found["versions"]["torch"] == {"old": "2.14.1", "new": "2.15.0"}
+    assert (changes["inductor"]["old"]["graph_breaks"], changes["inductor"]["new"]["graph_breaks"]) == (0, 3)
+    for flags in ([], ["--markdown"]):
+        out = command("compare", "previous", "latest", *flags).out
+        assert all(part in out for part in ("0 → 3", "30.1 → 61.0", "100 → 250", "1.0e-07 → 2.0e-06", "2.15.0"))
+
+
+def test_known_failures_pass_until_they_are_fixed(nights, command, tmp_path):
+    (file := tmp_path / "expected.toml").write_bytes(b'\xef\xbb\xbf[net]\r\ninductor = "failed"\r\ntpyo = "wrong"\r\n')
+    flags = ("previous", "latest", "--expected", file)
+    nights.add()
+    nights.add({"inductor": "failed"})
+    found, changes = compared(command, *flags)
+    assert (changes["inductor"]["change"], changes["inductor"]["expected"]) == ("broke", True)
+    assert found["warnings"] == ["net on tpyo is expected to be wrong, but the new run has no such row."]
+    nights.add({"inductor": "wrong"})
+    compared(command, *flags, status=1)
+    for _ in range(2):  # and again the night after
+        nights.add()
+        assert "net on inductor is expected to be failed, but has been fixed" in command("compare", *flags).out
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[net", "is not TOML"),
+        ('net = "failed"', "must be a model's table"),
+        ('[net]\ntvm = "broken"', 'net.tvm is "broken"'),
+    ],
+)
+def test_a_bad_file_of_statuses_is_refused(command, tmp_path, content, message):
+    (tmp_path / "e.toml").write_text(content)
+    assert message in command("compare", "a", "b", "--expected", tmp_path / "e.toml", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["latest"], "takes OLD and NEW"),
+        (["nothing", "latest"], "unknown run 'nothing'"),
+        (["previous", "latest"], "precedes"),
+        (["latest", "latest", "--threshold=5"], "--threshold '5'"),
+        (["latest", "latest", "--json", "--markdown"], "choose one"),
+    ],
+)
+def test_bad_arguments(nights, command, arguments, message):
+    nights.add(generations=3)
+    assert message in command("compare", *arguments, status=2).err
+
+
+def test_since_names_the_runs_around_each_change(nights, command):
+    ids = [
+        nights.add({"tvm": 8}).id,
+        nights.add({"tvm": "failed", "inductor": 14}).id,  # both pass
+        nights.add({"tvm": 8}, pace=1.3).id,
+        nights.add({"tvm": 8}).id,
+        nights.add({"tvm": 8, "inductor": 30}, machine={"name": "there"}).id,
+        nights.add({"tvm": 8, "inductor": 12}, **UPGRADE).id,
+        nights.add({"tvm": "wrong", "inductor": 12}, kind="check", **UPGRADE).id,
+        nights.add({"tvm": "wrong", "inductor": 12}, **UPGRADE).id,
+    ]
+    _, changes = compared(command, "--since", ids[0], status=1)
+    slower, broke = changes["inductor"], changes["tvm"]
+    assert (slower["last_good"], slower["first_bad"]) == (ids[3], ids[5])
+    assert slower["versions"]["torch"] == {"old": "2.14.1", "new": "2.15.0"}
+    assert slower["torch_commits"] == {"old": "a" * 40, "new": "b" * 40}
+    assert (broke["last_good"], broke["first_bad"], broke["versions"]) == (ids[5], ids[6], {})
+    assert "first_bad" not in changes["eager"]
+    assert f"pytorch/compare/{'a' * 40}...{'b' * 40}" in command("compare", "--since", ids[0], status=1).out
+    assert "is later than" in command("compare", "--since", ids[3], ids[0], status=2).err
+
+
+def test_users_text_stays_text_in_markdown(nights, command):
+    name, reason = "=a|b <img src=x> *c* `d` \\", "[e](f) <script> &amp; ~~g~~ $h$ @you #1\n# title"
+    nights.add(model=name)
+    nights.add({"inductor": "failed"}, model=name, rows={"inductor": {"reason": reason}})
+    out = command("compare", "previous", "latest", "--markdown", status=1).out
+    inlines = [token for token in MarkdownIt().enable(["table", "strikethrough"]).parse(out) if token.children]
+    assert {child.type for token in inlines for child in token.children} == {"text"}
+    texts = [token.children[0].content.replace("\u200b", "") for token in inlines]
+    assert f"{name} on inductor" in texts
+    assert any(text.endswith(reason.replace("\n", " ")) for text in texts)
+    assert "@you" not in out
