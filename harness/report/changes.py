@@ -125,8 +125,8 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
         elif change.new and change.new.status != (change.old.status if change.old else "ok"):
             if change.old is None and change.new.status == "unavailable":
                 continue
-            was = f"was {change.old.status}" if change.old else "is new"
-            what = f"{was}, and is {cells.outcome(change.new)}" + (f": {change.reason}" if change.reason else ".")
+            was = f"went from {change.old.status} to" if change.old else "is new, and"
+            what = f"{was} {cells.outcome(change.new)}" + (f": {change.reason}" if change.reason else ".")
         else:
             if change.change == "unclear" and change.reason:
                 undecided.setdefault(change.reason, []).append(name(change))

@@ -41,7 +41,7 @@ def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
         yield rf"(?<![\w-]){home}(?=/)", "~"
     yield from _FOREIGN
     with suppress(KeyError, OSError):  # an account may have no name
-        if (user := getpass.getuser()) not in _ROLES:
+        if (user := getpass.getuser()) not in _ROLES and len(user) > 2:
             yield rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "[user]"
 
 

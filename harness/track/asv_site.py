@@ -156,7 +156,8 @@ def write(records: Sequence[Record], series: Series, site: Path) -> dict[str, st
             "regressions_thresholds": {r".*\.build_time\(": 0.5, r".*_memory\(": 0.2},
         }
         (scratch / "asv.conf.json").write_text(json.dumps(settings))
-        _call([sys.executable, "-m", "asv", "publish", "--no-pull"], scratch)
+        _call([sys.executable, "-m", "harness.track.asv_launcher", "publish", "--no-pull"], scratch)
         shutil.rmtree(site, ignore_errors=True)
         shutil.copytree(scratch / "html", site)
+        shutil.copytree(scratch / "results", site / "results")  # the pages use the intervals, but do not show them
     return commits

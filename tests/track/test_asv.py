@@ -36,6 +36,10 @@ def test_a_planted_step_is_listed_at_its_run(nights, command):
 
     assert len(values("latency")) == 14
     assert values("latency")[3] == [pytest.approx(row.latency_ms / 1e3) for row in nights.runs[3].rows[:2]] + [None]
+    stored = json.loads(next(site.glob(f"results/here/{index['revision_to_hash']['8'][:8]}-*")).read_text())
+    columns = dict(zip(stored["result_columns"], stored["results"]["net.t2.adjusted_latency"], strict=True))
+    low, value, high = (columns[name][1] for name in ("stats_ci_99_a", "result", "stats_ci_99_b"))
+    assert 0.9 * value < low < value < high < 1.1 * value
     assert (values("build_time")[0][1], values("run_memory")[0][1]) == (30.1, 1e8)
 
 
