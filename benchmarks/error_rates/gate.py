@@ -50,6 +50,9 @@ def _summary(label: str, pairs: list[list[dict[str, Any]]]) -> Iterator[str]:
     if _PLANTED[label]:
         yield f"  pairs caught: {sum(map(any, alarms(True)))}; in every slowed case: {sum(map(all, alarms(True)))}"
     yield f"  intervals that cover the truth: {sum(c['ratio_low'] <= truth(c) <= c['ratio_high'] for c in changes)}"
+    for backend in dict.fromkeys(change["backend"] for change in changes):
+        ratios = [change["ratio"] for change in changes if change["backend"] == backend]
+        yield f"  median ratio of {backend}: {statistics.median(ratios):.3f}"
     yield f"  median half-width: {statistics.median(c['ratio_high'] / c['ratio'] - 1 for c in changes):.1%}"
     for name in ("raw_ratio", "ratio"):
         yield f"  scatter of {name}: {statistics.fmean((c[name] / truth(c) - 1) ** 2 for c in changes) ** 0.5:.1%}"

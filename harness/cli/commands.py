@@ -1,6 +1,7 @@
 """What each command does and prints. Each returns its exit status."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -95,6 +96,7 @@ def compare(
     expected: str | None,
     markdown: bool,
     results: str,
+    reports: str | None,
 ) -> int:
     names = list(runs) if since is None else [since, *(runs or ["latest"])]
     if len(names) != 2:
@@ -102,6 +104,7 @@ def compare(
     if as_json and markdown:
         raise BadInput("--json and --markdown both go to stdout; choose one")
     share = planning.share("--threshold", threshold, zero=True)
+    folder = None if reports is None else planning.writable_folder("--reports", reports)
     known = None if expected is None else expectations.read(expected)
     shelf, scrub = Shelf(Path(results).expanduser(), _warn), Scrubber()
     new = shelf.find(names[1])
@@ -114,12 +117,14 @@ def compare(
     found = comparing.compare(public.scrubbed(old, scrub), public.scrubbed(new, scrub), share, known)
     if since is not None:
         found = trace(found, filter(None, map(shelf.open, shelf.between(old, new))), _warn)
+    if folder is not None:
+        print(f"Report: {_near(page.write_changes(found, folder))}", file=sys.stderr)
     if as_json:
         _print_json(**changes.as_json(found))
     elif markdown:
         print(markdown_report.of(found))
     else:
-        terminal.show_changes(found, Console())
+        terminal.show_changes(found, Console(width=None if sys.stdout.isatty() else 200))  # a log has no right edge
     return int(found.failed)
 
 

@@ -62,6 +62,7 @@ def _compare_flags(parser: argparse.ArgumentParser) -> None:
     add("--since", metavar="RUN", help="in place of OLD: also name the runs between which each change came")
     add("--threshold", default="5%", metavar="SHARE", help="the slowdown to put up with (default: 5%%)")
     add("--expected", metavar="FILE", help="TOML of known failures, which then pass")
+    add("--reports", metavar="DIR", help="also write the comparison as a page in this folder")
     add("--markdown", action="store_true", help="print Markdown, for a pull request")
 
 

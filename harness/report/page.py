@@ -1,4 +1,4 @@
-"""The page of one run, or of several side by side: one HTML file that needs nothing else, and its downloads."""
+"""Pages that stand alone, each one HTML file: a run with its downloads, several side by side, or a comparison."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from harness.report import charts, drawing, html, public
 from harness.store.files import write_if_changed
 from harness.store.privacy import Scrubber
 from harness.store.runs import Run
+from harness.track.outcome import Comparison
 
 _DEFAULTED = {"inputs": "inputs", "tolerance": "tolerance", "resolve": "resolve", "budget": "budget_s"}
 
@@ -66,3 +67,9 @@ def write(runs: Sequence[Run], reports: Path) -> Path:
     for name, content in files.items():
         write_if_changed(folder / name, content)
     return folder / "index.html"
+
+
+def write_changes(comparison: Comparison, reports: Path) -> Path:
+    path = reports / f"{comparison.old.id}-to-{comparison.new.id}.html"
+    write_if_changed(path, html.render("changes.html", comparison=comparison))
+    return path

@@ -120,8 +120,7 @@ def test_a_run_under_heavy_load_gets_no_verdict(nights, command):
     assert "too busy" in compared(command)[1]["inductor"]["reason"]
 
 
-def test_costs_and_versions_are_shown(nights, command, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "120")
+def test_costs_and_versions_are_shown(nights, command):
     nights.add(rows={"inductor": {"graph_breaks": 0}})
     nights.add(
         rows={"inductor": {"graph_breaks": 3, "build_s": 61.0, "run_memory_mb": 250.0, "error": 2e-6}}, **UPGRADE
@@ -129,8 +128,10 @@ def test_costs_and_versions_are_shown(nights, command, monkeypatch):
     found, changes = compared(command)
     assert found["versions"]["torch"] == {"old": "2.14.1", "new": "2.15.0"}
     assert (changes["inductor"]["old"]["graph_breaks"], changes["inductor"]["new"]["graph_breaks"]) == (0, 3)
-    for flags in ([], ["--markdown"]):
-        out = command("compare", "previous", "latest", *flags).out
+    outs = [
+        command("compare", "previous", "latest", flag).out for flag in ("--markdown", f"--reports={nights.reports}")
+    ]
+    for out in (*outs, next(nights.reports.glob("*-to-*.html")).read_text()):
         assert all(part in out for part in ("0 → 3", "30.1 → 61.0", "100 → 250", "1.0e-07 → 2.0e-06", "2.15.0"))
 
 
