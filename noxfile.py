@@ -21,7 +21,8 @@ LOCK = ROOT / "constraints.txt"
 
 def _run(session: nox.Session, module: str, *arguments: str, environment: Path = ENVIRONMENT, **how: Any) -> None:
     # After Ctrl-C, a race needs a moment to store what it has.
-    session.run(str(environment / "bin" / module), *arguments, external=True, interrupt_timeout=30, **how)
+    program = str(environment / "bin" / module)
+    session.run(program, *arguments, external=True, interrupt_timeout=30, stderr=None, **how)  # or nox merges the two
 
 
 def _install(session: nox.Session, extra: str | None = None) -> None:
