@@ -141,18 +141,13 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
 def method(comparison: Comparison) -> Iterator[str]:
     judged = [change for change in comparison.changes if change.ratio_high]
     if judged:
-        controls = " and ".join(
-            name for name in ("eager", "yardstick") if any(name in (one.control or "") for one in judged)
-        )
+        used = [name for name in ("eager", "yardstick") if any(name in (one.control or "") for one in judged)]
+        if used:
+            yield f"Times are adjusted for the machine's speed by controls in the same rounds ({' and '.join(used)})."
         yield (
-            (
-                f"Times are adjusted for the machine's speed by controls in the same rounds ({controls}). "
-                if controls
-                else ""
-            )
-            + f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
-            + f"The intervals are set for a {FALSE_ALARMS:.0%} chance of any false alarm among {len(judged)} "
-            + f"case{'s' * (len(judged) > 1)}."
+            f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
+            f"The intervals are set for a {FALSE_ALARMS:.0%} chance of any false alarm among {len(judged)} "
+            f"case{'s' * (len(judged) > 1)}."
         )
     worst = max((change.ratio_high or 1 for change in judged if change.change == "unclear"), default=1)
     if worst > 1 + comparison.threshold:

@@ -45,7 +45,7 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None) -> Sur
                 "describe_backend", "load", _IMPORT_TIMEOUT_S, name=spec.recipe, file=spec.file, device=device
             )
         except Failure as failure:
-            facts = {"unavailable": f"It cannot be imported ({failure.reason.rstrip('.')}); install it again."}
+            facts = {"unavailable": f"It cannot be imported ({failure.reason.rstrip('.')}); install or repair it."}
             worker = Worker(crew, log)
         found[spec.name] = BackendFacts(**facts)
     worker.close()
