@@ -69,6 +69,7 @@ def test_every_backend_is_right_and_timed(desk, device):
         assert (row["status"], row["device"], row["verdict"]) == ("ok", device, None), row["reason"]
         assert min(row["latency_ms"], row["build_s"], row["boxes_compared"]) > 0
     assert "Freezing" not in (rows["net", "inductor"]["note"] or "")
+    assert [rows["net", name]["graph_breaks"] for name in ("inductor", "tvm")] == [0, None]
     assert ("torchderby's" in rows["net", "tvm"]["note"]) == (device == "cpu")
 
 
