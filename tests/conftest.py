@@ -42,6 +42,10 @@ def private_lock(tmp_path_factory):
     os.environ["TORCHDERBY_LOCK"] = str(tmp_path_factory.mktemp("lock") / "lock")
 
 
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
 class Desk:
     """A user's folder, with a small model in tiny.py, from which the real command is run."""
 
@@ -76,7 +80,7 @@ class Desk:
         """The run's folder, and its rows by model and backend."""
         flags = [f"--backend={backend}" for backend in backends]
         out, _ = self.call(*arguments, *flags, "--device", device, "--json", status=status, **environment)
-        answer = json.loads(out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+        answer = strict_json(out)
         return self.folder / "results" / answer["run"], {(r["model"], r["backend"]): r for r in answer["results"]}
 
 
@@ -169,7 +173,7 @@ class Command:
 
     def json(self, *arguments, status=0):
         out = self(*arguments, "--json", status=status).out
-        return json.loads(out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+        return strict_json(out)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Rows as text, for the terminal and the page alike."""
 
+import re
 from datetime import UTC, datetime
 
 from harness.core.rows import Row
@@ -9,6 +10,11 @@ from harness.store.runs import Run
 MISSING = "–"
 # So that no status is told by its colour alone.
 SIGNS = {"ok": "✓", "wrong": "✗", "failed": "!", "unverified": "?"}
+
+
+def printable(text: str) -> str:
+    """On one line, and without escape codes."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def figure(value: float | None) -> str:

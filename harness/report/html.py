@@ -9,7 +9,6 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from harness.core.digest import slug
 from harness.report import answers, cells, changes, charts
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -31,7 +30,6 @@ def _environment() -> Environment:
         "cells": cells,
         "changes": changes,
         "charts": charts,
-        "slug": slug,
         "style": Markup(style),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -4,19 +4,19 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from harness.report import changes
+from harness.report import cells, changes
 from harness.track.outcome import Comparison
 
 _UNSEEN = "&#8203;"  # a space of no width, which stops GitHub from making a mention or a link
 
 
 def text(words: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]|~$]|^[#=+-](?![0-9.]+%)", r"\\\g<0>", re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", words))
+    escaped = re.sub(r"[\\`*_\[\]|~$]|^[#=+-](?![0-9.]+%)", r"\\\g<0>", cells.printable(words))
     return re.sub(r"@|#(?=\d)|:(?=//|\w+:)|\bwww(?=\.)", rf"\g<0>{_UNSEEN}", html.escape(escaped, quote=False))
 
 
-def _line(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(map(text, cells))} |"
+def _line(row: Sequence[str]) -> str:
+    return f"| {' | '.join(map(text, row))} |"
 
 
 def _table(table: changes.Table) -> str:

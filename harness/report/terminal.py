@@ -1,6 +1,5 @@
 """Standings and comparisons in a terminal."""
 
-import re
 from functools import partial
 
 from rich import box
@@ -18,7 +17,7 @@ _STYLES = {"ok": "green", "wrong": "bold red", "failed": "red", "unverified": "y
 
 def plain(text: str, style: str = "") -> Text:
     """Users' text as text: neither markup nor escape codes."""
-    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), style)
+    return Text(cells.printable(text), style)
 
 
 def status(row: Row) -> Text:

@@ -4,12 +4,15 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.core.rows import Row
 from harness.store.runs import Run
 from harness.store.shelf import Card
 from harness.track import differences
+
+if TYPE_CHECKING:
+    from harness.stats.controls import Series
 
 _TAIL = 0.005  # asv holds 99% intervals
 
@@ -67,7 +70,7 @@ class Step(NamedTuple):
     upgrades: dict[str, str]  # compilers' new versions, since the step before
 
 
-def _point(run: Run, row: Row) -> Point:
+def _point(run: Run, row: Row, parts: "dict[str, Series]") -> Point:
     from harness.stats import controls  # SciPy is slow to import, and records that are kept do not need it
     from harness.track import speeds
 
@@ -75,7 +78,7 @@ def _point(run: Run, row: Row) -> Point:
     point = Point(row.case, row.model, row.backend, row.status, *costs)
     if row.status != "ok" or not row.latency_ms:
         return point
-    case, parts = controls.series(run.samples.get(row.case, ())), speeds.yardstick(run, row.model)
+    case = controls.series(run.samples.get(row.case, ()))
     point = point._replace(latency_ms=row.latency_ms)
     if case and (raw := controls.steadied(controls.Timings(case, {}))[0]).doubts:
         point = point._replace(half_width=raw.half_width(_TAIL))
@@ -92,8 +95,13 @@ def _point(run: Run, row: Row) -> Point:
 
 
 def record(run: Run) -> Record:
-    card = Card.of(run.info)
-    points = [_point(run, row) for row in run.rows] if card.full else []
+    card, points = Card.of(run.info), []
+    if card.full:
+        from harness.track import speeds
+
+        timed = {row.model for row in run.rows if row.status == "ok" and row.latency_ms}
+        yardsticks = {model: speeds.yardstick(run, model) for model in timed}
+        points = [_point(run, row, yardsticks.get(row.model, {})) for row in run.rows]
     return Record(card, differences.compilers(run), differences.yardstick_of(run), points)
 
 
