@@ -1,4 +1,6 @@
-"""What the detectors share: the grid of cells, and non-maximum suppression."""
+"""What the detectors share: the grid of cells, candidates, and non-maximum suppression."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +10,18 @@ def cells(features: Tensor) -> Tensor:
     """(rows, columns, 2): each cell's column and row. Made on every call, so that no size is baked in."""
     rows, columns = (torch.arange(count, device=features.device).to(features.dtype) for count in features.shape[2:])
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
+
+
+def _best(boxes: Tensor, scores: Tensor, score: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows, labels = (scores > score).nonzero(as_tuple=True)
+    best, order = scores[rows, labels].topk(min(len(rows), most))
+    return boxes[rows[order]], best, labels[order]
+
+
+def best_by_level(boxes: Tensor, scores: Tensor, counts: Sequence[int], score: float, most: int) -> list[Tensor]:
+    """Boxes, scores and labels: the `most` best pairs of a row and a class above `score`, in each run of rows."""
+    levels = zip(boxes.split_with_sizes(counts), scores.split_with_sizes(counts), strict=True)
+    return [torch.cat(parts) for parts in zip(*(_best(*level, score, most) for level in levels), strict=True)]
 
 
 def suppress(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> dict[str, Tensor]:

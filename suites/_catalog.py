@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import unknown
 from harness.core.workload import Workload
 
+if TYPE_CHECKING:
+    from harness.data.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a model is built for. `cuts` has those of `score`, `iou` and `max_boxes` that were asked for."""
+
+    size: tuple[int, int]
+    batch: int = 1
+    weights: Checkpoint | None = None
+    classes: int | None = None
+    cuts: Mapping[str, Any] = field(default_factory=dict)
+
 
 @dataclass(frozen=True)
 class Entry:
-    """A model's description. Its code is `suites._NAME.build(weights, batch, size)`."""
+    """A model's description. Its code is `suites._NAME.build(order)`."""
 
     summary: str
     size: tuple[int, int]
@@ -33,10 +48,8 @@ SUITES = {
 FIRST_TASTE = "proxylessnas"
 
 
-def build(
-    name: str, weights: str | os.PathLike[str] | None = None, batch: int = 1, size: tuple[int, int] | None = None
-) -> Workload:
+def build(name: str, size: tuple[int, int] | None = None, **order: Any) -> Workload:
     if name not in MODELS:
         raise unknown("model", name, MODELS)
-    workload: Workload = import_module(f"suites._{name}").build(weights, batch, size or MODELS[name].size)
+    workload: Workload = import_module(f"suites._{name}").build(Order(size or MODELS[name].size, **order))
     return workload

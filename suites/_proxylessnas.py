@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from harness.core.workload import Workload
 from suites import _synthetic, _weights
+from suites._catalog import Order
 
 RECIPE = _synthetic.Recipe(seed=1, gains={"point_linear": 0.8, "^classifier": 1.0})
 
@@ -57,7 +58,7 @@ class Block(nn.Module):
 
 
 class ProxylessNAS(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
         width = 40
         self.first_conv = _unit(3, width, 3, 2)
@@ -66,7 +67,7 @@ class ProxylessNAS(nn.Module):
             self.blocks.append(Block(width, *block) if block else nn.Identity())
             width = block[1] if block else width
         self.feature_mix_layer = _unit(width, 1432)
-        self.classifier = nn.Sequential(OrderedDict(linear=nn.Linear(1432, 1000)))
+        self.classifier = nn.Sequential(OrderedDict(linear=nn.Linear(1432, classes)))
 
     def forward(self, pictures: Tensor) -> Tensor:
         features = self.feature_mix_layer(self.blocks(self.first_conv(pictures)))
@@ -74,8 +75,5 @@ class ProxylessNAS(nn.Module):
         return logits
 
 
-def build(weights: _weights.File | None, batch: int, size: tuple[int, int]) -> Workload:
-    return Workload(
-        module=_weights.filled(ProxylessNAS, weights, RECIPE),
-        inputs=(_synthetic.imagenet_pictures(RECIPE.seed, batch, size),),
-    )
+def build(order: Order) -> Workload:
+    return _weights.classifier(ProxylessNAS, order, RECIPE)

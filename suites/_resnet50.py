@@ -4,12 +4,10 @@ from torchvision.models import resnet50
 
 from harness.core.workload import Workload
 from suites import _synthetic, _weights
+from suites._catalog import Order
 
 RECIPE = _synthetic.Recipe(seed=1, gains={r"\.conv3\.": 0.4, r"downsample|^fc": 1.0})
 
 
-def build(weights: _weights.File | None, batch: int, size: tuple[int, int]) -> Workload:
-    return Workload(
-        module=_weights.filled(resnet50, weights, RECIPE),
-        inputs=(_synthetic.imagenet_pictures(RECIPE.seed, batch, size),),
-    )
+def build(order: Order) -> Workload:
+    return _weights.classifier(lambda classes: resnet50(num_classes=classes), order, RECIPE)

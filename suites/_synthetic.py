@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Shapes = Mapping[str, tuple[int, ...]]
+from harness.data.weights import Shapes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Recipe:
     zero_sum: str | None = None
 
 
-def _noise(seed: int, name: str, shape: Sequence[int]) -> NDArray[np.float64]:
+def noise_of(seed: int, name: str, shape: Sequence[int]) -> NDArray[np.float64]:
     """Uniform in [-1, 1). NumPy keeps the raw stream the same across versions, which it does not promise of others."""
     words = np.random.PCG64([seed, zlib.crc32(name.encode())]).random_raw(math.prod(shape))
     return np.reshape((words >> np.uint64(11)) * 2.0**-52 - 1.0, shape)
@@ -39,7 +39,7 @@ def _first(table: Mapping[str, float], key: str, default: float) -> float:
 
 
 def _fill(recipe: Recipe, key: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    noise = _noise(recipe.seed, key, shape)
+    noise = noise_of(recipe.seed, key, shape)
     role = key.rpartition(".")[2]
     if role == "weight" and len(shape) > 1:
         if recipe.zero_sum and re.search(recipe.zero_sum, key):
@@ -59,7 +59,7 @@ def pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
     height, width = size
     total = np.zeros((batch, 3, height, width))
     for tile in (1, 4, 16, 48):
-        grid = _noise(seed, f"input.{tile}", (batch, 3, math.ceil(height / tile), math.ceil(width / tile)))
+        grid = noise_of(seed, f"input.{tile}", (batch, 3, math.ceil(height / tile), math.ceil(width / tile)))
         total += grid.repeat(tile, axis=2).repeat(tile, axis=3)[:, :, :height, :width]
     return torch.from_numpy(np.floor(128 + 56 * total).clip(0, 255))
 

@@ -1,80 +1,70 @@
-"""Saved state dicts, read without running code and loaded whole or not at all."""
+"""Give a built-in network its weights, and its classes their names."""
 
-import os
-import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from harness.core.errors import BadInput, one_line
+from harness.core.workload import Workload
+from harness.data import pictures, weights
+from harness.data.checkpoints import State
 from suites import _synthetic
-from suites._synthetic import Recipe, Shapes
+from suites._catalog import Order
+from suites._synthetic import Recipe
 
-State = dict[str, torch.Tensor]
-File = str | os.PathLike[str]
 Net = TypeVar("Net", bound=nn.Module)
 
-_COUNTER = "num_batches_tracked"  # of no use in eval mode, and absent from old checkpoints
 
-
-def read(file: File) -> State:
-    try:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise BadInput(
-            f"{file} is not a plain state dict, and other pickles are not loaded because they can run code; "
-            "save one with torch.save(model.state_dict(), FILE)"
-        ) from error
-    except Exception as error:
-        raise BadInput(f"cannot read weights from {file}: {one_line(error)}") from error
-    if not isinstance(state, Mapping) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise BadInput(f"{file} is not a state dict: it must map key names to tensors")
-    return {key: value.float() for key, value in state.items() if not str(key).endswith(_COUNTER)}
-
-
-def shapes_of(state: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
-    return {key: tuple(value.shape) for key, value in state.items() if not key.endswith(_COUNTER)}
-
-
-def require(state: State, shapes: Shapes, file: File) -> None:
-    """Refuse a state that has other keys or shapes than `shapes`."""
-    found = shapes_of(state)
-    problems = {
-        "missing": [key for key in shapes if key not in found],
-        "unexpected": [key for key in found if key not in shapes],
-        "of the wrong shape": [
-            f"{key} is {found[key]}, not {shape}" for key, shape in shapes.items() if found.get(key, shape) != shape
-        ],
-    }
-    told = [
-        f"{len(keys)} {what} ({', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''})"
-        for what, keys in problems.items()
-        if keys
-    ]
-    if told:
-        raise BadInput(f"the tensors in {file} do not fit this model: {'; '.join(told)}")
-
-
-def blank(make: Callable[[], Net]) -> Net:
+def blank(make: Callable[[int], Net], classes: int) -> Net:
     """A network without values, which spares initialising weights that are about to be replaced."""
     with torch.device("meta"):
-        return make().eval()
+        return make(classes).eval()
 
 
 def assign(network: Net, state: State) -> Net:
-    counters = {key: torch.tensor(0) for key in network.state_dict() if key.endswith(_COUNTER)}
+    counters = {key: torch.tensor(0) for key in network.state_dict() if key.endswith(weights.COUNTER)}
     network.load_state_dict(state | counters, assign=True)
     return network
 
 
-def filled(make: Callable[[], Net], file: File | None, recipe: Recipe) -> Net:
-    """The network with the weights in `file`, or with synthetic ones."""
-    network = blank(make)
-    shapes = shapes_of(network.state_dict())
-    if file is None:
+def names(make: Callable[[int], Net], order: Order, usual: Callable[[], list[str]]) -> list[str]:
+    """One for each class that the weights have, or that was asked for."""
+    if order.weights is None:
+        return weights.names_for(order.classes or len(usual()), usual())
+    classes = weights.classes_in(order.weights, lambda count: blank(make, count), order.classes)
+    return weights.names_for(classes or len(usual()), order.weights.names, usual())
+
+
+def imagenet() -> list[str]:
+    from torchvision.models import ResNet50_Weights
+
+    return list(ResNet50_Weights.DEFAULT.meta["categories"])
+
+
+def coco() -> list[str]:
+    from torchvision.models.detection import FCOS_ResNet50_FPN_Weights
+
+    return [name for name in FCOS_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:] if name != "N/A"]
+
+
+def filled(make: Callable[[int], Net], classes: int, order: Order, recipe: Recipe) -> Net:
+    """The network with the weights that were ordered, or with synthetic ones."""
+    network = blank(make, classes)
+    shapes = weights.shapes_of(network.state_dict())
+    if order.weights is None:
         return assign(network, _synthetic.weights(recipe, shapes))
-    state = read(file)
-    require(state, shapes, file)
+    state = weights.aligned(order.weights, shapes)
+    weights.require(state, shapes, order.weights.file)
     return assign(network, state)
+
+
+def classifier(make: Callable[[int], Net], order: Order, recipe: Recipe) -> Workload:
+    known = names(make, order, imagenet)
+    return Workload(
+        module=filled(make, len(known), order, recipe),
+        inputs=(_synthetic.imagenet_pictures(recipe.seed, order.batch, order.size),),
+        preprocess=partial(pictures.cropped, size=order.size),
+        names=known,
+    )

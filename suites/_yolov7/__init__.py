@@ -1,12 +1,19 @@
-"""YOLOv7 as a workload: weights, pictures and post-processing."""
+"""YOLOv7 as a workload."""
+
+import re
+from functools import partial
 
 import torch
-from torch import Tensor
 
+from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from suites import _boxes, _synthetic, _weights
+from harness.data import weights
+from harness.data.checkpoints import Checkpoint, State
+from suites import _synthetic, _weights
+from suites._catalog import Order
 from suites._yolov7.fusion import DETECT, fuse, training_shapes
 from suites._yolov7.network import ANCHORS, YOLOv7
+from suites._yolov7.steps import letterbox, postprocess
 
 RECIPE = _synthetic.Recipe(
     seed=73,
@@ -19,15 +26,13 @@ _OBJECTNESS_SHIFT = -1.0
 # Makes boxes large enough to overlap, so that NMS has some to remove.
 _BOX_SHIFT = 3.5
 
-_MIN_SCORE = 0.25
-_MAX_CANDIDATES = 30_000
-_NMS_IOU = 0.45
-_MAX_BOXES = 300
+# Upstream's other networks, by the number of their detect layer. Those with an auxiliary head have two.
+_KIN = {77: "tiny", 121: "x", 118: "w6", 122: "w6", 140: "e6", 144: "e6", 162: "d6", 166: "d6", 261: "e6e", 265: "e6e"}
 
 
 def synthetic_state(
     network: YOLOv7, recipe: _synthetic.Recipe = RECIPE, objectness_shift: float = _OBJECTNESS_SHIFT
-) -> _weights.State:
+) -> State:
     """Weights in the training form."""
     state = _synthetic.weights(recipe, training_shapes(network))
     state[f"{DETECT}.anchor_grid"] = torch.tensor(ANCHORS, dtype=torch.float32).view(3, 1, 3, 1, 1, 2)
@@ -38,36 +43,37 @@ def synthetic_state(
     return state
 
 
-def _fused_state(network: YOLOv7, file: _weights.File) -> _weights.State:
-    state = _weights.read(file)
+def _refuse_kin(checkpoint: Checkpoint) -> None:
+    for key in checkpoint.state:
+        if (head := re.search(r"\bmodel\.(\d+)\.anchor_grid$", key)) and int(head[1]) in _KIN:
+            raise BadInput(
+                f"{checkpoint.file} holds YOLOv7-{_KIN[int(head[1])]}, and only the base network is built in; "
+                "race it from a FILE.py whose build() makes that network"
+            )
+
+
+def _fused_state(network: YOLOv7, checkpoint: Checkpoint) -> State:
+    state, file = weights.aligned(checkpoint, network.state_dict()), checkpoint.file
     state.pop(f"{DETECT}.anchors", None)  # `anchor_grid` again, in strides; only training reads it
     if any("rbr_reparam" in key for key in state):
         # Upstream's fusion folds the implicit vectors in, but leaves them in the file.
         state = {key: value for key, value in state.items() if not key.endswith(".implicit")}
-        _weights.require(state, _weights.shapes_of(network.state_dict()), file)
+        weights.require(state, weights.shapes_of(network.state_dict()), file)
         return state
-    _weights.require(state, training_shapes(network, any(key.endswith(".implicit") for key in state)), file)
+    weights.require(state, training_shapes(network, any(key.endswith(".implicit") for key in state)), file)
     return fuse(network, state)
 
 
-def _detections(rows: Tensor) -> dict[str, Tensor]:
-    rows = rows[rows[:, 4] > _MIN_SCORE]
-    scores, labels = (rows[:, 5:] * rows[:, 4:5]).max(dim=1)
-    keep = scores.topk(min(int((scores > _MIN_SCORE).sum()), _MAX_CANDIDATES)).indices
-    centres, halves = rows[keep, :2], rows[keep, 2:4] / 2
-    boxes = torch.cat([centres - halves, centres + halves], dim=1)
-    return _boxes.suppress(boxes, scores[keep], labels[keep], _NMS_IOU, _MAX_BOXES)
-
-
-def postprocess(output: Tensor) -> list[dict[str, Tensor]]:
-    return [_detections(rows) for rows in output]
-
-
-def build(weights: _weights.File | None, batch: int, size: tuple[int, int]) -> Workload:
-    network = _weights.blank(YOLOv7)
-    state = fuse(network, synthetic_state(network)) if weights is None else _fused_state(network, weights)
+def build(order: Order) -> Workload:
+    if order.weights:
+        _refuse_kin(order.weights)
+    names = _weights.names(YOLOv7, order, _weights.coco)
+    network = _weights.blank(YOLOv7, len(names))
+    state = _fused_state(network, order.weights) if order.weights else fuse(network, synthetic_state(network))
     return Workload(
         module=_weights.assign(network, state),
-        inputs=((_synthetic.pictures(RECIPE.seed, batch, size) / 255).float(),),
-        postprocess=postprocess,
+        inputs=((_synthetic.pictures(RECIPE.seed, order.batch, order.size) / 255).float(),),
+        preprocess=partial(letterbox, size=order.size),
+        postprocess=partial(postprocess, **order.cuts),
+        names=names,
     )

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from suites._weights import State, shapes_of
+from harness.data.checkpoints import State
+from harness.data.weights import shapes_of
 from suites._yolov7.network import Conv, Rep, YOLOv7
 
 DETECT = "model.105"

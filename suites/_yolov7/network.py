@@ -5,15 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from suites import _boxes
+from suites._yolov7.steps import GREY
 
-CLASSES = 80
 STRIDES = (8, 16, 32)
 ANCHORS = (
     ((12, 16), (19, 36), (40, 28)),
     ((36, 75), (76, 55), (72, 146)),
     ((142, 110), (192, 243), (459, 401)),
 )
-_LETTERBOX_GREY = 114 / 255
 
 
 class Conv(nn.Module):
@@ -62,10 +61,10 @@ class Detect(nn.Module):
 
     anchor_grid: Tensor
 
-    def __init__(self, widths: list[int]) -> None:
+    def __init__(self, widths: list[int], classes: int) -> None:
         super().__init__()
         self.register_buffer("anchor_grid", torch.empty(len(widths), 1, 3, 1, 1, 2))
-        self.m = nn.ModuleList(nn.Conv2d(width, 3 * (5 + CLASSES), 1) for width in widths)
+        self.m = nn.ModuleList(nn.Conv2d(width, 3 * (5 + classes), 1) for width in widths)
 
     def forward(self, *levels: Tensor) -> Tensor:
         rows = []
@@ -116,7 +115,7 @@ class _Wiring:
         return self.concat(self.conv(skip, width), enlarged)
 
 
-def _wire() -> _Wiring:
+def _wire(classes: int) -> _Wiring:
     net = _Wiring()
     stem = -1
     for width, stride in ((32, 1), (64, 2), (64, 1), (128, 2)):
@@ -133,16 +132,16 @@ def _wire() -> _Wiring:
     heads = [
         net.add(Rep(net.widths[level], 2 * net.widths[level]), 2 * net.widths[level], level) for level in (p3, p4, p5)
     ]
-    net.add(Detect([net.widths[head] for head in heads]), 0, *heads)
+    net.add(Detect([net.widths[head] for head in heads], classes), 0, *heads)
     return net
 
 
 class YOLOv7(nn.Module):
-    """RGB pictures in 0..1 to (N, rows, 85). Sides are padded to multiples of 32, at the right and the bottom."""
+    """RGB pictures in 0..1 to (N, rows, 5 + classes). Sides are padded to multiples of 32, right and below."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
-        wiring = _wire()
+        wiring = _wire(classes)
         self.model = nn.ModuleList(wiring.layers)
         self.sources = wiring.sources
         self.last_reader = {source: number for number, sources in enumerate(self.sources) for source in sources}
@@ -150,7 +149,7 @@ class YOLOv7(nn.Module):
     def forward(self, pictures: Tensor) -> Tensor:
         below, beside = (-side % STRIDES[-1] for side in pictures.shape[2:])
         if below or beside:
-            pictures = functional.pad(pictures, (0, beside, 0, below), value=_LETTERBOX_GREY)
+            pictures = functional.pad(pictures, (0, beside, 0, below), value=GREY / 255)
         live = {-1: pictures}
         for number, (layer, sources) in enumerate(zip(self.model, self.sources, strict=True)):
             live[number] = layer(*(live[source] for source in sources))

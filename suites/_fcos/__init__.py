@@ -1,15 +1,18 @@
 """FCOS with ResNet-50 and FPN (arXiv 2006.09214): our implementation of detectron2's model, with its key names."""
 
-import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from harness.core.workload import Workload
+from harness.data import pictures
 from suites import _boxes, _synthetic, _weights
+from suites._catalog import Order
+from suites._fcos.steps import PAD_TO, STRIDES, postprocess
 
 RECIPE = _synthetic.Recipe(
     seed=9,
@@ -25,14 +28,7 @@ RECIPE = _synthetic.Recipe(
     zero_sum=r"^head\.|fpn_|top_block",
 )
 
-_CLASSES = 80
-_STRIDES = (8, 16, 32, 64, 128)
-_PAD_TO = 32
 _MEAN_BGR = (103.530, 116.280, 123.675)
-_MIN_SCORE = 0.2
-_CANDIDATES_PER_LEVEL = 1000
-_NMS_IOU = 0.6
-_MAX_BOXES = 100
 
 
 class FrozenNorm(nn.Module):
@@ -122,10 +118,10 @@ def _tower() -> nn.Module:
 class Head(nn.Module):
     """One level's features to its decoded boxes and scores, a row for each cell."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
         self.cls_subnet, self.bbox_subnet = _tower(), _tower()
-        self.cls_score, self.bbox_pred, self.ctrness = _conv3(_CLASSES), _conv3(4), _conv3(1)
+        self.cls_score, self.bbox_pred, self.ctrness = _conv3(classes), _conv3(4), _conv3(1)
 
     def forward(self, features: Tensor, stride: int) -> tuple[Tensor, Tensor]:
         located = self.bbox_subnet(features)
@@ -140,20 +136,20 @@ class Head(nn.Module):
 
 
 class FCOS(nn.Module):
-    """BGR pictures in 0..255 to `boxes` (N, cells, 4), `scores` (N, cells, 80) and the pictures' `size` (H, W)."""
+    """BGR pictures in 0..255 to `boxes` (N, cells, 4), `scores` (N, cells, classes) and their `size` (H, W)."""
 
     mean: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
         self.backbone = Pyramid()
-        self.head = Head()
+        self.head = Head(classes)
         self.register_buffer("mean", torch.tensor(_MEAN_BGR, device="cpu").view(3, 1, 1), persistent=False)
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
         height, width = pictures.shape[2:]
-        padded = functional.pad(pictures - self.mean, (0, -width % _PAD_TO, 0, -height % _PAD_TO))
-        levels = [self.head(level, stride) for level, stride in zip(self.backbone(padded), _STRIDES, strict=True)]
+        padded = functional.pad(pictures - self.mean, (0, -width % PAD_TO, 0, -height % PAD_TO))
+        levels = [self.head(level, stride) for level, stride in zip(self.backbone(padded), STRIDES, strict=True)]
         return {
             "boxes": torch.cat([boxes for boxes, _ in levels], dim=1),
             "scores": torch.cat([scores for _, scores in levels], dim=1),
@@ -161,34 +157,20 @@ class FCOS(nn.Module):
         }
 
 
-def _cells_per_level(height: int, width: int) -> list[int]:
-    height, width = height + -height % _PAD_TO, width + -width % _PAD_TO
-    return [math.ceil(height / stride) * math.ceil(width / stride) for stride in _STRIDES]
+def _is_ours(key: str, value: Tensor) -> bool:
+    constant = {"pixel_mean": _MEAN_BGR, "pixel_std": (1.0, 1.0, 1.0)}.get(key)
+    return constant is not None and value.numel() == 3 and value.flatten().float().allclose(torch.tensor(constant))
 
 
-def _candidates(boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    cells, labels = (scores > _MIN_SCORE).nonzero(as_tuple=True)
-    best, order = scores[cells, labels].topk(min(len(cells), _CANDIDATES_PER_LEVEL))
-    return boxes[cells[order]], best, labels[order]
-
-
-def postprocess(output: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    height, width = output["size"].tolist()
-    counts = _cells_per_level(height, width)
-    pictures = []
-    for dense_boxes, dense_scores in zip(output["boxes"], output["scores"], strict=True):
-        levels = map(_candidates, dense_boxes.split_with_sizes(counts), dense_scores.split_with_sizes(counts))
-        boxes, scores, labels = (torch.cat(parts) for parts in zip(*levels, strict=True))
-        found = _boxes.suppress(boxes, scores, labels, _NMS_IOU, _MAX_BOXES)
-        found["boxes"] = found["boxes"].clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
-        visible = (found["boxes"][:, 2:] > found["boxes"][:, :2]).all(dim=1)
-        pictures.append({name: values[visible] for name, values in found.items()})
-    return pictures
-
-
-def build(weights: _weights.File | None, batch: int, size: tuple[int, int]) -> Workload:
+def build(order: Order) -> Workload:
+    if order.weights:  # older releases of detectron2 saved these constants, and ours are the same
+        state = {key: value for key, value in order.weights.state.items() if not _is_ours(key, value)}
+        order = replace(order, weights=replace(order.weights, state=state))
+    names = _weights.names(FCOS, order, _weights.coco)
     return Workload(
-        module=_weights.filled(FCOS, weights, RECIPE),
-        inputs=(_synthetic.pictures(RECIPE.seed, batch, size).float(),),
-        postprocess=postprocess,
+        module=_weights.filled(FCOS, len(names), order, RECIPE),
+        inputs=(_synthetic.pictures(RECIPE.seed, order.batch, order.size).float(),),
+        preprocess=partial(pictures.padded, size=order.size, short=800, long=1333, fill=_MEAN_BGR, bgr=True),
+        postprocess=partial(postprocess, **order.cuts),
+        names=names,
     )

@@ -1,0 +1,1 @@
+"""Private. Users' weights, pictures and labels."""
