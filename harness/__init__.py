@@ -4,10 +4,10 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from harness.api import run
     from harness.core.backend import Backend, Runnable, Settings
     from harness.core.errors import BadInput
     from harness.core.workload import Workload
-    from harness.pipeline import run
 
 __all__ = ["Backend", "BadInput", "Runnable", "Settings", "Workload", "run"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "Runnable": "core.backend",
     "Settings": "core.backend",
     "Workload": "core.workload",
-    "run": "pipeline",
+    "run": "api",
 }
 
 

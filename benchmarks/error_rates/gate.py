@@ -28,13 +28,10 @@ def _run(folder: Path, side: int, slowed: tuple[str, ...]) -> str:
         size=f"{side}x{side}",
         results=folder / "results",
         reports=folder / "reports",
-        precision="fp32",
-        timeout=planning.DEFAULT_TIMEOUT_S,
-        quick=False,
-        **dict.fromkeys(("suite", "threads", "batch", "cache")),
     )
     backends = tuple(replace(one, slowdown=_SLOWDOWN * (one.name in slowed)) for one in plan.backends)
-    return pipeline.execute(replace(plan, backends=backends), Progress(), None).id
+    entrant = replace(plan.entrants[0], backends=backends)
+    return pipeline.execute(replace(plan, entrants=(entrant,)), Progress(), None).id
 
 
 def _summary(label: str, pairs: list[list[dict[str, Any]]]) -> Iterator[str]:

@@ -27,6 +27,7 @@ from harness.runner.lock import MachineLock
 from harness.runner.progress import Forecast, Progress
 from harness.runner.workers import Crew
 from harness.sources import loading
+from harness.sources.request import Request
 from harness.stats import intervals, schedule
 from harness.store import runs
 
@@ -72,19 +73,17 @@ def _generation(lane: Lane, command: list[str], crew: Crew, generation: int, rou
 
 
 def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
-    unset = dict.fromkeys(("suite", "threads", "batch", "size", "cache"))
     with tempfile.TemporaryDirectory() as name, Crew(machine.thread_budget()) as crew:
         folder = Path(name)
-        settings = {"device": "cpu", "precision": "fp32", "timeout": plan.DEFAULT_TIMEOUT_S, "quick": False}
-        made = plan.make(kind="run", models=model, backends=backend, results=name, reports=name, **settings, **unset)
+        made = plan.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
         with MachineLock(made.lock, Progress()).timing():
             spec, found = made.backends[-1], survey.take(crew, made.backends, "cpu")
-            heat = Heat(made, made.models[0], crew, found, machine.platform_of(found.torch))
+            heat = Heat(made, made.entrants[0], crew, found, machine.platform_of(found.torch))
             lane = Lane(heat, spec, Ledger(runs.create(folder), Progress(), []))
             lane.qualify(Forecast(Progress()))
             assert lane.row.status == "ok", lane.row.reason
 
-            workload = loading.load(made.models[0])
+            workload = loading.load(Request(heat.spec))
             torch.save((workload.module.eval(), *workload.inputs), folder / "model.pt", pickle_module=cloudpickle)
             built = heat.cache.find(heat.build_key(spec))
             onnx = files.path_of("onnx", heat.export("onnx").folder)

@@ -1,6 +1,7 @@
 """ONNX Runtime. The artefact is the fully optimised graph."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from harness.backends import needs
 from harness.core.backend import Backend, Runnable, Settings
-from harness.export.files import input_name
+from harness.export.graph import input_name
 
 _ARTEFACT = "optimised.onnx"
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -70,6 +71,12 @@ class _Session(Runnable):
         }
 
 
+def _as_it_is(model: Path, settings: Settings) -> Runnable:
+    options = _runtime().SessionOptions()
+    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _Session(_session(model, settings, options), settings.device)
+
+
 class OnnxRuntime(Backend):
     reads = "onnx"
 
@@ -98,7 +105,17 @@ class OnnxRuntime(Backend):
         _session(source, settings, options)
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        runtime = _runtime()
-        options = runtime.SessionOptions()
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL  # `build` did it all
-        return _Session(_session(folder / _ARTEFACT, settings, options), settings.device)
+        return _as_it_is(folder / _ARTEFACT, settings)  # `build` did it all
+
+
+class Unoptimised(OnnxRuntime):
+    """The baseline for an ONNX file."""
+
+    def note(self, device: str) -> str | None:
+        return "This is ONNX Runtime with its graph optimisations off."
+
+    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+        shutil.copytree(source.parent, folder, dirs_exist_ok=True)
+
+    def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
+        return _as_it_is(folder / source.name, settings)

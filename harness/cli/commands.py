@@ -1,6 +1,7 @@
 """What each command does and prints. Each returns its exit status."""
 
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,14 +15,25 @@ from harness.cli.display import Display
 from harness.core.errors import BadInput
 from harness.report import calibration, changes, page, public, terminal
 from harness.report import markdown as markdown_report
+from harness.report.cells import printable
 from harness.runner import plan as planning
-from harness.runner import survey
+from harness.runner import saving, survey, values
+from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew
 from harness.store import runs as store
 from harness.store.privacy import Scrubber
 from harness.store.shelf import Card, Shelf
 from harness.track import expected as expectations
 from suites import _catalog
+
+_OTHER_MODELS = {
+    "FILE.py[:FUNCTION]": "whose build() returns (module, example_inputs)",
+    "FILE.pt2, FILE.onnx": "exported already",
+    "torchvision:NAME": "such as torchvision:resnet18",
+    "timm:NAME": "such as timm:resnet50.a1_in1k",
+    "hf:ID": "such as hf:facebook/detr-resnet-50",
+    "detectron2:CONFIG": "such as detectron2:COCO-Detection/retinanet_R_50_FPN_1x.yaml",
+}
 
 
 def _print_json(**content: Any) -> None:
@@ -33,8 +45,9 @@ def _near(path: Path) -> Path:
 
 
 def _has_finding(plan: planning.Plan, run: store.Run) -> bool:
-    named = {backend.name for backend in plan.backends if backend.by_name}
-    return any(row.status != "ok" and (row.status != "unavailable" or row.backend in named) for row in run.rows)
+    named = {(entrant.title, one.name) for entrant in plan.entrants for one in entrant.backends if one.by_name}
+    faulty = (row for row in run.rows if row.status != "ok")
+    return any(row.status != "unavailable" or (row.title, row.backend) in named for row in faulty)
 
 
 def race(as_json: bool, command: list[str], **options: Any) -> int:
@@ -60,7 +73,7 @@ def _warn(message: str) -> None:
 
 
 def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> int:
-    folder, shelf = planning.writable_folder("--reports", reports), Shelf(Path(results).expanduser(), _warn)
+    folder, shelf = values.writable_folder("--reports", reports), Shelf(Path(results).expanduser(), _warn)
     found = list({run.id: run for run in map(shelf.find, runs or ["latest"])}.values())
     path = _near(page.write(found, folder))
     if as_json:
@@ -76,7 +89,7 @@ def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> in
 def publish(as_json: bool, results: str, reports: str) -> int:
     from harness.report import site
 
-    published = site.publish(Path(results).expanduser(), planning.writable_folder("--reports", reports), _warn)
+    published = site.publish(Path(results).expanduser(), values.writable_folder("--reports", reports), _warn)
     for warning in published.warnings:
         _warn(warning)
     if as_json:
@@ -103,8 +116,8 @@ def compare(
         raise BadInput("compare takes OLD and NEW, such as 'previous latest'; or --since RUN, and at most NEW")
     if as_json and markdown:
         raise BadInput("--json and --markdown both go to stdout; choose one")
-    share = planning.share("--threshold", threshold, zero=True)
-    folder = None if reports is None else planning.writable_folder("--reports", reports)
+    share = values.share("--threshold", threshold, zero=True)
+    folder = None if reports is None else values.writable_folder("--reports", reports)
     known = None if expected is None else expectations.read(expected)
     shelf, scrub = Shelf(Path(results).expanduser(), _warn), Scrubber()
     new = shelf.find(names[1])
@@ -128,10 +141,21 @@ def compare(
     return int(found.failed)
 
 
+def save(as_json: bool, run: str, model: str, backend: str, folder: str, results: str, cache: str | None) -> int:
+    found = Shelf(Path(results).expanduser(), _warn).find(run, kinds=("run", "check"))
+    saved = saving.save(found, model, backend, values.writable_folder("DIR", folder), planning.cache_folder(cache))
+    if as_json:
+        _print_json(run=found.id, case=saved.row.case, folder=str(_near(saved.folder)), files=saved.files)
+    else:
+        script = shlex.quote(str(_near(saved.folder) / "run.py")) + " PICTURE" * saved.takes_pictures
+        print(printable(f"Saved {saved.row.title} on {saved.row.backend}, and verified it again. Try: python {script}"))
+    return 0
+
+
 def catalogue(as_json: bool, device: str | None) -> int:
-    planning.require_device(device)
+    values.require_device(device)
     with Crew(threads=1) as crew:
-        found = survey.take(crew, [planning.BackendSpec(name) for name in registry.names()], device)
+        found = survey.take(crew, [BackendSpec.plain(name) for name in registry.names()], device)
     models = [
         {"name": name, "size": "{}x{}".format(*entry.size), "summary": entry.summary}
         for name, entry in _catalog.MODELS.items()
@@ -146,12 +170,13 @@ def catalogue(as_json: bool, device: str | None) -> int:
     sections = {
         "Suites": {name: ", ".join(members) for name, members in _catalog.SUITES.items()},
         "Models": {model["name"]: f"{model['size']:<9} {model['summary']}" for model in models},
+        "Other models": _OTHER_MODELS,
         f"Backends on {found.device}": {
             name: facts.version or f"unavailable: {facts.unavailable}" for name, facts in found.backends.items()
         },
     }
     blocks = (
-        "\n".join([title, *(f"  {name:<15} {text}" for name, text in lines.items())])
+        "\n".join([title, *(f"  {name:<23} {text}" for name, text in lines.items())])
         for title, lines in sections.items()
     )
     print("\n\n".join(blocks))

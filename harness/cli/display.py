@@ -59,6 +59,6 @@ class Display(Progress):
         else:
             detail = row.reason or f"error {cells.error(row)}{', cached build' if row.cached else ''}"
         line = Text.assemble(
-            terminal.plain(f"{row.model} on {row.backend}: "), terminal.status(row), terminal.plain(f", {detail}")
+            terminal.plain(f"{row.title} on {row.backend}: "), terminal.status(row), terminal.plain(f", {detail}")
         )
         self._console.print(line, soft_wrap=True)

@@ -12,7 +12,7 @@ from typing import NoReturn
 from harness.core.errors import BadInput, one_line
 from harness.runner import plan
 
-_READERS = ("report", "compare", "publish")  # of stored runs
+_READERS = ("report", "compare", "publish", "save")  # of stored runs
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +22,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
     add = parser.add_argument
-    model = "a built-in name, or FILE.py[:FUNCTION] (default: proxylessnas)"
+    model = (
+        "a built-in name (default: proxylessnas), FILE.py[:FUNCTION], FILE.pt2, FILE.onnx, torchvision:NAME, "
+        "timm:NAME, hf:ID or detectron2:CONFIG"
+    )
     if kind == "calibrate":
         add("models", nargs="?", default=(), metavar="MODEL", help=model)
         add("--slowdown", default="5%", metavar="SHARE", help="to plant (default: 5%%)")
@@ -30,13 +33,27 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
         backends = " (default: eager)"
     else:
         add("models", nargs="*", metavar="MODEL", help=model)
-        add("--suite", help="detection, classification or all")
+        add("--suite", help="detection, classification, all, or FILE.toml")
         backends = "; repeat it for more (default: eager, inductor, onnxruntime, tensorrt and tvm)"
-    add("--backend", dest="backends", action="append", default=[], metavar="B", help=f"a name or FILE.py{backends}")
+    add(
+        "--backend",
+        dest="backends",
+        action="append",
+        default=[],
+        metavar="B",
+        help=f"NAME[@PYTHON] or FILE.py{backends}",
+    )
     add("--threads", type=int, metavar="N", help="for every backend (default: the CPUs that this process may use)")
     add("--precision", default="fp32", help="only fp32, with TF32 off")
-    add("--batch", type=int, metavar="N", help="pictures per call, for built-in models (default: 1)")
-    add("--size", metavar="HxW", help="picture size, for built-in models (default: each model's own)")
+    add("--batch", type=int, metavar="N", help="pictures per call (default: 1)")
+    add("--size", metavar="HxW", help="of the model's input (default: each model's own)")
+    add("--weights", metavar="FILE", help="a checkpoint, or 'synthetic' (default: the model's own)")
+    add("--classes", type=int, metavar="N", help="of the model's head (default: those of the weights)")
+    add("--score", type=float, metavar="S", help="that a detection must pass (default: each detector's own)")
+    add("--iou", type=float, metavar="S", help="the overlap above which NMS drops a box")
+    add("--max-boxes", type=int, metavar="N", help="to keep for each picture")
+    add("--images", metavar="DIR", help="JPEG, PNG and WebP pictures to verify and time on (default: synthetic)")
+    add("--labels", metavar="PATH", help="COCO's JSON, or a folder with one for each class; adds mAP or top-1")
     add(
         "--timeout",
         type=float,
@@ -66,6 +83,15 @@ def _compare_flags(parser: argparse.ArgumentParser) -> None:
     add("--markdown", action="store_true", help="print Markdown, for a pull request")
 
 
+def _save_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="an id, a folder, or latest")
+    add("model", metavar="MODEL", help="as the run's output names it")
+    add("backend", metavar="BACKEND", help="as it was given to the run")
+    add("folder", metavar="DIR", help="a new or empty folder")
+    add("--cache", metavar="DIR", help="the run's (default: torchderby in the user's cache)")
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parser = _Parser(prog="torchderby", description="Which compiler is fastest and right for a PyTorch model?")
     parser.add_argument("--version", action="version", version=f"torchderby {metadata.version('torchderby')}")
@@ -78,6 +104,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         "report": "write the HTML page of a stored run, or of several side by side",
         "compare": "what changed between two runs; exits 1 if something broke or got slower",
         "publish": "write the site of all stored runs, with history and asv",
+        "save": "write a verified artefact, and a script that runs it without torchderby",
     }
     parsers = {
         name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()
@@ -86,12 +113,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         _race_flags(parsers[kind], kind)
     parsers["report"].add_argument("runs", nargs="*", metavar="RUN", help="an id, a folder, or latest (the default)")
     _compare_flags(parsers["compare"])
+    _save_flags(parsers["save"])
     for name, command in parsers.items():
         if name not in _READERS:
             command.add_argument("--device", help="cpu or cuda (default: cuda where there is a GPU)")
         if name != "list":
             command.add_argument("--results", default="results", metavar="DIR", help="stored runs (default: results)")
-        if name not in ("list", "compare"):
+        if name not in ("list", "compare", "save"):
             command.add_argument("--reports", default="reports", metavar="DIR", help="pages (default: reports)")
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     return parser, parsers

@@ -38,8 +38,8 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in _COLOUR.sub("", str(error)).splitlines() if line.strip()]
     # A line that ends in a colon only introduces the next.
     message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
-    if len(message) > _LONGEST_REASON:
-        message = message[:_LONGEST_REASON] + "..."
     if isinstance(error, BadInput):
         return message
+    if len(message) > _LONGEST_REASON:
+        message = message[:_LONGEST_REASON] + "..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BASELINE = "eager"
+ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
 YARDSTICK_VERSION = 1
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
@@ -13,6 +14,7 @@ BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 class Row:
     case: str
     model: str
+    heat: str | None = None
     backend: str
     device: str
     precision: str
@@ -38,6 +40,10 @@ class Row:
     boxes_moved: int | None = None
     boxes_relabelled: int | None = None
     boxes_file: str | None = None
+    metric: str | None = None
+    metric_value: float | None = None
+    metric_change: float | None = None
+    pictures: int | None = None
 
     latency_ms: float | None = None
     p90_ms: float | None = None
@@ -68,6 +74,16 @@ class Row:
     culprit: str | None = None
     blame: str | None = None
     repro: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What the rows that raced each other share."""
+        return self.heat or self.model
+
+
+def title_of(model: Mapping[str, Any]) -> str:
+    """The `title` of the rows of this entry in run.json's models."""
+    return str(model.get("heat") or model["name"])
 
 
 class BoxFault(NamedTuple):

@@ -1,6 +1,9 @@
-"""Import a user's FILE.py."""
+"""A user's own code: importing a FILE.py, and telling it from installed packages."""
 
+import os
+import site
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType
 
@@ -17,3 +20,24 @@ def import_file(path: Path, role: str) -> ModuleType:
         module.__file__ = str(path)
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return sys.modules[name]
+
+
+def _installed() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of an environment beneath ours
+    ours = (str(Path(__file__).parents[2] / package) for package in ("harness", "suites"))
+    return tuple(f"{folder}{os.sep}" for folder in (*folders, *ours))
+
+
+def is_own(file: str) -> bool:
+    return not file.startswith(_installed()) and os.path.isfile(file)  # noqa: PTH113  # never raises
+
+
+def own_modules() -> dict[str, ModuleType]:
+    installed = _installed()
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {
+        name: sys.modules[name]
+        for name, file in files.items()
+        if isinstance(file, str) and not file.startswith(installed) and is_own(file) and not name.endswith("_main__")
+    }

@@ -20,6 +20,7 @@ class Labels:
     file: Path
     truth: dict[str, Any]
     categories: dict[int, str] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)  # labelled, but not in the album
 
     @property
     def boxes(self) -> bool:
@@ -57,7 +58,7 @@ def _coco(path: Path, album: Album) -> Labels:
         if str(given["image_id"]) not in boxes:
             raise BadInput(f"an annotation has the image {given['image_id']}, which is not among its images")
         boxes[str(given["image_id"])].append(_annotation(given, categories))
-    truth = {}
+    truth, absent = {}, []
     for image in content["images"]:
         stated = image["file_name"].replace("\\", "/")
         name = stated if stated in album.sizes else by_name.get(PurePosixPath(stated).name)
@@ -67,11 +68,13 @@ def _coco(path: Path, album: Album) -> Labels:
             width, height = album.sizes[name]
             said = int(image.get("width") or width), int(image.get("height") or height)
             if said != (width, height):
-                raise BadInput(f"it has {name} {said[0]} wide and {said[1]} high, but upright it is {width} by {height}")
+                raise BadInput(f"it has {name} as {said[0]} by {said[1]}, but upright that is {width} by {height}")
             truth[name] = boxes[str(image["id"])]
+        else:
+            absent.append(stated)
     if not any(not box["iscrowd"] for found in truth.values() for box in found):
         raise BadInput(f"it has no box for any picture in {album.folder}")
-    return Labels(path, truth, categories)
+    return Labels(path, truth, categories, absent)
 
 
 def read(path: Path, album: Album) -> Labels:

@@ -1,6 +1,6 @@
 """Pictures to a model's inputs, and its boxes back to the picture. A saved model gets a copy of this file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,17 +93,26 @@ def capacity(example: Sequence[Tensor], listed: bool) -> int:
     return sum(one.ndim == 3 for one in example) if listed else len(example[0])
 
 
+def parts(preprocess: Callable[[Image.Image], Any], picture: Image.Image) -> tuple[list[Tensor], Frame]:
+    """The picture's share of the first input, or of several, and its frame."""
+    result = preprocess(picture)
+    values, frame = result if isinstance(result, tuple) else (result, None)
+    shares = values if isinstance(values, list) else [values]
+    return shares, frame or (0, 0, shares[0].shape[-1], shares[0].shape[-2])
+
+
+def stacked(prepared: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [torch.stack(shares) for shares in zip(*prepared, strict=True)]
+
+
 def prepare(
-    pictures: Sequence[Image.Image], preprocess: Callable[[Image.Image], Any], example: Sequence[Tensor], listed: bool
+    pictures: Iterable[Image.Image], preprocess: Callable[[Image.Image], Any], example: Sequence[Tensor], listed: bool
 ) -> tuple[list[Tensor], list[Frame]]:
     """The input tensors of one call on these pictures, and each one's frame. The last picture fills a short batch."""
-    prepared, frames = [], []
-    for result in map(preprocess, pictures):
-        values, frame = result if isinstance(result, tuple) else (result, None)
-        prepared.append(values if isinstance(values, list) else [values])
-        frames.append(frame or (0, 0, prepared[-1][0].shape[-1], prepared[-1][0].shape[-2]))
+    made = [parts(preprocess, picture) for picture in pictures]
+    prepared, frames = [shares for shares, _ in made], [frame for _, frame in made]
     prepared += prepared[-1:] * (capacity(example, listed) - len(prepared))
-    tensors = [one[0] for one in prepared] if listed else [torch.stack(parts) for parts in zip(*prepared, strict=True)]
+    tensors = [one[0] for one in prepared] if listed else stacked(prepared)
     for tensor, wanted in zip(tensors, example, strict=False):
         if tensor.shape != wanted.shape:
             raise ValueError(f"preprocess makes {tuple(tensor.shape)}, and the model takes {tuple(wanted.shape)}")

@@ -7,9 +7,10 @@ import torch
 from harness.core import trees
 from harness.core.backend import Form
 from harness.core.workload import Workload
+from harness.export.graph import OnnxGraph, input_name
 
 
-class _Flat(torch.nn.Module):
+class Flat(torch.nn.Module):
     """Tensors in and tensors out, so that their order in a file is ours and not the exporter's."""
 
     def __init__(self, workload: Workload) -> None:
@@ -28,17 +29,15 @@ def path_of(form: Form, folder: Path) -> Path:
 
 
 def write(workload: Workload, form: Form, folder: Path) -> None:
+    if isinstance(workload.module, OnnxGraph):
+        path_of(form, folder).write_bytes(workload.module.serialised())
+        return
     # Copies, since one tensor given for two arguments would be exported as a single input.
     example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
     with torch.no_grad():
-        program = torch.export.export(_Flat(workload).eval(), example)
+        program = torch.export.export(Flat(workload).eval(), example)
     if form == "exported":
         torch.export.save(program, path_of(form, folder))
         return
     names = [input_name(index) for index in range(len(example))]
     torch.onnx.export(program, (), path_of(form, folder), input_names=names, external_data=True, verbose=False)
-
-
-def input_name(index: int) -> str:
-    """What the ONNX file calls an input. Runtimes drop unused inputs, so they bind by name."""
-    return f"input_{index}"

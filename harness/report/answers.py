@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.rows import BASELINE, Row
+from harness.core.rows import BASELINE, Row, title_of
 from harness.report import calibration
 from harness.store.runs import Run
 
@@ -15,8 +15,8 @@ def by_model(run: Run) -> dict[str, list[Row]]:
         rank = order.index(row.status) if row.status in order else len(order)
         return rank, row.rank or 0, row.vs_fastest != 1, -row.speedup if row.speedup else row.latency_ms or 0.0
 
-    models = [model["name"] for model in run.info["plan"]["models"]]
-    return {model: sorted((row for row in run.rows if row.model == model), key=place) for model in models}
+    models = map(title_of, run.info["plan"]["models"])
+    return {model: sorted((row for row in run.rows if row.title == model), key=place) for model in models}
 
 
 def interval(row: Row) -> str:
@@ -29,6 +29,11 @@ def ratio(value: float) -> str:
     return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
+def baseline(row: Row) -> str:
+    """The name of the backend that this row's speed-up is over."""
+    return (row.baseline or "").removeprefix(f"{row.model}/").partition("/")[0] or BASELINE
+
+
 def _names(rows: Sequence[Row]) -> str:
     *others, last = (row.backend for row in rows)
     return f"{', '.join(others)} and {last}" if others else last
@@ -39,7 +44,7 @@ def _are(rows: Sequence[Row]) -> str:
 
 
 def _figures(row: Row) -> str:
-    return f"{ratio(row.speedup or 0)}× {BASELINE} ({interval(row)})"
+    return f"{ratio(row.speedup or 0)}× {baseline(row)} ({interval(row)})"
 
 
 def _no_verdict(run: Run) -> str:
@@ -49,7 +54,7 @@ def _no_verdict(run: Run) -> str:
         return "; a quick run gives no verdict on speed"
     if not run.info["finished"]:
         return "; the run stopped before a verdict on speed"
-    return f"; there is no verdict on speed without {BASELINE}'s time"
+    return "; there is no verdict on speed without the baseline's time"
 
 
 def _tie(leaders: Sequence[Row]) -> str:
@@ -60,7 +65,7 @@ def _tie(leaders: Sequence[Row]) -> str:
     spans = [(row.backend, row.vs_fastest_low or 0, row.vs_fastest_high or 0) for row in others]
     alike = all(Speedup(1, low, high).verdict == "same" for _, low, high in spans)
     figures = [f"{name} is {ratio(low)} to {ratio(high)}× {best.backend}" for name, low, high in spans]
-    if best.backend != BASELINE:
+    if best.case != best.baseline:
         figures.insert(0, f"{best.backend} is {_figures(best)}")
     caveat = "" if alike else ", as far as this run can tell"
     return f"{_names(leaders)} are correct and tie for first{caveat}: {', '.join(figures)}"
@@ -74,8 +79,8 @@ def _winner(judged: Sequence[Row]) -> str:
         return f"{_are(judged)} correct, but the machine was too busy to say which is fastest"
     if tied := [row for row in others if row.rank == best.rank]:
         return _tie([best, *tied])
-    if best.backend == BASELINE:
-        return f"{BASELINE} is fastest and correct; next is {others[0].backend}, {_figures(others[0])}"
+    if best.case == best.baseline:
+        return f"{best.backend} is fastest and correct; next is {others[0].backend}, {_figures(others[0])}"
     return f"{best.backend} is fastest and correct, {_figures(best)}"
 
 
@@ -110,4 +115,4 @@ def headline(rows: Sequence[Row]) -> str:
     if len(first) > 1:
         return f"{_names(first)} tie"
     best = first[0]
-    return best.backend if best.case == best.baseline else f"{best.backend}, {ratio(best.speedup or 0)}× {BASELINE}"
+    return best.backend + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")

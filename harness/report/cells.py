@@ -1,7 +1,9 @@
 """Rows as text, for the terminal and the page alike."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from harness.core.rows import Row
 from harness.report import answers
@@ -44,6 +46,14 @@ def error(row: Row) -> str:
     return MISSING if row.error is None or row.error_budget is None else f"{row.error:.1e} of {row.error_budget:.1e}"
 
 
+def metric(row: Row) -> str:
+    return MISSING if row.metric_value is None else f"{row.metric_value:.2%}"
+
+
+def metric_change(row: Row) -> str:
+    return MISSING if row.metric_change is None else f"{100 * row.metric_change:+z.2f}"
+
+
 def build(row: Row) -> str:
     return figure(row.build_s) + ("*" if row.cached else "")
 
@@ -79,16 +89,29 @@ def hardware(run: Run) -> str:
     return str(machine.get("gpu") if run.info["plan"]["device"] == "cuda" and machine.get("gpu") else machine["cpu"])
 
 
+def _synthetic(model: dict[str, Any]) -> str:
+    inputs = model.get("pictures", model["weights"])  # before format 3, the two went together
+    parts = {"weights": model["weights"], "pictures": inputs}
+    return " and ".join(part for part, origin in parts.items() if origin == "synthetic")
+
+
+def _of_models(models: list[dict[str, Any]]) -> Iterator[str]:
+    for parts in dict.fromkeys(filter(None, map(_synthetic, models))):
+        names = dict.fromkeys(model["name"] for model in models if _synthetic(model) == parts)
+        yield f"The {parts} of {', '.join(names)} are synthetic."
+    yield from (f"{model['name']} is {model['summary']}." for model in models if model["summary"])
+    yield from (f"{model['name']}: {remark}" for model in models for remark in model.get("remarks", ()))
+
+
 def footnotes(run: Run) -> list[str]:
     """What a reader must know about these figures."""
     notes = []
     if any(row.cached for row in run.rows):
         notes.append("* The build was cached; the time shown is that of the cold build.")
-    if tolerance := next((row.tolerance for row in run.rows if row.tolerance), None):
-        notes.append(f"Errors were judged by --tolerance {tolerance:g}, and not by a budget from eager's own error.")
-    if synthetic := [model["name"] for model in run.info["plan"]["models"] if model["weights"] == "synthetic"]:
-        notes.append(f"The weights and pictures of {', '.join(synthetic)} are synthetic.")
-    notes += [f"{model['name']} is {model['summary']}." for model in run.info["plan"]["models"] if model["summary"]]
+    for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
+        judged = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
+        notes.append(f"{judged}: errors were judged by --tolerance {tolerance:g}, not by a budget from eager's own.")
+    notes += dict.fromkeys(_of_models(run.info["plan"]["models"]))
     shared: dict[str, list[Row]] = {}
     for row in run.rows:
         if row.note:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness.core.rows import BASELINE, Row, Sample
-from harness.report import cells
+from harness.core.rows import Row, Sample
+from harness.report import answers, cells
 from harness.report.scales import Scale
 from harness.track.history import Span
 
@@ -156,11 +156,11 @@ def payoff(row: Row, rows: Sequence[Row]) -> str:
     """After how many calls the time saved covers the build, with the range that the speed-up's interval gives."""
     base = next((other for other in rows if other.case == row.baseline), None)
     if row.verdict == "slower":
-        return f"never pays off: it is slower than {BASELINE}"
+        return f"never pays off: it is slower than {answers.baseline(row)}"
     if row.verdict != "faster" or not (
         base and base.latency_ms and row.speedup and row.speedup_low and row.speedup_high
     ):
-        return f"was not shown to be faster than {BASELINE}"
+        return f"was not shown to be faster than {answers.baseline(row)}"
     if (extra_s := (row.build_s or 0) - (base.build_s or 0)) <= 0:
         return "pays off from the first call"
     likely, least, most = (

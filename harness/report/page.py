@@ -20,7 +20,9 @@ def repeat_command(run: Run) -> str:
     if run.info.get("command"):
         return shlex.join(run.info["command"])
     plan = run.info["plan"]
-    words = ["torchderby", run.info["kind"]]
+    if any(model.get("kind") == "live" for model in plan["models"]):
+        return "harness.run(module, inputs)  # in Python"
+    words = ["torchderby", run.info["kind"]]  # before format 3, a run from Python stored no command
     for model in plan["models"]:
         function = "".join(model["name"].partition(":")[1:])
         words.append(model["file"] + function if model.get("file") else model["name"])

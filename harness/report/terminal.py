@@ -43,6 +43,8 @@ def _table(rows: list[Row], timed: bool) -> Table:
         "build s": cells.build,
         "run MB": lambda row: cells.figure(row.run_memory_mb),
     }
+    if measure := next((row.metric for row in rows if row.metric), None):
+        columns |= {measure: cells.metric, "change": cells.metric_change}
     for heading in ("backend", "status", *columns):
         table.add_column(heading, justify="right" if heading in columns else "left", overflow="fold")
     for row in rows:

@@ -9,8 +9,8 @@ from typing import Any
 from harness.core.errors import Failure, Stage
 from harness.runner.heat import Heat
 from harness.runner.ledger import Ledger
-from harness.runner.plan import BackendSpec
 from harness.runner.progress import Forecast
+from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Worker
 from harness.store.cache import Entry
 
@@ -18,7 +18,7 @@ from harness.store.cache import Entry
 class Lane:
     def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger) -> None:
         self._heat, self._spec, self._ledger = heat, spec, ledger
-        self._facts = heat.survey.backends[spec.name]
+        self._facts = heat.facts(spec)
         self._log = heat.log(f"backend {spec.name}")
         self._export: Entry | None = None
         self._build: Entry | None = None
@@ -53,7 +53,7 @@ class Lane:
         return answer
 
     def spawn(self) -> None:
-        self.worker = Worker(self._heat.crew, self._log)
+        self.worker = self._heat.worker(self._log, python=self._spec.python)
 
     def load(self) -> dict[str, Any]:
         heat = self._heat
@@ -77,7 +77,7 @@ class Lane:
 
     def qualify(self, forecast: Forecast) -> None:
         """Take this backend from the model to a stored status."""
-        heat, model, name, form = self._heat, self._heat.spec.name, self._spec.name, self._facts.reads
+        heat, model, name, form = self._heat, self._heat.title, self._spec.name, self._facts.reads
         if self._facts.unavailable:
             self.record()
             return
@@ -110,6 +110,11 @@ class Lane:
         self.stop()
         return int(found["recompiled"])
 
+    def _metric_change(self, value: float | None) -> float | None:
+        if self._spec == self._heat.backends[0]:
+            self._heat.baseline_metric = value
+        return None if value is None or self._heat.baseline_metric is None else value - self._heat.baseline_metric
+
     def _verify(self) -> None:
         started = time.monotonic()
         self.spawn()
@@ -126,9 +131,10 @@ class Lane:
             lazy_s = max(verified["first_call_s"] - self.call_s, 0.0)
             load_mb = max(self.worker.tree_peak_mb - loaded["idle_mb"], run_mb)
             costs.append({"seconds": loaded["seconds"] + lazy_s, "memory_mb": load_mb})
-        notes = [*self._heat.notes, *verified["notes"], *filter(None, [self._facts.note])]
+        notes = [*self._heat.intake["notes"], *verified["notes"], *filter(None, [self._facts.note])]
         self.record(
             **self._with_boxes(verified),
+            metric_change=self._metric_change(verified["row"].get("metric_value")),
             note=" ".join(notes) or None,
             build_s=sum(cost["seconds"] for cost in costs),
             cached=bool(self._build and self._build.reused),
@@ -140,10 +146,10 @@ class Lane:
 
     def expect(self, forecast: Forecast) -> None:
         """Rough guesses at this lane's steps, in seconds."""
-        heat, model, name, form = self._heat, self._heat.spec.name, self._spec.name, self._facts.reads
+        heat, model, name, form = self._heat, self._heat.title, self._spec.name, self._facts.reads
         if self._facts.unavailable:
             return
-        forecast.expect(model, f"verify {name}", 5 + heat.inputs * heat.call_s)
+        forecast.expect(model, f"verify {name}", 5 + (heat.inputs + heat.intake["labelled_calls"]) * heat.call_s)
         cached_steps = [("reference", heat.reference_key(), 5 + 5 * heat.inputs * heat.call_s)]
         if form != "module":
             cached_steps.append((f"export to {form}", heat.key(form), 12))

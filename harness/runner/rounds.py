@@ -34,10 +34,10 @@ def _each(lanes: Sequence[Lane], step: Callable[[Lane], object]) -> None:
 
 
 def expect(heat: Heat, forecast: Forecast) -> None:
-    count = sum(not facts.unavailable for facts in heat.survey.backends.values())
+    count = sum(not heat.facts(backend).unavailable for backend in heat.backends)
     if count:
         costs = schedule.costs_of([heat.call_s] * count, count * (4 + heat.call_s))
-        forecast.expect(heat.spec.name, "timing", costs.of(schedule.pilot(costs, heat.plan.budget_s, heat.plan.quick)))
+        forecast.expect(heat.title, "timing", costs.of(schedule.pilot(costs, heat.plan.budget_s, heat.plan.quick)))
 
 
 class Race:
@@ -48,7 +48,7 @@ class Race:
     ) -> None:
         self._heat, self._lanes, self._ledger, self._forecast, self._shuffler = heat, lanes, ledger, forecast, shuffler
         self._yardstick = Yardstick(heat, ledger)
-        self._conditions = Conditions(heat.plan.threads)
+        self._conditions = Conditions(heat.entrant.threads)
         self._recompiled: Counter[str] = Counter()
         self._done: list[int] = []  # the rounds of each generation
         self._rounds_s = 0.0
@@ -64,7 +64,7 @@ class Race:
     def _against_yardstick(self) -> list[intervals.Speedup]:
         if not self._yardstick.racing:
             return []
-        parts = self._ledger.yardstick_of(self._heat.spec.name)
+        parts = self._ledger.yardstick_of(self._heat.title)
         yardstick = {part: controls.series(samples) for part, samples in parts.items()}
         timings = (controls.Timings(controls.series(samples), yardstick) for samples in self._samples().values())
         return [controls.steadied(one)[0].as_ratio() for one in timings]
@@ -123,7 +123,7 @@ class Race:
             total = len(self._done) + len(stage)
             for index, rounds in enumerate(stage):
                 label = f"timing, generation {len(self._done) + 1} of {total}"
-                self._forecast.begin(self._heat.spec.name, label, costs.of(stage[index:]))
+                self._forecast.begin(self._heat.title, label, costs.of(stage[index:]))
                 self._generation(rounds)
             if plan.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
@@ -152,14 +152,14 @@ class Race:
     def run(self) -> None:
         if not _racing(self._lanes):
             return
-        self._forecast.drop(self._heat.spec.name)
+        self._forecast.drop(self._heat.title)
         finished = False
         try:
             self._stages()
             finished = True
         finally:  # an interrupted race keeps the times that it has, without verdicts
             for warning in self._warnings(finished):
-                self._ledger.warn(f"{self._heat.spec.name}: {warning}")
+                self._ledger.warn(f"{self._heat.title}: {warning}")
             lanes = {lane.row.case: lane for lane in _racing(self._lanes)}
             rows, verdicts = [lane.row for lane in lanes.values()], finished and not self._heat.plan.quick
             scores = standings.score(rows, self._lanes[0].row.case, self._samples(), verdicts, self._conditions.heavy)

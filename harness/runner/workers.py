@@ -26,6 +26,17 @@ _LOW_MEMORY = 0.04  # of the machine's; below this it would swap or stall before
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
+def _thread_budget(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+
+
+def _command(python: str | None) -> list[str]:
+    if python is None:
+        return [sys.executable, "-P", "-m", "harness.worker"]  # -P: a user's suites/ must not shadow ours
+    folders = [str(Path(__file__).parents[2]), *(entry for entry in sys.path if entry.endswith("-packages"))]
+    return [python, "-P", str(Path(__file__).with_name("guest.py")), json.dumps([sys.version_info[:2], folders])]
+
+
 class Crew:
     """Owns a run's workers and scratch folder. Neither outlives the `with` block, or this process."""
 
@@ -37,9 +48,11 @@ class Crew:
         self.environment = {
             **_ALLOCATOR,
             **os.environ,
-            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)),
+            **_thread_budget(threads),
             "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
             "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "DISABLE_SAFETENSORS_CONVERSION": "1",  # or transformers asks the hub to convert old weights
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
@@ -67,7 +80,9 @@ class Crew:
 class Worker:
     """One process, in a process group of its own with whatever it starts. A failure ends it."""
 
-    def __init__(self, crew: Crew, log: Path, *role: str) -> None:
+    def __init__(
+        self, crew: Crew, log: Path, *role: str, threads: int | None = None, python: str | None = None
+    ) -> None:
         self._crew = crew
         self._received = b""
         self._ready = False
@@ -76,12 +91,12 @@ class Worker:
         temporary.mkdir(exist_ok=True)
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "harness.worker", *role],  # -P: a user's suites/ must not shadow ours
+                [*_command(python), *role],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
                 bufsize=0,
-                env=crew.environment | {"TMPDIR": str(temporary)},
+                env=crew.environment | (_thread_budget(threads) if threads else {}) | {"TMPDIR": str(temporary)},
                 start_new_session=True,
             )
         assert self._process.stdin is not None and self._process.stdout is not None

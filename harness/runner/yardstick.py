@@ -21,7 +21,7 @@ class Yardstick:
 
     def start(self) -> None:
         if self.racing:
-            self.worker = Worker(self._heat.crew, self._heat.log("yardstick"), "yardstick")
+            self.worker = self._heat.worker(self._heat.log("yardstick"), "yardstick")
             self.take_turn(Turn(0.0, 1), None, 0, 0)
 
     def stop(self) -> None:
@@ -32,7 +32,7 @@ class Yardstick:
     def take_turn(self, turn: Turn, cpu: int | None, generation: int, number: int) -> tuple[list[Sample], int | None]:
         """Its samples, and the CPU where it ended."""
         assert self.worker is not None
-        model = self._heat.spec.name
+        model = self._heat.title
         try:
             timed = self.worker.ask("turn", "run", _TIMEOUT_S, quiet=True, cpu=cpu, **asdict(turn))
         except Failure as failure:

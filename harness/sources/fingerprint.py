@@ -1,23 +1,23 @@
 """A hash of everything that makes a model what it is."""
 
 import hashlib
-import site
+import os
 import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from harness.core import digest
+from harness.core import digest, scripts
 from harness.sources.snapshot import weights
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
-    """Tensors, attributes and closures, all the way down. Code is covered by `_source_files`."""
+    """Tensors, attributes and closures, all the way down. Code is covered by `of_sources`."""
     if isinstance(value, str | bytes | int | float | complex | np.generic | torch.dtype | Path | None):
         yield repr(value).encode()
         return
@@ -37,6 +37,14 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
         yield value.__qualname__.encode() + value.__code__.co_code
         cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
         yield from _parts([value.__defaults__, cells], seen)
+    elif isinstance(value, partial):
+        yield from _parts([value.func, value.args, value.keywords], seen)
+    elif isinstance(value, MethodType):
+        yield from _parts([value.__func__, value.__self__], seen)
+    elif isinstance(value, torch.fx.GraphModule):  # its nodes are a chain, too long to follow
+        yield from _parts([value.code, weights(value), dict(value.named_children())], seen)
+    elif isinstance(value, torch.export.ExportedProgram):
+        yield from _parts([value.graph_module, value.state_dict, value.constants], seen)
     elif isinstance(value, Mapping):
         yield from _parts(list(value.items()), seen)
     elif isinstance(value, list | tuple | set | frozenset):
@@ -47,16 +55,11 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
         yield from _parts(state, seen)
 
 
-def _source_files() -> Iterator[Path]:
-    """The imported files that no package's version vouches for, and the built-in models."""
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of an environment beneath ours
-    for name, module in list(sys.modules.items()):
-        package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-        if package in ("harness", "__main__", "__mp_main__") or not isinstance(file, str) or not Path(file).is_file():
-            continue
-        if package == "suites" or not any(Path(file).is_relative_to(folder) for folder in folders):
-            yield Path(file)
+def watch_sources() -> set[str]:
+    """A set that gathers the files that are run from now on, since not all of them become modules."""
+    files: set[str] = set()
+    sys.addaudithook(lambda event, given: files.add(getattr(given[0], "co_filename", "")) if event == "exec" else None)
+    return files
 
 
 def of_values(value: Any) -> str:
@@ -66,5 +69,9 @@ def of_values(value: Any) -> str:
     return hasher.hexdigest()
 
 
-def of_imported_sources() -> str:
-    return digest.of_sources(_source_files())
+def of_sources(watched: Iterable[str]) -> str:
+    """Of the files that were run and that no package's version vouches for, and of the built-in models."""
+    modules = scripts.own_modules() | {name: one for name, one in sys.modules.items() if name.startswith("suites.")}
+    files = {vars(module).get("__file__") or "" for module in modules.values()}
+    files |= set(filter(scripts.is_own, list(watched)))
+    return digest.of_sources(Path(file) for file in files if os.path.isfile(file))  # noqa: PTH113  # never raises

@@ -1,49 +1,60 @@
 """Make the workload that a `ModelSpec` names."""
 
-import random
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from importlib import import_module
 
-import numpy as np
 import torch
 
 from harness.core.errors import BadInput
-from harness.core.scripts import import_file
 from harness.core.workload import Workload
-from harness.sources.spec import ModelSpec
+from harness.data import weights
+from harness.sources import archive, live, script, synthetic
+from harness.sources.request import Request
+from harness.sources.spec import SYNTHETIC, ZOOS, ModelSpec
 from suites import _catalog
 
 
-def import_model(file: str) -> ModuleType:
-    """Seeded, so that what the file draws at import is the same in every worker."""
-    random.seed(0)
-    np.random.seed(0)
+def prepare(spec: ModelSpec) -> None:
+    """Make the model's classes known to this process."""
+    if spec.file and spec.kind == "script":
+        script.import_model(spec.file)
+    elif spec.file and spec.kind == "live":
+        live.follow_imports(spec.file)
+
+
+def _builtin(request: Request) -> Workload:
+    spec = request.spec
+    cuts = request.take("score", "iou", "max_boxes") if spec.target in _catalog.SUITES["detection"] else {}
+    return _catalog.build(
+        spec.target, spec.size, batch=request.batch, weights=request.checkpoint, cuts=cuts, **request.take("classes")
+    )
+
+
+def _own(request: Request) -> Workload:
+    spec, file = request.spec, str(request.spec.file)
+    if spec.kind == "script":
+        workload = script.load(file, spec.target)
+    elif spec.kind == "live":
+        prepare(spec)
+        workload = script.as_workload(live.receive(file), "the call")
+    else:
+        workload = archive.load(file)
+    if request.checkpoint:
+        module = workload.module
+        weights.load(module.network if isinstance(module, archive.Exported) else module, request.checkpoint)
+    return workload
+
+
+def load(request: Request) -> Workload:
+    kind = request.spec.kind
+    if kind == "builtin":
+        return _builtin(request)
+    if kind == "onnx":
+        return import_module("harness.sources.onnx_file").load(request)  # type: ignore[no-any-return]
     torch.manual_seed(0)
-    return import_file(Path(file), "model")
-
-
-def _as_workload(built: Any, function: str) -> Workload:
-    if isinstance(built, tuple | list) and len(built) == 2:
-        built = Workload(module=built[0], inputs=built[1])
-    if not isinstance(built, Workload):
-        raise BadInput(f"{function}() returned {type(built).__name__}, not (module, example_inputs) or a Workload")
-    module: Any = built.module
-    inputs: Any = built.inputs
-    if not isinstance(module, torch.nn.Module):
-        raise BadInput(f"{function}() gave {type(module).__name__} as the module, which must be a torch.nn.Module")
-    if isinstance(inputs, Mapping):
-        return replace(built, inputs=(), kwargs={**inputs, **built.kwargs})
-    if isinstance(inputs, torch.Tensor):
-        return replace(built, inputs=(inputs,))
-    if not isinstance(inputs, tuple | list):
-        raise BadInput(f"{function}() gave {type(inputs).__name__} as the inputs, which must be a tuple or a dict")
-    return replace(built, inputs=tuple(inputs))
-
-
-def load(spec: ModelSpec) -> Workload:
-    if spec.file is None:
-        return _catalog.build(spec.name, batch=spec.batch, size=spec.size)
-    return _as_workload(getattr(import_model(spec.file), spec.function)(), spec.function)
+    workload: Workload = import_module(f"harness.sources.zoo.{kind}").load(request) if kind in ZOOS else _own(request)
+    if request.spec.weights == SYNTHETIC:
+        try:
+            synthetic.fill(workload)
+        except Exception as error:
+            raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
+    return workload

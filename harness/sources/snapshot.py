@@ -11,6 +11,7 @@ import torch
 from harness.core import trees
 from harness.core.workload import Workload
 from harness.sources import loading
+from harness.sources.request import Request
 from harness.sources.spec import ModelSpec
 
 
@@ -35,13 +36,12 @@ def on_device(workload: Workload, device: str) -> Workload:
 
 
 def restore(spec: ModelSpec, path: Path, device: str) -> Workload:
-    if spec.file is not None:
-        loading.import_model(spec.file)
+    loading.prepare(spec)
     saved = torch.load(path, weights_only=False)  # written by this run, in its private folder
     if isinstance(saved, Workload):
         return on_device(saved, device)
     tensors, inputs, kwargs = saved
-    workload = loading.load(spec)
+    workload = loading.load(Request(spec))
     for name, tensor in weights(workload.module.eval()).items():
         tensor.data = tensors[name]
     return on_device(replace(workload, inputs=inputs, kwargs=kwargs), device)

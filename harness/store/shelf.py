@@ -33,7 +33,7 @@ class Card(NamedTuple):
     @staticmethod
     def of(info: dict[str, Any]) -> "Card":
         full = info["finished"] and info["kind"] == "run" and not info["plan"]["quick"]
-        models = [model["name"] for model in info["plan"]["models"]]
+        models = list(dict.fromkeys(model["name"] for model in info["plan"]["models"]))
         return Card(info["id"], info["started"], info["kind"], info["finished"], full, info["machine"]["name"], models)
 
     @property
@@ -100,11 +100,11 @@ class Shelf:
             self._pass_over(self._folders[card.id], error)
             return None
 
-    def find(self, name: str) -> runs.Run:
-        """The run with this id, in this folder, or the `latest`."""
+    def find(self, name: str, kinds: tuple[str, ...] = ("run",)) -> runs.Run:
+        """The run with this id, in this folder, or the `latest` of these kinds."""
         if name == "latest":
             for card in self.newest_first():
-                if card.finished and card.kind == "run" and (run := self.open(card)):
+                if card.finished and card.kind in kinds and (run := self.open(card)):
                     return run
             raise BadInput(f"no finished run in {self._results}: make one with 'torchderby run', or give --results")
         for folder in (self._results / name, Path(name).expanduser()):

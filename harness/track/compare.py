@@ -31,7 +31,7 @@ def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
 def _obstacle(old: Run, new: Run, before: Row, after: Row) -> str | None:
     if differences.hardware(old, new) or before.machine != after.machine:
         return "The hardware differs."
-    if differences.of_model(old, new, after.model, "inputs"):
+    if differences.of_model(old, new, (before.title, after.title), "inputs"):
         return "The inputs differ."
     if busy := [run.id for run, row in ((old, before), (new, after)) if speeds.was_busy(row)]:
         return f"The machine was too busy in {' and '.join(busy)}."
@@ -46,9 +46,9 @@ def _speeds(old: Run, new: Run, changes: Sequence[Change], notes: dict[str, list
             if obstacle := _obstacle(old, new, before, after):
                 yield after.case, Speed(doubt=obstacle)
             else:
-                models.setdefault(after.model, []).append((before, after))
+                models.setdefault(after.title, []).append((before, after))
     for model, pairs in models.items():
-        pair = speeds.ModelPair(old, new, model, pairs)
+        pair = speeds.ModelPair(old, new, pairs)
         yield from ((after.case, pair.speed(after.case)) for _, after in pairs)
         for note in pair.notes():
             notes.setdefault(note, []).append(model)

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from harness.core.rows import title_of
 from harness.store.runs import Run
 
 Pair = dict[str, Any]  # "old" and "new"
+Titles = tuple[str, str]  # a model's, in the old run and the new
 
 _HARDWARE = {"cpu": "CPU", "cpus": "usable CPUs", "gpu": "GPU", "architecture": "architecture"}
 _COMPILERS = r"torch|torchvision|(pytorch-)?triton|onnx|onnxscript|onnxruntime(-gpu)?|apache-tvm|tensorrt"
@@ -68,26 +70,28 @@ def yardstick_of(run: Run) -> str:
     return f"version {run.info['plan'].get('yardstick')} on NumPy {run.info['packages'].get('numpy')}, Python {python}"
 
 
-def _model(run: Run, name: str) -> dict[str, Any]:
-    return next((model for model in run.info["plan"]["models"] if model["name"] == name), {})
+def _model(run: Run, title: str) -> dict[str, Any]:
+    return next((model for model in run.info["plan"]["models"] if title_of(model) == title), {})
 
 
-def of_model(old: Run, new: Run, name: str, fact: str) -> bool:
+def of_model(old: Run, new: Run, titles: Titles, fact: str) -> bool:
     """Whether both runs recorded this fact about the model, and it differs."""
-    before, after = (_model(run, name).get(fact) for run in (old, new))
+    before, after = (_model(run, title).get(fact) for run, title in zip((old, new), titles, strict=True))
     return before is not None and after is not None and before != after
 
 
-def eager_doubt(old: Run, new: Run, name: str) -> str | None:
+def eager_doubt(old: Run, new: Run, titles: Titles) -> str | None:
     """Why eager cannot be trusted to have stayed the same on this model, if so."""
     differing = versions(old, new)
     if changed := [one for one in ("torch", "torch commit", "cuda", "torchvision", "python") if one in differing]:
         return f"{changed[0].removesuffix(' commit')} changed"
-    if not all(_model(run, name).get("digest") for run in (old, new)):
+    if _model(new, titles[1]).get("kind") == "onnx":
+        return "it cannot run an ONNX file"
+    if not all(_model(run, title).get("digest") for run, title in zip((old, new), titles, strict=True)):
         return "a run in format 1 does not record what the model was"
-    if of_model(old, new, name, "digest"):
+    if of_model(old, new, titles, "digest"):
         return "the model changed"
-    return "the inputs changed" if of_model(old, new, name, "inputs_digest") else None
+    return "the inputs changed" if of_model(old, new, titles, "inputs_digest") else None
 
 
 def warnings(old: Run, new: Run) -> Iterator[str]:
@@ -96,16 +100,17 @@ def warnings(old: Run, new: Run) -> Iterator[str]:
             yield f"{run.id} is {why}, so the runs are compared by status only."
     if differing := hardware(old, new):
         yield f"The hardware differs ({differing}), so times get no verdict."
-    for setting in ("threads", "device", "precision"):
+    apart = {row.case for row in old.rows}.isdisjoint(row.case for row in new.rows)
+    for setting in ("threads", "device", "precision") if apart else ():
         if (before := old.info["plan"].get(setting)) != (after := new.info["plan"].get(setting)):
             yield f"The runs differ in {setting} ({before} → {after}), so they have no case in common."
     if (before := old.info["plan"].get("tolerance")) != (after := new.info["plan"].get("tolerance")):
         yield f"The runs differ in --tolerance ({before or 'none'} → {after or 'none'}), which can change a status."
-    for name in (model["name"] for model in new.info["plan"]["models"]):
-        if of_model(old, new, name, "inputs"):
+    for name in map(title_of, new.info["plan"]["models"]):
+        if of_model(old, new, (name, name), "inputs"):
             shapes = " → ".join(", ".join(_model(run, name)["inputs"]) for run in (old, new))
             yield f"{name}: the inputs differ ({shapes}), so times get no verdict."
-        elif of_model(old, new, name, "inputs_digest"):
+        elif of_model(old, new, (name, name), "inputs_digest"):
             yield f"{name}: the inputs hold other values, which matters if its work depends on them."
-        if of_model(old, new, name, "digest"):
+        if of_model(old, new, (name, name), "digest"):
             yield f"{name}: the model's source or weights differ, so a change may be the model's own."

@@ -99,9 +99,9 @@ def record(run: Run) -> Record:
     if card.full:
         from harness.track import speeds
 
-        timed = {row.model for row in run.rows if row.status == "ok" and row.latency_ms}
+        timed = {row.title for row in run.rows if row.status == "ok" and row.latency_ms}
         yardsticks = {model: speeds.yardstick(run, model) for model in timed}
-        points = [_point(run, row, yardsticks.get(row.model, {})) for row in run.rows]
+        points = [_point(run, row, yardsticks.get(row.title, {})) for row in run.rows]
     return Record(card, differences.compilers(run), differences.yardstick_of(run), points)
 
 

@@ -33,14 +33,14 @@ def yardstick(run: Run, model: str) -> dict[str, Series]:
 class ModelPair:
     """One model in two runs whose times count."""
 
-    def __init__(self, old: Run, new: Run, model: str, pairs: Sequence[tuple[Row, Row]]) -> None:
-        self._runs, self._model = (old, new), model
-        self._yardsticks = [yardstick(run, model) for run in self._runs]
+    def __init__(self, old: Run, new: Run, pairs: Sequence[tuple[Row, Row]]) -> None:
+        self._runs, titles = (old, new), (pairs[0][0].title, pairs[0][1].title)
+        self._yardsticks = list(map(yardstick, self._runs, titles))
         self._no_yardstick = self._yardstick_doubt()
         if self._no_yardstick:
             self._yardsticks = [{}, {}]
         self._baseline = next((row.case for _, row in pairs if row.case == row.baseline), None)
-        self._no_eager = differences.eager_doubt(old, new, model) or self._eager_doubt()
+        self._no_eager = differences.eager_doubt(old, new, titles) or self._eager_doubt()
 
     def _yardstick_doubt(self) -> str | None:
         before, after = map(differences.yardstick_of, self._runs)

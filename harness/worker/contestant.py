@@ -126,7 +126,7 @@ class Contestant:
 
     def _compare_boxes(self, calls: list[_Call], verdict: dict[str, Any]) -> None:
         budgets = [budget for limits in self._reference.budgets for budget in limits.values()]
-        if not self._job.layout_file.exists() or self._out_of_step or math.inf in budgets:
+        if not self._job.detector_file.exists() or self._out_of_step or math.inf in budgets:
             return
         from harness.worker import detections  # SciPy is slow to import, and only detectors need it
 
@@ -142,6 +142,23 @@ class Contestant:
             verdict["notes"].append("Nothing was detected, so no boxes were compared; the dense outputs decided.")
         if found.excused:
             verdict["notes"].append(f"{found.excused} boxes that hinge on a cut-off differ, and were excused.")
+
+    def _mark(self, wrong: bool) -> dict[str, Any]:
+        """The row's figures against the user's labels."""
+        from harness.worker import marking
+
+        def answer(tensors: list[torch.Tensor]) -> dict[str, Array]:
+            self._enter("run")
+            self.stopwatch.feed(tensors)
+            self.stopwatch.call()
+            return self._outputs(0)
+
+        try:
+            return marking.mark(self._job, answer)
+        except Exception:
+            if wrong:  # its outputs may not even fit the post-processing
+                return {}
+            raise
 
     def verify(self) -> dict[str, Any]:
         calls, calls_s, used = [], [], {}
@@ -159,6 +176,8 @@ class Contestant:
         self._compare_boxes([*calls, *late], verdict)
         verdict["row"] |= {"inputs_compared": len(calls), "graph_breaks": self._runnable.graph_breaks()}
         verdict["notes"] = [*filter(None, [self._runnable.note()]), *self._reference.notes, *verdict["notes"]]
+        if self._job.spec.labels:
+            verdict["row"] |= self._mark(wrong=verdict["row"]["status"] == "wrong")
         self._bind_for_timing()
         return verdict | {"first_call_s": calls_s[0], "call_s": min(calls_s[1:] or calls_s), **used}
 

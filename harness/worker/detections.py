@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from harness.core.rows import BOX_FAULTS, BoxFault
+from harness.data.detections import as_found
 from harness.verify import boxes
 from harness.verify.tensors import Array, nearest_allowed
 from harness.worker import arrays
@@ -42,9 +43,8 @@ class Comparison:
 
 def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, dict[str, Array]]]) -> Comparison:
     """`outputs` are calls, each with the index of its input."""
-    postprocess = job.fresh_workload().postprocess
-    assert postprocess is not None
-    layout = torch.load(job.layout_file, weights_only=False)
+    postprocess = job.fresh_workload().postprocess or as_found
+    layout = job.layout()
     total, durations = Comparison(), []
 
     def detect(values: dict[str, Array]) -> list[dict[str, Array]]:

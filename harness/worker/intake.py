@@ -1,17 +1,22 @@
 """Load a model, prove that it runs its example, and take its snapshot."""
 
 import time
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 
-from harness.core import digest, trees
-from harness.core.errors import BadInput, one_line
+from harness.core import digest
+from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from harness.sources import fingerprint, loading, snapshot
-from harness.worker import arrays
+from harness.data import detections, pictures
+from harness.sources import fingerprint, loading, script, snapshot
+from harness.sources.request import Request
+from harness.sources.spec import SYNTHETIC
+from harness.worker import arrays, gallery
 from harness.worker.job import Job
+from harness.worker.viewing import Viewing
 
 
 def _require_float32(workload: Workload) -> None:
@@ -20,45 +25,90 @@ def _require_float32(workload: Workload) -> None:
         raise BadInput(f"its weights are {kinds.pop()}, and races are in fp32; call .float() on it and its inputs")
 
 
-def take_in(job: Job) -> dict[str, Any]:
-    workload = snapshot.on_device(loading.load(job.spec), "cpu")
-    job.configure_torch()
-    _require_float32(workload)
-    notes = []
-    if any(module.training for module in workload.module.modules()):
-        workload.module.eval()
-        notes.append("The model was in training mode, and was switched to eval.")
-    snapshot.save(workload, job.snapshot_file)
-    values = fingerprint.of_values(workload)
-    examples = trees.tensors((workload.inputs, workload.kwargs))
+def _axes(workload: Workload) -> dict[str, Any]:
+    example = gallery.example_of(workload)
+    shapes = [tuple(one.shape) for one in example]
+    if gallery.is_listed(workload):
+        return {"shapes": shapes, "batch": pictures.capacity(example, True), "size": "{}x{}".format(*shapes[0][1:])}
+    size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
+    return {"shapes": shapes, "batch": next((shape[0] for shape in shapes if shape), None), "size": size}
+
+
+def _identity(workload: Workload) -> dict[str, Any]:
     layers = [type(layer).__name__ for layer in workload.module.modules()]
-    identity = {
+    return {
         "digest": fingerprint.of_values([layers, snapshot.weights(workload.module)]),
-        "inputs": [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in examples],
+        "inputs": [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in gallery.example_of(workload)],
         "inputs_digest": fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32],
     }
 
+
+def _holds_detections(output: Any) -> bool:
+    """As the output of torchvision's detectors does."""
+    listed = output if isinstance(output, list | tuple) else ()
+    return bool(listed) and all(isinstance(one, Mapping) and {"boxes", "scores", "labels"} <= {*one} for one in listed)
+
+
+def _detect(workload: Workload, output: Any) -> int | None:
+    """How many boxes there are in this output. None if the model is no detector."""
+    if workload.postprocess is None and not _holds_detections(output):
+        return None
+    try:
+        found = (workload.postprocess or detections.as_found)(output)
+    except Exception as error:
+        raise BadInput(f"its postprocess raised {script.blamed(error)}") from error
+    return sum(len(picture["scores"]) for picture in arrays.to_detections(found))
+
+
+@torch.no_grad()
+def take_in(job: Job) -> dict[str, Any]:
+    spec, request, watched, notes = job.spec, Request(job.spec), fingerprint.watch_sources(), []
+    viewing = Viewing(job, request.remarks) if spec.images else None
+    with torch.enable_grad():  # a user's build() may train
+        workload = snapshot.on_device(loading.load(request), "cpu")
+    job.configure_torch()
+    _require_float32(workload)
+    if any(module.training for module in workload.module.modules()):
+        workload.module.eval()
+        notes.append("The model was in training mode, and was switched to eval.")
+    if viewing:
+        workload = viewing.with_pictures(workload)
+    snapshot.save(workload, job.snapshot_file)
+    values, identity, axes = fingerprint.of_values(workload), _identity(workload), _axes(workload)
+    takes_pictures = gallery.preprocess_of(workload) is not None
+
     workload = job.fresh_workload()
-    with torch.no_grad():
-        started = time.perf_counter()
-        try:
-            output = workload.module(*workload.inputs, **workload.kwargs)
-        except Exception as error:
-            raise BadInput(f"it cannot run its example inputs: {one_line(error)}") from error
-        call_s = time.perf_counter() - started
-        results = arrays.to_arrays(output)
-        if not results:
-            raise BadInput("it returns no numbers, so there is nothing to compare")
-        if workload.postprocess is not None:
-            arrays.to_detections(workload.postprocess(output))
-            torch.save(output, job.layout_file, pickle_module=cloudpickle)
-    sources = fingerprint.of_imported_sources()
-    return {
+    started = time.perf_counter()
+    try:
+        output = workload.module(*workload.inputs, **workload.kwargs)
+    except Exception as error:
+        raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
+    call_s = time.perf_counter() - started
+    if not (results := arrays.to_arrays(output)):
+        raise BadInput("it returns no numbers, so there is nothing to compare")
+    job.keep_layout(output)
+    warnings = viewing.warnings if viewing else []
+    if (boxes := _detect(workload, output)) is not None:
+        job.detector_file.touch()
+    if viewing:
+        viewing.describe(workload, output, boxes is not None)
+        viewing.match_labels(workload, output, boxes is not None)
+    elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
+        warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
+
+    sources = fingerprint.of_sources(watched)
+    code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
+    return axes | {
         # The answer is hashed too, which covers what the model reads from globals, files or the environment.
-        "digest": digest.of(values, sources, fingerprint.of_values(results)),
+        "digest": digest.of(values, sources, code, fingerprint.of_values(results)),
         # What `compare` knows the model by. Unlike the cache's key, it should outlast a change of torch.
         "identity": identity | {"digest": digest.of(identity["digest"], sources)},
-        "shapes": [tuple(one.shape) for one in examples],
+        "album": viewing and viewing.digest(),
+        "labelled_calls": viewing.labelled_calls if viewing else 0,
+        "takes_pictures": takes_pictures,
         "call_s": call_s,
         "notes": notes,
+        "remarks": request.remarks,
+        "warnings": warnings,
+        "options": request.taken,
     }

@@ -3,7 +3,7 @@
 import itertools
 import math
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,10 @@ from harness.core import trees
 from harness.verify import judge
 from harness.verify.tensors import CEILING, FLOOR, Expected, gap
 from harness.worker import fresh
+from harness.worker.gallery import Gallery
 from harness.worker.job import Job
 from harness.worker.reference import Reference
-from harness.worker.trials import Outputs, Pair, Trial
+from harness.worker.trials import Outputs, Pair, Tensors, Trial
 
 _SPARE_TRIES = 8
 
@@ -24,15 +25,24 @@ def _finite(trial: Trial) -> bool:
     return all(np.isfinite(values).all() for values in trial.eager.values())
 
 
-def _trials(pair: Pair, example: list[torch.Tensor], wanted: int) -> tuple[list[Trial], list[Trial]]:
+def _others(job: Job, pair: Pair, example: list[torch.Tensor], wanted: int) -> Iterator[tuple[str, Tensors, bool]]:
+    """The user's pictures are half of the inputs, with the example. The rest are made from that."""
+    if job.album_file.exists():
+        for names, tensors in Gallery.open(job, pair.eager).others((wanted - 1) // 2):
+            yield f"On {', '.join(names[:3])}", tensors, False
+    for number, (recipe, tensors) in enumerate(itertools.islice(fresh.variations(example), wanted + _SPARE_TRIES), 1):
+        yield f"On fresh input {number} ({recipe.name})", tensors, recipe.stretch is not None
+
+
+def _trials(job: Job, pair: Pair, example: list[torch.Tensor], wanted: int) -> tuple[list[Trial], list[Trial]]:
     """All trials on valid inputs, the example first, and those among them on which eager and the reference agree."""
     trials = [pair.trial("On the example", example, stretched=False)]
     sound = [trial for trial in trials if not judge.too_loose(trial.budgets)]
-    for number, (recipe, tensors) in enumerate(itertools.islice(fresh.variations(example), wanted + _SPARE_TRIES), 1):
+    for occasion, tensors, stretched in _others(job, pair, example, wanted):
         if len(sound) == wanted:
             break
         try:
-            trial = pair.trial(f"On fresh input {number} ({recipe.name})", tensors, recipe.stretch is not None)
+            trial = pair.trial(occasion, list(tensors), stretched)
         except Exception:
             traceback.print_exc()  # the model rejects this input
             continue
@@ -106,7 +116,7 @@ def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> Non
     pair = Pair(job)
     example = [tensor.cpu() for tensor in trees.tensors((pair.eager.inputs, pair.eager.kwargs))]
     before = pair.run_eager(example)
-    trials, sound = _trials(pair, example, inputs)
+    trials, sound = _trials(job, pair, example, inputs)
     kept = sound if len(sound) > 1 and (tolerance is None or sound[0] is trials[0]) else trials[:inputs]
     notes = list(pair.notes.values())
 

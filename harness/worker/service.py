@@ -1,8 +1,10 @@
 """The requests that a worker answers. Arguments and answers are JSON."""
 
 import inspect
+import sys
 import time
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from harness.core import digest
 from harness.core.backend import Backend, Form
 from harness.core.errors import Stage
 from harness.export import files
-from harness.worker import intake, memory, placement
+from harness.worker import intake, keepsakes, memory, placement
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
 
@@ -49,16 +51,19 @@ class Service:
         gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
         return {"gpu": gpu, "cuda": torch.version.cuda, "commit": torch.version.git_version}
 
-    def describe_backend(self, name: str, file: str | None, device: str) -> Message:
+    def describe_backend(self, name: str, file: str | None, device: str, guest: bool) -> Message:
         backend = _backend(name, file)
+        if guest and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
+            return {"unavailable": "Its Python has no torch of its own; install the one to be raced there."}
         if reason := backend.unavailable(device):
-            return {"unavailable": reason}
+            return {"unavailable": reason, "reads": backend.reads}
+        packages = sorted(f"{one.name} {one.version}" for one in metadata.distributions()) if guest else []
         return {
             "version": backend.version(),
             "note": backend.note(device),
             "reads": backend.reads,
             "builds": type(backend).build is not Backend.build,
-            "digest": digest.of_sources([_source_of(backend)]),
+            "digest": digest.of(digest.of_sources([_source_of(backend)]), sys.version, packages),
         }
 
     def take_in(self, job: Message) -> Message:
@@ -67,8 +72,9 @@ class Service:
     def reference(self, job: Message, folder: str, inputs: int, tolerance: float | None) -> Message:
         from harness.worker import oracle
 
-        started = time.perf_counter()
-        oracle.compute(Job.parse(job), Path(folder), inputs, tolerance)
+        started, parsed = time.perf_counter(), Job.parse(job)
+        oracle.compute(parsed, Path(folder), inputs, tolerance)
+        keepsakes.pack(parsed, Path(folder))
         return self._cost(started)
 
     def export(self, job: Message, form: Form, folder: str) -> Message:
@@ -111,6 +117,9 @@ class Service:
 
     def recheck(self) -> Message:
         return self._contestant.recheck()
+
+    def verify_saved(self, folder: str, reference: str, device: str, threads: int) -> Message:
+        return {"fault": keepsakes.fault(Path(folder), Path(reference), device, threads)}
 
     def count_gpu_users(self) -> Message:
         return {"count": memory.gpu_users()}

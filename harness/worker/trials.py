@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from harness.core import trees
 from harness.core.errors import one_line
 from harness.core.workload import Workload
+from harness.export.graph import OnnxGraph
 from harness.verify import judge
 from harness.verify.tensors import Array, Expected
 from harness.worker import arrays, precise, slack, ties
@@ -78,6 +80,9 @@ class Pair:
         self._reference.module.double()
         self._in_float64, self._started = True, False
         self.notes: dict[str, str] = {}
+        if isinstance(self.eager.module, OnnxGraph):
+            self._in_float64 = False
+            self.notes["reference"] = "The reference is ONNX Runtime without optimisations, in float32."
 
     def _call(self, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
         copies = [tensor.to(self._job.settings.device, copy=True) for tensor in tensors]
@@ -90,6 +95,12 @@ class Pair:
 
     def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
         return self._call(self.eager, tensors, *contexts)
+
+    @cached_property
+    def _shaken(self) -> Workload:
+        """An ONNX file's weights are nudged too, since its inputs may all be whole numbers."""
+        module = self.eager.module
+        return replace(self.eager, module=module.nudged()) if isinstance(module, OnnxGraph) else self.eager
 
     def _run_reference(self, tensors: Tensors, mode: Any, casts: precise.Float64 | None = None) -> Outputs:
         if not self._in_float64:
@@ -123,7 +134,7 @@ class Pair:
         few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
         # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
         nudges = _NUDGES if few else int(not self._in_float64)
-        nudged = [self.run_eager(_nudge(tensors, seed)) for seed in range(nudges)]
+        nudged = [self._call(self._shaken, _nudge(tensors, seed)) for seed in range(nudges)]
         return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed)
 
     def with_slack(self, trials: Sequence[Trial]) -> list[Trial]:

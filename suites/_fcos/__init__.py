@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from harness.core.workload import Workload
+from harness.data import boxes as _boxes
 from harness.data import pictures
-from suites import _boxes, _synthetic, _weights
+from suites import _synthetic, _weights
 from suites._catalog import Order
 from suites._fcos.steps import PAD_TO, STRIDES, postprocess
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from suites import _boxes
+from harness.data import boxes as _boxes
 
 STRIDES = (8, 16, 32, 64, 128)
 PAD_TO = 32

@@ -27,7 +27,7 @@ _OBJECTNESS_SHIFT = -1.0
 _BOX_SHIFT = 3.5
 
 # Upstream's other networks, by the number of their detect layer. Those with an auxiliary head have two.
-_KIN = {77: "tiny", 121: "x", 118: "w6", 122: "w6", 140: "e6", 144: "e6", 162: "d6", 166: "d6", 261: "e6e", 265: "e6e"}
+_KIN = {77: "tiny", 121: "x", 118: "w6", 122: "w6"}
 
 
 def synthetic_state(

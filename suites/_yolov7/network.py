@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from suites import _boxes
+from harness.data import boxes as _boxes
 from suites._yolov7.steps import GREY
 
 STRIDES = (8, 16, 32)

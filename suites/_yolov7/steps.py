@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from harness.data import boxes as _boxes
 from harness.data import pictures
-from suites import _boxes
 
 GREY = 114
 _MAX_CANDIDATES = 30_000

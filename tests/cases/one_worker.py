@@ -30,7 +30,12 @@ def as_new():
 def check(name):
     for module in [key for key in sys.modules if key.startswith("_torchderby_")]:
         del sys.modules[module]
-    spec = {"name": name, "file": str(Path(__file__).parent / "models" / f"{name}.py")}
+    spec = {
+        "name": name,
+        "kind": "script",
+        "target": "build",
+        "file": str(Path(__file__).parent / "models" / f"{name}.py"),
+    }
     job = {"spec": spec, "settings": {"device": "cpu", "threads": 1, "shapes": []}, "folder": folder()}
     notes = service.take_in(job)["notes"]
     service.reference(job, reference := folder(), INPUTS, None)

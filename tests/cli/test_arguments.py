@@ -35,7 +35,7 @@ DEFAULTS = {
         ("run absent.py", "cannot read absent.py"),
         ("run broken.py", "not valid Python"),
         ("run tiny.py:make", "does not define make()"),
-        ("run tiny.py --batch 4", "built-in models"),
+        ("run tiny.py --batch 4", "from its example inputs"),
         ("run tiny.py other/tiny.py", "two models are named 'tiny'"),
         ("run --backend tiny.py", "does not define compile(module, example_inputs)"),
         ("run --backend eager.py", "two backends are named 'eager'"),
@@ -85,11 +85,11 @@ def test_a_bad_model_is_refused_before_any_build(desk, body, said):
 
 def test_defaults():
     bare = plan.make(**DEFAULTS)
-    assert [(model.name, model.size) for model in bare.models] == [("proxylessnas", (224, 224))]
+    assert [(one.title, one.model.size) for one in bare.entrants] == [("proxylessnas", (224, 224))]
     assert [backend.name for backend in bare.backends] == ["eager", "inductor", "onnxruntime", "tensorrt", "tvm"]
     quick = DEFAULTS | {"quick": True, "suite": "detection", "models": "yolov7", "backends": ["tvm", "tvm"]}
-    assert [model.size for model in plan.make(**quick).models] == [(128, 128), (128, 190)]
-    assert [model.size for model in plan.make(**quick | {"size": "320x352"}).models] == [(320, 352)] * 2
+    assert [one.model.size for one in plan.make(**quick).entrants] == [(128, 128), (128, 190)]
+    assert [one.model.size for one in plan.make(**quick | {"size": "320x352"}).entrants] == [(320, 352)] * 2
     assert [backend.name for backend in plan.make(**quick).backends] == ["eager", "tvm"]
 
 

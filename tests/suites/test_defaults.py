@@ -3,7 +3,8 @@ import torch
 
 import suites
 from harness.core import trees
-from suites import _boxes, _catalog, _fcos
+from harness.data import boxes as _boxes
+from suites import _catalog, _fcos
 
 
 @pytest.mark.parametrize("name", _catalog.MODELS)

@@ -17,7 +17,7 @@ def upstream_state(name):
     """The goldens' weights: the default ones, but with more boxes above the threshold."""
     shapes = {key: tuple(shape) for key, shape in json.loads((DATA / f"{name}.keys.json").read_text()).items()}
     if name == "yolov7":
-        state = _yolov7.synthetic_state(_weights.blank(_yolov7.YOLOv7), objectness_shift=0.0)
+        state = _yolov7.synthetic_state(_weights.blank(_yolov7.YOLOv7, 80), objectness_shift=0.0)
         state["model.105.anchors"] = torch.ones(3, 3, 2)
     else:
         fcos = replace(_fcos.RECIPE, bias_centres={**_fcos.RECIPE.bias_centres, "cls_score": -5.5})
@@ -87,7 +87,9 @@ def test_resnet50_is_torchvisions(tmp_path):
 def test_weights_that_do_not_fit_are_named(tmp_path):
     state = upstream_state("proxylessnas") | {"stray": torch.ones(1), "classifier.linear.bias": torch.ones(7)}
     del state["first_conv.conv.weight"]
-    with pytest.raises(BadInput, match=r"missing \(first_conv.conv.weight\).*stray.*is \(7,\), not \(1000,\)"):
+    with pytest.raises(
+        BadInput, match=r"missing \(first_conv.conv.weight \(40, 3, 3, 3\)\).*stray.*is \(7,\), not \(1000,"
+    ):
         load("proxylessnas", state, tmp_path)
 
 

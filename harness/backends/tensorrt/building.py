@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.backend import Shapes
-from harness.export.files import input_name
+from harness.export.graph import input_name
 
 
 def logger_for(trt: Any) -> Any:

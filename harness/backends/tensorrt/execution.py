@@ -8,7 +8,7 @@ import torch
 
 from harness.backends.tensorrt.building import logger_for
 from harness.core.backend import Runnable
-from harness.export.files import input_name
+from harness.export.graph import input_name
 
 _DTYPES = {
     "FLOAT": torch.float32,

@@ -1,0 +1,88 @@
+"""`harness.run`: a race from Python."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness import pipeline
+from harness.core.errors import BadInput
+from harness.core.rows import Row
+from harness.report import page
+from harness.runner import plan as planning
+from harness.runner.progress import Progress
+from harness.runner.values import Name
+from harness.sources import live
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+
+    from harness.core.workload import Workload
+
+
+def _words(options: Mapping[str, Any]) -> Iterator[str]:
+    """The command that does the same."""
+    yield from ("torchderby", "run")
+    for key, value in options.items():
+        if value != (run.__kwdefaults__ or {}).get(key) and value is not False:
+            flag = {"models": [], "backends": ["--backend"]}.get(key, [f"--{key.replace('_', '-')}"])
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield from flag if item is True else [*flag, str(item)]
+
+
+def run(
+    models: Name | Sequence[Name] | torch.nn.Module | Workload = (),
+    inputs: Any = None,
+    *,
+    suite: Name | None = None,
+    backends: Name | Sequence[Name] = (),
+    device: str | None = None,
+    threads: int | None = None,
+    precision: str = "fp32",
+    batch: int | None = None,
+    size: str | None = None,
+    weights: Name | None = None,
+    classes: int | None = None,
+    score: float | None = None,
+    iou: float | None = None,
+    max_boxes: int | None = None,
+    images: Name | None = None,
+    labels: Name | None = None,
+    timeout: float = planning.DEFAULT_TIMEOUT_S,
+    quick: bool = False,
+    results: Name = "results",
+    reports: Name = "reports",
+    cache: Name | None = None,
+    tolerance: str | float | None = None,
+    resolve: str | float | None = None,
+    budget: float | None = None,
+    lock: Name | None = None,
+) -> pd.DataFrame:
+    """Do what `torchderby run` does, and return the rows. The frame's `attrs` hold `run` (the id) and `warnings`.
+
+    The arguments are the command's flags, and what it refuses raises `BadInput`. `models` may also be a `Workload`, or
+    a module with its example `inputs`: a tensor, a tuple, or a dict of keywords. Neither is changed.
+    """
+    options = dict(locals())
+    import pandas as pd
+
+    with tempfile.TemporaryDirectory(prefix="torchderby-") as folder:
+        command, counted = None, isinstance(inputs, int | None)
+        if not isinstance(models, str | os.PathLike | Sequence):
+            options["models"] = live.send(models, None if counted else inputs, Path(folder))
+            options["inputs"] = inputs if counted else None
+        elif counted:
+            command = list(_words(options))
+        else:
+            raise BadInput("example inputs go with a module; a model that is given by name has its own")
+        plan = planning.make(kind="run", **options)
+        stored = pipeline.execute(plan, Progress(), command)
+    page.write([stored], plan.reports)
+    frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
+    frame.attrs |= {"run": stored.id, "warnings": stored.info["warnings"]}
+    return frame

@@ -1,0 +1,1 @@
+"""Private. A verified artefact as a folder that runs without torchderby."""

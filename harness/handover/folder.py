@@ -1,0 +1,48 @@
+"""Assemble a saved folder from a model's kit and a backend's artefact."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+
+from harness.core.rows import ONNX_BASELINE, Row
+from harness.handover.kit import MODULE, Kit
+
+_HERE = Path(__file__).parent
+# Each backend's file in runtimes/, and the packages that it needs.
+RUNTIMES = {
+    "eager": ("eager", ()),
+    "inductor": ("inductor", ()),
+    "onnxruntime": ("onnxruntime", ("onnxruntime", "onnxruntime-gpu")),
+    ONNX_BASELINE: ("onnxruntime", ("onnxruntime", "onnxruntime-gpu")),
+    "tensorrt": ("tensorrt", ("tensorrt",)),
+    "tvm": ("tvm", ("apache-tvm", "apache-tvm-ffi")),
+}
+RUN_THE_MODULE = ("eager", "inductor")
+_IF_MENTIONED = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
+_HEAD = 1 << 22  # bytes of a saved module, whose pickle comes before its tensors
+
+
+def _requirements(folder: Path, recipe: str, packages: Mapping[str, str]) -> str:
+    code = b""
+    for path in (path for path in folder.iterdir() if path.suffix in (".py", ".pkl") or path.name == MODULE):
+        with path.open("rb") as file:
+            code += file.read(_HEAD)
+    mentioned = [name for name in _IF_MENTIONED if name.encode() in code]
+    names = ["numpy", "pillow", "torch", *mentioned, *RUNTIMES[recipe][1]]
+    return "".join(f"{name}=={packages[name].partition('+')[0]}\n" for name in sorted(names) if name in packages)
+
+
+def assemble(
+    folder: Path, row: Row, recipe: str, kit_folder: Path, artefact: Path | None, packages: Mapping[str, str]
+) -> None:
+    unwanted = shutil.ignore_patterns("kit.json", *([] if recipe in RUN_THE_MODULE else [MODULE]))
+    shutil.copytree(kit_folder, folder, ignore=unwanted, dirs_exist_ok=True)
+    if artefact:
+        shutil.copytree(artefact, folder / "artefact")
+    shutil.copyfile(_HERE / "runtimes" / f"{RUNTIMES[recipe][0]}.py", folder / "runtime.py")
+    source = (_HERE / "run.py.jinja").read_text(encoding="utf-8")
+    template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    (folder / "run.py").write_text(template.render(row=row, kit=Kit.read(kit_folder), quoted=ascii), encoding="utf-8")
+    (folder / "requirements.txt").write_text(_requirements(folder, recipe, packages))

@@ -1,0 +1,28 @@
+"""Run the saved module through torch.compile. The artefact is Inductor's cache, which spares most of compiling."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    cache = folder.absolute() / "artefact"
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    from torch._inductor import config
+
+    config.freezing = not (cache / "unfrozen.txt").exists()
+    if not shutil.which("openssl"):
+        config.cpp_cache_precompile_headers = False
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.allow_tf32 = False
+    flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
+    flat.module = torch.compile(flat.module)
+
+    @torch.no_grad()
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [result.cpu() for result in flat(*(tensor.to(device, copy=True) for tensor in inputs))]
+
+    return run

@@ -1,0 +1,27 @@
+"""Run the artefact in ONNX Runtime. An optimised graph may hold layouts for the kind of CPU that it was built on."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it runs as it was verified
+    options.intra_op_num_threads = threads
+    provider = ("CUDAExecutionProvider", {"use_tf32": "0"}) if device == "cuda" else ("CPUExecutionProvider", {})
+    (file,) = (folder / "artefact").glob("*.onnx")
+    session = onnxruntime.InferenceSession(str(file), options, [provider])
+    if session.get_providers()[0] != provider[0]:
+        raise RuntimeError(f"ONNX Runtime could not load {provider[0]}")
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        feed = {one.name: inputs[int(one.name.removeprefix("input_"))].numpy() for one in session.get_inputs()}
+        return [torch.as_tensor(result) for result in session.run(None, feed)]
+
+    return run

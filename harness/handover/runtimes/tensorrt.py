@@ -1,0 +1,58 @@
+"""Run the artefact in TensorRT. An engine fits only the kind of GPU and the TensorRT that built it."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}  # the others have torch's names
+
+
+def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    import tensorrt as trt
+
+    class Output(trt.IOutputAllocator):  # type: ignore[misc]
+        """TensorRT asks for the memory, since an output's size may depend on the data."""
+
+        def __init__(self, kind: str) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.values = torch.empty(1, dtype=getattr(torch, _DTYPES.get(kind, kind.lower())), device=device)
+            self.shape: tuple[int, ...] = ()
+
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+            if size > self.values.nbytes:
+                self.values = self.values.new_empty(math.ceil(size / self.values.itemsize))
+            return self.values.data_ptr()
+
+        def notify_shape(self, name: str, shape: tuple[int, ...]) -> None:
+            self.shape = tuple(shape)
+
+    runtime = trt.Runtime(trt.Logger())
+    engine = runtime.deserialize_cuda_engine((folder / "artefact" / "model.engine").read_bytes())
+    context, stream = engine.create_execution_context(), torch.cuda.Stream()
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    fed = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+    outputs = {name: Output(engine.get_tensor_dtype(name).name) for name in names if name not in fed}
+    for name, output in outputs.items():
+        if engine.is_shape_inference_io(name):  # it is worked out on the host
+            output.shape = tuple(context.get_tensor_shape(name))
+            output.values = output.values.new_empty(max(math.prod(output.shape), 1), device="cpu")
+            context.set_tensor_address(name, output.values.data_ptr())
+        else:
+            context.set_output_allocator(name, output)
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        places = {name: "cpu" if engine.is_shape_inference_io(name) else device for name in fed}
+        held = {name: inputs[int(name.removeprefix("input_"))].to(places[name]).contiguous() for name in fed}
+        for name, tensor in held.items():
+            context.set_input_shape(name, tuple(tensor.shape))
+            context.set_tensor_address(name, tensor.data_ptr())
+        torch.cuda.synchronize()
+        if not context.execute_async_v3(stream.cuda_stream):
+            raise RuntimeError("TensorRT could not run the engine")
+        stream.synchronize()
+        return [one.values[: math.prod(one.shape)].view(one.shape).to("cpu", copy=True) for one in outputs.values()]
+
+    run.__dict__["runtime"] = runtime  # it must outlive the engine
+    return run

@@ -1,0 +1,81 @@
+"""What is known of a run once its models are loaded: its plan for run.json, and what to warn of."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import BadInput
+from harness.core.rows import YARDSTICK_VERSION
+from harness.runner import machine
+from harness.runner.heat import Heat
+from harness.runner.plan import Plan
+from harness.runner.survey import Survey
+from harness.sources.spec import OPTIONS, SYNTHETIC, ZOOS, ModelSpec
+from harness.store import privacy
+from suites import _catalog
+
+
+def require_options_used(heats: Sequence[Heat]) -> None:
+    """In a suite, an option may be meant for only some of the models."""
+    for option in OPTIONS:
+        given = [heat for heat in heats if getattr(heat.spec, option) is not None]
+        if given and not any(option in heat.intake["options"] for heat in given):
+            names = ", ".join(dict.fromkeys(heat.spec.name for heat in given))
+            raise BadInput(f"--{option.replace('_', '-')} would change nothing in {names}; leave it out")
+
+
+def private_folders(plan: Plan) -> list[Path]:
+    models = [entrant.model for entrant in plan.entrants]
+    files = [file for model in models for file in (model.file, model.weights, model.images, model.labels)]
+    files += [backend.file for backend in plan.backends]
+    guests = (Path(backend.python).parents[1] for backend in plan.backends if backend.python)
+    return [plan.cache, *(Path(file).parent for file in files if file and file != SYNTHETIC), *guests]
+
+
+def _weights(spec: ModelSpec) -> str:
+    if spec.weights == SYNTHETIC:
+        return SYNTHETIC
+    return "pretrained" if spec.kind in ZOOS and not (spec.weights or spec.file) else "own"
+
+
+def _model(heat: Heat, scrub: privacy.Scrubber) -> dict[str, Any]:
+    spec = heat.spec
+    made_up = spec.kind not in ("script", "pt2", "live") and heat.intake["takes_pictures"]
+    builds = [backend for backend in heat.backends if heat.facts(backend).builds]
+    return {
+        "name": spec.name,
+        "heat": None if heat.title == spec.name else heat.title,
+        "kind": spec.kind,
+        "file": scrub(privacy.portable(spec.file)) if spec.file and spec.kind != "live" else None,
+        "summary": _catalog.MODELS[spec.target].summary if spec.kind == "builtin" else None,
+        "weights": _weights(spec),
+        "pictures": SYNTHETIC if made_up and not spec.images else "own",
+        "options": {option: getattr(spec, option) for option in heat.intake["options"]},
+        "remarks": list(map(scrub, heat.intake["remarks"])),
+        **heat.intake["identity"],
+        "cache": {"reference": heat.reference_key(), "builds": {one.name: heat.build_key(one) for one in builds}},
+    }
+
+
+def describe(plan: Plan, heats: Sequence[Heat], found: Survey) -> dict[str, Any]:
+    scrub = privacy.Scrubber(private_folders(plan))
+    racing = {backend.name: found.backends[backend.name] for heat in heats for backend in heat.backends}
+    tolerances = {entrant.tolerance for entrant in plan.entrants}
+    names = ("threads", "precision", "timeout_s", "quick", "inputs", "resolve", "budget_s")
+    return {
+        "models": [_model(heat, scrub) for heat in heats],
+        "backends": [{"name": name, "version": facts.version, "note": facts.note} for name, facts in racing.items()],
+        "device": found.device,
+        "yardstick": YARDSTICK_VERSION,
+        **{name: getattr(plan, name) for name in names},
+        "tolerance": tolerances.pop() if len(tolerances) == 1 else None,
+        "slowdown": plan.backends[-1].slowdown or None,
+    }
+
+
+def warnings(plan: Plan, heats: Sequence[Heat]) -> list[str]:
+    scrub, budget = privacy.Scrubber(private_folders(plan)), machine.thread_budget()
+    found = [scrub(f"{heat.spec.name}: {warning}") for heat in heats for warning in heat.intake["warnings"]]
+    if plan.timed and plan.threads > budget:
+        found.append(f"{plan.threads} threads share {budget} CPUs, which slows some runtimes far more than others.")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,87 @@
+"""The values that flags and suite files take, with their limits. `flag` is what an error calls the value."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+from harness.core.errors import BadInput
+
+Name = str | os.PathLike[str]
+
+LONGEST_SIDE = 8192
+MOST_PIXELS = 500_000_000  # in one call
+MOST_CASES = 10_000
+_COUNTS = {"threads": 1024, "batch": 65_536, "classes": 1_000_000, "max_boxes": 1_000_000}
+
+
+def count(flag: str, value: object) -> int:
+    most = _COUNTS[flag.lstrip("-").replace("-", "_")]
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise BadInput(f"{flag} {value!r} must be a whole number from 1 to {most:,}")
+    return value
+
+
+def size(flag: str, value: object) -> tuple[int, int]:
+    sides = re.fullmatch(r"0*([1-9][0-9]{0,99})[xX×]0*([1-9][0-9]{0,99})", str(value).strip())
+    if not sides:
+        raise BadInput(f"{flag} {value!r} is not HEIGHTxWIDTH in pixels, such as 640x640")
+    if max(map(int, sides.groups())) > LONGEST_SIDE:
+        raise BadInput(f"{flag} {value!r} is beyond the limit of {LONGEST_SIDE:,} pixels a side")
+    return int(sides[1]), int(sides[2])
+
+
+def share(flag: str, value: object, zero: bool = False) -> float:
+    text = str(value).strip()
+    try:
+        found = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        found = math.nan
+    if not (0 < found < 1 or (found == 1 and text.endswith("%")) or (zero and found == 0)):
+        least = "0 or more" if zero else "above 0"
+        raise BadInput(f"{flag} {text!r} must be {least} and at most 100%, written like 2% or 0.02")
+    return found
+
+
+def fraction(flag: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise BadInput(f"{flag} {value!r} must be a number from 0 to 1")
+    return float(value)
+
+
+def seconds(flag: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise BadInput(f"{flag} {value:g} must be a positive number of seconds")
+    return value
+
+
+def text(flag: str, value: object) -> str:
+    found = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(found, str) or not found.strip() or "\0" in found:
+        raise BadInput(f"{flag} {value!r} must be a name or a path")
+    return found
+
+
+def existing(flag: str, value: object, base: Path) -> str:
+    """The full path of a file or folder that can be read."""
+    path = (base / os.path.expanduser(text(flag, value))).absolute()  # noqa: PTH111  # Path's raises for ~nobody
+    if not os.access(path, os.R_OK):
+        cause = "no permission to read it" if os.path.lexists(path) else "there is no such file or folder"
+        raise BadInput(f"{flag} {text(flag, value)}: {cause}")
+    return str(path)
+
+
+def writable_folder(flag: str, name: Name) -> Path:
+    """The folder's full path, if it could be written to. It is not made yet."""
+    folder = Path(name).expanduser().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise BadInput(f"{flag} {name}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(f"{flag} {name}: no permission to write in {nearest}")
+    return folder
+
+
+def require_device(device: str | None) -> None:
+    if device not in (None, "cpu", "cuda"):
+        raise BadInput(f"--device {device!r} is neither 'cpu' nor 'cuda'")

@@ -1,0 +1,35 @@
+"""What may be asked for one model, by a flag or by a suite file's key of the same name."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.runner import rivals, values
+from harness.sources.spec import SYNTHETIC
+
+Wish = dict[str, Any]  # checked values by key, with the model under "model"
+
+AXES = ("batch", "size", "threads")
+_SINGLE: dict[str, Callable[[str, object], Any]] = {
+    "batch": values.count,
+    "size": values.size,
+    "threads": values.count,
+    "classes": values.count,
+    "max_boxes": values.count,
+    "score": values.fraction,
+    "iou": values.fraction,
+    "tolerance": values.share,
+}
+KEYS = (*_SINGLE, "backends", "weights", "images", "labels")
+
+
+def checked(key: str, flag: str, value: Any, base: Path = Path()) -> Any:
+    """Axes and backends come back as lists. Paths are taken from `base`."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if key == "backends":
+        return [rivals.parse(values.text(flag, item), base) for item in items]
+    if key in AXES:
+        return list(dict.fromkeys(_SINGLE[key](flag, item) for item in items or [value]))
+    if key in _SINGLE:
+        return _SINGLE[key](flag, value)
+    return value if (key, value) == ("weights", SYNTHETIC) else values.existing(flag, value, base)

@@ -1,0 +1,100 @@
+"""A model from an ONNX file, with every input given a fixed shape and an example."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import torch
+
+from harness.core.errors import BadInput, one_line
+from harness.core.workload import Workload
+from harness.export.graph import OnnxGraph, input_name
+from harness.sources.request import Request
+from suites import _synthetic
+
+_SIDE = 224
+_LENGTH = 128
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _graphs(inner)
+
+
+def _rename(graph: Any, names: dict[str, str]) -> None:
+    """All at once. Whatever else has one of the new names makes way."""
+    names = {new: f"{new}.before" for new in names.values()} | names
+    for part in _graphs(graph):
+        for value in (*part.input, *part.output, *part.value_info, *part.initializer):
+            value.name = names.get(value.name, value.name)
+        for ends in (ends for node in part.node for ends in (node.input, node.output)):
+            ends[:] = [names.get(name, name) for name in ends]
+
+
+def _fix_shape(value: Any, request: Request, first: bool) -> list[int]:
+    dims, size = value.type.tensor_type.shape.dim, request.spec.size
+    asked = {0: request.spec.batch}
+    if len(dims) == 4:
+        channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
+        asked |= dict(zip((1, 2) if channels_last else (2, 3), size or (None, None), strict=True))
+    elif first and size:
+        raise BadInput(f"its input {value.name!r} is no batch of pictures, so --size cannot be set")
+    free = [axis for axis, dim in enumerate(dims) if dim.dim_value <= 0]
+    for axis, dim in enumerate(dims):
+        if axis in free:
+            dim.dim_value = asked.get(axis) or (
+                1 if axis == 0 else _SIDE if axis in asked else 3 if len(dims) == 4 else _LENGTH
+            )
+        elif first and asked.get(axis) not in (None, dim.dim_value):
+            raise BadInput(
+                f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {asked[axis]}"
+            )
+    shape = [dim.dim_value for dim in dims]
+    if free:
+        request.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
+    return shape
+
+
+def _example(value: Any, shape: list[int], generator: torch.Generator) -> torch.Tensor:
+    kind = value.type.tensor_type.elem_type
+    try:
+        dtype = torch.from_numpy(torch.empty(0).numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(kind))).dtype
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"its input {value.name!r} is of type {onnx.TensorProto.DataType.Name(kind)}") from error
+    if dtype.is_floating_point and dtype not in (torch.float32, torch.float64):
+        raise BadInput(f"its input {value.name!r} is {dtype}, and races are in fp32")
+    if len(shape) == 4 and shape[1] == 3:
+        return (_synthetic.pictures(0, shape[0], (shape[2], shape[3])) / (255 if dtype.is_floating_point else 1)).to(
+            dtype
+        )
+    if dtype.is_floating_point:
+        return torch.randn(shape, generator=generator, dtype=dtype)
+    # Nothing says what an integer stands for, and only 0 and 1 are valid as an index, a mask and a type alike.
+    return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
+
+
+def load(request: Request) -> Workload:
+    try:
+        model = onnx.load(str(request.spec.file), format="protobuf")
+    except Exception as error:
+        raise BadInput(f"it is truncated, incomplete or no ONNX file ({one_line(error)})") from error
+    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    if not inputs or not graph.output:
+        raise BadInput("it is empty or truncated: its graph has no inputs, or no outputs")
+    for value in (*inputs, *graph.output):
+        if not value.type.HasField("tensor_type") or (value in inputs and not value.type.tensor_type.HasField("shape")):
+            raise BadInput(f"its {value.name!r} is not a tensor of known rank")
+    generator = torch.Generator().manual_seed(0)
+    example = [_example(value, _fix_shape(value, request, value is inputs[0]), generator) for value in inputs]
+    _rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
+    if model.ir_version >= 4:  # older exporters list the weights too, which keeps runtimes from folding them
+        for value in [value for value in graph.input if value not in inputs]:
+            graph.input.remove(value)
+    try:
+        serialised = model.SerializeToString()
+    except Exception as error:
+        raise BadInput("with its weights it is beyond the limit of 2 GB") from error
+    return Workload(module=OnnxGraph(serialised), inputs=tuple(example))

@@ -1,0 +1,40 @@
+"""A model's spec as its loader sees it, with what the loader has to say about it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from harness.data import checkpoints
+from harness.data.checkpoints import Checkpoint
+from harness.sources.spec import SYNTHETIC, ModelSpec
+
+
+@dataclass
+class Request:
+    """`remarks` are sentences for the report. `taken` are the options that had an effect."""
+
+    spec: ModelSpec
+    remarks: list[str] = field(default_factory=list)
+    taken: list[str] = field(default_factory=list)
+
+    def take(self, *options: str) -> dict[str, Any]:
+        """Those of these options that were asked for."""
+        given = {name: value for name in options if (value := getattr(self.spec, name)) is not None}
+        self.taken += [name for name in given if name not in self.taken]
+        return given
+
+    @property
+    def batch(self) -> int:
+        return self.spec.batch or 1
+
+    @property
+    def pretrained(self) -> bool:
+        return self.spec.weights is None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        if self.spec.weights is None or self.spec.weights == SYNTHETIC:
+            return None
+        found = checkpoints.read(self.spec.weights)
+        self.remarks += filter(None, [found.note])
+        return found

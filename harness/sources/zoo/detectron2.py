@@ -1,0 +1,118 @@
+"""detectron2's own models, with all of their Python."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2 import model_zoo
+from detectron2.config import LazyConfig, get_cfg, instantiate
+from detectron2.data import MetadataCatalog
+from detectron2.modeling import build_model
+from detectron2.utils.file_io import PathManager
+
+from harness.core.errors import BadInput
+from harness.core.workload import Workload
+from harness.data import checkpoints, detections, pictures, weights
+from harness.data.checkpoints import Checkpoint
+from harness.sources.request import Request
+from harness.sources.zoo import common
+
+_CUTS = {
+    "score": ("test_score_thresh",),
+    "iou": ("test_nms_thresh",),
+    "max_boxes": ("test_topk_per_image", "max_detections_per_image"),
+}
+_FIELDS = {"pred_boxes": "boxes", "pred_classes": "labels"}
+
+
+class Detectron2(torch.nn.Module):
+    """A batch in, and for each picture a dict of tensors in the place of `Instances`."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: torch.Tensor) -> list[dict[str, Any]]:
+        found = []
+        for result in self.network([{"image": picture} for picture in batch]):
+            instances = result.get("instances", result.get("proposals"))
+            fields = {} if instances is None else instances.get_fields()
+            tensors = {_FIELDS.get(name, name): getattr(value, "tensor", value) for name, value in fields.items()}
+            found.append(tensors | ({"sem_seg": result["sem_seg"]} if "sem_seg" in result else {}))
+        return found
+
+
+def _config_file(request: Request) -> str:
+    if request.spec.file:
+        return request.spec.file
+    folder = Path(model_zoo.__file__).with_name("configs")
+    known = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in (".yaml", ".py")]
+    if request.spec.target not in known:
+        raise common.unknown("detectron2", request.spec.target, known)
+    return str(folder / request.spec.target)
+
+
+def _from_yaml(file: str, classes: int | None) -> tuple[Any, dict[str, Any], str]:
+    """The network, how it takes pictures, and the data set whose classes it has."""
+    config = get_cfg()
+    config.merge_from_file(file, allow_unsafe=False)
+    config.MODEL.DEVICE = "cpu"
+    if classes:
+        config.MODEL.ROI_HEADS.NUM_CLASSES = config.MODEL.RETINANET.NUM_CLASSES = classes
+    given = config.INPUT
+    fit = {"short": given.MIN_SIZE_TEST, "long": given.MAX_SIZE_TEST, "bgr": given.FORMAT == "BGR"}
+    return build_model(config), fit, next(iter(config.DATASETS.TRAIN), "")
+
+
+def _from_python(file: str, classes: int | None) -> tuple[Any, dict[str, Any], str]:
+    config = LazyConfig.load(file)
+    if classes:
+        (config.model.roi_heads if "roi_heads" in config.model else config.model).num_classes = classes
+    test = config.dataloader.test
+    resize = test.mapper.augmentations[0]
+    fit = {"short": resize.short_edge_length, "long": resize.max_size, "bgr": test.mapper.image_format == "BGR"}
+    return instantiate(config.model), fit, str(test.dataset.names)
+
+
+def _checkpoint(request: Request) -> Checkpoint | None:
+    if not request.pretrained:
+        return request.checkpoint
+    try:
+        url = model_zoo.get_checkpoint_url(request.spec.target)
+    except RuntimeError as error:
+        raise BadInput("detectron2 publishes no weights for it; give --weights FILE, or --weights synthetic") from error
+    with common.fetching("its pretrained weights"):
+        return checkpoints.read(PathManager.get_local_path(url))
+
+
+def _load_weights(network: Any, checkpoint: Checkpoint) -> None:
+    """Older releases saved buffers that now follow from the config."""
+    derived = dict(network.named_buffers()).keys() - network.state_dict().keys()
+    state = {key: value for key, value in checkpoint.state.items() if key not in derived}
+    weights.load(network, replace(checkpoint, state=state))
+
+
+def load(request: Request) -> Workload:
+    file, classes = _config_file(request), common.classes_asked(request)
+    make, checkpoint = partial(_from_python if file.endswith(".py") else _from_yaml, file), _checkpoint(request)
+    if checkpoint:
+        classes = weights.classes_in(checkpoint, lambda count: make(count)[0], classes)
+    network, fit, dataset = make(classes)
+    if checkpoint:
+        _load_weights(network, checkpoint)
+    for option, attributes in _CUTS.items():
+        for part, name in ((part, name) for part in network.modules() for name in attributes if hasattr(part, name)):
+            setattr(part, name, request.take(option).get(option, getattr(part, name)))
+    size = request.spec.size or (common.QUICK_SIZE if request.spec.quick else (fit["short"], fit["short"] * 3 // 2))
+    preprocess = partial(pictures.padded, size=size, fill=network.pixel_mean.flatten().tolist(), **fit)
+    known = MetadataCatalog.get(dataset).get("thing_classes") if dataset else None
+    detects = any(hasattr(part, "test_score_thresh") for part in network.modules())
+    return Workload(
+        module=Detectron2(network).eval(),
+        inputs=common.example(preprocess, request.batch, size),
+        preprocess=preprocess,
+        postprocess=detections.as_found if detects else None,
+        names=weights.names_for(classes, known) if classes else known,
+    )
