@@ -17,6 +17,7 @@ nox.options.sessions = ["ruff", "mypy", "import-linter", "tests"]
 ROOT = Path(__file__).parent.resolve()
 ENVIRONMENT = ROOT / ".nox" / "env"
 LOCK = ROOT / "constraints.txt"
+EVERYDAY = "not browser and not zoo and not detectron2"  # the others have sessions of their own
 
 
 def _run(session: nox.Session, module: str, *arguments: str, environment: Path = ENVIRONMENT, **how: Any) -> None:
@@ -100,7 +101,7 @@ def tests(session: nox.Session) -> None:
     """Run the tests: the arguments after -- go to pytest."""
     _install(session, "dev")
     session.env["OMP_WAIT_POLICY"] = "PASSIVE"  # two tests run at a time, and spinning threads would starve the other
-    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", "-m", "not browser", *session.posargs)
+    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", "-m", EVERYDAY, *session.posargs)
 
 
 @nox.session
@@ -111,15 +112,39 @@ def browser(session: nox.Session) -> None:
 
 
 @nox.session
+def zoo(session: nox.Session) -> None:
+    """Race whole models of torchvision, timm and Hugging Face. It downloads two, and takes half an hour."""
+    _install(session, "dev")
+    _run(session, "pytest", "tests/zoo", "-m", "zoo", *session.posargs)
+
+
+def _from_conda(session: nox.Session, folder: Path, *packages: str) -> None:
+    if not shutil.which("micromamba"):
+        session.error(f"install micromamba, which fetches {folder.name} from conda-forge")
+    create = ("create", "--yes", "--quiet", "--channel=conda-forge", "--prefix", str(folder))
+    session.run("micromamba", *create, *packages, external=True)
+
+
+@nox.session
+def detectron2(session: nox.Session) -> None:
+    """Hold our FCOS to the real detectron2's, then race that. The arguments after -- replace those of the race."""
+    folder = ROOT / ".nox" / "detectron2"
+    if not (folder / "bin" / "pytest").exists():
+        beside = ("python=3.12", "pytorch=2.10=cpu*", "onnxruntime=*=*cpu*", "pip", "pytest", "hypothesis")
+        _from_conda(session, folder, "detectron2=0.6=cpu*", *beside)
+    overlay = _overlay(session, str(folder))
+    _run(session, "python", "-m", "pytest", "tests/zoo/test_detectron2.py", environment=overlay)
+    race = ["detectron2:COCO-Detection/fcos_R_50_FPN_1x.py", "fcos", "--weights=synthetic", "--size=800x1199"]
+    _run(session, "torchderby", "run", *(session.posargs or race), environment=overlay)
+
+
+@nox.session
 def actionlint(session: nox.Session) -> None:
     """Check the workflows. Without actionlint on PATH, micromamba fetches it from conda-forge."""
     folder = ROOT / ".nox" / "actionlint"
     session.env["PATH"] = path = os.pathsep.join([os.environ["PATH"], str(folder / "bin")])
     if not shutil.which("actionlint", path=path):
-        if not shutil.which("micromamba"):
-            session.error("install actionlint, or micromamba to fetch it")
-        packages = ("--channel=conda-forge", "actionlint", "shellcheck")
-        session.run("micromamba", "create", "--yes", "--quiet", "--prefix", str(folder), *packages, external=True)
+        _from_conda(session, folder, "actionlint", "shellcheck")
     workflows = map(str, (ROOT / ".github" / "workflows").glob("*.yml"))
     session.run(shutil.which("actionlint", path=path), *workflows, external=True)
 

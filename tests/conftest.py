@@ -8,7 +8,9 @@ import textwrap
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -92,6 +94,42 @@ def desk(tmp_path):
 @pytest.fixture(scope="module")
 def shared_desk(tmp_path_factory):
     return Desk(tmp_path_factory.mktemp("desk"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """scikit-image's four photographs, each in a folder that has its ImageNet class's number."""
+    from PIL import Image
+    from skimage import data
+
+    folder = tmp_path_factory.mktemp("photos")
+    for name, label in {"chelsea": 285, "astronaut": 812, "camera": 872, "coffee": 967}.items():
+        (folder / str(label)).mkdir()
+        Image.fromarray(getattr(data, name)()).save(folder / str(label) / f"{name}.png")
+    return folder
+
+
+@pytest.fixture
+def pickle_as_upstream(monkeypatch):
+    """Saves a state as YOLOv7's training does: whole modules in half precision, of classes that readers lack."""
+
+    def save(state, path, names):
+        with monkeypatch.context() as patch:
+            for name in ("models", "models.yolo"):
+                patch.setitem(sys.modules, name, ModuleType(name))
+            layer = sys.modules["models.yolo"].Model = type("Model", (torch.nn.Module,), {"__module__": "models.yolo"})
+            root = layer()
+            for key, value in state.items():
+                *parents, leaf = key.split(".")
+                module = root
+                for parent in parents:
+                    module = module._modules.setdefault(parent, layer())
+                module.register_buffer(leaf, value)
+            root.names = names
+            torch.save({"model": root.half(), "ema": None, "epoch": -1, "best_fitness": np.array([0.5])}, path)
+        return path
+
+    return save
 
 
 class Nights:

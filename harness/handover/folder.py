@@ -1,5 +1,6 @@
 """Assemble a saved folder from a model's kit and a backend's artefact."""
 
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,8 @@ def _requirements(folder: Path, recipe: str, packages: Mapping[str, str]) -> str
     code = b""
     for path in (path for path in folder.iterdir() if path.suffix in (".py", ".pkl") or path.name == MODULE):
         with path.open("rb") as file:
-            code += file.read(_HEAD)
+            head = file.read(_HEAD)
+        code += b"".join(re.findall(rb"^ *(?:from|import) .*", head, re.MULTILINE)) if path.suffix == ".py" else head
     mentioned = [name for name in _IF_MENTIONED if name.encode() in code]
     names = ["numpy", "pillow", "torch", *mentioned, *RUNTIMES[recipe][1]]
     return "".join(f"{name}=={packages[name].partition('+')[0]}\n" for name in sorted(names) if name in packages)

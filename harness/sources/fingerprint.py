@@ -4,7 +4,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -55,6 +55,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
         yield from _parts(state, seen)
 
 
+@cache
 def watch_sources() -> set[str]:
     """A set that gathers the files that are run from now on, since not all of them become modules."""
     files: set[str] = set()

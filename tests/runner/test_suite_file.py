@@ -1,0 +1,80 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from harness import BadInput
+from harness.runner import plan
+
+SUITE = """# Before a release, mind the size.
+backends = ["tvm"]
+tolerance = "0.1%"
+
+[[models]]
+model = "yolov7"
+name = "parts"
+batch = [1, 6]
+size = ["320x320", "640x640"]
+score = 0.35
+
+[[models]]
+model = "../tiny.py"
+backends = ["onnxruntime"]
+threads = 1
+tolerance = 1e-2
+"""
+
+
+@pytest.fixture
+def read(desk):
+    def read(text, encoding="utf-8", **flags):
+        (path := desk.folder / "our suites" / "release.toml").parent.mkdir(exist_ok=True)
+        path.write_bytes(text.encode(encoding))
+        return plan.make(kind="run", models=(), suite=path, results="results", reports="reports", **flags).entrants
+
+    return read
+
+
+def test_axes_multiply_and_a_model_overrides_the_top(read, desk):
+    *parts, tiny = read(SUITE)
+    assert [one.title for one in parts] == [f"parts, batch {b}, {s}x{s}" for b in (1, 6) for s in (320, 640)]
+    assert {(one.model.score, one.tolerance, one.backends[1].name) for one in parts} == {(0.35, 0.001, "tvm")}
+    assert (tiny.title, tiny.threads, tiny.tolerance, tiny.backends[1].name) == ("tiny", 1, 0.01, "onnxruntime")
+    assert Path(tiny.model.file).samefile(desk.folder / "tiny.py")
+
+
+def test_a_flag_overrides_the_file(read):
+    assert {(one.threads, one.backends[1].name) for one in read(SUITE, threads=3, backends="inductor")} == {
+        (3, "inductor")
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_change_nothing(read, encoding):
+    assert read(SUITE.replace("\n", "\r\n"), encoding) == read(SUITE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('backends = ["tvm"]', 'backend = ["tvm"]', "line 2: unknown key 'backend': did you mean 'backends'?"),
+        ('backends = ["onnx', 'backend = ["onnx', "line 14: unknown key 'backend'"),
+        ("size = ", "mind = ", "line 9: unknown key 'mind'"),
+        ("[[models]]", "[[model]]", "line 5: unknown key 'model': did you mean 'models'?"),
+        ("[1, 6]", "[1, true]", "line 8: batch True must be a whole number"),
+        ("[1, 6]", "[]", "line 8: batch [] must be"),
+        ("0.35", "35", "line 10: score 35 must be a number from 0 to 1"),
+        ('"yolov7"', '"yolo"', "line 6: unknown model 'yolo': did you mean 'yolov7'?"),
+        ('"onnxruntime"', '"onnx"', "line 14: unknown backend 'onnx'"),
+        ("score = 0.35", 'weights = "best.pt"', "line 10: weights best.pt: there is no such file"),
+        ('model = "yolov7"', "", "entry 1 of models lacks its model"),
+        ('"parts"', '"parts', "line 7"),
+        ("640x640", "9000x640", "limit of 8,192 pixels a side"),
+        ("[1, 6]", str(list(range(1, 9001))), "36,002 cases, and the limit is 10,000"),
+        (SUITE, "", "lists no models"),
+    ],
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_mistake_gets_its_line(read, old, new, said, ending):
+    with pytest.raises(BadInput, match=re.escape(said)):
+        read(SUITE.replace(old, new).replace("\n", ending))
