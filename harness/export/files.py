@@ -24,6 +24,10 @@ class Flat(torch.nn.Module):
         return tuple(value if isinstance(value, torch.Tensor) else torch.tensor(value) for value in results)
 
 
+class Traced(torch.nn.Module):
+    """A model whose makers wrote its way to ONNX for the older, tracing exporter, and not for `torch.export`."""
+
+
 def path_of(form: Form, folder: Path) -> Path:
     return folder / ("model.onnx" if form == "onnx" else "model.pt2")
 
@@ -34,10 +38,13 @@ def write(workload: Workload, form: Form, folder: Path) -> None:
         return
     # Copies, since one tensor given for two arguments would be exported as a single input.
     example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
+    names = [input_name(index) for index in range(len(example))]
     with torch.no_grad():
+        if form == "onnx" and isinstance(workload.module, Traced):
+            torch.onnx.export(Flat(workload).eval(), example, path_of(form, folder), input_names=names, dynamo=False)
+            return
         program = torch.export.export(Flat(workload).eval(), example)
     if form == "exported":
         torch.export.save(program, path_of(form, folder))
         return
-    names = [input_name(index) for index in range(len(example))]
     torch.onnx.export(program, (), path_of(form, folder), input_names=names, external_data=True, verbose=False)

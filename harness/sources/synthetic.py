@@ -10,6 +10,8 @@ from harness.core import trees
 from harness.core.workload import Workload
 from suites._synthetic import noise_of
 
+# Around 0, deep networks amplify rounding tenfold, which loosens their budgets. At 0.5, some ignore their input.
+_BIAS = 0.2
 _SCALED = (nn.Linear, nn.modules.conv._ConvNd)
 
 
@@ -19,8 +21,9 @@ def _drawn(key: str, own: Tensor) -> Tensor:
         return noise * math.sqrt(3 / math.prod(own.shape[1:]))
     if role == "weight" or "gamma" in role or "layer_scale" in key or role == "running_var":
         return 1 + 0.2 * noise  # often made zero, or nearly, so that a branch starts switched off
-    # A constant that the model chose stays the centre: a detector's prior, say, or a temperature.
-    return 0.1 * noise + (own if own.numel() and own.min() == own.max() else 0)
+    if own.any() and own.min() == own.max():
+        return own + 0.1 * noise  # a constant that the model chose: a detector's prior, say, or a temperature
+    return 0.1 * noise + (_BIAS if role == "bias" else 0)
 
 
 @torch.no_grad()

@@ -4,12 +4,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from detectron2 import model_zoo
 from detectron2.config import LazyConfig, get_cfg, instantiate
 from detectron2.data import MetadataCatalog
+from detectron2.layers import get_norm
 from detectron2.modeling import build_model
+from detectron2.modeling.meta_arch import retinanet
 from detectron2.utils.file_io import PathManager
 
 from harness.core.errors import BadInput
@@ -57,7 +60,7 @@ def _config_file(request: Request) -> str:
 def _from_yaml(file: str, classes: int | None) -> tuple[Any, dict[str, Any], str]:
     """The network, how it takes pictures, and the data set whose classes it has."""
     config = get_cfg()
-    config.merge_from_file(file, allow_unsafe=False)
+    config.merge_from_file(file)
     config.MODEL.DEVICE = "cpu"
     if classes:
         config.MODEL.ROI_HEADS.NUM_CLASSES = config.MODEL.RETINANET.NUM_CLASSES = classes
@@ -94,7 +97,10 @@ def _load_weights(network: Any, checkpoint: Checkpoint) -> None:
     weights.load(network, replace(checkpoint, state=state))
 
 
+# Release 0.6 learns a norm's type by making one of 1 channel, which today's torch refuses for a group norm.
+@mock.patch.object(retinanet, "get_norm", lambda norm, channels: get_norm(norm, 32 if channels == 1 else channels))
 def load(request: Request) -> Workload:
+    PathManager.set_logging(False)  # iopath's telemetry
     file, classes = _config_file(request), common.classes_asked(request)
     make, checkpoint = partial(_from_python if file.endswith(".py") else _from_yaml, file), _checkpoint(request)
     if checkpoint:

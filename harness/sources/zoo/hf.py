@@ -11,7 +11,7 @@ from PIL import Image
 
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from harness.data import pictures
+from harness.data import pictures, weights
 from harness.sources.request import Request
 from harness.sources.zoo import common
 from suites._synthetic import noise_of
@@ -24,7 +24,10 @@ _NEEDS_CONFIG = "name a folder that holds it; with that, --weights synthetic nee
 
 def _require_whole(report: dict[str, Any], request: Request) -> None:
     wrong = [f"{key} is {tuple(found)}, not {tuple(shape)}" for key, found, shape in sorted(report["mismatched_keys"])]
-    missing, spare = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    missing, spare = (
+        sorted(key for key in report[kind] if not key.endswith(weights.COUNTER))
+        for kind in ("missing_keys", "unexpected_keys")
+    )
     problems = {"missing": missing, "of the wrong shape": wrong, "unexpected": spare if request.checkpoint else []}
     if told := [f"{len(keys)} {what} ({', '.join(keys[:3])})" for what, keys in problems.items() if keys]:
         raise BadInput(f"the tensors in {request.spec.weights or 'its weights'} do not fit it: {'; '.join(told)}")

@@ -10,6 +10,7 @@ from torchvision.models import detection
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import detections, pictures
+from harness.export.files import Traced
 from harness.sources.request import Request
 from harness.sources.zoo import common
 
@@ -38,7 +39,7 @@ class OneStage(nn.Module):
         return {"boxes": boxes, "scores": scores}
 
 
-class TwoStage(nn.Module):
+class TwoStage(Traced):
     """Whole, since its second stage works on what NMS leaves. Masks stay at their own size, and are not pasted."""
 
     def __init__(self, network: Any) -> None:
@@ -80,6 +81,7 @@ def workload(request: Request, network: Any, names: list[str] | None) -> Workloa
     if hasattr(network, "roi_heads"):
         for option, value in cuts.items():
             setattr(network.roi_heads, _CUTS[option], value)
+        request.remarks.append("Its times include NMS, and its ONNX file comes from the tracing exporter.")
         return made(module=TwoStage(network).eval(), postprocess=detections.as_found)
     levels = None if isinstance(network, detection.ssd.SSD) else _levels(network, inputs[0])
     cuts = {option: getattr(network, attribute) for option, attribute in _CUTS.items()} | cuts
