@@ -43,6 +43,12 @@ def test_axes_multiply_and_a_model_overrides_the_top(read, desk):
     assert Path(tiny.model.file).samefile(desk.folder / "tiny.py")
 
 
+def test_the_manuals_example_is_valid(read):
+    manual = (Path(__file__).parents[2] / "docs" / "own-models.md").read_text()
+    titles = [one.title for one in read(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])]
+    assert titles[2::2] == ["parts, batch 6, 512x512", "torchvision:resnet18, 1 thread"]
+
+
 def test_a_flag_overrides_the_file(read):
     assert {(one.threads, one.backends[1].name) for one in read(SUITE, threads=3, backends="inductor")} == {
         (3, "inductor")
