@@ -32,6 +32,7 @@ def path_of(form: Form, folder: Path) -> Path:
     return folder / ("model.onnx" if form == "onnx" else "model.pt2")
 
 
+@torch.no_grad()  # for both steps: attention picks its kernel, and so its strides, by whether a gradient is needed
 def write(workload: Workload, form: Form, folder: Path) -> None:
     if isinstance(workload.module, OnnxGraph):
         path_of(form, folder).write_bytes(workload.module.serialised())
@@ -39,12 +40,11 @@ def write(workload: Workload, form: Form, folder: Path) -> None:
     # Copies, since one tensor given for two arguments would be exported as a single input.
     example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
     names = [input_name(index) for index in range(len(example))]
-    with torch.no_grad():
-        if form == "onnx" and isinstance(workload.module, Traced):
-            torch.onnx.export(Flat(workload).eval(), example, path_of(form, folder), input_names=names, dynamo=False)
-            return
-        program = torch.export.export(Flat(workload).eval(), example)
+    flat, path = Flat(workload).eval(), path_of(form, folder)
     if form == "exported":
-        torch.export.save(program, path_of(form, folder))
-        return
-    torch.onnx.export(program, (), path_of(form, folder), input_names=names, external_data=True, verbose=False)
+        torch.export.save(torch.export.export(flat, example), path)
+    elif isinstance(workload.module, Traced):
+        torch.onnx.export(flat, example, path, input_names=names, dynamo=False)
+    else:
+        program = torch.export.export(flat, example)
+        torch.onnx.export(program, (), path, input_names=names, external_data=True, verbose=False)

@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from harness import BadInput
+from harness import BadInput, Workload
+from harness.export import files
+from harness.export.graph import OnnxGraph
 from harness.worker import arrays, marking, oracle
 from harness.worker.reference import Reference
 
@@ -131,6 +133,22 @@ def test_an_onnx_file_gets_fixed_axes_and_the_unoptimised_runtimes_answers(take_
     onnx.save(model, "fixed.onnx")
     with pytest.raises(BadInput, match="is fixed at 2, so it cannot be 3"):
         take_in("fixed.onnx", batch=3)
+
+
+def test_attention_with_a_learned_bias_is_exported(tmp_path):
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.zeros(5, 5))
+
+        def forward(self, x):
+            heads = x.view(1, 5, 2, 4).transpose(1, 2)
+            mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, 2 * self.bias)
+            return mixed.transpose(1, 2).contiguous().view(1, 5, 8)
+
+    files.write(Workload(module=(module := Biased()), inputs=(x := torch.rand(1, 5, 8),)), "onnx", tmp_path)
+    exported = OnnxGraph(onnx.load(tmp_path / "model.onnx").SerializeToString())
+    torch.testing.assert_close(exported(x), [module(x)])
 
 
 @pytest.mark.parametrize("name", ["cut.pt2", "cut.onnx"])
