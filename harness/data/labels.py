@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 from harness.core.errors import BadInput, one_line
 from harness.data.albums import Album
@@ -49,8 +50,9 @@ def _coco(path: Path, album: Album) -> Labels:
     # Polygons are most of such a file, and are dropped as it is parsed.
     content = json.loads(path.read_bytes(), object_hook=lambda item: (item.pop("segmentation", None), item)[1])
     categories = {int(one["id"]): str(one["name"]) for one in content["categories"]}
-    uses = Counter(PurePosixPath(name).name for name in album.sizes)
-    by_name = {PurePosixPath(name).name: name for name in album.sizes if uses[PurePosixPath(name).name] == 1}
+    by_path = {normalize("NFC", name): name for name in album.sizes}  # macOS spells accents another way
+    uses = Counter(PurePosixPath(key).name for key in by_path)
+    by_name = {PurePosixPath(key).name: name for key, name in by_path.items() if uses[PurePosixPath(key).name] == 1}
     boxes: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
     if len(boxes) < len(content["images"]):
         raise BadInput("two of its images have the same id")
@@ -60,8 +62,8 @@ def _coco(path: Path, album: Album) -> Labels:
         boxes[str(given["image_id"])].append(_annotation(given, categories))
     truth, absent = {}, []
     for image in content["images"]:
-        stated = image["file_name"].replace("\\", "/")
-        name = stated if stated in album.sizes else by_name.get(PurePosixPath(stated).name)
+        stated = normalize("NFC", image["file_name"]).replace("\\", "/")
+        name = by_path.get(stated) or by_name.get(PurePosixPath(stated).name)
         if name in truth:
             raise BadInput(f"two of its images are both {name} in {album.folder}")
         if name:
@@ -94,7 +96,7 @@ def read(path: Path, album: Album) -> Labels:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", normalize("NFC", name)).strip().casefold()
 
 
 def _by_name(wanted: Sequence[str], names: Sequence[str]) -> dict[str, int]:

@@ -12,9 +12,9 @@ from harness.data import labels
 from harness.data.albums import Album
 from harness.data.precision import MeanPrecision
 
-ALBUM = Album(Path("pictures"), {"day/a.jpg": (40, 30), "b.jpg": (40, 30)}, [])
+ALBUM = Album(Path("pictures"), {"day/e\u0301.jpg": (40, 30), "b.jpg": (40, 30)}, [])
 GOOD = {
-    "images": [{"id": 7, "file_name": "a.jpg", "width": 40, "height": 30}, {"id": 8, "file_name": "gone.jpg"}],
+    "images": [{"id": 7, "file_name": "é.jpg", "width": 40, "height": 30}, {"id": 8, "file_name": "gone.jpg"}],
     "categories": [{"id": 5, "name": "Cat"}, {"id": 2, "name": "dog"}],
     "annotations": [{"image_id": 7, "category_id": 5, "bbox": [1, 2, 3, 4]}],
 }
@@ -60,7 +60,7 @@ def test_streamed_precision_is_what_pycocotools_gives_at_once():
 )
 def test_categories_are_matched_to_classes(tmp_path, names, expected):
     found = read(tmp_path, GOOD)
-    assert (list(found.truth), found.absent) == (["day/a.jpg"], ["gone.jpg"])
+    assert (list(found.truth), found.absent) == (["day/e\u0301.jpg"], ["gone.jpg"])
     assert labels.categories_of_classes(found, names) == expected
 
 
