@@ -44,7 +44,8 @@ class Spotter(torch.nn.Module):
         for picture in pictures:
             rows, columns = (picture.amax(0) > 0.6).nonzero().T
             box = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]).float()
-            found.append({"boxes": box[None], "scores": picture.max()[None], "labels": picture.sum((1, 2)).argmax()[None]})
+            score, label = picture.max()[None], picture.sum((1, 2)).argmax()[None]
+            found.append({"boxes": box[None], "scores": score, "labels": label})
         return found
 
 def build():
