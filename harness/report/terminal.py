@@ -43,12 +43,20 @@ def _table(rows: list[Row], timed: bool) -> Table:
         "build s": cells.build,
         "run MB": lambda row: cells.figure(row.run_memory_mb),
     }
-    if measure := next((row.metric for row in rows if row.metric), None):
-        columns |= {measure: cells.metric, "change": cells.metric_change}
     for heading in ("backend", "status", *columns):
         table.add_column(heading, justify="right" if heading in columns else "left", overflow="fold")
     for row in rows:
         table.add_row(plain(row.backend), status(row), *(plain(cell(row)) for cell in columns.values()))
+    return table
+
+
+def _against_labels(rows: list[Row]) -> Table:
+    table = _bare_table()
+    table.add_column("backend", overflow="fold")
+    for heading in (f"{rows[0].metric} on {rows[0].pictures:,} pictures", "change in points"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*map(plain, (row.backend, cells.metric(row), cells.metric_change(row))))
     return table
 
 
@@ -62,6 +70,8 @@ def show(run: Run, console: Console, links: list[str]) -> None:
             say("")
             say(f"{model} ({cells.setting(rows[0])})", "bold")
             console.print(_table(rows, timed=run.info["kind"] != "check"))
+        if marked := [row for row in rows if row.metric]:
+            console.print("", _against_labels(marked))
         for row in rows:
             if row.reason:
                 say(f"{row.backend}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))

@@ -131,12 +131,13 @@ def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> Non
     elif noise:
         kept = trials[:inputs]
         notes.append("Eager's output varies from call to call, and the budget allows for that.")
-    else:
-        if kept[0] is not trials[0]:
-            notes.append("Eager and the reference part ways on the example, so fresh inputs stand in for it.")
-        kept = pair.with_slack(kept)
+    elif kept[0] is not trials[0]:
+        notes.append("Eager and the reference part ways on the example, so fresh inputs stand in for it.")
 
+    # Before the slack, which would hide eager's error where it is large, and so shrink the budget where it is small.
     budgets = _budgets(kept, noise, tolerance)
+    if not sequence and not noise:
+        kept = pair.with_slack(kept)
     Reference(
         folder,
         occasions=[trial.occasion for trial in kept],

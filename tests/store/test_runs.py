@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,14 @@ def test_every_format_opens_whole(version, nights, command):
     assert {row.status for row in run.rows} >= {"ok", "wrong", "failed"}
     assert "is fastest and correct" in command("report", run.id).out
     assert 1 in [change["ratio"] for change in command.json("compare", folder, "latest")["changes"]]
+
+
+def test_heats_and_labels_are_shown(nights, command):
+    folder = shutil.copytree(FIXTURES / "format-3", nights.results / "copied in")
+    out = command("report", folder).out
+    assert "detector, 2 threads: onnxruntime is fastest" in out
+    assert len(re.findall(r"shifted +45.79% +-18.32", out)) == 2
+    assert next(nights.reports.glob("*/index.html")).read_text().count(">45.79%<") == 2
 
 
 def test_latest_and_previous(nights):

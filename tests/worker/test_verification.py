@@ -104,6 +104,16 @@ def test_a_sigmoid_may_be_right_only_to_a_rounding_at_one(enter, fault, status):
     assert enter(module, through_tanh).verify()["row"]["status"] == status
 
 
+@pytest.mark.parametrize(("times", "status"), [(8, "ok"), (30, "wrong")])
+def test_the_allowance_for_sigmoids_takes_nothing_from_the_budget(enter, times, status):
+    def with_more_of_eagers_error(module):
+        exact = copy.deepcopy(module).double()
+        return lambda x: (exact(x.double()) + times * (module(x) - exact(x.double()))).float()
+
+    module = Net(lambda y: (y / 100).sigmoid() - 0.5)
+    assert enter(module, with_more_of_eagers_error).verify()["row"]["status"] == status
+
+
 @pytest.mark.parametrize(("gain", "status"), [(1, "ok"), (1.001, "wrong")])
 def test_a_long_sum_may_be_added_up_in_order(enter, gain, status):
     def in_order(module):
