@@ -56,6 +56,9 @@ class Record(dict[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
 
+    def __call__(self, *arguments: Any) -> "Record":
+        return Record(*arguments)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
