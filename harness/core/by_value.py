@@ -1,15 +1,18 @@
 """Pickle objects together with their code, for a process that cannot import it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 import cloudpickle
 
+from harness.core import scripts
+
 
 @contextmanager
-def including(modules: Iterable[ModuleType]) -> Iterator[None]:
-    """Within this, cloudpickle writes out what these modules define, and not just its name."""
+def with_own_code(*packages: ModuleType) -> Iterator[None]:
+    """Within this, cloudpickle writes out what the user's modules and these packages define, not just its name."""
+    modules = [*packages, *(module for name, module in scripts.own_modules().items() if module.__name__ == name)]
     known = cloudpickle.list_registry_pickle_by_value()
     added = {module.__name__: module for module in modules if module.__name__ not in known}
     try:

@@ -2,12 +2,12 @@
 
 import ast
 import inspect
+import itertools
 import json
 import pickle
 import re
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from harness.core import by_value, scripts, trees
+from harness.core import by_value, trees
 from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.export.files import Flat
@@ -40,11 +40,8 @@ class Steps(NamedTuple):
     listed: bool
 
 
-@contextmanager
-def _with_code() -> Iterator[None]:
-    own = [module for name, module in scripts.own_modules().items() if module.__name__ == name]
-    with by_value.including([sys.modules["harness"], import_module("suites"), *own]):
-        yield
+def _with_code() -> AbstractContextManager[None]:
+    return by_value.with_own_code(import_module("harness"), import_module("suites"))
 
 
 def _is_literal(value: Any) -> bool:
@@ -102,7 +99,7 @@ class _Packer:
 
     def output(self, layout: Any) -> str:
         try:
-            return _spelled(layout, iter(range(sys.maxsize)))
+            return _spelled(layout, itertools.count())
         except TypeError:
             hollow = trees.map_tensors(lambda _: torch.empty(0), layout)
             return f"{self.step('nesting', partial(_nested, hollow))}(results)"

@@ -82,7 +82,7 @@ class Heat:
         return Row(
             case="/".join([*filter(None, axes), f"t{settings.threads}"]),
             model=self.spec.name,
-            heat=None if self.title == self.spec.name else self.title,
+            heat=self.entrant.heat,
             backend=backend,
             device=settings.device,
             precision=settings.precision,

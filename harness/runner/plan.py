@@ -38,6 +38,11 @@ class Entrant:
     threads: int
     tolerance: float | None
 
+    @property
+    def heat(self) -> str | None:
+        """The title as it is stored: only if it says more than the model's name."""
+        return None if self.title == self.model.name else self.title
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:

@@ -10,7 +10,7 @@ from harness.runner import machine
 from harness.runner.heat import Heat
 from harness.runner.plan import Plan
 from harness.runner.survey import Survey
-from harness.sources.spec import OPTIONS, SYNTHETIC, ZOOS, ModelSpec
+from harness.sources.spec import OPTIONS, SYNTHETIC, WITH_EXAMPLE, ZOOS, ModelSpec
 from harness.store import privacy
 from suites import _catalog
 
@@ -40,11 +40,11 @@ def _weights(spec: ModelSpec) -> str:
 
 def _model(heat: Heat, scrub: privacy.Scrubber) -> dict[str, Any]:
     spec = heat.spec
-    made_up = spec.kind not in ("script", "pt2", "live") and heat.intake["takes_pictures"]
+    made_up = spec.kind not in WITH_EXAMPLE and heat.intake["takes_pictures"]
     builds = [backend for backend in heat.backends if heat.facts(backend).builds]
     return {
         "name": spec.name,
-        "heat": None if heat.title == spec.name else heat.title,
+        "heat": heat.entrant.heat,
         "kind": spec.kind,
         "file": scrub(privacy.portable(spec.file)) if spec.file and spec.kind != "live" else None,
         "summary": _catalog.MODELS[spec.target].summary if spec.kind == "builtin" else None,

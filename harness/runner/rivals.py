@@ -29,8 +29,8 @@ class BackendSpec:
 
 
 def _guest(recipe: str, where: str, base: Path) -> BackendSpec:
-    path = base / os.path.expanduser(where)  # noqa: PTH111  # a link must not be resolved, or its environment is lost
-    python = shutil.which(path / "bin" / "python" if path.is_dir() else path.absolute()) or shutil.which(where)
+    path = spec.path_from(where, base)  # a link must not be resolved, or its environment is lost
+    python = shutil.which(path / "bin" / "python" if path.is_dir() else path) or shutil.which(where)
     if python is None:
         raise BadInput(f"{recipe}@{where}: {where!r} is neither a Python that can be run nor an environment's folder")
     home = Path(os.path.abspath(python)).parent.parent  # noqa: PTH100

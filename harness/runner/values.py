@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from harness.core.errors import BadInput
+from harness.sources.spec import path_from
 
 Name = str | os.PathLike[str]
 
@@ -64,7 +65,7 @@ def text(flag: str, value: object) -> str:
 
 def existing(flag: str, value: object, base: Path) -> str:
     """The full path of a file or folder that can be read."""
-    path = (base / os.path.expanduser(text(flag, value))).absolute()  # noqa: PTH111  # Path's raises for ~nobody
+    path = path_from(text(flag, value), base)
     if not os.access(path, os.R_OK):
         cause = "no permission to read it" if os.path.lexists(path) else "there is no such file or folder"
         raise BadInput(f"{flag} {text(flag, value)}: {cause}")

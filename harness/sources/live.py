@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from harness.core import by_value, scripts
+from harness.core import by_value
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 from harness.sources.spec import ModelSpec
@@ -18,7 +18,7 @@ from harness.sources.spec import ModelSpec
 def _pickled(value: Any) -> bytes:
     """With the caller's own classes as they are in memory, since their files may have changed since."""
     try:
-        with by_value.including(one for name, one in scripts.own_modules().items() if one.__name__ == name):
+        with by_value.with_own_code():
             return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError, RecursionError):  # such a file holds a lock, say; workers import it
         return bytes(cloudpickle.dumps(value))

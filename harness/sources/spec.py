@@ -11,6 +11,7 @@ from harness.core.errors import BadInput, unknown
 from suites import _catalog
 
 SYNTHETIC = "synthetic"
+WITH_EXAMPLE = ("script", "pt2", "live")  # the kinds that bring their own inputs
 # What only some models take. A loader that takes one says so, through `Request.take`.
 OPTIONS = ("classes", "score", "iou", "max_boxes")
 # Each library of models: its package, and how to get that.
@@ -42,13 +43,13 @@ class ModelSpec:
     labels: str | None = None
 
 
-def _path(argument: str, base: Path) -> Path:
+def path_from(argument: str, base: Path) -> Path:
     return (base / os.path.expanduser(argument)).absolute()  # noqa: PTH111  # Path's raises for ~nobody
 
 
 def require_function(argument: str, function: str, signature: str, base: Path) -> Path:
     """The file's full path, if it is valid Python that can define `function`."""
-    path = _path(argument, base)
+    path = path_from(argument, base)
     try:
         source = path.read_bytes()
         table = symtable.symtable(source, argument, "exec")  # type: ignore[arg-type]  # bytes honour a BOM
@@ -70,7 +71,7 @@ def _from_zoo(zoo: str, target: str, base: Path) -> ModelSpec:
         raise BadInput(f"{zoo}: needs a model's name after the colon")
     if find_spec(package) is None:
         raise BadInput(f"{zoo}:{target} needs {package}, which is not installed; {remedy}")
-    path = _path(target, base)
+    path = path_from(target, base)
     if (zoo == "hf" and os.path.isdir(path)) or (zoo == "detectron2" and os.path.isfile(path)):  # noqa: PTH112, PTH113
         return ModelSpec(f"{zoo}:{Path(os.path.normpath(path)).name}", zoo, str(path), str(path))
     return ModelSpec(f"{zoo}:{target}", zoo, target)
@@ -85,7 +86,7 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
         function = script[2] or "build"
         path = require_function(script[1], function, "() returning (module, example_inputs)", base)
         return ModelSpec(f"{path.stem}:{function}" if script[2] else path.stem, "script", function, str(path))
-    path = _path(argument, base)
+    path = path_from(argument, base)
     if (suffix := path.suffix.lower()) in (".pt2", ".onnx"):
         try:
             path.open("rb").close()
@@ -105,7 +106,7 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
 
 def settled(spec: ModelSpec) -> ModelSpec:
     """With the defaults that follow from the rest, unless something in it cannot go together."""
-    if spec.kind in ("script", "pt2", "live") and (spec.batch or spec.size):
+    if spec.kind in WITH_EXAMPLE and (spec.batch or spec.size):
         raise BadInput(f"{spec.name} has its batch and size from its example inputs, so neither can be set")
     if spec.kind == "onnx" and spec.weights:
         raise BadInput(f"{spec.name} holds its own weights, so --weights cannot go with it")

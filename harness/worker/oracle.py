@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness.core import trees
 from harness.verify import judge
 from harness.verify.tensors import CEILING, FLOOR, Expected, gap
 from harness.worker import fresh
-from harness.worker.gallery import Gallery
+from harness.worker.gallery import Gallery, example_of
 from harness.worker.job import Job
 from harness.worker.reference import Reference
 from harness.worker.trials import Outputs, Pair, Tensors, Trial
@@ -114,7 +113,7 @@ def _doubt(
 
 def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
     pair = Pair(job)
-    example = [tensor.cpu() for tensor in trees.tensors((pair.eager.inputs, pair.eager.kwargs))]
+    example = example_of(pair.eager)
     before = pair.run_eager(example)
     trials, sound = _trials(job, pair, example, inputs)
     kept = sound if len(sound) > 1 and (tolerance is None or sound[0] is trials[0]) else trials[:inputs]

@@ -15,7 +15,7 @@ from harness.data import pictures
 from harness.sources.request import Request
 from suites import _synthetic
 
-QUICK_SIZE = (128, 192)  # for models that take any size, and usually a large one
+_QUICK_SIZE = (128, 192)
 _OFFLINE = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "ConnectError", "ConnectTimeout", "ProxyError")
 
 
@@ -50,6 +50,11 @@ def classes_asked(request: Request) -> int | None:
     if asked and request.pretrained:
         raise BadInput("its pretrained weights fix its classes; give --classes with --weights FILE or synthetic")
     return asked
+
+
+def free_size(request: Request, usual: pictures.Size) -> pictures.Size:
+    """For a model that takes any size, and usually a large one."""
+    return request.spec.size or (_QUICK_SIZE if request.spec.quick else usual)
 
 
 def picture(size: pictures.Size, seed: int = 0) -> Image.Image:

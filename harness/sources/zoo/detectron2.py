@@ -111,7 +111,7 @@ def load(request: Request) -> Workload:
     for option, attributes in _CUTS.items():
         for part, name in ((part, name) for part in network.modules() for name in attributes if hasattr(part, name)):
             setattr(part, name, request.take(option).get(option, getattr(part, name)))
-    size = request.spec.size or (common.QUICK_SIZE if request.spec.quick else (fit["short"], fit["short"] * 3 // 2))
+    size = common.free_size(request, (fit["short"], fit["short"] * 3 // 2))
     preprocess = partial(pictures.padded, size=size, fill=network.pixel_mean.flatten().tolist(), **fit)
     known = MetadataCatalog.get(dataset).get("thing_classes") if dataset else None
     detects = any(hasattr(part, "test_score_thresh") for part in network.modules())

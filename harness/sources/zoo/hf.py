@@ -79,7 +79,7 @@ def _of_pictures(request: Request, network: Any, accepted: Sequence[str]) -> dic
     size = tuple(wide["pixel_values"].shape[-2:])
     options: dict[str, Any] = {}
     if size != tall["pixel_values"].shape[-2:]:
-        size = request.spec.size or (common.QUICK_SIZE if request.spec.quick else size)
+        size = common.free_size(request, size)
         options = {"size": (sides := {"height": size[0], "width": size[1]})}
         if "pixel_mask" in keys:  # its boxes are then shares of the picture, whatever the padding
             options = {"size": {"max_height": size[0], "max_width": size[1]}, "do_pad": True, "pad_size": sides}

@@ -81,18 +81,18 @@ def _find(target: str) -> tuple[str, Any]:
 def load(request: Request) -> Workload:
     name, usual = _find(request.spec.target)
     network, names = _network(request, name, usual)
-    steps, size, quick = usual.transforms(), request.spec.size, request.spec.quick
+    steps, size = usual.transforms(), request.spec.size
     if isinstance(steps, presets.ObjectDetection):
         return torchvision_detectors.workload(request, network, names)
     if isinstance(steps, presets.OpticalFlow):
-        size = size or (common.QUICK_SIZE if quick else _FLOW_SIZE)
+        size = common.free_size(request, _FLOW_SIZE)
         (frame,) = common.example(
             partial(pictures.stretched, size=size, mean=[0.5] * 3, std=[0.5] * 3), request.batch, size
         )
         return Workload(module=network, inputs=(frame, frame.roll((2, 3), (2, 3))))
     scale: dict[str, Any] = {"mean": list(steps.mean), "std": list(steps.std)}
     if isinstance(steps, presets.SemanticSegmentation):
-        size = size or (common.QUICK_SIZE if quick else (steps.resize_size[0],) * 2)
+        size = common.free_size(request, (steps.resize_size[0],) * 2)
         preprocess = partial(pictures.stretched, size=size, **scale)
     else:
         size, zoom = size or (steps.crop_size[0], steps.crop_size[-1]), steps.resize_size[0] / steps.crop_size[0]

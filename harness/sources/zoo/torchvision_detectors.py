@@ -68,7 +68,7 @@ def _preprocess(request: Request, transform: Any) -> tuple[partial[Any], picture
             raise BadInput("it takes pictures of {}x{} only, so --size cannot be set".format(*fixed))
         return partial(pictures.stretched, size=fixed, antialias=False), fixed
     short, long = transform.min_size[-1], transform.max_size
-    size = size or (common.QUICK_SIZE if request.spec.quick else (short, short * 3 // 2))
+    size = common.free_size(request, (short, short * 3 // 2))
     transform.min_size, transform.max_size = (min(size),), max(size)
     fit = {"short": short, "long": long, "fill": list(transform.image_mean), "unit": 255.0, "antialias": False}
     return partial(pictures.padded, size=size, **fit), size
