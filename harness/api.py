@@ -14,8 +14,10 @@ from harness.core.errors import BadInput
 from harness.core.rows import Row
 from harness.report import page
 from harness.runner import plan as planning
+from harness.runner import values
 from harness.runner.progress import Progress
 from harness.runner.values import Name
+from harness.runner.wishes import AXES
 from harness.sources import live
 
 if TYPE_CHECKING:
@@ -25,13 +27,16 @@ if TYPE_CHECKING:
     from harness.core.workload import Workload
 
 
-def _words(options: Mapping[str, Any]) -> Iterator[str]:
+def _words(flags: Mapping[str, Any]) -> Iterator[str]:
     """The command that does the same."""
     yield from ("torchderby", "run")
-    for key, value in options.items():
+    for key, value in flags.items():
         if value != (run.__kwdefaults__ or {}).get(key) and value is not False:
-            flag = {"models": [], "backends": ["--backend"]}.get(key, [f"--{key.replace('_', '-')}"])
-            for item in value if isinstance(value, list | tuple) else [value]:
+            flag = [] if key == "models" else [planning.flag_of(key)]
+            items = list(value) if isinstance(value, list | tuple) else [value]
+            if key == "options":
+                items = [f"{name}={one}" for name, one in values.options(flag[0], value).items()]
+            for item in [",".join(map(str, items))] if key in AXES else items:
                 yield from flag if item is True else [*flag, str(item)]
 
 
@@ -42,10 +47,14 @@ def run(
     suite: Name | None = None,
     backends: Name | Sequence[Name] = (),
     device: str | None = None,
-    threads: int | None = None,
-    precision: str = "fp32",
-    batch: int | None = None,
-    size: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    threads: int | Sequence[int] | None = None,
+    precision: str | Sequence[str] | None = None,
+    batch: int | Sequence[int] | None = None,
+    size: str | Sequence[str] | None = None,
+    dynamic: bool = False,
+    end_to_end: bool = False,
+    int8_budget: str | float | None = None,
     weights: Name | None = None,
     classes: int | None = None,
     score: float | None = None,
@@ -68,19 +77,19 @@ def run(
     The arguments are the command's flags, and what it refuses raises `BadInput`. `models` may also be a `Workload`, or
     a module with its example `inputs`: a tensor, a tuple, or a dict of keywords. Neither is changed.
     """
-    options = dict(locals())
+    flags = dict(locals())
     import pandas as pd
 
     with tempfile.TemporaryDirectory(prefix="torchderby-") as folder:
         command, counted = None, isinstance(inputs, int | None)
         if not isinstance(models, str | os.PathLike | Sequence):
-            options["models"] = live.send(models, None if counted else inputs, Path(folder))
-            options["inputs"] = inputs if counted else None
+            flags["models"] = live.send(models, None if counted else inputs, Path(folder))
+            flags["inputs"] = inputs if counted else None
         elif counted:
-            command = list(_words(options))
+            command = list(_words(flags))
         else:
             raise BadInput("example inputs go with a module; a model that is given by name has its own")
-        plan = planning.make(kind="run", **options)
+        plan = planning.make(kind="run", **flags)
         stored = pipeline.execute(plan, Progress(), command)
     page.write([stored], plan.reports)
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])

@@ -3,6 +3,7 @@
 import random
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from harness.runner import machine, programme, rounds, survey
 from harness.runner.heat import Heat
@@ -26,16 +27,14 @@ class Interrupted(KeyboardInterrupt):
 def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> runs.Run:
     """Plan, reference, export, build, verify, time and store."""
     lock = MachineLock(plan.lock, progress)
-    with Crew(plan.threads, progress.tick) as crew:
+    with Crew(plan.threads, progress.tick, plan.cache) as crew:
         progress.stage("finding the backends", None)
         with lock.building():
-            found = survey.take(crew, plan.backends, plan.device)
-        platform = machine.platform_of(found.torch)
-        heats = []
-        for entrant in plan.entrants:  # all of them first, so that bad input is found before any build
-            progress.stage(f"{entrant.title}: loading", None)
-            with lock.building():
-                heats.append(Heat(plan, entrant, crew, found, platform))
+            found = survey.take(crew, plan.backends, plan.device, plan.options)
+        plan, platform = plan.on(found.device), machine.platform_of(found.torch)
+        heats = _load(
+            plan, crew, found, platform, lock, progress
+        )  # all first, so that bad input comes before any build
         programme.require_options_used(heats)
 
         seed = secrets.randbits(32)
@@ -53,14 +52,37 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
             _run_heats(plan, heats, lock, ledger, Forecast(progress), random.Random(seed))
         except KeyboardInterrupt:
             raise Interrupted(stored) from None
+        for warning in dict.fromkeys(programme.shape_warnings(stored.rows)):
+            ledger.warn(warning)
         stored.update(finished=True)
         return stored
+
+
+def _load(
+    plan: Plan, crew: Crew, found: survey.Survey, platform: dict[str, Any], lock: MachineLock, progress: Progress
+) -> list[Heat]:
+    families: dict[object, list[Heat]] = {}
+    for entrant in sorted(plan.entrants, key=lambda entrant: not entrant.leads):
+        progress.stage(f"{entrant.title}: loading", None)
+        family = families.setdefault(entrant.family, [])
+        with lock.building():
+            family.append(Heat(plan, entrant, crew, found, platform, next(iter(family), None)))
+    for lead, *others in families.values():
+        lead.lead(others)
+    heats = {heat.title: heat for family in families.values() for heat in family}
+    return [heats[entrant.title] for entrant in plan.entrants]
+
+
+def _lanes(heat: Heat, ledger: Ledger) -> list[Lane]:
+    first, *others = heat.line_up()
+    baseline = Lane(*first, ledger, None)
+    return [baseline, *(Lane(*entry, ledger, baseline) for entry in others)]
 
 
 def _run_heats(
     plan: Plan, heats: list[Heat], lock: MachineLock, ledger: Ledger, forecast: Forecast, shuffler: random.Random
 ) -> None:
-    field = {heat: [Lane(heat, backend, ledger) for backend in heat.backends] for heat in heats}
+    field = {heat: _lanes(heat, ledger) for heat in heats}
     for heat, lanes in field.items():
         for lane in lanes:
             lane.expect(forecast)

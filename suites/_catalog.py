@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,11 @@ SUITES = {
     "all": tuple(MODELS),
 }
 FIRST_TASTE = "proxylessnas"
+
+
+def batched_selection(name: str) -> Callable[..., Any] | None:
+    """A detector's post-processing as `fixed.end_to_end` takes it."""
+    return import_module(f"suites._{name}.batched").select if name in SUITES["detection"] else None
 
 
 def build(name: str, size: tuple[int, int] | None = None, **order: Any) -> Workload:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.backends import needs
+from harness.backends import needs, precisions
 from harness.core.backend import Backend, Runnable, Settings
 from harness.core.workload import Workload
 
@@ -17,10 +17,11 @@ class TorchRunnable(Runnable):
     """Anything that is called like the module."""
 
     def __init__(
-        self, function: Callable[..., Any], device: str, mode: Callable[[], AbstractContextManager[Any]]
+        self, function: Callable[..., Any], settings: Settings, mode: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         self._function = function
-        self._on_gpu = device == "cuda"
+        self._settings = settings
+        self._on_gpu = settings.device == "cuda"
         self._mode = mode
         self._result: Any = None
 
@@ -36,6 +37,9 @@ class TorchRunnable(Runnable):
     def outputs(self) -> Any:
         return self._result
 
+    def note(self) -> str | None:
+        return precisions.emulation(self._settings.device, self._settings.precision)
+
     def compilations(self) -> int:
         dynamo = sys.modules.get("torch._dynamo.utils")
         return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
@@ -49,15 +53,22 @@ class TorchRunnable(Runnable):
         shortcuts = torch.get_float32_matmul_precision() != "highest" or (
             self._on_gpu and torch.backends.cudnn.allow_tf32
         )
-        return {"threads": torch.get_num_threads(), "precision": "tf32" if shortcuts else "fp32"}
+        return {"threads": torch.get_num_threads(), "precision": precisions.read_back(self._settings, shortcuts)}
 
 
-class Eager(Backend):
+class InTorch(Backend):
+    """A backend that runs the module's own operators, and so at whatever precision they have."""
+
     def version(self) -> str:
         return str(torch.__version__)
 
     def unavailable(self, device: str) -> str | None:
         return needs.gpu(device)
 
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        return precisions.declined(device, precision, ("fp32", "tf32", "fp16", "bf16", "amp"))
+
+
+class Eager(InTorch):
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
-        return TorchRunnable(source.module, settings.device, torch.inference_mode)
+        return TorchRunnable(source.module, settings, torch.inference_mode)

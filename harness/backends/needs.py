@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 
 import torch
 
@@ -13,6 +14,10 @@ def gpu(device: str) -> str | None:
     if torch.version.cuda is None:
         return "This build of PyTorch has no CUDA; install one that has, on a machine with an NVIDIA GPU."
     return "No NVIDIA GPU is visible; use a machine that has one, with a current driver ('nvidia-smi' must list it)."
+
+
+def extra(package: str, name: str) -> str | None:
+    return None if find_spec(package) else f"{package} is not installed; install torchderby's {name!r} extra."
 
 
 def cxx() -> str | None:

@@ -1,5 +1,6 @@
 """ONNX Runtime. The artefact is the fully optimised graph."""
 
+import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -9,12 +10,17 @@ from typing import Any
 
 import torch
 
-from harness.backends import needs
+from harness.backends import needs, precisions
+from harness.backends.options import fault
 from harness.core.backend import Backend, Runnable, Settings
 from harness.export.graph import input_name
 
 _ARTEFACT = "optimised.onnx"
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+_SWITCHES = {"cuda_graph": bool, "enable_cpu_mem_arena": bool, "enable_mem_pattern": bool, "enable_mem_reuse": bool}
+_CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")
+_FOR_CUDA = "cuda."
 
 
 def _runtime() -> Any:
@@ -24,15 +30,29 @@ def _runtime() -> Any:
     return onnxruntime
 
 
+def _recipe(settings: Settings) -> dict[str, dict[str, Any]]:
+    """The options, sorted by where ONNX Runtime takes them."""
+    words = {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.options.items()}
+    cuda = {name.removeprefix(_FOR_CUDA): word for name, word in words.items() if name.startswith(_FOR_CUDA)}
+    switches = {name: value for name, value in settings.options.items() if name in _SWITCHES}
+    cuda |= {"use_tf32": str(int(settings.precision == "tf32"))}
+    if switches.pop("cuda_graph", False):
+        cuda |= {"enable_cuda_graph": "1"}
+    entries = {name: word for name, word in words.items() if name.startswith(_CONFIG_ENTRIES)}
+    return {"switches": switches, "entries": entries, "provider": cuda if settings.device == "cuda" else {}}
+
+
 def _session(model: Path, settings: Settings, options: Any) -> Any:
-    provider = _PROVIDERS[settings.device]
+    provider, recipe = _PROVIDERS[settings.device], _recipe(settings)
+    if settings.device != "cuda" and any(name.startswith("cuda") and on for name, on in settings.options.items()):
+        raise ValueError("its CUDA options would change nothing on a CPU; leave them out, or pass --device cuda")
     options.intra_op_num_threads = settings.threads
-    session = _runtime().InferenceSession(
-        str(model),
-        options,
-        providers=[(provider, {"use_tf32": "0"} if settings.device == "cuda" else {})],
-        enable_fallback=False,
-    )
+    for name, value in recipe["switches"].items():
+        setattr(options, name, value)
+    for name, word in recipe["entries"].items():
+        options.add_session_config_entry(name, word)
+    providers = [(provider, recipe["provider"])]
+    session = _runtime().InferenceSession(str(model), options, providers=providers, enable_fallback=False)
     # A provider that cannot load is replaced by the CPU's, whatever `enable_fallback` says.
     if (actual := session.get_providers()[0]) != provider:
         raise RuntimeError(f"ONNX Runtime could not load {provider}, and fell back to {actual}")
@@ -40,11 +60,18 @@ def _session(model: Path, settings: Settings, options: Any) -> Any:
 
 
 class _Session(Runnable):
-    def __init__(self, session: Any, device: str) -> None:
-        self._session = session
-        self._device = device
+    def __init__(self, session: Any, settings: Settings) -> None:
+        self._session, self._settings, self._device = session, settings, settings.device
+        self._bound: list[tuple[int, torch.Size]] | None = None
+        self._graphs = 0
+        self._run_options = _runtime().RunOptions() if settings.options.get("cuda_graph") else None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if self._run_options is not None:  # a captured graph holds the addresses of its inputs and outputs
+            if (places := [(tensor.data_ptr(), tensor.shape) for tensor in inputs]) == self._bound:
+                return
+            self._bound, self._graphs, self._run_options = places, self._graphs + 1, _runtime().RunOptions()
+            self._run_options.add_run_config_entry("gpu_graph_id", str(self._graphs))
         tensors = {input_name(index): tensor for index, tensor in enumerate(inputs)}
         self._binding = self._session.io_binding()
         for name in (argument.name for argument in self._session.get_inputs()):
@@ -56,7 +83,7 @@ class _Session(Runnable):
             self._binding.bind_output(result.name, self._device)
 
     def __call__(self) -> None:
-        self._session.run_with_iobinding(self._binding)  # waits for the device
+        self._session.run_with_iobinding(self._binding, self._run_options)  # waits for the device
 
     def outputs(self) -> Any:
         return self._binding.copy_outputs_to_cpu()
@@ -67,14 +94,14 @@ class _Session(Runnable):
         return {
             "device": next((device for device, name in _PROVIDERS.items() if name == provider), provider),
             "threads": self._session.get_session_options().intra_op_num_threads,
-            "precision": "tf32" if tf32 else "fp32",
+            "precision": precisions.read_back(self._settings, tf32),
         }
 
 
 def _as_it_is(model: Path, settings: Settings) -> Runnable:
     options = _runtime().SessionOptions()
     options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
-    return _Session(_session(model, settings, options), settings.device)
+    return _Session(_session(model, settings, options), settings)
 
 
 class OnnxRuntime(Backend):
@@ -95,6 +122,20 @@ class OnnxRuntime(Backend):
             return "This ONNX Runtime has no CUDA provider; uninstall onnxruntime, then install onnxruntime-gpu."
         return None
 
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        able = ("fp32", "int8") if device == "cpu" else ("fp32", "tf32", "fp16", "bf16")
+        return precisions.declined(device, precision, able)
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        if option == f"{_FOR_CUDA}use_tf32":
+            return "--precision sets that"
+        if option.startswith((*_CONFIG_ENTRIES, _FOR_CUDA)):
+            return None
+        found = fault(option, value, _SWITCHES)
+        return (
+            found if option in _SWITCHES else f"{found}, {', '.join(f'{one}*' for one in _CONFIG_ENTRIES)} and cuda.*"
+        )
+
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         runtime = _runtime()
         options = runtime.SessionOptions()
@@ -103,6 +144,7 @@ class OnnxRuntime(Backend):
         # One ONNX file holds 2 GB at most.
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.data")
         _session(source, settings, options)
+        (folder / "recipe.json").write_text(json.dumps(_recipe(settings)))  # for a saved folder's runtime
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _as_it_is(folder / _ARTEFACT, settings)  # `build` did it all
@@ -111,11 +153,18 @@ class OnnxRuntime(Backend):
 class Unoptimised(OnnxRuntime):
     """The baseline for an ONNX file."""
 
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        return None if precision == "fp32" else "Without its optimisations it is only a baseline, in fp32."
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return "it takes no options"
+
     def note(self, device: str) -> str | None:
         return "This is ONNX Runtime with its graph optimisations off."
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         shutil.copytree(source.parent, folder, dirs_exist_ok=True)
+        (folder / "recipe.json").write_text(json.dumps(_recipe(settings)))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _as_it_is(folder / source.name, settings)

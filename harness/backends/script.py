@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from harness.backends import needs
-from harness.backends.eager import TorchRunnable
+from harness.backends.eager import InTorch, TorchRunnable
 from harness.core import trees
-from harness.core.backend import Backend, Runnable, Settings
+from harness.core.backend import Runnable, Settings
 from harness.core.scripts import import_file
 from harness.core.workload import Workload
 
@@ -21,7 +20,7 @@ class _Callable(TorchRunnable):
         return {**super().effective(), **({"device": devices.pop()} if len(devices) == 1 else {})}
 
 
-class Script(Backend):
+class Script(InTorch):
     """A callable cannot be saved, so each process compiles its own."""
 
     def __init__(self, path: Path) -> None:
@@ -29,9 +28,6 @@ class Script(Backend):
 
     def version(self) -> str:
         return self._path.name
-
-    def unavailable(self, device: str) -> str | None:
-        return needs.gpu(device)
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         if source.inputs and source.kwargs:
@@ -43,4 +39,4 @@ class Script(Backend):
             function = import_file(self._path, "backend").compile(source.module, example)
         if not callable(function):
             raise TypeError(f"compile() returned {type(function).__name__}, which cannot be called")
-        return _Callable(function, settings.device, torch.no_grad)
+        return _Callable(function, settings, torch.no_grad)

@@ -45,9 +45,9 @@ def _near(path: Path) -> Path:
 
 
 def _has_finding(plan: planning.Plan, run: store.Run) -> bool:
-    named = {(entrant.title, one.name) for entrant in plan.entrants for one in entrant.backends if one.by_name}
-    faulty = (row for row in run.rows if row.status != "ok")
-    return any(row.status != "unavailable" or (row.title, row.backend) in named for row in faulty)
+    named = {(entrant.model.name, one.name) for entrant in plan.entrants for one in entrant.backends if one.by_name}
+    faulty = (row for row in run.rows if row.status not in ("ok", "built"))
+    return any(row.status != "unavailable" or (row.model, row.backend) in named for row in faulty)
 
 
 def race(as_json: bool, command: list[str], **options: Any) -> int:
@@ -176,7 +176,7 @@ def catalogue(as_json: bool, device: str | None) -> int:
         },
     }
     blocks = (
-        "\n".join([title, *(f"  {name:<23} {text}" for name, text in lines.items())])
+        "\n".join([title, *(f"  {name:<24} {text}" for name, text in lines.items())])
         for title, lines in sections.items()
     )
     print("\n\n".join(blocks))

@@ -57,8 +57,12 @@ class Display(Progress):
         if row.latency_ms is not None:
             detail = f"{cells.figure(row.latency_ms)} ms, {cells.speedup(row)}"
         else:
-            detail = row.reason or f"error {cells.error(row)}{', cached build' if row.cached else ''}"
+            detail = row.reason or (
+                f"in {cells.build(row)} s"
+                if row.status == "built"
+                else f"error {cells.error(row)}{', cached build' if row.cached else ''}"
+            )
         line = Text.assemble(
-            terminal.plain(f"{row.title} on {row.backend}: "), terminal.status(row), terminal.plain(f", {detail}")
+            terminal.plain(f"{row.title} on {row.label}: "), terminal.status(row), terminal.plain(f", {detail}")
         )
         self._console.print(line, soft_wrap=True)

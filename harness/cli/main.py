@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from harness.core.errors import BadInput, one_line
+from harness.core.rows import PRECISIONS
 from harness.runner import plan
 
 _READERS = ("report", "compare", "publish", "save")  # of stored runs
@@ -43,10 +44,16 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
         metavar="B",
         help=f"NAME[@PYTHON] or FILE.py{backends}",
     )
-    add("--threads", type=int, metavar="N", help="for every backend (default: the CPUs that this process may use)")
-    add("--precision", default="fp32", help="only fp32, with TF32 off")
-    add("--batch", type=int, metavar="N", help="pictures per call (default: 1)")
-    add("--size", metavar="HxW", help="of the model's input (default: each model's own)")
+    option = "for a runtime, such as tensorrt.workspace_mb=3000; repeat it for more"
+    add("--option", dest="options", action="append", default=[], metavar="B.NAME=VALUE", help=option)
+    add("--threads", metavar="N,...", help="for every backend (default: the CPUs that this process may use)")
+    add("--precision", metavar="P,...", help=f"of {', '.join(PRECISIONS)} (default: fp32; on CUDA, fp32,fp16)")
+    add("--batch", metavar="N,...", help="pictures per call (default: 1)")
+    add("--size", metavar="HxW,...", help="of the model's input (default: each model's own)")
+    add("--dynamic", action="store_true", help="one build serves all the batches and sizes")
+    add("--end-to-end", action="store_true", help="compile a detector's thresholds and NMS in")
+    int8 = "what int8 may lose (default: 5%% of top-1 answers, 10%% of boxes, or 1%% of the labelled metric)"
+    add("--int8-budget", metavar="SHARE", help=int8)
     add("--weights", metavar="FILE", help="a checkpoint, or 'synthetic' (default: the model's own)")
     add("--classes", type=int, metavar="N", help="of the model's head (default: those of the weights)")
     add("--score", type=float, metavar="S", help="that a detection must pass (default: each detector's own)")
@@ -63,7 +70,7 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
     )
     add("--quick", action="store_true", help="small pictures, few rounds, and no verdicts")
     add("--cache", metavar="DIR", help="for exports, references and builds (default: torchderby in the user's cache)")
-    add("--inputs", type=int, metavar="N", help="to verify on, with the example (default: 8, or 4 if it is large)")
+    add("--inputs", type=int, metavar="N", help="to verify on, with the example (default: 8, or fewer if it is large)")
     add("--tolerance", metavar="SHARE", help="the relative error to allow, such as 1e-3 (default: from eager's own)")
     if kind != "check":
         add("--resolve", metavar="SHARE", help="time until every interval has this half-width, such as 2%%")

@@ -12,7 +12,11 @@ Shapes = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What a backend is asked for. Each entry of `shapes` holds the shape of every input tensor of one call."""
+    """What a backend is asked for.
+
+    Each entry of `shapes` holds the shape of every input tensor of one call. If there are several, one build must serve
+    them all, and the first is the one to optimise for.
+    """
 
     device: str
     threads: int
@@ -63,6 +67,7 @@ class Backend(ABC):
     """
 
     reads: Form = "module"
+    runs: bool = True  # without this it only builds, and `load` is never called
 
     @abstractmethod
     def version(self) -> str:
@@ -71,6 +76,14 @@ class Backend(ABC):
     def unavailable(self, device: str) -> str | None:
         """Why this backend cannot run on `device` and what would help, or None if it can."""
         return None
+
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        """Why it cannot honestly run at this precision, or with one build for several shapes. None if it can."""
+        return None if precision == "fp32" else "It runs only in fp32."
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        """What is wrong with this entry for `Settings.options`, or None. Asked even if the backend cannot run here."""
+        return "it takes no options"
 
     def note(self, device: str) -> str | None:
         """A sentence that readers of this backend's results should see."""

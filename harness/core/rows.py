@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 BASELINE = "eager"
 ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
+STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
 YARDSTICK_VERSION = 1
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
@@ -22,6 +24,8 @@ class Row:
     size: str | None
     threads: int
     options: Mapping[str, Any] = field(default_factory=dict)
+    dynamic: bool | None = None
+    end_to_end: bool | None = None
     machine: str
 
     status: str
@@ -48,6 +52,8 @@ class Row:
     latency_ms: float | None = None
     p90_ms: float | None = None
     p99_ms: float | None = None
+    pictures_per_s: float | None = None
+    host_latency_ms: float | None = None
     postprocess_ms: float | None = None
     baseline: str | None = None
     speedup: float | None = None
@@ -69,6 +75,7 @@ class Row:
     run_memory_mb: float | None = None
     gpu_memory_mb: float | None = None
     graph_breaks: int | None = None
+    recompilations: int | None = None
 
     cause: str | None = None
     culprit: str | None = None
@@ -79,6 +86,21 @@ class Row:
     def title(self) -> str:
         """What the rows that raced each other share."""
         return self.heat or self.model
+
+    @property
+    def heat_precision(self) -> str:
+        """That of the rows that it raced, which a baseline may lack."""
+        last = self.case.rpartition("/")[2]
+        return last.removeprefix(STAND_IN) if last.startswith(STAND_IN) else self.precision
+
+    @property
+    def label(self) -> str:
+        """What tells it from the rows that it raced."""
+        return label_of(self.backend, self.case)
+
+
+def label_of(backend: str, case: str) -> str:
+    return f"{backend} in fp32" if case.rpartition("/")[2].startswith(STAND_IN) else backend
 
 
 def title_of(model: Mapping[str, Any]) -> str:

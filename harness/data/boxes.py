@@ -24,13 +24,18 @@ def best_by_level(boxes: Tensor, scores: Tensor, counts: Sequence[int], score: f
     return [torch.cat(parts) for parts in zip(*(_best(*level, score, most) for level in levels), strict=True)]
 
 
-def suppress(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> dict[str, Tensor]:
-    """The best `limit` boxes that survive NMS within each class, best first."""
+def best_apart(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
+    """The places of the boxes that survive NMS within each class, best first."""
     # Importing torchvision takes seconds, which a worker that only times the network need not spend.
     from torchvision.ops import batched_nms
 
     # batched_nms moves each class aside by the largest coordinate, which separates them only if none is negative.
     # float64 keeps that move from rounding the overlaps.
-    moved = boxes.double() - boxes.min() if len(boxes) else boxes.double()
-    keep = batched_nms(moved, scores.to(torch.float64), labels, iou)[:limit]
+    moved = boxes.double() - torch.cat([boxes.flatten(), boxes.new_zeros(1)]).min()
+    places: Tensor = batched_nms(moved, scores.to(torch.float64), labels, iou)
+    return places
+
+
+def suppress(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float, limit: int) -> dict[str, Tensor]:
+    keep = best_apart(boxes, scores, labels, iou)[:limit]
     return {"boxes": boxes[keep], "scores": scores[keep], "labels": labels[keep]}

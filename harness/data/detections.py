@@ -15,6 +15,14 @@ def as_found(output: Sequence[Mapping[str, Tensor]]) -> list[Found]:
     return [{key: picture[key] for key in ("boxes", "scores", "labels")} for picture in output]
 
 
+def from_fixed(output: Sequence[Tensor]) -> list[Found]:
+    """For a model that gives a count, and padded boxes, scores and classes."""
+    return [
+        {"boxes": corners[:count], "scores": scores[:count], "labels": labels[:count].long()}
+        for count, corners, scores, labels in zip(*output, strict=True)
+    ]
+
+
 def _best_by_class(corners: Tensor, scores: Tensor, score: float, most: int) -> list[Tensor]:
     best, rows = scores[:, 1:].topk(min(most, len(scores)), dim=0)  # the first class is the background
     kept = best > score

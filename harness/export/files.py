@@ -1,13 +1,19 @@
 """Write a workload as a `torch.export` archive or an ONNX file, with flat inputs and outputs."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from harness.core import trees
-from harness.core.backend import Form
+from harness.core.backend import Form, Shapes
+from harness.core.shapes import varying
 from harness.core.workload import Workload
+from harness.export import suppression
 from harness.export.graph import OnnxGraph, input_name
+
+_BF16_OPSET = 22  # the first whose convolutions take it
 
 
 class Flat(torch.nn.Module):
@@ -32,8 +38,21 @@ def path_of(form: Form, folder: Path) -> Path:
     return folder / ("model.onnx" if form == "onnx" else "model.pt2")
 
 
+def _ranges(shapes: Sequence[Shapes]) -> Any:
+    """With DYNAMIC, unlike AUTO, a model that fixes such an axis fails to export."""
+    if len(shapes) < 2:
+        return None
+
+    def between(lengths: list[int]) -> Any:
+        return torch.export.Dim.DYNAMIC(min=min(lengths), max=max(lengths))
+
+    inputs = zip(varying(shapes), zip(*shapes, strict=True), strict=True)
+    return (tuple({axis: between([one[axis] for one in seen]) for axis in axes} for axes, seen in inputs),)
+
+
 @torch.no_grad()  # for both steps: attention picks its kernel, and so its strides, by whether a gradient is needed
-def write(workload: Workload, form: Form, folder: Path) -> None:
+def write(workload: Workload, form: Form, folder: Path, shapes: Sequence[Shapes] = ()) -> None:
+    """The file serves all of `shapes`."""
     if isinstance(workload.module, OnnxGraph):
         path_of(form, folder).write_bytes(workload.module.serialised())
         return
@@ -42,9 +61,18 @@ def write(workload: Workload, form: Form, folder: Path) -> None:
     names = [input_name(index) for index in range(len(example))]
     flat, path = Flat(workload).eval(), path_of(form, folder)
     if form == "exported":
-        torch.export.save(torch.export.export(flat, example), path)
-    elif isinstance(workload.module, Traced):
-        torch.onnx.export(flat, example, path, input_names=names, dynamo=False)
+        torch.export.save(torch.export.export(flat, example, dynamic_shapes=_ranges(shapes)), path)
+    elif any(isinstance(module, Traced) for module in flat.modules()):
+        free = dict(zip(names, varying(shapes), strict=False))
+        torch.onnx.export(flat, example, path, input_names=names, dynamic_axes=free, dynamo=False)
     else:
-        program = torch.export.export(flat, example)
-        torch.onnx.export(program, (), path, input_names=names, external_data=True, verbose=False)
+        torch.onnx.export(
+            torch.export.export(flat, example, dynamic_shapes=_ranges(shapes)),
+            (),
+            path,
+            input_names=names,
+            opset_version=_BF16_OPSET if any(one.dtype == torch.bfloat16 for one in flat.parameters()) else None,
+            custom_translation_table=suppression.translations(),
+            external_data=True,
+            verbose=False,
+        )

@@ -12,15 +12,21 @@ from harness.handover.kit import MODULE, Kit
 
 _HERE = Path(__file__).parent
 # Each backend's file in runtimes/, and the packages that it needs.
-RUNTIMES = {
+RUNTIMES: dict[str, tuple[str, tuple[str, ...]]] = {
     "eager": ("eager", ()),
     "inductor": ("inductor", ()),
+    "inductor:max-autotune": ("inductor", ()),
+    "inductor:reduce-overhead": ("inductor", ()),
+    "inductor:aot": ("aot", ()),
+    "torchscript": ("torchscript", ()),
+    "openvino": ("openvino", ("openvino",)),
     "onnxruntime": ("onnxruntime", ("onnxruntime", "onnxruntime-gpu")),
     ONNX_BASELINE: ("onnxruntime", ("onnxruntime", "onnxruntime-gpu")),
     "tensorrt": ("tensorrt", ("tensorrt",)),
-    "tvm": ("tvm", ("apache-tvm", "apache-tvm-ffi")),
+    **dict.fromkeys(("tvm", "tvm:stock", "tvm:tuned"), ("tvm", ("apache-tvm", "apache-tvm-ffi"))),
 }
-RUN_THE_MODULE = ("eager", "inductor")
+RUN_THE_MODULE = tuple(name for name, (file, _) in RUNTIMES.items() if file in ("eager", "inductor"))
+CALL_OUR_NMS = (*RUN_THE_MODULE, "inductor:aot", "torchscript")
 _IF_MENTIONED = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
 _HEAD = 1 << 22  # bytes of a saved module, whose pickle comes before its tensors
 

@@ -19,6 +19,7 @@ import torch
 from harness.core import by_value, trees
 from harness.core.errors import one_line
 from harness.core.workload import Workload
+from harness.data.fixed import EndToEnd
 from harness.export.files import Flat
 from harness.export.graph import OnnxGraph
 from harness.handover.kit import MODULE, Kit
@@ -108,6 +109,8 @@ class _Packer:
         """Why the module cannot be written, if so."""
         if isinstance(workload.module, OnnxGraph):
             return "it is an ONNX file"
+        if isinstance(workload.module, EndToEnd):
+            return "its NMS needs torchderby"
         try:
             with _with_code():
                 torch.save(Flat(workload).eval(), self._folder / MODULE, pickle_module=cloudpickle)

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from harness.core.rows import BASELINE, Row, title_of
+from harness.core.rows import BASELINE, Row, label_of, title_of
 from harness.report import calibration
 from harness.store.runs import Run
 
 
 def by_model(run: Run) -> dict[str, list[Row]]:
     """Each model's rows in the order of the standings: the correct ones first, fastest first."""
-    order = ("ok", "unverified", "wrong", "failed")
+    order = ("ok", "unverified", "built", "wrong", "failed")
 
     def place(row: Row) -> tuple[int, int, bool, float]:
         rank = order.index(row.status) if row.status in order else len(order)
@@ -31,11 +31,12 @@ def ratio(value: float) -> str:
 
 def baseline(row: Row) -> str:
     """The name of the backend that this row's speed-up is over."""
-    return (row.baseline or "").removeprefix(f"{row.model}/").partition("/")[0] or BASELINE
+    case = row.baseline or ""
+    return label_of(case.removeprefix(f"{row.model}/").partition("/")[0] or BASELINE, case)
 
 
 def _names(rows: Sequence[Row]) -> str:
-    *others, last = (row.backend for row in rows)
+    *others, last = (row.label for row in rows)
     return f"{', '.join(others)} and {last}" if others else last
 
 
@@ -62,11 +63,11 @@ def _tie(leaders: Sequence[Row]) -> str:
     from harness.stats.intervals import Speedup  # SciPy is slow to import
 
     best, *others = leaders
-    spans = [(row.backend, row.vs_fastest_low or 0, row.vs_fastest_high or 0) for row in others]
+    spans = [(row.label, row.vs_fastest_low or 0, row.vs_fastest_high or 0) for row in others]
     alike = all(Speedup(1, low, high).verdict == "same" for _, low, high in spans)
-    figures = [f"{name} is {ratio(low)} to {ratio(high)}× {best.backend}" for name, low, high in spans]
+    figures = [f"{name} is {ratio(low)} to {ratio(high)}× {best.label}" for name, low, high in spans]
     if best.case != best.baseline:
-        figures.insert(0, f"{best.backend} is {_figures(best)}")
+        figures.insert(0, f"{best.label} is {_figures(best)}")
     caveat = "" if alike else ", as far as this run can tell"
     return f"{_names(leaders)} are correct and tie for first{caveat}: {', '.join(figures)}"
 
@@ -74,27 +75,30 @@ def _tie(leaders: Sequence[Row]) -> str:
 def _winner(judged: Sequence[Row]) -> str:
     best, *others = judged
     if not others:
-        return f"only {best.backend} is correct"
+        return f"only {best.label} is correct"
     if best.rank is None:
         return f"{_are(judged)} correct, but the machine was too busy to say which is fastest"
     if tied := [row for row in others if row.rank == best.rank]:
         return _tie([best, *tied])
     if best.case == best.baseline:
-        return f"{best.backend} is fastest and correct; next is {others[0].backend}, {_figures(others[0])}"
-    return f"{best.backend} is fastest and correct, {_figures(best)}"
+        return f"{best.label} is fastest and correct; next is {others[0].label}, {_figures(others[0])}"
+    return f"{best.label} is fastest and correct, {_figures(best)}"
 
 
 def answer(run: Run, rows: Sequence[Row]) -> str:
     correct = [row for row in rows if row.status == "ok"]
     if not rows:
         return "the run stopped before this model"
+    if all(row.status == "unavailable" for row in rows):
+        return "no backend can run it here"
     if not correct:
         lead = "no backend was shown to be correct"
     elif judged := [row for row in correct if row.verdict]:
         lead = _winner(judged)
     else:
         lead = f"{_are(correct)} correct{_no_verdict(run)}"
-    wrong, failed = ([row for row in rows if row.status == status] for status in ("wrong", "failed"))
+    built, wrong, failed = ([row for row in rows if row.status == status] for status in ("built", "wrong", "failed"))
+    lead += f"; {_names(built)} built it" if built else ""
     return lead + (f"; {_are(wrong)} wrong" if wrong else "") + (f"; {_names(failed)} failed" if failed else "")
 
 
@@ -115,4 +119,4 @@ def headline(rows: Sequence[Row]) -> str:
     if len(first) > 1:
         return f"{_names(first)} tie"
     best = first[0]
-    return best.backend + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")
+    return best.label + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from harness.core.rows import Row
+from harness.core.rows import BOX_FAULTS, Row
 from harness.report import answers
 from harness.store.runs import Run
 
 MISSING = "–"
 # So that no status is told by its colour alone.
-SIGNS = {"ok": "✓", "wrong": "✗", "failed": "!", "unverified": "?"}
+SIGNS = {"ok": "✓", "wrong": "✗", "failed": "!", "unverified": "?", "built": "◆"}
 
 
 def printable(text: str) -> str:
@@ -62,19 +62,47 @@ def outcome(row: Row) -> str:
     return f"{row.status} at {row.stage} ({row.symptom})" if row.status == "failed" else row.status
 
 
-def setting(row: Row) -> str:
-    parts = (row.device, row.precision, row.batch and f"batch {row.batch}", row.size and row.size.replace("x", "×"))
-    return ", ".join([*(str(part) for part in parts if part), f"{row.threads} thread{'s' * (row.threads > 1)}"])
+def setting(row: Row, *left_out: str) -> str:
+    parts = {
+        "device": row.device,
+        "precision": row.heat_precision,
+        "batch": row.batch and f"batch {row.batch}",
+        "size": row.size and row.size.replace("x", "×"),
+        "threads": f"{row.threads} thread{'s' * (row.threads > 1)}",
+        "dynamic": row.dynamic and "dynamic",
+        "end_to_end": row.end_to_end and "end to end",
+    }
+    return ", ".join(str(part) for axis, part in parts.items() if part and axis not in left_out)
+
+
+def options(row: Row) -> str:
+    return ", ".join(f"{name}={value}" for name, value in row.options.items())
+
+
+def box_drift(row: Row) -> str:
+    """What a reduced precision did to the boxes."""
+    if row.precision == "fp32" or not row.boxes_compared:
+        return ""
+    counts = {kind: getattr(row, f"boxes_{kind}") for kind in BOX_FAULTS}
+    words = (
+        f"{count:,} {'lost' if kind == 'missing' else kind}"
+        for kind, count in counts.items()
+        if count or kind != "relabelled"
+    )
+    return f"of {row.boxes_compared:,} boxes in fp32, {', '.join(words)}"
 
 
 def evidence(row: Row) -> str:
     """What a status rests on, and what else was seen."""
     found = [
         row.inputs_compared and f"{row.inputs_compared} inputs compared",
-        row.boxes_compared is not None and f"{row.boxes_compared:,} boxes",
+        box_drift(row) or (row.boxes_compared is not None and f"{row.boxes_compared:,} boxes"),
         row.error is not None and f"error {error(row)}",
         row.postprocess_ms and f"NMS {figure(row.postprocess_ms)} ms, apart",
+        row.host_latency_ms and f"{figure(row.host_latency_ms)} ms from host memory to host memory",
         row.graph_breaks is not None and f"graph breaks: {row.graph_breaks}",
+        row.recompilations is not None and f"recompilations: {row.recompilations}",
+        row.options and f"options: {options(row)}",
     ]
     text = "; ".join(str(part) for part in found if part)
     return text and f"{text}."
@@ -111,6 +139,9 @@ def footnotes(run: Run) -> list[str]:
     for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
         judged = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
         notes.append(f"{judged}: errors were judged by --tolerance {tolerance:g}, not by a budget from eager's own.")
+    notes += dict.fromkeys(
+        f"{row.backend} on {row.model} had the options {options(row)}." for row in run.rows if row.options
+    )
     notes += dict.fromkeys(_of_models(run.info["plan"]["models"]))
     shared: dict[str, list[Row]] = {}
     for row in run.rows:
@@ -118,7 +149,8 @@ def footnotes(run: Run) -> list[str]:
             shared.setdefault(row.note, []).append(row)
     for note, rows in shared.items():
         models, backends = (
-            ", ".join(dict.fromkeys(getattr(row, axis) for row in rows)) for axis in ("model", "backend")
+            ", ".join(dict.fromkeys(getattr(row, axis) for row in rows))
+            for axis in ("title" if len({row.title for row in rows}) == 1 else "model", "label")
         )
         notes.append(f"{backends} on {models}: {note}")
     return notes

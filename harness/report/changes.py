@@ -123,7 +123,7 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
         if change.change in ("slower", "faster"):
             what = f"is {change.change}: {_interval(change)} in time."
         elif change.new and change.new.status != (change.old.status if change.old else "ok"):
-            if change.old is None and change.new.status == "unavailable":
+            if change.old is None and change.new.status in ("unavailable", "built"):
                 continue
             was = f"went from {change.old.status} to" if change.old else "is new, and"
             what = f"{was} {cells.outcome(change.new)}" + (f": {change.reason}" if change.reason else ".")

@@ -70,7 +70,7 @@ def speedups(rows: Sequence[Row], among: Sequence[Row]) -> Strips | None:
     for row in shown:
         span = (scale.at(row.speedup_low), scale.at(row.speedup_high)) if row.speedup_low and row.speedup_high else None
         text = ", ".join(filter(None, (cells.speedup(row), row.verdict)))
-        tracks.append(Track(row.backend, text, row.verdict or "unclear", scale.at(row.speedup or 1), span))
+        tracks.append(Track(row.label, text, row.verdict or "unclear", scale.at(row.speedup or 1), span))
     return Strips(scale, "×", tracks, scale.at(1))
 
 
@@ -97,7 +97,7 @@ def calls(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> Strip
         text = ", ".join(f"{name} {cells.figure(value)}" for name, value in figures.items() if value) + " ms"
         outline = _outline([scale.at(time) for time in own])
         tracks.append(
-            Track(row.backend, f"{text}; {len(own):,} calls", dot=scale.at(row.latency_ms or 0), outline=outline)
+            Track(row.label, f"{text}; {len(own):,} calls", dot=scale.at(row.latency_ms or 0), outline=outline)
         )
     return Strips(scale, "", tracks)
 
@@ -107,7 +107,7 @@ def memory(rows: Sequence[Row]) -> Strips | None:
     scale = Scale.from_zero(size for _, pair in sizes for size in pair)
     tracks = [
         Track(
-            row.backend,
+            row.label,
             f"run {cells.figure(row.run_memory_mb)}, build {cells.figure(row.build_memory_mb)}"
             + (f", GPU {cells.figure(row.gpu_memory_mb)}" if row.gpu_memory_mb else ""),
             bars=[scale.at(size) for size in pair],
@@ -121,14 +121,14 @@ def errors(rows: Sequence[Row]) -> Strips | None:
     shares = [(row, row.error / row.error_budget) for row in rows if row.error is not None and row.error_budget]
     scale = Scale.logarithmic([0.01, 2.0, *(share for _, share in shares)])
     tracks = [
-        Track(row.backend, f"{cells.error(row)}, {row.status}", row.status, scale.at(share)) for row, share in shares
+        Track(row.label, f"{cells.error(row)}, {row.status}", row.status, scale.at(share)) for row, share in shares
     ]
     return Strips(scale, "×", tracks, scale.at(1)) if tracks else None
 
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
     """Latency against build time. A label moves up or down until it covers no dot and no other label."""
-    points = [(row.backend, row.build_s, row.latency_ms or 0.0) for row in _timed(rows) if row.build_s is not None]
+    points = [(row.label, row.build_s, row.latency_ms or 0.0) for row in _timed(rows) if row.build_s is not None]
     if len(points) < 2:
         return None
     plot = Scatter(Scale.from_zero(point[1] for point in points), Scale.from_zero(point[2] for point in points))

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from harness.report import answers, cells, changes, charts
+from harness.report import answers, cells, changes, charts, sweeps
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -30,6 +30,7 @@ def _environment() -> Environment:
         "cells": cells,
         "changes": changes,
         "charts": charts,
+        "sweeps": sweeps,
         "style": Markup(style),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

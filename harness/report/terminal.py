@@ -1,5 +1,6 @@
 """Standings and comparisons in a terminal."""
 
+from collections.abc import Callable
 from functools import partial
 
 from rich import box
@@ -12,7 +13,14 @@ from harness.report import answers, cells, changes
 from harness.store.runs import Run
 from harness.track.outcome import Comparison
 
-_STYLES = {"ok": "green", "wrong": "bold red", "failed": "red", "unverified": "yellow", "unavailable": "dim"}
+_STYLES = {
+    "ok": "green",
+    "wrong": "bold red",
+    "failed": "red",
+    "unverified": "yellow",
+    "built": "cyan",
+    "unavailable": "dim",
+}
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -46,8 +54,30 @@ def _table(rows: list[Row], timed: bool) -> Table:
     for heading in ("backend", "status", *columns):
         table.add_column(heading, justify="right" if heading in columns else "left", overflow="fold")
     for row in rows:
-        table.add_row(plain(row.backend), status(row), *(plain(cell(row)) for cell in columns.values()))
+        table.add_row(plain(row.label), status(row), *(plain(cell(row)) for cell in columns.values()))
     return table
+
+
+def _further(rows: list[Row]) -> Table | None:
+    """The figures that only some runs have."""
+    columns: dict[str, Callable[[Row], float | None]] = {
+        "pictures/s": lambda row: row.pictures_per_s if (row.batch or 0) > 1 or row.dynamic else None,
+        "host to host ms": lambda row: row.host_latency_ms,
+        "first call ms": lambda row: row.first_call_ms if row.dynamic else None,
+        "recompilations": lambda row: row.recompilations,
+    }
+    columns = {heading: cell for heading, cell in columns.items() if any(cell(row) is not None for row in rows)}
+    table = _bare_table()
+    table.add_column("backend", overflow="fold")
+    for heading in columns:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        values = [cell(row) for cell in columns.values()]
+        if any(value is not None for value in values):
+            table.add_row(
+                plain(row.label), *(str(one) if isinstance(one, int) else cells.figure(one) for one in values)
+            )
+    return table if columns else None
 
 
 def _against_labels(rows: list[Row]) -> Table:
@@ -56,7 +86,7 @@ def _against_labels(rows: list[Row]) -> Table:
     for heading in (f"{rows[0].metric} on {rows[0].pictures:,} pictures", "change in points"):
         table.add_column(heading, justify="right")
     for row in rows:
-        table.add_row(*map(plain, (row.backend, cells.metric(row), cells.metric_change(row))))
+        table.add_row(*map(plain, (row.label, cells.metric(row), cells.metric_change(row))))
     return table
 
 
@@ -70,11 +100,15 @@ def show(run: Run, console: Console, links: list[str]) -> None:
             say("")
             say(f"{model} ({cells.setting(rows[0])})", "bold")
             console.print(_table(rows, timed=run.info["kind"] != "check"))
+        if further := _further(rows):
+            console.print("", further)
         if marked := [row for row in rows if row.metric]:
             console.print("", _against_labels(marked))
         for row in rows:
+            if drift := cells.box_drift(row):
+                say(f"{row.label}: {drift}.")
             if row.reason:
-                say(f"{row.backend}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
+                say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
     say("")
     for warning in run.info["warnings"]:
         say(f"Warning: {warning}", "yellow")

@@ -1,7 +1,9 @@
 """One model's heat: its snapshot, and the cached steps that lead from there to each backend's artefact."""
 
+import copy
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 from harness.core import digest
 from harness.core.backend import Form, Settings
 from harness.core.errors import BadInput, Failure, Stage
-from harness.core.rows import Row
-from harness.runner.plan import Entrant, Plan
+from harness.core.rows import STAND_IN, Row
+from harness.runner.entrants import Entrant
+from harness.runner.plan import Plan
 from harness.runner.rivals import BackendSpec
 from harness.runner.survey import BackendFacts, Survey
 from harness.runner.workers import Crew, Worker
@@ -19,43 +22,84 @@ from harness.store.cache import Cache, Entry
 # A short --timeout is meant for compilers, and should not cut off loading the model or working out its reference.
 _LEAST_PATIENCE_S = 60.0
 INPUTS = 8
-_LARGE_EXAMPLE = 1_000_000  # values; such a model is slow in float64, and gets half as many inputs
+# Values in the example. Such a model is slow in float64, and gets half as many inputs for each that it passes.
+_LARGE_EXAMPLES = (1_000_000, 4_000_000)
 _HARNESS = Path(__file__).parents[1]
 # Our own code that decides what a cache entry holds.
 _MAKERS = ("core", "data", "export", "handover", "sources", "verify", "worker")
 
 
 class Heat:
-    """Making one runs the model on its example, and raises `BadInput` if it cannot."""
+    """Making one runs the model on its example, and raises `BadInput` if it cannot.
 
-    def __init__(self, plan: Plan, entrant: Entrant, crew: Crew, survey: Survey, platform: dict[str, Any]) -> None:
+    With a `lead`, it has that heat's module, and uses its exports and builds.
+    """
+
+    def __init__(
+        self, plan: Plan, entrant: Entrant, crew: Crew, survey: Survey, platform: dict[str, Any], lead: "Heat | None"
+    ) -> None:
+        assert entrant.precision is not None
+        self._lead, self._platform = lead or self, platform
+        self._stands_in_for: str | None = None
         self.plan, self.entrant, self.crew, self.survey = plan, entrant, crew, survey
         self.title, self.spec = entrant.title, entrant.model
         self.backends = [one for one in entrant.backends if one.by_name or self._can_feed(one)]
-        self.baseline_metric: float | None = None
         self.cache = Cache(plan.cache)
         self._machine: str = platform["machine"]["name"]
         self._folder = Path(tempfile.mkdtemp(dir=crew.scratch))
-        self._failures: dict[str, Failure] = {}  # for this run only: an export fails once for all that read it
-        self._settings = Settings(device=survey.device, threads=entrant.threads, precision=plan.precision)
+        self._made: dict[str, Entry | Failure] = {}  # for this run only: an export fails once for all that read it
+        self._settings = Settings(device=survey.device, threads=entrant.threads, precision=entrant.precision)
         usable = not survey.backends[entrant.backends[0].name].unavailable
         taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu"))
         self._settings = replace(self._settings, shapes=(taken["shapes"],))
         self.call_s: float = taken["call_s"]
-        large = sum(map(math.prod, taken["shapes"])) > _LARGE_EXAMPLE
-        self.inputs = plan.inputs or (INPUTS // 2 if large else INPUTS)
+        count = sum(map(math.prod, taken["shapes"]))
+        self.inputs: int = plan.inputs or INPUTS >> sum(count > large for large in _LARGE_EXAMPLES)
         self.intake = taken
-        ours = digest.of_sources(_HARNESS / room for room in _MAKERS)
-        self._digest = digest.of(taken["digest"], asdict(self._settings), platform, ours)
+        self._ours = digest.of_sources(_HARNESS / room for room in _MAKERS)
+
+    def lead(self, others: Sequence["Heat"]) -> None:
+        """Make this heat's builds serve the shapes of those that follow it."""
+        shapes = tuple(heat.intake["shapes"] for heat in (self, *others))
+        ranks = {tuple(map(len, call)) for call in shapes}
+        if len(ranks) > 1 or any(shapes.count(call) > 1 for call in shapes):
+            cause = "the number of its input tensors changes" if len(ranks) > 1 else "its inputs do not change"
+            raise BadInput(f"--dynamic cannot serve {self.spec.name}, since {cause} with the batch or the size")
+        for heat in (self, *others):
+            heat._settings = replace(heat._settings, shapes=shapes)
+
+    def _in_fp32(self) -> "Heat":
+        twin = copy.copy(self)
+        twin._settings, twin._stands_in_for = replace(self._settings, precision="fp32"), self._settings.precision
+        twin._lead = twin if self._lead is self else self._lead._in_fp32()
+        return twin
+
+    def line_up(self) -> list[tuple["Heat", BackendSpec]]:
+        """The baseline first. If it lacks this precision and another backend has it, it runs in fp32 too."""
+        baseline, *others = (self.facts(backend) for backend in self.backends)
+        entries = [(self, backend) for backend in self.backends]
+        stand_in = self._in_fp32()
+        if baseline.unavailable and not stand_in.facts(self.backends[0]).unavailable:
+            return [(stand_in, self.backends[0])] * any(one.runs and not one.unavailable for one in others) + entries
+        return entries
 
     def _can_feed(self, backend: BackendSpec) -> bool:
         return self.spec.kind != "onnx" or self.survey.backends[backend.name].reads == "onnx"
 
     def facts(self, backend: BackendSpec) -> BackendFacts:
         facts = self.survey.backends[backend.name]
-        if facts.unavailable or self._can_feed(backend):
+        if facts.unavailable:
             return facts
-        return BackendFacts("It needs a PyTorch model, and cannot read an ONNX file.")
+        if not self._can_feed(backend):
+            return BackendFacts("It needs a PyTorch model, and cannot read an ONNX file.")
+        if self.spec.end_to_end and not facts.runs and facts.reads != "onnx":
+            return BackendFacts("The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither.")
+        obstacle = None if self._stands_in_for else self.intake["obstacle"]
+        reason = facts.declined[self._settings.precision][self.spec.dynamic] or obstacle
+        return BackendFacts(reason) if reason else facts
+
+    def options(self, backend: BackendSpec) -> dict[str, Any]:
+        return self.survey.backends[backend.name].options(backend, self.entrant.options)
 
     def worker(self, log: Path, *role: str, python: str | None = None) -> Worker:
         return Worker(self.crew, log, *role, threads=self.entrant.threads, python=python)
@@ -64,23 +108,37 @@ class Heat:
         patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)
         try:
             with self.worker(self.log("intake")) as worker:
-                return worker.ask("take_in", "load", patience, job=self.job(settings))
+                lead = None if self._lead is self else str(self._lead._folder)
+                return worker.ask("take_in", "load", patience, job=self._job(settings), lead=lead)
         except Failure as failure:
             name = self.spec.name if self.spec.kind == "live" else self.spec.file or self.spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
 
-    def job(self, settings: Settings | None = None) -> dict[str, Any]:
-        return {"spec": asdict(self.spec), "settings": asdict(settings or self._settings), "folder": str(self._folder)}
+    def _job(self, settings: Settings) -> dict[str, Any]:
+        return {"spec": asdict(self.spec), "settings": asdict(settings), "folder": str(self._folder)}
+
+    def job(self, backend: BackendSpec | None = None) -> dict[str, Any]:
+        return self._job(replace(self._settings, options=self.options(backend) if backend else {}))
 
     def log(self, step: str) -> Path:
-        return self._folder / f"{digest.of(step)[:10]}.log"
+        return self._folder / f"{digest.of(step, self._stands_in_for)[:10]}.log"
 
-    def row(self, backend: str, **fields: Any) -> Row:
-        settings = self._settings
+    def build_log(self, step: str) -> Path:
+        """Of an export or a build, which may be another heat's."""
+        return self._lead.log(f"build {step}")
+
+    def row(self, spec: BackendSpec, **fields: Any) -> Row:
+        settings, backend, options = self._settings, spec.name, self.options(spec)
+        ways = [
+            "dynamic" * self.spec.dynamic,
+            "end-to-end" * self.spec.end_to_end,
+            *(f"{name}={value}" for name, value in sorted(options.items())),
+            self._stands_in_for and STAND_IN + self._stands_in_for,
+        ]
         batch, size = self.intake["batch"], self.intake["size"]
         axes = (self.spec.name, backend, settings.device, settings.precision, f"b{batch}" if batch else None, size)
         return Row(
-            case="/".join([*filter(None, axes), f"t{settings.threads}"]),
+            case="/".join(filter(None, [*axes, f"t{settings.threads}", *ways])),
             model=self.spec.name,
             heat=self.entrant.heat,
             backend=backend,
@@ -89,20 +147,32 @@ class Heat:
             batch=batch,
             size=size,
             threads=settings.threads,
+            options=options,
+            dynamic=self.spec.dynamic,
+            end_to_end=self.spec.end_to_end,
             machine=self._machine,
             tolerance=self.entrant.tolerance,
             **fields,
         )
 
     def key(self, step: str, *parts: Any) -> str:
-        return f"{step}-{digest.of(self._digest, *parts)}"
+        model = self.intake["digest"], self.spec.end_to_end and (self.spec.max_boxes,)
+        pictures = self._settings.precision == "int8" and self.intake["album"]  # it is calibrated on them
+        return f"{step}-{digest.of(model, pictures, asdict(self._settings), self._platform, self._ours, *parts)}"
+
+    def export_key(self, form: Form) -> str:
+        return self._lead.key(form)
 
     def reference_key(self) -> str:
-        return self.key("reference", self.inputs, self.entrant.tolerance, self.intake["album"])
+        return self.key(
+            "reference", self.inputs, self.entrant.tolerance, self.entrant.int8_budget, self.intake["album"]
+        )
 
     def build_key(self, backend: BackendSpec) -> str:
         facts = self.survey.backends[backend.name]
-        return self.key("build", backend.recipe, facts.version, facts.digest)
+        return self._lead.key(
+            "build", backend.recipe, facts.version, facts.digest, sorted(self.options(backend).items())
+        )
 
     def _cached(
         self,
@@ -111,36 +181,43 @@ class Heat:
         stage: Stage,
         timeout_s: float,
         log: Path,
-        python: str | None = None,
+        backend: BackendSpec | None = None,
         **arguments: Any,
     ) -> Entry:
         def make(folder: Path) -> dict[str, Any]:
-            with self.worker(log, python=python) as worker:
+            with self.worker(log, python=backend.python if backend else None) as worker:
                 cost = worker.ask(
-                    action, stage, timeout_s, measure=True, job=self.job(), folder=str(folder), **arguments
+                    action, stage, timeout_s, measure=True, job=self.job(backend), folder=str(folder), **arguments
                 )
                 return {
                     "seconds": cost["seconds"],
                     "memory_mb": max(cost["peak_mb"], worker.tree_peak_mb) - cost["idle_mb"],
                 }
 
-        if key in self._failures:
-            raise self._failures[key]
+        if isinstance(made := self._made.get(key), Failure):
+            raise made
         try:
-            return self.cache.fetch(key, make)
+            found = self.cache.fetch(key, make)
         except Failure as failure:
-            self._failures[key] = failure
+            self._made[key] = failure
             raise
+        self._made[key] = found = replace(found, reused=made.reused) if made else found
+        return found
 
     def reference(self) -> Entry:
         patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)
-        asked: dict[str, Any] = {"inputs": self.inputs, "tolerance": self.entrant.tolerance}
+        asked: dict[str, Any] = {
+            "inputs": self.inputs,
+            "tolerance": self.entrant.tolerance,
+            "int8_budget": self.entrant.int8_budget,
+        }
         return self._cached(self.reference_key(), "reference", "verify", patience, self.log("reference"), **asked)
 
     def export(self, form: Form) -> Entry:
-        return self._cached(self.key(form), "export", "export", self.plan.timeout_s, self.log(form), form=form)
+        key, log = self.export_key(form), self.build_log(form)
+        return self._lead._cached(key, "export", "export", self.plan.timeout_s, log, form=form)
 
-    def build(self, backend: BackendSpec, export: Entry | None, log: Path) -> Entry:
+    def build(self, backend: BackendSpec, export: Entry | None) -> Entry:
         asked: dict[str, Any] = {"name": backend.recipe, "export": export and str(export.folder)}
-        key = self.build_key(backend)
-        return self._cached(key, "build", "compile", self.plan.timeout_s, log, backend.python, **asked)
+        key, log = self.build_key(backend), self.build_log(f"for {backend.name}")
+        return self._lead._cached(key, "build", "compile", self.plan.timeout_s, log, backend, **asked)

@@ -1,5 +1,6 @@
 """One backend on one model: built, verified, and loaded anew for each generation of rounds."""
 
+import statistics
 import tempfile
 import time
 from dataclasses import replace
@@ -16,14 +17,16 @@ from harness.store.cache import Entry
 
 
 class Lane:
-    def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger) -> None:
+    def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger, baseline: "Lane | None") -> None:
+        self._baseline = baseline or self
+        self._host_ns: list[int] = []
         self._heat, self._spec, self._ledger = heat, spec, ledger
         self._facts = heat.facts(spec)
         self._log = heat.log(f"backend {spec.name}")
         self._export: Entry | None = None
         self._build: Entry | None = None
         self.worker: Worker | None = None
-        self.row = heat.row(spec.name, status="unavailable", reason=self._facts.unavailable, note=self._facts.note)
+        self.row = heat.row(spec, status="unavailable", reason=self._facts.unavailable, note=self._facts.note)
         self.call_s = 0.0
         self.start_s = 0.0
 
@@ -32,7 +35,9 @@ class Lane:
         return self.row.status in ("ok", "unverified")
 
     def record(self, *logs: Path, **fields: Any) -> None:
-        self.row = self._ledger.record(replace(self.row, **fields), *logs, self._log)
+        self.row = self._ledger.record(
+            replace(self.row, **fields), *logs, self._heat.build_log(f"for {self._spec.name}"), self._log
+        )
         if not self.racing:
             self.stop()
 
@@ -62,7 +67,7 @@ class Lane:
                 "load",
                 "load" if self._build else "compile",
                 measure=True,
-                job=heat.job(),
+                job=heat.job(self._spec),
                 name=self._spec.recipe,
                 file=self._spec.file,
                 export=self._export and str(self._export.folder),
@@ -83,16 +88,20 @@ class Lane:
             return
         logs = [heat.log("reference")]
         try:
-            forecast.begin(model, "reference")
-            heat.reference()
-            logs = [heat.log(form)]
+            if self._facts.runs:
+                forecast.begin(model, "reference")
+                heat.reference()
+            logs = [heat.build_log(form)]
             if form != "module":
                 forecast.begin(model, f"export to {form}")
                 self._export = heat.export(form)
             logs = []
             if self._facts.builds:
                 forecast.begin(model, f"build {name}")
-                self._build = heat.build(self._spec, self._export, self._log)
+                self._build = heat.build(self._spec, self._export)
+            if not self._facts.runs:
+                self.record(status="built", **self._costs())
+                return
             forecast.begin(model, f"verify {name}")
             self._verify()
         except Failure as failure:
@@ -104,6 +113,9 @@ class Lane:
 
     def recheck(self) -> int:
         """End this generation's worker with a last check. Returns how often it compiled during timing."""
+        if self.row.device == "cuda":
+            self._host_ns += self.ask("host_to_host", "run")["durations_ns"]
+            self.row = replace(self.row, host_latency_ms=statistics.median(self._host_ns) / 1e6)
         found = self.ask("recheck", "verify")
         if found["wrong"]:
             self.record(**self._with_boxes(found["wrong"]))
@@ -111,34 +123,38 @@ class Lane:
         return int(found["recompiled"])
 
     def _metric_change(self, value: float | None) -> float | None:
-        if self._spec == self._heat.backends[0]:
-            self._heat.baseline_metric = value
-        return None if value is None or self._heat.baseline_metric is None else value - self._heat.baseline_metric
+        before = value if self._baseline is self else self._baseline.row.metric_value
+        return None if value is None or before is None else value - before
+
+    def _costs(self, *more: dict[str, float]) -> dict[str, Any]:
+        costs = [*(entry.facts for entry in (self._export, self._build) if entry), *more]
+        return {
+            "build_s": sum(cost["seconds"] for cost in costs),
+            "cached": bool(self._build and self._build.reused),
+            "build_memory_mb": max((cost["memory_mb"] for cost in costs), default=None),
+        }
 
     def _verify(self) -> None:
         started = time.monotonic()
         self.spawn()
         loaded = self.load()
         self.start_s = time.monotonic() - started
-        verified = self.ask("verify", "run")
-        self.start_s += verified["first_call_s"]
+        verified = self.ask("verify", "run", lazy=not self._build)
+        self.start_s += verified["lead_s"] + verified["first_call_s"]
         self.call_s = verified["call_s"]
         run_mb = verified["peak_mb"] - loaded["idle_mb"]
 
-        costs = [entry.facts for entry in (self._export, self._build) if entry]
+        costs = []
         if not self._build:  # it compiled just now, in `load` or lazily in the first call
             assert self.worker is not None
-            lazy_s = max(verified["first_call_s"] - self.call_s, 0.0)
             load_mb = max(self.worker.tree_peak_mb - loaded["idle_mb"], run_mb)
-            costs.append({"seconds": loaded["seconds"] + lazy_s, "memory_mb": load_mb})
+            costs.append({"seconds": loaded["seconds"] + verified["lazy_s"], "memory_mb": load_mb})
         notes = [*self._heat.intake["notes"], *verified["notes"], *filter(None, [self._facts.note])]
         self.record(
             **self._with_boxes(verified),
             metric_change=self._metric_change(verified["row"].get("metric_value")),
             note=" ".join(notes) or None,
-            build_s=sum(cost["seconds"] for cost in costs),
-            cached=bool(self._build and self._build.reused),
-            build_memory_mb=max(cost["memory_mb"] for cost in costs),
+            **self._costs(*costs),
             first_call_ms=1e3 * verified["first_call_s"],
             run_memory_mb=run_mb,
             gpu_memory_mb=verified["gpu_mb"],
@@ -149,11 +165,13 @@ class Lane:
         heat, model, name, form = self._heat, self._heat.title, self._spec.name, self._facts.reads
         if self._facts.unavailable:
             return
-        forecast.expect(model, f"verify {name}", 5 + (heat.inputs + heat.intake["labelled_calls"]) * heat.call_s)
-        cached_steps = [("reference", heat.reference_key(), 5 + 5 * heat.inputs * heat.call_s)]
-        if form != "module":
-            cached_steps.append((f"export to {form}", heat.key(form), 12))
-        if self._facts.builds:
+        cached_steps = []
+        if self._facts.runs:
+            forecast.expect(model, f"verify {name}", 5 + (heat.inputs + heat.intake["labelled_calls"]) * heat.call_s)
+            cached_steps.append(("reference", heat.reference_key(), 5 + 5 * heat.inputs * heat.call_s))
+        if form != "module" and heat.entrant.leads:
+            cached_steps.append((f"export to {form}", heat.export_key(form), 12))
+        if self._facts.builds and heat.entrant.leads:
             cached_steps.append((f"build {name}", heat.build_key(self._spec), 25 + 4 * heat.call_s))
         for step, key, seconds in cached_steps:
             if not heat.cache.find(key):

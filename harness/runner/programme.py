@@ -1,11 +1,11 @@
 """What is known of a run once its models are loaded: its plan for run.json, and what to warn of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import BadInput
-from harness.core.rows import YARDSTICK_VERSION
+from harness.core.rows import YARDSTICK_VERSION, Row
 from harness.runner import machine
 from harness.runner.heat import Heat
 from harness.runner.plan import Plan
@@ -61,16 +61,28 @@ def describe(plan: Plan, heats: Sequence[Heat], found: Survey) -> dict[str, Any]
     scrub = privacy.Scrubber(private_folders(plan))
     racing = {backend.name: found.backends[backend.name] for heat in heats for backend in heat.backends}
     tolerances = {entrant.tolerance for entrant in plan.entrants}
-    names = ("threads", "precision", "timeout_s", "quick", "inputs", "resolve", "budget_s")
+    names = ("threads", "timeout_s", "quick", "inputs", "resolve", "budget_s")
     return {
         "models": [_model(heat, scrub) for heat in heats],
         "backends": [{"name": name, "version": facts.version, "note": facts.note} for name, facts in racing.items()],
         "device": found.device,
+        "precision": ",".join(dict.fromkeys(str(entrant.precision) for entrant in plan.entrants)),
         "yardstick": YARDSTICK_VERSION,
         **{name: getattr(plan, name) for name in names},
         "tolerance": tolerances.pop() if len(tolerances) == 1 else None,
         "slowdown": plan.backends[-1].slowdown or None,
     }
+
+
+def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:
+    """A row that is ok vouches only for its own shape, and its build was meant for all."""
+    builds: dict[tuple[str, str, str, int], set[str]] = {}
+    for row in rows:
+        if row.dynamic:
+            builds.setdefault((row.model, row.backend, row.precision, row.threads), set()).add(row.status)
+    for (model, backend, precision, _), statuses in builds.items():
+        if "ok" in statuses and statuses & {"wrong", "failed"}:
+            yield f"{model}: the {precision} build of {backend} is right at only some of its shapes."
 
 
 def warnings(plan: Plan, heats: Sequence[Heat]) -> list[str]:

@@ -23,6 +23,10 @@ class BackendSpec:
     by_name: bool = False  # the user asked for it, and did not just get the defaults
     slowdown: float = 0.0
 
+    def is_meant_by(self, option: str) -> bool:
+        """An option is for one recipe, or for all of a compiler's."""
+        return not self.file and option.partition(".")[0] in (self.recipe, self.recipe.partition(":")[0])
+
     @staticmethod
     def plain(name: str) -> "BackendSpec":
         return BackendSpec(name, name)

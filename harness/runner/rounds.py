@@ -34,7 +34,7 @@ def _each(lanes: Sequence[Lane], step: Callable[[Lane], object]) -> None:
 
 
 def expect(heat: Heat, forecast: Forecast) -> None:
-    count = sum(not heat.facts(backend).unavailable for backend in heat.backends)
+    count = sum(facts.runs and not facts.unavailable for facts in (own.facts(one) for own, one in heat.line_up()))
     if count:
         costs = schedule.costs_of([heat.call_s] * count, count * (4 + heat.call_s))
         forecast.expect(heat.title, "timing", costs.of(schedule.pilot(costs, heat.plan.budget_s, heat.plan.quick)))

@@ -44,6 +44,8 @@ def _row(run: Run, model: dict[str, Any], argument: str) -> tuple[Row, BackendSp
     backend = rivals.parse(argument)
     if (row := rows.get(backend.name)) is None:
         raise BadInput(f"{backend.name} did not race {title_of(model)} in {run.id}; {', '.join(rows) or 'none'} did")
+    if row.end_to_end and backend.recipe in folders.CALL_OUR_NMS:
+        raise BadInput(f"in {row.backend}, the NMS of --end-to-end needs torchderby; save a backend that reads ONNX")
     if row.status != "ok":
         raise BadInput(f"{row.title} on {row.backend} is {row.status}, and only what is ok is saved: {row.reason}")
     return row, backend
@@ -57,10 +59,11 @@ def _cached(cache: Path, key: str | None, row: Row) -> Path:
 
 
 def _verify(folder: Path, reference: Path, row: Row, backend: BackendSpec) -> None:
-    asked: dict[str, Any] = {"folder": str(folder), "reference": str(reference), "device": row.device}
+    settings = {name: getattr(row, name) for name in ("device", "threads", "precision", "options")}
+    asked: dict[str, Any] = {"folder": str(folder), "reference": str(reference), "name": backend.recipe}
     try:
         with Crew(row.threads) as crew, Worker(crew, crew.scratch / "save.log", python=backend.python) as worker:
-            fault = worker.ask("verify_saved", "verify", DEFAULT_TIMEOUT_S, threads=row.threads, **asked)["fault"]
+            fault = worker.ask("verify_saved", "verify", DEFAULT_TIMEOUT_S, settings=settings, **asked)["fault"]
     except Failure as failure:
         fault = failure.reason
     if fault:

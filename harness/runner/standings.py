@@ -40,6 +40,12 @@ def _ranks(cases: Sequence[str], samples: Samples) -> dict[str, dict[str, Any]]:
     return {one: {"rank": ranks[one], **_ratio("vs_fastest", versus[one, fastest])} for one in cases}
 
 
+def _times(row: Row, samples: list[Sample]) -> dict[str, Any]:
+    times = {name: intervals.percentile_ms(samples, percent) for name, percent in _PERCENTILES.items()}
+    median_ms = times["latency_ms"]
+    return times | {"pictures_per_s": 1e3 * row.batch / median_ms if row.batch and row.size and median_ms else None}
+
+
 def score(
     rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, busy: bool
 ) -> dict[str, dict[str, Any]]:
@@ -47,7 +53,7 @@ def score(
     timed = [row for row in rows if samples[row.case]]
     ranks = _ranks([row.case for row in timed if row.status == "ok"], samples) if verdicts and not busy else {}
     return {
-        row.case: {name: intervals.percentile_ms(samples[row.case], percent) for name, percent in _PERCENTILES.items()}
+        row.case: _times(row, samples[row.case])
         | _against_baseline(row, baseline, samples, verdicts, busy)
         | ranks.get(row.case, {})
         for row in timed

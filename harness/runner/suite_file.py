@@ -94,7 +94,8 @@ class _Reader:
             raise BadInput(f'{self._name} lists no models: add models = ["resnet50"], or a [[models]] table for each')
         if len(entries) > values.MOST_CASES:
             raise BadInput(f"{self._name} has {len(entries):,} models, and the limit is {values.MOST_CASES:,} cases")
-        return [shared | self._entry(index, entry) for index, entry in enumerate(entries)]
+        own = [self._entry(index, entry) for index, entry in enumerate(entries)]
+        return [shared | one | {"options": shared.get("options", {}) | one.get("options", {})} for one in own]
 
 
 def read(name: str) -> list[Wish]:

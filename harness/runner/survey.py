@@ -1,16 +1,18 @@
 """Ask a worker what this machine's torch and backends can do."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.core.backend import Form
-from harness.core.errors import Failure
+from harness.core.errors import BadInput, Failure
 from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew, Worker
 
 _IMPORT_TIMEOUT_S = 300.0
+
+Options = Sequence[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,21 @@ class BackendFacts:
     note: str | None = None
     reads: Form = "module"
     builds: bool = False
+    runs: bool = True
     digest: str | None = None
+    declined: Mapping[str, Sequence[str | None]] = field(default_factory=dict)  # by precision: fixed, then dynamic
+    refusals: Mapping[str, str | None] = field(default_factory=dict)  # by `_entry`
+
+    def options(self, backend: BackendSpec, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that are meant for this backend and that it takes. A recipe's own go before its compiler's."""
+        meant = sorted(
+            (pair for pair in asked.items() if backend.is_meant_by(pair[0])), key=lambda pair: ":" in pair[0]
+        )
+        return {name.partition(".")[2]: value for name, value in meant if not self.refusals.get(_entry(name, value))}
+
+
+def _entry(name: str, value: Any) -> str:
+    return f"{name}={value!r}"
 
 
 @dataclass(frozen=True)
@@ -34,21 +50,35 @@ def _last_words(log: Path, failure: Failure) -> str:
     return log.read_text(errors="replace").strip().rpartition("\n")[2] or failure.reason
 
 
-def _describe(worker: Worker, spec: BackendSpec, device: str) -> BackendFacts:
+def _describe(worker: Worker, spec: BackendSpec, device: str, options: Options) -> BackendFacts:
+    meant = {_entry(name, value): (name.partition(".")[2], value) for name, value in options if spec.is_meant_by(name)}
     asked: dict[str, Any] = {"name": spec.recipe, "file": spec.file, "device": device, "guest": spec.python is not None}
-    return BackendFacts(**worker.ask("describe_backend", "load", _IMPORT_TIMEOUT_S, **asked))
+    facts = worker.ask("describe_backend", "load", _IMPORT_TIMEOUT_S, options=list(meant.values()), **asked)
+    facts["refusals"] = dict(zip(meant, facts.get("refusals", ()), strict=False))
+    return BackendFacts(**facts)
 
 
-def _describe_guest(crew: Crew, log: Path, spec: BackendSpec, device: str) -> BackendFacts:
+def _describe_guest(crew: Crew, log: Path, spec: BackendSpec, device: str, options: Options) -> BackendFacts:
     try:
         with Worker(crew, log, python=spec.python) as worker:
-            return _describe(worker, spec, device)
+            return _describe(worker, spec, device, options)
     except Failure as failure:
         cause = _last_words(log, failure).rstrip(".")
         return BackendFacts(f"Its Python cannot run it ({cause}); install what is lacking there.")
 
 
-def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None) -> Survey:
+def _require_taken(backends: Sequence[BackendSpec], found: Mapping[str, BackendFacts], options: Options) -> None:
+    for name, value in options:
+        refusals = {
+            one.name: found[one.name].refusals.get(_entry(name, value)) for one in backends if one.is_meant_by(name)
+        }
+        if refusals and all(refusals.values()):
+            raise BadInput(
+                f"--option {name}={value}: " + "; ".join(f"for {one}, {why}" for one, why in refusals.items())
+            )
+
+
+def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None, options: Options = ()) -> Survey:
     log = crew.scratch / "survey.log"
     worker = Worker(crew, log)
     try:
@@ -60,11 +90,14 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None) -> Sur
     for spec in backends:
         try:
             found[spec.name] = (
-                _describe_guest(crew, log, spec, device) if spec.python else _describe(worker, spec, device)
+                _describe_guest(crew, log, spec, device, options)
+                if spec.python
+                else _describe(worker, spec, device, options)
             )
         except Failure as failure:
             cause = failure.reason.rstrip(".")
             found[spec.name] = BackendFacts(f"It cannot be imported ({cause}); install or repair it.")
             worker = Worker(crew, log)
     worker.close()
+    _require_taken(backends, found, options)
     return Survey(device, torch, found)

@@ -1,11 +1,15 @@
 """The values that flags and suite files take, with their limits. `flag` is what an error calls the value."""
 
+import json
 import math
 import os
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.core.errors import BadInput
+from harness.core.rows import PRECISIONS
 from harness.sources.spec import path_from
 
 Name = str | os.PathLike[str]
@@ -30,6 +34,55 @@ def size(flag: str, value: object) -> tuple[int, int]:
     if max(map(int, sides.groups())) > LONGEST_SIDE:
         raise BadInput(f"{flag} {value!r} is beyond the limit of {LONGEST_SIDE:,} pixels a side")
     return int(sides[1]), int(sides[2])
+
+
+def precision(flag: str, value: object) -> str:
+    if (name := str(value).strip().lower()) not in PRECISIONS:
+        raise BadInput(f"{flag} {value!r} is not one of {', '.join(PRECISIONS)}")
+    return name
+
+
+def switch(flag: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BadInput(f"{flag} {value!r} must be true or false")
+    return value
+
+
+def listed(value: Any) -> Any:
+    """A flag's text with commas, as a list in which whole numbers are numbers."""
+    if not isinstance(value, str):
+        return value
+    return [int(item) if re.fullmatch(r"\s*[-+]?[0-9]{1,99}\s*", item) else item for item in value.split(",")]
+
+
+def _literal(text: str) -> Any:
+    try:
+        value = json.loads(text.lower())
+    except ValueError:
+        return text
+    return value if isinstance(value, int | float) else text
+
+
+def _entries(flag: str, value: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from (
+                _entries(flag, inner, f"{prefix}{key}.") if isinstance(inner, Mapping) else [(f"{prefix}{key}", inner)]
+            )
+        return
+    for item in value if isinstance(value, list | tuple) else [value]:
+        name, equals, word = str(item).partition("=")
+        yield name.strip(), _literal(word.strip()) if equals else None
+
+
+def options(flag: str, value: object) -> dict[str, Any]:
+    """From BACKEND.NAME=VALUE, a list of those, or a table."""
+    found = dict(_entries(flag, value))
+    for name, one in found.items():
+        plain = isinstance(one, int | str) or (isinstance(one, float) and math.isfinite(one))
+        if not re.fullmatch(r"[^.]+\.[\w.]+", name) or not plain or one == "":
+            raise BadInput(f"{flag} {name!r} is not BACKEND.NAME=VALUE, such as tensorrt.workspace_mb=3000")
+    return found
 
 
 def share(flag: str, value: object, zero: bool = False) -> float:
@@ -74,7 +127,7 @@ def existing(flag: str, value: object, base: Path) -> str:
 
 def writable_folder(flag: str, name: Name) -> Path:
     """The folder's full path, if it could be written to. It is not made yet."""
-    folder = Path(name).expanduser().absolute()
+    folder = path_from(os.fspath(name), Path())
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise BadInput(f"{flag} {name}: {nearest} is not a folder")

@@ -1,6 +1,7 @@
 """What may be asked for one model, by a flag or by a suite file's key of the same name."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,16 @@ from harness.sources.spec import SYNTHETIC
 
 Wish = dict[str, Any]  # checked values by key, with the model under "model"
 
-AXES = ("batch", "size", "threads")
+AXES = ("batch", "size", "threads", "precision")
 _SINGLE: dict[str, Callable[[str, object], Any]] = {
     "batch": values.count,
     "size": values.size,
     "threads": values.count,
+    "precision": values.precision,
+    "dynamic": values.switch,
+    "end_to_end": values.switch,
+    "options": values.options,
+    "int8_budget": partial(values.share, zero=True),
     "classes": values.count,
     "max_boxes": values.count,
     "score": values.fraction,

@@ -40,7 +40,7 @@ def _command(python: str | None) -> list[str]:
 class Crew:
     """Owns a run's workers and scratch folder. Neither outlives the `with` block, or this process."""
 
-    def __init__(self, threads: int, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, threads: int, tick: Callable[[], None] = lambda: None, cache: Path | None = None) -> None:
         if os.name != "posix":
             raise RuntimeError("workers need process groups and signals, which Windows lacks; use WSL")
         self.tick = tick
@@ -56,6 +56,7 @@ class Crew:
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
+            **({"TORCHDERBY_BACKEND_CACHE": str(cache / "backends")} if cache else {}),  # for what outlasts one build
         }
         self._workers: set[Worker] = set()
         reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]

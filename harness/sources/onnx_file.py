@@ -1,4 +1,4 @@
-"""A model from an ONNX file, with every input given a fixed shape and an example."""
+"""A model from an ONNX file, with every input given a shape and an example."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -42,17 +42,19 @@ def _fix_shape(value: Any, request: Request, first: bool) -> list[int]:
     elif first and size:
         raise BadInput(f"its input {value.name!r} is no batch of pictures, so --size cannot be set")
     free = [axis for axis, dim in enumerate(dims) if dim.dim_value <= 0]
+    shape = [dim.dim_value for dim in dims]
     for axis, dim in enumerate(dims):
         if axis in free:
-            dim.dim_value = asked.get(axis) or (
+            shape[axis] = asked.get(axis) or (
                 1 if axis == 0 else _SIDE if axis in asked else 3 if len(dims) == 4 else _LENGTH
             )
+            if not (request.spec.dynamic and asked.get(axis)):
+                dim.dim_value = shape[axis]
         elif first and asked.get(axis) not in (None, dim.dim_value):
             raise BadInput(
                 f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {asked[axis]}"
             )
-    shape = [dim.dim_value for dim in dims]
-    if free:
+    if free and not request.spec.dynamic:
         request.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
     return shape
 

@@ -41,6 +41,8 @@ class ModelSpec:
     max_boxes: int | None = None
     images: str | None = None
     labels: str | None = None
+    dynamic: bool = False  # one build serves this and other batches or sizes
+    end_to_end: bool = False
 
 
 def path_from(argument: str, base: Path) -> Path:
@@ -106,8 +108,8 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
 
 def settled(spec: ModelSpec) -> ModelSpec:
     """With the defaults that follow from the rest, unless something in it cannot go together."""
-    if spec.kind in WITH_EXAMPLE and (spec.batch or spec.size):
-        raise BadInput(f"{spec.name} has its batch and size from its example inputs, so neither can be set")
+    if spec.kind == "onnx" and spec.end_to_end:
+        raise BadInput(f"{spec.name} is raced as it is, so --end-to-end cannot go with it")
     if spec.kind == "onnx" and spec.weights:
         raise BadInput(f"{spec.name} holds its own weights, so --weights cannot go with it")
     if spec.labels and not spec.images:

@@ -19,7 +19,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.rows import Row, Sample, by_case
 from harness.store.files import write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What every format's run.json holds, and readers rely on.
 _INFO = {
     "id": str,

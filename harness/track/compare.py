@@ -16,9 +16,9 @@ DEFAULT_THRESHOLD = 0.05
 def _status_change(old: str, new: str) -> str:
     if old == new:
         return "same"
-    if new == "ok":
+    if new == "ok" or (old, new) == ("failed", "built"):
         return "fixed"
-    return "broke" if old in ("ok", "unverified") or new == "wrong" else "unclear"
+    return "broke" if old in ("ok", "unverified", "built") or new == "wrong" else "unclear"
 
 
 def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from harness.core.errors import BadInput
 from harness.core.rows import Row
+from harness.sources.spec import path_from
 
-_STATUSES = ("ok", "wrong", "unverified", "failed", "unavailable")
+_STATUSES = ("ok", "wrong", "unverified", "built", "failed", "unavailable")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,10 @@ class Expected:
 
     def warnings(self, rows: Sequence[Row]) -> Iterator[str]:
         """About entries that no longer hold, or never could."""
-        found = {(row.model, row.backend): row.status for row in rows}
+        # Of several batches, sizes or precisions, one that still has the expected status keeps the entry true.
+        found = {
+            (row.model, row.backend): row.status for row in sorted(rows, key=lambda row: row.status == self.of(row))
+        }
         for (model, backend), wanted in self.statuses.items():
             status, entry = found.get((model, backend)), f"{model} on {backend} is expected to be {wanted}"
             if status is None:
@@ -32,7 +36,7 @@ class Expected:
 
 def read(name: str) -> Expected:
     try:
-        tables = tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+        tables = tomllib.loads(path_from(name, Path()).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise BadInput(f"cannot read --expected {name}: {error.strerror}") from error
     except ValueError as error:

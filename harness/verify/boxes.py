@@ -1,6 +1,6 @@
 """Detections matched one to one, by class and overlap."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,9 @@ Detections = Mapping[str, Array]
 _SAME_BOX_IOU = 0.99  # rounding moves a box by far less
 _MOVED_IOU = 0.3  # with less overlap it is another box
 _STILL = 1e-5  # of the largest coordinate
+_KEPT_IOU = 0.5  # as for mAP: with this much overlap, a box finds the same object
+_UNMOVED_IOU = 0.9
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Tally:
     compared: int
     excused: int
     faults: list[BoxFault]
+    strain: float = 0.0  # the largest difference, as a share of what was allowed
 
 
 def _corners(detections: Detections) -> Array:
@@ -45,6 +49,17 @@ def _pairs(merit: Array) -> list[tuple[int, int]]:
     return [(i, j) for i, j in zip(*linear_sum_assignment(merit, maximize=True), strict=True) if merit[i, j] > 0]
 
 
+def _matches(first: Detections, second: Detections, least: float) -> dict[int, int]:
+    overlaps = _overlaps(_corners(first), _corners(second))
+    return dict(_pairs(overlaps * (_same_class(first, second) & (overlaps >= least))))
+
+
+def _fault(kind: str, wanted: Detections, i: int | None, got: Detections, j: int | None) -> BoxFault:
+    before = (None, None) if i is None else (_corners(wanted)[i].tolist(), int(wanted["labels"].flat[i]))
+    after = (None, None) if j is None else (_corners(got)[j].tolist(), int(got["labels"].flat[j]))
+    return BoxFault(kind, *before, *after)
+
+
 @np.errstate(invalid="ignore")
 def _faults(wanted: Detections, got: Detections) -> list[BoxFault]:
     """Boxes are paired where they agree, then where only the class differs, then where only the place does."""
@@ -57,21 +72,15 @@ def _faults(wanted: Detections, got: Detections) -> list[BoxFault]:
         "relabelled": overlaps * (~same_class & (overlaps >= _SAME_BOX_IOU)),
         "moved": overlaps * (same_class & (overlaps >= _MOVED_IOU)),
     }
-
-    def fault(kind: str, i: int | None, j: int | None) -> BoxFault:
-        before = (None, None) if i is None else (theirs[i].tolist(), int(wanted["labels"].flat[i]))
-        after = (None, None) if j is None else (ours[j].tolist(), int(got["labels"].flat[j]))
-        return BoxFault(kind, *before, *after)
-
     lost, new = np.ones(len(theirs), dtype=bool), np.ones(len(ours), dtype=bool)
     faults = []
     for kind, merit in merits.items():
         for i, j in _pairs(merit * np.outer(lost, new)):
             lost[i] = new[j] = False
             if kind:
-                faults.append(fault(kind, i, j))
-    missing = [fault("missing", int(i), None) for i in np.flatnonzero(lost)]
-    return [*missing, *(fault("extra", None, int(j)) for j in np.flatnonzero(new)), *faults]
+                faults.append(_fault(kind, wanted, i, got, j))
+    missing = [_fault("missing", wanted, int(i), got, None) for i in np.flatnonzero(lost)]
+    return [*missing, *(_fault("extra", wanted, None, got, int(j)) for j in np.flatnonzero(new)), *faults]
 
 
 def tally(reference: Detections, got: Detections, allowed: Detections) -> Tally:
@@ -83,3 +92,49 @@ def tally(reference: Detections, got: Detections, allowed: Detections) -> Tally:
     same = _same_class(reference, allowed) & (_overlaps(_corners(reference), _corners(allowed)) >= _SAME_BOX_IOU)
     matched = len(_pairs(same))
     return Tally(same.shape[0], sum(same.shape) - 2 * matched, _faults(allowed, got))
+
+
+def drift(wanted: Detections, got: Detections) -> Tally:
+    """What a reduced precision did to one picture's boxes, with nothing excused."""
+    kept, overlaps = _matches(wanted, got, _KEPT_IOU), _overlaps(_corners(wanted), _corners(got))
+    missing = [_fault("missing", wanted, i, got, None) for i in range(overlaps.shape[0]) if i not in kept]
+    extra = [_fault("extra", wanted, None, got, j) for j in sorted({*range(overlaps.shape[1])} - {*kept.values()})]
+    moved = [_fault("moved", wanted, i, got, j) for i, j in kept.items() if overlaps[i, j] < _UNMOVED_IOU]
+    return Tally(overlaps.shape[0], 0, [*missing, *extra, *moved])
+
+
+def _figures(detections: Detections) -> Array:
+    return np.column_stack([_corners(detections), detections["scores"]])
+
+
+@np.errstate(invalid="ignore")
+def among(reference: Detections, draws: Sequence[Detections], got: Detections) -> Tally:
+    """Compare one picture's detections when the backend's dense values cannot be seen.
+
+    `draws` are the detections from the reference's dense values, each moved up or down by its whole budget. A box that
+    is in all of them must be there, with corners and score within their spread. One that is in some may be.
+    """
+    wanted, found = _figures(reference), _matches(reference, got, _SAME_BOX_IOU)
+    firm, spread = set(range(len(wanted))), np.zeros_like(wanted)
+    strays = {*range(len(got["scores"]))} - {*found.values()}
+    unexplained = set(strays)
+    for draw in draws:
+        same, figures = _matches(reference, draw, _SAME_BOX_IOU), _figures(draw)
+        firm &= same.keys()
+        for i, j in same.items():
+            spread[i] = np.maximum(spread[i], np.abs(figures[j] - wanted[i]))
+        new = [j for j in range(len(figures)) if j not in same.values()]
+        order, others = sorted(strays), {key: values[new] for key, values in draw.items()}
+        mine = {key: values[order] for key, values in got.items()}
+        unexplained -= {order[j] for j in _matches(mine, others, _SAME_BOX_IOU)}
+    largest = np.abs(wanted[:, :4]).max(-1, initial=0.0, keepdims=True)
+    allowed = spread + _ROUNDING * np.column_stack([largest.repeat(4, 1), np.ones(len(wanted))])
+    ours = _figures(got)
+    strains = {
+        i: np.nan_to_num(np.abs(ours[j] - wanted[i]) / allowed[i], nan=np.inf) for i, j in found.items() if i in firm
+    }
+    rest = {key: values[sorted(firm - found.keys())] for key, values in reference.items()}
+    faults = _faults(rest, {key: values[sorted(unexplained)] for key, values in got.items()})
+    faults += [_fault("moved", reference, i, got, found[i]) for i, strain in strains.items() if strain[:4].max() > 1]
+    excused = len(wanted) - len(firm | found.keys()) + len(strays - unexplained)
+    return Tally(len(firm), excused, faults, max((float(strain.max()) for strain in strains.values()), default=0.0))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from harness.verify.tensors import CEILING, FLOOR, Array, Expected, gap
+from harness.verify.tensors import FLOOR, FP32, Array, Expected, Limits, gap
 
 Outputs = Mapping[str, Array]
 
@@ -57,20 +57,20 @@ def _names(outputs: Mapping[str, object]) -> str:
     return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "") or "no numbers"
 
 
-def budgets_for(trials: Sequence[tuple[Mapping[str, Expected], Outputs]]) -> dict[str, float]:
+def budgets_for(trials: Sequence[tuple[Mapping[str, Expected], Outputs]], limits: Limits = FP32) -> dict[str, float]:
     """Each output's budget, from eager's worst error on it. Infinite where eager and the reference cannot agree."""
     budgets: dict[str, float] = {}
     for expected, eager in trials:
         for path, wanted in expected.items():
             error = gap(wanted, eager[path]).error if path in eager else math.inf
-            budget = math.inf if wanted.exact and error else wanted.budget(error)
+            budget = math.inf if wanted.exact and error else wanted.budget(error, limits)
             budgets[path] = max(budgets.get(path, 0.0), budget)
     return budgets
 
 
-def too_loose(budgets: Mapping[str, float]) -> str | None:
+def too_loose(budgets: Mapping[str, float], limits: Limits = FP32) -> str | None:
     """The first output whose budget would let real faults pass."""
-    return next((path for path, budget in budgets.items() if budget > CEILING), None)
+    return next((path for path, budget in budgets.items() if budget > limits.ceiling), None)
 
 
 def depends_on_input(references: Sequence[Mapping[str, Expected]], budgets: Sequence[Mapping[str, float]]) -> bool:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,24 @@ CEILING = 1e-3  # agreement within a looser float32 budget would prove little
 HINGE = 1e-5  # values this close, relative to their size, tie: rounding through a network can put either first
 
 _SMALLEST_SLICE = 16  # fewer values say little about their own size
+
+
+class Limits(NamedTuple):
+    """A budget is `multiple` times eager's own error, and at least `floor`. Above `ceiling` it proves little."""
+
+    multiple: float = MULTIPLE
+    floor: float = FLOOR
+    ceiling: float = CEILING
+
+
+FP32 = Limits()
+# Rounding to the narrow type dominates, and is much the same in every runtime, so a smaller multiple serves.
+_TEN_BITS, _SEVEN_BITS = Limits(4, 2 * 2.0**-10, 0.1), Limits(4, 2 * 2.0**-7, 0.5)
+
+
+def limits_for(precision: str, device: str) -> Limits:
+    mixed = _SEVEN_BITS if device == "cpu" else _TEN_BITS
+    return {"tf32": _TEN_BITS, "fp16": _TEN_BITS, "bf16": _SEVEN_BITS, "amp": mixed}.get(precision, FP32)
 
 
 @dataclass(frozen=True)
@@ -54,8 +72,8 @@ class Expected:
         )
         return errors
 
-    def budget(self, eager_error: float) -> float:
-        return 0.0 if self.exact else max(MULTIPLE * eager_error, FLOOR)
+    def budget(self, eager_error: float, limits: Limits = FP32) -> float:
+        return 0.0 if self.exact else max(limits.multiple * eager_error, limits.floor)
 
 
 def _scale(values: Array) -> Array:

@@ -23,17 +23,30 @@ from harness.worker.reference import Reference
 
 _LONGEST_SIDE = 800  # pixels of the stored picture
 _MOST_DRAWN = 600
+# What outputs of the wrong form raise in post-processing.
+MISFIT = (KeyError, IndexError, ValueError, RuntimeError, TypeError)
 
 
 @dataclass
 class Comparison:
-    """Over all inputs. `drawn` is one picture's faults, with the input and the place in its batch."""
+    """Over all inputs. `drawn` is one picture's faults, with the input and the place in its batch.
+
+    `drift` counts what differs at all, for a reduced precision, whose budget excuses much.
+    """
 
     compared: int = 0
     excused: int = 0
     counts: Counter[str] = field(default_factory=Counter)
+    drift: Counter[str] = field(default_factory=Counter)
     drawn: tuple[int, int, list[BoxFault]] | None = None
     postprocess_ms: float | None = None
+
+    def add(self, tally: boxes.Tally, index: int, place: int) -> None:
+        self.compared += tally.compared
+        self.excused += tally.excused
+        self.counts.update(fault.kind for fault in tally.faults)
+        if tally.faults and self.drawn is None:
+            self.drawn = index, place, tally.faults
 
     def sentence(self) -> str:
         assert self.drawn is not None
@@ -41,35 +54,37 @@ class Comparison:
         return f"Of {self.compared} boxes over all inputs: {counts}. For one, {self.drawn[2][0]}."
 
 
-def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, dict[str, Array]]]) -> Comparison:
-    """`outputs` are calls, each with the index of its input."""
-    postprocess = job.fresh_workload().postprocess or as_found
-    layout = job.layout()
-    total, durations = Comparison(), []
+class Detector:
+    """A job's outputs to each picture's boxes."""
 
-    def detect(values: dict[str, Array]) -> list[dict[str, Array]]:
-        output = arrays.into_layout(layout, values)
+    def __init__(self, job: Job) -> None:
+        self._postprocess, self._layout = job.fresh_workload().postprocess or as_found, job.layout()
+        self.durations_s: list[float] = []
+
+    def __call__(self, values: dict[str, Array]) -> list[dict[str, Array]]:
+        output = arrays.into_layout(self._layout, values)
         started = time.perf_counter()
-        found = arrays.to_detections(postprocess(output))
-        durations.append(time.perf_counter() - started)
+        found = arrays.to_detections(self._postprocess(output))
+        self.durations_s.append(time.perf_counter() - started)
         return found
 
+
+def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, dict[str, Array]]]) -> Comparison:
+    """`outputs` are calls, each with the index of its input."""
+    total, detect = Comparison(), Detector(job)
     for index, got in outputs:
         answer, budgets = reference.answer(index), reference.budgets[index]
         wanted = detect({path: expected.values for path, expected in answer.items()})
         try:
             allowed = {path: nearest_allowed(answer[path], got[path], budgets[path]) for path in answer}
             pictures = list(zip(wanted, detect(got), detect(allowed), strict=True))
-        except (KeyError, IndexError, ValueError, RuntimeError):
+        except MISFIT:
             continue  # outputs that do not even fit the post-processing are wrong already
         for place, picture in enumerate(pictures):
-            tally = boxes.tally(*picture)
-            total.compared += tally.compared
-            total.excused += tally.excused
-            total.counts.update(fault.kind for fault in tally.faults)
-            if tally.faults and total.drawn is None:
-                total.drawn = index, place, tally.faults
-    total.postprocess_ms = 1e3 * statistics.median(durations)
+            total.add(boxes.tally(*picture), index, place)
+            if job.settings.precision != "fp32":
+                total.drift.update(fault.kind for fault in boxes.drift(*picture[:2]).faults)
+    total.postprocess_ms = 1e3 * statistics.median(detect.durations_s)
     return total
 
 

@@ -127,3 +127,10 @@ def variations(example: Sequence[Tensor]) -> Iterator[tuple[Recipe, list[Tensor]
     generator = torch.Generator().manual_seed(0)
     for recipe in itertools.chain(_FIRST, _GENTLE, itertools.cycle(_FIRST)):
         yield recipe, [_varied(tensor, recipe, generator) for tensor in example]
+
+
+def within_range(example: Sequence[Tensor]) -> Iterator[tuple[Recipe, list[Tensor]]]:
+    """Those that keep to the example's range."""
+    generator = torch.Generator().manual_seed(0)
+    for recipe in itertools.cycle(one for one in _FIRST if one.stretch is None):
+        yield recipe, [_varied(tensor, recipe, generator) for tensor in example]

@@ -1,7 +1,9 @@
 """Load a model, prove that it runs its example, and take its snapshot."""
 
+import json
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from harness.core import digest
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import detections, pictures
-from harness.sources import fingerprint, loading, script, snapshot
+from harness.sources import fingerprint, loading, narrowing, script, snapshot
 from harness.sources.request import Request
 from harness.sources.spec import SYNTHETIC
 from harness.worker import arrays, gallery
@@ -22,7 +24,9 @@ from harness.worker.viewing import Viewing
 def _require_float32(workload: Workload) -> None:
     kinds = {weight.dtype for weight in workload.module.parameters() if weight.is_floating_point()}
     if kinds and torch.float32 not in kinds:
-        raise BadInput(f"its weights are {kinds.pop()}, and races are in fp32; call .float() on it and its inputs")
+        raise BadInput(
+            f"its weights are {kinds.pop()}, and --precision starts from fp32; call .float() on it and its inputs"
+        )
 
 
 def _axes(workload: Workload) -> dict[str, Any]:
@@ -60,12 +64,44 @@ def _detect(workload: Workload, output: Any) -> int | None:
     return sum(len(picture["scores"]) for picture in arrays.to_detections(found))
 
 
+def _try_narrowed(job: Job) -> str | None:
+    """Why the model cannot run at the job's precision, if so."""
+    precision = job.settings.precision
+    if precision not in narrowing.PRECISIONS:
+        return None
+    if job.spec.kind == "onnx":
+        return f"An ONNX file has its own types, so it cannot be raced in {precision}."
+    try:
+        job.tail_file.write_text(json.dumps(narrowing.tail_of(job.plain().fresh_workload())))
+        workload = job.dense().fresh_workload()
+        workload.module(*workload.inputs, **workload.kwargs)
+    except Exception as error:
+        return f"The model itself cannot run in {precision}: {script.blamed(error)}"
+    return None
+
+
+def _try_end_to_end(job: Job) -> None:
+    if not job.detector_file.exists():
+        raise BadInput("it is no detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess")
+    workload = job.fresh_workload()
+    try:
+        job.keep_layout(workload.module(*workload.inputs, **workload.kwargs))
+    except Exception as error:
+        raise BadInput(f"its postprocess cannot run as part of the model: {script.blamed(error)}") from error
+
+
 @torch.no_grad()
-def take_in(job: Job) -> dict[str, Any]:
+def take_in(asked: Job, lead: Path | None = None) -> dict[str, Any]:
+    """`lead` is the folder of the job whose build this one shares, and so whose module it must have."""
+    job = asked.plain()
     spec, request, watched, notes = job.spec, Request(job.spec), fingerprint.watch_sources(), []
     viewing = Viewing(job, request.remarks) if spec.images else None
     with torch.enable_grad():  # a user's build() may train
         workload = snapshot.on_device(loading.load(request), "cpu")
+    if lead:
+        workload = replace(
+            workload, module=snapshot.restore(spec, replace(job, folder=lead).snapshot_file, "cpu").module
+        )
     job.configure_torch()
     _require_float32(workload)
     if any(module.training for module in workload.module.modules()):
@@ -96,6 +132,11 @@ def take_in(job: Job) -> dict[str, Any]:
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 
+    if asked.spec.end_to_end:
+        request.take("max_boxes")
+        _try_end_to_end(replace(asked, settings=job.settings))
+    obstacle = _try_narrowed(asked)
+
     sources = fingerprint.of_sources(watched)
     code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
     return axes | {
@@ -106,6 +147,7 @@ def take_in(job: Job) -> dict[str, Any]:
         "album": viewing and viewing.digest(),
         "labelled_calls": viewing.labelled_calls if viewing else 0,
         "takes_pictures": takes_pictures,
+        "obstacle": obstacle,
         "call_s": call_s,
         "notes": notes,
         "remarks": request.remarks,

@@ -1,7 +1,8 @@
 """What a worker is told about the model at hand."""
 
+import json
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from harness.core import trees
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
-from harness.sources import snapshot
+from harness.data import fixed
+from harness.sources import narrowing, snapshot
 from harness.sources.spec import ModelSpec
+from suites import _catalog
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Job:
         size = message["spec"].get("size")
         return Job(ModelSpec(**message["spec"] | {"size": size and tuple(size)}), settings, Path(message["folder"]))
 
+    def dense(self) -> "Job":
+        """With thresholds and NMS outside the model."""
+        return replace(self, spec=replace(self.spec, end_to_end=False))
+
+    def plain(self) -> "Job":
+        """The model as it was given."""
+        return replace(self.dense(), settings=replace(self.settings, precision="fp32"))
+
     @property
     def snapshot_file(self) -> Path:
         return self.folder / "workload.pt"
@@ -36,7 +47,17 @@ class Job:
     @property
     def layout_file(self) -> Path:
         """The example's output, whose nesting a runtime's flat list is put back into."""
-        return self.folder / "layout.pt"
+        return self.folder / ("fixed-layout.pt" if self.spec.end_to_end else "layout.pt")
+
+    @property
+    def fixed_paths(self) -> list[str] | None:
+        """Of an end-to-end model's count, boxes, scores and classes."""
+        return [f"output[{place}]" for place in range(4)] if self.spec.end_to_end else None
+
+    @property
+    def tail_file(self) -> Path:
+        """What stays in fp32 at a reduced precision."""
+        return self.folder / "tail.json"
 
     @property
     def album_file(self) -> Path:
@@ -59,13 +80,21 @@ class Job:
         return self.folder / "detector"
 
     def configure_torch(self) -> None:
-        """True float32 and the thread budget, whatever a model's file has set."""
+        """The thread budget, and TF32 only if it was asked for, whatever a model's file has set."""
+        tf32 = self.settings.precision == "tf32"
         torch.set_num_threads(self.settings.threads)
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False  # the newer `fp32_precision` makes torch.export raise
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = tf32  # the newer `fp32_precision` makes torch.export raise
         torch.backends.cudnn.benchmark = True  # the other runtimes search for their kernels too
 
     def fresh_workload(self) -> Workload:
-        workload = snapshot.restore(self.spec, self.snapshot_file, self.settings.device)
+        """As it is raced."""
+        spec, device, precision = self.spec, self.settings.device, self.settings.precision
+        workload = snapshot.restore(spec, self.snapshot_file, device)
         self.configure_torch()
+        if precision in narrowing.PRECISIONS:
+            workload = narrowing.narrowed(workload, precision, device, json.loads(self.tail_file.read_bytes()))
+        if spec.end_to_end:
+            batched = _catalog.batched_selection(spec.target) if spec.kind == "builtin" else None
+            workload = fixed.end_to_end(workload, fixed.limit_of(workload, spec.max_boxes), batched)
         return workload

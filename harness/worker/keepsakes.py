@@ -2,15 +2,18 @@
 
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from harness.core import scripts
+from harness.core.backend import Backend, Settings
 from harness.core.errors import one_line
 from harness.data import detections
 from harness.handover import kit, packing
 from harness.verify import judge
-from harness.worker import arrays, gallery, marking
+from harness.verify.tensors import Expected
+from harness.worker import arrays, examiners, gallery, marking
 from harness.worker.job import Job
 from harness.worker.reference import Reference
 
@@ -28,13 +31,29 @@ def pack(job: Job, reference: Path) -> None:
         kit.Kit(refusal=f"its steps cannot be written out ({one_line(error)})").write(folder)
 
 
-def fault(folder: Path, reference_folder: Path, device: str, threads: int) -> str | None:
-    """What is wrong with the saved artefact's answers, as its own runtime.py gives them."""
+def _as_raced(backend: Backend, settings: Settings, artefact: Path, tensors: list[list[torch.Tensor]]) -> list[Any]:
+    runnable, answers = backend.load(None, settings, artefact), []
+    for own in tensors:
+        inputs = tuple(tensor.to(settings.device).contiguous() for tensor in own)
+        runnable.bind(inputs, {})
+        runnable()
+        answers.append({path: Expected(values) for path, values in arrays.to_arrays(runnable.outputs()).items()})
+    return answers
+
+
+def fault(folder: Path, reference_folder: Path, backend: Backend, settings: Settings) -> str | None:
+    """What is wrong with the saved artefact's answers, as its own runtime.py gives them.
+
+    One that was judged by its boxes or its task must answer as it did in the race.
+    """
     reference = Reference.read(reference_folder)
-    model = scripts.import_file(folder / "runtime.py", "saved").load(folder, device, threads)
+    inputs = list(map(reference.inputs, range(len(reference.occasions))))
+    raced = None if examiners.by_values(reference_folder) else _as_raced(backend, settings, folder / "artefact", inputs)
+    model = scripts.import_file(folder / "runtime.py", "saved").load(folder, settings.device, settings.threads)
     for index, occasion in enumerate(reference.occasions):
+        answer = raced[index] if raced else reference.answer(index)
         with torch.no_grad():
-            got = dict(zip(reference.paths[index], map(arrays.to_array, model(reference.inputs(index))), strict=True))
-        if (finding := judge.worst(reference.answer(index), reference.budgets[index], got)).wrong:
+            got = dict(zip(answer, map(arrays.to_array, model(inputs[index])), strict=True))
+        if (finding := judge.worst(answer, {} if raced else reference.budgets[index], got)).wrong:
             return finding.reason(occasion)
     return None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from harness.verify import judge
-from harness.verify.tensors import CEILING, FLOOR, Expected, gap
+from harness.verify.tensors import FLOOR, Expected, gap
 from harness.worker import fresh
 from harness.worker.gallery import Gallery, example_of
 from harness.worker.job import Job
@@ -29,14 +29,16 @@ def _others(job: Job, pair: Pair, example: list[torch.Tensor], wanted: int) -> I
     if job.album_file.exists():
         for names, tensors in Gallery.open(job, pair.eager).others((wanted - 1) // 2):
             yield f"On {', '.join(names[:3])}", tensors, False
-    for number, (recipe, tensors) in enumerate(itertools.islice(fresh.variations(example), wanted + _SPARE_TRIES), 1):
+    # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
+    variations = (fresh.within_range if job.settings.precision == "int8" else fresh.variations)(example)
+    for number, (recipe, tensors) in enumerate(itertools.islice(variations, wanted + _SPARE_TRIES), 1):
         yield f"On fresh input {number} ({recipe.name})", tensors, recipe.stretch is not None
 
 
 def _trials(job: Job, pair: Pair, example: list[torch.Tensor], wanted: int) -> tuple[list[Trial], list[Trial]]:
     """All trials on valid inputs, the example first, and those among them on which eager and the reference agree."""
     trials = [pair.trial("On the example", example, stretched=False)]
-    sound = [trial for trial in trials if not judge.too_loose(trial.budgets)]
+    sound = [trial for trial in trials if trial.sound]
     for occasion, tensors, stretched in _others(job, pair, example, wanted):
         if len(sound) == wanted:
             break
@@ -48,7 +50,7 @@ def _trials(job: Job, pair: Pair, example: list[torch.Tensor], wanted: int) -> t
         if (_finite(trials[0]) and not _finite(trial)) or (trials[0].defined and not trial.defined):
             continue  # outside the model's domain
         trials.append(trial)
-        if not judge.too_loose(trial.budgets):
+        if trial.sound:
             sound.append(trial)
     return trials, sound
 
@@ -79,7 +81,7 @@ def _budgets(trials: Sequence[Trial], noise: Mapping[str, float], tolerance: flo
     shared = [budgets for trial, budgets in zip(trials, own, strict=True) if not trial.stretched] or own
 
     def budget(path: str, wanted: Expected, budgets: Mapping[str, float]) -> float:
-        if noise.get(path, 0) > max(CEILING, tolerance or 0):
+        if noise.get(path, 0) > max(trials[0].limits.ceiling, tolerance or 0):
             return math.inf  # disagreement with one random answer proves nothing
         if tolerance is not None and not wanted.exact:
             return tolerance
@@ -94,7 +96,7 @@ def _budgets(trials: Sequence[Trial], noise: Mapping[str, float], tolerance: flo
 def _doubt(
     trials: Sequence[Trial], budgets: Sequence[Mapping[str, float]], noise: Mapping[str, float], tolerance: float | None
 ) -> str | None:
-    ceiling = max(CEILING, tolerance or 0)
+    ceiling = max(trials[0].limits.ceiling, tolerance or 0)
     if loose := next((path for limits in budgets for path, budget in limits.items() if budget > ceiling), None):
         compared = [path for path, budget in budgets[0].items() if budget <= ceiling and path != loose]
         rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""

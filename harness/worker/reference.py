@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core import trees
 from harness.verify.tensors import Expected
 
 _PARTS = [field.name for field in fields(Expected)]
@@ -44,6 +45,16 @@ class Reference:
             np.savez(self.folder / f"answer{index}.npz", allow_pickle=False, **arrays)
         described = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / "reference.json").write_text(json.dumps(described))
+
+    def keep(self, name: str, content: Any) -> None:
+        """More that an examiner needs: plain containers of arrays and numbers."""
+        tensors = trees.map_leaves(
+            lambda _, leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, content
+        )
+        torch.save(tensors, self.folder / f"{name}.pt")
+
+    def kept(self, name: str) -> Any:
+        return trees.map_tensors(torch.Tensor.numpy, torch.load(self.folder / f"{name}.pt", weights_only=True))
 
     def inputs(self, index: int) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.folder / f"inputs{index}.pt", weights_only=True)

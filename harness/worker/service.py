@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -13,10 +14,11 @@ import torch
 from harness.backends import registry
 from harness.backends.script import Script
 from harness.core import digest
-from harness.core.backend import Backend, Form
+from harness.core.backend import Backend, Form, Settings
 from harness.core.errors import Stage
-from harness.export import files
-from harness.worker import intake, keepsakes, memory, placement
+from harness.core.rows import PRECISIONS
+from harness.export import files, quantising
+from harness.worker import examiners, intake, keepsakes, memory, placement
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
 
@@ -51,36 +53,55 @@ class Service:
         gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
         return {"gpu": gpu, "cuda": torch.version.cuda, "commit": torch.version.git_version}
 
-    def describe_backend(self, name: str, file: str | None, device: str, guest: bool) -> Message:
+    def describe_backend(
+        self, name: str, file: str | None, device: str, guest: bool, options: list[list[Any]]
+    ) -> Message:
         backend = _backend(name, file)
+        refusals = [backend.refuses(option, value) for option, value in options]
         if guest and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
             return {"unavailable": "Its Python has no torch of its own; install the one to be raced there."}
         if reason := backend.unavailable(device):
-            return {"unavailable": reason, "reads": backend.reads}
+            return {"unavailable": reason, "reads": backend.reads, "refusals": refusals}
         packages = sorted(f"{one.name} {one.version}" for one in metadata.distributions()) if guest else []
         return {
             "version": backend.version(),
             "note": backend.note(device),
             "reads": backend.reads,
+            "runs": backend.runs,
+            "refusals": refusals,
+            "declined": {
+                one: [backend.declines(device, one, dynamic) for dynamic in (False, True)] for one in PRECISIONS
+            },
             "builds": type(backend).build is not Backend.build,
             "digest": digest.of(digest.of_sources([_source_of(backend)]), sys.version, packages),
         }
 
-    def take_in(self, job: Message) -> Message:
-        return intake.take_in(Job.parse(job))
+    def take_in(self, job: Message, lead: str | None = None) -> Message:
+        return intake.take_in(Job.parse(job), Path(lead) if lead else None)
 
-    def reference(self, job: Message, folder: str, inputs: int, tolerance: float | None) -> Message:
+    def reference(
+        self, job: Message, folder: str, inputs: int, tolerance: float | None, int8_budget: float | None = None
+    ) -> Message:
         from harness.worker import oracle
 
         started, parsed = time.perf_counter(), Job.parse(job)
-        oracle.compute(parsed, Path(folder), inputs, tolerance)
+        oracle.compute(parsed.dense(), Path(folder), inputs, tolerance)
+        examiners.prepare(parsed, Path(folder), tolerance, int8_budget)
         keepsakes.pack(parsed, Path(folder))
         return self._cost(started)
 
     def export(self, job: Message, form: Form, folder: str) -> Message:
-        workload = Job.parse(job).fresh_workload()
-        started = time.perf_counter()
-        files.write(workload, form, Path(folder))
+        parsed = Job.parse(job)
+        workload, settings, started = parsed.fresh_workload(), parsed.settings, time.perf_counter()
+        if settings.precision != "int8" or form != "onnx":
+            files.write(workload, form, Path(folder), settings.shapes)
+            return self._cost(started)
+        from harness.worker import tasks
+
+        with tempfile.TemporaryDirectory() as floats:
+            files.write(workload, form, Path(floats), settings.shapes)
+            source, target = (files.path_of(form, Path(one)) for one in (floats, folder))
+            quantising.quantise(source, target, tasks.calibration(parsed, workload), settings.device)
         return self._cost(started)
 
     def build(self, job: Message, name: str, export: str | None, folder: str) -> Message:
@@ -105,8 +126,8 @@ class Service:
         self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter, slowdown)
         return {"seconds": self._contestant.load_s, "idle_mb": self._idle_mb}
 
-    def verify(self) -> Message:
-        return self._contestant.verify()
+    def verify(self, lazy: bool = True) -> Message:
+        return self._contestant.verify(lazy)
 
     def warm_up(self) -> Message:
         self._contestant.warm_up()
@@ -115,11 +136,14 @@ class Service:
     def turn(self, warm_s: float, calls: int, cpu: int | None) -> Message:
         return {"calls": self._contestant.stopwatch.turn(warm_s, calls, cpu), "cpu": placement.current()}
 
+    def host_to_host(self) -> Message:
+        return {"durations_ns": self._contestant.host_to_host()}
+
     def recheck(self) -> Message:
         return self._contestant.recheck()
 
-    def verify_saved(self, folder: str, reference: str, device: str, threads: int) -> Message:
-        return {"fault": keepsakes.fault(Path(folder), Path(reference), device, threads)}
+    def verify_saved(self, folder: str, reference: str, name: str, settings: Message) -> Message:
+        return {"fault": keepsakes.fault(Path(folder), Path(reference), registry.create(name), Settings(**settings))}
 
     def count_gpu_users(self) -> Message:
         return {"count": memory.gpu_users()}

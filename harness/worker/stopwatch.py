@@ -11,6 +11,8 @@ from harness.core import trees
 from harness.core.backend import Runnable
 from harness.worker import turns
 
+_HOST_CALLS, _HOST_NS = 20, 1e9  # at most, in each generation
+
 
 def _slowed(runnable: Runnable, slowdown: float) -> Callable[[], None]:
     """For calibration: each call is followed by arithmetic, for that share of the time that it took."""
@@ -64,6 +66,19 @@ class Stopwatch:
         started = time.perf_counter_ns()
         call()
         return started, time.perf_counter_ns() - started
+
+    def from_the_host(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """Nanoseconds for some calls that start from these tensors in host memory, and end with the outputs there."""
+        hosted = [tensor.pin_memory() if self._on_gpu else tensor for tensor in tensors]
+        durations: list[int] = []
+        while len(durations) < _HOST_CALLS and sum(durations) < _HOST_NS:
+            started = time.perf_counter_ns()
+            for live, tensor in zip(self._live, hosted, strict=True):
+                live.copy_(tensor)  # it waits for the copy
+            self._call()
+            trees.map_tensors(torch.Tensor.cpu, self._runnable.outputs())
+            durations.append(time.perf_counter_ns() - started)
+        return durations
 
     def turn(self, warm_s: float, calls: int, cpu: int | None = None) -> list[tuple[int, int]]:
         self.timed_calls += calls

@@ -14,7 +14,7 @@ from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.export.graph import OnnxGraph
 from harness.verify import judge
-from harness.verify.tensors import Array, Expected
+from harness.verify.tensors import FP32, Array, Expected, Limits, limits_for
 from harness.worker import arrays, precise, slack, ties
 from harness.worker.job import Job
 
@@ -38,10 +38,16 @@ class Trial:
     eager: Outputs
     nudged: list[Outputs]
     defined: bool
+    limits: Limits
+
+    @cached_property
+    def budgets(self) -> dict[str, float]:
+        return judge.budgets_for([(self.answer, outputs) for outputs in (self.eager, *self.nudged)], self.limits)
 
     @property
-    def budgets(self) -> dict[str, float]:
-        return judge.budgets_for([(self.answer, outputs) for outputs in (self.eager, *self.nudged)])
+    def sound(self) -> bool:
+        """Whether eager and the reference agree."""
+        return not judge.too_loose(self.budgets, self.limits)
 
 
 def _floats(change: Callable[[torch.Tensor], torch.Tensor], tensors: Tensors) -> list[torch.Tensor]:
@@ -67,17 +73,26 @@ def _within_float32(values: Array, eager: Array | None) -> Array:
     return np.where(np.isinf(narrow := values.astype(np.float32)), narrow, values)
 
 
+def _joined(parts: Sequence[Outputs]) -> Outputs:
+    """The outputs of single pictures as those of their batch. What has no batch axis is the same for each."""
+    batched = {path for path, values in parts[0].items() if values.shape[:1] == (1,)}
+    return {
+        path: np.concatenate([one[path] for one in parts]) if path in batched else parts[0][path] for path in parts[0]
+    }
+
+
 class Pair:
-    """Two fresh copies of a model: eager as it is, and the reference.
+    """Two fresh copies of a model: eager as it is raced, and the reference.
 
     With `once`, each copy is called once per trial, so that a model that keeps state stays in step with a backend.
     """
 
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job, self._once = job, once
-        self.eager = job.fresh_workload()
-        self._reference = job.fresh_workload()
+        self.limits = limits_for(job.settings.precision, job.settings.device)
+        self._reference = job.plain().fresh_workload()
         self._reference.module.double()
+        self.eager = job.fresh_workload()
         self._in_float64, self._started = True, False
         self.notes: dict[str, str] = {}
         if isinstance(self.eager.module, OnnxGraph):
@@ -105,6 +120,9 @@ class Pair:
     def _run_reference(self, tensors: Tensors, mode: Any, casts: precise.Float64 | None = None) -> Outputs:
         if not self._in_float64:
             return self._call(self._reference, tensors, mode)
+        # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
+        if self._job.spec.kind == "builtin" and len(tensors[0]) > 1:
+            return _joined([self._run_reference([picture], mode, casts) for picture in tensors[0].split(1)])
         wide = _floats(torch.Tensor.double, tensors)
         # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
         return self._call(self._reference, wide, precise.by_default(), mode, casts or precise.Float64())
@@ -116,7 +134,8 @@ class Pair:
         except Exception as error:
             if self._started or not self._in_float64:
                 raise
-            self._in_float64, self._reference = False, self._job.fresh_workload()
+            self._in_float64, self._reference = False, self._job.plain().fresh_workload()
+            self._job.configure_torch()
             self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
             return self.trial(occasion, tensors, stretched)
         self._started = True
@@ -126,7 +145,7 @@ class Pair:
         eager = self.run_eager(tensors)
         answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
         if self._once:
-            return Trial(occasion, tensors, stretched, answer, eager, [], not casts.overflowed)
+            return Trial(occasion, tensors, stretched, answer, eager, [], not casts.overflowed, self.limits)
         if choices.hinges:
             with suppress(Exception):  # the model rejects another choice, so none is excused
                 answer = ties.with_hinges(answer, lambda mode: self._run_reference(tensors, mode))
@@ -135,10 +154,12 @@ class Pair:
         # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
         nudges = _NUDGES if few else int(not self._in_float64)
         nudged = [self._call(self._shaken, _nudge(tensors, seed)) for seed in range(nudges)]
-        return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed)
+        return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed, self.limits)
 
     def with_slack(self, trials: Sequence[Trial]) -> list[Trial]:
         """Each value of each answer gets the slack that the model's sigmoids and long sums call for."""
+        if self.limits != FP32:  # such slack is far below one rounding
+            return list(trials)
         slackened = []
         for trial in trials:
             mode = slack.Shifted()  # type: ignore[no-untyped-call]

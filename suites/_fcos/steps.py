@@ -1,6 +1,5 @@
 """What follows FCOS's network: thresholds and NMS."""
 
-import math
 from collections.abc import Mapping
 
 from torch import Tensor
@@ -9,22 +8,22 @@ from harness.data import boxes as _boxes
 
 STRIDES = (8, 16, 32, 64, 128)
 PAD_TO = 32
-_CANDIDATES_PER_LEVEL = 1000
+CANDIDATES_PER_LEVEL = 1000
 
 
-def _cells_per_level(height: int, width: int) -> list[int]:
+def cells_per_level(height: int, width: int) -> list[int]:
     height, width = height + -height % PAD_TO, width + -width % PAD_TO
-    return [math.ceil(height / stride) * math.ceil(width / stride) for stride in STRIDES]
+    return [((height + stride - 1) // stride) * ((width + stride - 1) // stride) for stride in STRIDES]
 
 
 def postprocess(
     output: Mapping[str, Tensor], score: float = 0.2, iou: float = 0.6, max_boxes: int = 100
 ) -> list[dict[str, Tensor]]:
     height, width = output["size"].tolist()
-    counts = _cells_per_level(height, width)
+    counts = cells_per_level(height, width)
     pictures = []
     for dense_boxes, dense_scores in zip(output["boxes"], output["scores"], strict=True):
-        boxes, scores, labels = _boxes.best_by_level(dense_boxes, dense_scores, counts, score, _CANDIDATES_PER_LEVEL)
+        boxes, scores, labels = _boxes.best_by_level(dense_boxes, dense_scores, counts, score, CANDIDATES_PER_LEVEL)
         found = _boxes.suppress(boxes, scores, labels, iou, max_boxes)
         found["boxes"] = found["boxes"].clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
         visible = (found["boxes"][:, 2:] > found["boxes"][:, :2]).all(dim=1)

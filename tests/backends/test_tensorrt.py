@@ -15,6 +15,10 @@ from harness.export import files
 from suites import _catalog
 
 
+def settings(*shapes, **more):
+    return Settings(device="cpu", threads=1, shapes=shapes, **more)
+
+
 @pytest.fixture(scope="module")
 def trt():
     return pytest.importorskip("tensorrt_rtx_bindings")
@@ -33,7 +37,7 @@ def dynamic(tmp_path_factory):
 def test_the_built_in_models_build(trt, tmp_path, name):
     workload = _catalog.build(name, size=(64, 90))
     files.write(workload, "onnx", tmp_path)
-    plan = building.build_engine(trt, tmp_path / "model.onnx", [((1, 3, 64, 90),)])
+    plan = building.build_engine(trt, tmp_path / "model.onnx", settings())
     assert len(plan) > 3 * sum(weight.numel() for weight in workload.module.parameters())  # in float32, weights and all
 
 
@@ -44,12 +48,12 @@ def test_a_profile_spans_the_shapes(trt, dynamic):
     assert parser.parse_from_file(str(dynamic))
     profile = building.profile_for(builder, network, shapes)
     assert [tuple(shape) for shape in profile.get_shape("input_0")] == [(1, 3, 16, 8), (2, 3, 16, 16), (4, 3, 32, 24)]
-    assert building.build_engine(trt, dynamic, shapes)
+    assert building.build_engine(trt, dynamic, settings(*shapes))
 
 
 def test_a_failed_build_gives_tensorrts_reason(trt, dynamic):
     with pytest.raises(RuntimeError, match=r"TensorRT could not .*Error Code"):
-        building.build_engine(trt, dynamic, [((1, 5, 16, 16),)])
+        building.build_engine(trt, dynamic, settings(((1, 5, 16, 16),)))
 
 
 def test_a_failed_parse_names_the_node(trt, dynamic, tmp_path):
@@ -57,7 +61,7 @@ def test_a_failed_parse_names_the_node(trt, dynamic, tmp_path):
     model.graph.node[0].op_type, model.graph.node[0].name = "Unheard", "culprit"
     onnx.save(model, tmp_path / "bad.onnx")
     with pytest.raises(RuntimeError, match="Unheard node 'culprit'"):
-        building.build_engine(trt, tmp_path / "bad.onnx", [])
+        building.build_engine(trt, tmp_path / "bad.onnx", settings())
 
 
 def test_execution_binds_tensors_as_the_bindings_ask(trt, monkeypatch):
@@ -82,7 +86,7 @@ def test_execution_binds_tensors_as_the_bindings_ask(trt, monkeypatch):
     context.execute_async_v3.side_effect = execute
     monkeypatch.setattr(trt, "Runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=lambda _: engine))
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=1, synchronize=lambda: None))
-    runnable = execution.Engine(trt, b"", "cpu")
+    runnable = execution.Engine(trt, b"", settings())
     runnable.bind((torch.arange(4.0),), {})
     runnable()
     assert [output.tolist() for output in runnable.outputs()] == [[0, 1, 2, 3], [0, 1, 2]]
@@ -102,9 +106,9 @@ class Sifts(nn.Conv2d):
 def test_an_engine_runs_on_torchs_tensors(tmp_path):
     module, picture = Sifts(3, 4, 3).eval(), torch.randn(1, 3, 8, 8)
     files.write(Workload(module=module, inputs=(picture,)), "onnx", tmp_path)
-    settings = Settings(device="cuda", threads=1, shapes=((tuple(picture.shape),),))
-    TensorRT().build(tmp_path / "model.onnx", settings, tmp_path)
-    runnable = TensorRT().load(None, settings, tmp_path)
+    asked = Settings(device="cuda", threads=1, shapes=((tuple(picture.shape),),))
+    TensorRT().build(tmp_path / "model.onnx", asked, tmp_path)
+    runnable = TensorRT().load(None, asked, tmp_path)
     runnable.bind((picture.cuda(),), {})
     runnable()
     torch.testing.assert_close([output.cpu() for output in runnable.outputs()], list(module(picture)))

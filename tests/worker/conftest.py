@@ -5,7 +5,7 @@ from harness import Backend, Settings, Workload
 from harness.backends.eager import TorchRunnable
 from harness.runner.heat import INPUTS
 from harness.sources.spec import ModelSpec
-from harness.worker import intake, oracle
+from harness.worker import examiners, intake, oracle
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
 
@@ -14,18 +14,20 @@ from harness.worker.job import Job
 def judged(tmp_path, monkeypatch):
     """Works out a workload's reference in this process. What it returns makes a contestant from a module's wrapper."""
 
-    def judged(workload, tolerance=None):
+    def judged(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
         monkeypatch.setattr("harness.sources.loading.load", lambda _: workload)
-        job = Job(ModelSpec("net"), Settings(device="cpu", threads=torch.get_num_threads()), tmp_path)
+        settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
+        job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path)
         intake.take_in(job)
-        oracle.compute(job, tmp_path, INPUTS, tolerance)
+        oracle.compute(job.dense(), tmp_path, INPUTS, tolerance)
+        examiners.prepare(job, tmp_path, tolerance, int8_budget)
 
         def contestant(wrap):
             class Wrapped(Backend):
                 version = None
 
                 def load(self, source, settings, folder):
-                    return TorchRunnable(wrap(source.module), "cpu", torch.no_grad)
+                    return TorchRunnable(wrap(source.module), settings, torch.no_grad)
 
             return Contestant(job, Wrapped(), job.fresh_workload(), tmp_path, tmp_path, lambda stage: None)
 

@@ -1,13 +1,17 @@
 """NVIDIA TensorRT, through its own bindings. The artefact is a serialised engine."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from harness.backends import needs
+from harness.backends import needs, options, precisions
 from harness.backends.tensorrt import building, execution
 from harness.core.backend import Backend, Runnable, Settings
 
 _ARTEFACT = "model.engine"
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+_BUILD_OPTIONS = {"workspace_mb": int, "optimization_level": int, "max_aux_streams": int}
+_RTX = "tensorrt_rtx_bindings"
 
 
 def _tensorrt() -> Any:
@@ -34,8 +38,45 @@ class TensorRT(Backend):
             return f"TensorRT cannot be imported ({error}); install torchderby's 'tensorrt' extra."
         return None
 
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        return precisions.declined(device, precision, _PRECISIONS)
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return options.fault(option, value, _BUILD_OPTIONS | {"cuda_graph": bool})
+
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
-        (folder / _ARTEFACT).write_bytes(building.build_engine(_tensorrt(), source, settings.shapes))
+        (folder / _ARTEFACT).write_bytes(building.build_engine(_tensorrt(), source, settings))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        return execution.Engine(_tensorrt(), (folder / _ARTEFACT).read_bytes(), settings.device)
+        return execution.Engine(_tensorrt(), (folder / _ARTEFACT).read_bytes(), settings)
+
+
+class BuildOnly(Backend):
+    """TensorRT-RTX builds without a GPU."""
+
+    reads = "onnx"
+    runs = False
+
+    def version(self) -> str:
+        return f"RTX {import_module(_RTX).__version__}"
+
+    def unavailable(self, device: str) -> str | None:
+        return needs.gpu(device) or needs.extra(_RTX, "tensorrt-rtx")
+
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        if precision == "int8" and device == "cpu":
+            return "The int8 graph for a CPU has unsigned activations, which TensorRT does not read."
+        return precisions.declined(device, precision, _PRECISIONS)
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return options.fault(option, value, _BUILD_OPTIONS)
+
+    def note(self, device: str) -> str | None:
+        return "TensorRT-RTX built the engine, which was not run; full TensorRT supports more, and may differ."
+
+    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+        plan = building.build_engine(import_module(_RTX), source, settings, strict=True)
+        (folder / _ARTEFACT).write_bytes(plan)
+
+    def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
+        raise RuntimeError("this recipe only builds")

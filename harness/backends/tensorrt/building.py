@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.core.backend import Shapes
+from harness.core.backend import Settings, Shapes
 from harness.export.graph import input_name
 
 
@@ -17,10 +17,13 @@ def logger_for(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.inconsistent: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.WARNING):
                 print(f"[TensorRT] {message}", file=sys.stderr)
+            if "not self-consistent" in message:
+                self.inconsistent.append(message)
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(message)
 
@@ -55,18 +58,32 @@ def profile_for(builder: Any, network: Any, shapes: Sequence[Shapes]) -> Any | N
     return profile
 
 
-def build_engine(trt: Any, model: Path, shapes: Sequence[Shapes]) -> bytes:
+def configure(trt: Any, config: Any, settings: Settings) -> None:
+    (config.set_flag if settings.precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)  # on by default
+    options = settings.options
+    if "workspace_mb" in options:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace_mb"] << 20)
+    if "optimization_level" in options:
+        config.builder_optimization_level = options["optimization_level"]
+    if "max_aux_streams" in options:
+        config.max_aux_streams = options["max_aux_streams"]
+
+
+def build_engine(trt: Any, model: Path, settings: Settings, strict: bool = False) -> bytes:
+    """TensorRT only warns of an engine that cannot serve the ends of its profile. With `strict` that is a failure."""
     logger = logger_for(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)  # it owns the weights, so it must outlive the build
     _parse(parser, model)
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)  # on by default
-    profile = profile_for(builder, network, shapes)
+    configure(trt, config, settings)
+    profile = profile_for(builder, network, settings.shapes)
     if profile is not None and config.add_optimization_profile(profile) < 0:
         raise logger.failure("accept the shapes")
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise logger.failure("build the engine")
+    if strict and logger.inconsistent:
+        raise RuntimeError(f"TensorRT built an engine that cannot serve every shape: {logger.inconsistent[0]}")
     return bytes(plan)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.backends.tensorrt.building import logger_for
-from harness.core.backend import Runnable
+from harness.core.backend import Runnable, Settings
 from harness.export.graph import input_name
 
 _DTYPES = {
@@ -48,8 +48,10 @@ def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
 
 
 class Engine(Runnable):
-    def __init__(self, trt: Any, plan: bytes, device: str) -> None:
-        self._trt, self._device = trt, device
+    def __init__(self, trt: Any, plan: bytes, settings: Settings) -> None:
+        self._trt, self._device = trt, settings.device
+        self._captures = bool(settings.options.get("cuda_graph"))
+        self._graph: torch.cuda.CUDAGraph | None = None
         self._logger = logger_for(trt)
         self._runtime = trt.Runtime(self._logger)
         self._engine = self._runtime.deserialize_cuda_engine(plan)
@@ -91,9 +93,26 @@ class Engine(Runnable):
             self._require(self._context.set_input_shape(name, tuple(tensor.shape)), f"accept the shape of {name}")
             self._require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
         self._outputs = [self._output(name) for name in self._names(self._trt.TensorIOMode.OUTPUT)]
+        if self._captures:
+            self._capture()
+
+    def _enqueue(self) -> None:
+        self._require(self._context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+
+    def _capture(self) -> None:
+        """A graph holds addresses and shapes, so each binding gets its own."""
+        self._enqueue()  # the first run after a change of shape does work that cannot be captured
+        self._stream.synchronize()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=self._stream):
+            self._enqueue()
 
     def __call__(self) -> None:
-        self._require(self._context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+        if self._graph is None:
+            self._enqueue()
+        else:
+            with torch.cuda.stream(self._stream):
+                self._graph.replay()
         self._stream.synchronize()
 
     def outputs(self) -> Any:

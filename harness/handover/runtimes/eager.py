@@ -8,7 +8,7 @@ import torch
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
     torch.set_num_threads(threads)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
     flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
 
     @torch.no_grad()

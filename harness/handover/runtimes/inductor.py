@@ -1,5 +1,6 @@
 """Run the saved module through torch.compile. The artefact is Inductor's cache, which spares most of compiling."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -16,10 +17,13 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     config.freezing = not (cache / "unfrozen.txt").exists()
     if not shutil.which("openssl"):
         config.cpp_cache_precompile_headers = False
+    recipe = json.loads((cache / "recipe.json").read_bytes())
+    for name, value in recipe["options"].items():
+        setattr(config, name, value)
     torch.set_num_threads(threads)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
     flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
-    flat.module = torch.compile(flat.module)
+    flat.module = torch.compile(flat.module, mode=recipe["mode"])
 
     @torch.no_grad()
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:

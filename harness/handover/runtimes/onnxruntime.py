@@ -1,5 +1,6 @@
 """Run the artefact in ONNX Runtime. An optimised graph may hold layouts for the kind of CPU that it was built on."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,13 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it runs as it was verified
     options.intra_op_num_threads = threads
-    provider = ("CUDAExecutionProvider", {"use_tf32": "0"}) if device == "cuda" else ("CPUExecutionProvider", {})
+    recipe = json.loads((folder / "artefact" / "recipe.json").read_bytes())
+    for name, value in recipe["switches"].items():
+        setattr(options, name, value)
+    for name, word in recipe["entries"].items():
+        options.add_session_config_entry(name, word)
+    recipe["provider"].pop("enable_cuda_graph", None)  # that needs inputs and outputs at fixed addresses
+    provider = f"{device.upper()}ExecutionProvider", recipe["provider"]
     (file,) = (folder / "artefact").glob("*.onnx")
     session = onnxruntime.InferenceSession(str(file), options, [provider])
     if session.get_providers()[0] != provider[0]:

@@ -1,0 +1,50 @@
+"""Apple's Core ML, as a check that a model converts. The artefact is a package, which only macOS can run."""
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import needs, options
+from harness.core.backend import Backend, Runnable, Settings
+
+
+class CoreMl(Backend):
+    reads = "exported"
+    runs = False
+
+    def version(self) -> str:
+        return metadata.version("coremltools")
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cpu":
+            return "Core ML converts from the CPU; pass --device cpu."
+        return needs.extra("coremltools", "coreml")
+
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        return None if precision in ("fp32", "fp16") else "Core ML's programs are in fp32 or fp16."
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return options.fault(option, value, {"target": str})
+
+    def note(self, device: str) -> str | None:
+        return "It was converted, not run, so its answers are unchecked."
+
+    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+        import coremltools
+
+        target = settings.options.get("target", "iOS17")
+        if target not in (targets := coremltools.target.__members__):
+            raise ValueError(f"coreml.target is {target!r}, and must be one of {', '.join(targets)}")
+        model = coremltools.convert(
+            torch.export.load(source).run_decompositions({}),  # it refuses the training dialect
+            convert_to="mlprogram",
+            minimum_deployment_target=targets[target],
+            compute_precision=coremltools.precision.FLOAT32,  # which keeps the program's own types
+            skip_model_load=True,
+        )
+        model.save(str(folder / "model.mlpackage"))
+
+    def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
+        raise RuntimeError("Core ML is only built here")

@@ -1,0 +1,118 @@
+"""Inductor: through torch.compile, whose artefact is its own cache, or ahead of time, as a package."""
+
+import json
+import sysconfig
+import tempfile
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import needs
+from harness.backends.eager import InTorch, TorchRunnable
+from harness.backends.inductor import configuration
+from harness.core import shapes, trees
+from harness.core.backend import Runnable, Settings
+from harness.core.workload import Workload
+
+_PACKAGE = "model.pt2"
+
+
+class _Compiled(TorchRunnable):
+    def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None, folder: Path) -> None:
+        super().__init__(torch.compile(module, mode=mode), settings, torch.no_grad)
+        self._folder = folder
+
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        # Or it would compile for the first shape alone, and again once it sees a second.
+        for tensor, axes in zip(trees.tensors((inputs, kwargs)), shapes.varying(self._settings.shapes), strict=False):
+            for axis in axes:
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        super().bind(inputs, kwargs)
+
+    def note(self) -> str | None:
+        return " ".join(filter(None, [configuration.unfrozen(self._folder), super().note()])) or None
+
+    def outputs(self) -> Any:
+        if not self.compilations():
+            raise RuntimeError("torch.compile captured no graph, so this would be eager in disguise")
+        return super().outputs()
+
+
+class Inductor(InTorch):
+    _mode: str | None = None
+
+    def unavailable(self, device: str) -> str | None:
+        if lacking := needs.gpu(device) or needs.cxx():
+            return lacking
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "Python's C headers were not found; install them (apt install python3-dev)."
+        if device == "cuda" and find_spec("triton") is None:
+            return "Triton, which Inductor needs on a GPU, is not installed; pip install triton."
+        return None
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return configuration.refusal(option, value)
+
+    def build(self, source: Workload, settings: Settings, folder: Path) -> None:
+        arguments = source.inputs, source.kwargs
+        example = trees.tensors(arguments)
+
+        def attempt() -> None:
+            configuration.apply(settings, folder, folder, building=True)
+            runnable = _Compiled(source.module, settings, self._mode, folder)
+            others = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
+            for tensors in (example, *others):  # some shapes, such as a batch of one, get kernels of their own
+                runnable.bind(*trees.with_tensors(arguments, tensors))
+                runnable()
+                runnable.outputs()
+
+        configuration.frozen_if_possible(attempt, settings, folder)
+        recipe = {"mode": self._mode, "options": dict(settings.options)}
+        (folder / "recipe.json").write_text(json.dumps(recipe))  # for a saved folder's runtime
+
+    def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
+        configuration.apply(settings, folder, folder, building=False)
+        return _Compiled(source.module, settings, self._mode, folder)
+
+
+class MaxAutotune(Inductor):
+    _mode = "max-autotune"
+
+
+class ReduceOverhead(Inductor):
+    _mode = "reduce-overhead"
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cuda":
+            return "It replays CUDA graphs, and on a CPU would be plain inductor; pass --device cuda."
+        return super().unavailable(device)
+
+
+class _Packaged(TorchRunnable):
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        # The public loader compiles probes of the CPU first, for a quarter of a minute.
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / _PACKAGE), "model", False, 1, -1)
+        super().__init__(lambda *tensors: loader.boxed_run(list(tensors)), settings, torch.no_grad)
+        self._folder = folder
+
+    def note(self) -> str | None:
+        return " ".join(filter(None, [configuration.unfrozen(self._folder), super().note()])) or None
+
+
+class AheadOfTime(Inductor):
+    reads = "exported"
+
+    def build(self, source: Any, settings: Settings, folder: Path) -> None:
+        @torch.no_grad()
+        def attempt() -> None:
+            with tempfile.TemporaryDirectory() as cache:
+                configuration.apply(settings, folder, Path(cache), building=True)
+                torch._inductor.aoti_compile_and_package(torch.export.load(source), package_path=str(folder / _PACKAGE))
+
+        configuration.frozen_if_possible(attempt, settings, folder)
+
+    def load(self, source: Any, settings: Settings, folder: Path) -> Runnable:
+        return _Packaged(settings, folder)

@@ -1,0 +1,102 @@
+"""Intel's OpenVINO on the CPU, from ONNX. The artefact is its IR, which is compiled for the CPU at load."""
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.backends import needs, precisions
+from harness.core.backend import Backend, Runnable, Settings
+from harness.export.graph import input_name
+
+_ARTEFACT = "model.xml"
+_OURS = {"INFERENCE_NUM_THREADS": "--threads", "INFERENCE_PRECISION_HINT": "--precision"}
+
+
+def _openvino() -> Any:
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it reports unless this is absent
+    import openvino
+
+    return openvino
+
+
+def _properties(settings: Settings) -> dict[str, Any]:
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": settings.threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # it picks bf16 by itself on CPUs that have it
+        "ENABLE_HYPER_THREADING": True,  # or it takes fewer threads than the others get
+        "ENABLE_CPU_PINNING": False,
+        **settings.options,
+    }
+
+
+class _Request(Runnable):
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        core = _openvino().Core()
+        self._model = core.compile_model(core.read_model(folder / _ARTEFACT), "CPU", _properties(settings))
+        self._request = self._model.create_infer_request()
+        self._precision = settings.precision
+
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        arrays = {input_name(index): tensor.numpy() for index, tensor in enumerate(inputs)}
+        for port in self._model.inputs:
+            (name,) = port.get_names() & arrays.keys()
+            self._request.set_tensor(port, _openvino().Tensor(arrays[name], shared_memory=bool(arrays[name].ndim)))
+
+    def __call__(self) -> None:
+        self._request.infer(share_outputs=True)
+
+    def outputs(self) -> Any:
+        return [tensor.data for tensor in self._request.output_tensors]
+
+    def effective(self) -> Mapping[str, Any]:
+        floats = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        return {
+            "threads": self._model.get_property("INFERENCE_NUM_THREADS"),
+            "precision": self._precision if floats == "f32" else floats,
+        }
+
+
+class OpenVino(Backend):
+    reads = "onnx"
+
+    def version(self) -> str:
+        return str(_openvino().__version__).partition("-")[0]
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cpu":
+            return "OpenVINO does not run on NVIDIA GPUs; pass --device cpu."
+        return needs.extra("openvino", "openvino")
+
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        if precision in ("fp16", "bf16"):
+            return f"It would run {precision} in fp32, or on a CPU that has it, narrow the box decoding too."
+        return precisions.declined(device, precision, ("fp32", "int8"))
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        if option in _OURS:
+            return f"{_OURS[option]} sets that"
+        if self.unavailable("cpu"):
+            return None
+        core = _openvino().Core()
+        known = [name for name, access in core.get_property("CPU", "SUPPORTED_PROPERTIES").items() if access == "RW"]
+        if option not in known:
+            return f"its options are {', '.join(name for name in known if name not in _OURS)}"
+        try:
+            core.set_property("CPU", {option: value})
+        except (RuntimeError, TypeError):
+            return f"{option} cannot be {value!r}"
+        return None
+
+    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+        openvino = _openvino()
+        core = openvino.Core()
+        model = core.read_model(source)
+        openvino.save_model(model, folder / _ARTEFACT, compress_to_fp16=False)
+        core.compile_model(model, "CPU", _properties(settings))  # so that its cost and its failures are the build's
+        (folder / "properties.json").write_text(json.dumps(_properties(settings)))  # for a saved folder's runtime
+
+    def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
+        return _Request(settings, folder)

@@ -1,0 +1,81 @@
+"""Latency and pictures per second against the batch, the size or the threads."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from harness.core.rows import Row
+from harness.report import cells, charts
+from harness.report.scales import Scale
+
+_AXES = ("batch", "size", "threads")
+_MEASURES = {"latency_ms": "median call (ms)", "pictures_per_s": "pictures per second"}
+_MOST_LABELS = {"batch": 8, "threads": 8, "size": 3}  # that fit under a plot on a phone
+_LOOKS = 6  # pairs of a colour and a dash in the style sheet
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    text: str
+
+
+class Curve(NamedTuple):
+    name: str
+    look: int
+    points: list[Point]
+    links: list[tuple[Point, Point]]  # none across a value at which the backend was not correct
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The axis's values stand in order, at even steps."""
+
+    model: str
+    setting: str
+    axis: str
+    measure: str
+    ticks: list[tuple[float, str]]
+    y: Scale
+    curves: list[Curve]
+
+
+def _extent(value: int | str) -> tuple[int, str]:
+    return math.prod(map(int, str(value).split("x"))), str(value)
+
+
+def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sweep | None:
+    values = sorted({getattr(row, axis) for row in rows}, key=_extent)
+    shown = [row for row in rows if row.status == "ok" and getattr(row, measure)]
+    if len({getattr(row, axis) for row in shown}) < 2:
+        return None
+    y, curves = Scale.from_zero(getattr(row, measure) for row in shown), []
+    places = {value: charts.step_at(index, len(values)) for index, value in enumerate(values)}
+    for name in dict.fromkeys(row.label for row in shown):
+        own = {getattr(row, axis): getattr(row, measure) for row in shown if row.label == name}
+        points = [
+            Point(x, round(100 - y.at(own[value]), 2), f"{name}, {axis} {value}: {cells.figure(own[value])}")
+            if value in own
+            else None
+            for value, x in places.items()
+        ]
+        links = [(one, other) for one, other in itertools.pairwise(points) if one and other]
+        curves.append(Curve(name, names.index(name) % _LOOKS, [point for point in points if point], links))
+    ticks = [(x, str(value).replace("x", "×")) for value, x in places.items()][
+        :: math.ceil(len(values) / _MOST_LABELS[axis])
+    ]
+    return Sweep(rows[0].model, cells.setting(rows[0], axis), axis, _MEASURES[measure], ticks, y, curves)
+
+
+def of(rows: Sequence[Row]) -> Iterator[Sweep]:
+    names = list(dict.fromkeys(row.label for row in rows if row.status == "ok"))
+    for axis in _AXES:
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in rows:
+            if getattr(row, axis):
+                groups.setdefault((row.model, cells.setting(row, axis)), []).append(row)
+        yield from filter(
+            None, (_sweep(group, axis, measure, names) for group in groups.values() for measure in _MEASURES)
+        )

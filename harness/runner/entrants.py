@@ -1,0 +1,118 @@
+"""What was asked for each model, multiplied out into the heats of a run."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.core.errors import BadInput
+from harness.core.rows import BASELINE, ONNX_BASELINE
+from harness.runner import machine, rivals, values
+from harness.runner.rivals import BackendSpec
+from harness.runner.wishes import AXES, Wish
+from harness.sources import spec
+from harness.sources.spec import ModelSpec
+
+_DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "fp16")}
+_NOT_THE_MODELS = (*AXES, "model", "backends", "tolerance", "options", "int8_budget")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entrant:
+    """One model at one batch, size, number of threads and precision. `title` tells it from the same model at others."""
+
+    title: str
+    model: ModelSpec
+    backends: tuple[BackendSpec, ...]  # the baseline first
+    threads: int
+    precision: str | None  # None leaves the choice to the device
+    options: Mapping[str, Any]
+    tolerance: float | None
+    int8_budget: float | None
+    leads: bool  # its shape is the one that the build is made for
+
+    @property
+    def heat(self) -> str | None:
+        """The title as it is stored: only if it says more than the model's name."""
+        return None if self.title == self.model.name else self.title
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """What those that share their builds have in common."""
+        return (self.model.name, self.threads, self.precision) if self.model.dynamic else (self.title,)
+
+    def on(self, device: str) -> Iterator["Entrant"]:
+        precisions = (self.precision,) if self.precision else _DEFAULT_PRECISIONS[device]
+        for precision in precisions:
+            yield replace(self, precision=precision, title=self.title + f", {precision}" * (len(precisions) > 1))
+
+
+def _backends(wish: Wish, slowdown: str | None) -> tuple[BackendSpec, ...]:
+    baseline, named = ONNX_BASELINE if wish["model"].kind == "onnx" else BASELINE, wish.get("backends", ())
+    if slowdown is None:
+        return rivals.line_up(named, baseline)
+    return rivals.twins(named, baseline, values.share("--slowdown", slowdown))
+
+
+def _middle(axis: Sequence[Any]) -> Any:
+    """Of several it is never the least, which could be 1: exporters take that length for a constant."""
+    return sorted(axis, key=lambda value: math.prod(value) if isinstance(value, tuple) else value)[len(axis) // 2]
+
+
+def _entrants(wish: Wish, backends: tuple[BackendSpec, ...], quick: bool) -> Iterator[Entrant]:
+    axes = [wish.get(axis, [None]) for axis in AXES]
+    own = {key: value for key, value in wish.items() if key not in _NOT_THE_MODELS}
+    if wish.get("dynamic") and len(axes[0]) == len(axes[1]) == 1:
+        raise BadInput(f"--dynamic needs several shapes for {wish['model'].name}, such as --batch 1,6,12")
+    for batch, size, threads, precision in itertools.product(*axes):
+        model = spec.settled(replace(wish["model"], batch=batch, size=size, quick=quick, **own))
+        if model.size and (pixels := (batch or 1) * math.prod(model.size)) > values.MOST_PIXELS:
+            raise BadInput(
+                f"{model.name} would get {pixels:,} pixels in one call, and the limit is {values.MOST_PIXELS:,}; "
+                "lower the batch or the size"
+            )
+        words = f"batch {batch}", "{}x{}".format(*size or (0, 0)), f"{threads} thread{'s' * (threads != 1)}", precision
+        varied = [word for word, axis in zip(words, axes, strict=True) if len(axis) > 1]
+        yield Entrant(
+            title=", ".join([model.name, *varied]),
+            model=model,
+            backends=backends,
+            threads=threads or machine.thread_budget(),
+            precision=precision,
+            options=wish.get("options", {}),
+            tolerance=wish.get("tolerance"),
+            int8_budget=wish.get("int8_budget"),
+            leads=not model.dynamic or (batch, size) == (_middle(axes[0]), _middle(axes[1])),
+        )
+
+
+def _require_effect(found: Sequence[Entrant]) -> None:
+    for option in dict.fromkeys(option for entrant in found for option in entrant.options):
+        asked = (entrant.backends for entrant in found if option in entrant.options)
+        if not any(backend.is_meant_by(option) for backends in asked for backend in backends):
+            raise BadInput(f"--option {option} is for {option.partition('.')[0]!r}, which is not among the backends")
+    budgeted = [entrant.precision for entrant in found if entrant.int8_budget is not None]
+    if budgeted and "int8" not in budgeted:
+        raise BadInput("--int8-budget would change nothing without --precision int8")
+
+
+def field(wanted: Sequence[Wish], quick: bool, slowdown: str | None) -> tuple[Entrant, ...]:
+    """With `slowdown`, it is a calibration."""
+    rivals.require_distinct("model", [wish["model"].name for wish in wanted])
+    line_ups = [_backends(wish, slowdown) for wish in wanted]
+    distinct = {(one.name, one.file, one.python) for backends in line_ups for one in backends}
+    rivals.require_distinct("backend", [name for name, *_ in distinct])
+    if slowdown is not None:
+        wanted = [{"precision": ["fp32"]} | wish for wish in wanted]
+        if several := next((axis for axis in AXES if len(wanted[0].get(axis, ())) > 1), None):
+            raise BadInput(f"calibrate takes one value for --{several}")
+    pairs = list(zip(wanted, line_ups, strict=True))
+    cases = sum(len(backends) * math.prod(len(wish.get(axis, [0])) for axis in AXES) for wish, backends in pairs)
+    if cases > values.MOST_CASES:
+        raise BadInput(
+            f"this makes {cases:,} cases, and the limit is {values.MOST_CASES:,}; split it into several runs"
+        )
+    found = tuple(entrant for wish, backends in pairs for entrant in _entrants(wish, backends, quick))
+    _require_effect(found)
+    return found
