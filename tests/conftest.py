@@ -2,6 +2,7 @@ import json
 import math
 import os
 import random
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -94,6 +95,11 @@ def desk(tmp_path):
 @pytest.fixture(scope="module")
 def shared_desk(tmp_path_factory):
     return Desk(tmp_path_factory.mktemp("desk"))
+
+
+@pytest.fixture
+def detector():
+    return runpy.run_path(str(Path(__file__).parent / "data" / "small_detector.py"))["build"]()
 
 
 @pytest.fixture(scope="session")

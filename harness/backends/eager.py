@@ -1,4 +1,4 @@
-"""PyTorch as it is: the baseline."""
+"""PyTorch without a compiler: the baseline."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
-from harness.backends import needs, precisions
+from harness.backends import needs, options, precisions
+from harness.core import trees
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.errors import one_line
 from harness.core.workload import Workload
+
+_CONVOLUTIONS = (torch.nn.Conv2d, torch.nn.ConvTranspose2d)
 
 
 class TorchRunnable(Runnable):
@@ -56,6 +60,45 @@ class TorchRunnable(Runnable):
         return {"threads": torch.get_num_threads(), "precision": precisions.read_back(self._settings, shortcuts)}
 
 
+class _ChannelsLast(TorchRunnable):
+    """Convolutions follow the layout of their weights, and pass it on. Code that assumes the usual one raises."""
+
+    def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
+        super().__init__(module, settings, torch.inference_mode)
+        self._module = module
+        self._tried: set[tuple[torch.Size, ...]] = set()
+        self._refusal: str | None = None
+        self._lay_out(torch.channels_last)
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for layer in self._module.modules():
+            if isinstance(layer, _CONVOLUTIONS):
+                layer.weight.data = torch.empty_like(layer.weight, memory_format=layout).copy_(layer.weight.data)
+
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().bind(inputs, kwargs)
+        self._shapes = tuple(tensor.shape for tensor in trees.tensors((inputs, kwargs)))
+        self._proven = self._shapes in self._tried or self._refusal is not None
+
+    def __call__(self) -> None:
+        if self._proven:
+            return super().__call__()
+        arguments = self._inputs, self._kwargs
+        self._inputs, self._kwargs = trees.map_tensors(torch.clone, arguments)  # a failed call may have written to them
+        self._tried.add(self._shapes)
+        try:
+            super().__call__()
+        except RuntimeError as error:
+            self._refusal = one_line(error)[:120]
+            self._lay_out(torch.contiguous_format)
+        self.bind(*arguments)
+        return super().__call__() if self._refusal else None
+
+    def note(self) -> str | None:
+        refusal = self._refusal and f"It runs channels first, since the model fails on channels last ({self._refusal})."
+        return " ".join(filter(None, [refusal, super().note()])) or None
+
+
 class InTorch(Backend):
     """A backend that runs the module's own operators, and so at whatever precision they have."""
 
@@ -70,5 +113,11 @@ class InTorch(Backend):
 
 
 class Eager(InTorch):
+    def refuses(self, option: str, value: Any) -> str | None:
+        return options.fault(option, value, {"channels_last": bool})
+
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
+        convolves = any(isinstance(layer, _CONVOLUTIONS) for layer in source.module.modules())
+        if convolves and options.channels_last(settings.device, settings.precision, settings.options):
+            return _ChannelsLast(source.module, settings)
         return TorchRunnable(source.module, settings, torch.inference_mode)

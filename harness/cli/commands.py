@@ -20,6 +20,7 @@ from harness.runner import plan as planning
 from harness.runner import saving, survey, values
 from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew
+from harness.sources.spec import path_from
 from harness.store import runs as store
 from harness.store.privacy import Scrubber
 from harness.store.shelf import Card, Shelf
@@ -73,7 +74,7 @@ def _warn(message: str) -> None:
 
 
 def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> int:
-    folder, shelf = values.writable_folder("--reports", reports), Shelf(Path(results).expanduser(), _warn)
+    folder, shelf = values.writable_folder("--reports", reports), Shelf(path_from(results, Path()), _warn)
     found = list({run.id: run for run in map(shelf.find, runs or ["latest"])}.values())
     path = _near(page.write(found, folder))
     if as_json:
@@ -89,7 +90,7 @@ def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> in
 def publish(as_json: bool, results: str, reports: str) -> int:
     from harness.report import site
 
-    published = site.publish(Path(results).expanduser(), values.writable_folder("--reports", reports), _warn)
+    published = site.publish(path_from(results, Path()), values.writable_folder("--reports", reports), _warn)
     for warning in published.warnings:
         _warn(warning)
     if as_json:
@@ -119,7 +120,7 @@ def compare(
     share = values.share("--threshold", threshold, zero=True)
     folder = None if reports is None else values.writable_folder("--reports", reports)
     known = None if expected is None else expectations.read(expected)
-    shelf, scrub = Shelf(Path(results).expanduser(), _warn), Scrubber()
+    shelf, scrub = Shelf(path_from(results, Path()), _warn), Scrubber()
     new = shelf.find(names[1])
     old = shelf.before(new) if names[0] == "previous" else shelf.find(names[0])
     if since is not None and Card.of(old.info).order > Card.of(new.info).order:
@@ -142,7 +143,7 @@ def compare(
 
 
 def save(as_json: bool, run: str, model: str, backend: str, folder: str, results: str, cache: str | None) -> int:
-    found = Shelf(Path(results).expanduser(), _warn).find(run, kinds=("run", "check"))
+    found = Shelf(path_from(results, Path()), _warn).find(run, kinds=("run", "check"))
     saved = saving.save(found, model, backend, values.writable_folder("DIR", folder), planning.cache_folder(cache))
     if as_json:
         _print_json(run=found.id, case=saved.row.case, folder=str(_near(saved.folder)), files=saved.files)

@@ -14,7 +14,7 @@ def cells(features: Tensor) -> Tensor:
 
 def _best(boxes: Tensor, scores: Tensor, score: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
     rows, labels = (scores > score).nonzero(as_tuple=True)
-    best, order = scores[rows, labels].topk(min(len(rows), most))
+    best, order = scores[rows, labels].topk(torch.sym_min(rows.shape[0], most))
     return boxes[rows[order]], best, labels[order]
 
 
@@ -27,11 +27,15 @@ def best_by_level(boxes: Tensor, scores: Tensor, counts: Sequence[int], score: f
 def best_apart(boxes: Tensor, scores: Tensor, labels: Tensor, iou: float) -> Tensor:
     """The places of the boxes that survive NMS within each class, best first."""
     # Importing torchvision takes seconds, which a worker that only times the network need not spend.
-    from torchvision.ops import batched_nms
+    from torchvision.ops import batched_nms, nms
+
+    if torch.compiler.is_exporting():  # batched_nms branches on the number of boxes, and ONNX's NMS has no float64
+        span = 2 * torch.cat([boxes.flatten(), boxes.new_zeros(1)]).abs().max() + 1
+        return torch.as_tensor(nms(boxes + span * labels[:, None], scores, iou))
 
     # batched_nms moves each class aside by the largest coordinate, which separates them only if none is negative.
     # float64 keeps that move from rounding the overlaps.
-    moved = boxes.double() - torch.cat([boxes.flatten(), boxes.new_zeros(1)]).min()
+    moved = boxes.double() - boxes.min() if len(boxes) else boxes.double()
     places: Tensor = batched_nms(moved, scores.to(torch.float64), labels, iou)
     return places
 

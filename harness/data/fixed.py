@@ -66,6 +66,38 @@ def packed(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> Fixed:
     return _counted(_picked(boxes, places), best, labels.gather(1, places))
 
 
+def _best_of(scores: Tensor, most: int) -> Tensor:
+    """With `ABSENT` for all but the `most` best along the last axis."""
+    least = torch.nn.functional.pad(scores, (0, most), value=ABSENT).topk(most).values[..., -1:]
+    return torch.where(scores >= least, scores, ABSENT)
+
+
+def best_by_level(scores: Tensor, counts: Sequence[int], most: int) -> Tensor:
+    levels = scores.split_with_sizes(counts, dim=1)
+    return torch.cat([_best_of(level.flatten(1), most).view_as(level) for level in levels], dim=1)
+
+
+def _from_dense(
+    output: Mapping[str, Tensor],
+    _: Tensor,
+    size: tuple[int, int],
+    levels: Sequence[int] | None,
+    candidates: int,
+    score: float,
+    iou: float,
+    max_boxes: int,
+) -> Fixed:
+    """What `detections.from_dense` does."""
+    boxes, scores = output["boxes"].clamp(min=0), output["scores"]
+    if levels:
+        scores = best_by_level(scores, levels, candidates)
+    else:
+        scores = torch.nn.functional.pad(_best_of(scores[..., 1:].mT, candidates).mT, (1, 0), value=ABSENT)
+    return packed(
+        *suppressed(boxes.minimum(boxes.new_tensor(size[::-1] * 2)), scores, score, iou, max_boxes), max_boxes
+    )
+
+
 def _padded(output: Any, _: Tensor, postprocess: Callable[..., Sequence[Mapping[str, Tensor]]], limit: int) -> Fixed:
     """Any detector's own post-processing, picture by picture."""
     pictures = []
@@ -100,6 +132,11 @@ def limit_of(workload: Workload, asked: int | None) -> int:
 
 def end_to_end(workload: Workload, limit: int, batched: Callable[..., Fixed] | None) -> Workload:
     """`batched(output, pictures, score, iou, max_boxes)` does what its post-processing does, for a batch at once."""
-    own = partial(_padded, postprocess=workload.postprocess or detections.as_found, limit=limit)
-    module = EndToEnd(workload.module, partial(batched, **cuts_of(workload)) if batched else own).eval()
-    return replace(workload, module=module, postprocess=detections.from_fixed)
+    postprocess = workload.postprocess or detections.as_found
+    if batched:
+        select = partial(batched, **cuts_of(workload))
+    elif isinstance(postprocess, partial) and postprocess.func is detections.from_dense:
+        select = partial(_from_dense, **postprocess.keywords)
+    else:
+        select = partial(_padded, postprocess=postprocess, limit=limit)
+    return replace(workload, module=EndToEnd(workload.module, select).eval(), postprocess=detections.from_fixed)

@@ -44,7 +44,8 @@ def _ranges(shapes: Sequence[Shapes]) -> Any:
         return None
 
     def between(lengths: list[int]) -> Any:
-        return torch.export.Dim.DYNAMIC(min=min(lengths), max=max(lengths))
+        # Tracing takes every free length to be 2 or more, so a range that ends at 2 would be a constant.
+        return torch.export.Dim.DYNAMIC(min=min(lengths), max=max(*lengths, 3))
 
     inputs = zip(varying(shapes), zip(*shapes, strict=True), strict=True)
     return (tuple({axis: between([one[axis] for one in seen]) for axis in axes} for axes, seen in inputs),)

@@ -1,5 +1,6 @@
 """Assemble a saved folder from a model's kit and a backend's artefact."""
 
+import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from harness.backends.options import channels_last
 from harness.core.rows import ONNX_BASELINE, Row
 from harness.handover.kit import MODULE, Kit
 
@@ -49,6 +51,9 @@ def assemble(
     shutil.copytree(kit_folder, folder, ignore=unwanted, dirs_exist_ok=True)
     if artefact:
         shutil.copytree(artefact, folder / "artefact")
+    else:
+        layout = channels_last(row.device, row.precision, row.options)
+        (folder / "recipe.json").write_text(json.dumps({"channels_last": layout}))
     shutil.copyfile(_HERE / "runtimes" / f"{RUNTIMES[recipe][0]}.py", folder / "runtime.py")
     source = (_HERE / "run.py.jinja").read_text(encoding="utf-8")
     template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)

@@ -28,9 +28,9 @@ def _at(content: Any, place: Place) -> Any:
 
 class _Reader:
     def __init__(self, name: str) -> None:
-        self._name, self._base = name, Path(name).expanduser().parent
+        self._name, self._base = name, spec.path_from(name, Path()).parent
         try:
-            with Path(name).expanduser().open("rb") as file:
+            with spec.path_from(name, Path()).open("rb") as file:
                 data = file.read(_LONGEST + 1)
             if len(data) > _LONGEST:
                 raise BadInput(f"it is beyond the limit of {_LONGEST >> 20} MB")

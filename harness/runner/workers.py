@@ -21,9 +21,9 @@ _START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
 _POLL_S = 0.1
 _QUIET_POLL_S = 1.0
 _LOW_MEMORY = 0.04  # of the machine's; below this it would swap or stall before the kernel steps in
-# By the luck of its heap's layout, glibc may hand memory back after every call and fault it in again in the next, which
-# makes eager half as slow again. These are the settings of a lucky process: the most that its own threshold rises to.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# glibc hands large blocks back after every call, and by the luck of its heap's layout small ones too, to fault them in
+# again in the next. That can make eager half as slow again.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
 
 
 def _thread_budget(threads: int) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from harness.verify import judge
+from harness.verify.tensors import limits_for
 from harness.worker.examiner import Examiner
 from harness.worker.job import Job
 from harness.worker.reference import Reference
@@ -9,16 +11,20 @@ from harness.worker.reference import Reference
 
 def prepare(job: Job, folder: Path, tolerance: float | None, int8_budget: float | None) -> None:
     """Add to the reference what the job's examiner needs. That also marks which examiner it is."""
-    precision = job.settings.precision
-    if precision == "int8" or (job.spec.end_to_end and precision != "fp32"):
-        from harness.worker import tasks
+    precision, reference = job.settings.precision, Reference.read(folder)
+    if precision == "fp32" and not job.spec.end_to_end:
+        return
+    from harness.worker import end_to_end, tasks
 
+    limits = limits_for(precision, job.settings.device)
+    coarse = tolerance is None and any(judge.too_loose(budgets, limits) for budgets in reference.budgets)
+    if precision == "fp32":
+        end_to_end.EndToEnd.prepare(job, reference)
+    elif precision == "int8":
         if tolerance is None or tasks.task_of(job):
-            tasks.ByTask.prepare(job, Reference.read(folder), int8_budget if precision == "int8" else None)
-    elif job.spec.end_to_end:
-        from harness.worker.end_to_end import EndToEnd
-
-        EndToEnd.prepare(job, Reference.read(folder))
+            tasks.ByTask.prepare(job, reference, int8_budget)
+    elif job.spec.end_to_end or (coarse and tasks.task_of(job)):
+        tasks.ByTask.prepare(job, reference, None)
 
 
 def by_values(folder: Path) -> bool:

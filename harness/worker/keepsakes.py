@@ -44,11 +44,12 @@ def _as_raced(backend: Backend, settings: Settings, artefact: Path, tensors: lis
 def fault(folder: Path, reference_folder: Path, backend: Backend, settings: Settings) -> str | None:
     """What is wrong with the saved artefact's answers, as its own runtime.py gives them.
 
-    One that was judged by its boxes or its task must answer as it did in the race.
+    A file that was judged by its boxes or its task must answer as it did in the race.
     """
     reference = Reference.read(reference_folder)
     inputs = list(map(reference.inputs, range(len(reference.occasions))))
-    raced = None if examiners.by_values(reference_folder) else _as_raced(backend, settings, folder / "artefact", inputs)
+    direct = examiners.by_values(reference_folder) or backend.reads == "module"
+    raced = None if direct else _as_raced(backend, settings, folder / "artefact", inputs)
     model = scripts.import_file(folder / "runtime.py", "saved").load(folder, settings.device, settings.threads)
     for index, occasion in enumerate(reference.occasions):
         answer = raced[index] if raced else reference.answer(index)

@@ -89,7 +89,7 @@ def _eager(job: Job) -> Answer:
 
 
 class ByTask(Examiner):
-    """For int8, and for NMS inside a model of reduced precision."""
+    """For int8, and for a reduced precision whose values are hidden by NMS or too far off even in eager."""
 
     def __init__(self, job: Job, reference: Reference) -> None:
         super().__init__(job, reference)
@@ -134,7 +134,7 @@ class ByTask(Examiner):
         if kept["task"] == "top-1" and len(set(kept["wanted"])) < 2:
             return "The float model names one class for every input, so agreement proves nothing; give --images."
         if _EAGER_MULTIPLE * kept["own"] > _LOOSEST:
-            return f"Eager itself loses or gains {kept['own']:.0%} of the boxes, so agreement would prove little."
+            return f"Eager itself changes {kept['own']:.0%} of the answers at this precision, so agreement would prove little."
         return None
 
     def conclude(self, calls: Sequence[Call], answer: Answer) -> Verdict:
@@ -148,7 +148,9 @@ class ByTask(Examiner):
         found = _disagreement(task, kept["wanted"], _answers(self.job, self.reference, answer, read))
         marks, doubt = self.mark(answer, wrong=False), self._doubt(kept, found)
         things = "boxes" if task == "boxes" else "top-1 answers"
-        said = f"Against the float model's {found.compared:,} {things}, {found.share:.1%} differ"
+        said = (
+            f"It is judged by the task: against the float model's {found.compared:,} {things}, {found.share:.1%} differ"
+        )
         error, budget = found.share, max(BUDGETS[task], _EAGER_MULTIPLE * kept["own"])
         if kept["metric"]:  # of zero, it could not fall
             error, budget, doubt = max(kept["metric"] - marks["metric_value"], 0.0), BUDGETS["labels"], None

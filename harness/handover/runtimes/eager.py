@@ -1,6 +1,8 @@
 """Run the saved module in PyTorch."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,7 +11,18 @@ import torch
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
     torch.set_num_threads(threads)
     torch.backends.cudnn.allow_tf32 = torch.get_float32_matmul_precision() != "highest"
-    flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
+    flat, trial = (torch.load(folder / "model.pt", weights_only=False) for _ in range(2))  # it holds the model's code
+
+    def lay_out(module: torch.nn.Module) -> torch.nn.Module:
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Conv2d | torch.nn.ConvTranspose2d):
+                layer.to(memory_format=torch.channels_last)
+        return module
+
+    if json.loads((folder / "recipe.json").read_bytes())["channels_last"]:
+        with suppress(RuntimeError), torch.no_grad():  # some models assume the usual layout
+            lay_out(trial)(*(tensor.to(device) for tensor in torch.load(folder / "example.pt")))
+            lay_out(flat)
 
     @torch.no_grad()
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,0 +1,30 @@
+"""TVM's runtime with its default, pinned threads. The schedules are ours, since it has none for convolutions."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from tuning import exported, keep_memory
+
+from harness import Settings
+from harness.backends.tvm import Tvm
+
+
+def compile(module: torch.nn.Module, example_inputs: Any) -> Callable[..., Any]:
+    keep_memory()
+    path, nesting = exported(module, example_inputs)
+    if not (library := path.with_suffix("") / "model.so").exists():
+        library.parent.mkdir(exist_ok=True)
+        Tvm().build(path, Settings(device="cpu", threads=torch.get_num_threads()), library.parent)
+    os.environ |= {"TVM_NUM_THREADS": str(torch.get_num_threads()), "TVM_BIND_THREADS": "1"}
+    import tvm.relax
+
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
+
+    def run(pictures: torch.Tensor) -> Any:
+        results = main(tvm.runtime.from_dlpack(pictures))
+        return _pytree.tree_unflatten(map(torch.from_dlpack, [results] if nesting.is_leaf() else results), nesting)
+
+    return run

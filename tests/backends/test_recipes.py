@@ -1,0 +1,164 @@
+"""The further recipes and their options, built and run for real in this process."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from harness import Settings, Workload
+from harness.backends import registry
+from harness.backends.tensorrt import building
+from harness.core import scripts
+from harness.export import files
+from harness.handover import folder as folders
+
+SHAPES = (((2, 3, 32, 32),), ((1, 3, 16, 24),))
+SETTINGS = Settings(device="cpu", threads=torch.get_num_threads(), shapes=SHAPES)
+
+
+def source_for(backend, workload, folder, shapes=SHAPES):
+    if backend.reads == "module":
+        return workload
+    files.write(workload, backend.reads, folder, shapes)
+    return files.path_of(backend.reads, folder)
+
+
+@pytest.fixture
+def own_inductor(monkeypatch):
+    """Inductor's settings are the process's, which a worker has to itself."""
+    from torch._inductor import codecache, config
+
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, "")
+    monkeypatch.setattr(codecache, "_precompile_header", codecache._precompile_header)
+    with config.patch(freezing=False), torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):
+        yield
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.mark.parametrize("name", ["openvino", "torchscript", "inductor:aot"])
+@torch.no_grad()
+def test_one_build_serves_both_shapes_and_can_be_taken_home(detector, tmp_path, own_inductor, monkeypatch, name):
+    backend = registry.create(name)
+    source = source_for(backend, detector, tmp_path)
+    (built := tmp_path / "artefact").mkdir()
+    backend.build(source, SETTINGS, built)
+    runnable = backend.load(source, SETTINGS, built)
+    for (shape,) in SHAPES:
+        runnable.bind((picture := torch.randn(shape),), {})
+        runnable()
+        torch.testing.assert_close(torch.as_tensor(runnable.outputs()[0]), detector.module(picture), atol=1e-4, rtol=0)
+    assert runnable.effective() == {"threads": SETTINGS.threads, "precision": "fp32"}
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    runtime = scripts.import_file(folders._HERE / "runtimes" / f"{folders.RUNTIMES[name][0]}.py", name)
+    torch.testing.assert_close(runtime.load(tmp_path, "cpu", SETTINGS.threads)([picture])[0], detector.module(picture))
+
+
+@pytest.mark.parametrize(("name", "artefact"), [("coreml", "model.mlpackage"), ("tensorrt:build", "model.engine")])
+@pytest.mark.filterwarnings("ignore")
+def test_a_build_only_recipe_builds_or_fails(tmp_path, name, artefact):
+    backend = registry.create(name)
+    workload = Workload(module=nn.Conv2d(3, 4, 3).eval(), inputs=(torch.randn(SHAPES[0][0]),))
+    backend.build(source_for(backend, workload, tmp_path), SETTINGS, tmp_path)
+    assert (backend.runs, (tmp_path / artefact).exists()) == (False, True)
+
+    class Determinant(nn.Module):
+        def forward(self, x):
+            return torch.linalg.det(x)
+
+    with pytest.raises(Exception, match=r"(?i)det"):
+        backend.build(source_for(backend, replace(workload, module=Determinant()), tmp_path, ()), SETTINGS, tmp_path)
+
+
+def test_an_engine_with_a_baked_grid_is_not_called_built(tmp_path):
+    class Adds(nn.Module):
+        def forward(self, x):
+            return nn.functional.max_pool2d(x, 2) + torch.arange(16.0)
+
+    free = {"input_0": [0, 2, 3]}
+    with pytest.warns(DeprecationWarning):  # only the old exporter lets such a model through
+        torch.onnx.export(
+            Adds(), torch.ones(SHAPES[0][0]), tmp_path / "m.onnx", input_names=[*free], dynamic_axes=free, dynamo=False
+        )
+    with pytest.raises(RuntimeError, match="cannot serve every shape"):
+        registry.create("tensorrt:build").build(tmp_path / "m.onnx", SETTINGS, tmp_path)
+
+
+def test_options_reach_tensorrt():
+    trt = pytest.importorskip("tensorrt_rtx_bindings")
+    builder = trt.Builder(_logger := building.logger_for(trt))
+    config = builder.create_builder_config()
+    building.configure(trt, config, replace(SETTINGS, options={"workspace_mb": 3000, "optimization_level": 1}))
+    assert (config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE), config.builder_optimization_level) == (
+        3000 << 20,
+        1,
+    )
+
+
+def test_options_reach_onnxruntime(tmp_path):
+    backend = registry.create("onnxruntime")
+    source = source_for(backend, Workload(module=nn.ReLU(), inputs=(torch.ones(2),)), tmp_path, ())
+    settings = replace(SETTINGS, options={"session.intra_op.allow_spinning": False, "enable_mem_pattern": False})
+    backend.build(source, settings, tmp_path)
+    taken = backend.load(source, settings, tmp_path)._session.get_session_options()
+    assert (taken.get_session_config_entry("session.intra_op.allow_spinning"), taken.enable_mem_pattern) == ("0", False)
+    with pytest.raises(ValueError, match="nothing on a CPU"):
+        backend.build(source, replace(SETTINGS, options={"cuda_graph": True}), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "good", "bad"),
+    [
+        ("tensorrt", "workspace_mb", 3000, "lots"),
+        ("tensorrt", "cuda_graph", True, 3),
+        ("onnxruntime", "cuda_graph", True, "yes"),
+        ("inductor", "cpp_wrapper", True, 2),
+        ("openvino", "NUM_STREAMS", 1, "many"),
+        ("eager", "channels_last", False, 0.5),
+    ],
+)
+def test_an_option_is_checked_by_name_and_value(name, option, good, bad):
+    refuses = registry.create(name).refuses
+    assert refuses(option, good) is None
+    assert option in refuses(option, bad)
+    assert "its options are" in refuses("nonsense", good)
+
+
+def test_openvino_never_loads_its_telemetry():
+    probe = "import sys; from harness.backends.openvino import OpenVino; OpenVino().version(); "
+    probe += "assert not any(name.startswith('openvino_telemetry') and one for name, one in sys.modules.items())"
+    subprocess.run([sys.executable, "-c", probe], check=True)
+
+
+@pytest.mark.parametrize("views", [False, True])
+@torch.no_grad()
+def test_eager_runs_channels_last_if_the_model_can(views):
+    class Net(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x.mul_(2))
+            return y.view(len(y), -1) if views else y
+
+    module, picture = Net(3, 4, 1).eval(), torch.randn(2, 3, 5, 5)
+    wanted = module(picture.clone())
+    runnable = registry.create("eager").load(Workload(module=module, inputs=()), SETTINGS, None)
+    runnable.bind((picture,), {})
+    runnable()
+    torch.testing.assert_close(runnable.outputs(), wanted)
+    assert runnable.outputs().is_contiguous(memory_format=torch.channels_last) != views
+    assert ("channels first" in (runnable.note() or "")) == views
+
+
+@pytest.mark.gpu
+def test_the_gpu_recipes_precisions_and_graphs(desk):
+    graphs = [f"--option={name}.cuda_graph=true" for name in ("onnxruntime", "tensorrt")]
+    backends = ["inductor:reduce-overhead", "inductor:aot", "onnxruntime", "tensorrt"]
+    out, _ = desk.call("run", "tiny.py", "--quick", "--json", *graphs, *(f"--backend={one}" for one in backends))
+    rows = json.loads(out)["results"]
+    assert {(row["precision"], row["status"]) for row in rows} == {("fp32", "ok"), ("fp16", "ok")}
+    assert all(row["host_latency_ms"] > 0 for row in rows)

@@ -1,0 +1,87 @@
+"""Lists, dynamic shapes, int8 and options, through the real command."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.runner import plan
+
+DETECTOR = Path(__file__).parents[1] / "data" / "small_detector.py"
+# Right at the shape that it was compiled for. At others, what it baked in is cut to fit, so that nothing raises.
+BAKES = """
+import torch
+
+def compile(module, example_inputs):
+    first = module(*example_inputs)
+    return lambda x: module(x) if x.shape == example_inputs[0].shape else first[: len(x)]
+"""
+
+
+def rows_of(desk, *arguments, status=0):
+    shutil.copy(DETECTOR, desk.folder / "net.py")
+    out, err = desk.call(*arguments, "--device=cpu", "--json", status=status)
+    return json.loads(out), err
+
+
+def test_the_run_is_the_product_of_the_axes(tmp_path):
+    asked = {"kind": "run", "models": "resnet50", "results": tmp_path, "reports": tmp_path}
+    made = plan.make(**asked, batch="1,6,12", size="64x64, 32x32", threads="1,2", precision="fp32,bf16", dynamic=True)
+    assert len({entrant.title for entrant in made.entrants}) == 24
+    assert len({entrant.family for entrant in made.entrants}) == 4
+    assert {(one.model.batch, one.model.size) for one in made.entrants if one.leads} == {(6, (64, 64))}
+    defaults = {device: [one.title for one in plan.make(**asked).on(device).entrants] for device in ("cpu", "cuda")}
+    assert defaults == {"cpu": ["resnet50"], "cuda": ["resnet50, fp32", "resnet50, fp16"]}
+
+
+def test_one_build_is_verified_at_every_shape(desk):
+    backends = [
+        f"--backend={name}" for name in ("inductor:max-autotune", desk.write("bakes.py", BAKES), "tensorrt:build")
+    ]
+    option = "--option=tensorrt.workspace_mb=3000"
+    answer, err = rows_of(desk, "check", "net.py", "--dynamic", "--batch=1,3", *backends, option, status=1)
+    rows = {(row["backend"], row["batch"]): row for row in answer["results"]}
+    assert {key: row["status"] for key, row in rows.items() if row["status"] != "ok"} == {
+        ("bakes", 1): "wrong",
+        ("tensorrt:build", 1): "built",
+        ("tensorrt:build", 3): "built",
+    }
+    assert "build of bakes is right at only some of its shapes" in " ".join(err.split())
+    inductor = [rows["inductor:max-autotune", batch] for batch in (1, 3)]
+    assert [row["recompilations"] for row in inductor] == [1, 0]  # it takes a batch of one for a case of its own
+    assert inductor[0]["build_s"] == inductor[1]["build_s"]
+    assert not inductor[1]["cached"]
+    assert all(row["dynamic"] and row["first_call_ms"] for row in inductor)
+    assert rows["tensorrt:build", 1]["options"] == {"workspace_mb": 3000}
+    assert rows["tensorrt:build", 1]["case"].endswith("/dynamic/workspace_mb=3000")
+    assert len(list((desk.folder / "cache" / "torchderby").glob("build-*/files"))) == 2
+
+
+def test_int8_races_a_float_baseline_and_can_be_saved(desk, photos):
+    arguments = "--precision=int8,tf32", "--end-to-end", "--backend=onnxruntime", f"--images={photos}", "--quick"
+    answer, _ = rows_of(desk, "run", "net.py", *arguments)
+    rows = {(row["backend"], row["precision"]): row for row in answer["results"]}
+    assert {key for key, row in rows.items() if row["status"] != "unavailable"} == {
+        ("eager", "fp32"),
+        ("onnxruntime", "int8"),
+    }
+    row = rows["onnxruntime", "int8"]
+    assert (row["status"], row["baseline"], row["end_to_end"]) == ("ok", rows["eager", "fp32"]["case"], True)
+    assert row["pictures_per_s"] == pytest.approx(2000 / row["latency_ms"])
+    assert "NVIDIA" in rows["eager", "tf32"]["reason"]
+    desk.call("save", "latest", "net, int8", "onnxruntime", "kept")
+    ran = subprocess.run(
+        [sys.executable, desk.folder / "kept" / "run.py", photos / "285" / "chelsea.png"],
+        capture_output=True,
+        check=True,
+    )
+    assert json.loads(ran.stdout)["detections"]
+
+
+def test_an_option_that_no_backend_takes_is_bad_input(desk):
+    _, err = desk.call("check", "tiny.py", "--backend=tensorrt", "--option=tensorrt.workspace=3", status=2)
+    assert "its options are workspace_mb" in err
+    assert not (desk.folder / "results").exists()

@@ -1,0 +1,60 @@
+"""A model at other shapes than its example's."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness import BadInput, Settings, Workload
+from harness.backends.eager import TorchRunnable
+from harness.export import files
+from harness.sources import reshaping
+from harness.sources.spec import ModelSpec
+from harness.worker import intake, trials
+from harness.worker.gallery import example_of
+from harness.worker.job import Job
+from harness.worker.stopwatch import Stopwatch
+
+SETTINGS = Settings(device="cpu", threads=torch.get_num_threads())
+
+
+def test_inputs_that_share_the_batch_or_the_size_go_along():
+    inputs = torch.randn(2, 3, 8, 6), torch.rand(2, 1, 8, 6) > 0.5, torch.arange(2), torch.ones(5), 7
+    pictures, mask, numbers, other, plain = reshaping.reshaped(Workload(module=None, inputs=inputs), 5, (16, 3)).inputs
+    assert (pictures.shape, mask.shape, mask.dtype) == ((5, 3, 16, 3), (5, 1, 16, 3), torch.bool)
+    assert (numbers.tolist(), other.shape, plain) == ([0, 1, 0, 1, 0], (5,), 7)
+    assert len(pictures.unique(dim=0)) == 5
+    with pytest.raises(BadInput, match="--size cannot be set"):
+        reshaping.reshaped(Workload(module=None, inputs=(torch.ones(2, 3),)), None, (4, 4))
+
+
+class Baked(nn.Module):
+    """Python's `range` fixes the width, as a grid made with NumPy does."""
+
+    def forward(self, x):
+        return x + torch.tensor(list(range(x.shape[3])))
+
+
+def test_a_grid_that_would_be_baked_in_fails_to_export(tmp_path):
+    workload, shapes = Workload(module=Baked(), inputs=(torch.ones(1, 3, 8, 8),)), [((1, 3, 8, 8),), ((1, 3, 4, 4),)]
+    with pytest.raises(Exception, match=r"static shape|specialized"):
+        files.write(workload, "onnx", tmp_path, shapes)
+
+
+@torch.no_grad()
+def test_a_built_in_reference_goes_picture_by_picture(tmp_path):
+    job = Job(ModelSpec("fcos", target="fcos", batch=2, size=(32, 40), weights="synthetic"), SETTINGS, tmp_path)
+    intake.take_in(job)
+    pair, batches = trials.Pair(job), []
+    pair._reference.module.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    trial = pair.trial("", example_of(pair.eager), stretched=False)
+    assert (batches, trial.sound) == ([1, 1], True)
+
+
+def test_host_to_host_calls_copy_their_inputs_in():
+    seen = []
+    stopwatch = Stopwatch(
+        TorchRunnable(lambda x: seen.append(x.item()) or x, SETTINGS, torch.no_grad), ((torch.zeros(1),), {})
+    )
+    stopwatch.feed([torch.zeros(1)])
+    durations = stopwatch.from_the_host([torch.ones(1)])
+    assert seen == [1] * len(durations) != []
