@@ -1,19 +1,19 @@
-import onnx
+"""Whole networks through the graph rules."""
+
+import collections
+import copy
+
 import pytest
 import torch
 import tvm
 from torch import nn
+from torch.export import Dim
 from tvm import relax
-from tvm.relax.frontend.onnx import from_onnx
 
-from harness import Workload
-from harness.backends.tvm import compiler, graph, kernels, schedules
-from harness.backends.tvm.kernels import Vectors
-from harness.export import files
+from harness.backends.tvm import compiler, graph, lowering
+from harness.backends.tvm.writer import Cpu
 
-pytestmark = pytest.mark.filterwarnings("error:.*fits no schedule")
-
-UNITS = [Vectors(16, 32), Vectors(8, 16), Vectors(4, 32)]
+CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3), Cpu(4, 32, 1)]
 
 
 class Zoo(nn.Module):
@@ -33,65 +33,141 @@ class Zoo(nn.Module):
                 nn.Conv2d(24, 8, 3, groups=2),
                 nn.ConvTranspose2d(24, 4, 2, 2),
                 nn.Sequential(nn.GroupNorm(3, 24), nn.MaxPool2d(3, 2, 1), nn.Upsample(scale_factor=2)),
+                nn.Sequential(nn.AvgPool2d(3, 2, 1), nn.BatchNorm2d(24), nn.Upsample(size=(7, 30), mode="bilinear")),
                 nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 37), nn.Softmax(1)),
                 nn.Sequential(nn.Flatten(2), nn.Linear(19 * 23, 10), nn.LayerNorm(10), nn.GELU()),
             ]
         )
         self.residual = nn.Conv2d(24, 24, 3, padding=1)
+        self.gate = nn.Conv2d(24, 24, 1)
+        self.joined = nn.Conv2d(24 + 9 + 15, 5, 3, 2, 1)
 
     def forward(self, x):
         x = self.stem(x).relu()
         x = x + self.residual(x)
         rows = x.flatten(2)
-        return [branch(x) for branch in self.branches], rows @ rows.mT, rows.topk(3)[0], rows.sum()
+        left, right = x.split([9, 15], 1)
+        return (
+            *(branch(x) for branch in self.branches),
+            self.joined(torch.cat([right.tanh(), x, left], 1)),
+            torch.cat([right, left, right], 1)[:, 1:, ::2, 3:],
+            x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid(),
+            x.amax(1),
+            x.sum(2),
+            rows @ rows.mT,
+            rows.topk(3)[0],
+            rows.argmax(1),
+            rows.sum(),
+        )
+
+
+class Pyramid(nn.Module):
+    """The usual parts of a detector."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.SiLU(), nn.Conv2d(32, 32, 3, 1, 1), nn.GroupNorm(4, 32))
+        self.down = nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.Conv2d(32, 32, 5, 1, 2, groups=32), nn.ReLU6())
+        self.head = nn.Conv2d(64, 21, 1)
+        self.classes = nn.Linear(32, 5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        dense = self.head(torch.cat([x, self.down(x) + x], 1)).sigmoid()
+        return dense.permute(0, 2, 3, 1), self.classes(x.mean((2, 3))).softmax(1)
+
+
+@torch.no_grad()
+def exported(module, example, folder, **options):
+    torch.onnx.export(module.eval(), (example,), folder / "model.onnx", verbose=False, **options)
+    return folder / "model.onnx"
+
+
+@torch.no_grad()
+def assert_equals_torch(executable, module, picture):
+    got = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(picture.numpy()))
+    expected = copy.deepcopy(module).double()(picture.double())
+    for ours, theirs in zip(got, expected, strict=True) if isinstance(expected, tuple) else [(got, expected)]:
+        ours, theirs = torch.from_numpy(ours.numpy()).double(), theirs.double()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max())
+
+
+def kernels_of(path):
+    with compiler.host(2):
+        fused = graph.fused_kernels(compiler.imported(path))
+    return compiler.kernels(fused, CPUS[0], {})
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
 def zoo(tmp_path_factory):
     torch.manual_seed(0)
-    workload = Workload(module=Zoo().eval(), inputs=(torch.randn(2, 3, 37, 45),))
-    files.write(workload, "onnx", folder := tmp_path_factory.mktemp("zoo"))
-    return workload, folder / "model.onnx"
+    module, picture = Zoo(), torch.randn(2, 3, 37, 45)
+    return module, picture, exported(module, picture, tmp_path_factory.mktemp("zoo"))
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=str)
-@torch.no_grad()
-def test_scheduled_kernels_equal_torch(zoo, unit, monkeypatch):
-    workload, path = zoo
-    monkeypatch.setattr(compiler, "_vectors", lambda _: unit)
-    machine = relax.VirtualMachine(compiler.build(path, compiler.host(2)), tvm.cpu())
-    got = machine["main"](tvm.runtime.tensor(workload.inputs[0].numpy()))
-    branches, *rest = workload.module(*workload.inputs)
-    for ours, theirs in zip(got, [*branches, *rest], strict=True):
-        torch.testing.assert_close(torch.from_numpy(ours.numpy()), theirs, rtol=0, atol=1e-5 * theirs.abs().max())
+@pytest.fixture(scope="module")
+def pyramid(tmp_path_factory):
+    torch.manual_seed(0)
+    module, free = Pyramid(), [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    return module, exported(module, torch.randn(2, 3, 64, 80), tmp_path_factory.mktemp("free"), dynamic_shapes=free)
 
 
-@torch.no_grad()
-def test_a_network_that_tvms_layout_pass_trips_on_still_builds(tmp_path):
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+def test_kernels_equal_torch(zoo, cpu, monkeypatch):
+    module, picture, path = zoo
+    monkeypatch.setattr(compiler, "cpu_of", lambda _: cpu)
+    executable, notes = compiler.build(path, compiler.host(2))
+    assert notes == []
+    assert_equals_torch(executable, module, picture)
+
+
+def test_one_build_serves_every_batch_and_size(pyramid):
+    module, path = pyramid
+    executable, notes = compiler.build(path, compiler.host(2), [((2, 3, 64, 80),)])
+    assert ["same tiled" in note for note in notes] == [True]
+    for batch, height, width in [(2, 64, 80), (1, 37, 91), (5, 3, 2), (1, 1, 1)]:
+        assert_equals_torch(executable, module, torch.randn(batch, 3, height, width))
+
+
+def test_a_detectors_parts_stay_channels_last_and_get_their_kernels(pyramid):
+    kernels = kernels_of(pyramid[1])
+    kinds = collections.Counter(type(one.kernel).__name__ for one in kernels.values() if one.kernel)
+    assert kinds == {"Direct": 3, "Winograd": 1, "Depthwise": 1}
+    assert sum("transpose" in name for name in kernels) == 2  # on the way in, and on the way out
+    assert any("moments" in name for name in kernels)
+    assert not any("concat" in name for name in kernels)
+    scripts = [one.function.script() for one in kernels.values()]
+    assert all("T.vectorized" in script and "T.exp" not in script and "T.sigmoid" not in script for script in scripts)
+
+
+def test_what_no_rule_matches_is_still_parallel_and_vectorised(zoo):
+    kernels = kernels_of(zoo[2])
+    general = [one.function.script() for name, one in kernels.items() if "conv2d" in name or "matmul" in name]
+    assert len(general) == 4  # two grouped convolutions, a transposed one, and a product of two activations
+    assert all("T.parallel" in script and "T.vectorized" in script for script in general)
+
+
+def test_attention_after_a_convolution(tmp_path):
     attention = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
-    module = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention).eval()
-    files.write(Workload(module=module, inputs=(picture := torch.randn(2, 3, 16, 16),)), "onnx", tmp_path)
-    machine = relax.VirtualMachine(compiler.build(tmp_path / "model.onnx", compiler.host(2)), tvm.cpu())
-    got = machine["main"](tvm.runtime.tensor(picture.numpy()))
-    torch.testing.assert_close(torch.from_numpy(got.numpy()), module(picture))
+    module, picture = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention), torch.randn(2, 3, 16, 16)
+    executable, notes = compiler.build(exported(module, picture, tmp_path), compiler.host(2))
+    assert notes == []
+    assert_equals_torch(executable, module, picture)
 
 
-def test_convolutions_are_tiled_parallel_and_vectorised(zoo):
-    with compiler.host(2):
-        module = schedules.apply(graph.fused_kernels(from_onnx(onnx.load(zoo[1])), UNITS[1]), UNITS[1])
-    scripts = [function.script() for _, function in module.functions_items()]
-    tiled = [script for script in scripts if f"{kernels.TILES}_update" in script]
-    assert len(tiled) == 10  # eight dense or depthwise convolutions, and two linear layers
-    assert all("T.parallel" in script and "T.unroll" in script for script in tiled)
-    assert all("T.vectorized" in script for script in tiled)
-
-
-@pytest.mark.parametrize("unit", UNITS, ids=str)
-@pytest.mark.parametrize(("columns", "channels"), [(7, 2048), (152, 256), (19, 80), (1, 1000), (112, 24)])
-def test_tiles_fit_the_registers(unit, columns, channels):
-    tile = kernels.choose_tile(columns, channels, unit, depthwise=False)
-    assert tile.columns * tile.channels // unit.lanes < unit.registers
-    assert channels % kernels.choose_tile(columns, channels, unit, depthwise=True).channels == 0
+@pytest.mark.parametrize(("part", "name", "said"), [(graph, "rewrite", "unfused"), (lowering, "lower", "TVM's own")])
+def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, part, name, said):
+    module, picture = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU()), torch.randn(1, 3, 9, 8)
+    monkeypatch.setattr(part, name, lambda *_: 1 / 0)
+    executable, [note] = compiler.build(exported(module, picture, tmp_path), compiler.host(2))
+    assert said in note
+    assert "ZeroDivisionError" in note
+    assert_equals_torch(executable, module, picture)
 
 
 @pytest.mark.skipif(
@@ -101,6 +177,6 @@ def test_a_gpu_target_gets_cuda_kernels(tmp_path):
     module = nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.ReLU6(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5)
     )
-    files.write(Workload(module=module.eval(), inputs=(torch.randn(1, 3, 8, 8),)), "onnx", tmp_path)
-    built = compiler.build(tmp_path / "model.onnx", tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm"))
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
+    built = compiler.stock(exported(module, torch.randn(1, 3, 8, 8), tmp_path), target)
     assert "__global__" in built.mod.imports[0].imports[0].inspect_source()

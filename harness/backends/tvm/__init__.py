@@ -1,15 +1,24 @@
 """Apache TVM, from ONNX through Relax. The artefact is a shared library."""
 
+import functools
+import importlib.util
 import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.backends import needs
+from harness.backends import needs, options
 from harness.core.backend import Backend, Runnable, Settings
 
 _ARTEFACT = "model.so"
+_NOTE = "note.txt"
+_BUDGET_S = 300
+_DECLINED = {
+    "tf32": "TVM's default kernels do not use TF32, so this would be fp32.",
+    "amp": "amp is PyTorch's autocast, which TVM does not have.",
+    "int8": "TVM would run the quantised graph in floats, rounding between the layers.",
+}
 
 
 def _tvm(threads: int) -> Any:
@@ -22,7 +31,8 @@ def _tvm(threads: int) -> Any:
 
 
 class _Machine(Runnable):
-    def __init__(self, library: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        library, self._note = folder / _ARTEFACT, (folder / _NOTE).read_text(encoding="utf-8")
         self._tvm = _tvm(settings.threads)
         self._device = self._tvm.device(settings.device)
         self._machine = self._tvm.relax.VirtualMachine(self._tvm.runtime.load_module(str(library)), self._device)
@@ -43,9 +53,13 @@ class _Machine(Runnable):
     def effective(self) -> Mapping[str, Any]:
         return {"threads": self._tvm.runtime.num_threads()}
 
+    def note(self) -> str | None:
+        return self._note or None
+
 
 class Tvm(Backend):
     reads = "onnx"
+    _cpu_schedules = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
 
     def version(self) -> str:
         import tvm
@@ -63,18 +77,63 @@ class Tvm(Backend):
             return "TVM compiles its kernels with the CUDA toolkit; install that, and set CUDA_PATH."
         return None
 
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        if precision == "fp32" or (precision, device) == ("fp16", "cuda"):
+            return None
+        if precision in ("fp16", "bf16") and device == "cpu":
+            return f"On a CPU, TVM would store {precision} but compute in fp32."
+        return _DECLINED.get(precision, f"TVM is not built in {precision} here.")
+
     def note(self, device: str) -> str | None:
         if device == "cuda":
             return "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
-        return "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
+        return self._cpu_schedules
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = _tvm(settings.threads)
         from harness.backends.tvm import compiler
 
-        on_gpu = settings.device == "cuda"
-        target = tvm.target.Target.from_device(tvm.cuda()) if on_gpu else compiler.host(settings.threads)
-        compiler.build(source, target).export_library(str(folder / _ARTEFACT))
+        if settings.device == "cuda":
+            executable, notes = compiler.stock(source, tvm.target.Target.from_device(tvm.cuda())), list[str]()
+        else:
+            executable, notes = self._for_cpu(source, settings, folder)
+        executable.export_library(str(folder / _ARTEFACT))
+        (folder / _NOTE).write_text(" ".join(notes), encoding="utf-8")
+
+    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
+        from harness.backends.tvm import compiler
+
+        return compiler.build(source, compiler.host(settings.threads), settings.shapes)
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        return _Machine(folder / _ARTEFACT, settings)
+        return _Machine(folder, settings)
+
+
+class Stock(Tvm):
+    _cpu_schedules = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
+
+    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
+        from harness.backends.tvm import compiler
+
+        return compiler.stock(source, compiler.host(settings.threads)), []
+
+
+class Tuned(Tvm):
+    _cpu_schedules = "The CPU schedules are torchderby's, except where MetaSchedule found a clearly faster one."
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cpu":
+            return "Tuning is set up only for the CPU; on a GPU, use 'tvm'."
+        if importlib.util.find_spec("xgboost") is None:
+            return "MetaSchedule needs xgboost; install torchderby's 'tuning' extra."
+        return super().unavailable(device)
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return options.fault(option, value, {"budget_s": float})
+
+    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
+        from harness.backends.tvm import compiler, tuning
+
+        target, budget_s = compiler.host(settings.threads), settings.options.get("budget_s", _BUDGET_S)
+        improve = functools.partial(tuning.faster_kernels, target=target, folder=folder / "tuning", budget_s=budget_s)
+        return compiler.build(source, target, settings.shapes, improve)

@@ -1,32 +1,125 @@
 """An ONNX file to a TVM executable."""
 
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import tvm
-from tvm import relax
+from tvm import relax, s_tir, tirx
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.target import Target, codegen
 
-from harness.backends.tvm import graph, schedules
-from harness.backends.tvm.kernels import Vectors
+from harness.backends.tvm import graph, lowering
+from harness.backends.tvm.lowering import Lowered
+from harness.backends.tvm.writer import Cpu
+from harness.core.backend import Shapes
+
+# Takes the fused model and our kernels for it, and gives better ones with a sentence about them.
+Improve = Callable[[tvm.IRModule, Mapping[str, Lowered]], tuple[dict[str, Lowered], str]]
+
+_PIPELINE = "torchderby"
+_ATTEMPTS = (
+    (
+        graph.fused_kernels,
+        "Our graph rules failed on this model, so its kernels are unfused and have only general loops",
+    ),
+    (graph.plain_kernels, "Our schedules failed on this model, so it has TVM's own scalar loops after all"),
+)
 
 
 def host(threads: int) -> Target:
     return Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu(), "num-cores": threads})
 
 
-def _vectors(target: Target) -> Vectors:
-    for feature, unit in (("avx512f", Vectors(16, 32)), ("avx", Vectors(8, 16)), ("neon", Vectors(4, 32))):
+def cpu_of(target: Target) -> Cpu:
+    threads = int(target.attrs["num-cores"])
+    for feature, lanes, registers in (("avx512f", 16, 32), ("avx", 8, 16), ("neon", 4, 32)):
         if codegen.target_has_features(feature, target):
-            return unit
-    return Vectors(4, 16)
+            return Cpu(lanes, registers, threads)
+    return Cpu(4, 16, threads)
 
 
-def build(model: Path, target: Target) -> relax.VMExecutable:
-    module = relax.transform.DecomposeOpsForInference()(from_onnx(onnx.load(model)))
-    with target:
-        if target.kind.name == "llvm":
-            unit = _vectors(target)
-            module = schedules.apply(graph.fused_kernels(module, unit), unit)
-        return tvm.compile(module, target)  # for a GPU, this applies TVM's default schedules
+def _pipeline() -> tuple[Any, ...]:
+    """TVM's passes for its own functions, and only the last few for ours: the others cannot follow a chosen pointer."""
+    usual, *finishing = tirx.get_tir_pipeline("default")
+    passes = tirx.transform
+    short = [
+        s_tir.transform.LowerOpaqueBlock(),
+        passes.ConvertSSA(),
+        passes.StmtSimplify(),
+        passes.FlattenBuffer(),
+        passes.VectorizeLoop(),
+        passes.MakePackedAPI(),
+    ]
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        ours = passes.Filter(lambda function: lowering.WRITTEN in function.attrs)(module)
+        result = usual(passes.Filter(lambda function: lowering.WRITTEN not in function.attrs)(module))
+        result.update(tvm.transform.Sequential(short)(ours))
+        return result
+
+    return tvm.transform.module_pass(run, opt_level=0, name=_PIPELINE), *finishing
+
+
+def machine_code(module: tvm.IRModule, target: Target) -> Any:
+    """Compile a model, or a module of bare kernels."""
+    tirx.register_tir_pipeline(_PIPELINE, _pipeline)
+    return tvm.compile(module, target, tir_pipeline=_PIPELINE)
+
+
+def imported(model: Path) -> tvm.IRModule:
+    return relax.transform.DecomposeOpsForInference()(from_onnx(onnx.load(model)))
+
+
+def usual_sizes(module: tvm.IRModule, shapes: Shapes) -> dict[str, int]:
+    """What each symbolic size is when the inputs have these shapes."""
+    return {
+        side.name: size
+        for parameter, shape in zip(module["main"].params, shapes, strict=False)
+        for side, size in zip(getattr(parameter.ty.shape, "values", ()), shape, strict=False)
+        if isinstance(side, tvm.ir.Var)
+    }
+
+
+def kernels(fused: tvm.IRModule, cpu: Cpu, sizes: Mapping[str, int]) -> dict[str, Lowered]:
+    found = {}
+    for name, function in fused.functions_items():
+        if isinstance(function, tirx.PrimFunc) and (lowered := lowering.lower(function, cpu, sizes)):
+            found[name.name_hint] = lowered
+    return found
+
+
+def stock(model: Path, target: Target) -> relax.VMExecutable:
+    """With TVM's defaults: DLight's schedules on a GPU, and none on a CPU."""
+    return tvm.compile(imported(model), target)
+
+
+def build(
+    model: Path, target: Target, shapes: Sequence[Shapes] = (), improve: Improve | None = None
+) -> tuple[relax.VMExecutable, list[str]]:
+    """For a CPU, planned for the first of `shapes`; and what a reader of the results should know about it.
+
+    A gap in our rules must not be reported as TVM failing, so each attempt that fails gives way to a plainer one.
+    """
+    module = imported(model)
+    sizes, notes = usual_sizes(module, shapes[0] if shapes else ()), []
+    for prepare, otherwise in _ATTEMPTS:
+        try:
+            with target:
+                fused = prepare(module)
+                ours = kernels(fused, cpu_of(target), sizes)
+                executable = machine_code(lowering.install(fused, ours), target)
+        except Exception as error:
+            notes = [f"{otherwise} ({type(error).__name__}: {textwrap.shorten(str(error), 120)})."]
+            continue
+        if sizes and not notes:
+            notes.append("Symbolic sizes get the same tiled, parallel kernels, planned for the first shape.")
+        if improve is not None:
+            faster, note = improve(fused, ours)
+            notes.append(note)
+            if faster:
+                executable = machine_code(lowering.install(fused, ours | faster), target)
+        return executable, notes
+    return tvm.compile(module, target), notes

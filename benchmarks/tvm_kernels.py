@@ -1,0 +1,140 @@
+"""Where a model's time goes in the `tvm` backend, kernel by kernel, and how near it comes to this machine's peak.
+
+    python -m benchmarks.tvm_kernels MODEL... [--threads N] [--top N]
+
+A MODEL is a built-in name, or one of torchvision's classifiers, which gets random weights. The operations counted are
+those of convolutions and products with constant weights, done directly, so Winograd's method can exceed the peak.
+"""
+
+import argparse
+import collections
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+import tvm
+from tvm import relax, tirx
+
+import suites
+from harness import Workload
+from harness.backends.tvm import compiler, graph, lowering
+from harness.backends.tvm.tiles import Job, Sums, Tile
+from harness.backends.tvm.writer import Writer, index
+from harness.export import files
+from suites import _catalog
+
+_CALLS = 7
+_PEAK_STEPS = 10_000_000
+_PEAK_SUMS = 12  # independent, and so enough to keep two units busy for the four or five cycles that each takes
+
+
+def _workload(name: str) -> Workload:
+    if name in torchvision.models.list_models(torchvision.models) and name not in _catalog.MODELS:
+        return Workload(module=torchvision.models.get_model(name).eval(), inputs=(torch.randn(1, 3, 224, 224),))
+    return suites.load(name)
+
+
+def _seconds(call: Callable[[], object]) -> list[float]:
+    call()
+    times = []
+    for _ in range(_CALLS):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def peak_gflops(target: tvm.target.Target) -> float:
+    """The best of a few runs of a loop of multiply-adds that never leave the registers, on every thread."""
+    cpu = compiler.cpu_of(target)
+    code, floats = Writer(cpu, {}), _PEAK_SUMS * cpu.lanes
+    data = tirx.decl_buffer([index(cpu.threads * floats)], "float32", layout=None)
+    for thread in code.parallel(cpu.threads):
+        sums = Sums(code, Tile(_PEAK_SUMS, cpu.lanes))
+        factor = code.let(code.load(data, thread * floats))
+        for row in range(_PEAK_SUMS):  # each starts from a value of its own, or LLVM would merge them
+            sums.add(row, 0, code.load(data, thread * floats + row * cpu.lanes))
+        for _ in code.loop(_PEAK_STEPS):
+            for row in range(_PEAK_SUMS):
+                sums.add(row, 0, sums.value(row) * factor)
+        sums.save(data, thread * floats)
+    function = tirx.PrimFunc([data], code.body()).with_attr({"global_symbol": "main", lowering.WRITTEN: True})
+    loop = compiler.machine_code(tvm.IRModule({"main": function}), target).jit()["main"]
+    zeros = tvm.runtime.tensor(np.zeros(cpu.threads * floats, np.float32))
+    return 2 * floats * _PEAK_STEPS * cpu.threads / min(_seconds(lambda: loop(zeros))) / 1e9
+
+
+def _operations(job: Job) -> int:
+    depth = 1 if job.window.depthwise else sum(job.depths)
+    return int(2 * job.pixels * job.channels * depth * math.prod(job.window.size))
+
+
+def _times(machine: relax.VirtualMachine, call: Callable[[], object]) -> dict[str, list[float]]:
+    """For each kernel, the median seconds of each of its calls in one run of the model."""
+    spans: dict[str, list[float]] = collections.defaultdict(list)
+
+    def watch(_: Any, name: str, before: bool, *__: Any) -> int:
+        spans[name].append(time.perf_counter())
+        return int(relax.VMInstrumentReturnKind.NO_OP)
+
+    machine.set_instrument(watch)
+    for _ in range(_CALLS):
+        call()
+    return {
+        name.removesuffix(lowering.SUFFIX): np.median(np.diff(np.reshape(stamps, (_CALLS, -1, 2))), 0).ravel().tolist()
+        for name, stamps in spans.items()
+        if not name.startswith("vm.builtin")
+    }
+
+
+def profile(name: str, target: tvm.target.Target, top: int) -> None:
+    workload = _workload(name)
+    with tempfile.TemporaryDirectory() as folder:
+        files.write(workload, "onnx", Path(folder))
+        module = compiler.imported(files.path_of("onnx", Path(folder)))
+    with target:
+        fused = graph.fused_kernels(module)
+        kernels = compiler.kernels(fused, compiler.cpu_of(target), {})
+        machine = relax.VirtualMachine(compiler.machine_code(lowering.install(fused, kernels), target), tvm.cpu())
+    inputs = [tvm.runtime.tensor(tensor.numpy()) for tensor in workload.inputs]
+
+    def call() -> object:
+        return machine["main"](*inputs)
+
+    whole_s, peak = statistics.median(_seconds(call)), peak_gflops(target)
+    times, lines, total = _times(machine, call), [], 0
+    for kernel_name, spans in sorted(times.items(), key=lambda item: -sum(item[1])):
+        rate, what = "", kernel_name
+        if kernel_name in kernels and (kernel := kernels[kernel_name].kernel):
+            job = kernel.job
+            total += (operations := _operations(job) * len(spans))
+            rate = f"{operations / sum(spans) / 1e9:.0f}"
+            size, shape = ("×".join(map(str, sides)) for sides in (job.window.size, job.shape))
+            what = f"{type(kernel).__name__.lower()} {size}/{job.window.strides[0]}, {sum(job.depths)} to {shape}"
+        lines.append(f"{sum(spans) * 1e3:9.3f} {len(spans):5} {rate:>8}  {what}")
+    rate = f"{total / whole_s / 1e9:.0f} GFLOP/s; the measured peak is {peak:.0f}"
+    print(f"{name}: {total / 1e9:.2f} GFLOP in {whole_s * 1e3:.2f} ms, {rate}")
+    print("       ms calls  GFLOP/s  kernel", *lines[:top], "", sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="MODEL")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--top", type=int, help="show only so many kernels")
+    arguments = parser.parse_args()
+    os.environ |= {"TVM_NUM_THREADS": str(arguments.threads), "TVM_BIND_THREADS": "0"}
+    for name in arguments.models:
+        profile(name, compiler.host(arguments.threads), arguments.top)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Give each fused kernel its loops. TVM ships no CPU schedule, and would run them as scalar loops on one thread."""
+
+import contextlib
+import json
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+from tvm.s_tir.schedule import ScheduleError
+
+from harness.backends.tvm import loops, maths, winograd
+from harness.backends.tvm.depthwise import Depthwise
+from harness.backends.tvm.direct import Direct
+from harness.backends.tvm.operators import GATHERED, SUMS, Window
+from harness.backends.tvm.rewriting import constant, rewrite
+from harness.backends.tvm.tiles import Epilogue, Job, Kernel
+from harness.backends.tvm.writer import Buffer, Cpu, Expr, Index, Writer, find, index, substitute, unravel
+
+WRITTEN = "torchderby.written"  # marks a function whose loops are final
+SUFFIX = "_cpu"  # ends its name
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A kernel with its loops. With a `kernel`, argument number `weights` must be packed by that."""
+
+    function: tirx.PrimFunc
+    kernel: Kernel | None = None
+    weights: int = 0
+
+
+def _plain_block(nest: tirx.Stmt) -> s_tir.SBlock | None:
+    """The block in these loops, if it simply goes through a box of indices, unlike a sort, a scan or a ragged sum."""
+    counters = []
+    while isinstance(nest, tirx.For):
+        counters.append(nest.loop_var)
+        nest = nest.body
+    if not isinstance(nest, s_tir.SBlockRealize) or not isinstance(nest.predicate, tirx.IntImm):
+        return None
+    block = nest.block
+    kinds, own = {axis.iter_type for axis in block.iter_vars}, {*counters, *loops.axes(block)}
+    fits = (
+        len(counters) in (0, len(block.iter_vars))
+        and kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}
+        and (tirx.IterVar.CommReduce in kinds) == (block.init is not None)
+        and not (block.match_buffers or block.alloc_buffers)
+        and all(isinstance(step, tirx.BufferStore | tirx.Bind) for step in tirx.stmt_list(block.body))
+        and all(isinstance(value, tvm.ir.Var | tirx.IntImm) for value in nest.iter_values)
+        and all(tvm_ffi.structural_equal(plain(axis.dom.min), 0) for axis in block.iter_vars)
+        and own.isdisjoint(find([axis.dom.extent for axis in block.iter_vars], tvm.ir.Var))
+        # These types exist only through passes that our functions skip.
+        and not any(str(part.source.dtype).startswith(("bfloat", "float8")) for part in (*block.reads, *block.writes))
+    )
+    return block if fits else None
+
+
+def _blocks(function: tirx.PrimFunc) -> list[s_tir.SBlock] | None:
+    """The function's blocks, if all are plain."""
+    root = function.body
+    if not isinstance(root, s_tir.SBlockRealize) or root.block.name_hint != "root" or root.block.match_buffers:
+        return None
+    nests = tirx.stmt_list(root.block.body)
+    blocks = [block for nest in nests if (block := _plain_block(nest)) is not None]
+    return blocks if len(blocks) == len(nests) else None
+
+
+def _pads_whole_pixels(block: s_tir.SBlock) -> bool:
+    """Whether the block only pads, and not along its last axis: a reader then pays one test for a whole vector."""
+    value = getattr(block.body, "value", None)
+    if not isinstance(value, tvm.ir.Call) or not value.op.name.endswith(".if_then_else"):
+        return False
+    last = block.iter_vars[-1].var
+    return isinstance(value.args[1], tvm.ir.TensorLoad) and last not in set(find(value.args[0], tvm.ir.Var))
+
+
+def _inlined(function: tirx.PrimFunc, code: Writer) -> tirx.PrimFunc:
+    """Inline elementwise steps into their readers, unless those would compute each value many times over."""
+    sch = s_tir.Schedule(function)
+
+    def steps(block: s_tir.SBlock) -> int:
+        return code.usual(math.prod(loops.axes(block).values()))
+
+    for handle in sch.get_child_blocks(sch.get_sblock("root")):
+        block, readers = sch.get(handle), [sch.get(reader) for reader in sch.get_consumers(handle)]
+        if block.name_hint == GATHERED or block.init is not None or not readers:
+            continue
+        if max(map(steps, readers)) <= steps(block) or _pads_whole_pixels(block):
+            with contextlib.suppress(ScheduleError):  # TVM refuses, for one, a block that is also an output
+                sch.compute_inline(handle)
+    return sch.mod["main"]
+
+
+def _in_step(block: s_tir.SBlock, buffer: Buffer, indices: list[Expr]) -> bool:
+    """Whether the block goes through all of this buffer in order."""
+    extents = loops.axes(block)
+    return tvm_ffi.structural_equal(list(buffer.shape), [index(extent) for extent in extents.values()]) and all(
+        at.same_as(variable) or (isinstance(extent, int) and extent == 1)
+        for at, (variable, extent) in zip(indices, extents.items(), strict=True)
+    )
+
+
+def _follower(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], sums: Buffer) -> s_tir.SBlock | None:
+    """The block that alone reads a convolution's sums, if it does so element by element."""
+    readers = [
+        block for block in blocks if block.name_hint != SUMS and any(r.source.same_as(sums) for r in block.reads)
+    ]
+    if len(readers) != 1 or sums in set(function.params):
+        return None
+    store = (block := readers[0]).body
+    if block.init is not None or not isinstance(store, tirx.BufferStore):
+        return None
+    loads = [load for load in find(store, tvm.ir.TensorLoad) if load.source.same_as(sums)]
+    fits = _in_step(block, store.buffer, store.indices) and all(_in_step(block, sums, load.indices) for load in loads)
+    return block if fits else None
+
+
+def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None) -> Epilogue:
+    if block is None:
+        return Epilogue(code.flat(sums), [], lambda _pixel, _channel, total: total)
+    *pixels, channels = code.shape(sums)
+    # What is read in step, such as a residual, needs no coordinates, and so no divisions.
+    loads = [load for load in find(block.body, tvm.ir.TensorLoad) if not load.source.same_as(sums)]
+    flat = {load.source: code.flat(load.source) for load in loads if _in_step(block, load.source, load.indices)}
+
+    def value(pixel: Index, channel: Index, total: Expr) -> Expr:
+        def read(load: Expr) -> Expr:
+            if load.source.same_as(sums):
+                return total
+            in_step = _in_step(block, load.source, load.indices)
+            return code.load(flat[load.source], pixel * channels + channel, 1) if in_step else load
+
+        coordinates = dict(zip(loops.axes(block), [*unravel(pixel, pixels), channel], strict=True))
+        return substitute(tvm_ffi.structural_map(block.body.value, (tvm.ir.TensorLoad, read)), coordinates)
+
+    return Epilogue(code.flat(block.body.buffer), list(flat.values()), value)
+
+
+def _kernel(code: Writer, job: Job) -> Kernel:
+    return Depthwise(code, job) if job.window.depthwise else winograd.choose(code, job) or Direct(code, job)
+
+
+def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int]) -> Lowered | None:
+    """None for a function that stays as TVM wrote it. `sizes` are the usual values of symbolic sizes, by name."""
+    code = Writer(cpu, sizes)
+    if _blocks(function) is None or (blocks := _blocks(function := _inlined(function, code))) is None:
+        return None
+    named = {block.name_hint: block for block in blocks}
+    product, gathered, follower, absent = named.get(SUMS), named.get(GATHERED), None, set()
+    if product is not None and gathered is not None:
+        follower = _follower(function, blocks, product.body.buffer)
+        absent = {gathered.body.buffer} | (set() if follower is None else {product.body.buffer})
+    for buffer in function.body.block.alloc_buffers:
+        if buffer not in absent:
+            code.emit(tirx.AllocBuffer(buffer))
+
+    parameters, kernel, position = list(function.params), None, 0
+    for block in blocks:
+        if gathered is not None and product is not None and block.same_as(product if follower is None else follower):
+            sums, weights = product.body.buffer, find(product.body, tvm.ir.TensorLoad)[-1].source
+            sources = [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
+            window = Window(**json.loads(product.annotations["window"]))
+            job = Job(sources, window, code.shape(sources[0]), code.shape(sums), _epilogue(code, sums, follower))
+            kernel = _kernel(code, job)
+            position = next(place for place, parameter in enumerate(parameters) if parameter.same_as(weights))
+            parameters[position] = tirx.decl_buffer([index(kernel.size)], "float32", "packed", layout=None)
+            kernel.write(code, parameters[position])
+        elif block.name_hint not in (SUMS, GATHERED):
+            loops.write(code, block)
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", maths.expand(code.body())))
+    written = tirx.PrimFunc(parameters, root, function.ret_type, function.attrs)
+    return Lowered(written.with_attr(WRITTEN, True), kernel, position)
+
+
+def install(module: tvm.IRModule, kernels: Mapping[str, Lowered]) -> tvm.IRModule:
+    """Put these kernels in place of those of the same names, and pack the weights that they are called with."""
+    packed: dict[tuple[relax.Expr, Hashable], relax.Expr] = {}  # shared weights stay shared
+    names: dict[str, tvm.ir.GlobalVar] = {}
+
+    def replace(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+        if call.op.name != "relax.call_tir" or (lowered := kernels.get(name := call.args[0].name_hint)) is None:
+            return None
+        if name not in names:
+            names[name] = builder.add_func(lowered.function, name + SUFFIX)
+        arguments = list(call.args[1].fields)
+        if lowered.kernel is not None:
+            weights = arguments[lowered.weights]
+            if (key := (weights, lowered.kernel.packing)) not in packed:
+                packed[key] = relax.const(lowered.kernel.pack(np.asarray(constant(weights))))
+            arguments[lowered.weights] = packed[key]
+        return relax.Call(call.op, [names[name], relax.Tuple(arguments), *call.args[2:]], call.attrs, call.ty_args)
+
+    return relax.transform.DeadCodeElimination()(rewrite(module, replace))

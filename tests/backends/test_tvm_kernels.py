@@ -1,0 +1,117 @@
+"""Single kernels against torch in float64, on sizes that divide by nothing."""
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import te, tirx, topi
+
+from harness.backends.tvm import compiler, lowering, operators, tiles
+from harness.backends.tvm.operators import Window
+from harness.backends.tvm.writer import Cpu, index
+
+CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3), Cpu(4, 32, 1)]
+SAME = Window((3, 3), padding=(1, 1, 1, 1))
+EPS = np.finfo(np.float32).eps
+
+# The kernel that should be chosen; batch, height and width; each source's channels; the result's; the window.
+CONVOLUTIONS = {
+    "one pixel": ("Direct", (1, 1, 1), [67], 131, Window()),
+    "fewer pixels than a tile": ("Direct", (1, 1, 5), [16], 3, Window()),
+    "deep": ("Direct", (1, 13, 7), [1536], 96, Window()),
+    "deep and prime": ("Direct", (1, 5, 5), [1031], 70, Window()),
+    "joined": ("Direct", (2, 9, 11), [24, 7, 600], 40, Window()),
+    "joined and padded": ("Direct", (1, 9, 11), [16, 5], 33, SAME),
+    "strided": ("Direct", (2, 15, 12), [130], 65, Window((3, 3), (2, 2), (0, 1, 1, 0))),
+    "dilated": ("Direct", (1, 11, 13), [9], 17, Window((3, 2), (1, 3), (4, 0, 4, 0), (4, 2))),
+    "patches": ("Direct", (2, 21, 18), [3], 20, Window((4, 4), (4, 4))),
+    "winograd": ("Winograd", (2, 37, 29), [48], 85, SAME),
+    "winograd unpadded": ("Winograd", (1, 41, 43), [64], 64, Window((3, 3))),
+    "winograd small": ("Winograd", (1, 13, 14), [256], 256, SAME),
+    "depthwise": ("Depthwise", (2, 9, 47), [37], 37, Window((3, 3), padding=(1, 1, 1, 1), depthwise=True)),
+    "depthwise strided": ("Depthwise", (1, 13, 31), [48], 48, Window((5, 5), (2, 2), (1, 1, 2, 2), depthwise=True)),
+    "depthwise dilated": ("Depthwise", (1, 5, 3), [3], 3, Window((7, 3), (1, 1), (3, 4, 3, 4), (1, 4), True)),
+}
+
+
+def run(tensors, cpu, arrays, shape, sizes=None):
+    lowered = lowering.lower(te.create_prim_func(tensors), cpu, sizes or {})
+    arrays = list(arrays)
+    if lowered.kernel:
+        arrays[lowered.weights] = lowered.kernel.pack(arrays[lowered.weights])
+    result = tvm.runtime.tensor(np.full(shape, np.nan, np.float32))
+    library = compiler.machine_code(tvm.IRModule({"main": lowered.function}), compiler.host(2))
+    library.jit()["main"](*map(tvm.runtime.tensor, arrays), result)
+    return lowered.kernel, result.numpy()
+
+
+def placeholder(*shape):
+    return te.placeholder([index(side) for side in shape])
+
+
+def check_convolution(case, cpu, symbolic):
+    kind, pixels, depths, channels, window = CONVOLUTIONS[case]
+    torch.manual_seed(0)
+    sources = [torch.randn(*pixels, depth) for depth in depths]
+    weights = torch.randn(*window.size, 1 if window.depthwise else sum(depths), channels)
+    top, left, bottom, right = window.padding
+    padded = torch.nn.functional.pad(torch.cat(sources, 3).permute(0, 3, 1, 2), (left, right, top, bottom))
+    geometry = (window.strides, 0, window.dilation, channels if window.depthwise else 1)
+    sums = torch.conv2d(padded.double(), weights.permute(3, 2, 0, 1).double(), None, *geometry).permute(0, 2, 3, 1)
+    bias, residual = torch.randn(channels), torch.randn(sums.shape)
+
+    sides = [tirx.Var(name, "int64") for name in "nhw"] if symbolic else pixels
+    spans = [sum(window.padding[a::2]) - (window.size[a] - 1) * window.dilation[a] - 1 for a in (0, 1)]
+    shape = [sides[0], *((sides[1 + a] + spans[a]) // window.strides[a] + 1 for a in (0, 1)), channels]
+    inputs = [*(placeholder(*sides, depth) for depth in depths), placeholder(*weights.shape)]
+    added = [placeholder(channels), placeholder(*shape)]
+    result = operators.convolution(window, inputs[:-1], inputs[-1], added[1].shape) + added[0] + added[1]
+    arrays = [tensor.numpy() for tensor in (*sources, weights, bias, residual)]
+    kernel, got = run([*inputs, *added, result], cpu, arrays, sums.shape, dict(zip("nhw", pixels, strict=True)))
+    assert type(kernel).__name__ == kind
+    np.testing.assert_allclose(got, sums + bias + residual, rtol=0, atol=32 * EPS * sums.abs().max().item())
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolutions(case, cpu):
+    check_convolution(case, cpu, symbolic=False)
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolutions_of_symbolic_size(case):
+    check_convolution(case, CPUS[0], symbolic=True)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+def test_tiles_fit_the_registers(cpu):
+    assert all((tile.rows + 1) * tile.width // cpu.lanes < cpu.registers for tile in tiles.candidates(cpu))
+
+
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "erf"])
+def test_functions_are_within_three_roundings_and_keep_nan_and_infinity(name):
+    sizes = np.concatenate([np.linspace(0, 110, 400_001), np.geomspace(1e-30, 1e30, 4001), [np.inf, np.nan]])
+    values = np.concatenate([sizes, -sizes]).astype(np.float32)
+    data = placeholder(len(values))
+    _, got = run([data, getattr(topi, name)(data)], CPUS[0], [values], values.shape)
+    expected = getattr(torch, name)(torch.from_numpy(values).double()).float()
+    np.testing.assert_allclose(got, expected, rtol=3 * EPS, atol=np.finfo(np.float32).tiny)
+
+
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "erf"])
+def test_functions_become_whole_vectors_of_arithmetic(name):
+    data = placeholder(16)
+    lowered = lowering.lower(te.create_prim_func([data, getattr(topi, name)(data)]), CPUS[0], {})
+    script = tirx.transform.VectorizeLoop()(tvm.IRModule({"main": lowered.function})).script()
+    assert " for " not in script
+    assert f"T.{name}(" not in script
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 1), (1, 2), (0, 1, 2)], ids=str)
+def test_reductions(axes, cpu):
+    values = np.random.default_rng(0).normal(-5, 1, (3, 83, 149)).astype(np.float32)
+    data, exact = placeholder(*values.shape), values.astype(np.float64)
+    expected = exact.sum(axes) * exact.max(axes)
+    _, got = run([data, topi.sum(data, axes) * topi.max(data, axes)], cpu, [values], expected.shape)
+    np.testing.assert_allclose(got, expected, rtol=8 * EPS)
