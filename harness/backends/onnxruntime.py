@@ -98,6 +98,15 @@ class _Session(Runnable):
         }
 
 
+def _require_integers(model: Path) -> None:
+    """A QDQ pattern that it has no kernel for is computed in floats, without a word."""
+    import onnx
+
+    kinds = {node.op_type for node in onnx.load(model, load_external_data=False).graph.node}
+    if not kinds & {"QLinearConv", "QLinearConvTranspose", "QLinearMatMul", "QGemm", "MatMulIntegerToFloat"}:
+        raise RuntimeError("ONNX Runtime has no integer kernel for any layer of this graph, so it would run in fp32")
+
+
 def _as_it_is(model: Path, settings: Settings) -> Runnable:
     options = _runtime().SessionOptions()
     options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -144,6 +153,8 @@ class OnnxRuntime(Backend):
         # One ONNX file holds 2 GB at most.
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.data")
         _session(source, settings, options)
+        if settings.precision == "int8":
+            _require_integers(folder / _ARTEFACT)
         (folder / "recipe.json").write_text(json.dumps(_recipe(settings)))  # for a saved folder's runtime
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:

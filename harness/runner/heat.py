@@ -50,7 +50,7 @@ class Heat:
         self._made: dict[str, Entry | Failure] = {}  # for this run only: an export fails once for all that read it
         self._settings = Settings(device=survey.device, threads=entrant.threads, precision=entrant.precision)
         usable = not survey.backends[entrant.backends[0].name].unavailable
-        taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu"))
+        taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu", precision="fp32"))
         self._settings = replace(self._settings, shapes=(taken["shapes"],))
         self.call_s: float = taken["call_s"]
         count = sum(map(math.prod, taken["shapes"]))

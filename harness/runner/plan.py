@@ -87,7 +87,7 @@ def _wishes(models: Models, suite: Name | None, flags: dict[str, Any]) -> list[W
     if given.get("weights", spec.SYNTHETIC) != spec.SYNTHETIC and len(found) > 1:
         raise BadInput(f"--weights fits one model, and {len(found)} are named; a suite file can give each its own")
     asked = {
-        key: wishes.checked(key, flag_of(key), values.listed(value) if key in AXES else value)
+        key: wishes.checked(key, flag_of(key), values.listed(key, value) if key in AXES else value)
         for key, value in given.items()
     }
     return [wish | asked | {"options": wish.get("options", {}) | asked.get("options", {})} for wish in found]

@@ -48,11 +48,12 @@ def switch(flag: str, value: object) -> bool:
     return value
 
 
-def listed(value: Any) -> Any:
-    """A flag's text with commas, as a list in which whole numbers are numbers."""
+def listed(key: str, value: Any) -> Any:
+    """A flag's text with commas, as a list."""
     if not isinstance(value, str):
         return value
-    return [int(item) if re.fullmatch(r"\s*[-+]?[0-9]{1,99}\s*", item) else item for item in value.split(",")]
+    items = (item.strip() for item in value.split(","))
+    return [int(item) if key in _COUNTS and re.fullmatch(r"[-+]?[0-9]{1,99}", item) else item for item in items]
 
 
 def _literal(text: str) -> Any:

@@ -134,7 +134,7 @@ class ByTask(Examiner):
         if kept["task"] == "top-1" and len(set(kept["wanted"])) < 2:
             return "The float model names one class for every input, so agreement proves nothing; give --images."
         if _EAGER_MULTIPLE * kept["own"] > _LOOSEST:
-            return f"Eager itself changes {kept['own']:.0%} of the answers at this precision, so agreement would prove little."
+            return f"Eager itself changes {kept['own']:.0%} of its answers, so agreement would prove little."
         return None
 
     def conclude(self, calls: Sequence[Call], answer: Answer) -> Verdict:

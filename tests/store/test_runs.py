@@ -19,7 +19,7 @@ def test_rows_come_back_whole(nights):
     run.put(changed := replace(run.rows[1], cached=False, options={"level": 3}))
     assert runs.read(run.folder).rows == [run.rows[0], changed]
     for name in ("cases", "samples", "yardstick"):
-        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"3"
+        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"4"
     assert pq.read_schema(run.folder / "cases.parquet").field("gpu_memory_mb").type == "double"
 
 
@@ -30,7 +30,7 @@ def test_every_format_opens_whole(version, nights, command):
     assert run.info == json.loads((folder / "run.json").read_text())
     assert run.info["format_version"] == version
     for row, stored in zip(run.rows, pq.read_table(folder / "cases.parquet").to_pylist(), strict=True):
-        assert {name: getattr(row, name) for name in stored} == stored | {"options": {}}
+        assert {name: getattr(row, name) for name in stored} == stored | {"options": json.loads(stored["options"])}
         assert all(run.read_file(name) for name in (row.log, row.boxes_file) if name)
     for file in {*folder.glob("*.parquet")} - {folder / "cases.parquet"}:
         samples = [sample for calls in getattr(run, file.stem).values() for sample in calls]
@@ -128,3 +128,12 @@ def test_ordinary_words_are_not_taken_for_secrets(monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "square")
     text = "KeyError: 'root mean square' at /model/root/Conv, in docs/home/page; see https://example.org/a@b"
     assert privacy.Scrubber()(text) == text
+
+
+def test_precisions_shapes_and_options_are_shown(nights, command):
+    folder = shutil.copytree(FIXTURES / "format-4", nights.results / "copied in")
+    out = command("report", folder).out
+    assert "narrow, int8: onnxruntime is fastest and correct, 3.95× eager in fp32" in out
+    assert "eager: of 433 boxes in fp32, 4 lost, 0 extra, 9 moved." in out
+    assert "tensorrt:build on detector had the options workspace_mb=3000." in out
+    assert "onnxruntime, batch 4: 26,878" in next(nights.reports.glob("*/index.html")).read_text()

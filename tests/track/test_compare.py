@@ -211,3 +211,10 @@ def test_users_text_stays_text_in_markdown(nights, command):
     assert f"{name} on inductor" in texts
     assert any(text.endswith(reason.replace("\n", " ")) for text in texts)
     assert "@you" not in out
+
+
+def test_a_build_that_stops_building_broke(nights, command):
+    built, failed = (nights.add({"coreml": status}).id for status in ("built", "failed"))
+    for old, new, change, status in ((built, failed, "broke", 1), (failed, built, "fixed", 0)):
+        changes = command.json("compare", old, new, status=status)["changes"]
+        assert [one["change"] for one in changes if one["backend"] == "coreml"] == [change]

@@ -149,3 +149,5 @@ def test_the_qdq_graph_runs_in_integers_and_leaves_the_head_alone(detector, tmp_
         registry.create("onnxruntime").build(path, settings, folder)
         kinds = [node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node]
         assert (kinds.count("QLinearConv"), kinds.count("Conv")) == (2, 1)
+        with pytest.raises(RuntimeError, match="would run in fp32"):
+            registry.create("onnxruntime").build(tmp_path / "model.onnx", settings, folder)
