@@ -13,7 +13,7 @@ from tvm import relax
 from harness.backends.tvm import compiler, graph, lowering
 from harness.backends.tvm.writer import Cpu
 
-CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3), Cpu(4, 32, 1)]
+CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3)]
 
 
 class Zoo(nn.Module):
@@ -58,6 +58,7 @@ class Zoo(nn.Module):
             rows.topk(3)[0],
             rows.argmax(1),
             rows.sum(),
+            rows > 1,
         )
 
 

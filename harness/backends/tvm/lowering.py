@@ -18,7 +18,7 @@ from harness.backends.tvm.direct import Direct
 from harness.backends.tvm.operators import GATHERED, SUMS, Window
 from harness.backends.tvm.rewriting import constant, rewrite
 from harness.backends.tvm.tiles import Epilogue, Job, Kernel
-from harness.backends.tvm.writer import Buffer, Cpu, Expr, Index, Writer, find, index, substitute, unravel
+from harness.backends.tvm.writer import Buffer, Cpu, Expr, Index, Writer, find, index, plain, substitute, unravel
 
 WRITTEN = "torchderby.written"  # marks a function whose loops are final
 SUFFIX = "_cpu"  # ends its name

@@ -33,7 +33,7 @@ def plain(size: Index) -> Index:
 
 
 def index(size: Index) -> Expr:
-    return tirx.const(size, "int64") if isinstance(size, int) else size
+    return tirx.const(size, "int64") if isinstance(size, int) else size.astype("int64")
 
 
 def shape_of(buffer: Buffer) -> list[Index]:
@@ -68,7 +68,8 @@ def unravel(position: Index, shape: Sequence[Index]) -> list[Index]:
 
 
 def substitute(node: Any, values: Mapping[Expr, Index]) -> Any:
-    return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: index(values.get(variable, variable))))
+    typed = {variable: index(value).astype(variable.ty.dtype) for variable, value in values.items()}
+    return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: typed.get(variable, variable)))
 
 
 def find(node: Any, kind: Any) -> list[Any]:
