@@ -60,8 +60,8 @@ def test_a_real_search_fills_the_cache_and_a_later_build_uses_it(model, tmp_path
 
     def until_a_record(process, _):  # so that a slow machine does not run out of budget, nor a quick one wait for it
         records = tmp_path / "first/artefact/tuning/database_tuning_record.json"
-        while (status := wait(process, 0.2)) is None:
-            if records.exists() and records.read_text().count("\n") > 1:
+        for _ in range(1500):
+            if (status := wait(process, 0.2)) is not None or (records.exists() and records.read_text().count("\n") > 1):
                 break
         return status
 

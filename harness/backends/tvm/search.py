@@ -1,6 +1,8 @@
 """MetaSchedule's search, as a program: TASKS TARGET DATABASE. It goes on until it is killed or its stdin closes."""
 
+import importlib.util
 import os
+import platform
 import sys
 import threading
 from pathlib import Path
@@ -19,8 +21,17 @@ def _follow_the_parent() -> None:
     os._exit(1)
 
 
+def _register_cpu_intrinsics() -> None:
+    """MetaSchedule imports a package that parses every GPU's intrinsics too: minutes, in each of its processes."""
+    name = "tvm.s_tir.tensor_intrin"
+    if (spec := importlib.util.find_spec(name)) is not None:
+        sys.modules[name] = importlib.util.module_from_spec(spec)  # never executed
+    importlib.import_module(f"{name}.{'x86' if platform.machine() in ('x86_64', 'AMD64') else 'arm_cpu'}")
+
+
 def main(order: str, description: str, folder: str) -> None:
     threading.Thread(target=_follow_the_parent, daemon=True).start()
+    _register_cpu_intrinsics()
     target, tasks = tvm.target.Target(description), tvm.ir.load_json(Path(order).read_text())
     threads = int(target.attrs["num-cores"])
     contexts = [
@@ -43,7 +54,7 @@ def main(order: str, description: str, folder: str) -> None:
         work_dir=folder,
         max_trials_global=10**9,
         num_trials_per_iter=_TRIALS_PER_ROUND,
-        builder=meta_schedule.builder.LocalBuilder(max_workers=threads, timeout_sec=120),
+        builder=meta_schedule.builder.LocalBuilder(max_workers=threads, timeout_sec=120, initializer=_register_cpu_intrinsics),
         runner=meta_schedule.runner.LocalRunner(evaluator_config=measuring),
         task_scheduler="round-robin",
     )
