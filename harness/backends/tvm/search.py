@@ -8,12 +8,36 @@ import threading
 from pathlib import Path
 
 import tvm
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
+from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder, local_builder
+from tvm.support.popen_pool import PopenPoolExecutor, StatusKind
 
 # MetaSchedule's defaults are meant for hours of search: one round of them would outlast a budget of minutes.
 _TRIALS_PER_ROUND = 8
 _POPULATION = 64
 _GENERATIONS = 2
+_COMPILE_S = 60
+
+
+def _compile(candidate: tuple[tvm.IRModule, tvm.target.Target]) -> str:
+    return str(local_builder.default_export(tvm.tirx.build(*candidate)))
+
+
+@derived_object
+class _Builder(PyBuilder):  # type: ignore[misc]
+    """Like LocalBuilder, which starts new workers for every round, and that takes longer than the round."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.pool = PopenPoolExecutor(max_workers=workers, timeout=_COMPILE_S)
+
+    def build(self, inputs: list[BuilderInput]) -> list[BuilderResult]:
+        results = self.pool.map_with_error_catching(_compile, [(one.mod, one.target) for one in inputs])
+        return [
+            BuilderResult(one.value, None) if one.status == StatusKind.COMPLETE else BuilderResult(None, str(one.value))
+            for one in results
+        ]
 
 
 def _follow_the_parent() -> None:
@@ -22,7 +46,7 @@ def _follow_the_parent() -> None:
 
 
 def _register_cpu_intrinsics() -> None:
-    """MetaSchedule imports a package that parses every GPU's intrinsics too: minutes, in each of its processes."""
+    """MetaSchedule imports a package that parses every GPU's intrinsics too, which takes a minute or more."""
     name = "tvm.s_tir.tensor_intrin"
     if (spec := importlib.util.find_spec(name)) is not None:
         sys.modules[name] = importlib.util.module_from_spec(spec)  # never executed
@@ -54,7 +78,7 @@ def main(order: str, description: str, folder: str) -> None:
         work_dir=folder,
         max_trials_global=10**9,
         num_trials_per_iter=_TRIALS_PER_ROUND,
-        builder=meta_schedule.builder.LocalBuilder(max_workers=threads, timeout_sec=120, initializer=_register_cpu_intrinsics),
+        builder=_Builder(threads),
         runner=meta_schedule.runner.LocalRunner(evaluator_config=measuring),
         task_scheduler="round-robin",
     )
