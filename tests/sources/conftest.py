@@ -18,7 +18,7 @@ def take_in(desk, monkeypatch):
 
     def forget():
         for name, module in list(sys.modules.items()):
-            if str(vars(module).get("__file__")).startswith(str(desk.folder)):
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(desk.folder)):
                 del sys.modules[name]
 
     def take_in(model, **flags):
