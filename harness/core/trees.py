@@ -12,7 +12,8 @@ import torch
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
     """A copy of `tree` in which each leaf is `change(path, leaf)`."""
     if isinstance(tree, Mapping):
-        mapping = copy.copy(tree) if isinstance(tree, dict) else {}
+        # torch.compile traces this inside our wrappers, and copying a plain dict would break its graph.
+        mapping = copy.copy(tree) if isinstance(tree, dict) and type(tree) is not dict else {}
         for key, value in tree.items():
             mapping[key] = map_leaves(change, value, f"{path}[{key!r}]")
         return mapping

@@ -10,7 +10,9 @@ from harness import BadInput, Settings, Workload
 from harness.backends import registry
 from harness.data import detections, fixed
 from harness.export import files
+from harness.sources import narrowing
 from suites import _catalog
+from suites._yolov7 import steps
 
 
 def changed(change):
@@ -101,6 +103,20 @@ def test_so_does_a_librarys_dense_detector(levels):
     )
     workload = fixed.end_to_end(Workload(module=torch.nn.Identity(), inputs=(), postprocess=postprocess), 15, None)
     torch.testing.assert_close(workload.postprocess(workload.module(dense)), postprocess(dense))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "amp"])
+@torch.no_grad()
+def test_our_wrappers_break_no_graph(precision):
+    workload = Workload(module=torch.nn.Linear(9, 9), inputs=(torch.rand(2, 30, 9),), postprocess=steps.postprocess)
+    workload = narrowing.narrowed(workload, precision, "cpu", narrowing.tail_of(workload))
+    module = fixed.end_to_end(workload, 300, _catalog.batched_selection("yolov7")).module
+    try:
+        got = torch.compile(module, backend="eager", fullgraph=True)(*workload.inputs)
+    finally:
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+    torch.testing.assert_close(got, module(*workload.inputs))
 
 
 class Suppresses(torch.nn.Module):
