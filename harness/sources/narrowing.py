@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.core import trees
 from harness.core.workload import Workload
+from harness.sources import snapshot
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _AUTOCAST = {"cpu": torch.bfloat16, "cuda": torch.float16}
@@ -60,15 +61,11 @@ class _Flow(TorchDispatchMode):
         return result
 
 
-def _weights(module: torch.nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
 @torch.no_grad()
 def tail_of(workload: Workload) -> Tail:
     """It runs the model once."""
     flow, module = _Flow(), workload.module
-    for name, weight in _weights(module).items():
+    for name, weight in snapshot.weights(module).items():
         flow.mark(weight, [name])
     layers = {name: one for name, one in module.named_modules() if getattr(getattr(one, "weight", 0), "ndim", 0) > 1}
     with ExitStack() as stack:
@@ -110,7 +107,7 @@ def narrowed(workload: Workload, precision: str, device: str, tail: Tail) -> Wor
     """It changes the workload's module."""
     network, mixed = workload.module, precision == "amp"
     dtype = _AUTOCAST[device] if mixed else _TYPES[precision]
-    for name, weight in _weights(network).items():
+    for name, weight in snapshot.weights(network).items():
         if weight.dtype == torch.float32 and not mixed and name not in tail["weights"]:
             weight.data = weight.data.to(dtype)
     for name in tail["layers"]:

@@ -10,7 +10,7 @@ from harness.data import fixed
 from harness.verify import boxes, judge
 from harness.verify.tensors import Array, Expected
 from harness.worker import detections
-from harness.worker.examiner import Call, Examiner, Outputs, Verdict, box_counts, verdict_of
+from harness.worker.examiner import OUT_OF_STEP, Call, Examiner, Outputs, Verdict, box_counts, verdict_of
 from harness.worker.job import Job
 from harness.worker.reference import Reference
 
@@ -96,7 +96,7 @@ class EndToEnd(Examiner):
         if finding.wrong and not self.out_of_step:
             status, reason = "wrong", total.sentence() if total.drawn else finding.reason(call.occasion)
         elif finding.wrong:
-            reason = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
+            reason = OUT_OF_STEP
         elif not total.compared:
             reason = reason or "Nothing was detected, and empty lists prove nothing; lower --score, or give --images."
         elif not reason:

@@ -13,6 +13,8 @@ from harness.verify.tensors import Array
 from harness.worker.job import Job
 from harness.worker.reference import Reference
 
+OUT_OF_STEP = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
+
 Outputs = dict[str, Array]
 Answer = Callable[[list[torch.Tensor]], Outputs]  # the backend, on inputs that are not the reference's
 Verdict = dict[str, Any]  # the `row`'s fields, `notes`, and `boxes` to draw
@@ -58,7 +60,7 @@ class Examiner:
         status, reason = "unverified", self.reference.doubt
         unshown = Counter(path for one in findings for path in one.unshown)
         if finding.wrong and self.out_of_step:
-            reason = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
+            reason = OUT_OF_STEP
         elif finding.wrong:
             status, reason = "wrong", finding.reason(call.occasion)
         elif not reason and (path := next((path for path in unshown if len(calls) - unshown[path] < 2), None)):

@@ -4,15 +4,15 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from harness.core import trees
 from harness.core.workload import Workload
 from harness.verify import boxes, judge
 from harness.verify.tensors import CEILING, Expected
-from harness.worker import arrays, detections, end_to_end, fresh, marking
+from harness.worker import detections, end_to_end, fresh, marking, trials
 from harness.worker.examiner import Answer, Call, Examiner, Outputs, Verdict, box_counts, verdict_of
 from harness.worker.gallery import Gallery, example_of
 from harness.worker.job import Job
@@ -77,15 +77,7 @@ def _disagreement(task: str, wanted: Sequence[Any], got: Sequence[Any]) -> Disag
 
 
 def _eager(job: Job) -> Answer:
-    workload = job.fresh_workload()
-
-    @torch.no_grad()
-    def answer(tensors: list[torch.Tensor]) -> Outputs:
-        copies = [tensor.to(job.settings.device, copy=True) for tensor in tensors]
-        inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), copies)
-        return arrays.to_arrays(workload.module(*inputs, **kwargs))
-
-    return answer
+    return partial(trials.call, job, job.fresh_workload())
 
 
 class ByTask(Examiner):

@@ -73,6 +73,16 @@ def _within_float32(values: Array, eager: Array | None) -> Array:
     return np.where(np.isinf(narrow := values.astype(np.float32)), narrow, values)
 
 
+def call(job: Job, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
+    copies = [tensor.to(job.settings.device, copy=True) for tensor in tensors]
+    inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), copies)
+    with torch.no_grad(), ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        output = workload.module(*inputs, **kwargs)
+    return arrays.to_arrays(output)
+
+
 def _joined(parts: Sequence[Outputs]) -> Outputs:
     """The outputs of single pictures as those of their batch. What has no batch axis is the same for each."""
     batched = {path for path, values in parts[0].items() if values.shape[:1] == (1,)}
@@ -99,17 +109,8 @@ class Pair:
             self._in_float64 = False
             self.notes["reference"] = "The reference is ONNX Runtime without optimisations, in float32."
 
-    def _call(self, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
-        copies = [tensor.to(self._job.settings.device, copy=True) for tensor in tensors]
-        inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), copies)
-        with torch.no_grad(), ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            output = workload.module(*inputs, **kwargs)
-        return arrays.to_arrays(output)
-
     def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
-        return self._call(self.eager, tensors, *contexts)
+        return call(self._job, self.eager, tensors, *contexts)
 
     @cached_property
     def _shaken(self) -> Workload:
@@ -119,13 +120,13 @@ class Pair:
 
     def _run_reference(self, tensors: Tensors, mode: Any, casts: precise.Float64 | None = None) -> Outputs:
         if not self._in_float64:
-            return self._call(self._reference, tensors, mode)
+            return call(self._job, self._reference, tensors, mode)
         # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
         if self._job.spec.kind == "builtin" and len(tensors[0]) > 1:
             return _joined([self._run_reference([picture], mode, casts) for picture in tensors[0].split(1)])
         wide = _floats(torch.Tensor.double, tensors)
         # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
-        return self._call(self._reference, wide, precise.by_default(), mode, casts or precise.Float64())
+        return call(self._job, self._reference, wide, precise.by_default(), mode, casts or precise.Float64())
 
     def trial(self, occasion: str, tensors: list[torch.Tensor], stretched: bool) -> Trial:
         choices, casts = ties.Choices(), precise.Float64()
@@ -153,7 +154,7 @@ class Pair:
         few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
         # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
         nudges = _NUDGES if few else int(not self._in_float64)
-        nudged = [self._call(self._shaken, _nudge(tensors, seed)) for seed in range(nudges)]
+        nudged = [call(self._job, self._shaken, _nudge(tensors, seed)) for seed in range(nudges)]
         return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed, self.limits)
 
     def with_slack(self, trials: Sequence[Trial]) -> list[Trial]:
