@@ -35,7 +35,7 @@ def own_inductor(monkeypatch):
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, "")
     monkeypatch.setattr(codecache, "_precompile_header", codecache._precompile_header)
-    with config.patch(freezing=False), torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):
+    with config.patch(freezing=False, cpp_wrapper=False), torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):
         yield
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
@@ -162,3 +162,14 @@ def test_the_gpu_recipes_precisions_and_graphs(desk):
     rows = json.loads(out)["results"]
     assert {(row["precision"], row["status"]) for row in rows} == {("fp32", "ok"), ("fp16", "ok")}
     assert all(row["host_latency_ms"] > 0 for row in rows)
+
+
+def test_inductor_races_without_a_cpp_wrapper_that_fails(tmp_path, own_inductor, monkeypatch):
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    monkeypatch.setattr(CppWrapperCpu, "write_header", None)
+    backend, settings = registry.create("inductor"), Settings(device="cpu", threads=1)
+    workload = Workload(module=torch.nn.Linear(3, 2).eval(), inputs=(torch.randn(4, 3),))
+    backend.build(workload, settings, tmp_path)
+    assert json.loads((tmp_path / "recipe.json").read_text())["options"] == {"freezing": True, "cpp_wrapper": False}
+    assert backend.load(workload, settings, tmp_path).note().startswith("The C++ wrapper is off")

@@ -3,7 +3,7 @@
 import json
 import sysconfig
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,18 @@ from harness.core.workload import Workload
 _PACKAGE = "model.pt2"
 
 
-class _Compiled(TorchRunnable):
-    def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None, folder: Path) -> None:
-        super().__init__(torch.compile(module, mode=mode), settings, torch.no_grad)
+class _Built(TorchRunnable):
+    def __init__(self, function: Callable[..., Any], settings: Settings, folder: Path) -> None:
+        super().__init__(function, settings, torch.no_grad)
         self._folder = folder
+
+    def note(self) -> str | None:
+        return " ".join(filter(None, [*configuration.notes(self._folder), super().note()])) or None
+
+
+class _Compiled(_Built):
+    def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None, folder: Path) -> None:
+        super().__init__(torch.compile(module, mode=mode), settings, folder)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         # Or it would compile for the first shape alone, and again once it sees a second.
@@ -31,9 +39,6 @@ class _Compiled(TorchRunnable):
             for axis in axes:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         super().bind(inputs, kwargs)
-
-    def note(self) -> str | None:
-        return " ".join(filter(None, [configuration.unfrozen(self._folder), super().note()])) or None
 
     def outputs(self) -> Any:
         if not self.compilations():
@@ -61,7 +66,7 @@ class Inductor(InTorch):
         example = trees.tensors(arguments)
 
         def attempt() -> None:
-            configuration.apply(settings, folder, folder, building=True)
+            configuration.apply(configuration.chosen(settings, folder), folder, building=True)
             runnable = _Compiled(source.module, settings, self._mode, folder)
             others = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
             for tensors in (example, *others):  # some shapes, such as a batch of one, get kernels of their own
@@ -69,12 +74,12 @@ class Inductor(InTorch):
                 runnable()
                 runnable.outputs()
 
-        configuration.frozen_if_possible(attempt, settings, folder)
-        recipe = {"mode": self._mode, "options": dict(settings.options)}
+        configuration.boosted_if_possible(attempt, settings, folder)
+        recipe = {"mode": self._mode, "options": configuration.chosen(settings, folder)}
         (folder / "recipe.json").write_text(json.dumps(recipe))  # for a saved folder's runtime
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
-        configuration.apply(settings, folder, folder, building=False)
+        configuration.apply(configuration.chosen(settings, folder), folder, building=False)
         return _Compiled(source.module, settings, self._mode, folder)
 
 
@@ -91,17 +96,6 @@ class ReduceOverhead(Inductor):
         return super().unavailable(device)
 
 
-class _Packaged(TorchRunnable):
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        # The public loader compiles probes of the CPU first, for a quarter of a minute.
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / _PACKAGE), "model", False, 1, -1)
-        super().__init__(lambda *tensors: loader.boxed_run(list(tensors)), settings, torch.no_grad)
-        self._folder = folder
-
-    def note(self) -> str | None:
-        return " ".join(filter(None, [configuration.unfrozen(self._folder), super().note()])) or None
-
-
 class AheadOfTime(Inductor):
     reads = "exported"
 
@@ -109,10 +103,12 @@ class AheadOfTime(Inductor):
         @torch.no_grad()
         def attempt() -> None:
             with tempfile.TemporaryDirectory() as cache:
-                configuration.apply(settings, folder, Path(cache), building=True)
+                configuration.apply(configuration.chosen(settings, folder, packaged=True), Path(cache), building=True)
                 torch._inductor.aoti_compile_and_package(torch.export.load(source), package_path=str(folder / _PACKAGE))
 
-        configuration.frozen_if_possible(attempt, settings, folder)
+        configuration.boosted_if_possible(attempt, settings, folder, packaged=True)
 
     def load(self, source: Any, settings: Settings, folder: Path) -> Runnable:
-        return _Packaged(settings, folder)
+        # The public loader compiles probes of the CPU first, for a quarter of a minute.
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / _PACKAGE), "model", False, 1, -1)
+        return _Built(lambda *tensors: loader.boxed_run(list(tensors)), settings, folder)

@@ -1,9 +1,11 @@
 """Inductor's settings. Its cache is private to one build."""
 
+import json
 import os
+import re
 import shutil
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from harness.backends import options
 from harness.core.backend import Settings
 from harness.core.errors import one_line
 
-_UNFROZEN = "unfrozen.txt"  # marks a build without freezing, and says why
+_BOOSTS = {"freezing": "Freezing", "cpp_wrapper": "The C++ wrapper"}
+_DROPPED = "dropped.json"  # the boosts that a build does without, and why
 
 
 def refusal(option: str, value: Any) -> str | None:
@@ -26,25 +29,38 @@ def refusal(option: str, value: Any) -> str | None:
     return options.fault(option, value, {option: kind}) if kind in (bool, str) else None
 
 
-def unfrozen(folder: Path) -> str | None:
-    """A note, if this build had to do without freezing."""
-    if not (folder / _UNFROZEN).exists():
-        return None
-    cause = (folder / _UNFROZEN).read_text(encoding="utf-8")
-    return f"Freezing is off, since Inductor fails on this model with it ({cause})."
+def _dropped(folder: Path) -> dict[str, str]:
+    return json.loads((folder / _DROPPED).read_bytes()) if (folder / _DROPPED).exists() else {}
 
 
-def apply(settings: Settings, folder: Path, cache: Path, building: bool) -> None:
+def notes(folder: Path) -> list[str]:
+    """On what this build had to do without."""
+    return [
+        f"{_BOOSTS[name]} is off, since Inductor fails on this model with it ({cause})."
+        for name, cause in _dropped(folder).items()
+    ]
+
+
+def _boosts(settings: Settings, folder: Path, packaged: bool) -> dict[str, bool]:
+    """Those that the user has left to us. A package always has the wrapper, which on a GPU needs the CUDA toolkit."""
+    wanted = {"freezing": True, "cpp_wrapper": settings.device == "cpu" and not packaged}
+    return {name: on and name not in _dropped(folder) for name, on in wanted.items() if name not in settings.options}
+
+
+def chosen(settings: Settings, folder: Path, packaged: bool = False) -> dict[str, Any]:
+    return {**_boosts(settings, folder, packaged), **settings.options}
+
+
+def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     os.environ["TRITON_CACHE_DIR"] = str(cache / "triton")
     from torch._dynamo import config as dynamo
     from torch._inductor import codecache
     from torch._inductor import config as inductor
 
-    inductor.freezing = not unfrozen(folder)
     if not shutil.which("openssl"):  # Inductor runs it to hash the C++ headers that it precompiles
         inductor.cpp_cache_precompile_headers = False
-    for name, value in settings.options.items():
+    for name, value in config.items():
         setattr(inductor, name, value)
     if not building:
         # It would precompile them, for seconds, although every kernel is cached. Its own switch changes the cache keys.
@@ -54,15 +70,28 @@ def apply(settings: Settings, folder: Path, cache: Path, building: bool) -> None
     dynamo.fail_on_recompile_limit_hit = True
 
 
-def frozen_if_possible(attempt: Callable[[], None], settings: Settings, folder: Path) -> None:
-    """Freezing is an option that trips on some models which Inductor can compile, and a user would turn it off."""
-    try:
-        attempt()
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        if "freezing" in settings.options:
-            raise
-        traceback.print_exc()
-        (folder / _UNFROZEN).write_text(one_line(error.inner_exception)[:120], encoding="utf-8")
-        torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()
-        attempt()
+def _suspect(error: Exception, boosts: list[str]) -> str | None:
+    """The boost to drop. None can be at fault if Dynamo gave up before Inductor began."""
+    failures = torch._dynamo.exc
+    if isinstance(error, failures.TorchDynamoException) and not isinstance(error, failures.BackendCompilerFailed):
+        return None
+    if not isinstance(error, failures.BackendCompilerFailed):  # the compiled code raised
+        return "cpp_wrapper" if "cpp_wrapper" in boosts else None
+    in_cpp = re.search("cpp_wrapper|CppCompileError", "".join(traceback.format_exception(error)))
+    return boosts[-1 if in_cpp else 0] if boosts else None
+
+
+def boosted_if_possible(attempt: Callable[[], None], settings: Settings, folder: Path, packaged: bool = False) -> None:
+    """Each boost trips on some models which Inductor can compile, and a user would turn it off."""
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            name = _suspect(error, [name for name, on in _boosts(settings, folder, packaged).items() if on])
+            if name is None:
+                raise
+            traceback.print_exc()
+            cause = one_line(getattr(error, "inner_exception", error))[:120]
+            (folder / _DROPPED).write_text(json.dumps(_dropped(folder) | {name: cause}))
+            torch.compiler.reset()
+            torch._dynamo.utils.counters.clear()

@@ -14,7 +14,6 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
     from torch._inductor import config
 
-    config.freezing = not (cache / "unfrozen.txt").exists()
     if not shutil.which("openssl"):
         config.cpp_cache_precompile_headers = False
     recipe = json.loads((cache / "recipe.json").read_bytes())
