@@ -1,0 +1,1 @@
+"""Text to a cause. The causes themselves are data, in catalogue/."""

@@ -1,0 +1,256 @@
+"""Find each distinct failure in a log. Plain searches pick out the few lines that are worth a closer look."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+from harness.causes import decoding, known
+from harness.causes.known import Cause
+
+_AHEAD = 1 << 16  # characters that can be read beyond a line, for its stack
+_LONGEST_LINE = 4000
+_MOST_OF_A_CAUSE = 20
+_NEARBY, _MESSAGE, _OPEN_MESSAGE = 5, 12, 400  # in lines
+_TRACEBACK = "Traceback (most recent call last)"
+_LINKS = ("The above exception was the direct cause", "During handling of the above exception")
+_SIGNS = (_TRACEBACK, *_LINKS, "Error", "Exception", "ERROR", "error:", "[E", "[F]", "failure:", " failed")
+_RAISED = re.compile(r"(?<![^\s\]])(?<!except )(?<!class )(?:\w+\.)*(?:[A-Z]\w*)?(?:(?<=\w)Error|Exception):(?: .*|$)")
+_LOGGED = re.compile(
+    r"\[[EF]\] |\[E:|\bERROR\b|\bError Code \d|(?:^|: )(?:fatal )?[Ee]rror: |\bfailure: |\b(?:Check|Assertion) failed"
+)
+_CODE = re.compile(r"\braise [\w.]+\(|\bwarnings\.warn\(| TRACE [A-Za-z_]+ ")
+_DYNAMO_ASIDE = "__graph_breaks"  # a logger whose errors were caught, and only cost a graph break
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_NOISE = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """`line` counts from 1, and `message` is its text. `place` is a source line of the model's."""
+
+    cause: str
+    line: int
+    summary: str
+    fix: str
+    message: str
+    kind: str = "failure"
+    tool: str | None = None
+    place: str | None = None
+    source: str | None = None
+
+    @property
+    def identity(self) -> tuple[str, str, str | None]:
+        """What two mentions of one failure share."""
+        return self.cause, _NOISE.sub("#", self.summary), self.place
+
+
+@dataclass
+class _Incident:
+    """Lines that tell of one failure. It is unknown if none of them is in the catalogue."""
+
+    until: int = 0  # the last line that could still belong to it
+    raised: bool = False
+    open: bool = False  # its message so far only introduces the real one
+    known: bool = False
+    first_error: Finding | None = None
+
+
+@dataclass
+class Reading:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@cache
+def _needles() -> dict[str, list[Cause]]:
+    found: dict[str, list[Cause]] = {sign: [] for sign in _SIGNS}
+    for cause in known.causes().values():
+        for pattern in () if cause.refines else cause.patterns:
+            found.setdefault(pattern.needle, []).append(cause)
+    return found
+
+
+@cache
+def _exception_line(column: int) -> re.Pattern[str]:
+    """`column` is the width of what a logger has put before each line."""
+    return re.compile(rf"^.{{{column}}}(?:[\w.<>]+\.)?(?!Traceback)([A-Z]\w*(?::.*)?)$", re.MULTILINE)
+
+
+def _following(text: str, end: int, count: int) -> list[str]:
+    return text[end + 1 : end + 300 * count].split("\n", count)[:count]
+
+
+def _last_frame(lines: list[str]) -> str | None:
+    """Of the first stack in these lines."""
+    place, since = None, 0
+    for line in lines:
+        frame = _FRAME.search(line)
+        place, since = (f"{frame[1]}:{frame[2]}", 0) if frame else (place, since + 1)
+        if place and since > 2:
+            break
+    return place
+
+
+def finding_of(cause: Cause, blanks: dict[str, str], number: int, line: str) -> Finding:
+    return Finding(
+        cause=cause.id,
+        line=number,
+        summary=known.filled(cause.cause, blanks),
+        fix=known.filled(cause.fix, blanks),
+        message=line.strip()[:500],
+        kind="slowdown" if cause.refines else cause.kind,
+        tool=cause.tool,
+        place=blanks.get("place") or None,
+        source=cause.source,
+    )
+
+
+def _unknown(number: int, message: str) -> Finding:
+    message = message.strip()[:500]
+    summary = f"An unknown failure: {message}"
+    return Finding(cause=known.UNKNOWN, line=number, summary=summary, fix=known.UNKNOWN_FIX, message=message)
+
+
+def _refined(cause: Cause, blanks: dict[str, str], line: str, text: str, end: int) -> tuple[Cause, dict[str, str]]:
+    """A slowdown's reason and stack may come on the lines after it."""
+    after = _following(text, end, 60)
+    after = after[: next((index for index, one in enumerate(after) if cause.match(one) is not None), None)]
+    reason = "\n".join([line, *(one for one in after[:6] if not _FRAME.search(one))])
+    finer = (one for one in known.causes().values() if one.refines == cause.id and one.match(reason) is not None)
+    return next(finer, cause), blanks | {"place": blanks.get("place") or _last_frame(after) or ""}
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str, str | None], Finding] = {}
+        self._counts: Counter[str] = Counter()
+        self._needed = {cause.needs for cause in known.causes().values() if cause.needs}
+        self._incident, self._lines = _Incident(), 0
+        self._linked = 0  # up to this line, an exception goes on with the incident
+
+    def _add(self, finding: Finding) -> None:
+        if (identity := finding.identity) not in self._found:
+            self._counts[finding.cause] += 1
+            if self._counts[finding.cause] <= _MOST_OF_A_CAUSE:
+                self._found[identity] = finding
+
+    def _begin(self) -> None:
+        if self._incident.first_error and not self._incident.known:
+            self._add(self._incident.first_error)
+        self._incident = _Incident()
+
+    def _error(self, number: int, message: str, text: str, end: int, reach: int) -> None:
+        incident = self._incident
+        incident.open = message.rstrip().endswith(":")
+        incident.until = max(incident.until, number + (_OPEN_MESSAGE if incident.open else reach))
+        if incident.first_error:
+            return
+        if incident.open:
+            later = enumerate(_following(text, end, _MESSAGE), number + 1)
+            real = (pair for pair in later if pair[1].strip()[-1:] not in ("", ":") and not _FRAME.search(pair[1]))
+            number, message = next(real, (number, message))
+        incident.first_error = _unknown(number, message)
+
+    def _traceback(self, number: int, line: str, text: str, end: int) -> None:
+        if number > self._linked and (self._incident.raised or number > self._incident.until):
+            self._begin()
+        self._incident.raised = True
+        limit = text.find(_TRACEBACK + ":\n", end, end + _AHEAD)
+        limit = end + _AHEAD if limit < 0 else limit + len(_TRACEBACK) + 1
+        if found := _exception_line(line.index(_TRACEBACK)).search(text, end, limit):
+            number += text.count("\n", end, found.start())
+            self._error(number, found[1], text, found.end(), _MESSAGE)
+            self._linked = number  # so that this line, when its turn comes, begins nothing new
+        else:
+            self._error(number, "a traceback whose exception's line is missing", text, end, _OPEN_MESSAGE)
+
+    def _follow(self, number: int, line: str, text: str, end: int) -> None:
+        """Keep track of which lines belong together."""
+        if any(link in line for link in _LINKS):
+            self._linked = number + _NEARBY
+        elif raised := _RAISED.search(line):
+            goes_on = number <= self._incident.until and (self._incident.open or not self._incident.raised)
+            if number > self._linked and not goes_on:
+                self._begin()
+            self._incident.raised = True
+            self._error(number, raised[0], text, end, _MESSAGE)
+        elif _TRACEBACK in line:
+            self._traceback(number, line, text, end)
+        elif (logged_at := _LOGGED.search(line)) and "Warning" not in line[: logged_at.start()]:
+            if number > self._incident.until:
+                self._begin()
+            self._error(number, line[logged_at.start() :].lstrip(": "), text, end, _NEARBY)
+
+    def _line(self, number: int, line: str, suspects: list[Cause], text: str, end: int) -> None:
+        if _CODE.search(line):
+            return
+        if _DYNAMO_ASIDE in line:
+            suspects = [cause for cause in suspects if cause.kind != "failure"]
+        matches = ((cause, cause.match(line)) for cause in suspects if cause.needs not in self._needed)
+        cause, blanks = next((pair for pair in matches if pair[1] is not None), (None, None))
+        if (cause is None or cause.kind == "failure") and _DYNAMO_ASIDE not in line:
+            self._follow(number, line, text, end)
+        if cause is None or blanks is None:
+            return
+        if cause.kind == "slowdown":
+            cause, blanks = _refined(cause, blanks, line, text, end)
+        elif cause.kind == "failure":
+            if number > self._incident.until:
+                self._begin()
+            self._incident.known, self._incident.until = True, max(self._incident.until, number + _NEARBY)
+        self._add(finding_of(cause, blanks, number, line))
+
+    def read(self, text: str, size: int) -> None:
+        """The first `size` characters. The rest is there to be looked ahead at."""
+        self._needed = {needed for needed in self._needed if needed not in text}
+        hits: dict[int, list[Cause]] = {}
+        for needle, causes in _needles().items():
+            at = text.find(needle, 0, size)
+            while at >= 0:
+                floor = max(at - _LONGEST_LINE, 0)
+                start = max(text.rfind("\n", floor, at), text.rfind("\r", floor, at), floor - 1) + 1
+                hits.setdefault(start, []).extend(causes)
+                if causes and all(cause.kind == "notice" for cause in causes):
+                    break
+                at = text.find(needle, text.find("\n", at, size) + 1 or size, size)
+        order, number, counted = {name: rank for rank, name in enumerate(known.causes())}, self._lines + 1, 0
+        for start in sorted(hits):
+            number, counted = number + text.count("\n", counted, start), start
+            end = text.find("\n", start)
+            end = len(text) if end < 0 else end
+            line = text[start : min(end, start + 2 * _LONGEST_LINE)].partition("\r")[0]
+            self._line(number, line, sorted(hits[start], key=lambda cause: order[cause.id]), text, end)
+        self._lines += text.count("\n", 0, size)
+
+    def finish(self) -> Reading:
+        self._begin()
+        found = sorted(self._found.values(), key=lambda finding: finding.line)
+        findings = [finding for finding in found if finding.kind != "notice"]
+        notes = [finding.summary for finding in found if finding.kind == "notice" and not findings]
+        crowded = (name for name, count in self._counts.items() if count > _MOST_OF_A_CAUSE)
+        notes += (f"Only the first {_MOST_OF_A_CAUSE} findings of {name} are listed." for name in crowded)
+        return Reading(findings, notes)
+
+
+def _with_next(pieces: Iterable[str]) -> Iterator[tuple[str, int]]:
+    last = ""
+    for piece in pieces:
+        yield last + piece[:_AHEAD], len(last)
+        last = piece
+    yield last, len(last)
+
+
+def read(pieces: Iterable[str]) -> Reading:
+    reader = _Reader()
+    for text, size in _with_next(pieces):
+        reader.read(text, size)
+    return reader.finish()
+
+
+def cause_of(error: str) -> Finding:
+    """Of one failure, from its traceback or its message."""
+    failures = [finding for finding in read([decoding.plain(error)]).findings if finding.kind == "failure"]
+    lines = error.strip().splitlines() or [""]
+    return next((one for one in failures if one.cause != known.UNKNOWN), next(iter(failures), _unknown(1, lines[0])))

@@ -1,0 +1,526 @@
+"""Each function makes a real tool print the message of the cause that has its name.
+
+`python provocations.py FOLDER [NAME...]` writes what each one printed or raised to FOLDER/NAME.log.
+"""
+
+import functools
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
+import numpy as np  # noqa: E402
+import onnx  # noqa: E402
+import onnx.parser  # noqa: E402
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+
+from harness.core.backend import Settings  # noqa: E402
+
+PROVOCATIONS = {}
+X = torch.randn(2, 3, 8, 8)
+
+
+def provokes(function):
+    PROVOCATIONS[function.__name__.replace("_", "-")] = function
+
+
+class Of(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def exported(function, x=X, **how):
+    return torch.export.export(Of(function), (x,), **how)
+
+
+def to_onnx(function, x=X, **how):
+    return torch.onnx.export(Of(function), (x,), "model.onnx", verbose=False, **how)
+
+
+def compiled(function, *inputs, backend="eager", **how):
+    torch.compiler.reset()
+    torch._logging.set_logs(graph_breaks=True, recompiles=True)
+    try:
+        call = torch.compile(function, backend=backend, **how)
+        for x in inputs or [X]:
+            call(x)
+    finally:
+        torch._logging.set_logs()
+
+
+def graph(text, opset=20, version=10):
+    return onnx.parser.parse_model(f'<ir_version: {version}, opset_import: ["": {opset}, "mine": 1]> g {text}')
+
+
+def in_ort(model, **feed):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    session.run(None, feed)
+
+
+def in_tvm(model):
+    from tvm.relax.frontend.onnx import from_onnx
+
+    return from_onnx(model)
+
+
+def in_openvino(model, *inputs, device="CPU"):
+    import openvino
+
+    core = openvino.Core()
+    core.compile_model(core.read_model(model.SerializeToString()), device)(inputs)
+
+
+def in_tensorrt(model, *shapes):
+    import tensorrt_rtx_bindings as trt
+
+    from harness.backends.tensorrt import building
+
+    onnx.save(model, "model.onnx")
+    settings = Settings(device="cpu", threads=1, shapes=tuple((shape,) for shape in shapes))
+    building.build_engine(trt, Path("model.onnx"), settings, strict=True)
+
+
+def in_coreml(program, **how):
+    import coremltools
+
+    coremltools.convert(program, skip_model_load=True, **how)
+
+
+RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
+CUSTOM = "(float[2] x) => (float[2] y) { y = mine.Warp(x) }"
+GRID = "(float[1, n] input_0) => (float[1, n] y) <float[1, 4] grid = {0, 1, 2, 3}> { y = Add(input_0, grid) }"
+floats = functools.partial(np.ones, dtype=np.float32)
+FREE = {"dynamic_shapes": ({0: torch.export.Dim("batch")},)}
+
+
+@torch.library.custom_op("mine::bare", mutates_args=())
+def bare(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@provokes
+def data_dependent_branch():
+    exported(lambda x: x if x.mean() > 0 else -x)
+
+
+@provokes
+def data_dependent_number():
+    exported(lambda x: [x[0] for _ in range((x > 0).sum().item())])
+
+
+@provokes
+def dynamic_axis_fixed():
+    exported(lambda x: x + torch.ones(2, 3, 8, 8), **FREE)
+
+
+@provokes
+def dynamic_shapes_misfit():
+    exported(torch.relu, dynamic_shapes={"picture": {0: torch.export.Dim("batch")}})
+
+
+@provokes
+def export_numpy():
+    exported(lambda x: torch.from_numpy(np.sin(x.numpy())))
+
+
+@provokes
+def export_unknown_type():
+    class Boxes:
+        pass
+
+    exported(lambda x: Boxes())
+
+
+@provokes
+def no_fake_kernel():
+    exported(bare)
+
+
+@provokes
+def export_guard():
+    exported(torch.relu).module()(X[:1])
+
+
+@provokes
+def export_script_module():
+    torch.export.export(torch.jit.script(nn.ReLU()), (X,))
+
+
+@provokes
+def break_on_number():
+    def pad(x):
+        return nn.functional.pad(x, (0, int(x.sum().abs().item()) % 3))
+
+    compiled(pad)
+
+
+@provokes
+def break_on_branch():
+    def gate(x):
+        if x.mean() > 0:
+            return x + 1
+        return x
+
+    compiled(gate)
+
+
+@provokes
+def break_on_shape():
+    def keep(x):
+        return (x + 1).nonzero() + 1
+
+    compiled(keep)
+
+
+@provokes
+def break_on_print():
+    def talk(x):
+        print("here")
+        return x + 1
+
+    compiled(talk)
+
+
+@provokes
+def break_on_skipped_code():
+    def stamp(x):
+        return x + len(traceback.format_stack()) + os.getpid()
+
+    compiled(stamp)
+
+
+@provokes
+def graph_break():
+    def cut(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    compiled(cut)
+
+
+@provokes
+def full_graph():
+    def cut(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    compiled(cut, fullgraph=True)
+
+
+@provokes
+def recompiled():
+    compiled(lambda x: x + 1, X, X[0])
+
+
+@provokes
+def recompile_limit():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled(lambda x: x + 1, X, X[0])
+
+
+@provokes
+def no_cxx():
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        compiled(lambda x: x + 1, backend="inductor")
+
+
+@provokes
+def onnx_no_translation():
+    to_onnx(torch.linalg.pinv)
+
+
+@provokes
+def onnx_traced_operator():
+    to_onnx(torch.linalg.inv, dynamo=False)
+
+
+@provokes
+def onnx_opset_too_old():
+    to_onnx(torch.triu, dynamo=False, opset_version=11)
+
+
+@provokes
+def onnx_adaptive_pool():
+    to_onnx(nn.AdaptiveAvgPool2d(3), dynamo=False)
+
+
+@provokes
+def onnx_traced_input():
+    torch.onnx.export(Of(lambda x: X), (object(),), "model.onnx", dynamo=False)
+
+
+@provokes
+def ort_ir_version():
+    in_ort(graph(RELU, version=99))
+
+
+@provokes
+def ort_opset():
+    in_ort(graph(RELU, opset=99))
+
+
+@provokes
+def ort_no_kernel():
+    in_ort(graph("(int16[2] x) => (int16[2] y) { y = Relu(x) }"))
+
+
+@provokes
+def ort_unregistered():
+    in_ort(graph(CUSTOM))
+
+
+@provokes
+def ort_mixed_types():
+    in_ort(graph("(float[2] x, double[2] z) => (float[2] y) { y = Add(x, z) }"))
+
+
+@provokes
+def ort_invalid_type():
+    in_ort(graph("(bool[2] x) => (bool[2] y) { y = Relu(x) }"))
+
+
+@provokes
+def ort_broadcast():
+    in_ort(graph(GRID), input_0=floats((1, 3)))
+
+
+@provokes
+def ort_reshape():
+    in_ort(graph("(float[n] x) => (float[2, 2] y) <int64[2] s = {2, 2}> { y = Reshape(x, s) }"), x=floats(6))
+
+
+@provokes
+def ort_input_shape():
+    in_ort(graph(RELU), x=floats(3))
+
+
+@provokes
+def ort_input_type():
+    in_ort(graph(RELU), x=np.ones(2))
+
+
+@provokes
+def ort_input_name():
+    in_ort(graph(RELU), picture=floats(2))
+
+
+@provokes
+def ort_index():
+    in_ort(graph("(float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"), x=floats(2), i=np.array([5]))
+
+
+@provokes
+def onnx_damaged():
+    import onnxruntime
+
+    onnxruntime.InferenceSession(graph(RELU).SerializeToString()[:-9], providers=["CPUExecutionProvider"])
+
+
+@provokes
+def onnx_weights_missing():
+    import onnxruntime
+
+    torch.onnx.export(nn.Conv2d(3, 64, 3).eval(), (X,), "model.onnx", external_data=True, verbose=False)
+    Path("model.onnx.data").unlink()
+    onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+
+
+@provokes
+def ort_provider():
+    import onnxruntime
+
+    onnxruntime.InferenceSession(graph(RELU).SerializeToString(), providers=["TensorrtExecutionProvider"])
+
+
+@provokes
+def tvm_operator():
+    in_tvm(graph(CUSTOM))
+
+
+@provokes
+def tvm_int32_limit():
+    from torchvision.ops import nms
+
+    from harness.backends.tvm import compiler
+
+    to_onnx(lambda x: nms(x[:, :4], x[:, 4], 0.5), torch.rand(6, 5))
+    compiler.stock(Path("model.onnx"), compiler.host(1))
+
+
+@provokes
+def tvm_computed_shape():
+    text = "{ r = Reshape(x, s)  y = MaxPool<kernel_shape = [2, 2]>(r) }"
+    in_tvm(graph(f"(float[64] x, int64[4] s) => (float[a, b, c, d] y) {text}"))
+
+
+@provokes
+def tvm_relay_gone():
+    from tvm import relay  # noqa: F401
+
+
+@provokes
+def tvm_mixed_types():
+    in_tvm(graph("(float[2] x, double[2] z) => (float[4] y) { y = Concat<axis = 0>(x, z) }"))
+
+
+@provokes
+def openvino_operator():
+    in_openvino(graph(CUSTOM))
+
+
+@provokes
+def openvino_padding():
+    in_openvino(graph('(float[4] x) => (float[6] y) <int64[2] p = {1, 1}> { y = Pad<mode = "wrap">(x, p) }'))
+
+
+@provokes
+def openvino_input_shape():
+    in_openvino(graph(RELU), floats(3))
+
+
+@provokes
+def openvino_broadcast():
+    in_openvino(graph(GRID), floats((1, 3)))
+
+
+@provokes
+def openvino_device():
+    in_openvino(graph(RELU), device="ABACUS")
+
+
+@provokes
+def openvino_dynamic_rank():
+    model = graph(RELU)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    in_openvino(model, floats(2))
+
+
+@provokes
+def trt_broadcast():
+    in_tensorrt(graph(GRID), (1, 3))
+
+
+@provokes
+def trt_profile_ends():
+    text = "<float[1, 1, 4] grid = {0, 1, 2, 3}> { p = MaxPool<kernel_shape = [2], strides = [2]>(input_0) y = Add(p, grid) }"
+    in_tensorrt(graph(f"(float[1, 1, n] input_0) => (float[1, 1, m] y) {text}"), (1, 1, 8), (1, 1, 4))
+
+
+@provokes
+def trt_plugin():
+    in_tensorrt(graph(CUSTOM))
+
+
+@provokes
+def trt_no_profile():
+    import tensorrt_rtx_bindings as trt
+
+    builder = trt.Builder(logger := trt.Logger())
+    parser = trt.OnnxParser(network := builder.create_network(0), logger)
+    parser.parse(graph(GRID).SerializeToString())
+    builder.build_serialized_network(network, builder.create_builder_config())
+
+
+@provokes
+def trt_reshape():
+    in_tensorrt(graph("(float[n] input_0) => (float[2, 2] y) <int64[2] s = {2, 2}> { y = Reshape(input_0, s) }"), (6,))
+
+
+@provokes
+def trt_mixed_types():
+    in_tensorrt(graph("(float[2] x, float16[2] z) => (float[2] y) { y = Add(x, z) }"))
+
+
+@provokes
+def trt_no_runner():
+    from torchvision.ops import nms
+
+    to_onnx(lambda x: nms(x[:, :4], x[:, 4], 0.5), torch.rand(6, 5))
+    in_tensorrt(onnx.load("model.onnx"))
+
+
+@provokes
+def coreml_operator():
+    in_coreml(exported(torch.linalg.pinv).run_decompositions({}))
+
+
+@provokes
+def coreml_dialect():
+    in_coreml(exported(torch.relu))
+
+
+@provokes
+def coreml_rank():
+    in_coreml(exported(lambda x: x.reshape(2, 3, 2, 4, 2, 4).transpose(2, 4)).run_decompositions({}))
+
+
+@provokes
+def coreml_numpy():
+    import coremltools
+
+    traced = torch.jit.trace(Of(lambda x: x.view(int(x.shape[0]) * x.shape[1] // 1, -1)), X)
+    in_coreml(traced, inputs=[coremltools.TensorType(shape=X.shape)])
+
+
+@provokes
+def coreml_slice_assignment():
+    import coremltools
+
+    def decode(x):
+        y = x.sigmoid()
+        y[..., 0:2] = y[..., 0:2] * 2
+        return y
+
+    in_coreml(torch.jit.trace(Of(decode), X), inputs=[coremltools.TensorType(shape=X.shape)])
+
+
+@provokes
+def coreml_needs_macos():
+    import coremltools
+
+    coremltools.convert(exported(torch.relu).run_decompositions({})).predict({"x": X.numpy()})
+
+
+@provokes
+def torchscript_output():
+    torch.jit.trace(Of(lambda x: {"boxes": x}), X)
+
+
+@provokes
+def torchscript_reload():
+    module = torch.jit.optimize_for_inference(torch.jit.trace(nn.Conv2d(3, 8, 3).eval(), X))
+    torch.jit.save(module, "model.pt")
+    torch.jit.load("model.pt")
+
+
+@provokes
+def out_of_memory():
+    torch.empty(1 << 50)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).absolute()
+    for name in sys.argv[2:] or PROVOCATIONS:
+        with (folder / f"{name}.log").open("w") as log, tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+            try:
+                PROVOCATIONS[name]()
+            except Exception:
+                traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
