@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from harness.diagnose import explaining, slowness
 from harness.runner import machine, programme, rounds, survey
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
@@ -28,6 +29,8 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
     """Plan, reference, export, build, verify, time and store."""
     lock = MachineLock(plan.lock, progress)
     with Crew(plan.threads, progress.tick, plan.cache) as crew:
+        if plan.kind == "explain":
+            crew.environment["TORCH_LOGS"] = slowness.LOGS
         progress.stage("finding the backends", None)
         with lock.building():
             found = survey.take(crew, plan.backends, plan.device, plan.options)
@@ -49,7 +52,7 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> ru
         )
         ledger = Ledger(stored, progress, [crew.scratch, *programme.private_folders(plan)])
         try:
-            _run_heats(plan, heats, lock, ledger, Forecast(progress), random.Random(seed))
+            _run_heats(plan, heats, lock, ledger, progress, random.Random(seed))
         except KeyboardInterrupt:
             raise Interrupted(stored) from None
         for warning in dict.fromkeys(programme.shape_warnings(stored.rows)):
@@ -80,8 +83,9 @@ def _lanes(heat: Heat, ledger: Ledger) -> list[Lane]:
 
 
 def _run_heats(
-    plan: Plan, heats: list[Heat], lock: MachineLock, ledger: Ledger, forecast: Forecast, shuffler: random.Random
+    plan: Plan, heats: list[Heat], lock: MachineLock, ledger: Ledger, progress: Progress, shuffler: random.Random
 ) -> None:
+    forecast = Forecast(progress)
     field = {heat: _lanes(heat, ledger) for heat in heats}
     for heat, lanes in field.items():
         for lane in lanes:
@@ -92,8 +96,10 @@ def _run_heats(
         for lane in lanes:
             with lock.building():
                 lane.qualify(forecast)
-            if not plan.timed:
+            if plan.kind == "check":
                 lane.stop()
+        if plan.kind == "explain":
+            explaining.explain(lanes, ledger, lock, progress)
         if plan.timed:
             with lock.timing():
                 rounds.Race(heat, lanes, ledger, forecast, shuffler).run()

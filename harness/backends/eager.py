@@ -2,22 +2,23 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.backends import needs, options, precisions
+from harness.backends import needs, options, precisions, torch_profiler
 from harness.core import trees
 from harness.core.backend import Backend, Runnable, Settings
 from harness.core.errors import one_line
+from harness.core.profiles import Profiled, Step
 from harness.core.workload import Workload
 
 _CONVOLUTIONS = (torch.nn.Conv2d, torch.nn.ConvTranspose2d)
 
 
-class TorchRunnable(Runnable):
+class TorchRunnable(Runnable, Profiled):
     """Anything that is called like the module."""
 
     def __init__(
@@ -47,6 +48,17 @@ class TorchRunnable(Runnable):
     def compilations(self) -> int:
         dynamo = sys.modules.get("torch._dynamo.utils")
         return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+    def recompilations(self) -> int | None:
+        if not self.compilations():
+            return None
+        frames = sys.modules["torch._dynamo.convert_frame"].FRAME_COMPILE_COUNTER
+        return int(sum(count - 1 for count in frames.values()))
+
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        plain = isinstance(self._function, torch.nn.Module) and not self.compilations()  # hooks would recompile
+        with torch_profiler.marking(self._function) if plain else nullcontext():  # type: ignore[arg-type]
+            return torch_profiler.steps(self, calls, self._on_gpu)
 
     def graph_breaks(self) -> int | None:
         if not self.compilations():

@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from harness.backends import needs, precisions
 from harness.backends.options import fault
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.profiles import Profiled, Step
 from harness.export.graph import input_name
 
 _ARTEFACT = "optimised.onnx"
@@ -59,14 +61,29 @@ def _session(model: Path, settings: Settings, options: Any) -> Any:
     return session
 
 
-class _Session(Runnable):
-    def __init__(self, session: Any, settings: Settings) -> None:
-        self._session, self._settings, self._device = session, settings, settings.device
+def _step(event: dict[str, Any], device: str) -> Step:
+    on_cpu = event["args"].get("provider") == _PROVIDERS["cpu"]
+    return Step(event["args"]["op_name"], event["dur"] / 1e3, [event["name"]], fell_back=on_cpu and device != "cpu")
+
+
+def _unoptimised() -> Any:
+    options = _runtime().SessionOptions()
+    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+class _Session(Runnable, Profiled):
+    """It runs the graph as it is."""
+
+    def __init__(self, model: Path, settings: Settings) -> None:
+        self._model, self._settings, self._device = model, settings, settings.device
+        self._session = _session(model, settings, _unoptimised())
         self._bound: list[tuple[int, torch.Size]] | None = None
         self._graphs = 0
         self._run_options = _runtime().RunOptions() if settings.options.get("cuda_graph") else None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._inputs = inputs
         if self._run_options is not None:  # a captured graph holds the addresses of its inputs and outputs
             if (places := [(tensor.data_ptr(), tensor.shape) for tensor in inputs]) == self._bound:
                 return
@@ -88,6 +105,23 @@ class _Session(Runnable):
     def outputs(self) -> Any:
         return self._binding.copy_outputs_to_cpu()
 
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        with tempfile.TemporaryDirectory() as folder:
+            options = _unoptimised()
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            self._session, self._bound = _session(self._model, self._settings, options), None
+            self.bind(self._inputs, {})
+            for _ in range(calls):
+                self()
+            events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        found: list[list[Step]] = [[]]
+        for event in events:
+            if event["name"] == "model_run":
+                found.append([])
+            elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+                found[-1].append(_step(event, self._device))
+        return found[:-1]
+
     def effective(self) -> Mapping[str, Any]:
         provider = self._session.get_providers()[0]
         tf32 = self._session.get_provider_options()[provider].get("use_tf32") == "1"
@@ -105,12 +139,6 @@ def _require_integers(model: Path) -> None:
     kinds = {node.op_type for node in onnx.load(model, load_external_data=False).graph.node}
     if not kinds & {"QLinearConv", "QLinearConvTranspose", "QLinearMatMul", "QGemm", "MatMulIntegerToFloat"}:
         raise RuntimeError("ONNX Runtime has no integer kernel for any layer of this graph, so it would run in fp32")
-
-
-def _as_it_is(model: Path, settings: Settings) -> Runnable:
-    options = _runtime().SessionOptions()
-    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
-    return _Session(_session(model, settings, options), settings)
 
 
 class OnnxRuntime(Backend):
@@ -158,7 +186,7 @@ class OnnxRuntime(Backend):
         (folder / "recipe.json").write_text(json.dumps(_recipe(settings)))  # for a saved folder's runtime
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        return _as_it_is(folder / _ARTEFACT, settings)  # `build` did it all
+        return _Session(folder / _ARTEFACT, settings)  # `build` did it all
 
 
 class Unoptimised(OnnxRuntime):
@@ -178,4 +206,4 @@ class Unoptimised(OnnxRuntime):
         (folder / "recipe.json").write_text(json.dumps(_recipe(settings)))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        return _as_it_is(folder / source.name, settings)
+        return _Session(folder / source.name, settings)

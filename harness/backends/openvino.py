@@ -2,12 +2,13 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from harness.backends import needs, precisions
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.profiles import Profiled, Step
 from harness.export.graph import input_name
 
 _ARTEFACT = "model.xml"
@@ -32,14 +33,18 @@ def _properties(settings: Settings) -> dict[str, Any]:
     }
 
 
-class _Request(Runnable):
+class _Request(Runnable, Profiled):
     def __init__(self, settings: Settings, folder: Path) -> None:
+        self._file, self._properties, self._precision = folder / _ARTEFACT, _properties(settings), settings.precision
+        self._compile()
+
+    def _compile(self, **more: Any) -> None:
         core = _openvino().Core()
-        self._model = core.compile_model(core.read_model(folder / _ARTEFACT), "CPU", _properties(settings))
+        self._model = core.compile_model(core.read_model(self._file), "CPU", self._properties | more)
         self._request = self._model.create_infer_request()
-        self._precision = settings.precision
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._inputs = inputs
         arrays = {input_name(index): tensor.numpy() for index, tensor in enumerate(inputs)}
         for port in self._model.inputs:
             (name,) = port.get_names() & arrays.keys()
@@ -50,6 +55,14 @@ class _Request(Runnable):
 
     def outputs(self) -> Any:
         return [tensor.data for tensor in self._request.output_tensors]
+
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        self._compile(PERF_COUNT=True)
+        self.bind(self._inputs, {})
+        for _ in range(calls):
+            self()
+        ran = (one for one in self._request.profiling_info if one.status.name == "EXECUTED")  # means over the calls
+        return [[Step(one.node_type, one.real_time.total_seconds() * 1e3, [one.node_name]) for one in ran]]
 
     def effective(self) -> Mapping[str, Any]:
         floats = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()

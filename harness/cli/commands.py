@@ -58,7 +58,7 @@ def race(as_json: bool, command: list[str], **options: Any) -> int:
     try:
         with Display() as display:
             run = pipeline.execute(plan, display, command)
-        status = int(not plan.timed and _has_finding(plan, run))
+        status = int(plan.kind == "check" and _has_finding(plan, run))
     except pipeline.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {_near(run.folder)}", f"Report: {_near(page.write([run], plan.reports))}"]

@@ -45,6 +45,11 @@ class Display(Progress):
         elif seconds_left is not None:  # until then the input may prove bad, and its error should stand alone
             self._console.print(self._line(), soft_wrap=True)
 
+    def search(self, label: str) -> None:
+        self.stage(label, None)
+        if not self._live.is_started:
+            self._console.print(self._line(), soft_wrap=True)
+
     def waiting(self, message: str) -> None:
         self._console.print(terminal.plain(message, "yellow"), soft_wrap=True)
 

@@ -10,10 +10,11 @@ from importlib import metadata
 from typing import NoReturn
 
 from harness.core.errors import BadInput, one_line
-from harness.core.rows import PRECISIONS
+from harness.core.rows import PRECISIONS, UNTIMED
 from harness.runner import plan
 
 _READERS = ("report", "compare", "publish", "save")  # of stored runs
+_PLACES = ("results", "reports", "cache")  # which a script may pass to every command
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,7 +73,9 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
     add("--cache", metavar="DIR", help="for exports, references and builds (default: torchderby in the user's cache)")
     add("--inputs", type=int, metavar="N", help="to verify on, with the example (default: 8, or fewer if it is large)")
     add("--tolerance", metavar="SHARE", help="the relative error to allow, such as 1e-3 (default: from eager's own)")
-    if kind != "check":
+    if kind == "explain":
+        add("--log", metavar="FILE", help="in place of a model: read any tool's log, or with -, standard input")
+    if kind not in UNTIMED:
         add("--resolve", metavar="SHARE", help="time until every interval has this half-width, such as 2%%")
         budgets = f"{plan.DEFAULT_BUDGET_S:g}, or {plan.RESOLVE_BUDGET_S:g} with --resolve"
         add("--budget", type=float, metavar="SECONDS", help=f"for timing each model (default: {budgets})")
@@ -106,6 +109,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     jobs = {
         "run": "build, verify, time, store and report",
         "check": "build and verify only; exits 1 on a finding",
+        "explain": "where and why a backend fails, is wrong or is slow, with a reproduction; or what a log says",
         "calibrate": "race a backend against itself, to find this machine's noise floor",
         "list": "suites, models, and each backend's version or why it cannot run here",
         "report": "write the HTML page of a stored run, or of several side by side",
@@ -116,7 +120,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parsers = {
         name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()
     }
-    for kind in ("run", "check", "calibrate"):
+    for kind in ("run", "check", "explain", "calibrate"):
         _race_flags(parsers[kind], kind)
     parsers["report"].add_argument("runs", nargs="*", metavar="RUN", help="an id, a folder, or latest (the default)")
     _compare_flags(parsers["compare"])
@@ -139,6 +143,19 @@ def _dispatch(arguments: list[str]) -> int:
     name = arguments[0]
     options = vars(parsers[name].parse_intermixed_args(arguments[1:]))
     as_json = options.pop("json")
+    if (log := options.pop("log", None)) is not None:
+        defaults = vars(parsers[name].parse_args([]))
+        if extra := next(
+            (key for key, value in options.items() if value != defaults[key] and key not in _PLACES), None
+        ):
+            raise BadInput(
+                f"--log reads only that log, so {'MODEL' if extra == 'models' else plan.flag_of(extra)} cannot go with it"
+            )
+        from harness.cli import logs
+
+        return logs.explain(as_json, log)
+    if name == "explain" and not (options["models"] or options["suite"]):
+        raise BadInput("explain needs a MODEL, with --backend B for one backend, or --log FILE")
     from harness.cli import commands
 
     if name == "list":

@@ -55,6 +55,10 @@ class Runnable(ABC):
         """How often the runtime has compiled so far, if it can do that in a call."""
         return 0
 
+    def recompilations(self) -> int | None:
+        """How often it has compiled a piece of the model that it had compiled before, if it can do that."""
+        return None
+
     def graph_breaks(self) -> int | None:
         """How often the compiler has had to cut the model and leave a piece to Python, if it can do that."""
         return None

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import traceback
 from collections.abc import Iterable
 from typing import Literal
 
@@ -10,6 +11,8 @@ Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LONGEST_REASON = 400
+_LONGEST_TRACE = 200_000
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|OutOfMemory", re.IGNORECASE)
 
 
 class BadInput(ValueError):
@@ -19,11 +22,12 @@ class BadInput(ValueError):
 class Failure(Exception):
     """A stage that did not finish. For a backend this is a result, and costs one row."""
 
-    def __init__(self, stage: Stage, symptom: Symptom, reason: str) -> None:
+    def __init__(self, stage: Stage, symptom: Symptom, reason: str, trace: str | None = None) -> None:
         super().__init__(reason)
         self.stage = stage
         self.symptom = symptom
         self.reason = reason
+        self.trace = trace or reason  # the whole traceback, if there is one
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
@@ -43,3 +47,10 @@ def one_line(error: BaseException) -> str:
     if len(message) > _LONGEST_REASON:
         message = message[:_LONGEST_REASON] + "..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def described(error: BaseException) -> dict[str, str]:
+    """A `Failure`'s arguments, but for the stage."""
+    exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
+    trace = "".join(traceback.format_exception(error))[:_LONGEST_TRACE]
+    return {"symptom": "out_of_memory" if exhausted else "error", "reason": one_line(error), "trace": trace}

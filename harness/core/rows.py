@@ -8,6 +8,7 @@ BASELINE = "eager"
 ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
+UNTIMED = ("check", "explain")  # kinds of run
 YARDSTICK_VERSION = 1
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
@@ -78,9 +79,14 @@ class Row:
     recompilations: int | None = None
 
     cause: str | None = None
+    why: str | None = None
+    fix: str | None = None
     culprit: str | None = None
+    operator: str | None = None
+    source_line: str | None = None
     blame: str | None = None
     repro: str | None = None
+    diagnosis: str | None = None
 
     @property
     def title(self) -> str:

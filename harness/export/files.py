@@ -13,6 +13,7 @@ from harness.core.workload import Workload
 from harness.export import suppression
 from harness.export.graph import OnnxGraph, input_name
 
+INNER = "module"  # where a file has the model, among its modules
 _BF16_OPSET = 22  # the first whose convolutions take it
 
 

@@ -30,17 +30,22 @@ RUNTIMES: dict[str, tuple[str, tuple[str, ...]]] = {
 RUN_THE_MODULE = tuple(name for name, (file, _) in RUNTIMES.items() if file in ("eager", "inductor"))
 CALL_OUR_NMS = (*RUN_THE_MODULE, "inductor:aot", "torchscript")
 _IF_MENTIONED = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
+_PICKLES = (MODULE, "weights.pt")
 _HEAD = 1 << 22  # bytes of a saved module, whose pickle comes before its tensors
 
 
-def _requirements(folder: Path, recipe: str, packages: Mapping[str, str]) -> str:
+def mentioned(folder: Path) -> list[str]:
+    """The libraries of models that the folder's code and pickles need."""
     code = b""
-    for path in (path for path in folder.iterdir() if path.suffix in (".py", ".pkl") or path.name == MODULE):
+    for path in (path for path in folder.iterdir() if path.suffix in (".py", ".pkl") or path.name in _PICKLES):
         with path.open("rb") as file:
             head = file.read(_HEAD)
         code += b"".join(re.findall(rb"^ *(?:from|import) .*", head, re.MULTILINE)) if path.suffix == ".py" else head
-    mentioned = [name for name in _IF_MENTIONED if name.encode() in code]
-    names = ["numpy", "pillow", "torch", *mentioned, *RUNTIMES[recipe][1]]
+    return [name for name in _IF_MENTIONED if name.encode() in code]
+
+
+def _requirements(folder: Path, recipe: str, packages: Mapping[str, str]) -> str:
+    names = ["numpy", "pillow", "torch", *mentioned(folder), *RUNTIMES[recipe][1]]
     return "".join(f"{name}=={packages[name].partition('+')[0]}\n" for name in sorted(names) if name in packages)
 
 

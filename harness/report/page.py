@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core import digest
-from harness.report import charts, drawing, html, public
+from harness.report import charts, diagnoses, drawing, html, public
 from harness.store.files import write_if_changed
 from harness.store.privacy import Scrubber
 from harness.store.runs import Run
@@ -64,8 +64,8 @@ def write(runs: Sequence[Run], reports: Path) -> Path:
         files |= {section.prefix + public.log_name(row): section.logs[row.case] for row in logged}
     if not several and charts.marked(runs[0].rows):
         files["speedups.svg"] = html.render("speedups.svg", run=runs[0])
-    helpers = {"drawing_of": drawing.of, "log_name": public.log_name, "repeat_command": repeat_command}
-    files["index.html"] = html.render("runs.html", sections=sections, **helpers)
+    helpers = {"drawing_of": drawing.of, "diagnosis_of": diagnoses.of, "log_name": public.log_name}
+    files["index.html"] = html.render("runs.html", sections=sections, repeat_command=repeat_command, **helpers)
     for name, content in files.items():
         write_if_changed(folder / name, content)
     return folder / "index.html"

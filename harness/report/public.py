@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from harness.core.digest import slug
@@ -19,10 +19,7 @@ def scrubbed(run: Run, scrub: Scrubber) -> Run:
         "command": [scrub(word) for word in run.info.get("command") or ()],
         "warnings": [scrub(warning) for warning in run.info["warnings"]],
     }
-    rows = [
-        replace(row, reason=row.reason and scrub(row.reason), note=row.note and scrub(row.note)) for row in run.rows
-    ]
-    return Run(run.folder, info, rows)
+    return Run(run.folder, info, list(map(scrub.row, run.rows)))
 
 
 def log_name(row: Row) -> str:

@@ -8,11 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.core.rows import Row
-from harness.report import answers, cells, changes
+from harness.core.rows import UNTIMED, Row
+from harness.report import answers, cells, changes, diagnoses
 from harness.store.runs import Run
 from harness.track.outcome import Comparison
 
+_SLOWEST = 10  # rows of a profile; the page has all
 _STYLES = {
     "ok": "green",
     "wrong": "bold red",
@@ -90,6 +91,21 @@ def _against_labels(rows: list[Row]) -> Table:
     return table
 
 
+def _diagnosis(run: Run, row: Row, console: Console) -> None:
+    found = diagnoses.of(run, row)
+    if not row.reason and (found.lines or found.profile):
+        _say(console, f"{row.label}, {row.status}:")
+    for label, text in found.lines:
+        _say(console, f"  {label + ':':<7}{text}")
+    if found.total:
+        table = _bare_table()
+        for index, heading in enumerate(diagnoses.HEADINGS):
+            table.add_column(heading, justify="left" if index < 2 else "right", overflow="fold")
+        for cells_ in (*found.profile[:_SLOWEST], found.total):
+            table.add_row(*map(plain, cells_))
+        console.print(table)
+
+
 def show(run: Run, console: Console, links: list[str]) -> None:
     """Notes and reasons first, so that the output ends with the tables and the answers."""
     say = partial(_say, console)
@@ -99,7 +115,7 @@ def show(run: Run, console: Console, links: list[str]) -> None:
         if rows:
             say("")
             say(f"{model} ({cells.setting(rows[0])})", "bold")
-            console.print(_table(rows, timed=run.info["kind"] != "check"))
+            console.print(_table(rows, timed=run.info["kind"] not in UNTIMED))
         if further := _further(rows):
             console.print("", further)
         if marked := [row for row in rows if row.metric]:
@@ -109,6 +125,7 @@ def show(run: Run, console: Console, links: list[str]) -> None:
                 say(f"{row.label}: {drift}.")
             if row.reason:
                 say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
+            _diagnosis(run, row, console)
     say("")
     for warning in run.info["warnings"]:
         say(f"Warning: {warning}", "yellow")

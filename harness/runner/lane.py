@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.causes import reading
 from harness.core.errors import Failure, Stage
 from harness.runner.heat import Heat
 from harness.runner.ledger import Ledger
@@ -20,11 +21,13 @@ class Lane:
     def __init__(self, heat: Heat, spec: BackendSpec, ledger: Ledger, baseline: "Lane | None") -> None:
         self._baseline = baseline or self
         self._host_ns: list[int] = []
-        self._heat, self._spec, self._ledger = heat, spec, ledger
+        self.heat, self.spec, self._ledger = heat, spec, ledger
         self._facts = heat.facts(spec)
-        self._log = heat.log(f"backend {spec.name}")
-        self._export: Entry | None = None
+        self.log = heat.log(f"backend {spec.name}")
+        self.export: Entry | None = None
         self._build: Entry | None = None
+        self.reference: Entry | None = None
+        self.failure: Failure | None = None
         self.worker: Worker | None = None
         self.row = heat.row(spec, status="unavailable", reason=self._facts.unavailable, note=self._facts.note)
         self.call_s = 0.0
@@ -36,13 +39,19 @@ class Lane:
 
     def record(self, *logs: Path, **fields: Any) -> None:
         self.row = self._ledger.record(
-            replace(self.row, **fields), *logs, self._heat.build_log(f"for {self._spec.name}"), self._log
+            replace(self.row, **fields), *logs, self.heat.build_log(f"for {self.spec.name}"), self.log
         )
         if not self.racing:
             self.stop()
 
+    def amend(self, **fields: Any) -> None:
+        """Add to a row that has its status."""
+        self.row = self._ledger.keep(replace(self.row, **fields))
+
     def fail(self, failure: Failure, *logs: Path) -> None:
+        self.failure, found = failure, reading.cause_of(failure.trace)
         fields = {"stage": failure.stage, "symptom": failure.symptom, "reason": failure.reason}
+        fields |= {"cause": found.cause, "why": found.summary, "fix": found.fix}
         self.record(*logs, status="failed", error=None, error_budget=None, **fields)
 
     def stop(self) -> None:
@@ -53,36 +62,36 @@ class Lane:
     def ask(self, action: str, stage: Stage, **arguments: Any) -> dict[str, Any]:
         """The worker runs only while it is being asked."""
         assert self.worker is not None
-        answer = self.worker.ask(action, stage, self._heat.plan.timeout_s, **arguments)
+        answer = self.worker.ask(action, stage, self.heat.plan.timeout_s, **arguments)
         self.worker.pause()
         return answer
 
     def spawn(self) -> None:
-        self.worker = self._heat.worker(self._log, python=self._spec.python)
+        self.worker = self.heat.worker(self.log, python=self.spec.python)
 
     def load(self) -> dict[str, Any]:
-        heat = self._heat
+        heat = self.heat
         try:
             return self.ask(
                 "load",
                 "load" if self._build else "compile",
                 measure=True,
-                job=heat.job(self._spec),
-                name=self._spec.recipe,
-                file=self._spec.file,
-                export=self._export and str(self._export.folder),
+                job=heat.job(self.spec),
+                name=self.spec.recipe,
+                file=self.spec.file,
+                export=self.export and str(self.export.folder),
                 folder=str(self._build.folder) if self._build else tempfile.mkdtemp(dir=heat.crew.scratch),
                 reference=str(heat.reference().folder),
-                slowdown=self._spec.slowdown,
+                slowdown=self.spec.slowdown,
             )
         except Failure:
             if self._build:  # it may be damaged, and a failure must not come out of the cache again
-                heat.cache.discard(heat.build_key(self._spec))
+                heat.cache.discard(heat.build_key(self.spec))
             raise
 
     def qualify(self, forecast: Forecast) -> None:
         """Take this backend from the model to a stored status."""
-        heat, model, name, form = self._heat, self._heat.title, self._spec.name, self._facts.reads
+        heat, model, name, form = self.heat, self.heat.title, self.spec.name, self._facts.reads
         if self._facts.unavailable:
             self.record()
             return
@@ -90,15 +99,15 @@ class Lane:
         try:
             if self._facts.runs:
                 forecast.begin(model, "reference")
-                heat.reference()
+                self.reference = heat.reference()
             logs = [heat.build_log(form)]
             if form != "module":
                 forecast.begin(model, f"export to {form}")
-                self._export = heat.export(form)
+                self.export = heat.export(form)
             logs = []
             if self._facts.builds:
                 forecast.begin(model, f"build {name}")
-                self._build = heat.build(self._spec, self._export)
+                self._build = heat.build(self.spec, self.export)
             if not self._facts.runs:
                 self.record(status="built", **self._costs())
                 return
@@ -127,7 +136,7 @@ class Lane:
         return None if value is None or before is None else value - before
 
     def _costs(self, *more: dict[str, float]) -> dict[str, Any]:
-        costs = [*(entry.facts for entry in (self._export, self._build) if entry), *more]
+        costs = [*(entry.facts for entry in (self.export, self._build) if entry), *more]
         return {
             "build_s": sum(cost["seconds"] for cost in costs),
             "cached": bool(self._build and self._build.reused),
@@ -149,7 +158,7 @@ class Lane:
             assert self.worker is not None
             load_mb = max(self.worker.tree_peak_mb - loaded["idle_mb"], run_mb)
             costs.append({"seconds": loaded["seconds"] + verified["lazy_s"], "memory_mb": load_mb})
-        notes = [*self._heat.intake["notes"], *verified["notes"], *filter(None, [self._facts.note])]
+        notes = [*self.heat.intake["notes"], *verified["notes"], *filter(None, [self._facts.note])]
         self.record(
             **self._with_boxes(verified),
             metric_change=self._metric_change(verified["row"].get("metric_value")),
@@ -162,7 +171,7 @@ class Lane:
 
     def expect(self, forecast: Forecast) -> None:
         """Rough guesses at this lane's steps, in seconds."""
-        heat, model, name, form = self._heat, self._heat.title, self._spec.name, self._facts.reads
+        heat, model, name, form = self.heat, self.heat.title, self.spec.name, self._facts.reads
         if self._facts.unavailable:
             return
         cached_steps = []
@@ -172,7 +181,7 @@ class Lane:
         if form != "module" and heat.entrant.leads:
             cached_steps.append((f"export to {form}", heat.export_key(form), 12))
         if self._facts.builds and heat.entrant.leads:
-            cached_steps.append((f"build {name}", heat.build_key(self._spec), 25 + 4 * heat.call_s))
+            cached_steps.append((f"build {name}", heat.build_key(self.spec), 25 + 4 * heat.call_s))
         for step, key, seconds in cached_steps:
             if not heat.cache.find(key):
                 forecast.expect(model, step, seconds)

@@ -27,18 +27,30 @@ class Ledger:
         self._samples: list[Sample] = []
         self._yardstick: list[Sample] = []
 
-    def _public(self, text: str | None) -> str | None:
-        return text and self._scrub(text)
+    @property
+    def info(self) -> dict[str, Any]:
+        return self._run.info
+
+    def keep(self, row: Row) -> Row:
+        self._run.put(row := self._scrub.row(row))
+        return row
 
     def record(self, row: Row, *logs: Path) -> Row:
         """Store the row, and with it the logs if it failed or was wrong."""
-        row = replace(row, reason=self._public(row.reason), note=self._public(row.note))
         if logs and row.status in ("failed", "wrong"):
-            text = f"{self._public(''.join(map(_tail, logs)))}\n{row.status} at {row.stage}: {row.reason}\n"
+            text = self._scrub(f"{''.join(map(_tail, logs))}\n{row.status} at {row.stage}: {row.reason}\n")
             row = replace(row, log=self._run.put_file(row, "logs/{}.log", text.lstrip("\n")))
-        self._run.put(row)
-        self._progress.result(row)
+        self._progress.result(row := self.keep(row))
         return row
+
+    def keep_diagnosis(self, row: Row, diagnosis: dict[str, Any]) -> str:
+        return self._run.put_file(row, "diagnoses/{}.json", json.dumps(self._scrub.within(diagnosis), indent=1))
+
+    def keep_folder(self, row: Row, folder: Path, texts: dict[str, str]) -> str:
+        """A reproduction, with these files added."""
+        for name, text in texts.items():
+            (folder / name).write_text(self._scrub(text), encoding="utf-8")
+        return self._run.put_folder(row, "repros/{}", folder)
 
     def keep_boxes(self, row: Row, boxes: dict[str, Any]) -> str:
         return self._run.put_file(row, "boxes/{}.json", json.dumps(boxes, allow_nan=False))

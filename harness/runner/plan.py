@@ -9,6 +9,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from harness.core.errors import BadInput, unknown
+from harness.core.rows import UNTIMED
 from harness.runner import entrants, suite_file, values, wishes
 from harness.runner.entrants import Entrant
 from harness.runner.rivals import BackendSpec
@@ -28,7 +29,7 @@ Models = Name | ModelSpec | Sequence[Name | ModelSpec]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    kind: str  # run, check or calibrate
+    kind: str  # run, check, explain or calibrate
     entrants: tuple[Entrant, ...]
     device: str | None  # None leaves the choice to the machine
     timeout_s: float
@@ -43,7 +44,7 @@ class Plan:
 
     @property
     def timed(self) -> bool:
-        return self.kind != "check"
+        return self.kind not in UNTIMED
 
     @property
     def threads(self) -> int:

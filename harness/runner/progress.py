@@ -12,6 +12,9 @@ class Progress:
     def stage(self, label: str, seconds_left: float | None) -> None:
         """A step begins."""
 
+    def search(self, label: str) -> None:
+        """A step of an explanation begins. How many are left is not known."""
+
     def waiting(self, message: str) -> None:
         """Another run has the machine."""
         print(f"torchderby: {message}", file=sys.stderr)

@@ -8,8 +8,13 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from harness.core.rows import Row
+
+_PROSE = ("reason", "note", "why", "fix", "source_line")
 _SECRET_NAME = (
     r"(?:[A-Z0-9]+_)*[A-Z0-9]*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIAL|KEY|AUTH|COOKIE)S?(?:_[A-Z0-9]+)*"
 )
@@ -55,6 +60,17 @@ class Scrubber:
         for pattern, replacement in self._rules:
             text = pattern.sub(replacement, text)
         return text.encode(errors="replace").decode()
+
+    def within(self, value: Any) -> Any:
+        """Every string in what JSON can hold."""
+        if isinstance(value, dict):
+            return {key: self.within(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.within, value))
+        return self(value) if isinstance(value, str) else value
+
+    def row(self, row: Row) -> Row:
+        return replace(row, **{name: self.within(getattr(row, name)) for name in _PROSE})
 
 
 def portable(argument: str) -> str:

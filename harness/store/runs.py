@@ -1,8 +1,9 @@
-"""A run's folder: run.json, cases.parquet, samples.parquet, yardstick.parquet, logs/ and boxes/."""
+"""A run's folder: run.json, cases.parquet, samples.parquet, yardstick.parquet, and the files that rows name."""
 
 import json
 import re
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.rows import Row, Sample, by_case
 from harness.store.files import write_atomically
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # What every format's run.json holds, and readers rely on.
 _INFO = {
     "id": str,
@@ -53,6 +54,11 @@ def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
 def flat(row: Row) -> dict[str, Any]:
     """A row as a table holds it."""
     return vars(row) | {"options": json.dumps(row.options, sort_keys=True)}
+
+
+def _name_of(row: Row) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{row.model}-{row.backend}")[:80]
+    return f"{name}-{digest.of(row.case)[:6]}"
 
 
 def _require_format(version: int) -> None:
@@ -125,9 +131,13 @@ class Run:
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""
-        name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{row.model}-{row.backend}")[:80]
-        path = pattern.format(f"{name}-{digest.of(row.case)[:6]}")
-        write_atomically(self.folder / path, text)
+        write_atomically(self.folder / (path := pattern.format(_name_of(row))), text)
+        return path
+
+    def put_folder(self, row: Row, pattern: str, folder: Path) -> str:
+        target = self.folder / (path := pattern.format(_name_of(row)))
+        partial = target.with_name(f".{target.name}")
+        shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("__pycache__")).rename(target)
         return path
 
     def read_file(self, name: str | None) -> str | None:

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,14 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import Stage, one_line
-
-_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|OutOfMemory", re.IGNORECASE)
-
-
-def _describe(error: BaseException) -> dict[str, str]:
-    exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
-    return {"symptom": "out_of_memory" if exhausted else "error", "reason": one_line(error)}
+from harness.core.errors import Stage, described
 
 
 def _service(enter: Callable[[Stage], None]) -> object:
@@ -28,6 +20,14 @@ def _service(enter: Callable[[Stage], None]) -> object:
         return Yardstick()
     # Importing torch and tracing a model make millions of long-lived objects, which the collector would keep scanning.
     gc.set_threshold(200_000)
+    if sys.argv[1:] == ["surgeon"]:
+        from harness.worker.surgery.surgeon import Surgeon
+
+        return Surgeon()
+    if sys.argv[1:] == ["probe"]:
+        from harness.worker.surgery.probe import Probe
+
+        return Probe(enter)
     from harness.worker.service import Service
 
     return Service(enter)
@@ -53,7 +53,7 @@ def main() -> None:
         except BaseException as error:  # user code may call sys.exit
             traceback.print_exc()
             sys.stderr.flush()
-            send(failure=_describe(error))
+            send(failure=described(error))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ import torch
 from harness.core import shapes, trees
 from harness.core.backend import Backend
 from harness.core.errors import Stage
+from harness.core.profiles import Profiled, Step
+from harness.export.files import INNER
 from harness.sources import fingerprint
 from harness.worker import arrays, examiners, memory
 from harness.worker.examiner import Call, Outputs
@@ -126,7 +128,6 @@ class Contestant:
     def verify(self, lazy: bool = True) -> dict[str, Any]:
         """With `lazy`, the first call is where the backend compiles, if at all."""
         on_gpu, lead_s = self._job.settings.device == "cuda", self._lead_in(2 if lazy else 1)
-        compiled = self._runnable.compilations()
         calls, calls_s, used = [], [], {}
         for index, occasion in enumerate(self._reference.occasions):
             call, seconds = self._call(occasion, index)
@@ -134,16 +135,13 @@ class Contestant:
             calls_s.append(seconds)
             if index < 2:  # later, the outputs that are kept here would count
                 used = {"peak_mb": memory.peak_mb(), "gpu_mb": memory.gpu_mb() if on_gpu else None}
-            if not index and not lead_s:
-                compiled = self._runnable.compilations()
         late = [] if self._reference.stateful else self._repeat(calls)
         self._require_settings()
 
         self._enter("verify")
         verdict = self._examiner.conclude([*calls, *late], self._answer)
         verdict["row"] |= {"inputs_compared": len(calls), "graph_breaks": self._runnable.graph_breaks()}
-        if self._job.spec.dynamic and compiled:
-            verdict["row"]["recompilations"] = self._runnable.compilations() - compiled
+        verdict["row"]["recompilations"] = self._runnable.recompilations()
         verdict["notes"] = [*filter(None, [self._runnable.note()]), *self._reference.notes, *verdict["notes"]]
         self._bind_for_timing()
         first_s = lead_s or calls_s
@@ -158,6 +156,18 @@ class Contestant:
         self._lead_in(1)
         self._call(self._reference.occasions[0], 0)
         self._bind_for_timing()
+
+    def profile(self, file: Path | None) -> list[Step] | None:
+        """`file` is the ONNX file that the backend read, if any."""
+        if not isinstance(self._runnable, Profiled):
+            return None
+        from harness.worker import profiling
+        from harness.worker.surgery import places
+
+        call_s = self._run(self._reference.inputs(0))
+        wrappers = places.wrapping(self._job.fresh_workload().module)
+        inside = [INNER] * (file is not None and self._job.spec.kind != "onnx")
+        return profiling.profile(self._runnable, call_s, file, inside + wrappers)
 
     def host_to_host(self) -> list[int]:
         return self.stopwatch.from_the_host(self._reference.inputs(0))

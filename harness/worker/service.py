@@ -136,6 +136,11 @@ class Service:
     def turn(self, warm_s: float, calls: int, cpu: int | None) -> Message:
         return {"calls": self._contestant.stopwatch.turn(warm_s, calls, cpu), "cpu": placement.current()}
 
+    def profile(self, export: str | None) -> Message:
+        file = files.path_of("onnx", Path(export)) if export else None
+        steps = self._contestant.profile(file if file and file.exists() else None)
+        return {"steps": steps and [step._asdict() for step in steps]}
+
     def host_to_host(self) -> Message:
         return {"durations_ns": self._contestant.host_to_host()}
 

@@ -6,14 +6,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch._inductor import codecache
 
 from harness.core.errors import one_line
 from harness.runner.heat import INPUTS
 from harness.worker.service import Service
 
 ROOT = Path(sys.argv[1])
-PRECOMPILE = codecache._precompile_header
 service = Service(lambda stage: None)
 
 
@@ -24,7 +22,6 @@ def folder():
 def as_new():
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    codecache._precompile_header = PRECOMPILE
 
 
 def check(name):

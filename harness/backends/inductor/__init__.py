@@ -15,6 +15,7 @@ from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.inductor import configuration
 from harness.core import shapes, trees
 from harness.core.backend import Runnable, Settings
+from harness.core.profiles import Step
 from harness.core.workload import Workload
 
 _PACKAGE = "model.pt2"
@@ -39,6 +40,15 @@ class _Compiled(_Built):
             for axis in axes:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
         super().bind(inputs, kwargs)
+
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        """The profiler sees generated kernels only if they are compiled for it, and nothing that C++ calls."""
+        torch.compiler.reset()
+        visible = {"cpp_wrapper": False, "cpp.enable_kernel_profile": True}
+        with tempfile.TemporaryDirectory() as cache:
+            configuration.apply(visible, Path(cache), building=True)
+            self()
+            return super().profile(calls, clock)
 
     def outputs(self) -> Any:
         if not self.compilations():

@@ -62,9 +62,9 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
         inductor.cpp_cache_precompile_headers = False
     for name, value in config.items():
         setattr(inductor, name, value)
-    if not building:
-        # It would precompile them, for seconds, although every kernel is cached. Its own switch changes the cache keys.
-        vars(codecache)["_precompile_header"] = lambda *_, **__: None
+    # Loading would precompile them, for seconds, although every kernel is cached. Its own switch changes the cache keys.
+    precompile = vars(codecache).setdefault("_usual_precompile_header", codecache._precompile_header)
+    vars(codecache)["_precompile_header"] = precompile if building else lambda *_, **__: None
     # Either of these would otherwise fall back to eager with only a warning.
     dynamo.suppress_errors = False
     dynamo.fail_on_recompile_limit_hit = True

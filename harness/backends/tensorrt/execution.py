@@ -1,13 +1,14 @@
 """Run an engine on torch's tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from harness.backends.tensorrt.building import logger_for
 from harness.core.backend import Runnable, Settings
+from harness.core.profiles import Profiled, Step
 from harness.export.graph import input_name
 
 _DTYPES = {
@@ -47,7 +48,7 @@ def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
     return Allocator()
 
 
-class Engine(Runnable):
+class Engine(Runnable, Profiled):
     def __init__(self, trt: Any, plan: bytes, settings: Settings) -> None:
         self._trt, self._device = trt, settings.device
         self._captures = bool(settings.options.get("cuda_graph"))
@@ -117,6 +118,20 @@ class Engine(Runnable):
 
     def outputs(self) -> Any:
         return [output if isinstance(output, torch.Tensor) else output.result() for output in self._outputs]
+
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        found: list[list[Step]] = []
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[name-defined,misc]
+            def report_layer_time(self, name: str, ms: float) -> None:
+                found[-1].append(Step(name, ms, name.split(" + ")))
+
+        self._context.profiler = self._profiler = Profiler()
+        self._graph = None
+        for _ in range(calls):
+            found.append([])
+            self()
+        return found
 
     def effective(self) -> Mapping[str, Any]:
         return {"device": self._device}

@@ -2,14 +2,16 @@
 
 import functools
 import importlib.util
+import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from harness.backends import needs, options
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.profiles import Profiled, Step
 
 _ARTEFACT = "model.so"
 _NOTE = "note.txt"
@@ -30,7 +32,7 @@ def _tvm(threads: int) -> Any:
     return tvm
 
 
-class _Machine(Runnable):
+class _Machine(Runnable, Profiled):
     def __init__(self, folder: Path, settings: Settings) -> None:
         library, self._note = folder / _ARTEFACT, (folder / _NOTE).read_text(encoding="utf-8")
         self._tvm = _tvm(settings.threads)
@@ -49,6 +51,28 @@ class _Machine(Runnable):
     def outputs(self) -> Any:
         results = [self._result] if isinstance(self._result, self._tvm.runtime.Tensor) else self._result
         return [result.numpy() for result in results]
+
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        """TVM has no profiler left, but its virtual machine reports each kernel's start and end."""
+        found: list[list[Step]] = []
+        started = 0.0
+
+        def watch(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+            nonlocal started
+            if not name.startswith("vm.builtin"):
+                self._device.sync()
+                if not before:
+                    ms = 1e3 * (clock() - started)
+                    sizes = [math.prod(one.shape) for one in arguments if isinstance(one, self._tvm.runtime.Tensor)]
+                    found[-1].append(Step(str(name), ms, sizes=sizes))
+                started = clock()
+            return 0
+
+        self._machine.set_instrument(watch)
+        for _ in range(calls):
+            found.append([])
+            self()
+        return found
 
     def effective(self) -> Mapping[str, Any]:
         return {"threads": self._tvm.runtime.num_threads()}

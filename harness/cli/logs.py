@@ -1,0 +1,39 @@
+"""`explain --log`: what a log from anywhere says."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from harness.causes import decoding, reading
+from harness.core.errors import BadInput
+from harness.report.cells import printable
+from harness.sources.spec import path_from
+
+
+def _read(name: str) -> reading.Reading:
+    try:
+        with sys.stdin.buffer if name == "-" else path_from(name, Path()).open("rb") as file:
+            return reading.read(decoding.pieces(file, "standard input" if name == "-" else name))
+    except OSError as error:
+        raise BadInput(f"cannot read {name}: {error.strerror}") from error
+
+
+def explain(as_json: bool, name: str) -> int:
+    found = _read(name)
+    if as_json:
+        print(json.dumps(asdict(found), indent=1))
+        return 0
+    for one in found.findings:
+        lines = {
+            "Log": one.message[:300],
+            "At": one.place,
+            "Why": one.source and one.summary,
+            "Fix": one.fix,
+            "See": one.source,
+        }
+        print(f"Line {one.line}: {one.cause}" + (f" ({one.tool})" if one.tool not in (None, "any") else ""))
+        print(*(f"  {label + ':':<5}{printable(text)}" for label, text in lines.items() if text), "", sep="\n")
+    count = len(found.findings)
+    print(f"{count} finding{'s' * (count > 1)}." if count else "No failure was found in this log.", *found.notes)
+    return 0

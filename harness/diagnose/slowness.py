@@ -1,0 +1,76 @@
+"""Explain a correct row: its graph breaks, its recompilations, and its time per operator beside the baseline's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from harness.causes import decoding, reading
+from harness.core.errors import Failure
+from harness.core.profiles import Step
+from harness.runner.lane import Lane
+
+LOGS = "graph_breaks,recompiles"  # for TORCH_LOGS
+_KINDS = {"conv": ("conv",), "matmul": ("linear", "gemm", "matmul", "addmm", "fullyconnected"), "pool": ("pool",)}
+
+
+def profile(lane: Lane) -> list[Step] | str:
+    """Or why there is none."""
+    try:
+        steps = lane.ask("profile", "run", export=lane.export and str(lane.export.folder))["steps"]
+    except Failure as failure:
+        return f"The profiler failed: {failure.reason}"
+    return "This backend has no profiler." if steps is None else [Step(**step) for step in steps]
+
+
+def _kind(step: Step) -> str | None:
+    return next((kind for kind, words in _KINDS.items() if any(word in step.operator.lower() for word in words)), None)
+
+
+def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
+    """A step whose runtime names no module gets that of eager's next operator of the same kind and sizes."""
+    waiting, found = [one for one in eager if _kind(one) and one.sizes], []
+    for step in steps:
+        twins = (one for one in waiting if _kind(one) == _kind(step) and one.sizes[0] in step.sizes)
+        fits = (one for one in twins if len(one.sizes) == 1 or set(one.sizes[1:]) & set(step.sizes))
+        if step.module is None and (twin := next(fits, None)):
+            waiting.remove(twin)
+            step = step._replace(module=twin.module)
+        found.append(step)
+    return found
+
+
+def table(steps: Sequence[Step], baseline: Sequence[Step]) -> list[dict[str, Any]]:
+    """A row for each module, and one for each kind of step that has none; the slowest first."""
+    theirs: Counter[str | None] = Counter()
+    for step in baseline:
+        theirs[step.module] += step.ms  # type: ignore[assignment]
+    groups: dict[tuple[str | None, str], list[Step]] = {}
+    for step in placed(steps, baseline):
+        groups.setdefault((step.module, step.operator if step.module is None else ""), []).append(step)
+    rows = [
+        {
+            "module": module,
+            "operators": ", ".join(dict.fromkeys(step.operator for step in group)),
+            "ms": sum(step.ms for step in group),
+            "baseline_ms": None if module is None else theirs.get(module),
+        }
+        for (module, _), group in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row["ms"])  # type: ignore[operator]
+
+
+def explain(lane: Lane, baseline: list[Step] | str) -> dict[str, Any]:
+    with lane.log.open("rb") as log:  # before profiling, which may compile again
+        findings = reading.read(decoding.pieces(log, "the log")).findings
+    found: dict[str, Any] = {"slowdowns": [asdict(one) for one in findings if one.kind == "slowdown"]}
+    steps = profile(lane)
+    if isinstance(steps, str):
+        return found | {"remark": steps}
+    theirs = [] if isinstance(baseline, str) else baseline
+    return found | {
+        "profile": table(steps, theirs),
+        "total_ms": sum(step.ms for step in steps),
+        "baseline_ms": sum(step.ms for step in theirs) if theirs else None,
+        "on_the_cpu": [{"operator": step.operator, "module": step.module} for step in steps if step.fell_back],
+    }

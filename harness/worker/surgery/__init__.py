@@ -1,0 +1,1 @@
+"""Cut pieces out of a model, with real values as their inputs, and try a backend on them."""

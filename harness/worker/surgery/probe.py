@@ -1,0 +1,104 @@
+"""The requests of the worker that tries a backend on cuts. It lives until one crashes or hangs."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.backends import registry
+from harness.backends.script import Script
+from harness.causes import decoding
+from harness.core.backend import Backend, Settings
+from harness.core.errors import Stage, described
+from harness.core.workload import Workload
+from harness.export import files
+from harness.export.graph import input_name
+from harness.sources import loading
+from harness.verify.tensors import Array
+from harness.worker import arrays
+from harness.worker.job import Job
+from harness.worker.surgery import cuts, onnx_values
+from harness.worker.surgery.cuts import Calls
+
+Message = dict[str, Any]
+
+
+class Probe:
+    def __init__(self, enter: Callable[[Stage], None]) -> None:
+        self._enter = enter
+
+    def _source(self, backend: Backend, cut: Path, calls: Calls, settings: Settings, scratch: Path) -> Any:
+        if (cut / cuts.ONNX).exists():
+            return cut / cuts.ONNX
+        workload = Workload(module=cuts.module(cut), inputs=tuple(tensor.clone() for tensor in calls[0]))
+        if backend.reads == "module":
+            return workload
+        self._enter("export")
+        files.write(workload, backend.reads, scratch, settings.shapes)
+        return files.path_of(backend.reads, scratch)
+
+    def _evaluate(self, file: Path, calls: Calls, independent: bool) -> list[Array]:
+        import onnx
+
+        model, feed = onnx.load(file), {input_name(index): one.numpy(force=True) for index, one in enumerate(calls[-1])}
+        values, _ = onnx_values.evaluate(model, feed, independent)
+        return [values[one.name] for one in model.graph.output]
+
+    def _outputs(self, job: Job, backend: Backend, cut: Path, until: str, scratch: Path) -> list[Array] | None:
+        calls = [[tensor.to(job.settings.device) for tensor in call] for call in cuts.inputs(cut)]
+        served = dict.fromkeys(tuple(tuple(tensor.shape) for tensor in call) for call in calls)
+        settings = replace(job.settings, shapes=tuple(served))
+        source = self._source(backend, cut, calls, settings, scratch)
+        if until in ("evaluated", "evaluated independently"):
+            return self._evaluate(source, calls, until != "evaluated")
+        if until == "exported":
+            return None
+        self._enter("compile")
+        (artefact := scratch / "artefact").mkdir()
+        backend.build(source, settings, artefact)
+        if not backend.runs:
+            return None
+        if isinstance(source, Workload):
+            source = self._source(backend, cut, calls, settings, scratch)
+        runnable = backend.load(source, settings, artefact)
+        self._enter("run")
+        for call in calls:
+            flat = backend.reads != "module"
+            runnable.bind(tuple((tensor.contiguous() if flat else tensor).clone() for tensor in call), {})
+            runnable()
+        return list(arrays.to_arrays(runnable.outputs()).values())
+
+    def attempt(self, job: Message, name: str, file: str | None, folder: str, until: str) -> Message:
+        """`until` is run, exported, evaluated (the exported file, node by node) or evaluated independently."""
+        parsed, cut = Job.parse(job), Path(folder)
+        loading.prepare(parsed.spec)
+        parsed.configure_torch()
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+        backend = Script(Path(file)) if file else registry.create(name)
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                outputs = self._outputs(parsed, backend, cut, until, Path(scratch))
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            return {"failure": described(error)}
+        judged = outputs is not None and (cut / cuts.EXPECTED).exists()
+        return {"mismatch": cuts.mismatch(cut, outputs or []) if judged else None}
+
+    def confirm(self, folder: str) -> Message:
+        """Run a reproduction in a fresh process, in which our packages cannot be imported."""
+        with tempfile.TemporaryDirectory() as stubs:
+            for name in ("harness", "suites"):
+                Path(stubs, f"{name}.py").write_text("raise ImportError('a reproduction must do without torchderby')")
+            environment = {name: value for name, value in os.environ.items() if name != "TORCH_LOGS"}
+            environment |= {"PYTHONPATH": stubs, "PYTHONDONTWRITEBYTECODE": "1"}
+            how: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+            ran = subprocess.run([sys.executable, "repro.py"], cwd=folder, env=environment, check=False, **how)
+        return {"status": ran.returncode, "output": decoding.plain(ran.stdout).replace(f"{folder}/", "")}
