@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import unknown
@@ -27,34 +29,61 @@ class Order:
 
 @dataclass(frozen=True)
 class Entry:
-    """A model's description. Its code is `suites._NAME.build(order)`."""
+    """A model's description. `code` is the function in `suites` that takes an order, by default `_NAME.build`."""
 
     summary: str
     size: tuple[int, int]
     quick_size: tuple[int, int]
+    code: str | None = None
+    cuts: bool = False  # it takes thresholds, and its package has a `batched.select` for --end-to-end
+
+
+def _pitfall(name: str, summary: str, size: tuple[int, int], quick_size: tuple[int, int]) -> dict[str, Entry]:
+    return {name: Entry(summary, size, quick_size, f"_pitfalls.{name}")}
 
 
 MODELS = {
-    "fcos": Entry("FCOS R50-FPN, torchderby's implementation of detectron2's model", (800, 1199), (128, 190)),
-    "yolov7": Entry("YOLOv7, torchderby's implementation, fused for deployment", (640, 640), (128, 128)),
+    "fcos": Entry(
+        "FCOS R50-FPN, torchderby's implementation of detectron2's model", (800, 1199), (128, 190), cuts=True
+    ),
+    "yolov7": Entry("YOLOv7, torchderby's implementation, fused for deployment", (640, 640), (128, 128), cuts=True),
     "resnet50": Entry("ResNet-50, torchvision's", (224, 224), (64, 64)),
     "proxylessnas": Entry("ProxylessNAS (CPU variant), torchderby's implementation", (224, 224), (64, 64)),
+    "fcos_bn": Entry(
+        "FCOS as TorchBench runs it, with batch norm in the head", (800, 1199), (128, 190), "_fcos.build_bn", cuts=True
+    ),
+    "monodle": Entry("MonoDLE, a 3D detector, torchderby's implementation", (384, 1280), (64, 128)),
+    **_pitfall("yolo_head", "a small YOLO whose decoder caches its grid and assigns to slices", (640, 640), (64, 64)),
+    **_pitfall("yolo_head_fixed", "yolo_head with a fresh grid and no assignment", (640, 640), (64, 64)),
+    **_pitfall("fcos_padding", "a small backbone that breaks Dynamo's graph as FCOS did", (200, 300), (50, 70)),
+    **_pitfall("fcos_padding_fixed", "fcos_padding with plain integers and a plain tuple", (200, 300), (50, 70)),
+    **_pitfall("proxylessnas_view", "ProxylessNAS, traced, with view for flatten", (224, 224), (64, 64)),
 }
-SUITES = {
+SUITES: dict[str, tuple[str, ...]] = {
     "detection": ("fcos", "yolov7"),
     "classification": ("resnet50", "proxylessnas"),
-    "all": tuple(MODELS),
+    "all": ("fcos", "yolov7", "resnet50", "proxylessnas"),
+}
+SUITE_FILES = {"pitfalls": Path(__file__).with_name("pitfalls.toml")}  # whose models have settings of their own
+SUITES |= {
+    name: tuple(dict.fromkeys(one["model"] for one in tomllib.loads(file.read_text(encoding="utf-8"))["models"]))
+    for name, file in SUITE_FILES.items()
 }
 FIRST_TASTE = "proxylessnas"
 
 
+def _code(name: str) -> list[str]:
+    return f"suites.{MODELS[name].code or f'_{name}.build'}".rsplit(".", 1)
+
+
 def batched_selection(name: str) -> Callable[..., Any] | None:
     """A detector's post-processing as `fixed.end_to_end` takes it."""
-    return import_module(f"suites._{name}.batched").select if name in SUITES["detection"] else None
+    return import_module(f"{_code(name)[0]}.batched").select if MODELS[name].cuts else None
 
 
 def build(name: str, size: tuple[int, int] | None = None, **order: Any) -> Workload:
     if name not in MODELS:
         raise unknown("model", name, MODELS)
-    workload: Workload = import_module(f"suites._{name}").build(Order(size or MODELS[name].size, **order))
+    module, function = _code(name)
+    workload: Workload = getattr(import_module(module), function)(Order(size or MODELS[name].size, **order))
     return workload

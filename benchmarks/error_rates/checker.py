@@ -45,7 +45,7 @@ def _planted(folder: Path, model: str, names: list[str], batch: int) -> dict[str
 def count(folder: Path, once: Once) -> Iterator[str]:
     caught: dict[str, list[dict[str, bool]]] = {name: [] for name in faults.FAULTS}
     honest: list[dict[str, Any]] = []
-    for model in _catalog.MODELS:
+    for model in _catalog.SUITES["all"]:
         *single, batched = faults.for_model(model)
         for batch, names in ((1, single), (2, [batched])):
             for name, found in once(f"faults-{model}-{batch}", partial(_planted, folder, model, names, batch)).items():

@@ -24,7 +24,7 @@ def _line(run: runs.Run, model: str, ours: str, other: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plain_scripts", description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(_catalog.MODELS))
+    parser.add_argument("models", nargs="*", default=list(_catalog.SUITES["all"]))
     parser.add_argument("--runtime", action="append", choices=RUNTIMES, help="repeat it for more (default: all)")
     parser.add_argument("--budget", type=float, default=900, help="seconds of timing for each model")
     parser.add_argument("--folder", type=Path, default=Path(".nox/plain-scripts"), help="for the runs")

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from harness.backends import needs, options
-from harness.core.backend import Backend, Runnable, Settings
+from harness.core import trees
+from harness.core.backend import Backend, Form, Runnable, Settings
+from harness.export.files import Flat
 
 
 class CoreMl(Backend):
-    reads = "exported"
+    reads: Form = "exported"
     runs = False
 
     def version(self) -> str:
@@ -31,14 +33,20 @@ class CoreMl(Backend):
     def note(self, device: str) -> str | None:
         return "It was converted, not run, so its answers are unchecked."
 
-    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+    def _readable(self, source: Any) -> tuple[Any, dict[str, Any]]:
+        """The model as coremltools takes it, and what else it must then be told."""
+        return torch.export.load(source).run_decompositions({}), {}  # it refuses the training dialect
+
+    def build(self, source: Any, settings: Settings, folder: Path) -> None:
         import coremltools
 
         target = settings.options.get("target", "iOS17")
         if target not in (targets := coremltools.target.__members__):
             raise ValueError(f"coreml.target is {target!r}, and must be one of {', '.join(targets)}")
+        program, more = self._readable(source)
         model = coremltools.convert(
-            torch.export.load(source).run_decompositions({}),  # it refuses the training dialect
+            program,
+            **more,
             convert_to="mlprogram",
             minimum_deployment_target=targets[target],
             compute_precision=coremltools.precision.FLOAT32,  # which keeps the program's own types
@@ -48,3 +56,20 @@ class CoreMl(Backend):
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         raise RuntimeError("Core ML is only built here")
+
+
+class FromTrace(CoreMl):
+    """The older way, which most export scripts still take."""
+
+    reads = "module"
+
+    def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
+        return None if precision == "fp32" and not dynamic else "A trace is converted only in fp32, for one shape."
+
+    @torch.no_grad()
+    def _readable(self, source: Any) -> tuple[Any, dict[str, Any]]:
+        import coremltools
+
+        example = tuple(tensor.clone() for tensor in trees.tensors((source.inputs, source.kwargs)))
+        inputs = [coremltools.TensorType(shape=one.shape, dtype=one.numpy().dtype.type) for one in example]
+        return torch.jit.trace(Flat(source).eval(), example, check_trace=False), {"inputs": inputs}

@@ -7,14 +7,14 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from harness.core.errors import BadInput, one_line
 from harness.core.rows import PRECISIONS, UNTIMED
 from harness.runner import plan
 
 _READERS = ("report", "compare", "publish", "save")  # of stored runs
-_PLACES = ("results", "reports", "cache")  # which a script may pass to every command
+_PLACES = {"results", "reports", "cache"}  # which a script may pass to every command
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +35,7 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
         backends = " (default: eager)"
     else:
         add("models", nargs="*", metavar="MODEL", help=model)
-        add("--suite", help="detection, classification, all, or FILE.toml")
+        add("--suite", help="detection, classification, all, pitfalls, or FILE.toml")
         backends = "; repeat it for more (default: eager, inductor, onnxruntime, tensorrt and tvm)"
     add(
         "--backend",
@@ -136,6 +136,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     return parser, parsers
 
 
+def _require_alone(options: dict[str, Any], defaults: dict[str, Any]) -> None:
+    for key in options.keys() - _PLACES:
+        if options[key] != defaults[key]:
+            given = "a MODEL" if key == "models" else plan.flag_of(key)
+            raise BadInput(f"--log reads only that log, so {given} cannot go with it")
+
+
 def _dispatch(arguments: list[str]) -> int:
     parser, parsers = _parsers()
     if not arguments or arguments[0] not in parsers:
@@ -144,13 +151,7 @@ def _dispatch(arguments: list[str]) -> int:
     options = vars(parsers[name].parse_intermixed_args(arguments[1:]))
     as_json = options.pop("json")
     if (log := options.pop("log", None)) is not None:
-        defaults = vars(parsers[name].parse_args([]))
-        if extra := next(
-            (key for key, value in options.items() if value != defaults[key] and key not in _PLACES), None
-        ):
-            raise BadInput(
-                f"--log reads only that log, so {'MODEL' if extra == 'models' else plan.flag_of(extra)} cannot go with it"
-            )
+        _require_alone(options, vars(parsers[name].parse_args([])))
         from harness.cli import logs
 
         return logs.explain(as_json, log)

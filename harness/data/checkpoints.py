@@ -14,7 +14,17 @@ from harness.data import pickles
 State = dict[str, torch.Tensor]
 
 # Where training scripts put the weights, the ones to deploy first.
-_HOMES = ("ema", "model_ema", "state_dict_ema", "ema_state_dict", "state_dict", "model", "model_state_dict", "net")
+_HOMES = (
+    "ema",
+    "model_ema",
+    "state_dict_ema",
+    "ema_state_dict",
+    "state_dict",
+    "model",
+    "model_state_dict",
+    "model_state",
+    "net",
+)
 _WRAPPERS = ("module.", "_orig_mod.")  # of DataParallel and of torch.compile
 _DEEPEST = 3
 

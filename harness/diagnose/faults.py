@@ -78,9 +78,7 @@ def explain(lane: Lane, ledger: Ledger, tell: Callable[[str], None]) -> dict[str
     if lane.heat.facts(lane.spec).runs and lane.reference is None:
         return {"remark": "It is the reference that failed, so the backend was not searched."}
     if lane.row.precision == "int8" and not lane.failure:
-        return {
-            "remark": "An int8 graph is judged by its task, which no single operator decides, so it is not searched."
-        }
+        return {"remark": "int8 is judged by the task, which no single operator decides, so it is not searched."}
     found: dict[str, Any] = {}
     with Inquest(lane, tell) as inquest:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.core.rows import BASELINE, Row, label_of, title_of
+from harness.core.rows import BASELINE, UNTIMED, Row, label_of, title_of
 from harness.report import calibration
 from harness.store.runs import Run
 
@@ -49,7 +49,7 @@ def _figures(row: Row) -> str:
 
 
 def _no_verdict(run: Run) -> str:
-    if run.info["kind"] == "check":
+    if run.info["kind"] in UNTIMED:
         return ""
     if run.info["plan"]["quick"]:
         return "; a quick run gives no verdict on speed"

@@ -72,8 +72,8 @@ def _wishes(models: Models, suite: Name | None, flags: dict[str, Any]) -> list[W
     named = list(models) if isinstance(models, Sequence) and not isinstance(models, str) else [models]
     listed: list[Wish] = []
     suite = None if suite is None else os.fspath(suite)
-    if suite is not None and suite.lower().endswith(".toml"):
-        listed = suite_file.read(suite)
+    if suite is not None and (suite.lower().endswith(".toml") or suite in _catalog.SUITE_FILES):
+        listed = suite_file.read(str(_catalog.SUITE_FILES.get(suite, suite)))
     elif suite is not None and suite not in _catalog.SUITES:
         raise unknown("suite", suite, _catalog.SUITES)
     elif suite is not None:

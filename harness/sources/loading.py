@@ -23,7 +23,7 @@ def prepare(spec: ModelSpec) -> None:
 
 def _builtin(request: Request) -> Workload:
     spec = request.spec
-    cuts = request.take("score", "iou", "max_boxes") if spec.target in _catalog.SUITES["detection"] else {}
+    cuts = request.take("score", "iou", "max_boxes") if _catalog.MODELS[spec.target].cuts else {}
     return _catalog.build(
         spec.target, spec.size, batch=request.batch, weights=request.checkpoint, cuts=cuts, **request.take("classes")
     )

@@ -28,6 +28,7 @@ RECIPE = _synthetic.Recipe(
     bias_centres={"cls_score": -5.75, "bbox_pred": 3.0},
     zero_sum=r"^head\.|fpn_|top_block",
 )
+RECIPE_BN = replace(RECIPE, seed=6)
 
 _MEAN_BGR = (103.530, 116.280, 123.675)
 
@@ -112,27 +113,48 @@ class Pyramid(nn.Module):
         return [self.fpn_output3(top3), self.fpn_output4(top4), p5, p6, self.top_block["p7"](p6.relu())]
 
 
-def _tower() -> nn.Module:
-    return nn.Sequential(*(layer for _ in range(4) for layer in (_conv3(), nn.GroupNorm(32, 256), nn.ReLU(True))))
+class LevelNorm(nn.Module):
+    """Batch norm with statistics for each level, and one scale and shift for all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(256)), nn.Parameter(torch.empty(256))
+        for level in range(len(STRIDES)):
+            self.add_module(str(level), nn.BatchNorm2d(256, affine=False))
+
+    def forward(self, x: Tensor, level: int) -> Tensor:
+        norm = getattr(self, str(level))
+        return functional.batch_norm(x, norm.running_mean, norm.running_var, self.weight, self.bias, eps=norm.eps)
+
+
+class Tower(nn.Sequential):
+    def __init__(self, batch_norm: bool) -> None:
+        norm = LevelNorm if batch_norm else partial(nn.GroupNorm, 32, 256)
+        super().__init__(*(layer for _ in range(4) for layer in (_conv3(), norm(), nn.ReLU(True))))
+
+    def forward(self, x: Tensor, level: int = 0) -> Tensor:
+        for layer in self:
+            x = layer(x, level) if isinstance(layer, LevelNorm) else layer(x)
+        return x
 
 
 class Head(nn.Module):
     """One level's features to its decoded boxes and scores, a row for each cell."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, batch_norm: bool) -> None:
         super().__init__()
-        self.cls_subnet, self.bbox_subnet = _tower(), _tower()
+        self.cls_subnet, self.bbox_subnet = Tower(batch_norm), Tower(batch_norm)
         self.cls_score, self.bbox_pred, self.ctrness = _conv3(classes), _conv3(4), _conv3(1)
 
-    def forward(self, features: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-        located = self.bbox_subnet(features)
+    def forward(self, features: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        located, named = self.bbox_subnet(features, level), self.cls_subnet(features, level)
         logits, reach, centreness = (
             output.permute(0, 2, 3, 1).flatten(1, 2)
-            for output in (self.cls_score(self.cls_subnet(features)), self.bbox_pred(located), self.ctrness(located))
+            for output in (self.cls_score(named), self.bbox_pred(located), self.ctrness(located))
         )
         centres = _boxes.cells(features).flatten(0, 1) + 0.5
         reach = reach.relu()
-        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1) * stride
+        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1) * STRIDES[level]
         return boxes, (logits.sigmoid() * centreness.sigmoid()).sqrt()
 
 
@@ -141,16 +163,16 @@ class FCOS(nn.Module):
 
     mean: Tensor
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, batch_norm: bool = False) -> None:
         super().__init__()
         self.backbone = Pyramid()
-        self.head = Head(classes)
+        self.head = Head(classes, batch_norm)
         self.register_buffer("mean", torch.tensor(_MEAN_BGR, device="cpu").view(3, 1, 1), persistent=False)
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
         height, width = pictures.shape[2:]
         padded = functional.pad(pictures - self.mean, (0, -width % PAD_TO, 0, -height % PAD_TO))
-        levels = [self.head(level, stride) for level, stride in zip(self.backbone(padded), STRIDES, strict=True)]
+        levels = [self.head(features, level) for level, features in enumerate(self.backbone(padded))]
         return {
             "boxes": torch.cat([boxes for boxes, _ in levels], dim=1),
             "scores": torch.cat([scores for _, scores in levels], dim=1),
@@ -163,15 +185,19 @@ def _is_ours(key: str, value: Tensor) -> bool:
     return constant is not None and value.numel() == 3 and value.flatten().float().allclose(torch.tensor(constant))
 
 
-def build(order: Order) -> Workload:
+def build(order: Order, batch_norm: bool = False) -> Workload:
+    make, recipe = partial(FCOS, batch_norm=batch_norm), RECIPE_BN if batch_norm else RECIPE
     if order.weights:  # older releases of detectron2 saved these constants, and ours are the same
         state = {key: value for key, value in order.weights.state.items() if not _is_ours(key, value)}
         order = replace(order, weights=replace(order.weights, state=state))
-    names = _weights.names(FCOS, order, _weights.coco)
+    names = _weights.names(make, order, _weights.coco)
     return Workload(
-        module=_weights.filled(FCOS, len(names), order, RECIPE),
-        inputs=(_synthetic.pictures(RECIPE.seed, order.batch, order.size).float(),),
+        module=_weights.filled(make, len(names), order, recipe),
+        inputs=(_synthetic.pictures(recipe.seed, order.batch, order.size).float(),),
         preprocess=partial(pictures.padded, size=order.size, short=800, long=1333, fill=_MEAN_BGR, bgr=True),
         postprocess=partial(postprocess, **order.cuts),
         names=names,
     )
+
+
+build_bn = partial(build, batch_norm=True)

@@ -415,7 +415,8 @@ def trt_broadcast():
 
 @provokes
 def trt_profile_ends():
-    text = "<float[1, 1, 4] grid = {0, 1, 2, 3}> { p = MaxPool<kernel_shape = [2], strides = [2]>(input_0) y = Add(p, grid) }"
+    pool = "p = MaxPool<kernel_shape = [2], strides = [2]>(input_0)"
+    text = f"<float[1, 1, 4] grid = {{0, 1, 2, 3}}> {{ {pool}  y = Add(p, grid) }}"
     in_tensorrt(graph(f"(float[1, 1, n] input_0) => (float[1, 1, m] y) {text}"), (1, 1, 8), (1, 1, 4))
 
 

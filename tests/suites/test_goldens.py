@@ -8,9 +8,15 @@ import torch
 
 import suites
 from harness import BadInput
-from suites import _catalog, _fcos, _proxylessnas, _synthetic, _weights, _yolov7
+from suites import _catalog, _fcos, _monodle, _proxylessnas, _synthetic, _weights, _yolov7
 
 DATA = Path(__file__).parents[1] / "data"
+RECIPES = {
+    "fcos": _fcos.RECIPE,
+    "fcos_bn": _fcos.RECIPE_BN,
+    "proxylessnas": _proxylessnas.RECIPE,
+    "monodle": _monodle.RECIPE,
+}
 
 
 def upstream_state(name):
@@ -20,10 +26,9 @@ def upstream_state(name):
         state = _yolov7.synthetic_state(_weights.blank(_yolov7.YOLOv7, 80), objectness_shift=0.0)
         state["model.105.anchors"] = torch.ones(3, 3, 2)
     else:
-        fcos = replace(_fcos.RECIPE, bias_centres={**_fcos.RECIPE.bias_centres, "cls_score": -5.5})
-        state = _synthetic.weights(
-            fcos if name == "fcos" else _proxylessnas.RECIPE, {k: s for k, s in shapes.items() if s}
-        )
+        recipe = RECIPES[name]
+        recipe = replace(recipe, bias_centres={**recipe.bias_centres, "cls_score": -5.5})
+        state = _synthetic.weights(recipe, {k: s for k, s in shapes.items() if s})
     state |= {key: torch.tensor(0) for key in shapes if key.endswith("num_batches_tracked")}
     assert {key: tuple(value.shape) for key, value in state.items()} == shapes
     return state
@@ -38,7 +43,7 @@ def distance(got, golden):
     return np.linalg.norm(got.numpy() - golden) / np.linalg.norm(golden)
 
 
-@pytest.mark.parametrize("name", ["fcos", "yolov7", "proxylessnas"])
+@pytest.mark.parametrize("name", ["fcos", "fcos_bn", "yolov7", "proxylessnas"])
 @torch.inference_mode()
 def test_equals_upstream(name, tmp_path):
     golden = np.load(DATA / f"{name}.golden.npz")
@@ -47,7 +52,7 @@ def test_equals_upstream(name, tmp_path):
     if name == "proxylessnas":
         assert distance(output, golden["out.logits"]) < 1e-4
         return
-    if name == "fcos":
+    if name.startswith("fcos"):
         classes, centres = (
             torch.cat([torch.from_numpy(golden[f"out.{kind}.p{level}"]).flatten(2) for level in range(3, 8)], 2).mT
             for kind in ("cls", "ctr")
@@ -61,6 +66,20 @@ def test_equals_upstream(name, tmp_path):
     assert found["labels"].tolist() == golden["det.classes"].tolist()
     np.testing.assert_allclose(found["boxes"], golden["det.boxes"], atol=0.1)
     np.testing.assert_allclose(found["scores"], golden["det.scores"], atol=1e-4)
+
+
+@torch.inference_mode()
+def test_monodle_equals_upstream(tmp_path):
+    golden = np.load(DATA / "monodle.golden.npz")
+    workload = load("monodle", {"model_state": upstream_state("monodle"), "epoch": 140}, tmp_path)
+    output = workload.module(*_catalog.build("monodle", size=tuple(golden["input_shape"][2:])).inputs)
+    assert len(output) == 7
+    assert max(distance(values, golden[f"out.{head}"]) for head, values in output.items()) < 1e-4
+    (found,), rows = workload.postprocess(output), golden["det.rows"]
+    centres, sizes = rows[:, 2:4], rows[:, 4:6]
+    assert found["labels"].tolist() == rows[:, 0].tolist()
+    np.testing.assert_allclose(found["boxes"], 4 * np.hstack([centres - sizes / 2, centres + sizes / 2]), atol=0.1)
+    np.testing.assert_allclose(found["scores"], rows[:, 1] * rows[:, 36], rtol=1e-4)
 
 
 def test_yolov7_takes_fused_weights_and_the_files_anchors(tmp_path):

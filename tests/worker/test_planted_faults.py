@@ -10,7 +10,7 @@ from suites import _catalog
 BOXES = {"boxes_one_pixel_off": "boxes_moved", "classes_swapped": "boxes_relabelled", "box_lost": "boxes_missing"}
 
 
-@pytest.mark.parametrize("model", _catalog.MODELS)
+@pytest.mark.parametrize("model", _catalog.SUITES["all"])
 def test_every_fault_is_caught_and_the_model_itself_passes(judged, model):
     contestant = judged(_catalog.build(model, batch=2, size=_catalog.MODELS[model].quick_size))
     assert contestant(lambda module: module).verify()["row"]["status"] == "ok"

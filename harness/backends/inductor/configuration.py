@@ -62,7 +62,7 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
         inductor.cpp_cache_precompile_headers = False
     for name, value in config.items():
         setattr(inductor, name, value)
-    # Loading would precompile them, for seconds, although every kernel is cached. Its own switch changes the cache keys.
+    # Loading would precompile them, for seconds, although all is cached. Its own switch changes the cache keys.
     precompile = vars(codecache).setdefault("_usual_precompile_header", codecache._precompile_header)
     vars(codecache)["_precompile_header"] = precompile if building else lambda *_, **__: None
     # Either of these would otherwise fall back to eager with only a warning.

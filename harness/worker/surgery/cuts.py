@@ -1,4 +1,4 @@
-"""A cut on disk: a model, the inputs of its calls, and what the last call should give. A reproduction has the same files."""
+"""A cut on disk, as in a reproduction: a model, the inputs of its calls, and what the last call should give."""
 
 import importlib.util
 import sys
