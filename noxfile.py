@@ -118,6 +118,17 @@ def zoo(session: nox.Session) -> None:
     _run(session, "pytest", "tests/zoo", "-m", "zoo", *session.posargs)
 
 
+@nox.session
+def prune(session: nox.Session) -> None:
+    """Prune MonoDLE with OTO, and race it against the original. The arguments after -- go to `torchderby run`."""
+    _install(session)
+    folder, example = ROOT / ".nox" / "oto", str(ROOT / "examples" / "prune_monodle.py")
+    if not (folder / "only_train_once").exists():
+        packages = ("only-train-once==3.0.1", "graphviz")
+        _run(session, "python", "-m", "pip", "install", "--no-deps", "--target", str(folder), *packages)
+    _run(session, "torchderby", "run", example, "--backend", example, *session.posargs, env={"PYTHONPATH": str(folder)})
+
+
 def _from_conda(session: nox.Session, folder: Path, *packages: str) -> None:
     if not shutil.which("micromamba"):
         session.error(f"install micromamba, which fetches {folder.name} from conda-forge")

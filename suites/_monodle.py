@@ -1,4 +1,4 @@
-"""MonoDLE (arXiv 2103.16237), which finds objects in 3D in one picture: DLA-34 and seven heads, with upstream's keys."""
+"""MonoDLE (arXiv 2103.16237), a 3D detector for single pictures: DLA-34 and seven heads, with upstream's keys."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -93,7 +93,7 @@ class Backbone(nn.Module):
 
 
 class Merges(nn.Module):
-    """Merges coarser maps into a fine one, one after the other, and returns each step's result."""
+    """Merges coarser maps into a fine one, one after the other, and returns that with each step's result."""
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class Merges(nn.Module):
         for step, coarse in enumerate(coarser, 1):
             project, enlarge, join = (getattr(self, f"{name}_{step}") for name in ("proj", "up", "node"))
             merged.append(join(torch.cat([merged[-1], enlarge(project(coarse))], dim=1)))
-        return merged[1:]
+        return merged
 
 
 class MonoDLE(nn.Module):

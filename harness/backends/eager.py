@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,10 @@ class TorchRunnable(Runnable, Profiled):
         return int(sum(count - 1 for count in frames.values()))
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
-        plain = isinstance(self._function, torch.nn.Module) and not self.compilations()  # hooks would recompile
-        with torch_profiler.marking(self._function) if plain else nullcontext():  # type: ignore[arg-type]
-            return torch_profiler.steps(self, calls, self._on_gpu)
+        module = self._function if isinstance(self._function, torch.nn.Module) else None
+        return torch_profiler.steps(
+            self, calls, self._on_gpu, None if self.compilations() else module
+        )  # hooks recompile
 
     def graph_breaks(self) -> int | None:
         if not self.compilations():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Step(NamedTuple):
     """One operator or kernel in one call. Its module follows from `names`, those of its ONNX nodes or their outputs, or
-    else from `sizes`: how many values its input has, and then its weights and its result.
+    else from `sizes`: how many values each of its inputs, weights and results has.
     """
 
     operator: str

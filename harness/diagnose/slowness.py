@@ -1,5 +1,6 @@
 """Explain a correct row: its graph breaks, its recompilations, and its time per operator beside the baseline's."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,6 +12,8 @@ from harness.core.profiles import Step
 from harness.runner.lane import Lane
 
 LOGS = "graph_breaks,recompiles"  # for TORCH_LOGS
+_NUMBERING = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
+_NEXT = 4  # operators of a kind, among which a compiler may change the order
 _KINDS = {"conv": ("conv",), "matmul": ("linear", "gemm", "matmul", "addmm", "fullyconnected"), "pool": ("pool",)}
 
 
@@ -27,13 +30,19 @@ def _kind(step: Step) -> str | None:
     return next((kind for kind, words in _KINDS.items() if any(word in step.operator.lower() for word in words)), None)
 
 
+def _twin(step: Step, waiting: Sequence[Step]) -> Step | None:
+    """A runtime may pad a kernel's input and pack its weights, so one size in common serves if it is next in line."""
+    kin = [one for one in waiting if _kind(one) == _kind(step)]
+    shared = [(Counter(one.sizes) & Counter(step.sizes)).total() for one in kin]
+    fitting = [place for place, count in enumerate(shared) if count >= (1 if place < _NEXT else 2)]
+    return kin[max(fitting, key=lambda place: (place < _NEXT, shared[place]))] if fitting else None
+
+
 def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
     """A step whose runtime names no module gets that of eager's next operator of the same kind and sizes."""
     waiting, found = [one for one in eager if _kind(one) and one.sizes], []
     for step in steps:
-        twins = (one for one in waiting if _kind(one) == _kind(step) and one.sizes[0] in step.sizes)
-        fits = (one for one in twins if len(one.sizes) == 1 or set(one.sizes[1:]) & set(step.sizes))
-        if step.module is None and (twin := next(fits, None)):
+        if step.module is None and (twin := _twin(step, waiting)):
             waiting.remove(twin)
             step = step._replace(module=twin.module)
         found.append(step)
@@ -42,13 +51,14 @@ def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
 
 def table(steps: Sequence[Step], baseline: Sequence[Step]) -> list[dict[str, Any]]:
     """A row for each module, and one for each kind of step that has none; the slowest first."""
-    theirs: Counter[str | None] = Counter()
+    theirs: dict[str | None, float] = {}
     for step in baseline:
-        theirs[step.module] += step.ms  # type: ignore[assignment]
+        theirs[step.module] = theirs.get(step.module, 0.0) + step.ms
     groups: dict[tuple[str | None, str], list[Step]] = {}
     for step in placed(steps, baseline):
+        step = step._replace(operator=_NUMBERING.sub("", step.operator))
         groups.setdefault((step.module, step.operator if step.module is None else ""), []).append(step)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "module": module,
             "operators": ", ".join(dict.fromkeys(step.operator for step in group)),
@@ -57,7 +67,7 @@ def table(steps: Sequence[Step], baseline: Sequence[Step]) -> list[dict[str, Any
         }
         for (module, _), group in groups.items()
     ]
-    return sorted(rows, key=lambda row: -row["ms"])  # type: ignore[operator]
+    return sorted(rows, key=lambda row: -row["ms"])
 
 
 def explain(lane: Lane, baseline: list[Step] | str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Standings and comparisons in a terminal."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -96,7 +97,7 @@ def _diagnosis(run: Run, row: Row, console: Console) -> None:
     if not row.reason and (found.lines or found.profile):
         _say(console, f"{row.label}, {row.status}:")
     for label, text in found.lines:
-        _say(console, f"  {label + ':':<7}{text}")
+        _say(console, f"  {label + ':':<8}{os.path.relpath(run.folder / text) if label == 'Repro' else text}")
     if found.total:
         table = _bare_table()
         for index, heading in enumerate(diagnoses.HEADINGS):

@@ -5,6 +5,7 @@
 
 import functools
 import os
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -505,6 +506,21 @@ def torchscript_reload():
     module = torch.jit.optimize_for_inference(torch.jit.trace(nn.Conv2d(3, 8, 3).eval(), X))
     torch.jit.save(module, "model.pt")
     torch.jit.load("model.pt")
+
+
+@provokes
+def oto_moved_internals():
+    from torch.onnx._globals import GLOBALS  # noqa: F401
+
+
+@provokes
+def crash():
+    subprocess.run([sys.executable, "-X", "faulthandler", "-c", "import ctypes; ctypes.string_at(0)"], check=False)
+
+
+@provokes
+def dynamo_dump():
+    compiled(Of(nn.Conv2d(3, 3, 1)), backend=lambda graph, _: print(graph) or graph)
 
 
 @provokes
