@@ -63,7 +63,7 @@ def _reproduce(inquest: Inquest, lane: Lane, cut: Cut, ledger: Ledger) -> str | 
             "backend up (for tvm, in our schedules), or the script may lack a file of yours."
         )
     cause = known.causes().get(lane.row.cause or "")
-    facts = {
+    facts: Fields = {
         "has_file": cut.form == "file",
         "bare_file": lane.heat.spec.kind == "onnx",
         "source": cause and cause.source,

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,7 @@ class Part:
     source_line: str | None
 
 
-def spelled(name: str, settings: dict[str, object], inputs: Sequence[torch.Tensor | Array]) -> str:
+def spelled(name: str, settings: Mapping[str, object], inputs: Sequence[torch.Tensor | Array]) -> str:
     types = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in inputs]
     return f"{name}({', '.join([*types, *(f'{key}={value}' for key, value in settings.items())])})"
 
