@@ -66,7 +66,7 @@ def _further(rows: list[Row]) -> Table | None:
         "pictures/s": lambda row: row.pictures_per_s if (row.batch or 0) > 1 or row.dynamic else None,
         "host to host ms": lambda row: row.host_latency_ms,
         "first call ms": lambda row: row.first_call_ms if row.dynamic else None,
-        "recompilations": lambda row: row.recompilations,
+        "recompilations": lambda row: row.recompilations if row.dynamic else row.recompilations or None,
     }
     columns = {heading: cell for heading, cell in columns.items() if any(cell(row) is not None for row in rows)}
     table = _bare_table()

@@ -51,5 +51,5 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     sources = [path for package in ("harness", "suites") for path in (ROOT / package).rglob("*")]
     assert {
-        str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".jinja", ".css", ".js")
+        str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".jinja", ".css", ".js", ".toml")
     } <= packed
