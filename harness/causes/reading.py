@@ -20,6 +20,8 @@ _RAISED = re.compile(r"(?<![^\s\]])(?<!except )(?<!class )(?:\w+\.)*(?:[A-Z]\w*)
 _LOGGED = re.compile(
     r"\[[EF]\] |\[E:|\bERROR\b|\bError Code \d|(?:^|: )(?:fatal )?[Ee]rror: |\bfailure: |\b(?:Check|Assertion) failed"
 )
+_ECHO = re.compile(r"None|AssertionError|[Ff]ailed|[Cc]ould not|ONNXRuntimeError")
+_LOGGED_ECHO = re.compile(r"--- End node|Failed to (parse|create)|(Engine|Parsing|Building) [\w ]*(failed|created)")
 _CODE = re.compile(r"\braise [\w.]+\(|\bwarnings\.warn\(| TRACE [A-Za-z_]+ ")
 _DYNAMO_ASIDE = "__graph_breaks"  # a logger whose errors were caught, and only cost a graph break
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -153,13 +155,22 @@ class _Reader:
             number, message = next(real, (number, message))
         incident.first_error = _unknown(number, message)
 
-    def _traceback(self, number: int, line: str, text: str, end: int) -> None:
-        if number > self._linked and (self._incident.raised or number > self._incident.until):
+    def _exception(self, number: int, message: str) -> None:
+        """It goes on with the incident if it is chained to that, or only answers what a logger has just said."""
+        incident = self._incident
+        answers = not incident.raised and (not incident.known or _ECHO.search(message))
+        if number > self._linked and not (number <= incident.until and (incident.open or answers)):
             self._begin()
         self._incident.raised = True
-        limit = text.find(_TRACEBACK + ":\n", end, end + _AHEAD)
+
+    def _traceback(self, number: int, line: str, text: str, end: int) -> None:
+        limit = text.find(f"{_TRACEBACK}:\n", end, end + _AHEAD)
         limit = end + _AHEAD if limit < 0 else limit + len(_TRACEBACK) + 1
-        if found := _exception_line(line.index(_TRACEBACK)).search(text, end, limit):
+        column = line.index(_TRACEBACK) if f"{_TRACEBACK}:" in line else 0  # a notebook's has no colon, and no logger
+        found = _exception_line(column).search(text, end, limit)
+        self._incident.open = False
+        self._exception(number, found[1] if found else "")
+        if found:
             number += text.count("\n", end, found.start())
             self._error(number, found[1], text, found.end(), _MESSAGE)
             self._linked = number  # so that this line, when its turn comes, begins nothing new
@@ -171,17 +182,15 @@ class _Reader:
         if any(link in line for link in _LINKS):
             self._linked = number + _NEARBY
         elif raised := _RAISED.search(line):
-            goes_on = number <= self._incident.until and (self._incident.open or not self._incident.raised)
-            if number > self._linked and not goes_on:
-                self._begin()
-            self._incident.raised = True
+            self._exception(number, raised[0])
             self._error(number, raised[0], text, end, _MESSAGE)
         elif _TRACEBACK in line:
             self._traceback(number, line, text, end)
-        elif (logged_at := _LOGGED.search(line)) and "Warning" not in line[: logged_at.start()]:
-            if number > self._incident.until:
+        elif (logged := _LOGGED.search(line)) and "Warning" not in line[: logged.start()]:
+            until = self._incident.until
+            if number > until + (_OPEN_MESSAGE if until and _LOGGED_ECHO.search(line) else 0):
                 self._begin()
-            self._error(number, line[logged_at.start() :].lstrip(": "), text, end, _NEARBY)
+            self._error(number, line[logged.start() :].lstrip(": "), text, end, _NEARBY)
 
     def _line(self, number: int, line: str, suspects: list[Cause], text: str, end: int) -> None:
         if _CODE.search(line):

@@ -293,6 +293,11 @@ def ort_invalid_type():
 
 
 @provokes
+def ort_shape_inference():
+    in_ort(graph("(float[2] x, float[3] z) => (float[2] y) { y = Add(x, z) }"))
+
+
+@provokes
 def ort_broadcast():
     in_ort(graph(GRID), input_0=floats((1, 3)))
 

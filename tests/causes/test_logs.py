@@ -87,6 +87,8 @@ def test_a_known_failure_hides_its_echoes_and_no_other():
     echo = raised("AttributeError: 'NoneType' object has no attribute 'serialize'")
     log = YOLO.splitlines()[3] + "\n[E] Engine could not be created\n" + echo + raised("OSError: the disk is full")
     assert found(log) == [("trt-broadcast", 1), ("unknown", 10)]
+    assert found(YOLO + raised("OSError: the disk is full")) == [*YOLO_FINDINGS, ("unknown", 11)]
+    assert found(YOLO + "input: x\n" * 50 + "[E] --- End node ---\n[E] Engine set up failed\n") == YOLO_FINDINGS
 
 
 def test_nothing_is_invented():
