@@ -7,6 +7,7 @@ import onnx
 from harness.worker.surgery import places
 
 _SCOPES, _STACK = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
+_REWRITTEN = "pkg.onnxscript.rewriter.rule_name"
 
 
 def _told(node: onnx.NodeProto, wrappers: list[str]) -> tuple[str, str | None] | None:
@@ -23,13 +24,19 @@ def _told(node: onnx.NodeProto, wrappers: list[str]) -> tuple[str, str | None] |
 
 
 def origins(graph: onnx.GraphProto, wrappers: list[str]) -> list[tuple[str | None, str | None]]:
-    """A node that the exporter's optimiser made may have none, and then goes by its weights' names or its reader."""
+    """A node that the exporter's optimiser made goes by its weights' names, or else by its reader.
+
+    Its own record may be missing, and a convolution with a norm folded in has the norm's.
+    """
     weights = {one.name for one in graph.initializer if one.name.endswith((".weight", ".bias"))}
     found: list[tuple[str | None, str | None]] = []
     by_input: dict[str, tuple[str | None, str | None]] = {}
     for node in reversed(graph.node):
         owner = next((name.rpartition(".")[0] for name in node.input if name in weights), None)
         guess = next((by_input[name] for name in node.output if name in by_input), (None, None))
-        found.append(_told(node, wrappers) or ((places.within(owner, wrappers), None) if owner else guess))
+        told = _told(node, wrappers)
+        if owner and (told is None or any(entry.key == _REWRITTEN for entry in node.metadata_props)):
+            told = places.within(owner, wrappers), told[1] if told else None
+        found.append(told or guess)
         by_input |= dict.fromkeys(node.input, found[-1])
     return found[::-1]
