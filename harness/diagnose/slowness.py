@@ -13,8 +13,12 @@ from harness.runner.lane import Lane
 
 LOGS = "graph_breaks,recompiles"  # for TORCH_LOGS
 _NUMBERING = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
-_NEXT = 4  # operators of a kind, among which a compiler may change the order
-_KINDS = {"conv": ("conv",), "matmul": ("linear", "gemm", "matmul", "addmm", "fullyconnected"), "pool": ("pool",)}
+_NEAR = 12  # places, by which a compiler may move an operator among those of its kind
+_KINDS = {
+    "conv": ("conv", "depthwise", "winograd"),
+    "matmul": ("linear", "gemm", "matmul", "addmm", "fullyconnected"),
+    "pool": ("pool",),
+}
 
 
 def profile(lane: Lane) -> list[Step] | str:
@@ -30,22 +34,23 @@ def _kind(step: Step) -> str | None:
     return next((kind for kind, words in _KINDS.items() if any(word in step.operator.lower() for word in words)), None)
 
 
-def _twin(step: Step, waiting: Sequence[Step]) -> Step | None:
-    """A runtime may pad a kernel's input and pack its weights, so one size in common serves if it is next in line."""
-    kin = [one for one in waiting if _kind(one) == _kind(step)]
-    shared = [(Counter(one.sizes) & Counter(step.sizes)).total() for one in kin]
-    fitting = [place for place, count in enumerate(shared) if count >= (1 if place < _NEXT else 2)]
-    return kin[max(fitting, key=lambda place: (place < _NEXT, shared[place]))] if fitting else None
+def _twin(step: Step, kin: dict[int, Step], expected: int) -> int | None:
+    """A runtime may pad a kernel's input and pack its weights, so one size in common serves where it is expected."""
+    shared = {place: (Counter(one.sizes) & Counter(step.sizes)).total() for place, one in kin.items()}
+    fitting = [place for place in kin if abs(place - expected) <= _NEAR and shared[place] >= 1 + (place != expected)]
+    return max(fitting, key=lambda place: (shared[place], -abs(place - expected)), default=None)
 
 
 def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
-    """A step whose runtime names no module gets that of eager's next operator of the same kind and sizes."""
-    waiting, found = [one for one in eager if _kind(one) and one.sizes], []
-    for step in steps:
-        if step.module is None and (twin := _twin(step, waiting)):
-            waiting.remove(twin)
-            step = step._replace(module=twin.module)
-        found.append(step)
+    """A step whose runtime names no module gets that of eager's operator with its kind, place and sizes."""
+    found = list(steps)
+    for kind in _KINDS:
+        kin, expected = dict(enumerate(one for one in eager if _kind(one) == kind)), 0
+        for index, step in enumerate(steps):
+            if step.module is None and _kind(step) == kind:
+                if (place := _twin(step, kin, expected)) is not None:
+                    found[index] = step._replace(module=kin.pop(place).module)
+                expected += 1
     return found
 
 

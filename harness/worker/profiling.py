@@ -11,7 +11,7 @@ from harness.worker.surgery import places
 
 _CALLS = (3, 15)
 _SECONDS = 2.0
-_ADDED = re.compile(r"^(?:fused |reorder_)|(?:_nchwc|_token_\d+|_kernel_time|/\w+)$")  # to a name, by a runtime
+_ADDED = (r"^fused |(_nchwc|_token_\d+|_kernel_time)$", r"/\w*/?$")  # to a name, by a runtime
 
 
 def _typical(calls: list[list[Step]]) -> list[Step]:
@@ -21,8 +21,9 @@ def _typical(calls: list[list[Step]]) -> list[Step]:
 
 def _stems(name: str) -> Iterator[str]:
     yield name
-    if (shorter := _ADDED.sub("", name, count=1)) != name:
-        yield from _stems(shorter)
+    shorter = (re.sub(added, "", name, count=1) for added in _ADDED)
+    if stem := next((one for one in shorter if one != name), None):
+        yield from _stems(stem)
 
 
 def _modules(file: Path, wrappers: list[str]) -> dict[str, str | None]:

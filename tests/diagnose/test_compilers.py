@@ -68,3 +68,14 @@ def test_a_failed_row_of_a_check_has_its_cause_and_fix(desk):
     row = rows["circular_conv", "openvino"]
     assert (row["cause"], row["culprit"], row["repro"]) == ("openvino-padding", None, None)
     assert "torch.cat" in row["fix"] and json.loads((folder / "run.json").read_text())["kind"] == "check"
+
+
+def test_a_baked_grid_is_found_with_both_shapes(explained):
+    rows = explained("yolo_head", "--dynamic", "--size=32x32,64x64", backends=["tensorrt:build"])
+    row = rows["yolo_head", "tensorrt:build"]
+    assert (row["blame"], row["culprit"], row["cause"], bool(row["repro"])) == (
+        "model",
+        "decode",
+        "trt-profile-ends",
+        True,
+    )

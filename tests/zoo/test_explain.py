@@ -58,13 +58,16 @@ def test_a_deep_fault_is_found_in_few_builds(desk, function, backend, culprit, o
 
 
 def test_each_pitfall_shows_and_each_fix_works(desk):
-    _, rows = desk.race("check", "--suite=pitfalls", "--quick", status=1)
-    faulty = {key: row["cause"] for key, row in rows.items() if row["status"] not in ("ok", "built")}
-    assert faulty.keys() == {
-        ("yolo_head", "coreml:traced"),
-        ("yolo_head:dynamic", "tensorrt:build"),
+    found = json.loads(desk.call("check", "--suite=pitfalls", "--quick", "--device=cpu", "--json", status=1)[0])[
+        "results"
+    ]
+    rows = {(row["model"], row["backend"]): row for row in found}
+    faulty = {(row["model"], row["backend"], row["cause"]) for row in found if row["status"] not in ("ok", "built")}
+    assert faulty == {
+        ("yolo_head", "coreml:traced", "coreml-slice-assignment"),
+        ("yolo_head:dynamic", "onnxruntime", "ort-broadcast"),
+        ("yolo_head:dynamic", "tensorrt:build", "trt-profile-ends"),
     }
-    assert "unknown" not in faulty.values()
     assert (
         rows["fcos_padding", "inductor"]["graph_breaks"] > rows["fcos_padding_fixed", "inductor"]["graph_breaks"] == 0
     )

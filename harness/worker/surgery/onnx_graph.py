@@ -90,7 +90,7 @@ class OnnxFile:
         return declared(alias, self._calls[-1][name], shape)
 
     def _output(self, name: str) -> onnx.ValueInfoProto:
-        if (value := self._calls[-1].get(name)) is not None:
+        if (value := next((values[name] for values in self._calls if name in values), None)) is not None:
             return declared(name, value, [None] * value.ndim)
         told = (one for one in (*self._model.graph.value_info, *self._model.graph.output) if one.name == name)
         return next(told, onnx.ValueInfoProto(name=name))
