@@ -12,6 +12,8 @@ from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
 
 Fields = dict[str, Any]
+_SEND = "Send the reproduction to the tool's makers."
+_GENERAL = "A model of one unrelated operator shows the same fault, so no layer of yours is to blame."
 _NOT_SHOWN = (
     "Neither the model nor a part of it showed the fault when built afresh. It may need many calls, the model's state, "
     "or the rest of the model's shapes."
@@ -25,13 +27,14 @@ def _why_wrong(lane: Lane, blame: str, cut: Cut | None) -> Fields:
         if any(one.needle.startswith("wrong answer") for one in cause.patterns) and cause.match(text) is not None:
             return {"cause": cause.id, "why": cause.cause, "fix": cause.fix}
     why = "The ONNX file itself gives another answer than PyTorch" if blame == "exporter" else "The answer is wrong"
-    fix = "Write this step with other operators, and send the reproduction to the tool's makers." if cut else None
-    return {"cause": known.UNKNOWN, "why": f"{why}, for a reason that is unknown.", "fix": fix}
+    return {"cause": known.UNKNOWN, "why": f"{why}, for a reason that is unknown."}
 
 
 def _where(inquest: Inquest, lane: Lane) -> Fields:
     """Of several operators, the last: what comes before it only sets the stage."""
     cut, raised_at = inquest.cut, None
+    if inquest.general:
+        return {}
     if lane.failure and not lane.spec.file and (not cut or cut.form in ("children", "module")):
         raised_at = inquest.ask("line_in", stack=lane.failure.trace)["line"]
     if cut is None:
@@ -84,13 +87,13 @@ def explain(lane: Lane, ledger: Ledger, tell: Callable[[str], None]) -> dict[str
         try:
             inquest.locate()
             cut, blame, where = inquest.cut, _blame(lane, inquest), _where(inquest, lane)
-            why = {} if lane.failure else _why_wrong(lane, blame, cut)
+            lane.amend(blame=blame, **where, **({} if lane.failure else _why_wrong(lane, blame, cut)))
             if cut and lane.row.cause == known.UNKNOWN:
-                why = {"fix": "Write this step with other operators, and send the reproduction to the tool's makers."}
-            lane.amend(blame=blame, **where, **why)
-            found = {"parts": cut.parts if cut else [], "code": _code(where["source_line"])}
+                lane.amend(fix=_SEND if inquest.general else f"Write this step with other operators. {_SEND}")
+            found = {"parts": cut.parts if cut else [], "code": _code(where.get("source_line"))}
             tell("confirming the reproduction")
-            found["remark"] = _reproduce(inquest, lane, cut, ledger) if cut else _NOT_SHOWN
+            remarks = [_GENERAL * inquest.general, _reproduce(inquest, lane, cut, ledger) if cut else _NOT_SHOWN]
+            found["remark"] = " ".join(filter(None, remarks)) or None
         except Failure as failure:
             found["remark"] = f"The search stopped early: {reading.cause_of(failure.trace).message}"
         return found | {"builds": inquest.builds}

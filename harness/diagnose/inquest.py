@@ -41,6 +41,7 @@ class Inquest:
         self.builds = 0
         self.blame = "exporter" if lane.row.stage == "export" else "backend"
         self.cut: Cut | None = None  # the smallest so far
+        self.general = False  # an unrelated operator fails in the same way, so no layer is at fault
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +82,7 @@ class Inquest:
     def _tried(self, form: str, until: str, parts: Parts) -> Cut | None:
         folder, written = self._write(form, parts)
         if written is not None and self.builds < _MOST_BUILDS:
-            kind = "operator" if form in ("file", "graph") else "module"
+            kind = "operator" if form not in ("children", "module") else "module"
             self._tell(f"build {self.builds + 1}, of {len(written)} {kind}{'s' * (len(written) > 1)}")
             failure, mismatch = self._attempt(folder, until)
             original = self._lane.failure
@@ -149,3 +150,6 @@ class Inquest:
             self._through_the_file(lane.export.folder, independent=fatal)
         else:
             self._through_modules("exported" if row.stage == "export" else "run")
+        if self.cut:
+            control = "tanh" if any("relu" in part["detail"].lower() for part in self.cut.parts) else "relu"
+            self.general = self._tried(control, self.cut.until, ()) is not None

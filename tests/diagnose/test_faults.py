@@ -40,7 +40,7 @@ def test_the_layer_is_found(explained, desk, name):
     row = explained(desk.write("deep.py", DEEP), "--timeout=4", backends=[backend])["deep", "faulty"]
     assert (row["culprit"], row["blame"], len(row["parts"])) == (culprit, "backend", 1), row
     assert row["cause"] == (name if name in ("crash", "timeout") else "unknown")
-    assert row["repro"] and row["builds"] <= 16
+    assert row["repro"] and row["builds"] <= 17
 
 
 def test_a_fault_that_no_fresh_build_shows_gets_no_culprit(explained, desk):
@@ -52,6 +52,13 @@ def test_a_fault_that_no_fresh_build_shows_gets_no_culprit(explained, desk):
     row = explained("tiny.py", backends=[desk.write("late.py", late)])["tiny", "late"]
     assert (row["status"], row["culprit"], row["repro"]) == ("wrong", None, None)
     assert "built afresh" in row["remark"]
+
+
+def test_a_backend_that_lies_about_everything_gets_no_culprit(explained, desk):
+    liar = "def compile(module, example_inputs):\n    return lambda *x: torch.utils._pytree.tree_map(torch.sinh, module(*x))"
+    row = explained("tiny.py", backends=[desk.write("liar.py", f"import torch\n{liar}")])["tiny", "liar"]
+    assert (row["status"], row["culprit"], row["blame"], bool(row["repro"])) == ("wrong", None, "backend", True)
+    assert "no layer of yours" in row["remark"]
 
 
 def test_time_is_mapped_to_modules_beside_eagers(explained):

@@ -23,6 +23,7 @@ from harness.worker.surgery.onnx_graph import OnnxFile
 from harness.worker.surgery.torch_graph import TorchGraph
 
 Message = dict[str, Any]
+_CONTROLS = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}
 
 
 class Surgeon:
@@ -104,6 +105,9 @@ class Surgeon:
             return self._file.write(parts, path, self._budget)
         if form == "graph":
             written = self._graph.write(parts, path)
+        elif form in _CONTROLS:
+            example = torch.linspace(-2, 2, 256, device=self._job.settings.device).view(1, 4, 8, 8)
+            written = module_calls.write([ModuleCall(_CONTROLS[form](), form, None, [((example,), {})])], path, [])
         else:
             calls = [self._current] if form == "module" else [self._children[part] for part in parts]
             written = module_calls.write(calls, path, self._wrappers)
@@ -112,7 +116,7 @@ class Surgeon:
         return written
 
     def write(self, form: str, parts: Sequence[int], folder: str) -> Message:
-        """`form` is file, children, module or graph. There are no `parts` if these cannot stand alone."""
+        """`form` is file, children, module, graph or a control. There are no `parts` if these cannot stand alone."""
         try:
             return {"parts": list(map(asdict, self._write(form, parts, Path(folder))))}
         except Exception:
