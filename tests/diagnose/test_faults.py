@@ -55,8 +55,12 @@ def test_a_fault_that_no_fresh_build_shows_gets_no_culprit(explained, desk):
 
 
 def test_a_backend_that_lies_about_everything_gets_no_culprit(explained, desk):
-    liar = "def compile(module, example_inputs):\n    return lambda *x: torch.utils._pytree.tree_map(torch.sinh, module(*x))"
-    row = explained("tiny.py", backends=[desk.write("liar.py", f"import torch\n{liar}")])["tiny", "liar"]
+    liar = """
+        import torch
+        def compile(module, example_inputs):
+            return lambda *inputs: torch.utils._pytree.tree_map(torch.sinh, module(*inputs))
+    """
+    row = explained("tiny.py", backends=[desk.write("liar.py", liar)])["tiny", "liar"]
     assert (row["status"], row["culprit"], row["blame"], bool(row["repro"])) == ("wrong", None, "backend", True)
     assert "no layer of yours" in row["remark"]
 
