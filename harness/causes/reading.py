@@ -12,6 +12,8 @@ from harness.causes.known import Cause
 _AHEAD = 1 << 16  # characters that can be read beyond a line, for its stack
 _LONGEST_LINE = 4000
 _MOST_OF_A_CAUSE = 20
+_MOST_REPEATS = 10_000
+_DIGITS = dict.fromkeys(b"0123456789")
 _NEARBY, _MESSAGE, _OPEN_MESSAGE = 5, 12, 400  # in lines
 _TRACEBACK = "Traceback (most recent call last)"
 _LINKS = ("The above exception was the direct cause", "During handling of the above exception")
@@ -130,6 +132,7 @@ class _Reader:
         self._counts: Counter[str] = Counter()
         self._needed = {cause.needs for cause in known.causes().values() if cause.needs}
         self._incident, self._lines = _Incident(), 0
+        self._repeats: set[str] = set()  # logged lines of known failures, without their digits
         self._linked = 0  # up to this line, an exception goes on with the incident
 
     def _add(self, finding: Finding) -> None:
@@ -192,7 +195,16 @@ class _Reader:
                 self._begin()
             self._error(number, line[logged.start() :].lstrip(": "), text, end, _NEARBY)
 
+    def _know(self, number: int) -> None:
+        if number > self._incident.until:
+            self._begin()
+        self._incident.known, self._incident.until = True, max(self._incident.until, number + _NEARBY)
+
     def _line(self, number: int, line: str, suspects: list[Cause], text: str, end: int) -> None:
+        gist = line.translate(_DIGITS)
+        if gist in self._repeats:  # a flood of one failure, which would otherwise take minutes
+            self._know(number)
+            return
         if _CODE.search(line):
             return
         if _DYNAMO_ASIDE in line:
@@ -206,9 +218,9 @@ class _Reader:
         if cause.kind == "slowdown":
             cause, blanks = _refined(cause, blanks, line, text, end)
         elif cause.kind == "failure":
-            if number > self._incident.until:
-                self._begin()
-            self._incident.known, self._incident.until = True, max(self._incident.until, number + _NEARBY)
+            self._know(number)
+            if len(self._repeats) < _MOST_REPEATS and not _RAISED.search(line):
+                self._repeats.add(gist)
         self._add(finding_of(cause, blanks, number, line))
 
     def read(self, text: str, size: int) -> None:

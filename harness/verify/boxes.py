@@ -127,6 +127,8 @@ def among(reference: Detections, draws: Sequence[Detections], got: Detections) -
         order, others = sorted(strays), {key: values[new] for key, values in draw.items()}
         mine = {key: values[order] for key, values in got.items()}
         unexplained -= {order[j] for j in _matches(mine, others, _SAME_BOX_IOU)}
+    # In a near corner, a centre's move and a size's can cancel. In the far one they then add up.
+    spread[:, :4] = np.tile(np.maximum(spread[:, :2], spread[:, 2:4]), 2)
     largest = np.abs(wanted[:, :4]).max(-1, initial=0.0, keepdims=True)
     allowed = spread + _ROUNDING * np.column_stack([largest.repeat(4, 1), np.ones(len(wanted))])
     ours = _figures(got)

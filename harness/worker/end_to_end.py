@@ -1,7 +1,7 @@
 """The examiner for a detector with NMS inside, whose dense values cannot be seen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -41,6 +41,17 @@ def _reach(wanted: Expected, budget: float) -> Array:
     return reach
 
 
+def drawn(values: Outputs, reach: Outputs, generator: np.random.Generator) -> Iterator[Outputs]:
+    """The values, each moved by its whole reach.
+
+    First all move the same way. In the rest, the two factors of one score in hundreds would always move apart.
+    """
+    yield from (values | {path: values[path] + sign * size for path, size in reach.items()} for sign in (-1, 1))
+    for _ in range(_DRAWS // 2):
+        moves = {path: generator.choice((-1, 1), size.shape) * size for path, size in reach.items()}
+        yield from (values | {path: values[path] + sign * move for path, move in moves.items()} for sign in (-1, 1))
+
+
 class EndToEnd(Examiner):
     @staticmethod
     def prepare(job: Job, reference: Reference) -> None:
@@ -49,11 +60,7 @@ class EndToEnd(Examiner):
             answer = reference.answer(index)
             values = {path: one.values for path, one in answer.items()}
             reach = {path: _reach(one, budgets[path]) for path, one in answer.items() if not one.exact}
-            draws = []
-            for _ in range(_DRAWS // 2):
-                moves = {path: generator.choice((-1, 1), size.shape) * size for path, size in reach.items()}
-                for sign in (-1, 1):
-                    draws.append(detect(values | {path: values[path] + sign * move for path, move in moves.items()}))
+            draws = list(map(detect, drawn(values, reach, generator)))
             reference.keep(f"boxes{index}", {"wanted": detect(values), "draws": draws, "limit": detect.limit})
 
     @cached_property

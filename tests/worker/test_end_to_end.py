@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,8 @@ from harness.backends import registry
 from harness.data import detections, fixed
 from harness.export import files
 from harness.sources import narrowing
+from harness.verify.boxes import among
+from harness.worker.end_to_end import drawn
 from suites import _catalog
 from suites._yolov7 import steps
 
@@ -139,3 +142,17 @@ def test_our_nms_is_the_same_in_onnx_at_every_shape(tmp_path):
         runnable.bind(call, {})
         runnable()
         torch.testing.assert_close(list(map(torch.from_numpy, runnable.outputs())), list(Suppresses()(*call)))
+
+
+@pytest.mark.parametrize(("share", "passes"), [(0.9, True), (1.1, False)])
+def test_each_of_many_boxes_may_be_off_by_its_whole_budget(share, passes):
+    def detect(values):
+        rows = values["rows"]
+        corners = np.hstack([rows[:, :2] - rows[:, 2:4], rows[:, :2] + rows[:, 2:4]])
+        return {"boxes": corners, "scores": rows[:, 4] * rows[:, 5], "labels": np.zeros(len(rows))}
+
+    rows = np.array([[40.0 * (n % 25), 40.0 * (n // 25), 10, 10, 0.7, 0.7] for n in range(600)])
+    reach = np.tile([2e-3] * 4 + [1e-4] * 2, (len(rows), 1))
+    draws = list(map(detect, drawn({"rows": rows}, {"rows": reach}, np.random.default_rng(0))))
+    tally = among(detect({"rows": rows}), draws, detect({"rows": rows + share * reach * [1, 1, -1, -1, 1, 1]}))
+    assert (tally.strain <= 1 and not tally.faults) == passes
