@@ -59,7 +59,7 @@ def _with_source(content: Any, folder: Path, script: ModuleType | None) -> None:
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, one: Any) -> Any:
-            if not isinstance(one, type | FunctionType) or not _is_foreign(one.__module__ or ""):
+            if not isinstance(one, (type, FunctionType)) or not _is_foreign(one.__module__ or ""):
                 return NotImplemented
             if not script or one.__module__ != script.__name__ or vars(script).get(one.__name__) is not one:
                 raise pickle.PicklingError(f"{one.__qualname__} is not at the top of the model's file")
