@@ -61,10 +61,11 @@ def _with_source(content: Any, folder: Path, script: ModuleType | None) -> None:
         def reducer_override(self, one: Any) -> Any:
             if not isinstance(one, (type, FunctionType)) or not _is_foreign(one.__module__ or ""):
                 return NotImplemented
-            if not script or one.__module__ != script.__name__ or vars(script).get(one.__name__) is not one:
-                raise pickle.PicklingError(f"{one.__qualname__} is not at the top of the model's file")
-            wanted.add(one.__name__)
-            return getattr, (_Layers(), one.__name__)
+            name = one.__name__
+            if not script or one.__module__ != script.__name__ or vars(script).get(name) is not one:
+                raise pickle.PicklingError(f"{name} is not at the top of the model's file")
+            wanted.add(name)
+            return getattr, (_Layers(), name)
 
     pickler = SimpleNamespace(Pickler=Pickler, __name__="pickle")
     torch.save(content, buffer := io.BytesIO(), pickle_module=pickler)
