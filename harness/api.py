@@ -9,10 +9,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import pipeline
+from harness import launch
 from harness.core.errors import BadInput
 from harness.core.rows import Row
-from harness.report import page
 from harness.runner import plan as planning
 from harness.runner import values
 from harness.runner.progress import Progress
@@ -71,6 +70,11 @@ def run(
     resolve: str | float | None = None,
     budget: float | None = None,
     lock: Name | None = None,
+    memory_limit: str | float | None = None,
+    cache_limit: str | float | None = None,
+    resume: Name | None = None,
+    cluster: str | None = None,
+    on: str | None = None,
 ) -> pd.DataFrame:
     """Do what `torchderby run` does, and return the rows. The frame's `attrs` hold `run` (the id) and `warnings`.
 
@@ -89,9 +93,9 @@ def run(
             command = list(_words(flags))
         else:
             raise BadInput("example inputs go with a module; a model that is given by name has its own")
-        plan = planning.make(kind="run", **flags)
-        stored = pipeline.execute(plan, Progress(), command)
-    page.write([stored], plan.reports)
+        prepared = launch.prepare("run", **flags)
+        stored = prepared.go(Progress(), command)
+    launch.report(stored, prepared.reports)
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
     frame.attrs |= {"run": stored.id, "warnings": stored.info["warnings"]}
     return frame

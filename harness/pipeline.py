@@ -1,69 +1,88 @@
-"""The steps of a run, in order, shared by the command and by `harness.run`."""
+"""The steps of a run on this machine, in order, shared by the command, by `harness.run` and by a cluster's nodes."""
 
+import os
 import random
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from harness.core.errors import Halt
+from harness.core.rows import Row
 from harness.diagnose import explaining, slowness
-from harness.runner import machine, programme, rounds, survey
+from harness.runner import bookmark, disks, machine, programme, rounds, survey
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
 from harness.runner.lock import MachineLock
 from harness.runner.plan import Plan
 from harness.runner.progress import Forecast, Progress
+from harness.runner.scratch import Scratch
 from harness.runner.workers import Crew
 from harness.store import privacy, runs
+from harness.store.runs import Run
+from harness.track import resumption
 
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C after the run was opened. What was done is stored in `run`."""
 
-    def __init__(self, run: runs.Run) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__(f"what was done is stored in {run.folder}")
         self.run = run
 
 
-def execute(plan: Plan, progress: Progress, command: Sequence[str] | None) -> runs.Run:
-    """Plan, reference, export, build, verify, time and store."""
+@dataclass(frozen=True)
+class Field:
+    """A plan whose models have all been loaded, so that bad input has come before any build."""
+
+    plan: Plan
+    heats: list[Heat]
+    info: dict[str, Any]  # for run.json
+
+
+def execute(
+    plan: Plan, progress: Progress, command: Sequence[str] | None, resumed: Run | None = None, kept: Sequence[Row] = ()
+) -> Run:
+    """Plan, reference, export, build, verify, time and store. Rows that are `kept` from this platform are not redone."""
+    with crew_for(plan, progress) as crew:
+        field = load(plan, crew, progress)
+        if resumed:
+            resumption.refuse_if(resumed, resumption.platform_change(resumed, resumed.info, field.info))
+        run = resumed or create(plan, field.heats, command, field.info)
+        with working_on(run, field.heats, crew, progress):
+            kept = (
+                resumption.settled(run)
+                if resumed
+                else [row for row in kept if row.platform == machine.name_of(run.info)]
+            )
+            warnings = [*field.info["warnings"], *resumption.standing(run.info["warnings"], run.rows, kept)]
+            run.update(warnings=list(dict.fromkeys(warnings)))
+            run.put(*kept)
+            ledger = Ledger(run, progress, [crew.scratch, *programme.private_folders(plan)])
+            _run_heats(field, {row.case: row for row in kept}, ledger, progress)
+            for warning in programme.shape_warnings(run.rows):
+                ledger.warn(warning)
+        return run
+
+
+def crew_for(plan: Plan, progress: Progress) -> Crew:
+    crew = Crew(plan.threads, progress.tick, plan.cache, plan.folder)
+    if plan.kind == "explain":
+        crew.environment["TORCH_LOGS"] = slowness.LOGS
+    if plan.python_path:
+        crew.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*plan.python_path, os.getenv("PYTHONPATH")]))
+    return crew
+
+
+def load(plan: Plan, crew: Crew, progress: Progress) -> Field:
     lock = MachineLock(plan.lock, progress)
-    with Crew(plan.threads, progress.tick, plan.cache) as crew:
-        if plan.kind == "explain":
-            crew.environment["TORCH_LOGS"] = slowness.LOGS
-        progress.stage("finding the backends", None)
-        with lock.building():
-            found = survey.take(crew, plan.backends, plan.device, plan.options)
-        plan, platform = plan.on(found.device), machine.platform_of(found.torch)
-        heats = _load(
-            plan, crew, found, platform, lock, progress
-        )  # all first, so that bad input comes before any build
-        programme.require_options_used(heats)
-
-        seed = secrets.randbits(32)
-        stored = runs.create(
-            plan.results,
-            kind=plan.kind,
-            command=command and list(map(privacy.Scrubber(), map(privacy.portable, command))),
-            plan=programme.describe(plan, heats, found),
-            seed=seed,
-            warnings=programme.warnings(plan, heats),
-            **platform,
-        )
-        ledger = Ledger(stored, progress, [crew.scratch, *programme.private_folders(plan)])
-        try:
-            _run_heats(plan, heats, lock, ledger, progress, random.Random(seed))
-        except KeyboardInterrupt:
-            raise Interrupted(stored) from None
-        for warning in dict.fromkeys(programme.shape_warnings(stored.rows)):
-            ledger.warn(warning)
-        stored.update(finished=True)
-        return stored
-
-
-def _load(
-    plan: Plan, crew: Crew, found: survey.Survey, platform: dict[str, Any], lock: MachineLock, progress: Progress
-) -> list[Heat]:
+    progress.stage("finding the backends", None)
+    with lock.building():
+        found = survey.take(crew, plan.backends, plan.device, plan.options)
+    crew.memory_limit_mb = plan.memory_limit_mb  # the survey's one worker holds every compiler
+    plan, platform = plan.on(found.device), machine.platform_of(found.torch)
     families: dict[object, list[Heat]] = {}
     for entrant in sorted(plan.entrants, key=lambda entrant: not entrant.leads):
         progress.stage(f"{entrant.title}: loading", None)
@@ -72,35 +91,87 @@ def _load(
             family.append(Heat(plan, entrant, crew, found, platform, next(iter(family), None)))
     for lead, *others in families.values():
         lead.lead(others)
-    heats = {heat.title: heat for family in families.values() for heat in family}
-    return [heats[entrant.title] for entrant in plan.entrants]
+    by_title = {heat.title: heat for family in families.values() for heat in family}
+    heats = [by_title[entrant.title] for entrant in plan.entrants]
+    info = {"plan": programme.describe(plan, heats, found), "warnings": programme.warnings(plan, heats)}
+    return Field(plan, heats, info | platform)
 
 
-def _lanes(heat: Heat, ledger: Ledger) -> list[Lane]:
+def create(plan: Plan, heats: Sequence[Heat], command: Sequence[str] | None, info: dict[str, Any]) -> Run:
+    if plan.asked:  # on a node, the plan is only a part of what was checked
+        programme.require_options_used(heats)
+    words = [word.replace(plan.cluster, "ADDRESS") if plan.cluster else word for word in command or ()]
+    marks = {bookmark.NAME: bookmark.text(plan, programme.fingerprints(heats))} if plan.kind in bookmark.KINDS else {}
+    typed = list(map(privacy.Scrubber(), map(privacy.portable, words))) or None
+    return runs.create(plan.results, marks, kind=plan.kind, command=typed, seed=secrets.randbits(32), **info)
+
+
+@contextmanager
+def working_on(run: Run, heats: Sequence[Heat], scratch: Scratch, progress: Progress) -> Iterator[None]:
+    """The run has finished if the block does. However else that ends, the user is told how to go on."""
+    again = bookmark.command(run)
+    if again:
+        resumption.refuse_if(run, resumption.model_change(bookmark.fingerprints(run), programme.fingerprints(heats)))
+    then = f", then finish the run with: {again}" if again else ", then run it again"
+    try:
+        with bookmark.claimed(run):
+            latest = runs.read(run.folder)  # another process may have had it until now
+            run.info, run.rows = latest.info, latest.rows
+            scratch.if_killed(f"torchderby: the run was killed; finish it with: {again}" if again else "")
+            progress.opened(run)
+            yield
+            run.update(finished=True)
+    except KeyboardInterrupt:
+        raise Interrupted(run) from None
+    except OSError as error:
+        raise Halt(disks.advice(error) + then) from error
+    except Halt as halt:
+        raise Halt(f"{halt}{then}") from halt
+
+
+def _lanes(heat: Heat, kept: dict[str, Row], ledger: Ledger) -> list[Lane]:
     first, *others = heat.line_up()
     baseline = Lane(*first, ledger, None)
-    return [baseline, *(Lane(*entry, ledger, baseline) for entry in others)]
+    lanes = [baseline, *(Lane(*entry, ledger, baseline) for entry in others)]
+    for lane in lanes:
+        lane.row = kept.get(lane.row.case, lane.row)
+    return lanes
 
 
-def _run_heats(
-    plan: Plan, heats: list[Heat], lock: MachineLock, ledger: Ledger, progress: Progress, shuffler: random.Random
-) -> None:
-    forecast = Forecast(progress)
-    field = {heat: _lanes(heat, ledger) for heat in heats}
-    for heat, lanes in field.items():
-        for lane in lanes:
+def _qualify(lane: Lane, lanes: Sequence[Lane], forecast: Forecast) -> None:
+    lane.qualify(forecast)
+    on_gpu_mb = sum(one.row.gpu_memory_mb or 0 for one in lanes if one.awake)
+    if lane.heat.plan.kind == "check" or on_gpu_mb > (lane.heat.survey.torch["gpu_mb"] or 0) / 2:
+        lane.stop()
+    lane.rest()
+
+
+def _run_heats(field: Field, kept: dict[str, Row], ledger: Ledger, progress: Progress) -> None:
+    plan, forecast, shuffler = field.plan, Forecast(progress), random.Random(ledger.info["seed"])
+    lock, lined_up = MachineLock(plan.lock, progress), {heat: _lanes(heat, kept, ledger) for heat in field.heats}
+    missing = {heat: [lane for lane in lanes if lane.row.case not in kept] for heat, lanes in lined_up.items()}
+    heats = [heat for heat in field.heats if missing[heat]]
+    for heat in heats:
+        for lane in missing[heat]:
             lane.expect(forecast)
         if plan.timed:
             rounds.expect(heat, forecast)
-    for heat, lanes in field.items():
-        for lane in lanes:
-            with lock.building():
-                lane.qualify(forecast)
-            if plan.kind == "check":
-                lane.stop()
-        if plan.kind == "explain":
-            explaining.explain(lanes, ledger, lock, progress)
-        if plan.timed:
-            with lock.timing():
-                rounds.Race(heat, lanes, ledger, forecast, shuffler).run()
-        forecast.drop(heat.title)
+    last_users = {heat.cache: heat for heat in heats}
+    try:
+        for heat in heats:
+            for lane in missing[heat]:
+                with lock.building():
+                    _qualify(lane, lined_up[heat], forecast)
+            if plan.kind == "explain":
+                explaining.explain(lined_up[heat], ledger, lock, progress)
+            if plan.timed:
+                with lock.timing():
+                    rounds.Race(heat, lined_up[heat], ledger, forecast, shuffler).run()
+            forecast.drop(heat.title)
+            if last_users[heat.cache] is heat:
+                heat.cache.release()
+                with lock.building():
+                    heat.cache.prune(plan.cache_limit_mb)
+    finally:
+        for cache in last_users:
+            cache.release()

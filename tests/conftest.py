@@ -6,12 +6,15 @@ import runpy
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import settings
@@ -54,7 +57,23 @@ class Desk:
 
     def __init__(self, folder: Path):
         self.folder = folder
+        self.before = []  # a command that runs ours
         self.write("tiny.py", TINY)
+
+    @staticmethod
+    def wait_until(condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def survivors(self):
+        """The processes that were started from here, or by such a one."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [process.cmdline()] * (process.environ().get("DESK") == str(self.folder))
+        return found
 
     def write(self, name, source):
         path = self.folder / name
@@ -64,9 +83,9 @@ class Desk:
 
     def start(self, *arguments, **environment):
         return subprocess.Popen(
-            [Path(sys.executable).with_name("torchderby"), *arguments],
+            [*self.before, Path(sys.executable).with_name("torchderby"), *arguments],
             cwd=self.folder,
-            env=os.environ | {"XDG_CACHE_HOME": str(self.folder / "cache")} | environment,
+            env=os.environ | {"XDG_CACHE_HOME": str(self.folder / "cache"), "DESK": str(self.folder)} | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -59,10 +59,8 @@ def _generation(lane: Lane, command: list[str], crew: Crew, generation: int, rou
         try:
             assert bare.stdin and bare.stdout
             print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does
-            lane.stop()
             lane.spawn()
-            lane.load()
-            lane.ask("warm_up", "run")
+            lane.warm_up()
             bare.stdout.readline()
             bare.send_signal(signal.SIGSTOP)
             for number, side in ((n, side) for n in range(rounds) for side in random.sample(list(sides), 2)):
@@ -78,8 +76,8 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
         made = plan.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
         with MachineLock(made.lock, Progress()).timing():
             spec, found = made.backends[-1], survey.take(crew, made.backends, "cpu")
-            heat = Heat(made, made.entrants[0], crew, found, machine.platform_of(found.torch))
-            lane = Lane(heat, spec, Ledger(runs.create(folder), Progress(), []))
+            heat = Heat(made, made.on("cpu").entrants[0], crew, found, machine.platform_of(found.torch), None)
+            lane = Lane(heat, spec, Ledger(runs.create(folder), Progress(), []), None)
             lane.qualify(Forecast(Progress()))
             assert lane.row.status == "ok", lane.row.reason
 

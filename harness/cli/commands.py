@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
+from harness import launch
 from harness.backends import registry
 from harness.cli.display import Display
 from harness.core.errors import BadInput
@@ -17,7 +18,7 @@ from harness.report import calibration, changes, page, public, terminal
 from harness.report import markdown as markdown_report
 from harness.report.cells import printable
 from harness.runner import plan as planning
-from harness.runner import saving, survey, values
+from harness.runner import bookmark, saving, survey, values
 from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew
 from harness.sources.spec import path_from
@@ -45,26 +46,37 @@ def _near(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _has_finding(plan: planning.Plan, run: store.Run) -> bool:
-    named = {(entrant.model.name, one.name) for entrant in plan.entrants for one in entrant.backends if one.by_name}
+def _has_finding(run: store.Run) -> bool:
+    models = run.info["plan"]["models"]
+    named = {(model["name"], backend) for model in models for backend in model.get("named_backends", ())}
     faulty = (row for row in run.rows if row.status not in ("ok", "built"))
     return any(row.status != "unavailable" or (row.model, row.backend) in named for row in faulty)
 
 
+def _show(runs: Sequence[store.Run], console: Console, links: list[str]) -> None:
+    parts = [part for run in runs for part in run.parts]
+    for part in parts:
+        terminal.show(part, console, [f"Platform: {part.platform}"] * bool(part.platform) + links)
+    if len(parts) > 1:
+        terminal.show_winners(parts, console)
+    for again in filter(None, map(bookmark.command, runs)):
+        console.print(terminal.plain(f"To finish the run: {again}", "yellow"), soft_wrap=True)
+
+
 def race(as_json: bool, command: list[str], **options: Any) -> int:
-    plan = planning.make(**options)
+    prepared, kind = launch.prepare(**options), options["kind"]
     from harness import pipeline  # SciPy takes a moment to import, which a bad argument need not wait for
 
     try:
         with Display() as display:
-            run = pipeline.execute(plan, display, command)
-        status = int(plan.kind == "check" and _has_finding(plan, run))
+            run = prepared.go(display, command)
+        status = int(kind == "check" and _has_finding(run))
     except pipeline.Interrupted as interruption:
         run, status = interruption.run, 130
-    links = [f"Results: {_near(run.folder)}", f"Report: {_near(page.write([run], plan.reports))}"]
-    terminal.show(run, Console(stderr=as_json), links)
+    links = [f"Results: {_near(run.folder)}", f"Report: {_near(launch.report(run, prepared.reports))}"]
+    _show([run], Console(stderr=as_json), links)
     if as_json:
-        extra = calibration.figures(run) | {"warnings": run.info["warnings"]} if plan.kind == "calibrate" else {}
+        extra = calibration.figures(run) | {"warnings": run.info["warnings"]} if kind == "calibrate" else {}
         _print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
@@ -80,10 +92,7 @@ def report(as_json: bool, runs: Sequence[str], results: str, reports: str) -> in
     if as_json:
         _print_json(runs=[run.id for run in found], report=str(path))
         return 0
-    for run in found:
-        terminal.show(run, Console(), [f"Report: {path}"])
-    if len(found) > 1:
-        terminal.show_winners(found, Console())
+    _show(found, Console(), [f"Report: {path}"])
     return 0
 
 

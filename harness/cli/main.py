@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 
 from harness.core.errors import BadInput, one_line
 from harness.core.rows import PRECISIONS, UNTIMED
-from harness.runner import plan
+from harness.runner import disks, plan
 
 _READERS = ("report", "compare", "publish", "save")  # of stored runs
 _PLACES = {"results", "reports", "cache"}  # which a script may pass to every command
+_CACHE_LIMIT = f"that the cache is pruned to (default: $TORCHDERBY_CACHE_LIMIT, or {plan.DEFAULT_CACHE_LIMIT})"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -79,6 +80,13 @@ def _race_flags(parser: argparse.ArgumentParser, kind: str) -> None:
         add("--resolve", metavar="SHARE", help="time until every interval has this half-width, such as 2%%")
         budgets = f"{plan.DEFAULT_BUDGET_S:g}, or {plan.RESOLVE_BUDGET_S:g} with --resolve"
         add("--budget", type=float, metavar="SECONDS", help=f"for timing each model (default: {budgets})")
+    add("--cache-limit", metavar="SIZE", help=_CACHE_LIMIT)
+    add("--memory-limit", metavar="SIZE", help="for each worker with its compilers, such as 8GB")
+    if kind in ("run", "check"):
+        add("--resume", metavar="RUN", help="finish this run: an id, a folder, or latest, the newest unfinished one")
+    if kind != "calibrate":
+        add("--cluster", metavar="ADDRESS", help="run on the Ray cluster whose head is at HOST:PORT, or auto")
+        add("--on", metavar="WHERE", help="once: each model on one node (the default); each: on every kind of machine")
     add("--lock", metavar="FILE", help=f"that runs take turns by (default: $TORCHDERBY_LOCK, or {plan.DEFAULT_LOCK})")
 
 
@@ -102,6 +110,14 @@ def _save_flags(parser: argparse.ArgumentParser) -> None:
     add("--cache", metavar="DIR", help="the run's (default: torchderby in the user's cache)")
 
 
+def _cache_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    actions = "show (the default); prune: remove the longest unused, down to the limit; clear: remove all"
+    add("action", nargs="?", default="show", choices=("show", "prune", "clear"), metavar="ACTION", help=actions)
+    add("--cache", metavar="DIR", help="(default: torchderby in the user's cache)")
+    add("--cache-limit", metavar="SIZE", help=_CACHE_LIMIT)
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parser = _Parser(prog="torchderby", description="Which compiler is fastest and right for a PyTorch model?")
     parser.add_argument("--version", action="version", version=f"torchderby {metadata.version('torchderby')}")
@@ -116,6 +132,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         "compare": "what changed between two runs; exits 1 if something broke or got slower",
         "publish": "write the site of all stored runs, with history and asv",
         "save": "write a verified artefact, and a script that runs it without torchderby",
+        "cache": "show or prune the cache of exports, references and builds",
     }
     parsers = {
         name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()
@@ -125,12 +142,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     parsers["report"].add_argument("runs", nargs="*", metavar="RUN", help="an id, a folder, or latest (the default)")
     _compare_flags(parsers["compare"])
     _save_flags(parsers["save"])
+    _cache_flags(parsers["cache"])
     for name, command in parsers.items():
-        if name not in _READERS:
+        if name not in (*_READERS, "cache"):
             command.add_argument("--device", help="cpu or cuda (default: cuda where there is a GPU)")
-        if name != "list":
+        if name not in ("list", "cache"):
             command.add_argument("--results", default="results", metavar="DIR", help="stored runs (default: results)")
-        if name not in ("list", "compare", "save"):
+        if name not in ("list", "cache", "compare", "save"):
             command.add_argument("--reports", default="reports", metavar="DIR", help="pages (default: reports)")
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     return parser, parsers
@@ -157,6 +175,10 @@ def _dispatch(arguments: list[str]) -> int:
         return logs.explain(as_json, log)
     if name == "explain" and not (options["models"] or options["suite"]):
         raise BadInput("explain needs a MODEL, with --backend B for one backend, or --log FILE")
+    if name == "cache":
+        from harness.cli import caches
+
+        return caches.manage(as_json, **options)
     from harness.cli import commands
 
     if name == "list":
@@ -183,5 +205,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not isinstance(error, OSError | RuntimeError):  # a fault of ours, not of the machine
             traceback.print_exc()
-        print(f"torchderby: could not finish: {one_line(error)}", file=sys.stderr)
+        cause = disks.advice(error) if isinstance(error, OSError) else one_line(error)
+        print(f"torchderby: could not finish: {cause}", file=sys.stderr)
         return 3

@@ -19,6 +19,10 @@ class BadInput(ValueError):
     """An argument, model or weights file that cannot be used. The message names the cause."""
 
 
+class Halt(RuntimeError):
+    """The machine or the cluster keeps a run from finishing. The message says what to do."""
+
+
 class Failure(Exception):
     """A stage that did not finish. For a backend this is a result, and costs one row."""
 
@@ -42,7 +46,7 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in _COLOUR.sub("", str(error)).splitlines() if line.strip()]
     # A line that ends in a colon only introduces the next.
     message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
-    if isinstance(error, BadInput):
+    if isinstance(error, BadInput | Halt):
         return message
     if len(message) > _LONGEST_REASON:
         message = message[:_LONGEST_REASON] + "..."

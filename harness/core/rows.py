@@ -28,6 +28,8 @@ class Row:
     dynamic: bool | None = None
     end_to_end: bool | None = None
     machine: str
+    platform: str | None = None
+    version: str | None = None
 
     status: str
     stage: str | None = None
@@ -92,6 +94,11 @@ class Row:
     def title(self) -> str:
         """What the rows that raced each other share."""
         return self.heat or self.model
+
+    @property
+    def racing(self) -> bool:
+        """Whether it is to be timed."""
+        return self.status in ("ok", "unverified")
 
     @property
     def heat_precision(self) -> str:

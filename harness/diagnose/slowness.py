@@ -24,6 +24,9 @@ _KINDS = {
 def profile(lane: Lane) -> list[Step] | str:
     """Or why there is none."""
     try:
+        if not lane.awake:
+            lane.spawn()
+            lane.warm_up()
         steps = lane.ask("profile", "run", export=lane.export and str(lane.export.folder))["steps"]
     except Failure as failure:
         return f"The profiler failed: {failure.reason}"

@@ -45,11 +45,16 @@ def _both(change: Change, field: str, text: Callable[[Any], str]) -> str:
 
 
 def names(comparison: Comparison) -> Callable[[Change], str]:
-    """A case's short name, or its key where that would be ambiguous."""
+    """A case's short name, or its key where that would be ambiguous; with its machine, if it ran on several."""
     uses = Counter((change.row.model, change.row.backend) for change in comparison.changes)
-    return lambda one: (
-        one.row.case if uses[one.row.model, one.row.backend] > 1 else f"{one.row.model} on {one.row.backend}"
-    )
+    repeats = Counter(change.row.case for change in comparison.changes)
+
+    def name(change: Change) -> str:
+        row = change.row
+        short = row.case if uses[row.model, row.backend] > repeats[row.case] else f"{row.model} on {row.backend}"
+        return f"{short} ({row.machine})" if repeats[row.case] > 1 else short
+
+    return name
 
 
 def label(change: Change) -> str:
@@ -161,7 +166,7 @@ def _side(row: Row | None) -> dict[str, Any] | None:
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
     def describe(change: Change) -> dict[str, Any]:
-        found = {axis: getattr(change.row, axis) for axis in ("case", "model", "backend")}
+        found = {axis: getattr(change.row, axis) for axis in ("case", "model", "backend", "machine")}
         figures = ("change", "ratio", "ratio_low", "ratio_high", "raw_ratio", "control", "reason", "expected")
         found |= {name: getattr(change, name) for name in figures} | {
             "old": _side(change.old),

@@ -54,8 +54,9 @@ class Section:
 
 def write(runs: Sequence[Run], reports: Path) -> Path:
     """Write the page of these runs, and return its path. A single run's speed-ups are also saved as a picture."""
+    folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if runs[1:] else runs[0].id)
+    runs = [part for run in runs for part in run.parts]
     several, scrub = len(runs) > 1, Scrubber()
-    folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if several else runs[0].id)
     sections = [Section(public.scrubbed(run, scrub), public.logs(run, scrub), f"{run.id}-" * several) for run in runs]
     files: dict[str, bytes | str] = {}
     for section in sections:

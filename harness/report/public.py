@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from harness.core.digest import slug
@@ -19,7 +19,7 @@ def scrubbed(run: Run, scrub: Scrubber) -> Run:
         "command": [scrub(word) for word in run.info.get("command") or ()],
         "warnings": [scrub(warning) for warning in run.info["warnings"]],
     }
-    return Run(run.folder, info, list(map(scrub.row, run.rows)))
+    return replace(run, info=info, rows=list(map(scrub.row, run.rows)))
 
 
 def log_name(row: Row) -> str:

@@ -54,7 +54,7 @@ class _Site:
     def __init__(self, reports: Path, tell: Callable[[str], None]) -> None:
         self._reports, self._tell = reports, tell
         self._scrub = Scrubber()
-        self._open = lru_cache(maxsize=8)(lambda folder: public.scrubbed(runs.read(folder), self._scrub))
+        self._read = lru_cache(maxsize=8)(lambda folder: public.scrubbed(runs.read(folder), self._scrub))
         self.stamps = Stamps(reports)
         self.warnings: list[str] = []
 
@@ -62,8 +62,17 @@ class _Site:
         root = "../" * path.count("/")
         return write_if_changed(self._reports / path, html.render(template, root=root, **values))
 
+    def _open(self, entry: Entry) -> runs.Run:
+        return next(part for part in self._read(entry.folder).parts if part.id == entry.record.card.id)
+
     def _draw_run(self, folder: Path) -> tuple[str, Any]:
-        run = self._open(folder)
+        """A run on several platforms has a page for each, and one with all."""
+        run = self._read(folder)
+        if len(run.parts) > 1:
+            page.write([run], self._reports)
+        return f"{run.id}/index.html", list(map(self._draw_part, run.parts))
+
+    def _draw_part(self, run: runs.Run) -> list[Any]:
         record = history.record(run)
         page.write([run], self._reports)
         models = answers.by_model(run).items()
@@ -73,29 +82,29 @@ class _Site:
             "answers": [[model, answers.headline(rows), answers.answer(run, rows)] for model, rows in models],
             "warnings": len(run.info["warnings"]),
         }
-        return f"{run.id}/index.html", [record.to_json(), facts]
+        return [record.to_json(), facts]
 
     def entries(self, folders: Sequence[Path]) -> Iterator[Entry]:
         seen = set()
         for folder in folders:
             try:
                 stamp = _stamp(folder)
-                record, facts = self.stamps.fetch(folder.name, stamp, partial(self._draw_run, folder))
+                parts = self.stamps.fetch(folder.name, stamp, partial(self._draw_run, folder))
             except Exception as error:  # whatever one run holds, it must not hide the others
                 if isinstance(error, OSError) and not str(error.filename).startswith(str(folder)):
                     raise  # it is the site that cannot be written
                 cause = str(error) if isinstance(error, BadInput) else f"cannot show {folder}: {one_line(error)}"
                 self.warnings.append(self._scrub(f"{cause.replace(str(folder), folder.name)}; that run is left out"))
                 continue
-            entry = Entry(folder, stamp, Record.from_json(record), facts)
-            if entry.record.card.id not in seen:
-                seen.add(entry.record.card.id)
-                yield entry
+            for entry in (Entry(folder, stamp, Record.from_json(record), facts) for record, facts in parts):
+                if entry.record.card.id not in seen:
+                    seen.add(entry.record.card.id)
+                    yield entry
 
     def _draw_changes(self, old: Entry, new: Entry) -> tuple[str, Any]:
         from harness.track.compare import compare  # SciPy is slow to import
 
-        comparison = compare(self._open(old.folder), self._open(new.folder))
+        comparison = compare(self._open(old), self._open(new))
         path = f"{comparison.new.id}/changes.html"
         self._write(path, "changes.html", comparison=comparison)
         return path, {"headline": changes.headline(comparison), "failed": comparison.failed}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ class Entrant:
     model: ModelSpec
     backends: tuple[BackendSpec, ...]  # the baseline first
     threads: int
+    threads_asked: bool  # or they are as many as the machine has
     precision: str | None  # None leaves the choice to the device
     options: Mapping[str, Any]
     tolerance: float | None
@@ -41,6 +42,20 @@ class Entrant:
     def family(self) -> tuple[object, ...]:
         """What those that share their builds have in common."""
         return (self.model.name, self.threads, self.precision) if self.model.dynamic else (self.title,)
+
+    def moved(self, move: Callable[[str], str], pythons: bool) -> "Entrant":
+        """With another path for each of the user's files."""
+        model = self.model
+        paths = {name: getattr(model, name) for name in ("file", "weights", "images", "labels")}
+        paths |= {"target": model.target} if model.target == model.file else {}
+        paths = {name: move(path) for name, path in paths.items() if path and path != spec.SYNTHETIC}
+        backends = (
+            replace(
+                one, file=one.file and move(one.file), python=move(one.python) if one.python and pythons else one.python
+            )
+            for one in self.backends
+        )
+        return replace(self, model=replace(model, **paths), backends=tuple(backends))
 
     def on(self, device: str) -> Iterator["Entrant"]:
         precisions = (self.precision,) if self.precision else _DEFAULT_PRECISIONS[device]
@@ -79,6 +94,7 @@ def _entrants(wish: Wish, backends: tuple[BackendSpec, ...], quick: bool) -> Ite
             model=model,
             backends=backends,
             threads=threads or machine.thread_budget(),
+            threads_asked=threads is not None,
             precision=precision,
             options=wish.get("options", {}),
             tolerance=wish.get("tolerance"),

@@ -12,6 +12,7 @@ from harness.core import digest
 from harness.core.backend import Form, Settings
 from harness.core.errors import BadInput, Failure, Stage
 from harness.core.rows import STAND_IN, Row
+from harness.runner import machine
 from harness.runner.entrants import Entrant
 from harness.runner.plan import Plan
 from harness.runner.rivals import BackendSpec
@@ -44,10 +45,10 @@ class Heat:
         self.plan, self.entrant, self.crew, self.survey = plan, entrant, crew, survey
         self.title, self.spec = entrant.title, entrant.model
         self.backends = [one for one in entrant.backends if one.by_name or self._can_feed(one)]
-        self.cache = Cache(plan.cache)
-        self._machine: str = platform["machine"]["name"]
+        self.cache: Cache = lead.cache if lead else Cache(plan.cache)
+        self._whereabouts = {"machine": platform["machine"]["name"], "platform": machine.name_of(platform)}
         self._folder = Path(tempfile.mkdtemp(dir=crew.scratch))
-        self._made: dict[str, Entry | Failure] = {}  # for this run only: an export fails once for all that read it
+        self._failed: dict[str, Failure] = {}  # for this run only: an export fails once for all that read it
         self._settings = Settings(device=survey.device, threads=entrant.threads, precision=entrant.precision)
         usable = not survey.backends[entrant.backends[0].name].unavailable
         taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu", precision="fp32"))
@@ -150,9 +151,9 @@ class Heat:
             options=options,
             dynamic=self.spec.dynamic,
             end_to_end=self.spec.end_to_end,
-            machine=self._machine,
+            version=self.survey.backends[backend].version,
             tolerance=self.entrant.tolerance,
-            **fields,
+            **self._whereabouts | fields,
         )
 
     def key(self, step: str, *parts: Any) -> str:
@@ -194,15 +195,13 @@ class Heat:
                     "memory_mb": max(cost["peak_mb"], worker.tree_peak_mb) - cost["idle_mb"],
                 }
 
-        if isinstance(made := self._made.get(key), Failure):
-            raise made
+        if key in self._failed:
+            raise self._failed[key]
         try:
-            found = self.cache.fetch(key, make)
+            return self.cache.fetch(key, make, self.spec.name, backend.name if backend else key.partition("-")[0])
         except Failure as failure:
-            self._made[key] = failure
+            self._failed[key] = failure
             raise
-        self._made[key] = found = replace(found, reused=made.reused) if made else found
-        return found
 
     def reference(self) -> Entry:
         patience = max(self.plan.timeout_s, _LEAST_PATIENCE_S)

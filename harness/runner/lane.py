@@ -32,10 +32,11 @@ class Lane:
         self.row = heat.row(spec, status="unavailable", reason=self._facts.unavailable, note=self._facts.note)
         self.call_s = 0.0
         self.start_s = 0.0
+        self.peak_mb = 0.0
 
     @property
     def racing(self) -> bool:
-        return self.row.status in ("ok", "unverified")
+        return self.row.racing
 
     def record(self, *logs: Path, **fields: Any) -> None:
         self.row = self._ledger.record(
@@ -67,7 +68,21 @@ class Lane:
         return answer
 
     def spawn(self) -> None:
+        self.stop()
         self.worker = self.heat.worker(self.log, python=self.spec.python)
+
+    @property
+    def awake(self) -> bool:
+        return self.worker is not None and self.worker.alive
+
+    def rest(self) -> None:
+        """Until its race, its worker may be ended to make room for another."""
+        if self.worker is not None:
+            self.heat.crew.spare[self.worker] = self.worker.held_mb()
+
+    def warm_up(self) -> None:
+        self.load()
+        self.ask("warm_up", "run")
 
     def load(self) -> dict[str, Any]:
         heat = self.heat
@@ -151,7 +166,8 @@ class Lane:
         verified = self.ask("verify", "run", lazy=not self._build)
         self.start_s += verified["lead_s"] + verified["first_call_s"]
         self.call_s = verified["call_s"]
-        run_mb = verified["peak_mb"] - loaded["idle_mb"]
+        self.peak_mb = verified["peak_mb"]
+        run_mb = self.peak_mb - loaded["idle_mb"]
 
         costs = []
         if not self._build:  # it compiled just now, in `load` or lazily in the first call

@@ -1,11 +1,12 @@
 """Rows and samples go to disk, and to the display, as they come."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.rows import Row, Sample, by_case, yardstick_parts
+from harness.core.rows import Row, Sample
 from harness.runner.progress import Progress
 from harness.store import privacy
 from harness.store.runs import Run
@@ -24,8 +25,6 @@ def _tail(log: Path) -> str:
 class Ledger:
     def __init__(self, run: Run, progress: Progress, private_folders: list[Path]) -> None:
         self._run, self._progress, self._scrub = run, progress, privacy.Scrubber(private_folders)
-        self._samples: list[Sample] = []
-        self._yardstick: list[Sample] = []
 
     @property
     def info(self) -> dict[str, Any]:
@@ -43,6 +42,17 @@ class Ledger:
         self._progress.result(row := self.keep(row))
         return row
 
+    def record_race(self, title: str, rows: Sequence[Row], finished: bool) -> None:
+        """All in one step, so that a race has its times or has none."""
+        others = [one for one in self._run.info.get("cut_short", ()) if one != title]
+        if not finished:
+            self._run.update(cut_short=[*others, title])
+        self._run.put(*rows)
+        if finished and title in self._run.info.get("cut_short", ()):
+            self._run.update(cut_short=others)
+        for row in rows:
+            self._progress.result(row)
+
     def keep_diagnosis(self, row: Row, diagnosis: dict[str, Any]) -> str:
         return self._run.put_file(row, "diagnoses/{}.json", json.dumps(self._scrub.within(diagnosis), indent=1))
 
@@ -55,16 +65,9 @@ class Ledger:
     def keep_boxes(self, row: Row, boxes: dict[str, Any]) -> str:
         return self._run.put_file(row, "boxes/{}.json", json.dumps(boxes, allow_nan=False))
 
-    def add_round(self, samples: list[Sample], yardstick: list[Sample]) -> None:
-        self._samples += samples
-        self._yardstick += yardstick
-        self._run.put_samples(self._samples, self._yardstick)
-
-    def yardstick_of(self, model: str) -> dict[str, list[Sample]]:
-        return yardstick_parts(model, by_case(self._yardstick))
-
-    def samples_of(self, row: Row) -> list[Sample]:
-        return [sample for sample in self._samples if sample.case == row.case]
+    def keep_samples(self, rows: Sequence[Row], samples: Sequence[Sample], yardstick: Sequence[Sample]) -> None:
+        """All that these rows' race has so far."""
+        self._run.put_samples(samples, yardstick, of=rows)
 
     def warn(self, warning: str) -> None:
-        self._run.update(warnings=[*self._run.info["warnings"], self._scrub(warning)])
+        self._run.update(warnings=list(dict.fromkeys([*self._run.info["warnings"], self._scrub(warning)])))

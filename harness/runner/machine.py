@@ -56,6 +56,22 @@ def throttled_s(cgroups: Path = _CGROUPS) -> float:
     return sum(int(count) * units[unit] for unit, count in re.findall(r"throttled_(usec|time) (\d+)", counters))
 
 
+def available_mb(cgroups: Path = _CGROUPS) -> float:
+    """The memory that could still be had, on the machine and within each control group's limit."""
+    rooms = [psutil.virtual_memory().available]
+    kinds = (
+        (cgroups, "memory.max", "memory.current", ""),
+        (cgroups / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    )
+    for group in _groups():
+        for root, limit, usage, prefix in kinds:
+            most, used = (_text(root / group / name).strip() for name in (limit, usage))
+            if most.isdigit() and used.isdigit():  # the usage counts files that the kernel would drop
+                files = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", _text(root / group / "memory.stat"), re.M)
+                rooms.append(int(most) - int(used) + sum(map(int, files)))
+    return min(rooms) / 1e6
+
+
 def overheats(cpus: Path = Path("/sys/devices/system/cpu")) -> int:
     """How often our CPUs have been slowed for heat, where the kernel counts that."""
     files = (cpus / f"cpu{cpu}/thermal_throttle/core_throttle_count" for cpu in usable_cpus())
@@ -92,6 +108,12 @@ def _packages() -> dict[str, str]:
     # Reversed, so that of two copies on the path the one that gets imported wins.
     found = reversed([package.metadata for package in metadata.distributions()])
     return dict(sorted({entry["Name"].lower(): entry["Version"] for entry in found if "Name" in entry}.items()))
+
+
+def name_of(platform: dict[str, Any]) -> str:
+    """The hardware's name, and a hash of the versions on it."""
+    versions = digest.of(platform["machine"]["python"], platform["packages"], platform["torch"])
+    return f"{platform['machine']['name']}-{versions[:6]}"
 
 
 def platform_of(torch: dict[str, Any]) -> dict[str, Any]:

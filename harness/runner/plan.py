@@ -1,7 +1,7 @@
 """Arguments to a plan. Everything that can be refused without running code is refused here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from suites import _catalog
 DEFAULT_TIMEOUT_S = 1200.0
 DEFAULT_BUDGET_S = 90.0
 RESOLVE_BUDGET_S = 600.0
+DEFAULT_CACHE_LIMIT = "20GB"
 DEFAULT_LOCK = "/tmp/torchderby.lock"  # not the temporary folder, which differs from user to user
 
 Models = Name | ModelSpec | Sequence[Name | ModelSpec]
@@ -41,6 +42,13 @@ class Plan:
     inputs: int | None  # None leaves the number to each model
     resolve: float | None
     budget_s: float
+    memory_limit_mb: float | None
+    cache_limit_mb: float
+    cluster: str | None
+    on_each: bool
+    folder: Path  # where the workers work
+    asked: Mapping[str, Any]  # the arguments that it was made from
+    python_path: tuple[str, ...] = ()  # for the workers, before their own
 
     @property
     def timed(self) -> bool:
@@ -67,6 +75,14 @@ def flag_of(key: str) -> str:
     return {"backends": "--backend", "options": "--option"}.get(key, f"--{key.replace('_', '-')}")
 
 
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in flags.items()
+        if value is not None and value is not False and value not in ((), [], {})
+    }
+
+
 def _wishes(models: Models, suite: Name | None, flags: dict[str, Any]) -> list[Wish]:
     """A flag overrides what a suite file says."""
     named = list(models) if isinstance(models, Sequence) and not isinstance(models, str) else [models]
@@ -80,21 +96,17 @@ def _wishes(models: Models, suite: Name | None, flags: dict[str, Any]) -> list[W
         named += [name for name in _catalog.SUITES[suite] if name not in named]
     specs = [one if isinstance(one, ModelSpec) else spec.parse(values.text("the model", one)) for one in named]
     found = [*({"model": one} for one in specs), *listed] or [{"model": spec.parse(_catalog.FIRST_TASTE)}]
-    given = {
-        key: value
-        for key, value in flags.items()
-        if value is not None and value is not False and value not in ((), [], {})
-    }
-    if given.get("weights", spec.SYNTHETIC) != spec.SYNTHETIC and len(found) > 1:
+    flags = given(flags)
+    if flags.get("weights", spec.SYNTHETIC) != spec.SYNTHETIC and len(found) > 1:
         raise BadInput(f"--weights fits one model, and {len(found)} are named; a suite file can give each its own")
     asked = {
         key: wishes.checked(key, flag_of(key), values.listed(key, value) if key in AXES else value)
-        for key, value in given.items()
+        for key, value in flags.items()
     }
     return [wish | asked | {"options": wish.get("options", {}) | asked.get("options", {})} for wish in found]
 
 
-def _lock(name: Name | None) -> Path:
+def lock_file(name: Name | None) -> Path:
     path = spec.path_from(os.fspath(name or os.environ.get("TORCHDERBY_LOCK") or DEFAULT_LOCK), Path())
     if path.is_dir():
         raise BadInput(f"--lock {path} is a folder; name a file")
@@ -105,6 +117,14 @@ def _lock(name: Name | None) -> Path:
 
 def cache_folder(name: Name | None) -> Path:
     return values.writable_folder("--cache", user_cache_path("torchderby") if name is None else name)
+
+
+def cache_limit_mb(limit: str | float | None) -> float:
+    if limit is None:
+        return values.megabytes(
+            "$TORCHDERBY_CACHE_LIMIT", os.environ.get("TORCHDERBY_CACHE_LIMIT") or DEFAULT_CACHE_LIMIT
+        )
+    return values.megabytes("--cache-limit", limit)
 
 
 def make(
@@ -123,9 +143,19 @@ def make(
     resolve: str | float | None = None,
     budget: float | None = None,
     slowdown: str | None = None,
+    memory_limit: str | float | None = None,
+    cache_limit: str | float | None = None,
+    cluster: str | None = None,
+    on: str | None = None,
+    field: tuple[Entrant, ...] = (),
     **flags: Any,
 ) -> Plan:
-    """`flags` are those among `wishes.KEYS`."""
+    """`flags` are those among `wishes.KEYS`. A `field` takes their place, and that of the models and the suite."""
+    asked = given({key: value for key, value in locals().items() if key not in ("flags", "field")} | flags)
+    if on not in (None, "once", "each"):
+        raise BadInput(f"--on {on!r} is neither 'once' nor 'each'")
+    if on is not None and cluster is None:
+        raise BadInput(f"--on {on} needs --cluster ADDRESS")
     values.require_device(device)
     if inputs is not None and inputs < 2:
         raise BadInput(f"--inputs {inputs} must be 2 or more, since the example alone cannot expose a stale answer")
@@ -135,15 +165,21 @@ def make(
         budget = DEFAULT_BUDGET_S if resolve is None else RESOLVE_BUDGET_S
     return Plan(
         kind=kind,
-        entrants=entrants.field(_wishes(models, suite, flags), quick, slowdown),
+        entrants=field or entrants.field(_wishes(models, suite, flags), quick, slowdown),
         device=device,
         timeout_s=values.seconds("--timeout", timeout),
         quick=quick,
         results=values.writable_folder("--results", results),
         reports=values.writable_folder("--reports", reports),
         cache=cache_folder(cache),
-        lock=_lock(lock),
+        lock=lock_file(lock),
         inputs=inputs,
         resolve=None if resolve is None else values.share("--resolve", resolve),
         budget_s=values.seconds("--budget", budget),
+        memory_limit_mb=None if memory_limit is None else values.megabytes("--memory-limit", memory_limit),
+        cache_limit_mb=cache_limit_mb(cache_limit),
+        cluster=None if cluster is None else values.address("--cluster", cluster),
+        on_each=on == "each",
+        folder=Path.cwd(),
+        asked=asked,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.core import digest
 from harness.core.errors import BadInput
 from harness.core.rows import YARDSTICK_VERSION, Row
 from harness.runner import machine
@@ -29,7 +30,7 @@ def private_folders(plan: Plan) -> list[Path]:
     files = [file for model in models for file in (model.file, model.weights, model.images, model.labels)]
     files += [backend.file for backend in plan.backends]
     guests = (Path(backend.python).parents[1] for backend in plan.backends if backend.python)
-    return [plan.cache, *(Path(file).parent for file in files if file and file != SYNTHETIC), *guests]
+    return [plan.cache, plan.folder, *(Path(file).parent for file in files if file and file != SYNTHETIC), *guests]
 
 
 def _weights(spec: ModelSpec) -> str:
@@ -52,6 +53,7 @@ def _model(heat: Heat, scrub: privacy.Scrubber) -> dict[str, Any]:
         "pictures": SYNTHETIC if made_up and not spec.images else "own",
         "options": {option: getattr(spec, option) for option in heat.intake["options"]},
         "remarks": list(map(scrub, heat.intake["remarks"])),
+        "named_backends": [backend.name for backend in heat.backends if backend.by_name],
         **heat.intake["identity"],
         "cache": {"reference": heat.reference_key(), "builds": {one.name: heat.build_key(one) for one in builds}},
     }
@@ -72,6 +74,19 @@ def describe(plan: Plan, heats: Sequence[Heat], found: Survey) -> dict[str, Any]
         "tolerance": tolerances.pop() if len(tolerances) == 1 else None,
         "slowdown": plan.backends[-1].slowdown or None,
     }
+
+
+def fingerprints(heats: Sequence[Heat]) -> dict[str, str]:
+    """A hash of each thing of the user's that must stay the same until the run has finished, by what to call it."""
+    found = {}
+    for heat in heats:
+        identity, labels = heat.intake["identity"], heat.spec.labels
+        marks = digest.of_sources([Path(labels)]) if labels and Path(labels).is_file() else None
+        found[f"the source or weights of {heat.title}"] = identity["digest"]
+        found[f"the inputs of {heat.title}"] = digest.of(identity["inputs_digest"], heat.intake["album"], marks)
+        scripts = (backend for backend in heat.backends if backend.file)
+        found |= {f"the backend {one.name}": digest.of_sources([Path(str(one.file))]) for one in scripts}
+    return found
 
 
 def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:

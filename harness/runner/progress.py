@@ -4,10 +4,14 @@ import sys
 import time
 
 from harness.core.rows import Row
+from harness.store.runs import Run
 
 
 class Progress:
     """Shows nothing but a wait. The command line overrides these."""
+
+    def opened(self, run: Run) -> None:
+        """From now on, results go into this run."""
 
     def stage(self, label: str, seconds_left: float | None) -> None:
         """A step begins."""

@@ -4,21 +4,22 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from harness.core.errors import Failure
-from harness.core.rows import Sample
-from harness.runner import standings
+from harness.core.rows import Sample, by_case, yardstick_parts
+from harness.runner import machine, standings
 from harness.runner.conditions import Conditions
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
 from harness.runner.progress import Forecast
 from harness.runner.yardstick import Yardstick
-from harness.stats import controls, intervals, schedule
+from harness.stats import controls, intervals, schedule, shifts
 
 # With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
 _DEFAULT_GOAL = 0.023
+_USABLE = 0.85  # of the memory that is left
 
 
 def _racing(lanes: Sequence[Lane]) -> list[Lane]:
@@ -41,7 +42,7 @@ def expect(heat: Heat, forecast: Forecast) -> None:
 
 
 class Race:
-    """The first lane is the baseline. The workers that were verified are the first generation."""
+    """The first lane is the baseline. The workers that were verified, if they are still there, are timed first."""
 
     def __init__(
         self, heat: Heat, lanes: Sequence[Lane], ledger: Ledger, forecast: Forecast, shuffler: random.Random
@@ -49,13 +50,17 @@ class Race:
         self._heat, self._lanes, self._ledger, self._forecast, self._shuffler = heat, lanes, ledger, forecast, shuffler
         self._yardstick = Yardstick(heat, ledger)
         self._conditions = Conditions(heat.entrant.threads)
+        self._calls: list[Sample] = []
+        self._yardstick_calls: list[Sample] = []
+        self._in_shifts: str | None = None  # why
         self._recompiled: Counter[str] = Counter()
         self._done: list[int] = []  # the rounds of each generation
         self._rounds_s = 0.0
         self._cpu: int | None = None  # where the last turn ended, and the next begins
 
     def _samples(self) -> standings.Samples:
-        return {lane.row.case: self._ledger.samples_of(lane.row) for lane in _racing(self._lanes)}
+        calls = by_case(self._calls)
+        return {lane.row.case: calls.get(lane.row.case, []) for lane in _racing(self._lanes)}
 
     def _speedups(self) -> list[intervals.Speedup]:
         first, *others = list(self._samples().values()) or [[]]
@@ -64,12 +69,12 @@ class Race:
     def _against_yardstick(self) -> list[intervals.Speedup]:
         if not self._yardstick.racing:
             return []
-        parts = self._ledger.yardstick_of(self._heat.title)
+        parts = yardstick_parts(self._heat.title, by_case(self._yardstick_calls))
         yardstick = {part: controls.series(samples) for part, samples in parts.items()}
         timings = (controls.Timings(controls.series(samples), yardstick) for samples in self._samples().values())
         return [controls.steadied(one)[0].as_ratio() for one in timings]
 
-    def _round(self, number: int) -> None:
+    def _round(self, lanes: Sequence[Lane], number: int) -> None:
         samples: list[Sample] = []
         yardstick: list[Sample] = []
 
@@ -78,53 +83,73 @@ class Race:
             turn, self._cpu = (lane.row.case, len(self._done), number), timed["cpu"]
             samples.extend(Sample(*turn, index, *call) for index, call in enumerate(timed["calls"]))
 
-        order: list[Lane | Yardstick] = [*self._lanes, self._yardstick]
+        order: list[Lane | Yardstick] = [*lanes, self._yardstick]
         self._shuffler.shuffle(order)
         for runner in order:
             if isinstance(runner, Lane):
                 _each([runner], take_turn)
-            elif runner.racing:
+            elif runner.worker:
                 turn = schedule.yardstick_turn([lane.call_s for lane in _racing(self._lanes)])
                 yardstick, self._cpu = runner.take_turn(turn, self._cpu, len(self._done), number)
-        self._ledger.add_round(samples, yardstick)
+        self._calls += samples
+        self._yardstick_calls += yardstick
+        self._ledger.keep_samples([lane.row for lane in self._lanes], self._calls, self._yardstick_calls)
         self._heat.crew.tick()
 
     def _count_gpu_users(self, lane: Lane) -> None:
         # In a container the driver's process ids are not ours, so only their number tells.
-        others = lane.ask("count_gpu_users", "run")["count"] - len(_racing(self._lanes))
+        others = lane.ask("count_gpu_users", "run")["count"] - sum(one.awake for one in self._lanes)
         self._conditions.gpu_users = max(self._conditions.gpu_users, others)
 
     def _recheck(self, lane: Lane) -> None:
         self._recompiled[lane.row.backend] += lane.recheck()
 
-    def _generation(self, rounds: int) -> None:
-        if self._done:
-            _each(self._lanes, Lane.spawn)  # they import torch side by side, then load one by one
-            _each(self._lanes, lambda lane: (lane.load(), lane.ask("warm_up", "run")))
-        self._yardstick.start()
+    def _shift(self, lanes: Sequence[Lane], rounds: int, with_yardstick: bool) -> None:
+        """The rounds of one generation, for lanes that are in memory together."""
+        asleep = [lane for lane in lanes if not lane.awake]
+        _each(asleep, Lane.spawn)  # they import torch side by side, then load one by one
+        _each(asleep, Lane.warm_up)
+        if with_yardstick:
+            self._yardstick.start()
         started = time.monotonic()
-        workers = [*(lane.worker for lane in self._lanes), self._yardstick.worker]
+        workers = [*(lane.worker for lane in lanes), self._yardstick.worker]
         with self._conditions.watching([worker for worker in workers if worker]):
             for number in range(sum(self._done), sum(self._done) + rounds):
-                self._round(number)
+                self._round(lanes, number)
         self._rounds_s += time.monotonic() - started
-        self._done.append(rounds)
         self._yardstick.stop()
         if self._heat.survey.device == "cuda":
-            _each(_racing(self._lanes)[:1], self._count_gpu_users)
-        _each(self._lanes, self._recheck)
+            _each(_racing(lanes)[:1], self._count_gpu_users)
+        _each(lanes, self._recheck)
+
+    def _generations(self, lanes: Sequence[Lane]) -> Iterator[list[list[Lane]]]:
+        """Each one's shifts. Where all fit, that is one."""
+        self._heat.crew.spare.clear()
+        held_mb = sum(lane.worker.held_mb() for lane in lanes if lane.worker and lane.awake)
+        room = _USABLE * (machine.available_mb() + held_mb), _USABLE * (self._heat.survey.torch["gpu_mb"] or 0)
+        needs = [(lane.peak_mb, lane.row.gpu_memory_mb or 0) for lane in lanes]
+        for dealt in shifts.deal(needs, room, self._shuffler):
+            if len(dealt) > 1 and not self._in_shifts:
+                totals = zip(("memory", "GPU memory"), map(sum, zip(*needs, strict=True)), room, strict=True)
+                kind, need_mb, room_mb = next(total for total in totals if total[1] > total[2])
+                self._in_shifts = f"{need_mb / 1e3:.1f} GB of {kind} together, and {room_mb / 1e3:.1f} GB was to spare"
+                _each(lanes, Lane.stop)
+            yield [[lanes[place] for place in shift] for shift in dealt]
 
     def _stages(self) -> None:
         plan, starters, started = self._heat.plan, _racing(self._lanes), time.monotonic()
         calls_s = [lane.call_s for lane in starters]
         costs = schedule.costs_of(calls_s, sum(lane.start_s for lane in starters), self._yardstick.racing)
         stage = schedule.pilot(costs, plan.budget_s, plan.quick)
+        generations = self._generations(starters)
         while stage:
             total = len(self._done) + len(stage)
             for index, rounds in enumerate(stage):
                 label = f"timing, generation {len(self._done) + 1} of {total}"
                 self._forecast.begin(self._heat.title, label, costs.of(stage[index:]))
-                self._generation(rounds)
+                for shift in next(generations):
+                    self._shift(shift, rounds, with_yardstick=starters[0] in shift)
+                self._done.append(rounds)
             if plan.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
             spent_s = time.monotonic() - started
@@ -136,6 +161,11 @@ class Race:
     def _warnings(self, finished: bool) -> Iterator[str]:
         plan = self._heat.plan
         yield from self._conditions.warnings()
+        if self._in_shifts:
+            yield (
+                f"the backends need {self._in_shifts}, so they were timed in shifts. That is as fair, but less "
+                "precise; free some memory, or race fewer backends."
+            )
         yield from standings.drift_warnings([lane.row for lane in _racing(self._lanes)], self._samples())
         for backend, count in (+self._recompiled).items():
             yield (
@@ -160,8 +190,7 @@ class Race:
         finally:  # an interrupted race keeps the times that it has, without verdicts
             for warning in self._warnings(finished):
                 self._ledger.warn(f"{self._heat.title}: {warning}")
-            lanes = {lane.row.case: lane for lane in _racing(self._lanes)}
-            rows, verdicts = [lane.row for lane in lanes.values()], finished and not self._heat.plan.quick
+            rows, verdicts = [lane.row for lane in _racing(self._lanes)], finished and not self._heat.plan.quick
             scores = standings.score(rows, self._lanes[0].row.case, self._samples(), verdicts, self._conditions.heavy)
-            for case, fields in scores.items():
-                lanes[case].record(**fields)
+            timed = [replace(row, **scores[row.case]) for row in rows if row.case in scores]
+            self._ledger.record_race(self._heat.title, timed, finished)

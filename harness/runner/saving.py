@@ -52,7 +52,7 @@ def _row(run: Run, model: dict[str, Any], argument: str) -> tuple[Row, BackendSp
 
 
 def _cached(cache: Path, key: str | None, row: Row) -> Path:
-    entry = Cache(cache).find(key) if key and re.fullmatch(r"\w+-\w+", key) else None
+    entry = Cache(cache).find(key, thorough=True) if key and re.fullmatch(r"\w+-\w+", key) else None
     if entry is None:
         raise BadInput(f"{cache} does not hold {row.title} on {row.backend}; give the run's --cache, or run it again")
     return entry.folder
@@ -71,6 +71,8 @@ def _verify(folder: Path, reference: Path, row: Row, backend: BackendSpec) -> No
 
 
 def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path) -> Saved:
+    if len(run.parts) > 1:
+        raise BadInput(f"{run.id} ran on several platforms: name one of {', '.join(part.id for part in run.parts)}")
     model = _model(run, model_name)
     row, backend = _row(run, model, backend_name)
     if folder.is_dir() and any(folder.iterdir()):

@@ -1,5 +1,6 @@
 """Ask a worker what this machine's torch and backends can do."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +60,8 @@ def _describe(worker: Worker, spec: BackendSpec, device: str, options: Options) 
 
 
 def _describe_guest(crew: Crew, log: Path, spec: BackendSpec, device: str, options: Options) -> BackendFacts:
+    if not shutil.which(str(spec.python)):
+        return BackendFacts("Its Python is not on this machine; install it in the same place.")
     try:
         with Worker(crew, log, python=spec.python) as worker:
             return _describe(worker, spec, device, options)

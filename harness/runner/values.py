@@ -110,6 +110,22 @@ def seconds(flag: str, value: float) -> float:
     return value
 
 
+def megabytes(flag: str, value: object) -> float:
+    found = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(?:([kmgt])(i?)b?)?", str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise BadInput(f"{flag} {str(value)!r} must be a size above 0, such as 8GB or 500MB")
+    return float(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2] or "m") + 1) / 1e6)
+
+
+def address(flag: str, value: object) -> str:
+    found = str(value).strip()
+    if found.startswith("ray://"):
+        raise BadInput(f"{flag} {found}: Ray Client cannot stream results; give the head's HOST:PORT, from any node")
+    if found != "auto" and not ((port := re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", found)) and int(port[1]) < 65536):
+        raise BadInput(f"{flag} {found!r} is neither HOST:PORT, such as 10.0.0.5:6379, nor 'auto'")
+    return found
+
+
 def text(flag: str, value: object) -> str:
     found = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(found, str) or not found.strip() or "\0" in found:

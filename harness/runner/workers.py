@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,14 +16,19 @@ from typing import Any, Self
 import psutil
 
 from harness.core.errors import Failure, Stage
+from harness.runner import disks, machine, reaper
+from harness.runner.scratch import Scratch
+from harness.store.cache import BACKENDS
 
 _START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
 _POLL_S = 0.1
 _QUIET_POLL_S = 1.0
-_LOW_MEMORY = 0.04  # of the machine's; below this it would swap or stall before the kernel steps in
+# Of the machine's. Below this it would swap or stall before the kernel steps in, and at 5% Ray kills its tasks.
+_LOW_MEMORY = 0.07
 # glibc hands large blocks back after every call, and by the luck of its heap's layout small ones too, to fault them in
 # again in the next. That can make eager half as slow again.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+_LESS = "try a smaller --batch or --size, or free some memory"
 
 
 def _thread_budget(threads: int) -> dict[str, str]:
@@ -37,14 +42,17 @@ def _command(python: str | None) -> list[str]:
     return [python, "-P", str(Path(__file__).with_name("guest.py")), json.dumps([sys.version_info[:2], folders])]
 
 
-class Crew:
-    """Owns a run's workers and scratch folder. Neither outlives the `with` block, or this process."""
+class Crew(Scratch):
+    """Owns a run's workers, which work in `folder`. None outlives the `with` block, or this process."""
 
-    def __init__(self, threads: int, tick: Callable[[], None] = lambda: None, cache: Path | None = None) -> None:
-        if os.name != "posix":
-            raise RuntimeError("workers need process groups and signals, which Windows lacks; use WSL")
-        self.tick = tick
-        self.scratch = Path(tempfile.mkdtemp(prefix="torchderby-"))
+    def __init__(
+        self, threads: int, tick: Callable[[], None] = lambda: None, cache: Path | None = None, folder: Path = Path()
+    ) -> None:
+        super().__init__()
+        self.tick, self.folder = tick, folder
+        self.disks = [self.scratch, *filter(None, [cache])]
+        self.memory_limit_mb: float | None = None
+        self.spare: dict[Worker, float] = {}  # idle workers that may be ended for their memory, and how much that is
         self.environment = {
             **_ALLOCATOR,
             **os.environ,
@@ -56,26 +64,26 @@ class Crew:
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
-            **({"TORCHDERBY_BACKEND_CACHE": str(cache / "backends")} if cache else {}),  # for what outlasts one build
+            **({"TORCHDERBY_BACKEND_CACHE": str(cache / BACKENDS)} if cache else {}),
         }
         self._workers: set[Worker] = set()
-        reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
-        self._reaper = subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         try:
             for worker in list(self._workers):
                 worker.close()
         finally:
-            self._reaper.communicate()
+            super().__exit__()
 
     def enrol(self, worker: "Worker", alive: bool) -> None:
         (self._workers.add if alive else self._workers.discard)(worker)
-        assert self._reaper.stdin is not None
-        self._reaper.stdin.write(f"{'+' if alive else '-'}{worker.pid}\n".encode())
+        self.spare.pop(worker, None)
+        self._tell(f"{'+' if alive else '-'}{worker.pid}")
+
+    def make_room(self) -> None:
+        """Spare workers only save a start, so they may hold no more than is left."""
+        while self.spare and sum(self.spare.values()) > machine.available_mb():
+            max(self.spare, key=self.spare.__getitem__).close()
 
 
 class Worker:
@@ -90,6 +98,8 @@ class Worker:
         self.tree_peak_mb = 0.0
         temporary = log.with_suffix("")  # compilers keep caches there, and no build may profit from another's
         temporary.mkdir(exist_ok=True)
+        self._mark = f"{crew.scratch}/{os.urandom(4).hex()}"
+        own = (_thread_budget(threads) if threads else {}) | {"TMPDIR": str(temporary), reaper.MARK: self._mark}
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [*_command(python), *role],
@@ -97,7 +107,8 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 bufsize=0,
-                env=crew.environment | (_thread_budget(threads) if threads else {}) | {"TMPDIR": str(temporary)},
+                cwd=crew.folder,
+                env=crew.environment | own,
                 start_new_session=True,
             )
         assert self._process.stdin is not None and self._process.stdout is not None
@@ -127,6 +138,15 @@ class Worker:
     def cpu_s(self) -> float:
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
+    def held_mb(self) -> float:
+        """What ending it would free."""
+        sizes = self._total(lambda process: (info := process.memory_info()).rss - getattr(info, "shared", 0))
+        return sizes / 1e6
+
+    @property
+    def alive(self) -> bool:
+        return not self._replies.closed and self._process.poll() is None
+
     def _signal(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
@@ -144,6 +164,7 @@ class Worker:
             with suppress(psutil.Error):
                 process.kill()
         self._process.wait()
+        reaper.kill_marked(self._mark)
         self._crew.enrol(self, alive=False)
         self._requests.close()
         self._replies.close()
@@ -153,20 +174,38 @@ class Worker:
             self._process.wait(5)
         code = self._process.returncode
         if code == -signal.SIGKILL:
-            return Failure(stage, "out_of_memory", "The worker was killed (SIGKILL), as happens when memory runs out.")
+            return Failure(
+                stage, "out_of_memory", f"The worker was killed (SIGKILL), as when memory runs out; {_LESS}."
+            )
         if code is not None and code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
             return Failure(stage, "crash", f"The worker died of {name} ({signal.strsignal(-code)}).")
         return Failure(stage, "crash", f"The worker exited without an answer (status {code}).")
 
+    def _hold_to_limit(self, stage: Stage, resident_mb: float = 0.0) -> None:
+        """The kernel keeps the worker's own peak, so one that came between two looks counts too."""
+        if (limit_mb := self._crew.memory_limit_mb) is None:
+            return
+        used_mb = 0.0
+        if resident_mb > limit_mb:  # which counts the libraries that its processes share once for each
+            used_mb = self._total(lambda one: getattr(info := one.memory_full_info(), "pss", info.rss)) / 1e6
+        with suppress(OSError):
+            if peak := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text()):
+                used_mb = max(used_mb, int(peak[1]) * 1024 / 1e6)
+        if used_mb > limit_mb:
+            reason = f"The worker took {used_mb:,.0f} MB, and --memory-limit is {limit_mb:,.0f} MB; raise that, or try "
+            raise Failure(stage, "out_of_memory", reason + "a smaller --batch or --size.")
+
     def _watch_memory(self, stage: Stage, measure: bool) -> None:
+        self._crew.make_room()
         system = psutil.virtual_memory()
         scarce = system.available < _LOW_MEMORY * system.total
-        if measure or scarce:
+        if measure or scarce or self._crew.memory_limit_mb:
             resident = self._total(lambda process: process.memory_info().rss)
             self.tree_peak_mb = max(self.tree_peak_mb, resident / 1e6)
+            self._hold_to_limit(stage, resident / 1e6)
             if scarce and resident > system.total / 4:
-                reason = f"The worker had taken {resident / 1e9:.1f} GB when memory ran out, and was stopped."
+                reason = f"The worker had taken {resident / 1e9:.1f} GB when memory ran out, and was stopped; {_LESS}."
                 raise Failure(stage, "out_of_memory", reason)
 
     def _await(self, stage: Stage, timeout_s: float, quiet: bool, measure: bool) -> dict[str, Any]:
@@ -176,6 +215,7 @@ class Worker:
                 line, _, self._received = self._received.partition(b"\n")
                 message = json.loads(line)
                 if "result" in message:
+                    self._hold_to_limit(stage)
                     return dict(message["result"])
                 if "failure" in message:
                     raise Failure(stage, **message["failure"])
@@ -206,6 +246,7 @@ class Worker:
 
         `measure` tracks the memory of the worker and its compilers in `tree_peak_mb`.
         """
+        self._crew.spare.pop(self, None)
         try:
             self._signal(signal.SIGCONT)
             if not self._ready:
@@ -214,6 +255,7 @@ class Worker:
             with suppress(BrokenPipeError):  # the wait below finds out how it died
                 self._requests.write(json.dumps({"action": action, "arguments": arguments}).encode() + b"\n")
             return self._await(stage, timeout_s, quiet, measure)
-        except Failure:
+        except Failure as failure:
             self.close()
+            disks.require_room(self._crew.disks, failure)
             raise

@@ -63,6 +63,19 @@ def watch_sources() -> set[str]:
     return files
 
 
+@cache
+def watch_reading() -> set[str]:
+    """A set that gathers the files that Python opens for reading from now on."""
+    files: set[str] = set()
+
+    def note(event: str, given: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(given[0], str | Path) and not given[2] & (os.O_WRONLY | os.O_RDWR):
+            files.add(os.path.abspath(given[0]))  # noqa: PTH100
+
+    sys.addaudithook(note)
+    return files
+
+
 def of_values(value: Any) -> str:
     hasher = hashlib.sha256()
     for part in _parts(value, {}):

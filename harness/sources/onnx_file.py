@@ -1,6 +1,7 @@
 """A model from an ONNX file, with every input given a shape and an example."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -77,9 +78,18 @@ def _example(value: Any, shape: list[int], generator: torch.Generator) -> torch.
     return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
 
 
+def _data_files(model: Any) -> Iterator[str]:
+    for graph in _graphs(model.graph):
+        for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
+            yield from (entry.value for entry in tensor.external_data if entry.key == "location")
+
+
 def load(request: Request) -> Workload:
+    file = Path(str(request.spec.file))
     try:
-        model = onnx.load(str(request.spec.file), format="protobuf")
+        model = onnx.load(file, format="protobuf", load_external_data=False)
+        request.files += [str(file.parent / name) for name in set(_data_files(model))]
+        onnx.load_external_data_for_model(model, str(file.parent))
     except Exception as error:
         raise BadInput(f"it is truncated, incomplete or no ONNX file ({one_line(error)})") from error
     graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}

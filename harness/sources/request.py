@@ -11,11 +11,15 @@ from harness.sources.spec import SYNTHETIC, ModelSpec
 
 @dataclass
 class Request:
-    """`remarks` are sentences for the report. `taken` are the options that had an effect."""
+    """`remarks` are sentences for the report. `taken` are the options that had an effect.
+
+    `files` are those that belong to the model, beside the one that the spec names.
+    """
 
     spec: ModelSpec
     remarks: list[str] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
     def take(self, *options: str) -> dict[str, Any]:
         """Those of these options that were asked for."""

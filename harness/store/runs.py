@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, cached_property
@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from harness.core import digest
 from harness.core.errors import BadInput, one_line
 from harness.core.rows import Row, Sample, by_case
+from harness.store import units
 from harness.store.files import write_atomically
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
+_SAMPLES, _YARDSTICK = "samples.parquet", "yardstick.parquet"
 # What every format's run.json holds, and readers rely on.
 _INFO = {
     "id": str,
@@ -45,10 +48,14 @@ def _schema(record: type) -> pa.Schema:
     return pa.schema(columns, metadata={"format_version": str(FORMAT_VERSION)})
 
 
-def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
+def _packed(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(list(items), schema=_schema(record)), sink, compression="zstd")
+    pq.write_table(table, sink, compression="zstd")
     return bytes(sink.getvalue().to_pybytes())
+
+
+def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
+    return _packed(pa.Table.from_pylist(list(items), schema=_schema(record)))
 
 
 def flat(row: Row) -> dict[str, Any]:
@@ -58,7 +65,7 @@ def flat(row: Row) -> dict[str, Any]:
 
 def _name_of(row: Row) -> str:
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{row.model}-{row.backend}")[:80]
-    return f"{name}-{digest.of(row.case)[:6]}"
+    return f"{name}-{digest.of(row.case, row.platform)[:6]}"
 
 
 def _require_format(version: int) -> None:
@@ -78,9 +85,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise BadInput(f"cannot read {path}: {cause}") from error
 
 
-def _read_table(path: Path, record: type) -> list[dict[str, Any]]:
+def _open_table(path: Path) -> pa.Table:
     table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
     _require_format(int((table.schema.metadata or {}).get(b"format_version", 1)))
+    return table
+
+
+def _items(table: pa.Table, record: type) -> list[dict[str, Any]]:
     wanted = _schema(record)
     columns = pa.schema([wanted.field(name) for name in table.column_names])
     return list(table.cast(columns).to_pylist())
@@ -88,34 +99,74 @@ def _read_table(path: Path, record: type) -> list[dict[str, Any]]:
 
 @dataclass
 class Run:
-    """A stored run. `info` is run.json."""
+    """A stored run. `info` is run.json. One that is a part of a run on a cluster has a `platform`."""
 
     folder: Path
     info: dict[str, Any]
     rows: list[Row] = field(default_factory=list)
+    platform: str | None = None
 
     @property
     def id(self) -> str:
         return str(self.info["id"])
+
+    @cached_property
+    def parts(self) -> list["Run"]:
+        """What ran on each platform, as a run of its own. Only one on a cluster can have several."""
+        infos = units.parts(self.info)
+        found = [Run(self.folder, infos[key], [row for row in self.rows if row.platform == key], key) for key in infos]
+        return found if len(found) > 1 else [self]
+
+    def part_of(self, row: Row) -> "Run":
+        return next((part for part in self.parts if part.platform == row.platform), self)
 
     def update(self, **info: Any) -> None:
         self.info |= info
         write_atomically(self.folder / "run.json", json.dumps(self.info, indent=1, allow_nan=False) + "\n")
 
     def put(self, *rows: Row) -> None:
-        """Store rows, each in the place of an earlier one of its case."""
-        self.rows = list({row.case: row for row in (*self.rows, *rows)}.values())
+        """Store rows, each in the place of an earlier one of its case and platform."""
+        self.rows = list({(row.case, row.platform): row for row in (*self.rows, *rows)}.values())
         write_atomically(self.folder / "cases.parquet", to_parquet(Row, map(flat, self.rows)))
 
-    def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = ()) -> None:
-        """Store all of the run's samples so far."""
-        write_atomically(self.folder / "samples.parquet", to_parquet(Sample, map(Sample._asdict, samples)))
-        if yardstick:
-            write_atomically(self.folder / "yardstick.parquet", to_parquet(Sample, map(Sample._asdict, yardstick)))
+    def _replace_samples(self, name: str, samples: Sequence[Sample], rows: Sequence[Row]) -> None:
+        path, each = self.folder / name, units.on_each(self.info)
+        table = pa.Table.from_pylist(list(map(Sample._asdict, samples)), schema=_schema(Sample))
+        if each:  # the same case then runs on several
+            table = table.append_column("platform", pa.array([rows[0].platform for _ in samples], pa.string()))
+        if rows and path.exists():
+            old = _open_table(path)
+            cases, titles = {row.case for row in rows}, {row.title for row in rows}
+            known = old["case"].unique().to_pylist()
+            theirs = [one for one in known if (one in cases if name == _SAMPLES else one.rpartition("/")[0] in titles)]
+            stale = pc.field("case").isin(pa.array(theirs, pa.string()))
+            stale &= pc.field("platform") == rows[0].platform if each else pc.scalar(True)
+            table = pa.concat_tables([old.filter(~stale), table])
+        write_atomically(path, _packed(table))
+
+    def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = (), of: Sequence[Row] = ()) -> None:
+        """Store all the samples `of` these rows, which share a platform; or without any, all of the run's."""
+        self._replace_samples(_SAMPLES, samples, of)
+        if yardstick or (self.folder / _YARDSTICK).exists():
+            self._replace_samples(_YARDSTICK, yardstick, of)
+
+    def forget(self, rows: Sequence[Row]) -> None:
+        """Remove rows that share a platform, with their samples and files."""
+        if not rows:
+            return
+        self.rows = [row for row in self.rows if row not in rows]
+        self.put()
+        self.put_samples([], of=rows)
+        for path in (path for row in rows for path in self.folder.glob(f"*/{_name_of(row)}*")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _samples_in(self, name: str) -> dict[str, list[Sample]]:
         with _reading(self.folder / name):
-            items = _read_table(self.folder / name, Sample)
+            table = _open_table(self.folder / name)
+            if "platform" in table.column_names:
+                table = table.filter(pc.field("platform") == self.platform) if self.platform else table
+                table = table.drop_columns("platform")
+            items = _items(table, Sample)
             if any(None in item.values() for item in items):
                 raise ValueError("a sample lacks a value")
             return by_case(Sample(**item) for item in items)
@@ -123,11 +174,11 @@ class Run:
     @cached_property
     def samples(self) -> dict[str, list[Sample]]:
         """By case, read when first asked for."""
-        return self._samples_in("samples.parquet")
+        return self._samples_in(_SAMPLES)
 
     @cached_property
     def yardstick(self) -> dict[str, list[Sample]]:
-        return self._samples_in("yardstick.parquet") if (self.folder / "yardstick.parquet").exists() else {}
+        return self._samples_in(_YARDSTICK) if (self.folder / _YARDSTICK).exists() else {}
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""
@@ -148,13 +199,22 @@ class Run:
         return path.read_text(encoding="utf-8", errors="replace")
 
 
-def create(results: Path, **info: Any) -> Run:
+def create(results: Path, files: dict[str, str] | None = None, **info: Any) -> Run:
+    """The folder gets its name once it can be read."""
     now = datetime.now(UTC)
     name = f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
-    run = Run(results / name, {"format_version": FORMAT_VERSION, "id": name, "started": now.isoformat()})
-    run.update(finished=False, **info)
-    run.put()
-    run.put_samples([])
+    draft = results / f".{name}"
+    run = Run(draft, {"format_version": FORMAT_VERSION, "id": name, "started": now.isoformat()})
+    try:
+        run.update(finished=False, **info)
+        run.put()
+        run.put_samples([])
+        for file, text in (files or {}).items():
+            write_atomically(draft / file, text)
+        run.folder = draft.rename(results / name)
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(draft)
     return run
 
 
@@ -178,6 +238,10 @@ def read_info(folder: Path) -> dict[str, Any]:
         if not re.fullmatch(r"(?!asv$|history$)[\w-]{1,100}", info["id"]):  # it names the report's folder
             raise BadInput(f"{info['id']!r} is not a run's id")
         datetime.fromisoformat(info["started"])
+        for part in units.parts(info).values():
+            _require_shape(part, _INFO, "a platform")
+            if not re.fullmatch(r"[\w-]{1,250}", part["id"]):
+                raise ValueError(f"{part['id']!r} is not a platform's name")
         return info
 
 
@@ -185,5 +249,5 @@ def read(folder: Path) -> Run:
     """Raises `BadInput` for a damaged run or a newer format. Fields that an older format lacks are None."""
     info = read_info(folder)
     with _reading(folder / "cases.parquet"):
-        items = _read_table(folder / "cases.parquet", Row)
+        items = _items(_open_table(folder / "cases.parquet"), Row)
         return Run(folder, info, [Row(**item | {"options": json.loads(item["options"])}) for item in items])

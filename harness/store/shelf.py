@@ -36,6 +36,10 @@ class Card(NamedTuple):
         models = list(dict.fromkeys(model["name"] for model in info["plan"]["models"]))
         return Card(info["id"], info["started"], info["kind"], info["finished"], full, info["machine"]["name"], models)
 
+    def shares_run(self, other: "Card") -> bool:
+        """As the parts of a run on several platforms do."""
+        return self.started == other.started and self.id.split("-")[:2] == other.id.split("-")[:2]
+
     @property
     def order(self) -> tuple[float, str]:
         return datetime.fromisoformat(self.started).timestamp(), self.id
@@ -45,7 +49,12 @@ def previous(card: Card, newest_first: Iterable[Card]) -> Card | None:
     """The last full run before this one with a model in common: on its machine, or failing that on another."""
     elsewhere = None
     for other in newest_first:
-        if other.full and other.order < card.order and set(other.models) & set(card.models):
+        if (
+            other.full
+            and other.order < card.order
+            and not card.shares_run(other)
+            and set(other.models) & set(card.models)
+        ):
             if other.machine == card.machine:
                 return other
             elsewhere = elsewhere or other
@@ -65,7 +74,7 @@ class Shelf:
         for name in os.listdir(self._results) if self._results.is_dir() else ():  # noqa: PTH208  # paths cost more
             if dated := _ID.fullmatch(name):
                 yield dated[1], name
-            elif (self._results / name / "run.json").is_file():  # it was renamed
+            elif name[0] != "." and (self._results / name / "run.json").is_file():  # it was renamed
                 second = "0"
                 with suppress(BadInput):
                     second = _second(runs.read_info(self._results / name))
@@ -112,7 +121,20 @@ class Shelf:
                 return runs.read(folder)
         if any(card.id == name for card in self.newest_first()):
             return runs.read(self._folders[name])
+        whole = self._results / "-".join(name.split("-")[:2])
+        if _ID.fullmatch(whole.name) and whole.is_dir():
+            for part in runs.read(whole).parts:
+                if part.id == name:
+                    return part
         raise BadInput(f"unknown run {name!r}: give the id of a run in {self._results}, a run's folder, or 'latest'")
+
+    def unfinished(self, kind: str) -> runs.Run:
+        """The newest of this kind; or if all have finished, the newest of those."""
+        cards = sorted((card for card in self.newest_first() if card.kind == kind), key=lambda card: card.finished)
+        for card in cards:
+            if run := self.open(card):
+                return run
+        raise BadInput(f"no {kind} in {self._results} to resume; if it stopped while loading, start it again")
 
     def before(self, run: runs.Run) -> runs.Run:
         while True:

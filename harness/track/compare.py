@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.core.rows import Row
 from harness.store.runs import Run
@@ -11,6 +12,14 @@ from harness.track.outcome import FALSE_ALARMS, KINDS, Change, Comparison
 from harness.track.speeds import Speed
 
 DEFAULT_THRESHOLD = 0.05
+
+
+class _Bout(NamedTuple):
+    """The changes from one platform of the old run to one of the new, by case. Only a cluster has several."""
+
+    old: Run
+    new: Run
+    changes: dict[str, Change]
 
 
 def _status_change(old: str, new: str) -> str:
@@ -74,23 +83,48 @@ def _by_speed(change: Change, speed: Speed, tail: float, threshold: float) -> Ch
     )
 
 
+def _bouts(old: Run, new: Run, expected: Expected) -> list[_Bout]:
+    """A row meets the old one of its case: that from the same machine, if there is a choice."""
+    earlier: dict[str, list[Row]] = {}
+    for row in old.rows:
+        earlier.setdefault(row.case, []).append(row)
+    pairs: list[tuple[Row | None, Row | None]] = [
+        (max(earlier.get(row.case, []), key=lambda one: one.machine == row.machine, default=None), row)
+        for row in new.rows
+    ]
+    met = {id(before) for before, _ in pairs}
+    bouts: dict[tuple[str, str], _Bout] = {}
+    for before, after in (*pairs, *((row, None) for row in old.rows if id(row) not in met)):
+        change = _by_status(before, after, expected)
+        ours, theirs = (
+            run.part_of(row)
+            if row
+            else max(run.parts, key=lambda one: one.info["machine"]["name"] == change.row.machine)
+            for run, row in ((old, before), (new, after))
+        )
+        bouts.setdefault((ours.id, theirs.id), _Bout(ours, theirs, {})).changes[change.row.case] = change
+    return list(bouts.values()) or [_Bout(old, new, {})]
+
+
 def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, expected: Expected | None = None) -> Comparison:
     expected = expected or Expected()
-    before, after = ({row.case: row for row in run.rows} for run in (old, new))
-    changes = {case: _by_status(before.get(case), after.get(case), expected) for case in after | before}
+    bouts = _bouts(old, new, expected)
     status_only = bool(differences.untimed(old) or differences.untimed(new))
     notes: dict[str, list[str]] = {}
     if not status_only:
-        timed = dict(_speeds(old, new, list(changes.values()), notes))
-        tail = FALSE_ALARMS / max(sum(speed.estimate is not None for speed in timed.values()), 1)  # Bonferroni
-        changes |= {case: _by_speed(changes[case], speed, tail, threshold) for case, speed in timed.items()}
+        timed = [(one, *found) for one in bouts for found in _speeds(one.old, one.new, [*one.changes.values()], notes)]
+        tail = FALSE_ALARMS / max(sum(speed.estimate is not None for *_, speed in timed), 1)  # Bonferroni
+        for bout, case, speed in timed:
+            bout.changes[case] = _by_speed(bout.changes[case], speed, tail, threshold)
+    changes = [change for bout in bouts for change in bout.changes.values()]
+    warnings = (warning for bout in bouts for warning in differences.warnings(bout.old, bout.new))
     return Comparison(
         old,
         new,
         threshold,
         status_only,
-        changes=sorted(changes.values(), key=lambda change: (not change.finding, KINDS.index(change.change))),
-        versions=differences.versions(old, new),
-        warnings=[*differences.warnings(old, new), *expected.warnings(new.rows)],
-        notes=[f"{', '.join(models)}: {note}" for note, models in notes.items()],
+        changes=sorted(changes, key=lambda change: (not change.finding, KINDS.index(change.change))),
+        versions={name: pair for one in bouts for name, pair in differences.versions(one.old, one.new).items()},
+        warnings=[*dict.fromkeys(warnings), *expected.warnings(new.rows)],
+        notes=[f"{', '.join(dict.fromkeys(models))}: {note}" for note, models in notes.items()],
     )

@@ -24,8 +24,14 @@ def step(levels: Sequence[float]) -> int:
     return min(range(1, len(held)), key=lambda at: held[:at].var() * at + held[at:].var() * (len(held) - at))
 
 
+def _key(change: Change) -> tuple[str, str]:
+    return change.row.case, change.row.machine
+
+
 def _origin(old: Run, change: Change, sightings: Sequence[_Sighting]) -> Origin:
     """The last of `sightings` is the change itself."""
+    old = old.part_of(change.old) if change.old else old
+    sightings = [(run.part_of(one.row), one) for run, one in sightings]
     if change.ratio is None:
         seen = [(old, change.old), *((run, one.new) for run, one in sightings if one.new)]
         runs = [run for run, _ in seen]
@@ -46,9 +52,10 @@ def trace(comparison: Comparison, between: Iterable[Run], warn: Callable[[str], 
     """The comparison, with an origin for each case that changed. `between` is oldest first."""
     old, new = comparison.old, comparison.new
     moved = [change for change in comparison.changes if change.change in ("broke", "fixed", "slower", "faster")]
-    sightings: dict[str, list[_Sighting]] = {change.row.case: [] for change in moved}
+    sightings: dict[tuple[str, str], list[_Sighting]] = {_key(change): [] for change in moved}
     for run in between if moved else ():
-        if run.info["kind"] == "calibrate" or differences.hardware(run, new):
+        elsewhere = all(differences.hardware(one, other) for one in run.parts for other in new.parts)
+        if run.info["kind"] == "calibrate" or elsewhere:
             continue
         try:
             changes = compare(old, run).changes
@@ -57,7 +64,7 @@ def trace(comparison: Comparison, between: Iterable[Run], warn: Callable[[str], 
             continue
         bare = replace(run)  # without the samples that it has read by now
         for change in changes:
-            if change.row.case in sightings:
-                sightings[change.row.case].append((bare, change))
-    origins = {one.row.case: _origin(old, one, [*sightings[one.row.case], (new, one)]) for one in moved}
-    return replace(comparison, changes=[replace(one, origin=origins.get(one.row.case)) for one in comparison.changes])
+            if _key(change) in sightings:
+                sightings[_key(change)].append((bare, change))
+    origins = {_key(one): _origin(old, one, [*sightings[_key(one)], (new, one)]) for one in moved}
+    return replace(comparison, changes=[replace(one, origin=origins.get(_key(one))) for one in comparison.changes])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.core import digest
+from harness.core import digest, scripts
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import detections, pictures
@@ -96,6 +96,7 @@ def take_in(asked: Job, lead: Path | None = None) -> dict[str, Any]:
     job = asked.plain()
     spec, request, watched, notes = job.spec, Request(job.spec), fingerprint.watch_sources(), []
     viewing = Viewing(job, request.remarks) if spec.images else None
+    read = fingerprint.watch_reading()
     with torch.enable_grad():  # a user's build() may train
         workload = snapshot.on_device(loading.load(request), "cpu")
     if lead:
@@ -153,4 +154,6 @@ def take_in(asked: Job, lead: Path | None = None) -> dict[str, Any]:
         "remarks": request.remarks,
         "warnings": warnings,
         "options": request.taken,
+        "code_files": sorted(filter(scripts.is_own, list(watched))) + request.files,
+        "read_files": sorted(filter(scripts.is_own, list(read))),
     }

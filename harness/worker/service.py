@@ -50,8 +50,9 @@ class Service:
         return {"seconds": time.perf_counter() - started, "peak_mb": memory.peak_mb(), "idle_mb": self._idle_mb}
 
     def describe_torch(self) -> Message:
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-        return {"gpu": gpu, "cuda": torch.version.cuda, "commit": torch.version.git_version}
+        gpu = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+        card = {"gpu": gpu and gpu.name, "gpu_mb": gpu and round(gpu.total_memory / 1e6)}
+        return card | {"cuda": torch.version.cuda, "commit": torch.version.git_version}
 
     def describe_backend(
         self, name: str, file: str | None, device: str, guest: bool, options: list[list[Any]]

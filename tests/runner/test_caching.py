@@ -1,5 +1,7 @@
 """A backend from another package, which notes each build, shows what is reused."""
 
+import json
+
 import pytest
 
 PLUGIN = """
@@ -46,8 +48,8 @@ def check(desk):
     desk.write("my modèls/net.py", MODEL)
     desk.write("my modèls/neighbour.py", NEIGHBOUR.replace("LIMIT", "98"))
 
-    def check(status):
-        arguments = {"backends": ["replay"], "status": status, "PYTHONPATH": str(desk.folder / "site")}
+    def check(status, **environment):
+        arguments = {"backends": ["replay"], "status": status, "PYTHONPATH": str(desk.folder / "site"), **environment}
         row = desk.race("check", "my modèls/net.py:make", **arguments)[1]["net:make", "replay"]
         return row, len((desk.folder / "builds").read_text())
 
@@ -70,3 +72,18 @@ def test_builds_are_cached_by_content_and_statuses_are_not(desk, check):
     # This changes neither the weights nor the example's output.
     desk.write("my modèls/neighbour.py", NEIGHBOUR.replace("LIMIT", "99"))
     assert check(status=1)[1] == 3
+
+
+def test_two_runs_share_a_cache_and_a_results_folder_and_mend_a_truncated_entry(desk, check):
+    command = "check", "my modèls/net.py:make", "--backend=replay", "--device=cpu", "--json"
+    together = [desk.start(*command, PYTHONPATH=str(desk.folder / "site")) for _ in range(2)]
+    answers = [json.loads(process.communicate()[0]) for process in together]
+    assert [row["status"] for answer in answers for row in answer["results"]] == ["ok"] * 4
+    assert {answer["run"] for answer in answers} == {folder.name for folder in (desk.folder / "results").iterdir()}
+    assert (desk.folder / "builds").read_text() == "+"
+
+    (artefact,) = desk.folder.glob("cache/**/copy.pt2")
+    artefact.write_bytes(artefact.read_bytes()[:100])
+    row, builds = check(status=0, TORCHDERBY_CACHE_LIMIT="1kB")
+    assert (row["status"], row["cached"], builds) == ("ok", False, 2)
+    assert not list(desk.folder.glob("cache/torchderby/*"))

@@ -19,7 +19,7 @@ def test_rows_come_back_whole(nights):
     run.put(changed := replace(run.rows[1], cached=False, options={"level": 3}))
     assert runs.read(run.folder).rows == [run.rows[0], changed]
     for name in ("cases", "samples", "yardstick"):
-        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"5"
+        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"6"
     assert pq.read_schema(run.folder / "cases.parquet").field("gpu_memory_mb").type == "double"
 
 
@@ -34,7 +34,11 @@ def test_every_format_opens_whole(version, nights, command):
         assert all(run.read_file(name) for name in (row.log, row.boxes_file) if name)
     for file in {*folder.glob("*.parquet")} - {folder / "cases.parquet"}:
         samples = [sample for calls in getattr(run, file.stem).values() for sample in calls]
-        assert sorted(samples) == sorted(tuple(item.values()) for item in pq.read_table(file).to_pylist())
+        stored = pq.read_table(file).to_pylist()
+        assert sorted(samples) == sorted(tuple(item.values())[:6] for item in stored)
+        for part in run.parts:
+            own = sum(item.get("platform") == part.platform for item in stored)
+            assert sum(map(len, getattr(part, file.stem).values())) == own
     assert {row.status for row in run.rows} >= {"ok", "wrong", "failed"}
     assert "is fastest and correct" in command("report", run.id).out
     assert 1 in [change["ratio"] for change in command.json("compare", folder, "latest")["changes"]]

@@ -1,0 +1,65 @@
+"""`torchderby cache`: what the cache holds, after pruning it if asked."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from harness.report import cells
+from harness.report.terminal import plain
+from harness.runner import plan
+from harness.store.cache import Cache, Item
+
+
+def _size(megabytes: float) -> str:
+    return f"{cells.figure(megabytes / 1e3)} GB" if megabytes >= 1e3 else f"{megabytes:.{int(megabytes < 10)}f} MB"
+
+
+def _count(items: Sequence[Item]) -> str:
+    return f"{len(items)} entr{'y' if len(items) == 1 else 'ies'} of {_size(sum(item.size_mb for item in items))}"
+
+
+def _used(item: Item) -> str | None:
+    return datetime.fromtimestamp(item.used, UTC).isoformat() if item.used else None
+
+
+def _table(items: Sequence[Item]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in ("model", "holds", "size", "last used"):
+        table.add_column(heading, justify="right" if heading == "size" else "left", overflow="fold")
+    models: dict[str, list[Item]] = {}
+    for item in reversed(items):
+        models.setdefault(item.model or "(unfinished)", []).append(item)
+    for model, own in models.items():
+        holds, used = ", ".join(sorted({item.content for item in own if item.content})), _used(own[0])
+        size = _size(sum(item.size_mb for item in own))
+        table.add_row(*map(plain, (model, holds, size, cells.when(used) if used else cells.MISSING)))
+    return table
+
+
+def manage(as_json: bool, action: str, cache: str | None, cache_limit: str | None) -> int:
+    folder, limit_mb = plan.cache_folder(cache), plan.cache_limit_mb(cache_limit)
+    store = Cache(folder)
+    removed = [] if action == "show" else store.prune(limit_mb if action == "prune" else 0)
+    items = store.items()
+    total_mb = sum(item.size_mb for item in items)
+    if as_json:
+        entries = [vars(item) | {"used": _used(item)} for item in reversed(items)]
+        content = {"folder": str(folder), "size_mb": total_mb, "limit_mb": limit_mb, "entries": entries}
+        print(json.dumps(content | {"removed": [item.key for item in removed]}, indent=1))
+        return 0
+    console = Console()
+    if items:
+        console.print(_table(items), "")
+    lines = [f"Removed {_count(removed)}."] * (action != "show")
+    lines.append(f"{folder} holds {_count(items)}, and its limit is {_size(limit_mb)}.")
+    if action != "show" and total_mb > (limit_mb if action == "prune" else 0):
+        lines.append("What is left is in use by a run.")
+    if searches_mb := store.backends_mb():
+        lines.append(f"Another {_size(searches_mb)} in backends/ is what searches have found, and is never pruned.")
+    for line in lines:
+        console.print(plain(line), soft_wrap=True)
+    return 0

@@ -1,0 +1,66 @@
+"""Join a running cluster, or say quickly why not."""
+
+import logging
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+import ray
+
+from harness.core.errors import BadInput
+
+_KNOCK_S = 5.0
+_JOIN_S = 30.0
+_TRIAL = "import ray, sys; ray.init(sys.argv[1], logging_level='ERROR', log_to_driver=False)"
+
+
+def _refusal(address: str, cause: str) -> BadInput:
+    return BadInput(f"cannot join the cluster at {address}: {cause}")
+
+
+def _knock(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
+    except OSError as error:
+        remedy = "check the address, and that 'ray start --head' runs there"
+        raise _refusal(address, f"{error.strerror or error}; {remedy}") from error
+
+
+def _require_reachable(address: str, folder: Path) -> None:
+    """Ray tries for minutes and may end the process, so a process that can be given up on tries first."""
+    if address != "auto":
+        _knock(address)
+    command = [sys.executable, "-P", "-c", _TRIAL, address]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=_JOIN_S, check=False)
+    except subprocess.TimeoutExpired:
+        remedy = "give the port of Ray's head (6379 by default), on a machine that is one of its nodes"
+        raise _refusal(address, f"no answer from Ray within {_JOIN_S:g} s; {remedy}") from None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines() or [f"status {done.returncode}"]
+        errors = [place for place, line in enumerate(lines) if line.partition(": ")[0].endswith("Error")]
+        raise _refusal(address, " ".join(map(str.strip, lines[errors[-1] if errors else -1 :])))
+
+
+@contextmanager
+def joined(address: str, folder: Path) -> Iterator[None]:
+    """`folder` is an empty one: Ray puts the working folder on its workers' path, where it could hide our packages."""
+    if ray.is_initialized():  # by the caller of `harness.run`
+        yield
+        return
+    _require_reachable(address, folder)
+    handler = signal.getsignal(signal.SIGTERM)
+    with chdir(folder):
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's would end the process without storing anything
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,170 @@
+"""Hand jobs to Ray, which places them, and pass on what they send. All that is ours here is the deadlines."""
+
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray import exceptions
+
+from harness.core.errors import one_line
+
+SILENCE_S = 60.0  # after which a node counts as frozen
+_BEAT_S = 5.0
+_POLL_S = 1.0
+# Every node has one of each resource with this prefix, without being told. Ray Serve spreads its replicas by it too.
+_THE_NODE = f"{ray._raylet.IMPLICIT_RESOURCE_PREFIX}torchderby"
+
+
+class Node(NamedTuple):
+    id: str
+    cpus: float
+    gpus: float
+
+    def __str__(self) -> str:
+        return f"node {self.id[:8]}"
+
+
+@dataclass(eq=False)
+class Job:
+    """`work(send, node, *arguments())` runs on one of `nodes`.
+
+    If it is `alone`, it waits until it has a node to itself, and if that is lost, it gets one more try on another.
+    """
+
+    work: Callable[..., None]
+    arguments: Callable[[], tuple[Any, ...]]
+    nodes: Sequence[Node]
+    alone: bool = True
+    gpu: bool = False
+    losses: list[str] = field(default_factory=list)
+    node: Node | None = None
+    heard: float = 0.0
+
+
+class Began(NamedTuple):
+    node: Node
+
+
+class Lost(NamedTuple):
+    why: str
+    again: bool
+
+
+class Done(NamedTuple):
+    pass
+
+
+def alive() -> list[Node]:
+    """Those that take work. A head that is only to manage has no CPUs."""
+    found = [(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [Node(name, has["CPU"], has.get("GPU", 0)) for name, has in found if has.get("CPU", 0) >= 1]
+
+
+def _task(work: Callable[..., None], nodes: Sequence[Node], arguments: tuple[Any, ...]) -> Iterator[Any]:
+    """On the node. None is a sign of life."""
+    node = next(node for node in nodes if node.id == ray.get_runtime_context().get_node_id())
+    yield Began(node)
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, messages.put, node, *arguments)
+        future.add_done_callback(lambda _: messages.put(Done()))
+        while True:
+            message = None
+            with suppress(queue.Empty):
+                message = messages.get(timeout=_BEAT_S)
+            if isinstance(message, Done):
+                future.result()
+                return
+            yield message
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, exceptions.RayTaskError):
+        return one_line(error.cause)
+    if isinstance(error, exceptions.NodeDiedError | exceptions.WorkerCrashedError):
+        return "it died"
+    return one_line(error)
+
+
+class Dispatch:
+    """Iterating gives each job with each of its messages: `Began`, its own, and then `Done` or `Lost`."""
+
+    def __init__(
+        self, jobs: Sequence[Job], tick: Callable[[], None] = lambda: None, silence_s: float = SILENCE_S
+    ) -> None:
+        self._jobs, self._tick, self._silence_s = jobs, tick, silence_s
+        self._remote = ray.remote(max_retries=0)(_task)
+        self._streams: dict[Any, Job] = {}
+        self._frozen: set[Node] = set()
+
+    def _submit(self, job: Job) -> None:
+        claim = {"num_cpus": 0, "num_gpus": 0.01 * job.gpu}  # without a share of a GPU, Ray may hide it
+        if job.alone:
+            claim = {"num_cpus": int(min(node.cpus for node in job.nodes)), "num_gpus": int(job.gpu)}
+        placed = self._remote.options(
+            label_selector={"ray.io/node-id": f"in({','.join(node.id for node in job.nodes)})"},
+            resources={_THE_NODE: 1} if job.alone else {},
+            **claim,
+        )
+        job.node, job.heard = None, time.monotonic()
+        self._streams[placed.remote(job.work, job.nodes, job.arguments())] = job
+
+    def _lose(self, stream: Any, why: str) -> tuple[Job, Lost]:
+        job = self._streams.pop(stream)
+        ray.cancel(stream, force=True)
+        job.losses.append(f"{job.node}: {why}" if job.node else why)
+        usable = set(alive()) - self._frozen - {job.node}
+        job.nodes = [node for node in job.nodes if node in usable]
+        if again := job.alone and len(job.losses) == 1 and bool(job.nodes):
+            self._submit(job)
+        return job, Lost(job.losses[-1], again)
+
+    def _read(self, stream: Any) -> Iterator[tuple[Job, Any]]:
+        job = self._streams[stream]
+        try:
+            message = ray.get(next(stream), timeout=self._silence_s)
+        except StopIteration:
+            yield self._streams.pop(stream), Done()
+        except exceptions.RayError as error:
+            yield self._lose(stream, _cause(error))
+        else:
+            job.heard = time.monotonic()
+            if isinstance(message, Began):
+                job.node = message.node
+                self._frozen.discard(job.node)
+            if message is not None:
+                yield job, message
+
+    def _overdue(self, idle: Sequence[Any], since: float) -> Iterator[tuple[Job, Lost]]:
+        """Ray takes minutes to give up on a frozen node, and never gives up on a task that has nowhere to go."""
+        usable = set(alive())
+        for stream in idle:
+            job = self._streams[stream]
+            if job.node and job.node not in usable:
+                yield self._lose(stream, "it died")
+            elif (job.node or not job.alone) and since - job.heard > self._silence_s:
+                self._frozen.update(filter(None, [job.node]))
+                yield self._lose(stream, f"it was silent for {self._silence_s:g} s")
+            elif not job.node and (usable - self._frozen).isdisjoint(job.nodes):
+                yield self._lose(stream, "no node that could run it is left")
+
+    def __iter__(self) -> Iterator[tuple[Job, Any]]:
+        try:
+            for job in self._jobs:
+                self._submit(job)
+            checked = time.monotonic()
+            while streams := list(self._streams):
+                for stream in ray.wait(streams, timeout=_POLL_S, fetch_local=False)[0]:
+                    yield from self._read(stream)
+                if (now := time.monotonic()) - checked > _POLL_S and (streams := list(self._streams)):
+                    idle = ray.wait(streams, num_returns=len(streams), timeout=0, fetch_local=False)[1]
+                    yield from self._overdue(idle, checked := now)
+                self._tick()
+        finally:
+            for stream in self._streams:
+                ray.cancel(stream, force=True)

@@ -1,0 +1,118 @@
+"""The user's files that a model needs, on their way to a node. There they lie under one folder as they did under /."""
+
+import ast
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from harness.core import scripts
+from harness.data import albums
+from harness.runner.heat import Heat
+from harness.sources.spec import SYNTHETIC
+
+Piece = tuple[str, bytes | None]  # a path, and more of its content; None makes a folder
+_CRATE_BYTES = 32 << 20
+_DOWNLOADS = ("HF_HOME", "TORCH_HOME")  # nodes fetch their own, and a token lies there too
+
+
+def python_path() -> list[str]:
+    return [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") and part != ".." for part in path.parts)
+
+
+def _named_in(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """What it may import or open, since it may do so later, or by a library that Python cannot watch."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for parts in (f"{package}.{alias.name}".strip(".").split(".") for alias in node.names):
+                for root in file.parents[level - 1 : level] if level else roots:
+                    for stem in (root.joinpath(*parts[: count + 1]) for count in range(len(parts))):
+                        yield from (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "\0" not in node.value:
+            if not (name := Path(node.value)).is_absolute() and not _is_hidden(name):
+                yield from (root / name for root in (file.parent, *roots))
+
+
+def _with_named(sources: Iterable[Path], roots: Sequence[Path]) -> set[Path]:
+    found = set(pending := list(sources))
+    while pending:
+        if (file := pending.pop()).suffix.lower() == ".py":
+            with suppress(SyntaxError, ValueError, OSError):
+                named = {Path(os.path.normpath(one)) for one in _named_in(file, roots) if scripts.is_own(str(one))}
+                pending += named - found
+                found |= named
+    return found
+
+
+def _contents(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        yield from (one for one in path.rglob("*") if not _is_hidden(one.relative_to(path)))
+    yield path
+
+
+def of_model(heats: Sequence[Heat]) -> list[Path]:
+    """Its files and its backends', its weights and labels, and what it read from their folders while it was loaded."""
+    spec, folder = heats[0].spec, heats[0].plan.folder
+    named = [Path(file) for file in (spec.file, *(backend.file for backend in heats[0].backends)) if file]
+    roots = [folder, *(file.parent for file in named), *map(Path, python_path())]
+    found = _with_named([*named, *(Path(file) for heat in heats for file in heat.intake["code_files"])], roots)
+    downloads = [os.environ[name] for name in _DOWNLOADS if os.environ.get(name)]
+    for file in {Path(file) for heat in heats for file in heat.intake["read_files"]} if spec.file else ():
+        near = any(file.is_relative_to(root) and not _is_hidden(file.relative_to(root)) for root in roots)
+        if near and not any(
+            map(file.is_relative_to, [heats[0].crew.scratch, *downloads, *filter(None, [spec.images])])
+        ):
+            found.add(file)
+    for path in (spec.file, spec.weights):
+        found.update(_contents(Path(path)) if path and path != SYNTHETIC else ())
+    if spec.labels:  # as a folder, it is its folders' names that count
+        found.update([Path(spec.labels), *filter(Path.is_dir, _contents(Path(spec.labels)))])
+    return sorted({folder, *found})
+
+
+def pictures(folder: str) -> list[Path]:
+    return [Path(folder, name) for name in albums.read(Path(folder)).sizes]
+
+
+def _pieces(path: Path) -> Iterator[Piece]:
+    if path.is_dir():
+        yield str(path), None
+        return
+    with path.open("rb") as file:
+        yield str(path), file.read(_CRATE_BYTES)
+        while block := file.read(_CRATE_BYTES):
+            yield str(path), block
+
+
+def crates(paths: Iterable[Path]) -> Iterator[list[Piece]]:
+    """Of a size that neither end need hold more of than one."""
+    crate: list[Piece] = []
+    size = 0
+    for piece in (
+        piece for path in {os.path.normpath(path): path for path in paths}.values() for piece in _pieces(path)
+    ):
+        crate.append(piece)
+        if (size := size + len(piece[1] or b"")) >= _CRATE_BYTES:
+            yield crate
+            crate, size = [], 0
+    yield crate
+
+
+def place(root: Path, path: str) -> str:
+    return str(root / os.path.normpath(path).lstrip("/"))
+
+
+def unpack(shipment: Iterable[list[Piece]], root: Path) -> None:
+    begun = set()
+    for name, content in (piece for crate in shipment for piece in crate):
+        path = Path(place(root, name))
+        (path if content is None else path.parent).mkdir(parents=True, exist_ok=True)
+        if content is not None:
+            with path.open("ab" if name in begun else "wb") as file:
+                file.write(content)
+            begun.add(name)

@@ -1,0 +1,37 @@
+"""A full or read-only disk is the machine's fault. It must never be stored as a compiler's."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.core.errors import Failure, one_line
+
+_FULL_BYTES = 16e6
+_LOW_BYTES = 4e9  # a compiler may delete the file that did not fit
+_NO_ROOM = re.compile(r"No space left on device|PytorchStreamWriter failed writing|iostream error")
+
+
+def require_room(folders: Iterable[Path], failure: Failure) -> None:
+    """Raises `OSError` if a disk is behind this failure."""
+    for folder in filter(Path.exists, folders):
+        free = shutil.disk_usage(folder).free
+        if free < _FULL_BYTES or (free < _LOW_BYTES and _NO_ROOM.search(failure.trace)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from failure
+        if os.statvfs(folder).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(folder)) from failure
+    for number in (errno.EDQUOT, errno.EFBIG):
+        if os.strerror(number) in failure.trace:
+            raise OSError(number, os.strerror(number)) from failure
+
+
+def advice(error: OSError) -> str:
+    """What went wrong, and what to do about it."""
+    where = error.filename or "the cache or the temporary folder"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"there is no room to write {where} ({error.strerror}); free some ('torchderby cache' may help)"
+    if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        return f"cannot write {where} ({error.strerror}); make it writable"
+    return f"{one_line(error)}; put that right"

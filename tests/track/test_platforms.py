@@ -1,0 +1,62 @@
+"""Runs on two kinds of machine at once, joined from simulated runs on each."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from harness.store import runs
+
+
+def add(nights, slow_times=None, on="each", models=("net", "net")):
+    """`slow_times` are those of the machine that takes three times as long for everything."""
+    parts = [
+        nights.add(times, pace, model, machine={"name": name, "cpu": name})
+        for name, times, pace, model in zip(("fast", "slow"), (None, slow_times), (1, 3), models, strict=True)
+    ]
+    platforms = {part.info["machine"]["name"]: part for part in parts}
+    units = [
+        {"platform": name, "begun": True, "plan": part.info["plan"] | {"precision": "fp32"}, "warnings": []}
+        for name, part in platforms.items()
+    ]
+    described = {
+        name: {key: part.info[key] for key in ("machine", "packages", "torch")} for name, part in platforms.items()
+    }
+    cluster = {"on": on, "platforms": described, "units": units, "warnings": []}
+    run = runs.Run(nights.results / "joined", parts[0].info | {"cluster": cluster})
+    run.update()
+    for name, part in platforms.items():
+        rows = [replace(row, platform=name) for row in part.rows]
+        run.put(*rows)
+        run.put_samples(sum(part.samples.values(), []), sum(part.yardstick.values(), []), of=rows)
+        shutil.rmtree(part.folder)
+    return runs.read(run.folder.rename(parts[0].folder))
+
+
+def test_each_machine_is_compared_with_itself(nights, command):
+    first, second, third = add(nights), add(nights), add(nights, {"inductor": 13})
+    changes = command.json("compare", "--since", first.id, status=1)["changes"]
+    found = {(one["machine"], one["backend"]): one for one in changes}
+    assert [key for key, one in found.items() if one["change"] == "slower"] == [("slow", "inductor")]
+    assert (len(changes), found["slow", "inductor"]["ratio"]) == (4, pytest.approx(1.3, rel=0.05))
+    assert found["slow", "inductor"]["last_good"] == f"{second.id}-slow"
+    assert "net on inductor (slow) is slower" in command("compare", "previous", "latest", status=1).out
+    assert len(command.json("compare", f"{first.id}-fast", f"{third.id}-fast")["changes"]) == 2
+
+
+def test_a_model_that_moved_to_other_hardware_gets_no_verdict_on_time(nights, command):
+    add(nights, on="once", models=("net", "other"))
+    add(nights, {"inductor": "failed"}, on="once", models=("other", "net"))
+    changes = command.json("compare", "previous", "latest", status=1)["changes"]
+    assert [(one["change"], one["ratio"]) for one in changes] == [("broke", None)] + [("unclear", None)] * 3
+
+
+def test_each_machine_has_its_own_history(nights, command):
+    first, second = add(nights), add(nights)
+    assert command.json("publish")["runs"] == [
+        f"{run.id}-{name}" for run in (first, second) for name in ("fast", "slow")
+    ]
+    assert {folder.name for folder in (nights.reports / "history").iterdir()} == {"fast", "slow"}
+    assert f"{first.id}-slow" in (nights.reports / f"{second.id}-slow" / "changes.html").read_text()
+    assert not (nights.reports / f"{first.id}-slow" / "changes.html").exists()
+    assert "on each machine" in (nights.reports / second.id / "index.html").read_text()
