@@ -38,9 +38,7 @@ def main() -> None:
             taken_s = time.monotonic() - started
     ideal_s = sum(sleeps) / len(nodes)
     overlaps = sum(one[0] == other[0] and other[1] < one[2] for one, other in itertools.pairwise(spans))
-    print(
-        f"{len(spans)} units on {len(nodes)} nodes took {taken_s:.1f} s, {taken_s / ideal_s:.2f}× the ideal (target 1.25)"
-    )
+    print(f"{len(spans)} units on {len(nodes)} nodes took {taken_s:.1f} s, {taken_s / ideal_s:.2f}× the ideal time")
     print(f"{overlaps} overlapped with another on their node")
 
 

@@ -45,7 +45,7 @@ class Field:
 def execute(
     plan: Plan, progress: Progress, command: Sequence[str] | None, resumed: Run | None = None, kept: Sequence[Row] = ()
 ) -> Run:
-    """Plan, reference, export, build, verify, time and store. Rows that are `kept` from this platform are not redone."""
+    """Plan, reference, export, build, verify, time and store. Rows `kept` from this platform are not redone."""
     with crew_for(plan, progress) as crew:
         field = load(plan, crew, progress)
         if resumed:
@@ -98,10 +98,12 @@ def load(plan: Plan, crew: Crew, progress: Progress) -> Field:
 
 
 def create(plan: Plan, heats: Sequence[Heat], command: Sequence[str] | None, info: dict[str, Any]) -> Run:
-    if plan.asked:  # on a node, the plan is only a part of what was checked
+    marks = {}
+    if plan.asked is not None:
         programme.require_options_used(heats)
+        if plan.kind in bookmark.KINDS:
+            marks[bookmark.NAME] = bookmark.text(plan, programme.fingerprints(heats))
     words = [word.replace(plan.cluster, "ADDRESS") if plan.cluster else word for word in command or ()]
-    marks = {bookmark.NAME: bookmark.text(plan, programme.fingerprints(heats))} if plan.kind in bookmark.KINDS else {}
     typed = list(map(privacy.Scrubber(), map(privacy.portable, words))) or None
     return runs.create(plan.results, marks, kind=plan.kind, command=typed, seed=secrets.randbits(32), **info)
 
@@ -112,7 +114,7 @@ def working_on(run: Run, heats: Sequence[Heat], scratch: Scratch, progress: Prog
     again = bookmark.command(run)
     if again:
         resumption.refuse_if(run, resumption.model_change(bookmark.fingerprints(run), programme.fingerprints(heats)))
-    then = f", then finish the run with: {again}" if again else ", then run it again"
+    then = f", then finish the run with: {again}" if again else ""
     try:
         with bookmark.claimed(run):
             latest = runs.read(run.folder)  # another process may have had it until now

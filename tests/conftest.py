@@ -61,9 +61,10 @@ class Desk:
         self.write("tiny.py", TINY)
 
     @staticmethod
-    def wait_until(condition):
+    def wait_until(condition, process=None):
         deadline = time.monotonic() + 300
         while not condition():
+            assert not process or process.poll() is None, process.communicate()
             assert time.monotonic() < deadline
             time.sleep(0.05)
 

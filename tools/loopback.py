@@ -17,6 +17,8 @@ from typing import Self
 import psutil
 
 _START_S = 120.0
+_STARTED = "Ray runtime started"
+_STORE_BYTES = 200_000_000
 _ANY_PORTS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
 
 
@@ -36,6 +38,7 @@ class Loopback:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self._sink.getsockname()[1]}/",
+            "RAY_worker_niceness": "0",
             "RAY_TMPDIR": str(self.folder),
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
@@ -43,9 +46,10 @@ class Loopback:
         self._nodes: dict[str, psutil.Popen] = {}
 
     def __enter__(self) -> Self:
-        port = self.address.rpartition(":")[2]
+        flags = [f"--port={self.address.rpartition(':')[2]}", "--include-dashboard=false", "--num-cpus=0", *_ANY_PORTS]
+        flags += ["--node-ip-address=127.0.0.1", "--num-gpus=0", f"--object-store-memory={_STORE_BYTES}"]
         try:
-            self._start("head", ["--head", f"--port={port}", "--include-dashboard=false", "--num-cpus=0"])
+            self._start("head", [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block", *flags])
         except BaseException:
             self.__exit__()
             raise
@@ -57,13 +61,12 @@ class Loopback:
         self._sink.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, name: str, flags: Sequence[str], before: Sequence[str] = (), **environment: str) -> None:
+    def _start(self, name: str, command: Sequence[str], **environment: str) -> None:
         own = {"HOME": str(self.folder), "XDG_CACHE_HOME": str(self.folder / f"cache-{name}"), "NODE_NAME": name}
-        command = [*before, str(Path(sys.executable).with_name("ray")), "start", "--block", *flags, *_ANY_PORTS]
         log = self.folder / f"{name}.log"
         with log.open("w") as output:
             self._nodes[name] = node = psutil.Popen(
-                [*command, "--node-ip-address=127.0.0.1", "--num-gpus=0", "--object-store-memory=200000000"],
+                command,
                 cwd=self.folder,
                 env=os.environ | self.environment | own | {"PYTHONUNBUFFERED": "1"} | environment,
                 stdout=output,
@@ -71,14 +74,14 @@ class Loopback:
                 start_new_session=True,
             )
         deadline = time.monotonic() + _START_S
-        while "Ray runtime started" not in log.read_text():
+        while _STARTED not in log.read_text():
             if node.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{name} did not start: {log.read_text()}")
             time.sleep(0.1)
 
     def add(self, name: str, before: Sequence[str] = (), **environment: str) -> None:
         """A node of one CPU, with a cache of its own and its name in $NODE_NAME. `before` goes before its command."""
-        self._start(name, [f"--address={self.address}", "--num-cpus=1"], before, **environment)
+        self._start(name, [*before, sys.executable, __file__, self.address], **environment)
 
     def signal(self, name: str, number: signal.Signals) -> None:
         for process in (self._nodes[name], *self._nodes[name].children(recursive=True)):
@@ -90,12 +93,28 @@ class Loopback:
         for name in self._nodes.keys() - {"head"}:
             with suppress(psutil.Error):
                 self.signal(name, signal.SIGCONT)
-                for raylet in (one for one in self._nodes[name].children() if one.name() == "raylet"):
-                    raylet.terminate()
-                    self._nodes[name].wait(_START_S)
+                self._nodes[name].terminate()
+                self._nodes[name].wait(_START_S)
             self.kill(name)
 
     def kill(self, name: str) -> None:
         with suppress(psutil.Error):
             self.signal(name, signal.SIGKILL)
         self._nodes.pop(name).wait()
+
+
+def _serve(address: str) -> None:
+    """As `ray.cluster_utils` adds a node. `ray start` adds none to a cluster that is held to loopback."""
+    from ray._private import node, parameter, services
+
+    ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "dashboard_agent_listen_port": None}
+    sizes = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": _STORE_BYTES}
+    settings = parameter.RayParams(gcs_address=address, include_log_monitor=False, **ports, **sizes)
+    started = node.Node(settings, head=False)
+    services.wait_for_node(address, started.plasma_store_socket_name, _START_S)
+    print(_STARTED)
+    signal.pause()
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

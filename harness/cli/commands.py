@@ -17,8 +17,8 @@ from harness.core.errors import BadInput
 from harness.report import calibration, changes, page, public, terminal
 from harness.report import markdown as markdown_report
 from harness.report.cells import printable
-from harness.runner import plan as planning
 from harness.runner import bookmark, saving, survey, values
+from harness.runner import plan as planning
 from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew
 from harness.sources.spec import path_from

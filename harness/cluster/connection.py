@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 
 import ray
@@ -61,6 +61,7 @@ def joined(address: str, folder: Path) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray's would end the process without storing anything
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints the cluster's troubles
+            yield
     finally:
         ray.shutdown()

@@ -166,5 +166,5 @@ class Dispatch:
                     yield from self._overdue(idle, checked := now)
                 self._tick()
         finally:
-            for stream in self._streams:
+            for stream in self._streams if ray.is_initialized() else ():  # or it would start a cluster
                 ray.cancel(stream, force=True)

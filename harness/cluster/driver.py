@@ -31,7 +31,7 @@ def execute(plan: Plan, progress: Progress, command: Sequence[str] | None, resum
         if resumed:
             platforms = _as_before(resumed, platforms)
         device = resumed.info["cluster"]["device"] if resumed else placement.device(plan, platforms)
-        sent = replace(plan, device=device, python_path=tuple(luggage.python_path()), asked={})
+        sent = replace(plan, device=device, python_path=tuple(luggage.python_path()), cluster=None, asked=None)
         run = resumed or pipeline.create(plan, here.heats, command, _info(sent, here, platforms))
         with pipeline.working_on(run, here.heats, crew, progress):
             book = Book(run)

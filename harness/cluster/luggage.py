@@ -20,8 +20,9 @@ def python_path() -> list[str]:
     return [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") and part != ".." for part in path.parts)
+def _is_near(path: Path) -> bool:
+    """Relative, and not hidden."""
+    return not path.is_absolute() and not any(part.startswith(".") and part != ".." for part in path.parts)
 
 
 def _named_in(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
@@ -33,9 +34,8 @@ def _named_in(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
                 for root in file.parents[level - 1 : level] if level else roots:
                     for stem in (root.joinpath(*parts[: count + 1]) for count in range(len(parts))):
                         yield from (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "\0" not in node.value:
-            if not (name := Path(node.value)).is_absolute() and not _is_hidden(name):
-                yield from (root / name for root in (file.parent, *roots))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and _is_near(Path(node.value)):
+            yield from (root / node.value for root in (file.parent, *roots))
 
 
 def _with_named(sources: Iterable[Path], roots: Sequence[Path]) -> set[Path]:
@@ -51,7 +51,7 @@ def _with_named(sources: Iterable[Path], roots: Sequence[Path]) -> set[Path]:
 
 def _contents(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        yield from (one for one in path.rglob("*") if not _is_hidden(one.relative_to(path)))
+        yield from (one for one in path.rglob("*") if _is_near(one.relative_to(path)))
     yield path
 
 
@@ -61,12 +61,10 @@ def of_model(heats: Sequence[Heat]) -> list[Path]:
     named = [Path(file) for file in (spec.file, *(backend.file for backend in heats[0].backends)) if file]
     roots = [folder, *(file.parent for file in named), *map(Path, python_path())]
     found = _with_named([*named, *(Path(file) for heat in heats for file in heat.intake["code_files"])], roots)
-    downloads = [os.environ[name] for name in _DOWNLOADS if os.environ.get(name)]
+    apart = [Path(one) for one in (heats[0].crew.scratch, spec.images, *map(os.environ.get, _DOWNLOADS)) if one]
     for file in {Path(file) for heat in heats for file in heat.intake["read_files"]} if spec.file else ():
-        near = any(file.is_relative_to(root) and not _is_hidden(file.relative_to(root)) for root in roots)
-        if near and not any(
-            map(file.is_relative_to, [heats[0].crew.scratch, *downloads, *filter(None, [spec.images])])
-        ):
+        near = any(file.is_relative_to(root) and _is_near(file.relative_to(root)) for root in roots)
+        if near and not any(map(file.is_relative_to, apart)):
             found.add(file)
     for path in (spec.file, spec.weights):
         found.update(_contents(Path(path)) if path and path != SYNTHETIC else ())

@@ -99,8 +99,6 @@ def _settled_in(plan: Plan, node: Node, root: Path) -> Plan:
         results=root / "results",
         cache=planning.cache_folder(None),
         lock=planning.lock_file(None),
-        cluster=None,
-        asked={},
     )
 
 

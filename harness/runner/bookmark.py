@@ -42,12 +42,13 @@ def text(plan: Plan, fingerprints: Mapping[str, str]) -> str:
         private = path.is_relative_to(home) and not results.is_relative_to(home)
         return str("~" / path.relative_to(home)) if private else f"./{os.path.relpath(path, results)}"
 
-    flags = {key: plan.asked[key] for key in (*_FREE, *_FIXED) if key in plan.asked}
+    asked = plan.asked or {}
+    flags = {key: asked[key] for key in (*_FREE, *_FIXED) if key in asked}
     content = {
         "format_version": runs.FORMAT_VERSION,
         "folder": relative(str(plan.folder)),
         "flags": flags | {key: relative(str(getattr(plan, key))) for key in _PLACES if key in flags},
-        "asked": {key: _hashed(value) for key, value in plan.asked.items()},
+        "asked": {key: _hashed(value) for key, value in asked.items()},
         "entrants": [asdict(entrant.moved(relative, pythons=True)) for entrant in plan.entrants],
         "fingerprints": fingerprints,
     }
@@ -71,7 +72,7 @@ def fingerprints(run: Run) -> dict[str, str]:
 
 def _entrant(stored: dict[str, Any]) -> Entrant:
     model = ModelSpec(**stored["model"] | {"size": stored["model"]["size"] and tuple(stored["model"]["size"])})
-    return Entrant(**stored | {"model": model, "backends": tuple(BackendSpec(**one) for one in stored["backends"])})
+    return replace(Entrant(**stored), model=model, backends=tuple(BackendSpec(**one) for one in stored["backends"]))
 
 
 def _require_files(run: Run, field: Sequence[Entrant]) -> None:
@@ -84,7 +85,7 @@ def _require_files(run: Run, field: Sequence[Entrant]) -> None:
 
 
 def plan_of(run: Run, flags: Mapping[str, Any]) -> Plan:
-    """The run's own plan. `flags` may repeat what it was started with, and change only where and within what it works."""
+    """The run's own plan. `flags` may repeat what it was started with, and change only places and limits."""
     content, results = _read(run), run.folder.resolve().parent
     given = {key: value for key, value in planning.given(flags).items() if value != _DEFAULTS.get(key)}
 
@@ -106,8 +107,8 @@ def plan_of(run: Run, flags: Mapping[str, Any]) -> Plan:
     if isinstance(live := given.get("models"), ModelSpec):
         field = [replace(one, model=replace(one.model, file=live.file)) for one in field]
     _require_files(run, field)
-    free = {key: value for key, value in given.items() if key in _FREE}
-    plan = planning.make(kind=run.info["kind"], models=(), results=results, field=tuple(field), **stored | free)
+    settings: dict[str, Any] = {**stored, **{key: value for key, value in given.items() if key in _FREE}}
+    plan = planning.make(kind=run.info["kind"], models=(), results=results, field=tuple(field), **settings)
     return replace(plan, folder=Path(folder)) if Path(folder).is_dir() else plan
 
 
@@ -122,7 +123,7 @@ def command(run: Run) -> str | None:
 @contextmanager
 def claimed(run: Run) -> Iterator[None]:
     """While this process works on the run, no other may. A run that has finished by the end loses its bookmark."""
-    if run.info["kind"] not in KINDS:
+    if not (run.folder / NAME).exists():
         yield
         return
     try:

@@ -47,7 +47,7 @@ class Plan:
     cluster: str | None
     on_each: bool
     folder: Path  # where the workers work
-    asked: Mapping[str, Any]  # the arguments that it was made from
+    asked: Mapping[str, Any] | None  # the arguments that it was made from; None for a node's share of another
     python_path: tuple[str, ...] = ()  # for the workers, before their own
 
     @property

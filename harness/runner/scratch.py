@@ -17,6 +17,7 @@ class Scratch:
         reaper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         pipe = subprocess.PIPE  # that of its output closes when it is done
         self._reaper = subprocess.Popen(reaper, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+        self._reaper.wait()  # it forks, and its child is the reaper
         self.scratch.mkdir(0o700)
 
     def __enter__(self) -> Self:

@@ -1,7 +1,6 @@
 """run.json's `cluster`: which platform each unit ran on, and the run as each platform saw it.
 
-A unit has its `model`; the `machine` that it is meant for, if any; and its `platform`, `plan`, `warnings` and whether it
-has `begun` and `finished`. Until it begins, its platform is one on which it could. A platform has a `machine`, `packages` and `torch`.
+Until a unit has begun, its platform is one on which it could.
 """
 
 from collections.abc import Sequence

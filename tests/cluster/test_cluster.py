@@ -44,13 +44,15 @@ import os, pathlib, time
 
 def compile(module, example_inputs):
     name, desk = pathlib.Path(__file__).stem, pathlib.Path({desk!r})
-    assert not pathlib.Path(__file__).is_relative_to(desk) and not os.path.exists("secret.txt")
+    assert not pathlib.Path(__file__).is_relative_to(desk) and "secret" not in str(os.listdir())
     with (desk / f"{{name}}.nodes").open("a") as nodes:
         print(os.environ["NODE_NAME"], file=nodes)
     {body}
     return module
 """
-STALL = 'if not (desk / "go").exists(): (desk / "stalled").write_text(f"{os.environ[\'NODE_NAME\']} {os.getpid()}"); time.sleep(600)'
+STALL = """if not (desk / "go").exists():
+        (desk / "stalled").write_text(f"{os.environ['NODE_NAME']} {os.getpid()}")
+        time.sleep(600)"""
 SLEEPERS = """
 import json, os, sys, time, pathlib
 from harness.cluster import connection, dispatch
@@ -69,7 +71,7 @@ sys_argv = list(sys.argv)
 with connection.joined(sys.argv[1], pathlib.Path(sys.argv[2])):
     jobs = {dispatch.Job(work, lambda name=name: (name,), dispatch.alive()): name for name in sys.argv[3:]}
     for job, message in dispatch.Dispatch(list(jobs), silence_s=20):
-        print(json.dumps([jobs[job], type(message).__name__, message]))
+        print(json.dumps([jobs[job], type(message).__name__, message]), file=sys.__stdout__)
 """
 
 
@@ -102,8 +104,8 @@ def nodes_of(desk, name):
     return (desk.folder / f"{name}.nodes").read_text().split()
 
 
-def stalled(desk):
-    desk.wait_until(lambda: (desk.folder / "stalled").exists() and (desk.folder / "stalled").read_text())
+def stalled(desk, process):
+    desk.wait_until(lambda: (desk.folder / "stalled").exists() and (desk.folder / "stalled").read_text(), process)
     node, pid = (desk.folder / "stalled").read_text().split()
     desk.write("go", "")
     return node, Path("/proc", pid)
@@ -120,7 +122,7 @@ def test_a_model_with_its_files_survives_the_death_of_its_node(cluster, desk, ph
     process = desk.start(
         "run", "models/net.py", *flags, "--quick", "--cluster", cluster.address, "--json", **cluster.environment
     )
-    node, worker = stalled(desk)
+    node, worker = stalled(desk, process)
     (folder,) = (desk.folder / "results").iterdir()
     desk.wait_until(lambda: len(runs.read(folder).rows) == 2)
     crash = runs.read(folder).rows[1]
@@ -155,7 +157,7 @@ def test_a_killed_run_is_resumed_without_its_finished_unit(cluster, desk):
         cluster.address,
     )
     process = desk.start("check", "tiny.py", "other.py", *flags, **cluster.environment)
-    _, worker = stalled(desk)
+    _, worker = stalled(desk, process)
     (folder,) = (desk.folder / "results").iterdir()
     desk.wait_until(lambda: len(runs.read(folder).rows) == 3)
     before = runs.read(folder).rows

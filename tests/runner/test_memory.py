@@ -8,7 +8,7 @@ GREEDY = {
     "modest": "return module",
     "holds": "held = b'x' * 1_500_000_000; time.sleep(600)",
     "spikes": "len(b'x' * 1_500_000_000); return module",
-    "delegates": "subprocess.run([sys.executable, '-c', 'import time; x = bytearray(b\\'x\\') * 1500000000; time.sleep(600)'])",
+    "delegates": "os.wait() if os.fork() else (bytearray([1]) * 1_500_000_000, time.sleep(600))",
 }
 # Each process notes whether one of the other backend's is there.
 LONELY = """
@@ -24,7 +24,7 @@ def compile(module, example_inputs):
 
 
 def test_the_limit_holds_each_worker_with_its_compilers(desk):
-    header = "import subprocess, sys, time\ndef compile(module, example_inputs):\n    "
+    header = "import os, time\ndef compile(module, example_inputs):\n    "
     files = [desk.write(f"{name}.py", header + body) for name, body in GREEDY.items()]
     _, rows = desk.race("check", "tiny.py", "--memory-limit=1.3GB", "--timeout=100", backends=files, status=1)
     found = {backend: row["symptom"] or row["status"] for (_, backend), row in rows.items()}

@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 
 from harness.store import runs
+from harness.store.units import summary
 
 
 def add(nights, slow_times=None, on="each", models=("net", "net")):
@@ -23,12 +25,12 @@ def add(nights, slow_times=None, on="each", models=("net", "net")):
         name: {key: part.info[key] for key in ("machine", "packages", "torch")} for name, part in platforms.items()
     }
     cluster = {"on": on, "platforms": described, "units": units, "warnings": []}
-    run = runs.Run(nights.results / "joined", parts[0].info | {"cluster": cluster})
+    run = runs.Run(nights.results / "joined", parts[0].info | summary(cluster, units) | {"cluster": cluster})
     run.update()
     for name, part in platforms.items():
         rows = [replace(row, platform=name) for row in part.rows]
         run.put(*rows)
-        run.put_samples(sum(part.samples.values(), []), sum(part.yardstick.values(), []), of=rows)
+        run.put_samples([*chain(*part.samples.values())], [*chain(*part.yardstick.values())], of=rows)
         shutil.rmtree(part.folder)
     return runs.read(run.folder.rename(parts[0].folder))
 
