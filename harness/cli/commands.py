@@ -56,6 +56,7 @@ def _has_finding(run: store.Run) -> bool:
 def _show(runs: Sequence[store.Run], console: Console, links: list[str]) -> None:
     parts = [part for run in runs for part in run.parts]
     for part in parts:
+        console.line(part is not parts[0])
         terminal.show(part, console, [f"Platform: {part.platform}"] * bool(part.platform) + links)
     if len(parts) > 1:
         terminal.show_winners(parts, console)

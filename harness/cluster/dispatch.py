@@ -1,6 +1,7 @@
 """Hand jobs to Ray, which places them, and pass on what they send. All that is ours here is the deadlines."""
 
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 import ray
 from ray import exceptions
 
-from harness.core.errors import one_line
+from harness.core.errors import Halt, one_line
 
 SILENCE_S = 60.0  # after which a node counts as frozen
+_HEAD_S = 30.0  # Ray ends this process, with status 1, after 60 s without its head
 _BEAT_S = 5.0
 _POLL_S = 1.0
 # Every node has one of each resource with this prefix, without being told. Ray Serve spreads its replicas by it too.
@@ -61,7 +63,13 @@ class Done(NamedTuple):
 
 def alive() -> list[Node]:
     """Those that take work. A head that is only to manage has no CPUs."""
-    found = [(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=lambda: answers.put(ray.nodes()), daemon=True).start()
+    try:
+        listed = answers.get(timeout=_HEAD_S)
+    except queue.Empty:
+        raise Halt(f"the cluster's head has not answered for {_HEAD_S:g} s; start the cluster again") from None
+    found = [(node["NodeID"], node["Resources"]) for node in listed if node["Alive"]]
     return [Node(name, has["CPU"], has.get("GPU", 0)) for name, has in found if has.get("CPU", 0) >= 1]
 
 

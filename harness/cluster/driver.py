@@ -129,7 +129,7 @@ def _race(jobs: dict[Job, Unit], book: Book, progress: Progress) -> None:
         if isinstance(message, node.News):
             book.enter(unit, message)
             for row in message.rows:
-                progress.result(row)
+                progress.result(replace(row, heat=f"{row.title} ({row.machine})") if unit["machine"] else row)
         elif isinstance(message, Began):
             book.begin(unit)
             count()
