@@ -15,6 +15,7 @@ from harness.runner import plan as planning
 from harness.runner.plan import Plan
 from harness.runner.progress import Progress
 from harness.sources.spec import path_from
+from harness.store import runs
 from harness.store.runs import Run
 from harness.store.shelf import Shelf
 
@@ -61,8 +62,8 @@ def prepare(kind: str, resume: values.Name | None = None, **flags: Any) -> Launc
         return Launch(plan, None, plan.reports)
     shelf = Shelf(path_from(values.text("--results", flags["results"]), Path()), Progress().waiting)
     name = values.text("--resume", resume)
-    run = shelf.unfinished(kind) if name == "latest" else shelf.find(name)
-    run.folder = run.folder.absolute()
+    found = shelf.unfinished(kind) if name == "latest" else shelf.find(name)
+    run = runs.read(found.folder.absolute())  # the whole, if one of its platforms was named
     if run.info["kind"] not in bookmark.KINDS:
         raise BadInput(f"cannot resume {run.id}: only 'run' and 'check' can be, and it is from '{run.info['kind']}'")
     if run.info["kind"] != kind:

@@ -1,46 +1,59 @@
-"""Race each backend against the fastest plain script for its runtime, in the same rounds."""
+"""Race each backend against the fastest plain script for its runtime, in the same rounds.
+
+The generations of all runs in the folder are pooled, and a start races only the pairs that are not yet known to ±3%.
+"""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import harness
+from harness.core.rows import Sample
 from harness.stats import intervals
 from harness.store import runs
+from harness.store.shelf import Shelf
 from suites import _catalog
 
 RUNTIMES = ("eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm")
+_HALF_WIDTH = 0.03
 
 
-def _line(run: runs.Run, model: str, ours: str, other: str) -> str:
+def _ratio(stored: Sequence[runs.Run], model: str, ours: str, other: str) -> intervals.Speedup | None:
     """Ours is this many times as fast as the other."""
-    rows = {row.backend: row for row in run.rows if row.title == model}
-    if faulty := [rows[name] for name in (ours, other) if rows[name].status != "ok"]:
-        return f"{model} | {ours} | {other} | {faulty[0].backend} is {faulty[0].status}: {faulty[0].reason}"
-    found = intervals.speedup(run.samples[rows[other].case], run.samples[rows[ours].case])
-    assert found is not None
-    times = f"{rows[ours].latency_ms:.4g} / {rows[other].latency_ms:.4g} ms"
-    return f"{model} | {ours} | {other} | {found.ratio:.3f} ({found.low:.3f} to {found.high:.3f}) | {times}"
+    pooled: dict[str, list[Sample]] = {other: [], ours: []}
+    for number, run in enumerate(stored):
+        for row in (row for row in run.rows if row.title == model and row.backend in pooled and row.verdict):
+            pooled[row.backend] += [one._replace(process=1000 * number + one.process) for one in run.samples[row.case]]
+    return intervals.speedup(*pooled.values())
+
+
+def _cell(found: intervals.Speedup | None) -> str:
+    return f"{found.ratio:.2f} ({found.low:.2f} to {found.high:.2f})" if found and found.low else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plain_scripts", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_catalog.SUITES["all"]))
     parser.add_argument("--runtime", action="append", choices=RUNTIMES, help="repeat it for more (default: all)")
-    parser.add_argument("--budget", type=float, default=900, help="seconds of timing for each model")
+    parser.add_argument("--budget", type=float, default=900, help="seconds of timing for each model; 0 only prints")
     parser.add_argument("--folder", type=Path, default=Path(".nox/plain-scripts"), help="for the runs")
     arguments = parser.parse_args()
-    runtimes = arguments.runtime or RUNTIMES
-    pairs = [(name, f"plain_{name}") for name in runtimes]
-    if {"tvm", "onnxruntime"} <= set(runtimes):
-        pairs += [("tvm", "onnxruntime"), ("tvm", "plain_onnxruntime")]
-    backends = [*runtimes, *(str(Path(__file__).with_name(f"plain_{name}.py")) for name in runtimes)]
     results, reports = arguments.folder / "results", arguments.folder / "reports"
-    for model in arguments.models:
-        rows = harness.run(
-            model, backends=backends, resolve="2%", budget=arguments.budget, results=results, reports=reports
-        )
-        run = runs.read(results / rows.attrs["run"])
-        print(*(_line(run, model, *pair) for pair in pairs), *run.info["warnings"], sep="\n", flush=True)
+    stored, runtimes = list(map(runs.read, Shelf(results, print).folders())), arguments.runtime or RUNTIMES
+    for model in arguments.models if arguments.budget else ():
+        known = {name: _ratio(stored, model, name, f"plain_{name}") for name in runtimes}
+        if open_ := [name for name, found in known.items() if not found or found.half_width > _HALF_WIDTH]:
+            backends = [*open_, *(Path(__file__).with_name(f"plain_{name}.py") for name in open_)]
+            rows = harness.run(
+                model, backends=backends, resolve="1%", budget=arguments.budget, results=results, reports=reports
+            )
+            stored.append(runs.read(results / rows.attrs["run"]))
+            faults = (f"{row.backend} is {row.status}: {row.reason}" for row in stored[-1].rows if row.status != "ok")
+            print(*faults, *rows.attrs["warnings"], sep="\n", flush=True)
+    pairs = [*((name, f"plain_{name}") for name in runtimes), ("tvm", "onnxruntime")]
+    print("| Ours over |", " | ".join(arguments.models), "|")
+    for ours, other in pairs:
+        print(f"| {ours}, {other} |", " | ".join(_cell(_ratio(stored, one, ours, other)) for one in arguments.models), "|")
 
 
 if __name__ == "__main__":

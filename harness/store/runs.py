@@ -77,7 +77,7 @@ def _require_format(version: int) -> None:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
         if isinstance(error, FileNotFoundError):
             cause = "it is missing"
         else:

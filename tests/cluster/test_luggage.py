@@ -1,0 +1,49 @@
+import numpy as np
+import onnx
+import pytest
+
+from harness import pipeline
+from harness.cluster import luggage
+from harness.runner import plan
+from harness.runner.progress import Progress
+
+BACKEND = """
+def compile(module, example_inputs):
+    from helpers import late
+    return late.wrap(module, ".env", "settings.toml")
+"""
+
+
+@pytest.fixture
+def packed(desk, monkeypatch):
+    """What arrives of a model, by its path from the desk."""
+    monkeypatch.chdir(desk.folder)
+    monkeypatch.setattr(luggage, "_CRATE_BYTES", 100)
+
+    def packed(model, **flags):
+        made = plan.make(kind="check", models=model, results="results", reports="reports", device="cpu", **flags)
+        with pipeline.crew_for(made, Progress()) as crew:
+            paths = luggage.of_model(pipeline.load(made, crew, Progress()).heats)
+        luggage.unpack(luggage.crates(paths), node := desk.folder / "node")
+        there = node / desk.folder.relative_to("/")
+        arrived = {str(file.relative_to(there)): file.read_bytes() for file in node.rglob("*") if file.is_file()}
+        assert arrived == {name: (desk.folder / name).read_bytes() for name in arrived}
+        return set(arrived)
+
+    return packed
+
+
+def test_what_a_backend_imports_later_travels_and_nothing_hidden_or_unnamed_does(desk, packed):
+    needed = {"mine.py": BACKEND, "helpers/late.py": "from . import deep", "helpers/deep.py": "", "settings.toml": ""}
+    for name, text in (needed | {".env": "KEY=1", "helpers/unused.py": "", "notes.txt": ""}).items():
+        desk.write(name, text)
+    assert packed("tiny.py", backends=["mine.py"]) == {"tiny.py", *needed}
+
+
+def test_an_onnx_file_brings_its_external_data(desk, packed):
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 64]) for name in "xy")
+    weight = onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32), "w")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "w"], ["y"])], "net", [x], [y], [weight])
+    model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 18)])
+    onnx.save(model, desk.folder / "net.onnx", save_as_external_data=True, location="weights.bin")
+    assert packed("net.onnx", backends=["onnxruntime"]) == {"net.onnx", "weights.bin"}
