@@ -82,7 +82,7 @@ def load(plan: Plan, crew: Crew, progress: Progress) -> Field:
     with lock.building():
         found = survey.take(crew, plan.backends, plan.device, plan.options)
     crew.memory_limit_mb = plan.memory_limit_mb  # the survey's one worker holds every compiler
-    plan, platform = plan.on(found.device), machine.platform_of(found.torch)
+    plan, platform = plan.on(found.device), found.platform
     families: dict[object, list[Heat]] = {}
     for entrant in sorted(plan.entrants, key=lambda entrant: not entrant.leads):
         progress.stage(f"{entrant.title}: loading", None)

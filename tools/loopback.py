@@ -113,7 +113,8 @@ def _serve(address: str) -> None:
     started = node.Node(settings, head=False)
     services.wait_for_node(address, started.plasma_store_socket_name, _START_S)
     print(_STARTED)
-    signal.pause()
+    while True:  # a signal may reach another thread, and is handled only when this one wakes
+        time.sleep(0.2)
 
 
 if __name__ == "__main__":

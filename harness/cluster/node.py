@@ -48,7 +48,7 @@ def describe(send: Send, node: Node, code: str) -> None:
     if code != our_code():
         raise Halt("it has another torchderby; install the same one there")
     with Crew(threads=1) as crew, MachineLock(planning.lock_file(None), Progress()).building():
-        send(machine.platform_of(survey.take(crew, [], None).torch))
+        send(survey.take(crew, [], None).platform)
 
 
 class _Relay(Progress):

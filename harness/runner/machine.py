@@ -5,7 +5,6 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -104,18 +103,7 @@ def describe(gpu: str | None) -> dict[str, Any]:
     }
 
 
-def _packages() -> dict[str, str]:
-    # Reversed, so that of two copies on the path the one that gets imported wins.
-    found = reversed([package.metadata for package in metadata.distributions()])
-    return dict(sorted({entry["Name"].lower(): entry["Version"] for entry in found if "Name" in entry}.items()))
-
-
 def name_of(platform: dict[str, Any]) -> str:
     """The hardware's name, and a hash of the versions on it."""
     versions = digest.of(platform["machine"]["python"], platform["packages"], platform["torch"])
     return f"{platform['machine']['name']}-{versions[:6]}"
-
-
-def platform_of(torch: dict[str, Any]) -> dict[str, Any]:
-    """What run.json and the cache's keys hold of this machine, given what a worker said of its torch."""
-    return {"machine": describe(torch["gpu"]), "packages": _packages(), "torch": torch}

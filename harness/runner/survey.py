@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.core.backend import Form
 from harness.core.errors import BadInput, Failure
+from harness.runner import machine
 from harness.runner.rivals import BackendSpec
 from harness.runner.workers import Crew, Worker
 
@@ -44,7 +45,13 @@ def _entry(name: str, value: Any) -> str:
 class Survey:
     device: str
     torch: dict[str, Any]
+    packages: dict[str, str]  # a worker's, since what this process has imported may have added to its path
     backends: dict[str, BackendFacts]
+
+    @property
+    def platform(self) -> dict[str, Any]:
+        """What run.json and the cache's keys hold of this machine."""
+        return {"machine": machine.describe(self.torch["gpu"]), "packages": self.packages, "torch": self.torch}
 
 
 def _last_words(log: Path, failure: Failure) -> str:
@@ -86,6 +93,7 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None, option
     worker = Worker(crew, log)
     try:
         torch = worker.ask("describe_torch", "load", _IMPORT_TIMEOUT_S)
+        packages = worker.ask("list_packages", "load", _IMPORT_TIMEOUT_S)
     except Failure as failure:
         raise RuntimeError(f"a worker cannot start PyTorch: {_last_words(log, failure)}") from failure
     device = device or ("cuda" if torch["gpu"] else "cpu")
@@ -103,4 +111,4 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None, option
             worker = Worker(crew, log)
     worker.close()
     _require_taken(backends, found, options)
-    return Survey(device, torch, found)
+    return Survey(device, torch, packages, found)

@@ -54,6 +54,11 @@ class Service:
         card = {"gpu": gpu and gpu.name, "gpu_mb": gpu and round(gpu.total_memory / 1e6)}
         return card | {"cuda": torch.version.cuda, "commit": torch.version.git_version}
 
+    def list_packages(self) -> Message:
+        # Reversed, so that of two copies on the path the one that gets imported wins.
+        found = reversed([package.metadata for package in metadata.distributions()])
+        return dict(sorted({entry["Name"].lower(): entry["Version"] for entry in found if "Name" in entry}.items()))
+
     def describe_backend(
         self, name: str, file: str | None, device: str, guest: bool, options: list[list[Any]]
     ) -> Message:

@@ -57,7 +57,7 @@ def test_one_build_is_verified_at_every_shape(desk):
     assert all(row["dynamic"] and row["first_call_ms"] for row in inductor)
     assert rows["tensorrt:build", 1]["options"] == {"workspace_mb": 3000}
     assert rows["tensorrt:build", 1]["case"].endswith("/dynamic/workspace_mb=3000")
-    assert len(list((desk.folder / "cache" / "torchderby").glob("build-*/files"))) == 2
+    assert len(list((desk.folder / "cache" / "torchderby").glob("build-*/manifest.json"))) == 2
 
 
 def test_int8_races_a_float_baseline_and_can_be_saved(desk, photos):

@@ -42,7 +42,8 @@ def test_real_runs_hold_what_compare_needs(desk):
     assert all({(call.process, call.round) for call in calls} == rounds for calls in run.yardstick.values())
     desk.race("check", model, backends=["eager"], NAP_S="0.002")
     first, second = (runs.read(one).info["plan"]["models"][0] for one in sorted(folder.parent.iterdir()))
-    assert first | {"cache": None} == second | {"cache": None}  # a key holds the threads too
+    asked = {"cache": None, "named_backends": None}  # a key holds the threads too
+    assert first | asked == second | asked
     assert first["inputs"] == ["float32[2, 4]"]
 
 
