@@ -53,9 +53,8 @@ def main() -> None:
     pairs = [*((name, f"plain_{name}") for name in runtimes), ("tvm", "onnxruntime")]
     print("| Ours over |", " | ".join(arguments.models), "|")
     for ours, other in pairs:
-        print(
-            f"| {ours}, {other} |", " | ".join(_cell(_ratio(stored, one, ours, other)) for one in arguments.models), "|"
-        )
+        cells = (_cell(_ratio(stored, model, ours, other)) for model in arguments.models)
+        print(f"| {ours}, {other} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

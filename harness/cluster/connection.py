@@ -56,12 +56,12 @@ def joined(address: str, folder: Path) -> Iterator[None]:
         return
     _require_reachable(address, folder)
     handler = signal.getsignal(signal.SIGTERM)
-    with chdir(folder):
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)  # Ray's would end the process without storing anything
-    try:
-        with redirect_stdout(sys.stderr):  # Ray prints the cluster's troubles
+    with redirect_stdout(sys.stderr):  # Ray prints the cluster's troubles, from its first moment to its last
+        with chdir(folder):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's would end the process without storing anything
+        try:
             yield
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()

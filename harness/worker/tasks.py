@@ -148,7 +148,7 @@ class ByTask(Examiner):
             error, budget, doubt = max(kept["metric"] - marks["metric_value"], 0.0), BUDGETS["labels"], None
             said += f", and {marks['metric']} goes from {kept['metric']:.2%} to {marks['metric_value']:.2%}"
         budget = budget if kept["budget"] is None else kept["budget"]
-        allowed = f"a fall of {100 * budget:.3g} points" if kept["metric"] else f"{budget:.1%}"
+        allowed = f"a fall of {100 * budget:.3g} point{'s' * (budget != 0.01)}" if kept["metric"] else f"{budget:.1%}"
         said += f"; {allowed} is allowed" + " (--int8-budget)" * (self.job.settings.precision == "int8") + "."
         if doubt and (not found.compared or error <= budget or self.reference.stateful):
             verdict = verdict_of("unverified", doubt, error, budget, [said] * bool(found.compared))
