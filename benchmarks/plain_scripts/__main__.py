@@ -1,9 +1,11 @@
 """Race each backend against the fastest plain script for its runtime, in the same rounds.
 
+Each pair has a race of its own, so that its turns lie close together and meet the same noise.
 The generations of all runs in the folder are pooled, and a start races only the pairs that are not yet known to ±3%.
 """
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,9 +20,9 @@ RUNTIMES = ("eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm"
 _HALF_WIDTH = 0.03
 
 
-def _ratio(stored: Sequence[runs.Run], model: str, ours: str, other: str) -> intervals.Speedup | None:
-    """Ours is this many times as fast as the other."""
-    pooled: dict[str, list[Sample]] = {other: [], ours: []}
+def _ratio(stored: Sequence[runs.Run], model: str, runtime: str) -> intervals.Speedup | None:
+    """Ours is this many times as fast as the script."""
+    pooled: dict[str, list[Sample]] = {f"plain_{runtime}": [], runtime: []}
     for number, run in enumerate(stored):
         for row in (row for row in run.rows if row.title == model and row.backend in pooled and row.verdict):
             pooled[row.backend] += [one._replace(process=1000 * number + one.process) for one in run.samples[row.case]]
@@ -35,26 +37,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plain_scripts", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(_catalog.SUITES["all"]))
     parser.add_argument("--runtime", action="append", choices=RUNTIMES, help="repeat it for more (default: all)")
-    parser.add_argument("--budget", type=float, default=900, help="seconds of timing for each model; 0 only prints")
+    parser.add_argument("--budget", type=float, default=300, help="seconds of timing for each pair; 0 only prints")
     parser.add_argument("--folder", type=Path, default=Path(".nox/plain-scripts"), help="for the runs")
     arguments = parser.parse_args()
     results, reports = arguments.folder / "results", arguments.folder / "reports"
     stored, runtimes = list(map(runs.read, Shelf(results, print).folders())), arguments.runtime or RUNTIMES
-    for model in arguments.models if arguments.budget else ():
-        known = {name: _ratio(stored, model, name, f"plain_{name}") for name in runtimes}
-        if open_ := [name for name, found in known.items() if not found or found.half_width > _HALF_WIDTH]:
-            backends = [*open_, *(Path(__file__).with_name(f"plain_{name}.py") for name in open_)]
-            rows = harness.run(
-                model, backends=backends, resolve="1%", budget=arguments.budget, results=results, reports=reports
-            )
-            stored.append(runs.read(results / rows.attrs["run"]))
-            faults = (f"{row.backend} is {row.status}: {row.reason}" for row in stored[-1].rows if row.status != "ok")
-            print(*faults, *rows.attrs["warnings"], sep="\n", flush=True)
-    pairs = [*((name, f"plain_{name}") for name in runtimes), ("tvm", "onnxruntime")]
-    print("| Ours over |", " | ".join(arguments.models), "|")
-    for ours, other in pairs:
-        cells = (_cell(_ratio(stored, model, ours, other)) for model in arguments.models)
-        print(f"| {ours}, {other} |", " | ".join(cells), "|")
+    for model, runtime in itertools.product(arguments.models, runtimes) if arguments.budget else ():
+        if (found := _ratio(stored, model, runtime)) and found.half_width <= _HALF_WIDTH:
+            continue
+        backends = [runtime, Path(__file__).with_name(f"plain_{runtime}.py")]
+        rows = harness.run(
+            model, backends=backends, resolve="1%", budget=arguments.budget, results=results, reports=reports
+        )
+        stored.append(runs.read(results / rows.attrs["run"]))
+        faults = (f"{row.backend} is {row.status}: {row.reason}" for row in stored[-1].rows if row.status != "ok")
+        so_far = f"{model}, {runtime}: {_cell(_ratio(stored, model, runtime))}"
+        print(*faults, *rows.attrs["warnings"], so_far, sep="\n", flush=True)
+    print("| Backend |", " | ".join(arguments.models), "|")
+    for runtime in runtimes:
+        print(f"| `{runtime}` |", " | ".join(_cell(_ratio(stored, model, runtime)) for model in arguments.models), "|")
 
 
 if __name__ == "__main__":
