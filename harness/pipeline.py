@@ -82,19 +82,19 @@ def load(plan: Plan, crew: Crew, progress: Progress) -> Field:
     with lock.building():
         found = survey.take(crew, plan.backends, plan.device, plan.options)
     crew.memory_limit_mb = plan.memory_limit_mb  # the survey's one worker holds every compiler
-    plan, platform = plan.on(found.device), found.platform
+    plan = plan.on(found.device)
     families: dict[object, list[Heat]] = {}
     for entrant in sorted(plan.entrants, key=lambda entrant: not entrant.leads):
         progress.stage(f"{entrant.title}: loading", None)
         family = families.setdefault(entrant.family, [])
         with lock.building():
-            family.append(Heat(plan, entrant, crew, found, platform, next(iter(family), None)))
+            family.append(Heat(plan, entrant, crew, found, next(iter(family), None)))
     for lead, *others in families.values():
         lead.lead(others)
     by_title = {heat.title: heat for family in families.values() for heat in family}
     heats = [by_title[entrant.title] for entrant in plan.entrants]
     info = {"plan": programme.describe(plan, heats, found), "warnings": programme.warnings(plan, heats)}
-    return Field(plan, heats, info | platform)
+    return Field(plan, heats, info | found.platform)
 
 
 def create(plan: Plan, heats: Sequence[Heat], command: Sequence[str] | None, info: dict[str, Any]) -> Run:

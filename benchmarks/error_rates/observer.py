@@ -76,7 +76,7 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
         made = plan.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
         with MachineLock(made.lock, Progress()).timing():
             spec, found = made.backends[-1], survey.take(crew, made.backends, "cpu")
-            heat = Heat(made, made.on("cpu").entrants[0], crew, found, found.platform, None)
+            heat = Heat(made, made.on("cpu").entrants[0], crew, found, None)
             lane = Lane(heat, spec, Ledger(runs.create(folder), Progress(), []), None)
             lane.qualify(Forecast(Progress()))
             assert lane.row.status == "ok", lane.row.reason

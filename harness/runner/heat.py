@@ -36,16 +36,15 @@ class Heat:
     With a `lead`, it has that heat's module, and uses its exports and builds.
     """
 
-    def __init__(
-        self, plan: Plan, entrant: Entrant, crew: Crew, survey: Survey, platform: dict[str, Any], lead: "Heat | None"
-    ) -> None:
+    def __init__(self, plan: Plan, entrant: Entrant, crew: Crew, survey: Survey, lead: "Heat | None") -> None:
         assert entrant.precision is not None
-        self._lead, self._platform = lead or self, platform
+        self._lead = lead or self
         self._stands_in_for: str | None = None
         self.plan, self.entrant, self.crew, self.survey = plan, entrant, crew, survey
         self.title, self.spec = entrant.title, entrant.model
         self.backends = [one for one in entrant.backends if one.by_name or self._can_feed(one)]
         self.cache: Cache = lead.cache if lead else Cache(plan.cache)
+        platform = survey.platform
         self._whereabouts = {"machine": platform["machine"]["name"], "platform": machine.name_of(platform)}
         self._folder = Path(tempfile.mkdtemp(dir=crew.scratch))
         self._failed: dict[str, Failure] = {}  # for this run only: an export fails once for all that read it
@@ -159,7 +158,7 @@ class Heat:
     def key(self, step: str, *parts: Any) -> str:
         model = self.intake["digest"], self.spec.end_to_end and (self.spec.max_boxes,)
         pictures = self._settings.precision == "int8" and self.intake["album"]  # it is calibrated on them
-        return f"{step}-{digest.of(model, pictures, asdict(self._settings), self._platform, self._ours, *parts)}"
+        return f"{step}-{digest.of(model, pictures, asdict(self._settings), self.survey.platform, self._ours, *parts)}"
 
     def export_key(self, form: Form) -> str:
         return self._lead.key(form)

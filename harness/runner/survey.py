@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class Survey:
     packages: dict[str, str]  # a worker's, since what this process has imported may have added to its path
     backends: dict[str, BackendFacts]
 
-    @property
+    @cached_property
     def platform(self) -> dict[str, Any]:
         """What run.json and the cache's keys hold of this machine."""
         return {"machine": machine.describe(self.torch["gpu"]), "packages": self.packages, "torch": self.torch}
