@@ -164,8 +164,8 @@ class Lane:
         loaded = self.load()
         self.start_s = time.monotonic() - started
         verified = self.ask("verify", "run", lazy=not self._build)
-        self.start_s += verified["lead_s"] + verified["first_call_s"]
         self.call_s = verified["call_s"]
+        self.start_s += verified["lead_s"] + verified["first_call_s"] + self.call_s
         self.peak_mb = verified["peak_mb"]
         run_mb = self.peak_mb - loaded["idle_mb"]
 

@@ -155,6 +155,7 @@ class Contestant:
     def warm_up(self) -> None:
         self._lead_in(1)
         self._call(self._reference.occasions[0], 0)
+        self.stopwatch.call()  # a runtime may plan in its first call and allocate in its second, as ONNX Runtime does
         self._bind_for_timing()
 
     def profile(self, file: Path | None) -> list[Step] | None:

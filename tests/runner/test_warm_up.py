@@ -1,0 +1,27 @@
+"""What a runtime does once in each process stays off the clock."""
+
+import pandas as pd
+
+# So slow that its turns have no discarded calls of their own.
+SLOW = """
+import itertools, time
+def compile(module, example_inputs):
+    numbers = itertools.count(1)
+    def run(x):
+        if next(numbers) <= 2:
+            with open("early.txt", "a") as file:
+                print(time.perf_counter_ns(), file=file)
+        time.sleep(0.5)
+        return module(x)
+    return run
+"""
+
+
+def test_the_first_two_calls_of_a_process_are_never_timed(desk):
+    folder, rows = desk.race("run", "tiny.py", "--quick", "--inputs=2", backends=[desk.write("slow.py", SLOW)])
+    samples = pd.read_parquet(folder / "samples.parquet")
+    samples = samples[samples.case == rows["tiny", "slow"]["case"]]
+    early = [int(line) for line in (desk.folder / "early.txt").read_text().split()]
+    assert len(early) == 2 * samples.process.nunique() == 6
+    for instant in early:
+        assert not (instant - samples.started_ns).between(0, samples.duration_ns).any()
