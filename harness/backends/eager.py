@@ -73,7 +73,7 @@ class TorchRunnable(Runnable, Profiled):
         return {"threads": torch.get_num_threads(), "precision": precisions.read_back(self._settings, shortcuts)}
 
 
-class _ChannelsLast(TorchRunnable):
+class ChannelsLast(TorchRunnable):
     """Convolutions follow the layout of their weights, and pass it on. Code that assumes the usual one raises."""
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
@@ -81,6 +81,7 @@ class _ChannelsLast(TorchRunnable):
         self._module = module
         self._tried: set[tuple[torch.Size, ...]] = set()
         self._refusal: str | None = None
+        self.afresh: Callable[[], torch.nn.Module] | None = None  # for a model whose state a failed call may advance
         self._lay_out(torch.channels_last)
 
     def _lay_out(self, layout: torch.memory_format) -> None:
@@ -103,6 +104,8 @@ class _ChannelsLast(TorchRunnable):
             super().__call__()
         except RuntimeError as error:
             self._refusal = one_line(error)[:120]
+            if self.afresh:
+                self._function = self._module = self.afresh()
             self._lay_out(torch.contiguous_format)
         self.bind(*arguments)
         return super().__call__() if self._refusal else None
@@ -132,5 +135,5 @@ class Eager(InTorch):
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         convolves = any(isinstance(layer, _CONVOLUTIONS) for layer in source.module.modules())
         if convolves and options.channels_last(settings.device, settings.precision, settings.options):
-            return _ChannelsLast(source.module, settings)
+            return ChannelsLast(source.module, settings)
         return TorchRunnable(source.module, settings, torch.inference_mode)

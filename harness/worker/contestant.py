@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.backends.eager import ChannelsLast
 from harness.core import shapes, trees
 from harness.core.backend import Backend
 from harness.core.errors import Stage
@@ -59,6 +60,8 @@ class Contestant:
         self._runnable = backend.load(source, job.settings, artefact)
         self.load_s = time.perf_counter() - started
         self._examiner.out_of_step = watched and state != fingerprint.of_values(source.module)
+        if watched and isinstance(self._runnable, ChannelsLast):
+            self._runnable.afresh = lambda: job.fresh_workload().module
         self.stopwatch = Stopwatch(self._runnable, arguments, slowdown)
         self._compilations = 0
 

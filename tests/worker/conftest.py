@@ -12,7 +12,7 @@ from harness.worker.job import Job
 
 @pytest.fixture
 def judged(tmp_path, monkeypatch):
-    """Works out a workload's reference in this process. What it returns makes a contestant from a module's wrapper."""
+    """Works out a workload's reference in this process. What it returns enters a backend, or a module's wrapper."""
 
     def judged(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
         monkeypatch.setattr("harness.sources.loading.load", lambda _: workload)
@@ -29,7 +29,8 @@ def judged(tmp_path, monkeypatch):
                 def load(self, source, settings, folder):
                     return TorchRunnable(wrap(source.module), settings, torch.no_grad)
 
-            return Contestant(job, Wrapped(), job.fresh_workload(), tmp_path, tmp_path, lambda stage: None)
+            backend = wrap if isinstance(wrap, Backend) else Wrapped()
+            return Contestant(job, backend, job.fresh_workload(), tmp_path, tmp_path, lambda stage: None)
 
         return contestant
 

@@ -11,6 +11,7 @@ from torch import nn
 from torchvision.ops import nms
 
 from harness import Workload
+from harness.backends.eager import Eager
 from harness.sources import fingerprint, snapshot
 from harness.sources.spec import ModelSpec
 
@@ -287,6 +288,23 @@ def test_state_must_be_carried_as_eager_carries_it(enter, keep, wrap, status):
     assert verified["row"]["status"] == status
     assert "keeps state" in verified["notes"][0]
     assert contestant.recheck()["wrong"] is None
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_eager_stays_in_step_when_a_model_with_state_fails_on_channels_last(enter, views):
+    class Counter(nn.Conv2d):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            y = super().forward(x) * self.calls
+            return y.view(len(y), -1) if views else y
+
+    verified = enter(Counter(3, 4, 1).eval(), Eager(), torch.randn(2, 3, 5, 5)).verify()
+    assert verified["row"]["status"] == "ok"
+    notes = " ".join(verified["notes"])
+    assert "keeps state" in notes
+    assert ("channels first" in notes) == views
 
 
 def test_the_steady_outputs_of_a_random_model_are_still_checked(enter):
