@@ -48,6 +48,15 @@ def private_lock(tmp_path_factory):
     os.environ["TORCHDERBY_LOCK"] = str(tmp_path_factory.mktemp("lock") / "lock")
 
 
+@pytest.fixture(autouse=True)
+def same_threads():
+    """Running a job or a saved model in this process sets torch's threads, and later tests would round differently."""
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
 def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 

@@ -84,6 +84,10 @@ def test_only_a_detector_can_be_end_to_end(judged):
         judged(Workload(module=torch.nn.Linear(2, 2).eval(), inputs=(torch.ones(1, 2),)), end_to_end=True)
 
 
+def in_any_order(found):
+    return sorted(zip(*(found[key].tolist() for key in ("scores", "labels", "boxes")), strict=True))
+
+
 @pytest.mark.parametrize("name", _catalog.SUITES["detection"])
 @pytest.mark.parametrize("limit", [7, 5000])
 @torch.no_grad()
@@ -93,7 +97,9 @@ def test_a_built_in_detector_finds_in_one_go_what_it_finds_picture_by_picture(na
     output = _catalog.batched_selection(name)(dense, workload.inputs[0], **fixed.cuts_of(workload))
     assert [tuple(one.shape) for one in output] == [(2,), (2, limit, 4), (2, limit), (2, limit)]
     assert output[0].min() > 3
-    torch.testing.assert_close(detections.from_fixed(output), workload.postprocess(dense), rtol=0, atol=0)
+    for got, wanted in zip(detections.from_fixed(output), workload.postprocess(dense), strict=True):
+        assert torch.equal(got["scores"], wanted["scores"])
+        assert in_any_order(got) == in_any_order(wanted)  # equal scores have no order among themselves
 
 
 @pytest.mark.parametrize("levels", [None, [30, 10]])
