@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.resolve()
 ENVIRONMENT = ROOT / ".nox" / "env"
 LOCK = ROOT / "constraints.txt"
 EVERYDAY = "not browser and not zoo and not detectron2"  # the others have sessions of their own
+IN_PAIRS = ("--numprocesses=2", "--dist=worksteal")
 
 
 def _run(session: nox.Session, module: str, *arguments: str, environment: Path = ENVIRONMENT, **how: Any) -> None:
@@ -96,12 +97,25 @@ def error_rates(session: nox.Session) -> None:
     _run(session, "python", "-m", "benchmarks.error_rates", *session.posargs)
 
 
+def _pytest(session: nox.Session, markers: str, *arguments: str, **how: Any) -> None:
+    _install(session, "dev")
+    _run(session, "python", "-m", "compileall", "-q", "harness", "suites")  # or each worker may compile them again
+    session.env["OMP_WAIT_POLICY"] = "PASSIVE"  # two tests run at a time, and spinning threads would starve the other
+    _run(session, "pytest", "-m", f"{EVERYDAY} and {markers}", *arguments, *session.posargs, **how)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests: the arguments after -- go to pytest."""
-    _install(session, "dev")
-    session.env["OMP_WAIT_POLICY"] = "PASSIVE"  # two tests run at a time, and spinning threads would starve the other
-    _run(session, "pytest", "--numprocesses=2", "--dist=loadfile", "-m", EVERYDAY, *session.posargs)
+    """Run the quick tests: the arguments after -- go to pytest."""
+    _pytest(session, "not slow", *IN_PAIRS)
+
+
+@nox.session(name="slow-tests")
+def slow_tests(session: nox.Session) -> None:
+    """Run the tests that start many processes or compile for long: the arguments after -- go to pytest."""
+    codes = [0, 5] if session.posargs else [0]  # a choice of tests may leave one of the two parts empty
+    _pytest(session, "timed", success_codes=codes)
+    _pytest(session, "slow and not timed", *IN_PAIRS, success_codes=codes)
 
 
 @nox.session

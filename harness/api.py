@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -79,7 +80,8 @@ def run(
     """Do what `torchderby run` does, and return the rows. The frame's `attrs` hold `run` (the id) and `warnings`.
 
     The arguments are the command's flags, and what it refuses raises `BadInput`. `models` may also be a `Workload`, or
-    a module with its example `inputs`: a tensor, a tuple, or a dict of keywords. Neither is changed.
+    a module with its example `inputs`: a tensor, a tuple, or a dict of keywords. Neither is changed. The run's
+    warnings are also issued as Python's.
     """
     flags = dict(locals())
     import pandas as pd
@@ -96,6 +98,8 @@ def run(
         prepared = launch.prepare("run", **flags)
         stored = prepared.go(Progress(), command)
     launch.report(stored, prepared.reports)
+    for warning in stored.info["warnings"]:
+        warnings.warn(warning, stacklevel=2)
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
     frame.attrs |= {"run": stored.id, "warnings": stored.info["warnings"]}
     return frame

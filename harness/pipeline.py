@@ -84,15 +84,17 @@ def load(plan: Plan, crew: Crew, progress: Progress) -> Field:
     crew.memory_limit_mb = plan.memory_limit_mb  # the survey's one worker holds every compiler
     plan = plan.on(found.device)
     families: dict[object, list[Heat]] = {}
+    loaded: dict[str, Heat] = {}
     for entrant in sorted(plan.entrants, key=lambda entrant: not entrant.leads):
         progress.stage(f"{entrant.title}: loading", None)
         family = families.setdefault(entrant.family, [])
         with lock.building():
-            family.append(Heat(plan, entrant, crew, found, next(iter(family), None)))
+            loaded[entrant.title] = Heat(plan, entrant, crew, found, next(iter(family), None))
+        family.append(loaded[entrant.title])
     for lead, *others in families.values():
         lead.lead(others)
-    by_title = {heat.title: heat for family in families.values() for heat in family}
-    heats = [by_title[entrant.title] for entrant in plan.entrants]
+    # An int8 file is one heat, even if both fp32 and int8 were asked for.
+    heats = list({loaded[entrant.title].title: loaded[entrant.title] for entrant in plan.entrants}.values())
     info = {"plan": programme.describe(plan, heats, found), "warnings": programme.warnings(plan, heats)}
     return Field(plan, heats, info | found.platform)
 

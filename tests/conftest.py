@@ -25,6 +25,7 @@ from harness.runner import machine, standings
 from harness.store import runs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every build compiles and runs probes of the CPU first
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -64,8 +65,8 @@ def strict_json(text):
 class Desk:
     """A user's folder, with a small model in tiny.py, from which the real command is run."""
 
-    def __init__(self, folder: Path):
-        self.folder = folder
+    def __init__(self, folder: Path, cache: Path):
+        self.folder, self.cache = folder, cache
         self.before = []  # a command that runs ours
         self.write("tiny.py", TINY)
 
@@ -95,7 +96,7 @@ class Desk:
         return subprocess.Popen(
             [*self.before, Path(sys.executable).with_name("torchderby"), *arguments],
             cwd=self.folder,
-            env=os.environ | {"XDG_CACHE_HOME": str(self.folder / "cache"), "DESK": str(self.folder)} | environment,
+            env=os.environ | {"XDG_CACHE_HOME": str(self.cache), "DESK": str(self.folder)} | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -116,14 +117,21 @@ class Desk:
         return self.folder / "results" / answer["run"], {(r["model"], r["backend"]): r for r in answer["results"]}
 
 
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """One for all the processes that run tests."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own) / "cache"
+
+
 @pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+def desk(tmp_path, shared_cache, request):
+    return Desk(tmp_path, tmp_path / "cache" if request.node.get_closest_marker("own_cache") else shared_cache)
 
 
 @pytest.fixture(scope="module")
 def shared_desk(tmp_path_factory):
-    return Desk(tmp_path_factory.mktemp("desk"))
+    return Desk(folder := tmp_path_factory.mktemp("desk"), folder / "cache")
 
 
 @pytest.fixture
@@ -218,7 +226,7 @@ class Nights:
             for name in times
         ]
         scores = standings.score(
-            [row for row in made if row.case[len(model) + 1 :] in timed], made[0].case, by_case(samples), True, False
+            [row for row in made if row.case[len(model) + 1 :] in timed], made[0].case, by_case(samples), True
         )
         run = runs.Run(self.results / stored["id"], stored)
         run.update()

@@ -129,11 +129,22 @@ class InTorch(Backend):
 
 
 class Eager(InTorch):
+    """The user's module, untouched."""
+
+    _channels_last = False
+
     def refuses(self, option: str, value: Any) -> str | None:
         return options.fault(option, value, {"channels_last": bool})
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         convolves = any(isinstance(layer, _CONVOLUTIONS) for layer in source.module.modules())
-        if convolves and options.channels_last(settings.device, settings.precision, settings.options):
+        if convolves and settings.options.get("channels_last", self._channels_last):
             return ChannelsLast(source.module, settings)
         return TorchRunnable(source.module, settings, torch.inference_mode)
+
+
+class EagerChannelsLast(Eager):
+    _channels_last = True
+
+    def refuses(self, option: str, value: Any) -> str | None:
+        return "it takes no options"

@@ -23,6 +23,8 @@ _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _SWITCHES = {"cuda_graph": bool, "enable_cpu_mem_arena": bool, "enable_mem_pattern": bool, "enable_mem_reuse": bool}
 _CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")
 _FOR_CUDA = "cuda."
+_STATIC = ("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "ConvInteger")
+_IN_INTEGERS = (*_STATIC, "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
 def _runtime() -> Any:
@@ -137,12 +139,13 @@ def _require_integers(model: Path) -> None:
     import onnx
 
     kinds = {node.op_type for node in onnx.load(model, load_external_data=False).graph.node}
-    if not kinds & {"QLinearConv", "QLinearConvTranspose", "QLinearMatMul", "QGemm", "MatMulIntegerToFloat"}:
+    if not any(kind.startswith(_IN_INTEGERS) for kind in kinds):
         raise RuntimeError("ONNX Runtime has no integer kernel for any layer of this graph, so it would run in fp32")
 
 
 class OnnxRuntime(Backend):
     reads = "onnx"
+    dynamic_int8 = True
 
     def version(self) -> str:
         return str(_runtime().__version__)

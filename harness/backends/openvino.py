@@ -72,6 +72,14 @@ class _Request(Runnable, Profiled):
         }
 
 
+def _require_integers(compiled: Any) -> None:
+    """A quantised pattern that it has no kernel for is computed in floats, without a word."""
+    layers = (operator.get_rt_info() for operator in compiled.get_runtime_model().get_ops())
+    kinds = {one["layerType"].astype(str) for one in layers if one["runtimePrecision"].astype(str) in ("i8", "u8")}
+    if not kinds & {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}:
+        raise RuntimeError("OpenVINO has no integer kernel for any layer of this graph, so it would run in fp32")
+
+
 class OpenVino(Backend):
     reads = "onnx"
 
@@ -108,7 +116,9 @@ class OpenVino(Backend):
         core = openvino.Core()
         model = core.read_model(source)
         openvino.save_model(model, folder / _ARTEFACT, compress_to_fp16=False)
-        core.compile_model(model, "CPU", _properties(settings))  # so that its cost and its failures are the build's
+        compiled = core.compile_model(model, "CPU", _properties(settings))  # so that its cost is the build's
+        if settings.precision == "int8":
+            _require_integers(compiled)
         (folder / "properties.json").write_text(json.dumps(_properties(settings)))  # for a saved folder's runtime
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:

@@ -1,14 +1,9 @@
-"""Options: their check against those that a backend knows, and defaults that others need too."""
+"""Check an option against those that a backend knows."""
 
 from collections.abc import Mapping
 from typing import Any
 
 _KINDS = {bool: "true or false", int: "a whole number, 0 or more", float: "a number above 0", str: "text"}
-
-
-def channels_last(device: str, precision: str, options: Mapping[str, Any]) -> bool:
-    """For eager. On a GPU, only tensor cores want that layout."""
-    return bool(options.get("channels_last", device == "cpu" or precision != "fp32"))
 
 
 def fault(option: str, value: Any, known: Mapping[str, type]) -> str | None:

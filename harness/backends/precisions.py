@@ -9,7 +9,7 @@ from harness.core.backend import Settings
 _SINCE = {"tf32": (8, 0), "bf16": (8, 0)}  # compute capability
 _REASONS = {
     "amp": "Mixed precision is PyTorch's autocast, which its file does not carry; race fp16 or bf16.",
-    "int8": "int8 is a QDQ graph in ONNX, which it does not run in integers here.",
+    "int8": "int8 is a quantised ONNX graph, which it does not run in integers here.",
 }
 
 

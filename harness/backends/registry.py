@@ -1,6 +1,8 @@
 """Backends by name. Listing the names imports no compiler."""
 
+import traceback
 from importlib.metadata import entry_points
+from types import FrameType
 
 from harness.core.backend import Backend
 
@@ -15,3 +17,14 @@ def names() -> list[str]:
 def create(name: str) -> Backend:
     backend: Backend = entry_points(group=_GROUP)[name].load()()
     return backend
+
+
+def is_absent(name: str, error: ModuleNotFoundError) -> bool:
+    """Whether the backend's own code missed a package, and not one that is installed but lacks a part."""
+    *_, (frame, _) = (one for one in traceback.walk_tb(error.__traceback__) if not _is_importer(one[0]))
+    package = entry_points(group=_GROUP)[name].module.partition(".")[0]
+    return frame.f_globals["__name__"].partition(".")[0] == package and "." not in str(error.name)
+
+
+def _is_importer(frame: FrameType) -> bool:
+    return str(frame.f_globals["__name__"]).startswith(("importlib", "_frozen_importlib"))

@@ -72,6 +72,7 @@ class Backend(ABC):
 
     reads: Form = "module"
     runs: bool = True  # without this it only builds, and `load` is never called
+    dynamic_int8: bool = False  # it has kernels for ONNX Runtime's dynamic quantisation, and not only for Q and DQ
 
     @abstractmethod
     def version(self) -> str:

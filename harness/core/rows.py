@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BASELINE = "eager"
+CHANNELS_LAST = "eager:channels-last"
 ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
 UNTIMED = ("check", "explain")  # kinds of run
 YARDSTICK_VERSION = 1
+STOCK_TVM = "it has TVM's own scalar loops"  # in the note of a tvm row that does without our kernels
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
 
@@ -99,6 +101,16 @@ class Row:
     def racing(self) -> bool:
         """Whether it is to be timed."""
         return self.status in ("ok", "unverified")
+
+    @property
+    def has_our_kernels(self) -> bool:
+        ours = self.backend.partition("@")[0] in ("tvm", "tvm:tuned") and self.device == "cpu"
+        return ours and STOCK_TVM not in (self.note or "")
+
+    @property
+    def time_withheld(self) -> bool:
+        """Timing that is known to be bad gives an unclear verdict without a rank."""
+        return self.verdict == "unclear" and self.rank is None
 
     @property
     def heat_precision(self) -> str:

@@ -1,11 +1,46 @@
 """A user's own code: importing a FILE.py, and telling it from installed packages."""
 
+import builtins
 import os
 import site
 import sys
 import sysconfig
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+
+def _origin(name: str, folders: list[str] | None = None) -> Path | None:
+    """The file, or for a package without one the folder, that this top-level name leads to."""
+    found = PathFinder.find_spec(name, folders)
+    place = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
+    return Path(place).resolve() if place else None
+
+
+def _keep_apart(script: str, folder: Path) -> bool:
+    """Have a script and its neighbours import each other under other names, where another folder has the usual ones.
+
+    Returns whether any name was taken, as when a model and a backend each have a utils.py.
+    """
+    names = {path.stem for path in folder.iterdir() if path.stem.isidentifier()} - {"__pycache__"}
+    ours = {name: origin for name in names if (origin := _origin(name, [str(folder)]))}
+    others = {name: origin for name in ours if (origin := _origin(name)) and origin != ours[name]}
+    taken = {name for name, origin in others.items() if not str(origin).startswith(_installed())}
+    if not taken:
+        return False
+    package = sys.modules[f"{script}_folder"] = ModuleType(f"{script}_folder")
+    package.__path__ = [str(folder)]
+    importers, usual = {script, package.__name__, *ours} - taken, builtins.__import__
+
+    def redirected(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        importer = (globals or {}).get("__name__", "") if not level and name.partition(".")[0] in taken else ""
+        if importer.partition(".")[0] in importers:
+            return usual(name, {"__package__": package.__name__}, locals, fromlist, 1)
+        return usual(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = redirected
+    return True
 
 
 def import_file(path: Path, role: str) -> ModuleType:
@@ -14,7 +49,8 @@ def import_file(path: Path, role: str) -> ModuleType:
     if name not in sys.modules:
         # Bytecode is judged fresh by size and whole seconds, so a quick edit could be answered by the old code.
         sys.dont_write_bytecode = True
-        sys.path.insert(0, str(path.parent))
+        second = role == "backend" and _keep_apart(name, path.parent)
+        sys.path.insert(len(sys.path) if second else 0, str(path.parent))
         sys.argv = [str(path)]
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)

@@ -52,6 +52,45 @@ def _ranges(shapes: Sequence[Shapes]) -> Any:
     return (tuple({axis: between([one[axis] for one in seen]) for axis in axes} for axes, seen in inputs),)
 
 
+def _forget_shapes_after_recurrence(graph: Any) -> None:
+    """The exporter notes the example's length for what a recurrent layer gives, even if the length is free."""
+    from onnxscript import ir
+
+    after: set[Any] = set()
+    for node in graph:
+        if node.op_type in ("LSTM", "GRU", "RNN") or not after.isdisjoint(node.inputs):
+            after.update(node.outputs)
+    for value in (value for value in after if value.shape is not None):
+        value.shape = ir.Shape([None] * len(value.shape))
+
+
+def _to_onnx(flat: Flat, example: tuple[torch.Tensor, ...], names: list[str], shapes: Sequence[Shapes]) -> Any:
+    """From the module and not from an exported program, since this exporter has more ways to capture one."""
+    try:
+        program = torch.onnx.export(
+            flat,
+            example,
+            input_names=names,
+            dynamic_shapes=_ranges(shapes),
+            opset_version=_BF16_OPSET if any(one.dtype == torch.bfloat16 for one in flat.parameters()) else None,
+            custom_translation_table=suppression.translations(),
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        if type(error).__name__ == "TorchExportError" and error.__cause__:  # whose own message names no cause
+            raise error.__cause__ from None
+        raise
+    assert program is not None
+    for value, axes in zip(program.model.graph.inputs, varying(shapes), strict=False):
+        if fixed := [axis for axis in axes if value.shape and value.shape.is_static(axis)]:
+            raise ValueError(f"axis {fixed[0]} of {value.name} was specialized to a static shape, and should be free")
+    if len(shapes) > 1:
+        _forget_shapes_after_recurrence(program.model.graph)
+    program.optimize()
+    return program
+
+
 @torch.no_grad()  # for both steps: attention picks its kernel, and so its strides, by whether a gradient is needed
 def write(workload: Workload, form: Form, folder: Path, shapes: Sequence[Shapes] = ()) -> None:
     """The file serves all of `shapes`."""
@@ -68,13 +107,4 @@ def write(workload: Workload, form: Form, folder: Path, shapes: Sequence[Shapes]
         free = dict(zip(names, varying(shapes), strict=False))
         torch.onnx.export(flat, example, path, input_names=names, dynamic_axes=free, dynamo=False)
     else:
-        torch.onnx.export(
-            torch.export.export(flat, example, dynamic_shapes=_ranges(shapes)),
-            (),
-            path,
-            input_names=names,
-            opset_version=_BF16_OPSET if any(one.dtype == torch.bfloat16 for one in flat.parameters()) else None,
-            custom_translation_table=suppression.translations(),
-            external_data=True,
-            verbose=False,
-        )
+        _to_onnx(flat, example, names, shapes).save(path, external_data=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import jinja2
 
-from harness.backends.options import channels_last
-from harness.core.rows import ONNX_BASELINE, Row
+from harness.core.rows import CHANNELS_LAST, ONNX_BASELINE, Row
 from harness.handover.kit import MODULE, Kit
 
 _HERE = Path(__file__).parent
 # Each backend's file in runtimes/, and the packages that it needs.
 RUNTIMES: dict[str, tuple[str, tuple[str, ...]]] = {
     "eager": ("eager", ()),
+    CHANNELS_LAST: ("eager", ()),
     "inductor": ("inductor", ()),
     "inductor:max-autotune": ("inductor", ()),
     "inductor:reduce-overhead": ("inductor", ()),
@@ -57,7 +57,7 @@ def assemble(
     if artefact:
         shutil.copytree(artefact, folder / "artefact")
     else:
-        layout = channels_last(row.device, row.precision, row.options)
+        layout = row.options.get("channels_last", recipe == CHANNELS_LAST)
         (folder / "recipe.json").write_text(json.dumps({"channels_last": layout}))
     shutil.copyfile(_HERE / "runtimes" / f"{RUNTIMES[recipe][0]}.py", folder / "runtime.py")
     source = (_HERE / "run.py.jinja").read_text(encoding="utf-8")

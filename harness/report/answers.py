@@ -1,6 +1,8 @@
 """One sentence per model: who won, by how much, and how sure that is."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from harness.core.rows import BASELINE, UNTIMED, Row, label_of, title_of
 from harness.report import calibration
@@ -11,9 +13,9 @@ def by_model(run: Run) -> dict[str, list[Row]]:
     """Each model's rows in the order of the standings: the correct ones first, fastest first."""
     order = ("ok", "unverified", "built", "wrong", "failed")
 
-    def place(row: Row) -> tuple[int, int, bool, float]:
+    def place(row: Row) -> tuple[int, float, bool, float]:
         rank = order.index(row.status) if row.status in order else len(order)
-        return rank, row.rank or 0, row.vs_fastest != 1, -row.speedup if row.speedup else row.latency_ms or 0.0
+        return rank, row.rank or math.inf, row.vs_fastest != 1, -row.speedup if row.speedup else row.latency_ms or 0.0
 
     models = map(title_of, run.info["plan"]["models"])
     return {model: sorted((row for row in run.rows if row.title == model), key=place) for model in models}
@@ -35,9 +37,14 @@ def baseline(row: Row) -> str:
     return label_of(case.removeprefix(f"{row.model}/").partition("/")[0] or BASELINE, case)
 
 
-def _names(rows: Sequence[Row]) -> str:
-    *others, last = (row.label for row in rows)
+def _names(rows: Sequence[Row], name: Callable[[Row], str] = attrgetter("label")) -> str:
+    *others, last = map(name, rows)
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def _winning(row: Row) -> str:
+    """TVM as it ships is far slower, so it must not get the credit alone."""
+    return f"{row.label} with torchderby's kernels" if row.has_our_kernels else row.label
 
 
 def _are(rows: Sequence[Row]) -> str:
@@ -69,20 +76,25 @@ def _tie(leaders: Sequence[Row]) -> str:
     if best.case != best.baseline:
         figures.insert(0, f"{best.label} is {_figures(best)}")
     caveat = "" if alike else ", as far as this run can tell"
-    return f"{_names(leaders)} are correct and tie for first{caveat}: {', '.join(figures)}"
+    return f"{_names(leaders, _winning)} are correct and tie for first{caveat}: {', '.join(figures)}"
 
 
 def _winner(judged: Sequence[Row]) -> str:
-    best, *others = judged
-    if not others:
-        return f"only {best.label} is correct"
-    if best.rank is None:
-        return f"{_are(judged)} correct, but the machine was too busy to say which is fastest"
+    if len(judged) == 1:
+        return f"only {_winning(judged[0])} is correct"
+    ranked, unranked = ([row for row in judged if (row.rank is None) == lacks] for lacks in (False, True))
+    if len(ranked) < 2:
+        return f"{_are(judged)} correct, but the timing was too disturbed to say which is fastest"
+    return _fastest(ranked) + (f"; {_are(unranked)} correct, but could not be timed" if unranked else "")
+
+
+def _fastest(ranked: Sequence[Row]) -> str:
+    best, *others = ranked
     if tied := [row for row in others if row.rank == best.rank]:
         return _tie([best, *tied])
     if best.case == best.baseline:
         return f"{best.label} is fastest and correct; next is {others[0].label}, {_figures(others[0])}"
-    return f"{best.label} is fastest and correct, {_figures(best)}"
+    return f"{_winning(best)} is fastest and correct, {_figures(best)}"
 
 
 def answer(run: Run, rows: Sequence[Row]) -> str:
@@ -117,6 +129,6 @@ def headline(rows: Sequence[Row]) -> str:
     if not (first := leaders(rows)):
         return "No verdict on speed" if any(row.status == "ok" for row in rows) else "No correct backend"
     if len(first) > 1:
-        return f"{_names(first)} tie"
+        return f"{_names(first, _winning)} tie"
     best = first[0]
-    return best.label + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")
+    return _winning(best) + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")

@@ -30,7 +30,7 @@ def figures(run: Run) -> dict[str, Any]:
 def sentences(run: Run) -> list[str]:
     found = figures(run)
     if found["noise_floor"] is None:
-        return ["There is no calibration, since the backend was not timed to the end."]
+        return ["There is no calibration, since the timing was disturbed or did not end."]
     lines = []
     tests = {"Against itself": 0.0, f"Slowed by {100 * found['slowdown']:g}%": found["slowdown"]}
     for (label, truth), row in zip(tests.items(), run.rows[1:], strict=True):

@@ -72,7 +72,8 @@ def fingerprints(run: Run) -> dict[str, str]:
 
 def _entrant(stored: dict[str, Any]) -> Entrant:
     model = ModelSpec(**stored["model"] | {"size": stored["model"]["size"] and tuple(stored["model"]["size"])})
-    return replace(Entrant(**stored), model=model, backends=tuple(BackendSpec(**one) for one in stored["backends"]))
+    backends = (BackendSpec(**one | {"fallback": ()}) for one in stored["backends"])
+    return replace(Entrant(**stored), model=model, backends=tuple(backends))
 
 
 def _require_files(run: Run, field: Sequence[Entrant]) -> None:

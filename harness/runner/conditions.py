@@ -13,7 +13,9 @@ from harness.runner.workers import Worker
 _BUSY = 0.05  # of the threads' cores
 _HEAVY = 0.25
 _NOTABLE = 0.02  # of the time, stolen or throttled
-_SHORTEST_S = 1.0  # CPU counters tick too coarsely to judge less
+_SHORTEST_S = 0.3  # CPU counters tick too coarsely to judge less
+_COARSE_S = 0.04  # by which their ticks may put a reading off
+_LOOK_S = 1.0
 
 
 class Counters(NamedTuple):
@@ -51,13 +53,16 @@ class Conditions:
             readings = zip(self._total, before, _read(workers), strict=True)
             self._total = Counters(*(total + end - start for total, start, end in readings))
 
+    def add(self, other: "Conditions") -> None:
+        self._total = Counters(*map(sum, zip(self._total, other._total, strict=True)))
+
     def _rate(self, seconds: float) -> float:
         return seconds / self._total.wall_s if self._total.wall_s >= _SHORTEST_S else 0.0
 
     def _share_taken(self) -> float:
         """Of the cores that our threads need."""
         spare = max(len(machine.usable_cpus()) - self._threads, 0)
-        return max(self._rate(self._total.others_s) - spare, 0.0) / self._threads
+        return max(self._rate(self._total.others_s - _COARSE_S) - spare, 0.0) / self._threads
 
     def _share_stolen(self) -> float:
         return self._rate(self._total.stolen_s) / len(machine.usable_cpus())
@@ -67,7 +72,7 @@ class Conditions:
         return self._share_taken() + self._share_stolen() > _HEAVY
 
     def warnings(self) -> Iterator[str]:
-        effect = "so no verdict is given" if self.heavy else "which widens the intervals and can favour some backends"
+        effect = "so no speed-up is given" if self.heavy else "which widens the intervals and can favour some backends"
         if self._share_taken() > _BUSY:
             yield (
                 f"the machine was busy: other programs took {self._rate(self._total.others_s):.2f} cores during "
@@ -90,3 +95,14 @@ class Conditions:
                 f"other processes were using the GPU, {self.gpu_users} at most; "
                 "stop them, or choose an idle GPU with CUDA_VISIBLE_DEVICES."
             )
+
+
+def wait_for_quiet(threads: int, patience_s: float) -> bool:
+    """Whether the load stopped being heavy in that time."""
+    for _ in range(int(patience_s / _LOOK_S)):
+        now = Conditions(threads)
+        with now.watching([]):
+            time.sleep(_LOOK_S)
+        if not now.heavy:
+            return True
+    return False

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import digest
-from harness.core.backend import Form, Settings
+from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure, Stage
-from harness.core.rows import STAND_IN, Row
+from harness.core.rows import ONNX_BASELINE, STAND_IN, Row
 from harness.runner import machine
 from harness.runner.entrants import Entrant
 from harness.runner.plan import Plan
@@ -51,7 +51,10 @@ class Heat:
         self._settings = Settings(device=survey.device, threads=entrant.threads, precision=entrant.precision)
         usable = not survey.backends[entrant.backends[0].name].unavailable
         taken = self._take_in(self._settings if usable else replace(self._settings, device="cpu", precision="fp32"))
-        self._settings = replace(self._settings, shapes=(taken["shapes"],))
+        if entrant.precision == "fp32" and taken["precision"] != "fp32":  # an ONNX file has its own types
+            self.title = entrant.title.replace(", fp32", f", {taken['precision']}")
+            self.entrant = replace(entrant, title=self.title, precision=taken["precision"])
+        self._settings = replace(self._settings, precision=str(self.entrant.precision), shapes=(taken["shapes"],))
         self.call_s: float = taken["call_s"]
         count = sum(map(math.prod, taken["shapes"]))
         self.inputs: int = plan.inputs or INPUTS >> sum(count > large for large in _LARGE_EXAMPLES)
@@ -79,7 +82,11 @@ class Heat:
         baseline, *others = (self.facts(backend) for backend in self.backends)
         entries = [(self, backend) for backend in self.backends]
         stand_in = self._in_fp32()
-        if baseline.unavailable and not stand_in.facts(self.backends[0]).unavailable:
+        if (
+            baseline.unavailable
+            and self.intake["precision"] == "fp32"
+            and not stand_in.facts(self.backends[0]).unavailable
+        ):
             return [(stand_in, self.backends[0])] * any(one.runs and not one.unavailable for one in others) + entries
         return entries
 
@@ -95,6 +102,8 @@ class Heat:
         if self.spec.end_to_end and not facts.runs and facts.reads != "onnx":
             return BackendFacts("The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither.")
         obstacle = None if self._stands_in_for else self.intake["obstacle"]
+        if backend.recipe == ONNX_BASELINE and self._settings.precision == self.intake["precision"]:
+            return facts  # it runs the file as it is
         reason = facts.declined[self._settings.precision][self.spec.dynamic] or obstacle
         return BackendFacts(reason) if reason else facts
 
@@ -115,10 +124,12 @@ class Heat:
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
 
     def _job(self, settings: Settings) -> dict[str, Any]:
-        return {"spec": asdict(self.spec), "settings": asdict(settings), "folder": str(self._folder)}
+        about = {"folder": str(self._folder), "held_out": self.entrant.precision == "int8"}
+        return {"spec": asdict(self.spec), "settings": asdict(settings), **about}
 
     def job(self, backend: BackendSpec | None = None) -> dict[str, Any]:
-        return self._job(replace(self._settings, options=self.options(backend) if backend else {}))
+        options = self.options(backend) | dict(backend.fallback) if backend else {}
+        return self._job(replace(self._settings, options=options))
 
     def log(self, step: str) -> Path:
         return self._folder / f"{digest.of(step, self._stands_in_for)[:10]}.log"
@@ -160,8 +171,13 @@ class Heat:
         pictures = self._settings.precision == "int8" and self.intake["album"]  # it is calibrated on them
         return f"{step}-{digest.of(model, pictures, asdict(self._settings), self.survey.platform, self._ours, *parts)}"
 
-    def export_key(self, form: Form) -> str:
-        return self._lead.key(form)
+    def _export_of(self, backend: BackendSpec) -> dict[str, Any]:
+        facts = self.survey.backends[backend.name]
+        return {"form": facts.reads, "dynamic_int8": facts.dynamic_int8 and self._settings.precision == "int8"}
+
+    def export_key(self, backend: BackendSpec) -> str:
+        wanted = self._export_of(backend)
+        return self._lead.key(wanted["form"], wanted)
 
     def reference_key(self) -> str:
         return self.key(
@@ -170,9 +186,8 @@ class Heat:
 
     def build_key(self, backend: BackendSpec) -> str:
         facts = self.survey.backends[backend.name]
-        return self._lead.key(
-            "build", backend.recipe, facts.version, facts.digest, sorted(self.options(backend).items())
-        )
+        options = sorted(self.options(backend).items()), backend.fallback
+        return self._lead.key("build", backend.recipe, facts.version, facts.digest, options)
 
     def _cached(
         self,
@@ -211,9 +226,11 @@ class Heat:
         }
         return self._cached(self.reference_key(), "reference", "verify", patience, self.log("reference"), **asked)
 
-    def export(self, form: Form) -> Entry:
-        key, log = self.export_key(form), self.build_log(form)
-        return self._lead._cached(key, "export", "export", self.plan.timeout_s, log, form=form)
+    def export(self, backend: BackendSpec) -> Entry:
+        key, wanted = self.export_key(backend), self._export_of(backend)
+        return self._lead._cached(
+            key, "export", "export", self.plan.timeout_s, self.build_log(wanted["form"]), **wanted
+        )
 
     def build(self, backend: BackendSpec, export: Entry | None) -> Entry:
         asked: dict[str, Any] = {"name": backend.recipe, "export": export and str(export.folder)}

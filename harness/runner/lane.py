@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.causes import reading
 from harness.core.errors import Failure, Stage
+from harness.core.fallback import Fallback
 from harness.runner.heat import Heat
 from harness.runner.ledger import Ledger
 from harness.runner.progress import Forecast
@@ -33,6 +34,8 @@ class Lane:
         self.call_s = 0.0
         self.start_s = 0.0
         self.peak_mb = 0.0
+        self._deferred = False  # its outputs are computed when they are read
+        self._fallback: Fallback | None = None  # of the build that was last loaded
 
     @property
     def racing(self) -> bool:
@@ -82,7 +85,7 @@ class Lane:
 
     def warm_up(self) -> None:
         self.load()
-        self.ask("warm_up", "run")
+        self.ask("warm_up", "run", deferred=self._deferred)
 
     def load(self) -> dict[str, Any]:
         heat = self.heat
@@ -107,6 +110,9 @@ class Lane:
     def qualify(self, forecast: Forecast) -> None:
         """Take this backend from the model to a stored status."""
         heat, model, name, form = self.heat, self.heat.title, self.spec.name, self._facts.reads
+        if self._facts.broken:
+            self.fail(self._facts.broken)
+            return
         if self._facts.unavailable:
             self.record()
             return
@@ -118,7 +124,7 @@ class Lane:
             logs = [heat.build_log(form)]
             if form != "module":
                 forecast.begin(model, f"export to {form}")
-                self.export = heat.export(form)
+                self.export = heat.export(self.spec)
             logs = []
             if self._facts.builds:
                 forecast.begin(model, f"build {name}")
@@ -127,7 +133,7 @@ class Lane:
                 self.record(status="built", **self._costs())
                 return
             forecast.begin(model, f"verify {name}")
-            self._verify()
+            self._verify_or_fall_back()
         except Failure as failure:
             self.fail(failure, *logs)
 
@@ -135,8 +141,8 @@ class Lane:
         file = verdict["boxes"] and self._ledger.keep_boxes(self.row, verdict["boxes"])
         return {**verdict["row"], "boxes_file": file}
 
-    def recheck(self) -> int:
-        """End this generation's worker with a last check. Returns how often it compiled during timing."""
+    def recheck(self) -> None:
+        """End this generation's worker with a last check."""
         if self.row.device == "cuda":
             self._host_ns += self.ask("host_to_host", "run")["durations_ns"]
             self.row = replace(self.row, host_latency_ms=statistics.median(self._host_ns) / 1e6)
@@ -144,7 +150,6 @@ class Lane:
         if found["wrong"]:
             self.record(**self._with_boxes(found["wrong"]))
         self.stop()
-        return int(found["recompiled"])
 
     def _metric_change(self, value: float | None) -> float | None:
         before = value if self._baseline is self else self._baseline.row.metric_value
@@ -158,13 +163,35 @@ class Lane:
             "build_memory_mb": max((cost["memory_mb"] for cost in costs), default=None),
         }
 
-    def _verify(self) -> None:
+    def _verify_or_fall_back(self) -> None:
+        """A build that holds kernels of ours is made again with fewer, so that their faults are not its compiler's."""
+        note = self._facts.note
+        while True:
+            try:
+                fields = self._verify()
+                if fields["status"] != "wrong" or not self._fallback:
+                    break
+            except Failure as failure:
+                if not self._fallback or failure.symptom in ("timeout", "out_of_memory"):
+                    raise
+            options, note = self._fallback
+            self._fallback = None
+            self.stop()
+            self.spec = replace(self.spec, fallback=(*self.spec.fallback, *options.items()))
+            self._build = self.heat.build(self.spec, self.export)
+        if self.spec.fallback:
+            self._ledger.keep_build_key(self.row, self.heat.build_key(self.spec))
+        self.record(**fields | {"note": " ".join(filter(None, [*fields["note"], note])) or None})
+
+    def _verify(self) -> dict[str, Any]:
+        """The row's fields, with a list for its note."""
         started = time.monotonic()
         self.spawn()
         loaded = self.load()
+        self._fallback = loaded["fallback"] and Fallback(*loaded["fallback"])
         self.start_s = time.monotonic() - started
         verified = self.ask("verify", "run", lazy=not self._build)
-        self.call_s = verified["call_s"]
+        self.call_s, self._deferred = verified["call_s"], verified["deferred"]
         self.start_s += verified["lead_s"] + verified["first_call_s"] + self.call_s
         self.peak_mb = verified["peak_mb"]
         run_mb = self.peak_mb - loaded["idle_mb"]
@@ -174,11 +201,10 @@ class Lane:
             assert self.worker is not None
             load_mb = max(self.worker.tree_peak_mb - loaded["idle_mb"], run_mb)
             costs.append({"seconds": loaded["seconds"] + verified["lazy_s"], "memory_mb": load_mb})
-        notes = [*self.heat.intake["notes"], *verified["notes"], *filter(None, [self._facts.note])]
-        self.record(
+        return dict(
             **self._with_boxes(verified),
             metric_change=self._metric_change(verified["row"].get("metric_value")),
-            note=" ".join(notes) or None,
+            note=[*self.heat.intake["notes"], *verified["notes"]],
             **self._costs(*costs),
             first_call_ms=1e3 * verified["first_call_s"],
             run_memory_mb=run_mb,
@@ -195,7 +221,7 @@ class Lane:
             forecast.expect(model, f"verify {name}", 5 + (heat.inputs + heat.intake["labelled_calls"]) * heat.call_s)
             cached_steps.append(("reference", heat.reference_key(), 5 + 5 * heat.inputs * heat.call_s))
         if form != "module" and heat.entrant.leads:
-            cached_steps.append((f"export to {form}", heat.export_key(form), 12))
+            cached_steps.append((f"export to {form}", heat.export_key(self.spec), 12))
         if self._facts.builds and heat.entrant.leads:
             cached_steps.append((f"build {name}", heat.build_key(self.spec), 25 + 4 * heat.call_s))
         for step, key, seconds in cached_steps:

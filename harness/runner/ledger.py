@@ -1,12 +1,13 @@
 """Rows and samples go to disk, and to the display, as they come."""
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.rows import Row, Sample
+from harness.core.rows import Row, Sample, title_of
 from harness.runner.progress import Progress
 from harness.store import privacy
 from harness.store.runs import Run
@@ -52,6 +53,13 @@ class Ledger:
             self._run.update(cut_short=others)
         for row in rows:
             self._progress.result(row)
+
+    def keep_build_key(self, row: Row, key: str) -> None:
+        """For `save`, if the row's build is not the one that was planned."""
+        plan = copy.deepcopy(self._run.info["plan"])
+        for model in (model for model in plan["models"] if title_of(model) == row.title):
+            model["cache"]["builds"][row.backend] = key
+        self._run.update(plan=plan)
 
     def keep_diagnosis(self, row: Row, diagnosis: dict[str, Any]) -> str:
         return self._run.put_file(row, "diagnoses/{}.json", json.dumps(self._scrub.within(diagnosis), indent=1))

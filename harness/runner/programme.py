@@ -68,7 +68,7 @@ def describe(plan: Plan, heats: Sequence[Heat], found: Survey) -> dict[str, Any]
         "models": [_model(heat, scrub) for heat in heats],
         "backends": [{"name": name, "version": facts.version, "note": facts.note} for name, facts in racing.items()],
         "device": found.device,
-        "precision": ",".join(dict.fromkeys(str(entrant.precision) for entrant in plan.entrants)),
+        "precision": ",".join(dict.fromkeys(str(heat.entrant.precision) for heat in heats)),
         "yardstick": YARDSTICK_VERSION,
         **{name: getattr(plan, name) for name in names},
         "tolerance": tolerances.pop() if len(tolerances) == 1 else None,

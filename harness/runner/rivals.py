@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness.backends import registry
 from harness.core.errors import BadInput, unknown
@@ -22,6 +23,7 @@ class BackendSpec:
     python: str | None = None  # another interpreter, whose compiler it is
     by_name: bool = False  # the user asked for it, and did not just get the defaults
     slowdown: float = 0.0
+    fallback: tuple[tuple[str, Any], ...] = ()  # options for a plainer build, after one that failed verification
 
     def is_meant_by(self, option: str) -> bool:
         """An option is for one recipe, or for all of a compiler's."""

@@ -9,17 +9,20 @@ from dataclasses import asdict, replace
 from harness.core.errors import Failure
 from harness.core.rows import Sample, by_case, yardstick_parts
 from harness.runner import machine, standings
-from harness.runner.conditions import Conditions
+from harness.runner.conditions import Conditions, wait_for_quiet
 from harness.runner.heat import Heat
 from harness.runner.lane import Lane
 from harness.runner.ledger import Ledger
 from harness.runner.progress import Forecast
 from harness.runner.yardstick import Yardstick
-from harness.stats import controls, intervals, schedule, shifts
+from harness.stats import controls, drift, intervals, schedule, shifts
 
 # With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
 _DEFAULT_GOAL = 0.023
 _USABLE = 0.85  # of the memory that is left
+_RETRIES = 2  # of one generation's rounds
+_PATIENCE_S = 15.0  # for a busy machine, in a whole race
+_HINT = 0.02  # a trend with this chance is worth another try
 
 
 def _racing(lanes: Sequence[Lane]) -> list[Lane]:
@@ -53,7 +56,8 @@ class Race:
         self._calls: list[Sample] = []
         self._yardstick_calls: list[Sample] = []
         self._in_shifts: str | None = None  # why
-        self._recompiled: Counter[str] = Counter()
+        self._recompiled: Counter[str] = Counter()  # by case
+        self._patience_s = _PATIENCE_S
         self._done: list[int] = []  # the rounds of each generation
         self._rounds_s = 0.0
         self._cpu: int | None = None  # where the last turn ended, and the next begins
@@ -101,8 +105,44 @@ class Race:
         others = lane.ask("count_gpu_users", "run")["count"] - sum(one.awake for one in self._lanes)
         self._conditions.gpu_users = max(self._conditions.gpu_users, others)
 
-    def _recheck(self, lane: Lane) -> None:
-        self._recompiled[lane.row.backend] += lane.recheck()
+    def _attempt(self, lanes: Sequence[Lane], rounds: int) -> tuple[Conditions, Counter[str]]:
+        """Time the rounds. Returns what else the machine did meanwhile, and how often each case compiled."""
+        conditions, compiled = Conditions(self._heat.entrant.threads), Counter[str]()
+        workers = [*(lane.worker for lane in lanes), self._yardstick.worker]
+        with conditions.watching([worker for worker in workers if worker]):
+            for number in range(sum(self._done), sum(self._done) + rounds):
+                self._round(lanes, number)
+        _each(lanes, lambda lane: compiled.update({lane.row.case: lane.ask("count_compilations", "run")["count"]}))
+        return conditions, +compiled
+
+    def _worth_repeating(self, conditions: Conditions, compiled: Counter[str], calls: Sequence[Sample]) -> bool:
+        """Whether these rounds are known to be bad, in a way that may pass. It waits for a busy machine."""
+        if conditions.heavy:
+            if self._heat.plan.quick:
+                return False
+            started = time.monotonic()
+            quiet = wait_for_quiet(self._heat.entrant.threads, self._patience_s)
+            self._patience_s -= time.monotonic() - started
+            return quiet
+        return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _HINT))
+
+    def _settled_rounds(self, lanes: Sequence[Lane], rounds: int) -> None:
+        """Rounds that are known to be bad are dropped and timed again, by the same workers."""
+        calls, yardstick_calls = len(self._calls), len(self._yardstick_calls)
+        for retries in range(_RETRIES, -1, -1):
+            del self._calls[calls:], self._yardstick_calls[yardstick_calls:]
+            started = time.monotonic()
+            conditions, compiled = self._attempt(lanes, rounds)
+            taken_s = time.monotonic() - started
+            if not retries or not self._worth_repeating(conditions, compiled, self._calls[calls:]):
+                break
+        self._rounds_s += taken_s
+        self._conditions.add(conditions)
+        self._recompiled += compiled
+
+    def _badly_timed(self) -> set[str]:
+        samples = self._samples()
+        return set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}
 
     def _shift(self, lanes: Sequence[Lane], rounds: int, with_yardstick: bool) -> None:
         """The rounds of one generation, for lanes that are in memory together."""
@@ -111,16 +151,11 @@ class Race:
         _each(asleep, Lane.warm_up)
         if with_yardstick:
             self._yardstick.start()
-        started = time.monotonic()
-        workers = [*(lane.worker for lane in lanes), self._yardstick.worker]
-        with self._conditions.watching([worker for worker in workers if worker]):
-            for number in range(sum(self._done), sum(self._done) + rounds):
-                self._round(lanes, number)
-        self._rounds_s += time.monotonic() - started
+        self._settled_rounds(lanes, rounds)
         self._yardstick.stop()
         if self._heat.survey.device == "cuda":
             _each(_racing(lanes)[:1], self._count_gpu_users)
-        _each(lanes, self._recheck)
+        _each(lanes, Lane.recheck)
 
     def _generations(self, lanes: Sequence[Lane]) -> Iterator[list[list[Lane]]]:
         """Each one's shifts. Where all fit, that is one."""
@@ -167,10 +202,10 @@ class Race:
                 "precise; free some memory, or race fewer backends."
             )
         yield from standings.drift_warnings([lane.row for lane in _racing(self._lanes)], self._samples())
-        for backend, count in (+self._recompiled).items():
+        for row in (lane.row for lane in self._lanes if lane.row.case in self._recompiled):
             yield (
-                f"{backend} recompiled {count} times during timing, so some of its samples hold compile time; "
-                "TORCH_LOGS=recompiles shows which guard fails."
+                f"{row.backend} recompiled {self._recompiled[row.case]} times during timing, so no speed-up rests on "
+                "it; TORCH_LOGS=recompiles shows which guard fails."
             )
         widest = max((found.half_width for found in self._speedups()), default=0.0)
         if finished and plan.resolve and widest > plan.resolve:
@@ -191,6 +226,6 @@ class Race:
             for warning in self._warnings(finished):
                 self._ledger.warn(f"{self._heat.title}: {warning}")
             rows, verdicts = [lane.row for lane in _racing(self._lanes)], finished and not self._heat.plan.quick
-            scores = standings.score(rows, self._lanes[0].row.case, self._samples(), verdicts, self._conditions.heavy)
+            scores = standings.score(rows, self._lanes[0].row.case, self._samples(), verdicts, self._badly_timed())
             timed = [replace(row, **scores[row.case]) for row in rows if row.case in scores]
             self._ledger.record_race(self._heat.title, timed, finished)

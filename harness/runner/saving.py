@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.core.errors import BadInput, Failure
-from harness.core.rows import Row, title_of
+from harness.core.rows import BASELINE, CHANNELS_LAST, Row, title_of
 from harness.handover import folder as folders
 from harness.handover import kit
 from harness.runner import rivals
@@ -79,7 +79,8 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         raise BadInput(f"{folder} is not empty, and nothing is overwritten; name a new folder")
     keys = model.get("cache") or {}
     reference = _cached(cache, keys.get("reference"), row)
-    artefact = None if backend.recipe == "eager" else _cached(cache, keys["builds"].get(row.backend), row)
+    builds = backend.recipe not in (BASELINE, CHANNELS_LAST)
+    artefact = _cached(cache, keys["builds"].get(row.backend), row) if builds else None
     packed = kit.Kit.read(kit.folder_in(reference))
     if refusal := packed.refusal or (backend.recipe in folders.RUN_THE_MODULE and packed.module_refusal):
         raise BadInput(f"{row.title} on {row.backend} cannot be saved: {refusal}")

@@ -1,6 +1,6 @@
 """A race's samples to each row's times, verdict and rank, and to warnings about them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from harness.core.rows import Row, Sample
@@ -15,14 +15,14 @@ def _ratio(name: str, found: intervals.Speedup) -> dict[str, Any]:
     return {name: found.ratio, f"{name}_low": found.low, f"{name}_high": found.high}
 
 
-def _against_baseline(row: Row, baseline: str, samples: Samples, verdicts: bool, busy: bool) -> dict[str, Any]:
+def _against_baseline(row: Row, baseline: str, samples: Samples, verdicts: bool, withheld: bool) -> dict[str, Any]:
     if not (found := intervals.speedup(samples.get(baseline, ()), samples[row.case])):
         return {}
-    fields = {"baseline": baseline, **_ratio("speedup", found)}
-    if found.noise and row.case != baseline:
+    fields = {"baseline": baseline, **({} if withheld else _ratio("speedup", found))}
+    if found.noise and row.case != baseline and not withheld:
         fields |= {f"noise_{level}": value for level, value in vars(found.noise).items()}
     if verdicts and row.status == "ok":
-        fields["verdict"] = "unclear" if busy else found.verdict
+        fields["verdict"] = "unclear" if withheld else found.verdict
     return fields
 
 
@@ -47,14 +47,17 @@ def _times(row: Row, samples: list[Sample]) -> dict[str, Any]:
 
 
 def score(
-    rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, busy: bool
+    rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, bad: Collection[str] = ()
 ) -> dict[str, dict[str, Any]]:
-    """The new fields of each row that has samples, by case."""
+    """The new fields of each row that has samples, by case. No ratio rests on a case whose timing is `bad`."""
     timed = [row for row in rows if samples[row.case]]
-    ranks = _ranks([row.case for row in timed if row.status == "ok"], samples) if verdicts and not busy else {}
+    withheld = {row.case for row in timed if row.case in bad or baseline in bad}
+    ranked = [row.case for row in timed if row.status == "ok" and row.case not in withheld]
+    alone = withheld and len(ranked) == 1  # it would come first for lack of rivals
+    ranks = _ranks(ranked, samples) if verdicts and not alone else {}
     return {
         row.case: _times(row, samples[row.case])
-        | _against_baseline(row, baseline, samples, verdicts, busy)
+        | _against_baseline(row, baseline, samples, verdicts, row.case in withheld)
         | ranks.get(row.case, {})
         for row in timed
     }
@@ -63,9 +66,16 @@ def score(
 def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:
     inside = {row.backend: change for row in rows if (change := drift.within_processes(samples[row.case]))}
     across = {row.backend: change for row in rows if (change := drift.across_run(samples[row.case]))}
-    for backend, change in inside.items():
-        remedy = "look for a leak, or state that grows" if change > 0 else "it was still warming up, so is undersold"
-        yield f"{backend}'s time drifted by {change:+.0%} within each process; {remedy}."
+    warming = drift.warming_up(samples)
+    for row in rows:
+        if fall := warming.get(row.case):
+            yield (
+                f"{row.backend} was still warming up: its time drifted by {fall:+.0%} within each process, so no "
+                "speed-up rests on it; let it finish that in its first calls."
+            )
+        elif (change := inside.get(row.backend, 0)) > 0:
+            remedy = "look for a leak, or state that grows"
+            yield f"{row.backend}'s time drifted by {change:+.0%} within each process; {remedy}."
     if across:
         changes = ", ".join(f"{change:+.0%} for {backend}" for backend, change in across.items())
         yield (

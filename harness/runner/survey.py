@@ -20,12 +20,16 @@ Options = Sequence[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class BackendFacts:
+    """One that is installed but `broken` is `unavailable` too, and its rows are failed."""
+
     unavailable: str | None = None
+    broken: Failure | None = None
     version: str | None = None
     note: str | None = None
     reads: Form = "module"
     builds: bool = False
     runs: bool = True
+    dynamic_int8: bool = False
     digest: str | None = None
     declined: Mapping[str, Sequence[str | None]] = field(default_factory=dict)  # by precision: fixed, then dynamic
     refusals: Mapping[str, str | None] = field(default_factory=dict)  # by `_entry`
@@ -71,11 +75,12 @@ def _describe_guest(crew: Crew, log: Path, spec: BackendSpec, device: str, optio
     if not shutil.which(str(spec.python)):
         return BackendFacts("Its Python is not on this machine; install it in the same place.")
     try:
-        with Worker(crew, log, python=spec.python) as worker:
-            return _describe(worker, spec, device, options)
+        (worker := Worker(crew, log, python=spec.python)).ask("describe_torch", "load", _IMPORT_TIMEOUT_S)
     except Failure as failure:
         cause = _last_words(log, failure).rstrip(".")
         return BackendFacts(f"Its Python cannot run it ({cause}); install what is lacking there.")
+    with worker:
+        return _describe(worker, spec, device, options)
 
 
 def _require_taken(backends: Sequence[BackendSpec], found: Mapping[str, BackendFacts], options: Options) -> None:
@@ -107,9 +112,9 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None, option
                 else _describe(worker, spec, device, options)
             )
         except Failure as failure:
-            cause = failure.reason.rstrip(".")
-            found[spec.name] = BackendFacts(f"It cannot be imported ({cause}); install or repair it.")
-            worker = Worker(crew, log)
+            reason = f"It is installed, but cannot be imported ({failure.reason.rstrip('.')}); repair it."
+            found[spec.name] = BackendFacts(reason, Failure("load", failure.symptom, reason, failure.trace))
+            worker = worker if spec.python else Worker(crew, log)
     worker.close()
     _require_taken(backends, found, options)
     return Survey(device, torch, packages, found)

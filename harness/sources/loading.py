@@ -7,7 +7,7 @@ import torch
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import weights
-from harness.sources import archive, live, reshaping, script, synthetic
+from harness.sources import archive, batch_axes, live, reshaping, script, synthetic
 from harness.sources.request import Request
 from harness.sources.spec import SYNTHETIC, ZOOS, ModelSpec
 from suites import _catalog
@@ -41,7 +41,8 @@ def _own(request: Request) -> Workload:
     if request.checkpoint:
         module = workload.module
         weights.load(module.network if isinstance(module, archive.Exported) else module, request.checkpoint)
-    return reshaping.reshaped(workload, spec.batch, spec.size) if spec.batch or spec.size else workload
+    request.batch_axes = batch_axes.find(workload)
+    return reshaping.reshaped(workload, spec.batch, spec.size, request.batch_axes)
 
 
 def load(request: Request) -> Workload:

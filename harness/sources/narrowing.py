@@ -8,11 +8,11 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.core import trees
+from harness.core.dispatch import Arguments, Mode
 from harness.core.workload import Workload
 from harness.sources import snapshot
 
@@ -30,11 +30,11 @@ class Tail(TypedDict):
     weights: list[str]
 
 
-class _Flow(TorchDispatchMode):
+class _Flow(Mode):
     """Follows each tensor back to the nearest layers and weights, and notes those that feed another layer."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._origins = WeakIdKeyDictionary()
         self.inner: set[str] = set()
 
@@ -50,8 +50,8 @@ class _Flow(TorchDispatchMode):
         self.inner |= self.origins(inputs)
         self.mark(output, [name])
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, origins = func(*args, **kwargs or {}), self.origins((args, kwargs))
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        result, origins = func(*args, **kwargs), self.origins((args, kwargs))
         if func.overloadpacket.__name__ in _HEAVY or "attention" in func.__name__:
             self.inner |= origins
             origins = set()

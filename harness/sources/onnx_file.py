@@ -10,6 +10,7 @@ import torch
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 from harness.export.graph import OnnxGraph, input_name
+from harness.sources import onnx_facts
 from harness.sources.request import Request
 from suites import _synthetic
 
@@ -34,9 +35,15 @@ def _rename(graph: Any, names: dict[str, str]) -> None:
             ends[:] = [names.get(name, name) for name in ends]
 
 
+def _batch_axis(value: Any) -> int:
+    names = (dim.dim_param.lower() for dim in value.type.tensor_type.shape.dim)
+    return next((axis for axis, name in enumerate(names) if "batch" in name), 0)
+
+
 def _fix_shape(value: Any, request: Request, first: bool) -> list[int]:
     dims, size = value.type.tensor_type.shape.dim, request.spec.size
-    asked = {0: request.spec.batch}
+    batch = _batch_axis(value)
+    asked = {batch: request.spec.batch}
     if len(dims) == 4:
         channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
         asked |= dict(zip((1, 2) if channels_last else (2, 3), size or (None, None), strict=True))
@@ -47,7 +54,7 @@ def _fix_shape(value: Any, request: Request, first: bool) -> list[int]:
     for axis, dim in enumerate(dims):
         if axis in free:
             shape[axis] = asked.get(axis) or (
-                1 if axis == 0 else _SIDE if axis in asked else 3 if len(dims) == 4 else _LENGTH
+                1 if axis == batch else _SIDE if axis in asked else 3 if len(dims) == 4 else _LENGTH
             )
             if not (request.spec.dynamic and asked.get(axis)):
                 dim.dim_value = shape[axis]
@@ -60,7 +67,7 @@ def _fix_shape(value: Any, request: Request, first: bool) -> list[int]:
     return shape
 
 
-def _example(value: Any, shape: list[int], generator: torch.Generator) -> torch.Tensor:
+def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generator: torch.Generator) -> torch.Tensor:
     kind = value.type.tensor_type.elem_type
     try:
         dtype = torch.from_numpy(torch.empty(0).numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(kind))).dtype
@@ -68,13 +75,15 @@ def _example(value: Any, shape: list[int], generator: torch.Generator) -> torch.
         raise BadInput(f"its input {value.name!r} is of type {onnx.TensorProto.DataType.Name(kind)}") from error
     if dtype.is_floating_point and dtype not in (torch.float32, torch.float64):
         raise BadInput(f"its input {value.name!r} is {dtype}, and races are in fp32")
-    if len(shape) == 4 and shape[1] == 3:
+    if len(shape) == 4 and shape[1] == 3 and span in (None, (0, 255)):
         return (_synthetic.pictures(0, shape[0], (shape[2], shape[3])) / (255 if dtype.is_floating_point else 1)).to(
             dtype
         )
     if dtype.is_floating_point:
         return torch.randn(shape, generator=generator, dtype=dtype)
-    # Nothing says what an integer stands for, and only 0 and 1 are valid as an index, a mask and a type alike.
+    if span and span != (0, 1):
+        return torch.randint(span[0], span[1] + 1, shape, generator=generator).to(dtype)
+    # If nothing says what an integer stands for, only 0 and 1 are valid as an index, a mask and a type alike.
     return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
 
 
@@ -100,7 +109,10 @@ def load(request: Request) -> Workload:
         if not value.type.HasField("tensor_type") or (value in inputs and not value.type.tensor_type.HasField("shape")):
             raise BadInput(f"its {value.name!r} is not a tensor of known rank")
     generator = torch.Generator().manual_seed(0)
-    example = [_example(value, _fix_shape(value, request, value is inputs[0]), generator) for value in inputs]
+    request.batch_axes = tuple(_batch_axis(value) if value.type.tensor_type.shape.dim else None for value in inputs)
+    spans = {value.name: onnx_facts.range_of(graph, value) for value in inputs}
+    example = [_example(one, _fix_shape(one, request, one is inputs[0]), spans[one.name], generator) for one in inputs]
+    guessed = [name for name, one in zip(spans, example, strict=True) if not (spans[name] or one.is_floating_point())]
     _rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
     if model.ir_version >= 4:  # older exporters list the weights too, which keeps runtimes from folding them
         for value in [value for value in graph.input if value not in inputs]:
@@ -109,4 +121,5 @@ def load(request: Request) -> Workload:
         serialised = model.SerializeToString()
     except Exception as error:
         raise BadInput("with its weights it is beyond the limit of 2 GB") from error
-    return Workload(module=OnnxGraph(serialised), inputs=tuple(example))
+    module = OnnxGraph(serialised, list(spans), guessed, onnx_facts.precision_of(graph))
+    return Workload(module=module, inputs=tuple(example))

@@ -13,13 +13,15 @@ from harness.sources.spec import SYNTHETIC, ModelSpec
 class Request:
     """`remarks` are sentences for the report. `taken` are the options that had an effect.
 
-    `files` are those that belong to the model, beside the one that the spec names.
+    `files` are those that belong to the model, beside the one that the spec names. `batch_axes` has the batch's
+    axis in each input, where that need not be the first.
     """
 
     spec: ModelSpec
     remarks: list[str] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    batch_axes: tuple[int | None, ...] | None = None
 
     def take(self, *options: str) -> dict[str, Any]:
         """Those of these options that were asked for."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from harness.core import trees
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
+from harness.sources.batch_axes import Axes
 
 
 def _resized(pictures: Tensor, size: tuple[int, int]) -> Tensor:
@@ -19,14 +20,15 @@ def _resized(pictures: Tensor, size: tuple[int, int]) -> Tensor:
     return pictures
 
 
-def _rebatched(tensor: Tensor, batch: int) -> Tensor:
+def _rebatched(tensor: Tensor, batch: int, axis: int) -> Tensor:
     """Repeats of a picture are shifted, so that mixing up two of a batch is noticed."""
-    repeats = range(-(-batch // len(tensor)))
-    return torch.cat([tensor.roll((one, 2 * one), (2, 3)) if tensor.ndim == 4 else tensor for one in repeats])[:batch]
+    repeats = range(-(-batch // tensor.shape[axis]))
+    parts = [tensor.roll((one, 2 * one), (2, 3)) if tensor.ndim == 4 else tensor for one in repeats]
+    return torch.cat(parts, axis).narrow(axis, 0, batch).contiguous()
 
 
-def reshaped(workload: Workload, batch: int | None, size: tuple[int, int] | None) -> Workload:
-    """The first input that has such an axis sets the pattern, and the inputs that match it go along."""
+def reshaped(workload: Workload, batch: int | None, size: tuple[int, int] | None, axes: Axes | None) -> Workload:
+    """The first batch of pictures sets the size, and the inputs that match it go along. `axes` are the batch's."""
     arguments = workload.inputs, workload.kwargs
     tensors = trees.tensors(arguments)
     if size:
@@ -34,8 +36,12 @@ def reshaped(workload: Workload, batch: int | None, size: tuple[int, int] | None
             raise BadInput("none of its inputs is a batch of pictures (N, C, H, W), so --size cannot be set")
         tensors = [_resized(one, size) if one.shape[2:] == sides else one for one in tensors]
     if batch:
-        if (count := next((one.shape[:1] for one in tensors if one.ndim and len(one)), None)) is None:
-            raise BadInput("none of its inputs has a first axis, so --batch cannot be set")
-        tensors = [_rebatched(one, batch) if one.shape[:1] == count else one for one in tensors]
+        if axes is None or all(axis is None for axis in axes):
+            raise BadInput(
+                "its examples are independent along no axis of its inputs, so --batch cannot tell which is the batch; "
+                "give an example that has the batch you want, and leave --batch out"
+            )
+        pairs = zip(tensors, axes, strict=True)
+        tensors = [one if axis is None else _rebatched(one, batch, axis) for one, axis in pairs]
     inputs, kwargs = trees.with_tensors(arguments, tensors)
     return replace(workload, inputs=inputs, kwargs=kwargs)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.core.rows import Row
+from harness.core.rows import CHANNELS_LAST, Row
 from harness.store.runs import Run
 from harness.track import differences, speeds
 from harness.track.expected import Expected
@@ -42,8 +42,10 @@ def _obstacle(old: Run, new: Run, before: Row, after: Row) -> str | None:
         return "The hardware differs."
     if differences.of_model(old, new, (before.title, after.title), "inputs"):
         return "The inputs differ."
-    if busy := [run.id for run, row in ((old, before), (new, after)) if speeds.was_busy(row)]:
-        return f"The machine was too busy in {' and '.join(busy)}."
+    if disturbed := [run.id for run, row in ((old, before), (new, after)) if row.time_withheld]:
+        return f"The timing was disturbed in {' and '.join(disturbed)}."
+    if differences.was_channels_last(old, before) != differences.was_channels_last(new, after):
+        return f"In one of the runs, eager was what is now {CHANNELS_LAST}."
     return None
 
 

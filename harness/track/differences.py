@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.core.rows import title_of
+from harness.core.rows import BASELINE, Row, title_of
 from harness.store.runs import Run
 
 Pair = dict[str, Any]  # "old" and "new"
@@ -62,6 +62,12 @@ def untimed(run: Run) -> str | None:
     if run.info["kind"] != "run":
         return f"a {run.info['kind']} run"
     return "a quick run" if run.info["plan"]["quick"] else None if run.info["finished"] else "an unfinished run"
+
+
+def was_channels_last(run: Run, row: Row) -> bool:
+    """Whether this is a row named eager from before that was the user's module untouched."""
+    named = row.backend.partition("@")[0] == BASELINE and "channels_last" not in row.options
+    return named and run.info["format_version"] in (4, 5, 6) and (row.device, row.precision) != ("cuda", "fp32")
 
 
 def yardstick_of(run: Run) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from harness.core.rows import Row
+from harness.core.rows import BASELINE, CHANNELS_LAST, Row
 from harness.store.runs import Run
 from harness.store.shelf import Card
 from harness.track import differences
@@ -29,7 +29,7 @@ class Point(NamedTuple):
     run_memory_mb: float | None
     latency_ms: float | None = None
     half_width: float | None = None
-    # The log of its nanoseconds less the yardstick's, by `weights`. None if the machine was too busy.
+    # The log of its nanoseconds less the yardstick's, by `weights`. None if the timing was disturbed.
     level: float | None = None
     level_half_width: float | None = None
     weights: dict[str, float] | None = None
@@ -72,17 +72,20 @@ class Step(NamedTuple):
 
 def _point(run: Run, row: Row, parts: "dict[str, Series]") -> Point:
     from harness.stats import controls  # SciPy is slow to import, and records that are kept do not need it
-    from harness.track import speeds
 
     costs = row.build_s, row.build_memory_mb, row.run_memory_mb
     point = Point(row.case, row.model, row.backend, row.status, *costs)
+    if differences.was_channels_last(run, row):
+        backend = row.backend.replace(BASELINE, CHANNELS_LAST, 1)
+        case_key = row.case.replace(f"{row.model}/{row.backend}/", f"{row.model}/{backend}/", 1)
+        point = point._replace(case=case_key, backend=backend)
     if row.status != "ok" or not row.latency_ms:
         return point
     case = controls.series(run.samples.get(row.case, ()))
     point = point._replace(latency_ms=row.latency_ms)
     if case and (raw := controls.steadied(controls.Timings(case, {}))[0]).doubts:
         point = point._replace(half_width=raw.half_width(_TAIL))
-    if speeds.was_busy(row):
+    if row.time_withheld:
         return point
     timings = controls.Timings(case, parts)
     if parts and timings.turns() and (steadied := controls.steadied(timings))[0].doubts:

@@ -21,11 +21,6 @@ class Speed:
     doubt: str | None = None
 
 
-def was_busy(row: Row) -> bool:
-    """Under heavy load a run gives its verdicts, all unclear, without ranks."""
-    return row.verdict == "unclear" and row.rank is None
-
-
 def yardstick(run: Run, model: str) -> dict[str, Series]:
     return {part: controls.series(samples) for part, samples in yardstick_parts(model, run.yardstick).items()}
 

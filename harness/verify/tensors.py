@@ -3,19 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from harness.verify.scale import Array as Array
+from harness.verify.scale import magnitudes, ordinary_size, scale_of
 
 MULTIPLE = 10  # of eager's own error
 FLOOR = 32 * float(np.finfo(np.float32).eps)
 CEILING = 1e-3  # agreement within a looser float32 budget would prove little
 HINGE = 1e-5  # values this close, relative to their size, tie: rounding through a network can put either first
-
-_SMALLEST_SLICE = 16  # fewer values say little about their own size
 
 
 class Limits(NamedTuple):
@@ -24,11 +22,19 @@ class Limits(NamedTuple):
     multiple: float = MULTIPLE
     floor: float = FLOOR
     ceiling: float = CEILING
+    rounding: float = 2.0**-23
+    smallest: float = 1e-30  # below this size, runtimes differ in what underflows
+
+    @property
+    def step(self) -> float:
+        """A relative change that is far above one rounding, and still small."""
+        return math.sqrt(self.rounding)
 
 
 FP32 = Limits()
 # Rounding to the narrow type dominates, and is much the same in every runtime, so a smaller multiple serves.
-_TEN_BITS, _SEVEN_BITS = Limits(4, 2 * 2.0**-10, 0.1), Limits(4, 2 * 2.0**-7, 0.5)
+_TEN_BITS = Limits(4, 2 * 2.0**-10, 0.1, 2.0**-10, 2.0**-14)
+_SEVEN_BITS = Limits(4, 2 * 2.0**-7, 0.5, 2.0**-7)
 
 
 def limits_for(precision: str, device: str) -> Limits:
@@ -57,6 +63,8 @@ class Expected:
     hinged: Array | None = None  # which values change when ties and cut-offs fall another way
     options: Array | None = None  # what they then become, sorted
     sizes: Array | None = None  # the fewest and the most values that the output then has, if that changes too
+    sensitivity: Array | None = None  # see `scale_of`
+    unspecified: Array | None = None  # which values eager itself leaves open
 
     @property
     def exact(self) -> bool:
@@ -64,7 +72,14 @@ class Expected:
 
     @cached_property
     def scale(self) -> Array:
-        return _scale(self.values)
+        return scale_of(self.values, self.sensitivity)
+
+    def holding(self, values: Array) -> "Expected":
+        """Other values for the same output and input, such as eager's own, as the reference."""
+        values = values.astype(np.float64) if values.dtype.kind == "f" else values
+        if values.shape != self.values.shape:
+            return Expected(values)
+        return Expected(values, sensitivity=self.sensitivity, unspecified=self.unspecified)
 
     def errors(self, got: Array) -> Array:
         errors: Array = (
@@ -76,35 +91,9 @@ class Expected:
         return 0.0 if self.exact else max(limits.multiple * eager_error, limits.floor)
 
 
-def _scale(values: Array) -> Array:
-    """What each value's error is relative to: its own size, plus the typical size in the smallest slice through it.
-
-    So a column of scores is not judged by the pixel coordinates beside it, and a value that happens to cancel is not
-    judged by its own tiny size.
-    """
-    size = np.where(np.isfinite(values), np.abs(values), 0.0)
-    peak = float(size.max(initial=0.0))
-    if peak == 0:
-        return size + float(np.finfo(np.float32).tiny)
-    squares = np.square(size / peak)
-    overall = math.sqrt(squares.mean())
-    typical: Array = np.asarray(overall)
-    for axis, count in enumerate(values.shape):
-        if count > 1 and values.size >= _SMALLEST_SLICE * count:
-            others = tuple(other for other in range(values.ndim) if other != axis)
-            # Exact zeros come from a clamp. What passes it was rounded at the size of what went in, which is unknown.
-            clamped = (size == 0).any(axis=others, keepdims=True)
-            typical = np.minimum(typical, np.where(clamped, overall, np.sqrt(squares.mean(others, keepdims=True))))
-    # Runtimes approximate sigmoid, tanh and erf to an absolute error, which is large beside values in the tails.
-    least = max(0.1 * min(peak, 1.0), 1e-3 * overall * peak, float(np.finfo(np.float32).tiny))
-    scale: Array = size + np.maximum(typical * peak, least)
-    return scale
-
-
 def sizes_of(values: Array) -> Array:
-    """What a tie is relative to: each value's size plus the median one, which a mask's -1e9 does not swamp."""
-    size = np.where(np.isfinite(values), np.abs(values), 0.0)
-    sizes: Array = size + (np.median(size) if size.size else 0.0)
+    """What a tie is relative to: each value's size plus that of ordinary values."""
+    sizes: Array = magnitudes(values) + ordinary_size(values)
     return sizes
 
 
@@ -148,17 +137,18 @@ def _among(options: Array | None, got: Array, budget: float) -> bool:
         return not got.size
     after = np.searchsorted(options, got).clip(max=len(options) - 1)
     distance = np.minimum(np.abs(options[after] - got), np.abs(options[(after - 1).clip(min=0)] - got))
-    return bool((np.isin(got, options) | (distance <= budget * (np.abs(got) + np.abs(options).mean()))).all())
+    return bool((np.isin(got, options) | (distance <= budget * (np.abs(got) + ordinary_size(options)))).all())
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def distances(expected: Expected, got: Array) -> Array:
     """Each value's error. For integers it is 0 or 1."""
     values = expected.values
+    agree = (got == values) | (False if expected.unspecified is None else expected.unspecified)
     if expected.exact:
-        return np.asarray((got != values) & ~_picks_ties(expected, got), dtype=np.float64)
+        return np.asarray(~(agree | _picks_ties(expected, got)), dtype=np.float64)
     errors = expected.errors(got)
-    agree = (got == values) | (np.isnan(got) & np.isnan(values))
+    agree = agree | (np.isnan(got) & np.isnan(values))
     return np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
 
 

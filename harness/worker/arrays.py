@@ -14,6 +14,7 @@ from harness.verify.tensors import Array
 def to_array(value: Any) -> Array:
     """A copy, since a runtime may write into the same buffer again. Complex numbers gain a last axis of two."""
     if isinstance(value, torch.Tensor):
+        value = value.detach()  # first, so that a lazy tensor is computed only once
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     array = np.array(value)
     return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array

@@ -1,5 +1,6 @@
 """A loaded backend: verified, then timed, then checked once more."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,10 +14,11 @@ from harness.backends.eager import ChannelsLast
 from harness.core import shapes, trees
 from harness.core.backend import Backend
 from harness.core.errors import Stage
+from harness.core.fallback import WithFallback
 from harness.core.profiles import Profiled, Step
 from harness.export.files import INNER
 from harness.sources import fingerprint
-from harness.worker import arrays, examiners, memory
+from harness.worker import arrays, deferral, examiners, memory, timing_inputs
 from harness.worker.examiner import Call, Outputs
 from harness.worker.job import Job
 from harness.worker.reference import Reference
@@ -45,7 +47,7 @@ class Contestant:
         self._job, self._enter = job, enter
         self._reference = Reference.read(reference)
         self._examiner = examiners.of(job, self._reference)
-        self._flat = backend.reads != "module"
+        self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
         if self._flat:
             device = job.settings.device
             arguments: Any = tuple(tensor.to(device).contiguous() for tensor in self._reference.inputs(0)), {}
@@ -62,8 +64,10 @@ class Contestant:
         self._examiner.out_of_step = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
             self._runnable.afresh = lambda: job.fresh_workload().module
-        self.stopwatch = Stopwatch(self._runnable, arguments, slowdown)
+        self.stopwatch = Stopwatch(self._runnable, arguments, slowdown, self._for_onnx)
+        self.fallback = self._runnable.fallback if isinstance(self._runnable, WithFallback) else None
         self._compilations = 0
+        self._read_s = math.inf  # the quickest read of the outputs
 
     def _at_the_builds_shape(self, arguments: Any) -> Any:
         """None, unless the build serves several shapes and was made for another than this job's."""
@@ -79,13 +83,15 @@ class Contestant:
         if not self._lead or self._reference.stateful:
             return []
         self._enter("run")
-        stopwatch = Stopwatch(self._runnable, self._lead)
+        stopwatch = Stopwatch(self._runnable, self._lead, for_onnx=self._for_onnx)
         stopwatch.feed(trees.tensors(self._lead))
         return [stopwatch.call()[1] / 1e9 for _ in range(calls)]
 
     def _outputs(self, index: int) -> Outputs:
         """The last call's outputs under the reference's paths. A flat list of the right length is taken in order."""
+        started = time.perf_counter()
         got, paths = arrays.to_arrays(self._runnable.outputs()), self._examiner.paths(index)
+        self._read_s = min(self._read_s, time.perf_counter() - started)
         listed = list(got) == [f"output[{position}]" for position in range(len(paths))]
         if listed and (self._flat or set(got) != set(paths)):
             return dict(zip(paths, got.values(), strict=True))
@@ -140,26 +146,48 @@ class Contestant:
                 used = {"peak_mb": memory.peak_mb(), "gpu_mb": memory.gpu_mb() if on_gpu else None}
         late = [] if self._reference.stateful else self._repeat(calls)
         self._require_settings()
+        call_s = min(calls_s[1:] or calls_s)
+        deferred = self._defers(call_s, calls[-1].outputs)
 
         self._enter("verify")
         verdict = self._examiner.conclude([*calls, *late], self._answer)
         verdict["row"] |= {"inputs_compared": len(calls), "graph_breaks": self._runnable.graph_breaks()}
         verdict["row"]["recompilations"] = self._runnable.recompilations()
         verdict["notes"] = [*filter(None, [self._runnable.note()]), *self._reference.notes, *verdict["notes"]]
-        self._bind_for_timing()
+        if deferred:
+            verdict["notes"].append(deferral.NOTE)
+            call_s += self._read_s
+        self._bind_for_timing(deferred)
         first_s = lead_s or calls_s
-        times = {"first_call_s": calls_s[0], "call_s": min(calls_s[1:] or calls_s), "lead_s": sum(lead_s[:1])}
+        times = {"first_call_s": calls_s[0], "call_s": call_s, "lead_s": sum(lead_s[:1]), "deferred": deferred}
         return verdict | times | used | {"lazy_s": max(first_s[0] - min(first_s[1:] or first_s), 0.0)}
 
-    def _bind_for_timing(self) -> None:
-        self.stopwatch.feed(self._reference.inputs(0))
+    def _defers(self, call_s: float, outputs: Outputs) -> bool:
+        subclassed = deferral.is_subclassed(self._runnable.outputs())
+        return subclassed or deferral.reads_slowly(self._read_s, call_s, outputs, self._job.settings.device)
+
+    def _bind_for_timing(self, deferred: bool) -> None:
+        reference = self._reference
+        tensors = reference.inputs(reference.timed_input)
+        if reference.timed_positions:
+            self.stopwatch.feed(tensors, timing_inputs.changing(tensors, reference.timed_positions))
+        else:
+            calls = list(map(reference.inputs, range(len(reference.occasions))))
+            self.stopwatch.feed(tensors, timing_inputs.in_turn(calls))
+        if deferred:
+            self.stopwatch.include_reading()
         self._compilations = self._runnable.compilations()
 
-    def warm_up(self) -> None:
+    def new_compilations(self) -> int:
+        """Since timing began, or since this was last asked."""
+        before, self._compilations = self._compilations, self._runnable.compilations()
+        return self._compilations - before
+
+    def warm_up(self, deferred: bool) -> None:
         self._lead_in(1)
         self._call(self._reference.occasions[0], 0)
         self.stopwatch.call()  # a runtime may plan in its first call and allocate in its second, as ONNX Runtime does
-        self._bind_for_timing()
+        self._bind_for_timing(deferred)
 
     def profile(self, file: Path | None) -> list[Step] | None:
         """`file` is the ONNX file that the backend read, if any."""
@@ -177,15 +205,13 @@ class Contestant:
         return self.stopwatch.from_the_host(self._reference.inputs(0))
 
     def recheck(self) -> dict[str, Any]:
-        """The last timed call, then another input, since an answer that has gone stale fits the first."""
+        """The example, then another input, since an answer that has gone stale may fit the first."""
         self._require_settings()
-        found: dict[str, Any] = {"recompiled": self._runnable.compilations() - self._compilations, "wrong": None}
         if self._reference.stateful:
-            return found
-        calls = [Call("At the end of timing", 0, self._outputs(0))]
+            return {"wrong": None}
+        calls = [self._call("At the end of timing", 0)[0]]
         # A slow model makes fewer calls in timing than it passed in verification.
         if 1 < len(self._reference.occasions) < self.stopwatch.timed_calls:
             calls.append(self._call(f"{self._reference.occasions[1]}, after timing", 1)[0])
-        if any(self._examiner.compare(call).wrong for call in calls):
-            found["wrong"] = self._examiner.judge(calls)
-        return found
+        wrong = any(self._examiner.compare(call).wrong for call in calls)
+        return {"wrong": self._examiner.judge(calls) if wrong else None}

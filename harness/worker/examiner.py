@@ -53,18 +53,26 @@ class Examiner:
     def compare(self, call: Call) -> judge.Finding:
         return judge.worst(self.reference.answer(call.input), self.reference.budgets[call.input], call.outputs)
 
+    def _second_opinion(self, call: Call) -> str | None:
+        from harness.worker import second_opinion  # only a file needs ONNX
+
+        return second_opinion.doubt(self.job, self.reference, call.input, call.outputs)
+
     def _by_findings(self, calls: Sequence[Call]) -> Verdict:
         findings = [self.compare(call) for call in calls]
         pairs = list(zip(findings, calls, strict=True))
         finding, call = next((pair for pair in pairs if pair[0].wrong), max(pairs, key=lambda pair: pair[0].closeness))
         status, reason = "unverified", self.reference.doubt
         unshown = Counter(path for one in findings for path in one.unshown)
+        unexplained = [*sorted(findings[0].unshown), *(path for path in unshown if len(calls) - unshown[path] < 2)]
         if finding.wrong and self.out_of_step:
             reason = OUT_OF_STEP
         elif finding.wrong:
             status, reason = "wrong", finding.reason(call.occasion)
-        elif not reason and (path := next((path for path in unshown if len(calls) - unshown[path] < 2), None)):
-            reason = f"{path} hinges on ties or cut-offs, and differs in a way that none of those tried explains."
+            if self.job.spec.kind == "onnx" and (doubt := self._second_opinion(call)):
+                status, reason = "unverified", f"{reason} {doubt}"
+        elif not reason and unexplained:
+            reason = f"{unexplained[0]} hinges on ties or cut-offs, and differs in a way that none tried explains."
         elif not reason:
             status = "ok"
         excused = sum(one.excused for one in findings)

@@ -22,9 +22,9 @@ def prepare(job: Job, folder: Path, tolerance: float | None, int8_budget: float 
         end_to_end.EndToEnd.prepare(job, reference)
     elif precision == "int8":
         if tolerance is None or tasks.task_of(job):
-            tasks.ByTask.prepare(job, reference, int8_budget)
+            tasks.ByTask.prepare(job, reference, int8_budget, tolerance)
     elif job.spec.end_to_end or (coarse and tasks.task_of(job)):
-        tasks.ByTask.prepare(job, reference, None)
+        tasks.ByTask.prepare(job, reference, None, tolerance)
 
 
 def by_values(folder: Path) -> bool:

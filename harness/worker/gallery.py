@@ -45,15 +45,18 @@ def preprocess_of(workload: Workload) -> Callable[..., Any] | None:
 class Gallery:
     folder: Path
     names: list[str]
+    calibration: list[str]  # for int8
+    judged: list[str]
     preprocess: Callable[..., Any]
     example: list[torch.Tensor]
     listed: bool
 
     @staticmethod
     def open(job: Job, workload: Workload) -> "Gallery":
-        preprocess, names = preprocess_of(workload), json.loads(job.album_file.read_bytes())["pictures"]
+        preprocess, album = preprocess_of(workload), json.loads(job.album_file.read_bytes())
         assert preprocess is not None and job.spec.images is not None
-        return Gallery(Path(job.spec.images), names, preprocess, example_of(workload), is_listed(workload))
+        names = album["pictures"], album["calibration"], album["held_out" if job.held_out else "pictures"]
+        return Gallery(Path(job.spec.images), *names, preprocess, example_of(workload), is_listed(workload))
 
     def groups(self, names: Sequence[str]) -> list[Sequence[str]]:
         """The pictures of each call."""
@@ -70,8 +73,9 @@ class Gallery:
         return Batch(*pictures.prepare(map(read, names), self.preprocess, self.example, self.listed), sizes)
 
     def others(self, most: int) -> Iterator[tuple[Sequence[str], list[torch.Tensor]]]:
-        """Calls after the first, spread over the folder."""
-        groups = self.groups(self.names)[1:]
+        """Calls on pictures that are not in the example, spread over the folder."""
+        first = set(self.groups(self.names)[0])
+        groups = self.groups([name for name in self.judged if name not in first])
         count = min(most, len(groups))
         for number in range(1, count + 1):
             names = groups[number * len(groups) // count - 1]

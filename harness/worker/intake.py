@@ -1,7 +1,9 @@
 """Load a model, prove that it runs its example, and take its snapshot."""
 
 import json
+import secrets
 import time
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +15,9 @@ from harness.core import digest, scripts
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import detections, pictures
-from harness.sources import fingerprint, loading, narrowing, script, snapshot
+from harness.export.graph import OnnxGraph
+from harness.sources import batch_axes, fingerprint, loading, narrowing, script, snapshot
+from harness.sources.op_trace import OpTrace
 from harness.sources.request import Request
 from harness.sources.spec import SYNTHETIC
 from harness.worker import arrays, gallery
@@ -29,13 +33,15 @@ def _require_float32(workload: Workload) -> None:
         )
 
 
-def _axes(workload: Workload) -> dict[str, Any]:
+def _axes(workload: Workload, batch: batch_axes.Axes | None) -> dict[str, Any]:
     example = gallery.example_of(workload)
     shapes = [tuple(one.shape) for one in example]
     if gallery.is_listed(workload):
         return {"shapes": shapes, "batch": pictures.capacity(example, True), "size": "{}x{}".format(*shapes[0][1:])}
     size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
-    return {"shapes": shapes, "batch": next((shape[0] for shape in shapes if shape), None), "size": size}
+    axes = zip(shapes, batch or batch_axes.leading(example), strict=True)
+    counts = (shape[axis] for shape, axis in axes if axis is not None)
+    return {"shapes": shapes, "batch": next(counts, None), "size": size}
 
 
 def _identity(workload: Workload) -> dict[str, Any]:
@@ -64,13 +70,27 @@ def _detect(workload: Workload, output: Any) -> int | None:
     return sum(len(picture["scores"]) for picture in arrays.to_detections(found))
 
 
-def _try_narrowed(job: Job) -> str | None:
-    """Why the model cannot run at the job's precision, if so."""
+def _computation(job: Job) -> str:
+    """A hash of what the model and its post-processing do on the example."""
+    workload = job.fresh_workload()
+    try:
+        with OpTrace() as trace:
+            output = workload.module(*workload.inputs, **workload.kwargs)
+            found = workload.postprocess and workload.postprocess(output)
+        return digest.of(trace.digest(), fingerprint.of_values(found))
+    except Exception:  # what cannot be traced is never taken from the cache
+        traceback.print_exc()
+        return secrets.token_hex()
+
+
+def _try_narrowed(job: Job, own: str) -> str | None:
+    """Why the model, which computes in `own`, cannot run at the job's precision, if so."""
     precision = job.settings.precision
+    if job.spec.kind == "onnx":
+        able = {"fp32", "tf32", "int8"} if own == "fp32" else {"fp32", own}
+        return None if precision in able else f"An ONNX file has its own types, so it cannot be raced in {precision}."
     if precision not in narrowing.PRECISIONS:
         return None
-    if job.spec.kind == "onnx":
-        return f"An ONNX file has its own types, so it cannot be raced in {precision}."
     try:
         job.tail_file.write_text(json.dumps(narrowing.tail_of(job.plain().fresh_workload())))
         workload = job.dense().fresh_workload()
@@ -111,7 +131,7 @@ def take_in(asked: Job, lead: Path | None = None) -> dict[str, Any]:
     if viewing:
         workload = viewing.with_pictures(workload)
     snapshot.save(workload, job.snapshot_file)
-    values, identity, axes = fingerprint.of_values(workload), _identity(workload), _axes(workload)
+    values, identity, axes = fingerprint.of_values(workload), _identity(workload), _axes(workload, request.batch_axes)
     takes_pictures = gallery.preprocess_of(workload) is not None
 
     workload = job.fresh_workload()
@@ -136,18 +156,19 @@ def take_in(asked: Job, lead: Path | None = None) -> dict[str, Any]:
     if asked.spec.end_to_end:
         request.take("max_boxes")
         _try_end_to_end(replace(asked, settings=job.settings))
-    obstacle = _try_narrowed(asked)
+    precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
+    obstacle, computation = _try_narrowed(asked, precision), _computation(job)
 
     sources = fingerprint.of_sources(watched)
     code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
     return axes | {
-        # The answer is hashed too, which covers what the model reads from globals, files or the environment.
-        "digest": digest.of(values, sources, code, fingerprint.of_values(results)),
+        "digest": digest.of(values, sources, code, computation, fingerprint.of_values(results)),
         # What `compare` knows the model by. Unlike the cache's key, it should outlast a change of torch.
         "identity": identity | {"digest": digest.of(identity["digest"], sources)},
         "album": viewing and viewing.digest(),
         "labelled_calls": viewing.labelled_calls if viewing else 0,
         "takes_pictures": takes_pictures,
+        "precision": precision,
         "obstacle": obstacle,
         "call_s": call_s,
         "notes": notes,

@@ -24,13 +24,15 @@ class Job:
     spec: ModelSpec
     settings: Settings
     folder: Path  # holds the snapshot
+    held_out: bool = False  # only pictures that did not calibrate int8 are judged, for its float baseline too
 
     @staticmethod
     def parse(message: dict[str, Any]) -> "Job":
         shapes = tuple(tuple(map(tuple, call)) for call in message["settings"]["shapes"])
         settings = Settings(**message["settings"] | {"shapes": shapes})
         size = message["spec"].get("size")
-        return Job(ModelSpec(**message["spec"] | {"size": size and tuple(size)}), settings, Path(message["folder"]))
+        spec = ModelSpec(**message["spec"] | {"size": size and tuple(size)})
+        return Job(spec, settings, Path(message["folder"]), message["held_out"])
 
     def dense(self) -> "Job":
         """With thresholds and NMS outside the model."""
@@ -92,7 +94,7 @@ class Job:
         spec, device, precision = self.spec, self.settings.device, self.settings.precision
         workload = snapshot.restore(spec, self.snapshot_file, device)
         self.configure_torch()
-        if precision in narrowing.PRECISIONS:
+        if precision in narrowing.PRECISIONS and spec.kind != "onnx":
             workload = narrowing.narrowed(workload, precision, device, json.loads(self.tail_file.read_bytes()))
         if spec.end_to_end:
             batched = _catalog.batched_selection(spec.target) if spec.kind == "builtin" else None

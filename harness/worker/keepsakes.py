@@ -10,6 +10,7 @@ from harness.core import scripts
 from harness.core.backend import Backend, Settings
 from harness.core.errors import one_line
 from harness.data import detections
+from harness.export.graph import as_in_file
 from harness.handover import kit, packing
 from harness.verify import judge
 from harness.verify.tensors import Expected
@@ -35,7 +36,7 @@ def _as_raced(backend: Backend, settings: Settings, artefact: Path, tensors: lis
     runnable, answers = backend.load(None, settings, artefact), []
     for own in tensors:
         inputs = tuple(tensor.to(settings.device).contiguous() for tensor in own)
-        runnable.bind(inputs, {})
+        runnable.bind(tuple(map(as_in_file, inputs)) if backend.reads == "onnx" else inputs, {})
         runnable()
         answers.append({path: Expected(values) for path, values in arrays.to_arrays(runnable.outputs()).items()})
     return answers

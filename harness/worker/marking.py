@@ -39,7 +39,9 @@ def _coco_boxes(found: dict[str, torch.Tensor], categories: dict[str, int]) -> l
 def mark(job: Job, answer: Callable[[list[torch.Tensor]], dict[str, Array]]) -> dict[str, Any]:
     """The row's fields."""
     workload, layout, album = job.fresh_workload(), job.layout(), json.loads(job.album_file.read_bytes())
-    gallery, truth = Gallery.open(job, workload), album["truth"]
+    gallery = Gallery.open(job, workload)
+    if not (truth := {name: album["truth"][name] for name in gallery.judged if name in album["truth"]}):
+        return {}
     batches = ((names, gallery.batch(names)) for names in gallery.groups(list(truth)))
     calls = ((names, batch, arrays.into_layout(layout, answer(batch.tensors))) for names, batch in batches)
     if "categories" not in album:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness.core.dispatch import Arguments, Mode
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Float64(TorchDispatchMode):
+class Float64(Mode):
     """Leaves out casts to narrower floats, and widens constants that `module.double()` does not reach.
 
     `narrowed` holds the types that were cast to. `overflowed` says that a float did not fit the integer type that it
@@ -20,7 +21,7 @@ class Float64(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.narrowed: set[torch.dtype] = set()
         self.overflowed = False
 
@@ -31,8 +32,7 @@ class Float64(TorchDispatchMode):
             limits = torch.iinfo(dtype)
             self.overflowed |= not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         if func is torch.ops.aten._to_copy.default:
             self._watch_cast(args[0], kwargs.get("dtype"))
         if kwargs.get("dtype") in _NARROW:

@@ -16,18 +16,26 @@ _PARTS = [field.name for field in fields(Expected)]
 
 @dataclass(frozen=True)
 class Reference:
-    """The lists have an entry for each input. `doubt` says why agreement would prove nothing.
+    """The lists have an entry for each input. The doubts say why agreement would prove too little.
 
-    The answers of a `stateful` model hold only for these inputs in this order, from a fresh copy.
+    The answers of a `stateful` model hold only for these inputs in this order, from a fresh copy. Timed calls
+    start from the input `timed_input`, and change the tensors at `timed_positions`.
     """
 
     folder: Path
     occasions: list[str]
     paths: list[list[str]]
     budgets: list[dict[str, float]]
-    doubt: str | None
+    input_doubt: str | None
+    output_doubt: str | None
     stateful: bool
     notes: list[str]
+    timed_input: int
+    timed_positions: list[int]
+
+    @property
+    def doubt(self) -> str | None:
+        return self.input_doubt or self.output_doubt
 
     @staticmethod
     def read(folder: Path) -> "Reference":

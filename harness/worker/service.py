@@ -15,9 +15,10 @@ from harness.backends import registry
 from harness.backends.script import Script
 from harness.core import digest
 from harness.core.backend import Backend, Form, Settings
-from harness.core.errors import Stage
+from harness.core.errors import Stage, one_line
 from harness.core.rows import PRECISIONS
 from harness.export import files, quantising
+from harness.export.graph import OnnxGraph
 from harness.worker import examiners, intake, keepsakes, memory, placement
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
@@ -62,7 +63,15 @@ class Service:
     def describe_backend(
         self, name: str, file: str | None, device: str, guest: bool, options: list[list[Any]]
     ) -> Message:
-        backend = _backend(name, file)
+        try:
+            return self._describe(_backend(name, file), device, guest, options)
+        except ModuleNotFoundError as error:
+            if not registry.is_absent(name, error):
+                raise
+            lacking = f"Its Python cannot run it ({one_line(error)})" if guest else f"{error.name} is not installed"
+            return {"unavailable": f"{lacking}; install what is lacking."}
+
+    def _describe(self, backend: Backend, device: str, guest: bool, options: list[list[Any]]) -> Message:
         refusals = [backend.refuses(option, value) for option, value in options]
         if guest and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
             return {"unavailable": "Its Python has no torch of its own; install the one to be raced there."}
@@ -74,6 +83,7 @@ class Service:
             "note": backend.note(device),
             "reads": backend.reads,
             "runs": backend.runs,
+            "dynamic_int8": backend.dynamic_int8,
             "refusals": refusals,
             "declined": {
                 one: [backend.declines(device, one, dynamic) for dynamic in (False, True)] for one in PRECISIONS
@@ -96,10 +106,11 @@ class Service:
         keepsakes.pack(parsed, Path(folder))
         return self._cost(started)
 
-    def export(self, job: Message, form: Form, folder: str) -> Message:
+    def export(self, job: Message, form: Form, folder: str, dynamic_int8: bool = False) -> Message:
         parsed = Job.parse(job)
         workload, settings, started = parsed.fresh_workload(), parsed.settings, time.perf_counter()
-        if settings.precision != "int8" or form != "onnx":
+        as_it_is = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
+        if settings.precision != "int8" or form != "onnx" or as_it_is:
             files.write(workload, form, Path(folder), settings.shapes)
             return self._cost(started)
         from harness.worker import tasks
@@ -107,7 +118,7 @@ class Service:
         with tempfile.TemporaryDirectory() as floats:
             files.write(workload, form, Path(floats), settings.shapes)
             source, target = (files.path_of(form, Path(one)) for one in (floats, folder))
-            quantising.quantise(source, target, tasks.calibration(parsed, workload), settings.device)
+            quantising.quantise(source, target, tasks.calibration(parsed, workload), settings.device, dynamic_int8)
         return self._cost(started)
 
     def build(self, job: Message, name: str, export: str | None, folder: str) -> Message:
@@ -130,14 +141,17 @@ class Service:
         parsed, backend = Job.parse(job), _backend(name, file)
         source = _source(parsed, backend, export)
         self._contestant = Contestant(parsed, backend, source, Path(folder), Path(reference), self._enter, slowdown)
-        return {"seconds": self._contestant.load_s, "idle_mb": self._idle_mb}
+        return {"seconds": self._contestant.load_s, "idle_mb": self._idle_mb, "fallback": self._contestant.fallback}
 
     def verify(self, lazy: bool = True) -> Message:
         return self._contestant.verify(lazy)
 
-    def warm_up(self) -> Message:
-        self._contestant.warm_up()
+    def warm_up(self, deferred: bool) -> Message:
+        self._contestant.warm_up(deferred)
         return {}
+
+    def count_compilations(self) -> Message:
+        return {"count": self._contestant.new_compilations()}
 
     def turn(self, warm_s: float, calls: int, cpu: int | None) -> Message:
         return {"calls": self._contestant.stopwatch.turn(warm_s, calls, cpu), "cpu": placement.current()}

@@ -2,66 +2,96 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.core import trees
 from harness.core.backend import Runnable
-from harness.worker import turns
+from harness.export.graph import as_in_file
+from harness.verify.tensors import Array
+from harness.worker import deferral, turns
+from harness.worker.timing_inputs import Changes
 
 _HOST_CALLS, _HOST_NS = 20, 1e9  # at most, in each generation
 
 
-def _slowed(runnable: Runnable, slowdown: float) -> Callable[[], None]:
+def _slowed(call: Callable[[], None], slowdown: float) -> Callable[[], None]:
     """For calibration: each call is followed by arithmetic, for that share of the time that it took."""
 
-    def call() -> None:
+    def slowed() -> None:
         started = time.perf_counter_ns()
-        runnable()
+        call()
         done = time.perf_counter_ns()
         until, state = done + slowdown * (done - started), 1
         while time.perf_counter_ns() < until:
             state = state * 48271 % 2147483647
 
-    return call
+    return slowed
 
 
 class Stopwatch:
-    """Drives a runnable. The same input buffers serve every call, so a backend cannot tell inputs apart by address."""
+    """Drives a runnable. The same input buffers serve every call, so a backend cannot tell inputs apart by address.
+
+    With `for_onnx`, the runnable gets them as an ONNX file takes them.
+    """
 
     def __init__(
-        self, runnable: Runnable, arguments: tuple[tuple[Any, ...], dict[str, Any]], slowdown: float = 0.0
+        self,
+        runnable: Runnable,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        slowdown: float = 0.0,
+        for_onnx: bool = False,
     ) -> None:
-        self._runnable = runnable
-        self._call = _slowed(runnable, slowdown) if slowdown else runnable.__call__
-        self._arguments = arguments
+        self._runnable, self._arguments, self._slowdown = runnable, arguments, slowdown
+        self._time(runnable.__call__)
         self.timed_calls = 0
         self._live = trees.tensors(arguments)
+        self._bound = list(map(as_in_file, self._live)) if for_onnx else self._live
         self._pristine = [torch.empty_like(tensor) for tensor in self._live]
         self._on_gpu = any(tensor.is_cuda for tensor in self._live)
+        self._changes: Changes | None = None
 
-    def feed(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _time(self, call: Callable[[], None]) -> None:
+        self._call = _slowed(call, self._slowdown) if self._slowdown else call
+
+    def include_reading(self) -> None:
+        """From now on, a call ends when its outputs have been read."""
+
+        def call() -> None:
+            self._runnable()
+            deferral.finish(self._runnable)
+
+        self._time(call)
+
+    def feed(self, tensors: Sequence[torch.Tensor], changes: Changes | None = None) -> None:
+        """The inputs of the calls to come, each with the next of `changes`."""
         for pristine, live, tensor in zip(self._pristine, self._live, tensors, strict=True):
             live.copy_(pristine.copy_(tensor))
-        self._restore()
+        self._changes = changes
+        self._restore({})
         # The tensors stay, but their containers are new: a model may have emptied a list that it was given.
-        self._runnable.bind(*trees.with_tensors(self._arguments, self._live))
+        self._runnable.bind(*trees.with_tensors(self._arguments, self._bound))
 
-    def _restore(self) -> None:
-        for live, pristine in zip(self._live, self._pristine, strict=True):
+    def _restore(self, changed: Mapping[int, Array]) -> None:
+        for position, (live, pristine) in enumerate(zip(self._live, self._pristine, strict=True)):
+            new = changed.get(position)
             if self._on_gpu:
-                live.copy_(pristine)
-            else:
+                live.copy_(pristine if new is None else torch.from_numpy(new))
+            elif new is None:
                 # torch's copy would wake its threads, which then spin on the cores that the runtime needs.
                 ctypes.memmove(live.data_ptr(), pristine.data_ptr(), live.nbytes)
+            else:
+                np.copyto(live.numpy(), new)
+                torch.autograd.graph.increment_version(live)
         if self._on_gpu:
             torch.cuda.synchronize()
 
     def call(self) -> tuple[int, int]:
         """When one call started and how long it took, in nanoseconds."""
-        self._restore()
+        self._restore(next(self._changes) if self._changes else {})
         call = self._call
         started = time.perf_counter_ns()
         call()
@@ -69,9 +99,11 @@ class Stopwatch:
 
     def from_the_host(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """Nanoseconds for some calls that start from these tensors in host memory, and end with the outputs there."""
-        hosted = [tensor.pin_memory() if self._on_gpu else tensor for tensor in tensors]
+        hosted = [tensor.pin_memory() if self._on_gpu else tensor.clone() for tensor in tensors]
         durations: list[int] = []
         while len(durations) < _HOST_CALLS and sum(durations) < _HOST_NS:
+            for position, new in next(self._changes).items() if self._changes else ():
+                np.copyto(hosted[position].numpy(), new)
             started = time.perf_counter_ns()
             for live, tensor in zip(self._live, hosted, strict=True):
                 live.copy_(tensor)  # it waits for the copy

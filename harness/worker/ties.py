@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.core.dispatch import Arguments, Mode, arguments_of
 from harness.verify.tensors import FLOOR, HINGE, Array, Expected, distances, sizes_of
 from harness.worker.arrays import to_array
 
@@ -68,35 +68,34 @@ def _otherwise(func: Any, args: Any, kwargs: Any, result: Any, draw: int) -> Any
     return None
 
 
-class _Leaning(TorchDispatchMode):
+class _Leaning(Mode):
     def __init__(self, draw: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._draw = draw
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        other = _otherwise(func, args, kwargs or {}, result, self._draw)
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        result = func(*args, **kwargs)
+        other = _otherwise(func, args, kwargs, result, self._draw)
         return result if other is None else other
 
 
-class Choices(TorchDispatchMode):
+class Choices(Mode):
     """Records each top-k, sort and argmax that runs within it, and counts the operators that hinge on something."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seen: list[tuple[Array, int, Array, bool]] = []
         self.hinges = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        result = func(*args, **kwargs)
         if _selects(func, args, result):
-            given = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
-            given |= dict(zip(given, args, strict=False)) | (kwargs or {})
+            given = arguments_of(func, args, kwargs)
             ranked = args[0].flatten() if given["dim"] is None else args[0]
             axis = (given["dim"] or 0) % ranked.ndim
             self._seen.append((to_array(ranked), axis, to_array(_choice(result)), not self.hinges))
         for draw in range(_PROBES):
-            if (other := _otherwise(func, args, kwargs or {}, result, draw)) is None:
+            if (other := _otherwise(func, args, kwargs, result, draw)) is None:
                 break
             if not _choice(other).equal(_choice(result)):
                 self.hinges += 1
@@ -135,9 +134,7 @@ def _room(answer: Mapping[str, Expected]) -> list[Any]:
     return [part.tobytes() for part in parts if part is not None]
 
 
-def with_hinges(
-    answer: dict[str, Expected], run: Callable[[TorchDispatchMode], Mapping[str, Array]]
-) -> dict[str, Expected]:
+def with_hinges(answer: dict[str, Expected], run: Callable[[Mode], Mapping[str, Array]]) -> dict[str, Expected]:
     """Run the model with its ties broken in many ways, and mark what changes."""
     deadline, last_news = time.monotonic() + _DRAWS_S, 0
     for draw in range(_MOST_DRAWS):

@@ -14,14 +14,15 @@ from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.export.graph import OnnxGraph
 from harness.verify import judge
-from harness.verify.tensors import FP32, Array, Expected, Limits, limits_for
-from harness.worker import arrays, precise, slack, ties
+from harness.verify.tensors import CEILING, FLOOR, FP32, Array, Expected, Limits, limits_for
+from harness.worker import arrays, precise, sensitivity, slack, ties, unspecified
 from harness.worker.job import Job
 
 # Eager's worst error may rest on one value, and be small by luck. More tries are worth it on a small output or input.
 _FEW_VALUES = 64
 _SMALL_INPUT = 20_000
 _NUDGES = 3
+_BRANCH = 0.1  # a budget that rounding does not explain
 
 Tensors = Sequence[torch.Tensor]
 Outputs = dict[str, Array]
@@ -105,9 +106,11 @@ class Pair:
         self.eager = job.fresh_workload()
         self._in_float64, self._started = True, False
         self.notes: dict[str, str] = {}
-        if isinstance(self.eager.module, OnnxGraph):
-            self._in_float64 = False
-            self.notes["reference"] = "The reference is ONNX Runtime without optimisations, in float32."
+        self._saturating_file = False
+        if isinstance(module := self.eager.module, OnnxGraph):
+            self._in_float64, self._saturating_file = False, module.saturates()
+            kind = "float32" if module.precision == "fp32" else module.precision
+            self.notes["reference"] = f"The reference is ONNX Runtime without optimisations, in {kind}."
 
     def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
         return call(self._job, self.eager, tensors, *contexts)
@@ -118,20 +121,51 @@ class Pair:
         module = self.eager.module
         return replace(self.eager, module=module.nudged()) if isinstance(module, OnnxGraph) else self.eager
 
-    def _run_reference(self, tensors: Tensors, mode: Any, casts: precise.Float64 | None = None) -> Outputs:
+    @cached_property
+    def _perturbed(self) -> list[Workload]:
+        """For each draw. `sensitivity.Perturbed` cannot reach into an ONNX file, so its weights are moved instead."""
+        module, seeds = self.eager.module, range(sensitivity.DRAWS)
+        if not isinstance(module, OnnxGraph):
+            return [self.eager for _ in seeds]
+        return [replace(self.eager, module=module.nudged(self.limits.step, seed)) for seed in seeds]
+
+    def _with_sensitivity(self, answer: dict[str, Expected], tensors: Tensors, eager: Outputs) -> dict[str, Expected]:
+        draws: list[Outputs] = []
+        for seed, workload in enumerate([] if self._once else self._perturbed):
+            mode = sensitivity.Perturbed(self.limits.step, seed)
+            with suppress(Exception):  # the model rejects it, so the estimate is coarser
+                draws.append(call(self._job, workload, list(map(mode.moved, tensors)), mode))
+        marked = {}
+        for path, wanted in answer.items():
+            found = sensitivity.estimate(wanted.values, eager.get(path), [one.get(path) for one in draws], self.limits)
+            if found is not None and self._saturating_file:
+                found = sensitivity.with_absolute_error(wanted.values, found)
+            marked[path] = replace(wanted, sensitivity=found)
+        return marked
+
+    def _with_unspecified(self, answer: dict[str, Expected], tensors: Tensors) -> dict[str, Expected]:
+        try:
+            with unspecified.without_fast_paths():
+                other = self._run_reference(tensors, unspecified.Alternatives(taken=True))
+        except Exception:  # the model relies on the way that eager goes
+            return answer
+        rounding = FLOOR / 100 if self._in_float64 else CEILING / 10
+        return {path: unspecified.marked(wanted, other.get(path), rounding) for path, wanted in answer.items()}
+
+    def _run_reference(self, tensors: Tensors, *modes: Any, casts: precise.Float64 | None = None) -> Outputs:
         if not self._in_float64:
-            return call(self._job, self._reference, tensors, mode)
+            return call(self._job, self._reference, tensors, *modes)
         # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
         if self._job.spec.kind == "builtin" and len(tensors[0]) > 1:
-            return _joined([self._run_reference([picture], mode, casts) for picture in tensors[0].split(1)])
+            return _joined([self._run_reference([one], *modes, casts=casts) for one in tensors[0].split(1)])
         wide = _floats(torch.Tensor.double, tensors)
         # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
-        return call(self._job, self._reference, wide, precise.by_default(), mode, casts or precise.Float64())
+        return call(self._job, self._reference, wide, precise.by_default(), *modes, casts or precise.Float64())
 
     def trial(self, occasion: str, tensors: list[torch.Tensor], stretched: bool) -> Trial:
-        choices, casts = ties.Choices(), precise.Float64()
+        choices, alternatives, casts = ties.Choices(), unspecified.Alternatives(), precise.Float64()
         try:
-            outputs = self._run_reference(tensors, choices, casts)
+            outputs = self._run_reference(tensors, choices, alternatives, casts=casts)
         except Exception as error:
             if self._started or not self._in_float64:
                 raise
@@ -145,8 +179,11 @@ class Pair:
             self.notes["casts"] = f"The model casts to {names} inside, which the float64 reference leaves out."
         eager = self.run_eager(tensors)
         answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
+        answer = self._with_sensitivity(answer, tensors, eager)
         if self._once:
             return Trial(occasion, tensors, stretched, answer, eager, [], not casts.overflowed, self.limits)
+        if alternatives.found:
+            answer = self._with_unspecified(answer, tensors)
         if choices.hinges:
             with suppress(Exception):  # the model rejects another choice, so none is excused
                 answer = ties.with_hinges(answer, lambda mode: self._run_reference(tensors, mode))
@@ -157,17 +194,30 @@ class Pair:
         nudged = [call(self._job, self._shaken, _nudge(tensors, seed)) for seed in range(nudges)]
         return Trial(occasion, tensors, stretched, answer, eager, nudged, not casts.overflowed, self.limits)
 
+    def against_eager(self, trial: Trial) -> Trial:
+        """The trial with eager's own answer, if that is steady and float64 has taken another branch."""
+        if max(trial.budgets.values()) < _BRANCH:
+            return trial
+        answer = {path: trial.answer.get(path, Expected(one)).holding(one) for path, one in trial.eager.items()}
+        answer = self._with_sensitivity(answer, trial.inputs, trial.eager)
+        nudged = [self.run_eager(_nudge(trial.inputs, seed)) for seed in range(_NUDGES)]
+        steady = replace(trial, answer=answer, nudged=nudged)
+        return steady if steady.sound else trial
+
     def with_slack(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Each value of each answer gets the slack that the model's sigmoids and long sums call for."""
+        """Each value of each answer gets the slack that the model's sigmoids, long sums and transforms call for."""
         if self.limits != FP32:  # such slack is far below one rounding
             return list(trials)
         slackened = []
         for trial in trials:
-            mode = slack.Shifted()  # type: ignore[no-untyped-call]
-            shifted = self.run_eager(trial.inputs, mode)
+            shifted = [self.run_eager(trial.inputs, mode := slack.Shifted())]
             if not mode.used:
                 break
-            items = trial.answer.items()
-            answer = {path: slack.with_slack(one, trial.eager.get(path), shifted.get(path)) for path, one in items}
+            if mode.transformed:
+                shifted.append(self.run_eager(trial.inputs, slack.Shifted(turned=True)))
+            answer = {
+                path: slack.with_slack(wanted, trial.eager.get(path), [one.get(path) for one in shifted])
+                for path, wanted in trial.answer.items()
+            }
             slackened.append(replace(trial, answer=answer))
         return [*slackened, *trials[len(slackened) :]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from harness.core import trees
+from harness.core import digest, trees
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import albums, labels
@@ -42,18 +42,26 @@ class Viewing:
         spec = self.job.spec
         self._album = albums.read(Path(str(spec.images)))
         self._labels = labels.read(Path(spec.labels), self._album) if spec.labels else None
+        files = ((name, (self._album.folder / name).read_bytes()) for name in self._album.sizes)
+        self._hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files}
         self._store()
         if strays := [name for name in self._album.strays if str(self._album.folder / name) != spec.labels]:
             self.warnings.append(f"skipped what is no JPEG, PNG or WebP picture: {_some(strays, _MOST_LISTED)}.")
 
     def _store(self, **more: Any) -> None:
-        self.job.album_file.write_text(json.dumps({"pictures": list(self._album.sizes), **more}))
+        """Every other picture calibrates int8, and its copies with it. The rest, the first among them, are held out."""
+        distinct = list(dict.fromkeys(self._hashes.values()))
+        calibrating = set(distinct[1::2] or distinct)
+        album = {
+            "pictures": list(self._hashes),
+            "calibration": [name for name, content in self._hashes.items() if content in calibrating],
+            "held_out": [name for name, content in self._hashes.items() if content not in calibrating],
+        }
+        self.job.album_file.write_text(json.dumps(album | more))
 
     def digest(self) -> str:
-        hasher = hashlib.sha256(json.dumps(list(self._album.sizes)).encode())
-        for name in self._album.sizes:
-            hasher.update((self._album.folder / name).read_bytes())
-        return hasher.hexdigest()
+        """Of the pictures and their labels."""
+        return digest.of(self._hashes, self.job.album_file.read_text())
 
     def with_pictures(self, workload: Workload) -> Workload:
         """The first pictures become its example."""

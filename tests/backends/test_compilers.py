@@ -60,6 +60,7 @@ def restless(): return Restless().eval(), (torch.randn(4, 4),)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_every_backend_is_right_and_timed(desk, device):
     _, rows = desk.race("run", desk.write("net.py", DETECTOR), "--quick", device=device)
     if device == "cpu":
@@ -73,6 +74,7 @@ def test_every_backend_is_right_and_timed(desk, device):
     assert ("torchderby's" in rows["net", "tvm"]["note"]) == (device == "cpu")
 
 
+@pytest.mark.slow
 def test_eager_in_disguise_is_a_failure(desk):
     desk.write("net.py", TROUBLE)
     _, rows = desk.race("check", "net.py:hidden", "net.py:restless", backends=["inductor"], status=1)

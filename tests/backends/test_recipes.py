@@ -41,7 +41,7 @@ def own_inductor(monkeypatch):
     torch._dynamo.utils.counters.clear()
 
 
-@pytest.mark.parametrize("name", ["openvino", "torchscript", "inductor:aot"])
+@pytest.mark.parametrize("name", ["openvino", "torchscript", pytest.param("inductor:aot", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_one_build_serves_both_shapes_and_can_be_taken_home(detector, tmp_path, own_inductor, monkeypatch, name):
     backend = registry.create(name)
@@ -138,7 +138,7 @@ def test_openvino_never_loads_its_telemetry():
 
 @pytest.mark.parametrize("views", [False, True])
 @torch.no_grad()
-def test_eager_runs_channels_last_if_the_model_can(views):
+def test_that_recipe_of_eager_runs_channels_last_if_the_model_can(views):
     class Net(nn.Conv2d):
         def forward(self, x):
             y = super().forward(x.mul_(2))
@@ -146,7 +146,9 @@ def test_eager_runs_channels_last_if_the_model_can(views):
 
     module, picture = Net(3, 4, 1).eval(), torch.randn(2, 3, 5, 5)
     wanted = module(picture.clone())
-    runnable = registry.create("eager").load(Workload(module=module, inputs=()), SETTINGS, None)
+    registry.create("eager").load(Workload(module=module, inputs=()), SETTINGS, None)
+    assert module.weight.stride() == Net(3, 4, 1).weight.stride()  # plain eager leaves it alone
+    runnable = registry.create("eager:channels-last").load(Workload(module=module, inputs=()), SETTINGS, None)
     runnable.bind((picture,), {})
     runnable()
     torch.testing.assert_close(runnable.outputs(), wanted)
@@ -164,6 +166,7 @@ def test_the_gpu_recipes_precisions_and_graphs(desk):
     assert all(row["host_latency_ms"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 def test_inductor_races_without_a_cpp_wrapper_that_fails(tmp_path, own_inductor, monkeypatch):
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
@@ -173,3 +176,24 @@ def test_inductor_races_without_a_cpp_wrapper_that_fails(tmp_path, own_inductor,
     backend.build(workload, settings, tmp_path)
     assert json.loads((tmp_path / "recipe.json").read_text())["options"] == {"freezing": True, "cpp_wrapper": False}
     assert backend.load(workload, settings, tmp_path).note().startswith("The C++ wrapper is off")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_graphs_with_the_same_code_share_a_wrapper_and_keep_their_own_weights(tmp_path, own_inductor):
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            torch._dynamo.graph_break()
+            return self[1](x)
+
+    module, x = Twice(nn.Linear(3, 3), nn.Linear(3, 3)).eval(), torch.randn(4, 3)
+    backend, settings, wanted = registry.create("inductor"), Settings(device="cpu", threads=1), module(x)
+    backend.build(workload := Workload(module=module, inputs=(x,)), settings, tmp_path)
+    built = set(tmp_path.rglob("*.so"))
+    torch.compiler.reset()
+    runnable = backend.load(workload, settings, tmp_path)
+    runnable.bind((x,), {})
+    runnable()
+    torch.testing.assert_close(runnable.outputs(), wanted)
+    assert set(tmp_path.rglob("*.so")) == built != set()

@@ -34,6 +34,7 @@ def dynamic(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", _catalog.SUITES["all"])
+@pytest.mark.slow
 def test_the_built_in_models_build(trt, tmp_path, name):
     workload = _catalog.build(name, size=(64, 90))
     files.write(workload, "onnx", tmp_path)

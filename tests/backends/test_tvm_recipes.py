@@ -54,6 +54,7 @@ def test_the_budget_ends_the_search_and_all_its_processes(model, tmp_path):
 
 
 @needs_xgboost
+@pytest.mark.slow
 def test_a_real_search_fills_the_cache_and_a_later_build_uses_it(model, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHDERBY_BACKEND_CACHE", str(tmp_path / "cache"))
     wait = tuning._wait

@@ -33,7 +33,12 @@ def check(name):
         "target": "build",
         "file": str(Path(__file__).parent / "models" / f"{name}.py"),
     }
-    job = {"spec": spec, "settings": {"device": "cpu", "threads": 1, "shapes": []}, "folder": folder()}
+    job = {
+        "spec": spec,
+        "settings": {"device": "cpu", "threads": 1, "shapes": []},
+        "folder": folder(),
+        "held_out": False,
+    }
     notes = service.take_in(job)["notes"]
     service.reference(job, reference := folder(), INPUTS, None)
     for backend in ("eager", "inductor", "onnxruntime", "tvm"):

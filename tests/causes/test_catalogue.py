@@ -12,7 +12,7 @@ from harness.causes import decoding, known, reading
 
 HERE = Path(__file__).parent
 QUOTED = tomllib.loads((HERE / "quoted.toml").read_text())
-# These have no message of a tool's, and are met in real searches in tests/diagnose.
+# These have no message of a tool's. tests/diagnose/test_compilers.py holds that each is met in a real search.
 SEARCHED = {name for name, cause in known.causes().items() if "wrong answer" in cause.patterns[0].needle} | {"timeout"}
 PROVOKED = [name for name in known.causes() if name not in {*QUOTED, *SEARCHED}]
 
@@ -24,6 +24,7 @@ def logs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROVOKED)
 def test_the_real_tools_message_is_recognised(logs, name):
     with (logs / f"{name}.log").open("rb") as log:
@@ -44,6 +45,10 @@ def test_a_quoted_message_is_recognised(name):
     assert [one.cause for one in reading.read([QUOTED[name]]).findings] == [name]
 
 
+def test_our_own_time_out_is_recognised():
+    assert reading.cause_of("It did not finish within 4 s; --timeout sets the limit.").cause == "timeout"
+
+
 def test_each_entry_is_whole():
     for cause in known.causes().values():
         assert cause.source.startswith("https://") and cause.cause.endswith(".") and cause.fix.endswith(".")
@@ -51,5 +56,3 @@ def test_each_entry_is_whole():
         for pattern in cause.patterns:
             assert len(pattern.needle) >= 8
             known.filled(cause.cause + cause.fix, dict.fromkeys(pattern.regex.groupindex, "x"))
-    searches = "".join(path.read_text() for path in (HERE.parent / "diagnose").glob("*.py"))
-    assert [name for name in SEARCHED if f'"{name}"' not in searches] == []

@@ -37,6 +37,8 @@ def test_the_run_is_the_product_of_the_axes(tmp_path):
     assert defaults == {"cpu": ["resnet50"], "cuda": ["resnet50, fp32", "resnet50, fp16"]}
 
 
+@pytest.mark.slow
+@pytest.mark.own_cache
 def test_one_build_is_verified_at_every_shape(desk):
     backends = [
         f"--backend={name}" for name in ("inductor:max-autotune", desk.write("bakes.py", BAKES), "tensorrt:build")
@@ -60,6 +62,7 @@ def test_one_build_is_verified_at_every_shape(desk):
     assert len(list((desk.folder / "cache" / "torchderby").glob("build-*/manifest.json"))) == 2
 
 
+@pytest.mark.slow
 def test_int8_races_a_float_baseline_and_can_be_saved(desk, photos):
     arguments = "--precision=int8,tf32", "--end-to-end", "--backend=onnxruntime", f"--images={photos}", "--quick"
     answer, _ = rows_of(desk, "run", "net.py", *arguments)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from harness.store import runs
@@ -32,6 +33,7 @@ def compile(module, example_inputs):
 """
 
 
+@pytest.mark.slow
 def test_real_runs_hold_what_compare_needs(desk):
     model, flags = desk.write("net.py", SLOWED), ("--threads=1", "--budget=1")
     folder, rows = desk.race("run", model, *flags, backends=[desk.write("breaks.py", BREAKS)], NAP_S="0.001")

@@ -20,6 +20,8 @@ from harness.runner.rivals import parse
 from harness.runner.workers import Crew
 from suites import _catalog, _weights, _yolov7
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_US = """
 import runpy, sys
 sys.modules |= dict.fromkeys(["harness", "suites"])
@@ -56,6 +58,7 @@ def run_saved(desk, folder, *files):
     return list(map(json.loads, subprocess.check_output(command, cwd="/").splitlines()))
 
 
+@pytest.mark.own_cache
 def test_a_trained_yolov7_is_raced_on_pictures_and_taken_home(desk, photos, pickle_as_upstream):
     state = _yolov7.synthetic_state(_weights.blank(_yolov7.YOLOv7, 13), objectness_shift=3.0)
     best = pickle_as_upstream(state, desk.folder / "best.pt", [f'part "{number}"' for number in range(13)])

@@ -5,6 +5,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import harness
 from harness.report import page
 from harness.store import runs
@@ -23,6 +25,7 @@ def test_the_own_model_example_runs(desk):
     assert len(list(desk.folder.glob("reports/*/index.html"))) == 1
 
 
+@pytest.mark.slow
 def test_run_returns_the_rows(desk, monkeypatch):
     monkeypatch.chdir(desk.folder)
     frame = harness.run("yolov7", backends="eager", device="cpu", batch=2, size="70x100", quick=True, cache="cache")

@@ -5,6 +5,18 @@ import pytest
 
 from harness.worker.stopwatch import _slowed
 
+# Its time is steady on any machine.
+SLEEPS = """
+import time, torch
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        time.sleep(0.01)
+        return 2 * x
+
+def build():
+    return Net().eval(), (torch.randn(4),)
+"""
 SHIFTED = """
 def compile(module, example_inputs):
     def call(x):
@@ -15,12 +27,14 @@ def compile(module, example_inputs):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_calibrate_reports_its_floor_and_an_unreached_resolve(desk):
-    flags = "--slowdown=50%", "--resolve=0.001%", "--budget=5", "--device=cpu", "--json"
-    out, err = desk.call("calibrate", "tiny.py", *flags)
+    flags = "--slowdown=50%", "--resolve=0.001%", "--budget=5", "--threads=1", "--device=cpu", "--json"
+    out, err = desk.call("calibrate", desk.write("sleeps.py", SLEEPS), *flags)
     answer = json.loads(out)
     assert [row["backend"] for row in answer["results"]] == ["eager", "eager:again", "eager:slowed"]
-    assert answer["slowdown"] == 0.5
+    assert (answer["slowdown"], answer["results"][2]["verdict"]) == (0.5, "slower")
     assert 0 < answer["noise_floor"] < answer["smallest_change"]
     assert f"Noise floor: ±{answer['noise_floor']:.1%}" in err
     assert any("raise --budget above 5 s" in warning for warning in answer["warnings"])
@@ -39,6 +53,7 @@ def test_a_planted_slowdown_is_that_share_of_the_call(monkeypatch):
     assert now[0] == pytest.approx(10_500, abs=2)
 
 
+@pytest.mark.slow
 def test_wrong_boxes_are_drawn_on_the_picture(desk):
     backends = [desk.write("shifted.py", SHIFTED)]
     folder, rows = desk.race(

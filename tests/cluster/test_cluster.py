@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 
 from harness.store import runs
 
+pytestmark = pytest.mark.slow
+
 Loopback = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "loopback.py"))["Loopback"]
 
 NET = """
@@ -88,7 +90,7 @@ def cluster(head, request):
     if unlike and len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two CPUs")
     (head.folder / "lacking").mkdir(exist_ok=True)
-    (head.folder / "lacking" / "onnxruntime.py").write_text("raise ImportError('not here')")
+    (head.folder / "lacking" / "sitecustomize.py").write_text("import sys; sys.modules['onnxruntime'] = None")
     pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     head.add("a")
     head.add("b", pinned, PYTHONPATH=str(head.folder / "lacking")) if unlike else head.add("b")

@@ -6,6 +6,10 @@ from pathlib import Path
 import onnx
 import pytest
 
+from harness.causes import known
+
+pytestmark = pytest.mark.slow
+
 CASES = Path(__file__).parents[1] / "cases" / "models"
 FAULTS = {
     "tvm": {
@@ -22,6 +26,11 @@ FAULTS = {
     },
     "inductor": {"frame_queue_shift": ("backend", "queue", "aten.copy_", "inductor-input-copy", "history")},
 }
+
+
+def test_every_cause_of_a_wrong_answer_is_among_these_faults():
+    wrong = {name for name, cause in known.causes().items() if "wrong answer" in cause.patterns[0].needle}
+    assert set() < wrong <= {cause for faults in FAULTS.values() for *_, cause, _ in faults.values()}
 
 
 def case(name):

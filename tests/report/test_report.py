@@ -62,7 +62,7 @@ CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
         ([row("eager", status="unverified")], "no backend was shown to be correct"),
         (
             [row("eager", (1, 1, 1), "unclear"), row("a", (2, 3, 4), "unclear")],
-            "a and eager are correct, but the machine was too busy to say which is fastest",
+            "a and eager are correct, but the timing was too disturbed to say which is fastest",
         ),
     ],
 )

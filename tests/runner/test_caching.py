@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.own_cache]
+
 PLUGIN = """
 import pathlib, torch
 from harness import Backend, Runnable

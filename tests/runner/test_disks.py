@@ -9,6 +9,8 @@ import pytest
 
 from harness.store import runs
 
+pytestmark = pytest.mark.slow
+
 SPOILS = """
 import os, subprocess
 

@@ -6,6 +6,8 @@ import pandas as pd
 import psutil
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.timed]
+
 BACKENDS = {
     "honest": "print('noise on stdout'); return module",
     "slow": "return lambda x: (time.sleep(0.01), module(x))[1]",
@@ -18,8 +20,8 @@ BACKENDS = {
     "lies": "return lambda x: module(x) * 1.001",
     "tires": "n = itertools.count(); return lambda x: module(x) + (next(n) > 140)",
     "dies_late": "n = itertools.count(); return lambda x: module(x) if next(n) < 140 else os.abort()",
-    "restless": "n = itertools.count(); f = torch.compile(lambda x, s: x + 0 if s else x, backend='eager'); "
-    "return lambda x: f(module(x), str(min(next(n) // 150, 2)))",
+    "restless": "n = itertools.count(); f = torch.compile(lambda x: x + 0, backend='eager'); "
+    "return lambda x: (next(n) % 100 or torch.compiler.reset(), f(module(x)))[1]",
     "hogs": "torch.set_num_threads(3); return module",
 }
 
@@ -73,14 +75,16 @@ def test_the_others_finish(race):
     for row in (rows[name] for name in ("eager", "honest", "slow")):
         assert (row["status"], row["baseline"]) == ("ok", rows["eager"]["case"])
         assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"]
-        assert row["verdict"] in ("faster", "slower", "same", "unclear")
         assert min(row[cost] for cost in ("build_s", "first_call_ms", "build_memory_mb", "run_memory_mb")) > 0
     assert rows["slow"]["latency_ms"] >= 10
+    assert (rows["eager"]["verdict"], rows["slow"]["verdict"], rows["slow"]["rank"]) == ("same", "slower", 3)
 
 
-def test_compiling_during_timing_is_warned_of(race):
+def test_a_backend_that_keeps_compiling_gets_no_speed_up(race):
     warnings = json.loads((race[0] / "run.json").read_text())["warnings"]
     assert [text.split()[1] for text in warnings if "recompiled" in text] == ["restless"]
+    row = race[1]["restless"]
+    assert (row["status"], row["speedup"], row["verdict"], row["rank"]) == ("ok", None, "unclear", None)
 
 
 def test_rounds_are_shuffled_over_generations_and_never_overlap(race):
@@ -101,7 +105,7 @@ def test_what_is_stored_matches_and_names_no_folder(race):
         name: row["status"] for name, row in rows.items()
     }
     info = json.loads((folder / "run.json").read_text())
-    assert (info["finished"], info["format_version"]) == (True, 6)
+    assert (info["finished"], info["format_version"]) == (True, 7)
     assert "torch" in info["packages"]
     for file in (folder / "run.json", *folder.glob("logs/*")):
         assert str(folder.parents[1]) not in file.read_text()

@@ -7,6 +7,8 @@ import pytest
 
 from harness.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 # In its second process, when the first generation's rounds are stored, this starts a child and hangs.
 STALLS = """
 import pathlib, subprocess, time

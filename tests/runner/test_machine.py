@@ -36,7 +36,7 @@ def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, threads
     [
         (2, {"others_s": 0.3}, None, False),
         (2, {"others_s": 3}, "busy: other programs took 0.30 cores", False),
-        (2, {"others_s": 8}, "no verdict", True),
+        (2, {"others_s": 8}, "no speed-up", True),
         (8, {"others_s": 8}, None, False),
         (2, {"stolen_s": 2}, "stole 10%", False),
         (2, {"throttled_s": 4}, "throttled the run for 0.40 s", False),

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.runner import machine
+from harness.runner import conditions, machine
 
 GREEDY = {
     "modest": "return module",
@@ -23,6 +23,7 @@ def compile(module, example_inputs):
 """
 
 
+@pytest.mark.slow
 def test_the_limit_holds_each_worker_with_its_compilers(desk):
     header = "import os, time\ndef compile(module, example_inputs):\n    "
     files = [desk.write(f"{name}.py", header + body) for name, body in GREEDY.items()]
@@ -39,11 +40,14 @@ def test_a_limit_that_no_worker_fits_in_is_bad_input(desk):
     )
 
 
+@pytest.mark.slow
 def test_backends_that_do_not_fit_together_take_turns(desk, monkeypatch):
     monkeypatch.chdir(desk.folder)
     monkeypatch.setattr(machine, "available_mb", lambda: 50.0)
+    monkeypatch.setattr(conditions.Conditions, "heavy", False)  # other tests run beside this one
     files = [desk.write(f"{name}.py", LONELY) for name in ("one", "other")]
-    rows = harness.run("tiny.py", backends=files, device="cpu", quick=True, cache="cache")
+    with pytest.warns(UserWarning, match="timed in shifts"):
+        rows = harness.run("tiny.py", backends=files, device="cpu", quick=True, cache=desk.cache / "torchderby")
     assert not (desk.folder / "crowded").exists()
     assert (list(rows.status), rows.speedup_low.notna().all()) == (["ok"] * 3, True)
     assert any("timed in shifts" in warning for warning in rows.attrs["warnings"])

@@ -13,6 +13,8 @@ import pytest
 from harness.cli.main import main
 from harness.store import runs
 
+pytestmark = pytest.mark.slow
+
 DETACHES = """
 import subprocess
 

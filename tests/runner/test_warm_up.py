@@ -1,6 +1,9 @@
 """What a runtime does once in each process stays off the clock."""
 
 import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.slow
 
 # So slow that its turns have no discarded calls of their own.
 SLOW = """

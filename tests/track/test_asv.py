@@ -50,6 +50,7 @@ def test_without_git_the_rest_is_published(nights, command, monkeypatch):
     assert "asv/index.html" not in (nights.reports / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_asv_runs_compares_and_publishes_this_repository(tmp_path):
     """With the real runner, on a smaller race than the module asks for."""
     for name in ("asv.conf.json", "benchmarks/asv_suite/__init__.py", "benchmarks/asv_suite/races.py"):

@@ -117,7 +117,7 @@ def test_times_that_cannot_be_compared_are_flagged(nights, command, difference, 
 def test_a_run_under_heavy_load_gets_no_verdict(nights, command):
     nights.add()
     nights.add({"inductor": 30}, rows={"inductor": {"verdict": "unclear", "rank": None}})
-    assert "too busy" in compared(command)[1]["inductor"]["reason"]
+    assert "timing was disturbed" in compared(command)[1]["inductor"]["reason"]
 
 
 def test_costs_and_versions_are_shown(nights, command):

@@ -1,26 +1,39 @@
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
 import pytest
 import torch
 
 from harness import Backend, Settings, Workload
+from harness.backends import registry
 from harness.backends.eager import TorchRunnable
+from harness.export import files
 from harness.runner.heat import INPUTS
 from harness.sources.spec import ModelSpec
 from harness.worker import examiners, intake, oracle
 from harness.worker.contestant import Contestant
 from harness.worker.job import Job
+from harness.worker.service import Service
 
 
 @pytest.fixture
 def judged(tmp_path, monkeypatch):
-    """Works out a workload's reference in this process. What it returns enters a backend, or a module's wrapper."""
+    """Works out a workload's reference in this process. What it returns enters a backend, or its name, or a
+    module's wrapper.
+    """
 
     def judged(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
         monkeypatch.setattr("harness.sources.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
-        job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path)
+        job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path, precision == "int8")
+        for stale in (*tmp_path.glob("*.pt"), *tmp_path.glob("album.json")):  # of an earlier workload
+            stale.unlink()
         intake.take_in(job)
         oracle.compute(job.dense(), tmp_path, INPUTS, tolerance)
         examiners.prepare(job, tmp_path, tolerance, int8_budget)
+
+        exports = Path(tempfile.mkdtemp(dir=tmp_path))
 
         def contestant(wrap):
             class Wrapped(Backend):
@@ -29,8 +42,17 @@ def judged(tmp_path, monkeypatch):
                 def load(self, source, settings, folder):
                     return TorchRunnable(wrap(source.module), settings, torch.no_grad)
 
-            backend = wrap if isinstance(wrap, Backend) else Wrapped()
-            return Contestant(job, backend, job.fresh_workload(), tmp_path, tmp_path, lambda stage: None)
+            if not isinstance(wrap, str):
+                backend = wrap if isinstance(wrap, Backend) else Wrapped()
+                return Contestant(job, backend, job.fresh_workload(), tmp_path, tmp_path, lambda stage: None)
+            backend, source, folder = registry.create(wrap), job.fresh_workload(), Path(tempfile.mkdtemp(dir=tmp_path))
+            if backend.reads != "module":
+                if not (path := files.path_of(backend.reads, exports)).exists():
+                    Service(lambda stage: None).export(asdict(job), backend.reads, exports)
+                source = path
+            backend.build(source, settings, folder)
+            source = job.fresh_workload() if backend.reads == "module" else source
+            return Contestant(job, backend, source, folder, tmp_path, lambda stage: None)
 
         return contestant
 
@@ -44,3 +66,9 @@ def enter(judged):
         return judged(Workload(module=module, inputs=inputs, postprocess=postprocess), tolerance)(wrap)
 
     return enter
+
+
+@pytest.fixture(autouse=True)
+def few_repeats(monkeypatch):
+    """Going through the inputs again and again is most of what verifying a small model costs."""
+    monkeypatch.setattr("harness.worker.contestant._REPEATS_S", 0.02)

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.error_rates import faults
 from suites import _catalog
 
+pytestmark = pytest.mark.slow
+
 BOXES = {"boxes_one_pixel_off": "boxes_moved", "classes_swapped": "boxes_relabelled", "box_lost": "boxes_missing"}
 
 

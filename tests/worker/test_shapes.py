@@ -7,7 +7,7 @@ from torch import nn
 from harness import BadInput, Settings, Workload
 from harness.backends.eager import TorchRunnable
 from harness.export import files
-from harness.sources import reshaping
+from harness.sources import batch_axes, reshaping
 from harness.sources.spec import ModelSpec
 from harness.worker import intake, trials
 from harness.worker.gallery import example_of
@@ -19,12 +19,13 @@ SETTINGS = Settings(device="cpu", threads=torch.get_num_threads())
 
 def test_inputs_that_share_the_batch_or_the_size_go_along():
     inputs = torch.randn(2, 3, 8, 6), torch.rand(2, 1, 8, 6) > 0.5, torch.arange(2), torch.ones(5), 7
-    pictures, mask, numbers, other, plain = reshaping.reshaped(Workload(module=None, inputs=inputs), 5, (16, 3)).inputs
+    workload = Workload(module=None, inputs=inputs)
+    pictures, mask, numbers, other, plain = reshaping.reshaped(workload, 5, (16, 3), batch_axes.find(workload)).inputs
     assert (pictures.shape, mask.shape, mask.dtype) == ((5, 3, 16, 3), (5, 1, 16, 3), torch.bool)
     assert (numbers.tolist(), other.shape, plain) == ([0, 1, 0, 1, 0], (5,), 7)
     assert len(pictures.unique(dim=0)) == 5
     with pytest.raises(BadInput, match="--size cannot be set"):
-        reshaping.reshaped(Workload(module=None, inputs=(torch.ones(2, 3),)), None, (4, 4))
+        reshaping.reshaped(Workload(module=None, inputs=(torch.ones(2, 3),)), None, (4, 4), None)
 
 
 class Baked(nn.Module):

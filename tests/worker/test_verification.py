@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.ops import nms
 
 from harness import Workload
-from harness.backends.eager import Eager
+from harness.backends.eager import EagerChannelsLast
 from harness.sources import fingerprint, snapshot
 from harness.sources.spec import ModelSpec
 
@@ -63,7 +63,7 @@ def test_an_honest_backend_is_ok(enter, module):
     contestant = enter(module)
     assert contestant.verify()["row"]["status"] == "ok"
     assert len(contestant.stopwatch.turn(0, 3)) == 3
-    assert contestant.recheck() == {"wrong": None, "recompiled": 0}
+    assert (contestant.new_compilations(), contestant.recheck()) == (0, {"wrong": None})
 
 
 def stale(module):
@@ -156,14 +156,17 @@ def test_a_model_without_float64_says_so(enter):
     assert "reference is eager in float32" in verified["notes"][0]
 
 
-def test_an_input_on_which_float64_branches_is_replaced(enter):
+def test_where_float64_branches_on_the_example_eager_is_its_reference(enter):
     module = Net(before=lambda x: -x if x[0, 0] + 1e-10 == 1 else x)
     example = torch.randn(30, 16)
     example[0, 0] = 1
     verified = enter(module, example=example).verify()
     assert verified["row"]["status"] == "ok"
     assert verified["row"]["error_budget"] < 1e-4
-    assert "stand in" in verified["notes"][0]
+    assert "another branch" in verified["notes"][0]
+    assert (
+        enter(module, lambda m: lambda x: m(x) * (not x.equal(example)), example).verify()["row"]["status"] == "wrong"
+    )
 
 
 def detect(threshold):
@@ -300,7 +303,7 @@ def test_eager_stays_in_step_when_a_model_with_state_fails_on_channels_last(ente
             y = super().forward(x) * self.calls
             return y.view(len(y), -1) if views else y
 
-    verified = enter(Counter(3, 4, 1).eval(), Eager(), torch.randn(2, 3, 5, 5)).verify()
+    verified = enter(Counter(3, 4, 1).eval(), EagerChannelsLast(), torch.randn(2, 3, 5, 5)).verify()
     assert verified["row"]["status"] == "ok"
     notes = " ".join(verified["notes"])
     assert "keeps state" in notes

@@ -57,6 +57,7 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
     from torch._dynamo import config as dynamo
     from torch._inductor import codecache
     from torch._inductor import config as inductor
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
     if not shutil.which("openssl"):  # Inductor runs it to hash the C++ headers that it precompiles
         inductor.cpp_cache_precompile_headers = False
@@ -65,6 +66,8 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
     # Loading would precompile them, for seconds, although all is cached. Its own switch changes the cache keys.
     precompile = vars(codecache).setdefault("_usual_precompile_header", codecache._precompile_header)
     vars(codecache)["_precompile_header"] = precompile if building else lambda *_, **__: None
+    # The C++ wrapper notes each constant's address in a comment, so its cache would miss in every new process.
+    CppWrapperCpu.write_constant = lambda self, name, hashed: self.header.writeline(f"// {name}")  # type: ignore[method-assign]
     # Either of these would otherwise fall back to eager with only a warning.
     dynamo.suppress_errors = False
     dynamo.fail_on_recompile_limit_hit = True

@@ -32,11 +32,7 @@ class TensorRT(Backend):
             return f"TensorRT runs only on a GPU. {lacking}"
         if device != "cuda":
             return "TensorRT runs only on a GPU; pass --device cuda."
-        try:
-            _tensorrt()
-        except ImportError as error:
-            return f"TensorRT cannot be imported ({error}); install torchderby's 'tensorrt' extra."
-        return None
+        return needs.extra("tensorrt", "tensorrt")
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return precisions.declined(device, precision, _PRECISIONS)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import math
 import os
 import shutil
@@ -11,11 +12,15 @@ from typing import Any
 
 from harness.backends import needs, options
 from harness.core.backend import Backend, Runnable, Settings
+from harness.core.fallback import Fallback, WithFallback
 from harness.core.profiles import Profiled, Step
+from harness.core.rows import STOCK_TVM
 
 _ARTEFACT = "model.so"
 _NOTE = "note.txt"
+_KERNELS = "kernels.json"  # the kinds of ours that the artefact holds
 _BUDGET_S = 300
+_OURS = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
 _DECLINED = {
     "tf32": "TVM's default kernels do not use TF32, so this would be fp32.",
     "amp": "amp is PyTorch's autocast, which TVM does not have.",
@@ -32,9 +37,21 @@ def _tvm(threads: int) -> Any:
     return tvm
 
 
-class _Machine(Runnable, Profiled):
+def _fallback(folder: Path) -> Fallback | None:
+    kinds = json.loads((folder / _KERNELS).read_bytes())
+    if "Winograd" in kinds:
+        return Fallback(
+            {"winograd": False}, f"{_OURS} It failed verification with Winograd's method, so it does without."
+        )
+    if kinds:
+        return Fallback({"kernels": False}, f"It failed verification with our kernels, so {STOCK_TVM}.")
+    return None
+
+
+class _Machine(Runnable, Profiled, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
         library, self._note = folder / _ARTEFACT, (folder / _NOTE).read_text(encoding="utf-8")
+        self.fallback = _fallback(folder)
         self._tvm = _tvm(settings.threads)
         self._device = self._tvm.device(settings.device)
         self._machine = self._tvm.relax.VirtualMachine(self._tvm.runtime.load_module(str(library)), self._device)
@@ -83,7 +100,8 @@ class _Machine(Runnable, Profiled):
 
 class Tvm(Backend):
     reads = "onnx"
-    _cpu_schedules = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
+    _our_kernels = True
+    _cpu_schedules = _OURS
 
     def version(self) -> str:
         import tvm
@@ -118,16 +136,18 @@ class Tvm(Backend):
         from harness.backends.tvm import compiler
 
         if settings.device == "cuda":
-            executable, notes = compiler.stock(source, tvm.target.Target.from_device(tvm.cuda())), list[str]()
+            built = compiler.stock(source, tvm.target.Target.from_device(tvm.cuda()))
+        elif not settings.options.get("kernels", self._our_kernels):
+            built = compiler.stock(source, compiler.host(settings.threads))
         else:
-            executable, notes = self._for_cpu(source, settings, folder)
-        executable.export_library(str(folder / _ARTEFACT))
-        (folder / _NOTE).write_text(" ".join(notes), encoding="utf-8")
+            target, winograd = compiler.host(settings.threads), settings.options.get("winograd", True)
+            built = compiler.build(source, target, settings.shapes, self._improver(target, settings, folder), winograd)
+        built.executable.export_library(str(folder / _ARTEFACT))
+        (folder / _NOTE).write_text(" ".join(built.notes), encoding="utf-8")
+        (folder / _KERNELS).write_text(json.dumps(built.kinds))
 
-    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
-        from harness.backends.tvm import compiler
-
-        return compiler.build(source, compiler.host(settings.threads), settings.shapes)
+    def _improver(self, target: Any, settings: Settings, folder: Path) -> Any:
+        return None
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Machine(folder, settings)
@@ -135,11 +155,7 @@ class Tvm(Backend):
 
 class Stock(Tvm):
     _cpu_schedules = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
-
-    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
-        from harness.backends.tvm import compiler
-
-        return compiler.stock(source, compiler.host(settings.threads)), []
+    _our_kernels = False
 
 
 class Tuned(Tvm):
@@ -155,9 +171,8 @@ class Tuned(Tvm):
     def refuses(self, option: str, value: Any) -> str | None:
         return options.fault(option, value, {"budget_s": float})
 
-    def _for_cpu(self, source: Path, settings: Settings, folder: Path) -> tuple[Any, list[str]]:
-        from harness.backends.tvm import compiler, tuning
+    def _improver(self, target: Any, settings: Settings, folder: Path) -> Any:
+        from harness.backends.tvm import tuning
 
-        target, budget_s = compiler.host(settings.threads), settings.options.get("budget_s", _BUDGET_S)
-        improve = functools.partial(tuning.faster_kernels, target=target, folder=folder / "tuning", budget_s=budget_s)
-        return compiler.build(source, target, settings.shapes, improve)
+        budget_s = settings.options.get("budget_s", _BUDGET_S)
+        return functools.partial(tuning.faster_kernels, target=target, folder=folder / "tuning", budget_s=budget_s)

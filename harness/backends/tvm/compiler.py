@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import tvm
@@ -15,6 +15,7 @@ from harness.backends.tvm import graph, lowering
 from harness.backends.tvm.lowering import Lowered
 from harness.backends.tvm.writer import Cpu
 from harness.core.backend import Shapes
+from harness.core.rows import STOCK_TVM
 
 # Takes the fused model and our kernels for it, and gives better ones with a sentence about them.
 Improve = Callable[[tvm.IRModule, Mapping[str, Lowered]], tuple[dict[str, Lowered], str]]
@@ -25,8 +26,16 @@ _ATTEMPTS = (
         graph.fused_kernels,
         "Our graph rules failed on this model, so its kernels are unfused and have only general loops",
     ),
-    (graph.plain_kernels, "Our schedules failed on this model, so it has TVM's own scalar loops after all"),
+    (graph.plain_kernels, f"Our schedules failed on this model, so {STOCK_TVM} after all"),
 )
+
+
+class Built(NamedTuple):
+    """`notes` are what a reader of the results should know. `kinds` are those of our kernels that it holds."""
+
+    executable: relax.VMExecutable
+    notes: list[str]
+    kinds: list[str]
 
 
 def host(threads: int) -> Target:
@@ -83,23 +92,23 @@ def usual_sizes(module: tvm.IRModule, shapes: Shapes) -> dict[str, int]:
     }
 
 
-def kernels(fused: tvm.IRModule, cpu: Cpu, sizes: Mapping[str, int]) -> dict[str, Lowered]:
+def kernels(fused: tvm.IRModule, cpu: Cpu, sizes: Mapping[str, int], winograd: bool = True) -> dict[str, Lowered]:
     found = {}
     for name, function in fused.functions_items():
-        if isinstance(function, tirx.PrimFunc) and (lowered := lowering.lower(function, cpu, sizes)):
+        if isinstance(function, tirx.PrimFunc) and (lowered := lowering.lower(function, cpu, sizes, winograd)):
             found[name.name_hint] = lowered
     return found
 
 
-def stock(model: Path, target: Target) -> relax.VMExecutable:
+def stock(model: Path, target: Target) -> Built:
     """With TVM's defaults: DLight's schedules on a GPU, and none on a CPU."""
-    return tvm.compile(imported(model), target)
+    return Built(tvm.compile(imported(model), target), [], [])
 
 
 def build(
-    model: Path, target: Target, shapes: Sequence[Shapes] = (), improve: Improve | None = None
-) -> tuple[relax.VMExecutable, list[str]]:
-    """For a CPU, planned for the first of `shapes`; and what a reader of the results should know about it.
+    model: Path, target: Target, shapes: Sequence[Shapes] = (), improve: Improve | None = None, winograd: bool = True
+) -> Built:
+    """For a CPU, planned for the first of `shapes`.
 
     A gap in our rules must not be reported as TVM failing, so each attempt that fails gives way to a plainer one.
     """
@@ -109,7 +118,7 @@ def build(
         try:
             with target:
                 fused = prepare(module)
-                ours = kernels(fused, cpu_of(target), sizes)
+                ours = kernels(fused, cpu_of(target), sizes, winograd)
                 executable = machine_code(lowering.install(fused, ours), target)
         except Exception as error:
             notes = [f"{otherwise} ({type(error).__name__}: {textwrap.shorten(str(error), 120)})."]
@@ -121,5 +130,6 @@ def build(
             notes.append(note)
             if faster:
                 executable = machine_code(lowering.install(fused, ours | faster), target)
-        return executable, notes
-    return tvm.compile(module, target), notes
+        tiled = {type(one.kernel).__name__ for one in ours.values() if one.kernel}
+        return Built(executable, notes, ["Loops", *sorted(tiled)])
+    return Built(tvm.compile(module, target), notes, [])

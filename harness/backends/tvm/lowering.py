@@ -139,11 +139,13 @@ def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None) -> Epilogu
     return Epilogue(code.flat(block.body.buffer), list(flat.values()), value)
 
 
-def _kernel(code: Writer, job: Job) -> Kernel:
-    return Depthwise(code, job) if job.window.depthwise else winograd.choose(code, job) or Direct(code, job)
+def _kernel(code: Writer, job: Job, with_winograd: bool) -> Kernel:
+    if job.window.depthwise:
+        return Depthwise(code, job)
+    return (winograd.choose(code, job) if with_winograd else None) or Direct(code, job)
 
 
-def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int]) -> Lowered | None:
+def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int], with_winograd: bool = True) -> Lowered | None:
     """None for a function that stays as TVM wrote it. `sizes` are the usual values of symbolic sizes, by name."""
     code = Writer(cpu, sizes)
     if _blocks(function) is None or (blocks := _blocks(function := _inlined(function, code))) is None:
@@ -164,7 +166,7 @@ def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int]) -> Lowere
             sources = [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
             window = Window(**json.loads(product.annotations["window"]))
             job = Job(sources, window, code.shape(sources[0]), code.shape(sums), _epilogue(code, sums, follower))
-            kernel = _kernel(code, job)
+            kernel = _kernel(code, job, with_winograd)
             position = next(place for place, parameter in enumerate(parameters) if parameter.same_as(weights))
             parameters[position] = tirx.decl_buffer([index(kernel.size)], "float32", "packed", layout=None)
             kernel.write(code, parameters[position])

@@ -28,6 +28,7 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
         raise RuntimeError(f"ONNX Runtime could not load {provider[0]}")
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [torch.view_as_real(one) if one.is_complex() else one for one in inputs]  # as the file takes them
         feed = {one.name: inputs[int(one.name.removeprefix("input_"))].numpy() for one in session.get_inputs()}
         return [torch.as_tensor(result) for result in session.run(None, feed)]
 

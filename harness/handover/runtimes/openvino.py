@@ -17,6 +17,7 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     names = {name for port in model.inputs for name in port.get_names()}
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [torch.view_as_real(one) if one.is_complex() else one for one in inputs]  # as the file takes them
         feed = {f"input_{index}": tensor.numpy() for index, tensor in enumerate(inputs) if f"input_{index}" in names}
         return [torch.as_tensor(result) for result in model(feed).to_tuple()]
 

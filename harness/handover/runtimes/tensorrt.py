@@ -43,6 +43,7 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
             context.set_output_allocator(name, output)
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [torch.view_as_real(one) if one.is_complex() else one for one in inputs]  # as the file takes them
         places = {name: "cpu" if engine.is_shape_inference_io(name) else device for name in fed}
         held = {name: inputs[int(name.removeprefix("input_"))].to(places[name]).contiguous() for name in fed}
         for name, tensor in held.items():

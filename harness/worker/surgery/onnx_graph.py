@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from harness.export.graph import input_name
+from harness.export.graph import feed_of, input_name
 from harness.worker.surgery import cuts, onnx_names, onnx_values
 from harness.worker.surgery.cuts import Calls, Part
 from harness.worker.surgery.onnx_values import declared, reads
@@ -35,7 +35,7 @@ def _setting(attribute: onnx.AttributeProto) -> object:
 class OnnxFile:
     def __init__(self, path: Path, calls: Calls, wrappers: list[str], independent: bool) -> None:
         self._model = model = onnx.load(path)
-        feeds = ({input_name(index): one.numpy(force=True) for index, one in enumerate(call)} for call in calls)
+        feeds = map(feed_of, calls)
         evaluated = [onnx_values.evaluate(model, feed, independent) for feed in feeds]
         self._calls = [values for values, _ in evaluated]
         self._stuck = min((position for _, position in evaluated if position is not None), default=None)

@@ -19,7 +19,7 @@ from harness.core.backend import Backend, Settings
 from harness.core.errors import Stage, described
 from harness.core.workload import Workload
 from harness.export import files
-from harness.export.graph import input_name
+from harness.export.graph import as_in_file, feed_of
 from harness.sources import loading
 from harness.verify.tensors import Array
 from harness.worker import arrays
@@ -47,7 +47,7 @@ class Probe:
     def _evaluate(self, file: Path, calls: Calls, independent: bool) -> list[Array]:
         import onnx
 
-        model, feed = onnx.load(file), {input_name(index): one.numpy(force=True) for index, one in enumerate(calls[-1])}
+        model, feed = onnx.load(file), feed_of(calls[-1])
         values, _ = onnx_values.evaluate(model, feed, independent)
         return [values[one.name] for one in model.graph.output]
 
@@ -70,8 +70,8 @@ class Probe:
         runnable = backend.load(source, settings, artefact)
         self._enter("run")
         for call in calls:
-            flat = backend.reads != "module"
-            runnable.bind(tuple((tensor.contiguous() if flat else tensor).clone() for tensor in call), {})
+            tensors = [(one if backend.reads == "module" else one.contiguous()).clone() for one in call]
+            runnable.bind(tuple(map(as_in_file, tensors) if backend.reads == "onnx" else tensors), {})
             runnable()
         return list(arrays.to_arrays(runnable.outputs()).values())
 

@@ -1,0 +1,46 @@
+"""Watch or change the operators that a model runs."""
+
+import sys
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Arguments = dict[str, Any]
+
+
+def name_of(func: Any) -> str:
+    """The same for an operator and its in-place form."""
+    return str(getattr(func, "overloadpacket", func).__name__).removesuffix("_")
+
+
+def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
+    """An operator's arguments by name, with their defaults."""
+    given = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+    return given | dict(zip(given, args, strict=False)) | kwargs
+
+
+class Mode(TorchDispatchMode):
+    """Within this, each operator goes through `call`. Those with graphs inside, such as `torch.cond`, do not."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        if "torch._dynamo" in sys.modules:  # the model may be compiled, and our code must not be
+            vars(self)["__torch_dispatch__"] = MethodType(torch.compiler.disable(Mode.__torch_dispatch__), self)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # PyTorch would import Dynamo to do what `__init__` does, which takes seconds
+
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        raise NotImplementedError
+
+    def call_nested(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        return func(*args, **kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = self.call if hasattr(func, "_schema") else self.call_nested
+        return call(func, args, kwargs or {})

@@ -1,0 +1,92 @@
+"""The rounds, with workers whose times are scripted, and a machine whose load is."""
+
+import itertools
+import random
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from harness.core.rows import Row
+from harness.runner import conditions, machine, rounds
+
+STEADY = itertools.repeat
+
+
+class Scripted:
+    """A lane. `times` gives the milliseconds of each turn, and `compiles` how often it compiles in each attempt."""
+
+    racing = awake = True
+    worker, call_s, start_s, peak_mb = None, 0.01, 1.0, 1.0
+
+    def __init__(self, name, times, compiles=()):
+        axes = {"device": "cpu", "precision": "fp32", "batch": 1, "size": None, "threads": 2, "machine": "here"}
+        self.row = Row(case=name, model="net", backend=name, status="ok", **axes)
+        self._times, self._compiles, self._noise = iter(times), iter(compiles), random.Random(name)
+
+    def ask(self, action, stage, calls=0, **_):
+        if action == "count_compilations":
+            return {"count": next(self._compiles, 0)}
+        duration = int(1e6 * next(self._times) * self._noise.gauss(1, 0.005))
+        return {"cpu": None, "calls": [(0, duration)] * calls}
+
+
+@pytest.fixture
+def race(monkeypatch):
+    def race(*lanes, loads=()):
+        """`loads` are the cores that other programs take, in each span of time that is watched."""
+        spans = (conditions.Counters(10, 10 * load) for load in itertools.chain(loads, STEADY(0)))
+        readings = itertools.chain.from_iterable((conditions.Counters(), span) for span in spans)
+        monkeypatch.setattr(conditions, "_read", lambda _: next(readings))
+        monkeypatch.setattr(conditions.time, "sleep", lambda _: None)
+        monkeypatch.setattr(machine, "usable_cpus", lambda: [0, 1])
+        monkeypatch.setattr(rounds.Lane, "recheck", lambda _: None)
+        monkeypatch.setattr(rounds.schedule, "pilot", lambda *_: [15] * 3)
+        monkeypatch.setattr(rounds, "isinstance", lambda one, _: isinstance(one, Scripted), raising=False)
+        plan = SimpleNamespace(kind="calibrate", quick=False, budget_s=0.001, resolve=None)
+        survey = SimpleNamespace(device="cpu", torch={"gpu_mb": None})
+        heat = SimpleNamespace(plan=plan, survey=survey, title="net", crew=Mock(), entrant=SimpleNamespace(threads=2))
+        rounds.Race(heat, lanes, ledger := Mock(), Mock(), random.Random(0)).run()
+        rows = {row.backend: row for row in ledger.record_race.call_args.args[1]}
+        return rows, " ".join(call.args[0] for call in ledger.warn.call_args_list)
+
+    return race
+
+
+def falling(turns, gain=1):
+    return (gain * (30 - 20 * turn / turns) for turn in range(turns))
+
+
+@pytest.mark.parametrize(
+    ("times", "compiles", "loads"),
+    [([90] * 15, (), (2, 2, 0)), ([90] * 15, (1,), ()), (falling(15), (), ())],
+    ids=["load", "recompilation", "warm-up"],
+)
+def test_rounds_that_are_bad_for_a_while_are_timed_again(race, times, compiles, loads):
+    other = Scripted("other", itertools.chain(times, STEADY(10)), compiles)
+    rows, warnings = race(Scripted("eager", STEADY(20)), other, loads=loads)
+    assert (rows["other"].speedup, rows["other"].verdict, warnings) == (pytest.approx(2, rel=0.01), "faster", "")
+
+
+def test_load_that_stays_leaves_no_speed_up(race):
+    rows, warnings = race(Scripted("eager", STEADY(20)), Scripted("other", STEADY(10)), loads=STEADY(2))
+    assert [(row.speedup, row.speedup_low, row.vs_fastest, row.verdict) for row in rows.values()] == [
+        (None, None, None, "unclear")
+    ] * 2
+    assert "no speed-up is given" in warnings
+
+
+@pytest.mark.parametrize("said", ["recompiled", "was still warming up"])
+@pytest.mark.parametrize("bad", ["eager", "other"])
+def test_no_speed_up_rests_on_a_backend_that_never_settles(race, bad, said):
+    lanes = {name: Scripted(name, STEADY(ms)) for name, ms in (("eager", 20), ("other", 10), ("third", 5))}
+    unsettled = (STEADY(10), STEADY(1)) if said == "recompiled" else (itertools.cycle(falling(15)),)
+    rows, warnings = race(*(lanes | {bad: Scripted(bad, *unsettled)}).values())
+    assert f"{bad} {said}" in warnings
+    assert {name for name, row in rows.items() if row.speedup} == (set() if bad == "eager" else {"eager", "third"})
+    assert (rows["other"].verdict, rows["other"].rank, rows["other"].latency_ms > 0) == ("unclear", None, True)
+
+
+def test_a_drift_that_all_share_is_no_warm_up(race):
+    shared = Scripted("eager", itertools.cycle(falling(15, 2))), Scripted("other", itertools.cycle(falling(15)))
+    assert race(*shared)[0]["other"].speedup == pytest.approx(2, rel=0.01)

@@ -1,0 +1,88 @@
+"""A fault of ours, or of the installation, is not counted against a compiler or passed over."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+# It counts the known pixels in each window, and needs that to be exactly 0 where there are none.
+INPAINTING = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ones", torch.ones(32, 32, 3, 3))
+
+    def forward(self, known):
+        return (torch.nn.functional.conv2d(known, self.ones, padding=1) == 0).float()
+
+def build():
+    known = torch.ones(1, 32, 24, 24)
+    known[..., 5:14, 6:17] = 0
+    return Net().eval(), (known,)
+"""
+ANY_WIDTH = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.lstm = nn.Conv2d(3, 8, 3, padding=1), nn.LSTM(8, 6, batch_first=True)
+
+    def forward(self, picture):
+        return self.lstm(self.conv(picture).relu().mean(2).mT)[0]
+
+def build():
+    return Net().eval(), (torch.randn(1, 3, 8, 12),)
+"""
+
+
+def test_a_build_that_our_winograd_kernel_makes_wrong_is_made_again_and_that_one_is_saved(desk):
+    _, rows = desk.race("check", desk.write("net.py", INPAINTING), backends=["tvm"])
+    assert "failed verification with Winograd's method" in rows["net", "tvm"]["note"]
+    assert (rows["net", "tvm"]["status"], rows["net", "tvm"]["options"]) == ("ok", {})
+    desk.call("save", "latest", "net", "tvm", "kept")
+    assert "Winograd" not in json.loads((desk.folder / "kept" / "artefact" / "kernels.json").read_text())
+
+
+def test_an_lstm_of_any_width_is_exported(desk):
+    model = desk.write("net.py", ANY_WIDTH)
+    out, _ = desk.call(
+        "check", model, "--dynamic", "--size=8x12,8x20", "--backend=onnxruntime", "--device=cpu", "--json"
+    )
+    assert [row["status"] for row in json.loads(out)["results"]] == ["ok"] * 4
+
+
+def test_a_compiler_that_is_installed_and_cannot_be_imported_has_failed(desk):
+    desk.write("site/onnxruntime/__init__.py", "import a_part_that_is_missing")
+    desk.write("site/sitecustomize.py", "import sys; sys.modules['tvm'] = None")
+    _, rows = desk.race(
+        "check", "tiny.py", backends=["onnxruntime", "tvm"], status=1, PYTHONPATH=str(desk.folder / "site")
+    )
+    broken, absent = rows["tiny", "onnxruntime"], rows["tiny", "tvm"]
+    assert (broken["status"], broken["stage"], absent["status"]) == ("failed", "load", "unavailable")
+    assert "a_part_that_is_missing" in broken["reason"]
+
+
+def test_a_model_and_a_backend_each_get_their_own_neighbours(desk):
+    later = "def later():\n    import utils\n    return utils.OWNER\n"
+    desk.write("models/net.py", f"import utils\n{later}")
+    desk.write("backends/mine.py", f"import helper, utils.inner\nfrom utils import OWNER\n{later}")
+    desk.write("backends/helper.py", "import utils")
+    desk.write("models/utils.py", "OWNER = 'model'")
+    desk.write("backends/utils/__init__.py", "OWNER = 'backend'")
+    desk.write("backends/utils/inner.py", "from utils import OWNER")
+    script = """
+from pathlib import Path
+from harness.core.scripts import import_file
+net = import_file(Path("models/net.py").absolute(), "model")
+mine = import_file(Path("backends/mine.py").absolute(), "backend")
+print(net.utils.OWNER, net.later(), mine.OWNER, mine.later(), mine.helper.utils.OWNER, mine.utils.inner.OWNER)
+"""
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=desk.folder, text=True)
+    assert printed.split() == ["model"] * 2 + ["backend"] * 4

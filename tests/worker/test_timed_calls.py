@@ -1,0 +1,127 @@
+"""A time is the time of the work. These count the work that is done on the clock, and time nothing."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from harness import Backend, Runnable, Workload
+from harness.worker import deferral, stopwatch
+
+
+class Sums(nn.Module):
+    def forward(self, x):
+        return (1.0 * x).cumsum(-1)
+
+
+class Normalised(Sums):
+    def forward(self, x):
+        assert torch.allclose(x.sum(-1), torch.ones((), dtype=x.dtype))
+        return super().forward(x)
+
+
+def remembering(computed):
+    def wrap(module):
+        answers = {}
+
+        def call(x):
+            if (key := x.numpy().tobytes()) not in answers:
+                answers[key] = module(x)
+                computed.append(x.clone())
+            return answers[key]
+
+        return call
+
+    return wrap
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        torch.linspace(-1, 1, 40).view(4, 10),
+        torch.zeros(4, 10),
+        torch.tensor([[101, 7592, 2088, 2003, 102, 0, 0, 0, 0, 0]]),
+        (torch.arange(3 * 64 * 64) * 7919 % 251).view(1, 3, 64, 64).to(torch.uint8),
+    ],
+    ids=["floats", "blank", "tokens", "bytes"],
+)
+def test_no_timed_call_has_been_seen_before(judged, example):
+    contestant = judged(Workload(module=Sums().eval(), inputs=(example,)))(remembering(computed := []))
+    assert contestant.verify()["row"]["status"] == "ok"
+    computed.clear()
+    contestant.stopwatch.turn(0, 30)
+    assert len(computed) == 30
+    assert contestant.recheck() == {"wrong": None}
+    if example.dtype == torch.long:  # its padding stays, and with it the work
+        assert all((x == 0).equal(example == 0) for x in computed)
+
+
+def test_a_model_that_takes_no_such_change_is_timed_on_its_verified_inputs_in_turn(judged):
+    seen = []
+    example = torch.eye(12, dtype=torch.long)[:4]
+    contestant = judged(Workload(module=Normalised().eval(), inputs=(example.bool().float(),)))(
+        lambda module: lambda x: seen.append(x.clone()) or module(x)
+    )
+    contestant.verify()
+    seen.clear()
+    contestant.stopwatch.turn(0, 10)
+    assert not any(map(torch.equal, seen, seen[1:]))
+
+
+class Lazy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func(*tree_map(lambda one: one.work() if isinstance(one, Lazy) else one, args), **kwargs or {})
+
+
+def lazy_tensors(work):
+    def wrap(module):
+        def call(x):
+            result = torch.empty(0).as_subclass(Lazy)
+            result.work = lambda: work(module, x)
+            return result
+
+        return call
+
+    return wrap
+
+
+def lazy_runtime(work):
+    class Late(Runnable, Backend):
+        version = None
+
+        def load(self, source, settings, folder):
+            self.module = source.module
+            return self
+
+        def bind(self, inputs, kwargs):
+            (self.x,) = inputs
+
+        def __call__(self):
+            pass
+
+        def outputs(self):
+            time.sleep(0.005)
+            return work(self.module, self.x)
+
+        def effective(self):
+            return {}
+
+        def note(self):
+            return None
+
+    return Late()
+
+
+@pytest.mark.parametrize("backend", [lazy_tensors, lazy_runtime])
+def test_work_that_is_put_off_is_done_once_on_the_clock(judged, monkeypatch, backend):
+    done = []
+    enter = judged(Workload(module=Sums().eval(), inputs=(torch.randn(4, 10),)))
+    contestant = enter(backend(lambda module, x: done.append(1) or module(x)))
+    verified = contestant.verify()
+    assert (verified["row"]["status"], verified["notes"]) == ("ok", [deferral.NOTE])
+    monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"perf_counter_ns": done.__len__}))
+    assert [duration for _, duration in contestant.stopwatch.turn(0, 3)] == [1, 1, 1]
+    assert not enter(lambda module: module).verify()["deferred"]
