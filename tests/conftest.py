@@ -23,6 +23,7 @@ from harness.cli.main import main
 from harness.core.rows import Row, Sample, by_case
 from harness.runner import machine, standings
 from harness.store import runs
+from tools import preloaded
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every build compiles and runs probes of the CPU first
@@ -63,10 +64,13 @@ def strict_json(text):
 
 
 class Desk:
-    """A user's folder, with a small model in tiny.py, from which the real command is run."""
+    """A user's folder, with a small model in tiny.py, from which the real command is run.
 
-    def __init__(self, folder: Path, cache: Path):
-        self.folder, self.cache = folder, cache
+    With `fresh` that is the installed program, and otherwise a fork that has its imports already.
+    """
+
+    def __init__(self, folder: Path, cache: Path, fresh: bool):
+        self.folder, self.cache, self.fresh = folder, cache, fresh
         self.before = []  # a command that runs ours
         self.write("tiny.py", TINY)
 
@@ -83,7 +87,10 @@ class Desk:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                found += [process.cmdline()] * (process.environ().get("DESK") == str(self.folder))
+                # A fork shows the environment that its server began with.
+                forked = process.cwd() == str(self.folder) and "multiprocessing" in str(process.cmdline())
+                if forked or process.environ().get("DESK") == str(self.folder):
+                    found.append(process.cmdline())
         return found
 
     def write(self, name, source):
@@ -93,10 +100,13 @@ class Desk:
         return name
 
     def start(self, *arguments, **environment):
+        environment = os.environ | {"XDG_CACHE_HOME": str(self.cache), "DESK": str(self.folder)} | environment
+        if not self.fresh and not self.before:
+            return preloaded.Command(arguments, self.folder, environment)
         return subprocess.Popen(
             [*self.before, Path(sys.executable).with_name("torchderby"), *arguments],
             cwd=self.folder,
-            env=os.environ | {"XDG_CACHE_HOME": str(self.cache), "DESK": str(self.folder)} | environment,
+            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -126,12 +136,14 @@ def shared_cache(tmp_path_factory):
 
 @pytest.fixture
 def desk(tmp_path, shared_cache, request):
-    return Desk(tmp_path, tmp_path / "cache" if request.node.get_closest_marker("own_cache") else shared_cache)
+    marked = request.node.get_closest_marker
+    fresh = bool(marked("fresh")) or torch.cuda.is_available()  # an import may start CUDA, which no fork survives
+    return Desk(tmp_path, tmp_path / "cache" if marked("own_cache") else shared_cache, fresh)
 
 
 @pytest.fixture(scope="module")
 def shared_desk(tmp_path_factory):
-    return Desk(folder := tmp_path_factory.mktemp("desk"), folder / "cache")
+    return Desk(folder := tmp_path_factory.mktemp("desk"), folder / "cache", torch.cuda.is_available())
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
             workload = loading.load(Request(heat.spec))
             torch.save((workload.module.eval(), *workload.inputs), folder / "model.pt", pickle_module=cloudpickle)
             built = heat.cache.find(heat.build_key(spec))
-            onnx = files.path_of("onnx", heat.export("onnx").folder)
+            onnx = files.path_of("onnx", lane.export.folder) if lane.export else ""
             arguments = backend, made.threads, folder / "model.pt", onnx, built.folder if built else ""
             command = [sys.executable, str(Path(__file__).with_name("bare.py")), *map(str, arguments)]
 

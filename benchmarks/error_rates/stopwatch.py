@@ -54,6 +54,10 @@ def _calibrate(folder: Path, side: int, neighbour: bool) -> dict[str, Any]:
             process.kill()
 
 
+def _covers(row: dict[str, Any], truth: float) -> bool:
+    return row["speedup"] is not None and row["speedup_low"] <= truth <= row["speedup_high"]
+
+
 def _count(label: str, folder: Path, once: Once) -> Iterator[str]:
     chosen = once("side", side)
     runs = [once(f"{label}-{n:02}", partial(_calibrate, folder, chosen, label == "busy")) for n in range(_RUNS)]
@@ -66,10 +70,10 @@ def summary(label: str, runs: list[dict[str, Any]]) -> Iterator[str]:
     yield f"{label}: {len(runs)} runs, {statistics.median(row['latency_ms'] for row in first):.1f} ms a call"
     counts = {
         "identical, called faster or slower": (row["verdict"] in ("faster", "slower") for row in twins),
-        "identical, interval covers the truth": (row["speedup_low"] <= 1 <= row["speedup_high"] for row in twins),
+        "identical, interval covers the truth": (_covers(row, 1) for row in twins),
         "slowed, called slower": (row["verdict"] == "slower" for row in slowed),
         "slowed, called faster or same": (row["verdict"] in ("faster", "same") for row in slowed),
-        "slowed, interval covers the truth": (row["speedup_low"] <= truth <= row["speedup_high"] for row in slowed),
+        "slowed, interval covers the truth": (_covers(row, truth) for row in slowed),
         "warned of a busy machine": (any("machine was busy" in text for text in run["warnings"]) for run in runs),
     }
     yield from (f"  {name}: {sum(cases)}" for name, cases in counts.items())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import harness
-from harness.core.rows import Sample
+from harness.core.rows import BASELINE, CHANNELS_LAST, Sample
 from harness.stats import intervals
 from harness.store import runs
 from harness.store.shelf import Shelf
@@ -20,11 +20,16 @@ RUNTIMES = ("eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm"
 _HALF_WIDTH = 0.03
 
 
+def _ours(runtime: str) -> str:
+    """The plain script for eager follows PyTorch's guide, which has channels last."""
+    return CHANNELS_LAST if runtime == BASELINE else runtime
+
+
 def _ratio(stored: Sequence[runs.Run], model: str, runtime: str) -> intervals.Speedup | None:
     """Ours is this many times as fast as the script."""
-    pooled: dict[str, list[Sample]] = {f"plain_{runtime}": [], runtime: []}
+    pooled: dict[str, list[Sample]] = {f"plain_{runtime}": [], _ours(runtime): []}
     for number, run in enumerate(stored):
-        for row in (row for row in run.rows if row.title == model and row.backend in pooled and row.verdict):
+        for row in (row for row in run.rows if row.title == model and row.backend in pooled and row.rank):
             pooled[row.backend] += [one._replace(process=1000 * number + one.process) for one in run.samples[row.case]]
     return intervals.speedup(*pooled.values())
 
@@ -45,7 +50,7 @@ def main() -> None:
     for model, runtime in itertools.product(arguments.models, runtimes) if arguments.budget else ():
         if (found := _ratio(stored, model, runtime)) and found.half_width <= _HALF_WIDTH:
             continue
-        backends = [runtime, Path(__file__).with_name(f"plain_{runtime}.py")]
+        backends = [_ours(runtime), Path(__file__).with_name(f"plain_{runtime}.py")]
         rows = harness.run(
             model, backends=backends, resolve="1%", budget=arguments.budget, results=results, reports=reports
         )
@@ -55,7 +60,11 @@ def main() -> None:
         print(*faults, *rows.attrs["warnings"], so_far, sep="\n", flush=True)
     print("| Backend |", " | ".join(arguments.models), "|")
     for runtime in runtimes:
-        print(f"| `{runtime}` |", " | ".join(_cell(_ratio(stored, model, runtime)) for model in arguments.models), "|")
+        print(
+            f"| `{_ours(runtime)}` |",
+            " | ".join(_cell(_ratio(stored, model, runtime)) for model in arguments.models),
+            "|",
+        )
 
 
 if __name__ == "__main__":

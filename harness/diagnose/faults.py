@@ -63,7 +63,7 @@ def _reproduce(inquest: Inquest, lane: Lane, cut: Cut, ledger: Ledger) -> str | 
     if shown is None:
         return (
             "There is no reproduction: a plain script did not show the fault. It may lie in how torchderby sets this "
-            "backend up (for tvm, in our schedules), or the script may lack a file of yours."
+            "backend up, or the script may lack a file of yours."
         )
     cause = known.causes().get(lane.row.cause or "")
     facts: Fields = {

@@ -1,6 +1,7 @@
 """Write a workload as a `torch.export` archive or an ONNX file, with flat inputs and outputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,8 @@ def _forget_shapes_after_recurrence(graph: Any) -> None:
 
 def _to_onnx(flat: Flat, example: tuple[torch.Tensor, ...], names: list[str], shapes: Sequence[Shapes]) -> Any:
     """From the module and not from an exported program, since this exporter has more ways to capture one."""
+    with suppress(ImportError):  # a model may import it only when it runs, after the exporter has listed the operators
+        import torchvision  # noqa: F401
     try:
         program = torch.onnx.export(
             flat,

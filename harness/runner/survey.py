@@ -113,7 +113,8 @@ def take(crew: Crew, backends: Sequence[BackendSpec], device: str | None, option
             )
         except Failure as failure:
             reason = f"It is installed, but cannot be imported ({failure.reason.rstrip('.')}); repair it."
-            found[spec.name] = BackendFacts(reason, Failure("load", failure.symptom, reason, failure.trace))
+            broken = Failure("load", failure.symptom, reason, failure.trace)
+            found[spec.name] = BackendFacts(reason, broken, reads="onnx")  # so that it has a row for an ONNX file too
             worker = worker if spec.python else Worker(crew, log)
     worker.close()
     _require_taken(backends, found, options)

@@ -1,5 +1,6 @@
 """Work out a model's `Reference`: which inputs to use, their answers and budgets, and what agreement would prove."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -93,8 +94,8 @@ def _kept(pair: Pair, trials: Sequence[Trial], inputs: int, tolerance: float | N
 
 def _for_timing(found: InputSet, kept: Sequence[Trial]) -> tuple[int, list[int]]:
     """The example, or if that is blank the next input; and the positions in it that change from call to call."""
-    for index, trial in enumerate(kept[:2]):
-        if positions := timing_inputs.accepted(trial.inputs, found.accepts):
+    for same_work, (index, trial) in itertools.product((True, False), enumerate(kept[:2])):
+        if positions := timing_inputs.accepted(trial.inputs, found.accepts, same_work):
             return index, positions
     return 0, []
 

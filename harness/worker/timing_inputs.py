@@ -21,7 +21,9 @@ def _rescaled(values: Array, generator: np.random.Generator) -> Array:
 
 
 def _shifted(values: Array, generator: np.random.Generator) -> Array:
-    return np.roll(values, tuple(generator.integers(values.shape[-3:])), (-3, -2, -1))
+    """Along all axes but a picture's colours, so that it is still a picture."""
+    axes = [axis for axis, length in enumerate(values.shape) if length > 4 or max(values.shape) <= 4]
+    return np.roll(values, [generator.integers(values.shape[axis]) for axis in axes], axes)
 
 
 def _redrawn(values: Array, padding: Array, generator: np.random.Generator) -> Array:
@@ -29,27 +31,34 @@ def _redrawn(values: Array, padding: Array, generator: np.random.Generator) -> A
     return np.where(padding, values, drawn.astype(values.dtype))
 
 
-def change_for(tensor: Tensor) -> Change | None:
-    """None for masks, blank inputs, lengths and positions, on which the amount of work may depend."""
+def _shuffled(values: Array, generator: np.random.Generator) -> Array:
+    return generator.permutation(values.ravel()).reshape(values.shape)
+
+
+def _change_for(tensor: Tensor) -> tuple[Change, bool] | None:
+    """With whether it leaves the work as it is, which may depend on masks and lengths. Positions must stay sorted."""
     if tensor.dtype == torch.bfloat16 or not tensor.numel():
         return None
     values = tensor.numpy()
     finite = values[np.isfinite(values)]
     if values.dtype.kind in "fc" and (finite != finite.round()).any():
-        return partial(_rescaled, values)
+        return partial(_rescaled, values), True
     distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) < 3 or values.ndim < 2 or finite.size < values.size or values.dtype.kind == "c":
+    if len(distinct) == 1:
         return None
+    if len(distinct) == 2 or finite.size < values.size or values.dtype.kind == "c":
+        return partial(_shuffled, values), False
     if fresh.is_sorted(tensor.double()):
         return None
     if values.ndim > 2:
-        return partial(_shifted, values)
-    return partial(_redrawn, values, (values == distinct[counts.argmax()]) & (counts.max() > 1))
+        return partial(_shifted, values), True
+    padding = (values == distinct[counts.argmax()]) & (counts.max() > 1)
+    return partial(_redrawn, values, padding), values.ndim > 1
 
 
 def changing(tensors: Sequence[Tensor], positions: Sequence[int]) -> Changes:
     generator = np.random.default_rng(0)
-    changes = {position: change for position in positions if (change := change_for(tensors[position]))}
+    changes = {position: found[0] for position in positions if (found := _change_for(tensors[position]))}
     while True:
         yield {position: change(generator) for position, change in changes.items()}
 
@@ -62,11 +71,12 @@ def in_turn(calls: Sequence[Sequence[Tensor]]) -> Changes:
     )
 
 
-def accepted(tensors: Sequence[Tensor], accepts: Callable[[Sequence[Tensor]], bool]) -> list[int]:
-    """The positions of the inputs whose change the model takes."""
+def accepted(tensors: Sequence[Tensor], accepts: Callable[[Sequence[Tensor]], bool], same_work: bool) -> list[int]:
+    """The positions of the inputs whose change the model takes, among those that keep its work or those that do not."""
     positions: list[int] = []
-    for position in (position for position, tensor in enumerate(tensors) if change_for(tensor)):
-        new = next(changing(tensors, [*positions, position]))
-        if accepts([torch.tensor(new[place]) if place in new else one for place, one in enumerate(tensors)]):
-            positions.append(position)
+    for position, tensor in enumerate(tensors):
+        if (found := _change_for(tensor)) and found[1] == same_work:
+            new = next(changing(tensors, [*positions, position]))
+            if accepts([torch.tensor(new[place]) if place in new else one for place, one in enumerate(tensors)]):
+                positions.append(position)
     return positions

@@ -15,10 +15,12 @@ ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 
 
+@pytest.mark.fresh
 def test_the_own_model_example_runs(desk):
     for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", README, re.DOTALL):
         desk.write(name, source)
     command = shlex.split(re.search(r"^torchderby (run my_model\.py.*)$", README, re.MULTILINE)[1])
+    desk.write("suites/__init__.py", "raise ImportError('a folder of the user shadows the package')")
     out, err = desk.call(*command, "--quick", "--device=cpu")
     assert re.fullmatch(r"my_model: \w+, \w+ and \w+ are correct; a quick run gives no .*", out.splitlines()[-1])
     assert "left)" in err

@@ -58,6 +58,7 @@ def test_an_lstm_of_any_width_is_exported(desk):
     assert [row["status"] for row in json.loads(out)["results"]] == ["ok"] * 4
 
 
+@pytest.mark.fresh
 def test_a_compiler_that_is_installed_and_cannot_be_imported_has_failed(desk):
     desk.write("site/onnxruntime/__init__.py", "import a_part_that_is_missing")
     desk.write("site/sitecustomize.py", "import sys; sys.modules['tvm'] = None")

@@ -27,6 +27,8 @@ def test_only_builds_share_the_machine(tmp_path, held, wanted):
         assert (tmp_path / "new" / "lock").stat().st_mode & 0o777 == 0o444
 
 
+@pytest.mark.slow
+@pytest.mark.fresh
 def test_a_run_waits_and_says_so_then_finishes(desk):
     with MachineLock(desk.folder / "lock", Progress()).timing():
         process = desk.start("check", "tiny.py", "--backend=eager", "--device=cpu", "--json", "--lock=lock")

@@ -24,6 +24,7 @@ def compile(module, example_inputs):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh
 def test_the_limit_holds_each_worker_with_its_compilers(desk):
     header = "import os, time\ndef compile(module, example_inputs):\n    "
     files = [desk.write(f"{name}.py", header + body) for name, body in GREEDY.items()]

@@ -1,6 +1,8 @@
 import pytest
 from markdown_it import MarkdownIt
 
+from harness.track import history
+
 UPGRADE = {"packages": {"torch": "2.15.0"}, "torch": {"commit": "b" * 40}}
 
 
@@ -218,3 +220,14 @@ def test_a_build_that_stops_building_broke(nights, command):
     for old, new, change, status in ((built, failed, "broke", 1), (failed, built, "fixed", 0)):
         changes = command.json("compare", old, new, status=status)["changes"]
         assert [one["change"] for one in changes if one["backend"] == "coreml"] == [change]
+
+
+def test_eager_that_was_channels_last_is_no_regression_and_no_control(nights, command):
+    nights.add(format_version=6)
+    nights.add({"eager": 30, "eager:channels-last": 20})
+    _, changes = compared(command)
+    assert (changes["eager"]["change"], changes["eager"]["ratio"]) == ("unclear", None)
+    assert "eager:channels-last" in changes["eager"]["reason"]
+    assert (changes["inductor"]["control"], changes["inductor"]["ratio"]) == ("yardstick", pytest.approx(1, abs=0.03))
+    steps = history.series(list(map(history.record, nights.runs)))
+    assert [len(steps["here", f"net/{name}/t2"]) for name in ("eager", "eager:channels-last")] == [1, 2]

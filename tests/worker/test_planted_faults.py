@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 
-from benchmarks.error_rates import faults
+from benchmarks.error_rates import faults, sequences
+from harness import Workload
 from suites import _catalog
 
 pytestmark = pytest.mark.slow
@@ -21,3 +22,12 @@ def test_every_fault_is_caught_and_the_model_itself_passes(judged, model):
         assert row["status"] == "wrong", name
         if model in faults.DETECTORS and name in BOXES:
             assert row[BOXES[name]] > 0, name
+
+
+@pytest.mark.parametrize("model", sequences.MODELS)
+def test_so_is_every_fault_in_a_sequence_model(judged, model):
+    module, example = sequences.MODELS[model](width=32, depth=2)
+    contestant = judged(Workload(module=module, inputs=example))
+    assert contestant(lambda module: module).verify()["row"]["status"] == "ok"
+    for name, fault in sequences.FAULTS.items():
+        assert contestant(partial(fault, example=example)).verify()["row"]["status"] == "wrong", name

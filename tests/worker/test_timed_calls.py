@@ -44,8 +44,9 @@ def remembering(computed):
         torch.zeros(4, 10),
         torch.tensor([[101, 7592, 2088, 2003, 102, 0, 0, 0, 0, 0]]),
         (torch.arange(3 * 64 * 64) * 7919 % 251).view(1, 3, 64, 64).to(torch.uint8),
+        torch.arange(40).view(4, 10) % 3 == 0,
     ],
-    ids=["floats", "blank", "tokens", "bytes"],
+    ids=["floats", "blank", "tokens", "bytes", "mask"],
 )
 def test_no_timed_call_has_been_seen_before(judged, example):
     contestant = judged(Workload(module=Sums().eval(), inputs=(example,)))(remembering(computed := []))
