@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.resolve()
 ENVIRONMENT = ROOT / ".nox" / "env"
 LOCK = ROOT / "constraints.txt"
 EVERYDAY = "not browser and not zoo and not detectron2"  # the others have sessions of their own
-IN_PAIRS = ("--numprocesses=2", "--dist=worksteal")
+IN_PAIRS = ("--numprocesses=2", "--dist=loadgroup")
 
 
 def _run(session: nox.Session, module: str, *arguments: str, environment: Path = ENVIRONMENT, **how: Any) -> None:

@@ -45,6 +45,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture of their module run in one process."""
+    for item in items:
+        definitions = (one for found in item._fixtureinfo.name2fixturedefs.values() for one in found)
+        if any(one.scope == "module" for one in definitions):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_lock(tmp_path_factory):
     os.environ["TORCHDERBY_LOCK"] = str(tmp_path_factory.mktemp("lock") / "lock")

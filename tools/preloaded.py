@@ -102,6 +102,7 @@ def _command(arguments: list[str], out: Connection, err: Connection, folder: Pat
 
     os.setsid()
     del sys.modules[__name__]  # or it would count among the user's own files
+    sys.path[:] = [entry for entry in sys.path if not entry.endswith("_vendor")]  # setuptools' own, once imported
     vars(workers)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
     _become(lambda: main(arguments), (0, out.fileno(), err.fileno()), folder, environment)
 
