@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from harness.backends.eager import ChannelsLast
+from harness.backends.script import Script
 from harness.core import shapes, trees
 from harness.core.backend import Backend
 from harness.core.errors import Stage
@@ -48,6 +49,8 @@ class Contestant:
         self._reference = Reference.read(reference)
         self._examiner = examiners.of(job, self._reference)
         self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
+        # Our own backends wait for their runtime, however slowly that hands over its outputs.
+        self._foreign = isinstance(backend, Script) or not type(backend).__module__.startswith("harness.backends.")
         if self._flat:
             device = job.settings.device
             arguments: Any = tuple(tensor.to(device).contiguous() for tensor in self._reference.inputs(0)), {}
@@ -163,8 +166,9 @@ class Contestant:
         return verdict | times | used | {"lazy_s": max(first_s[0] - min(first_s[1:] or first_s), 0.0)}
 
     def _defers(self, call_s: float, outputs: Outputs) -> bool:
-        subclassed = deferral.is_subclassed(self._runnable.outputs())
-        return subclassed or deferral.reads_slowly(self._read_s, call_s, outputs, self._job.settings.device)
+        if deferral.is_subclassed(self._runnable.outputs()):
+            return True
+        return self._foreign and deferral.reads_slowly(self._read_s, call_s, outputs, self._job.settings.device)
 
     def _bind_for_timing(self, deferred: bool) -> None:
         reference = self._reference

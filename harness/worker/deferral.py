@@ -13,7 +13,7 @@ from harness.worker import arrays
 NOTE = "Its outputs are computed only when they are read, so reading them is part of each timed call."
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, np.ndarray)
-_COPIES = 4  # that reading finished outputs may take as long as, with the runtime's own
+_COPIES = 10  # that reading finished outputs may take as long as, with the runtime's own
 _LEAST_S = 2e-4
 _NOTABLE = 0.05  # of a call
 

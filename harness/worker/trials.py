@@ -14,7 +14,7 @@ from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.export.graph import OnnxGraph
 from harness.verify import judge
-from harness.verify.tensors import CEILING, FLOOR, FP32, Array, Expected, Limits, limits_for
+from harness.verify.tensors import CEILING, FP32, Array, Expected, Limits, limits_for
 from harness.worker import arrays, precise, sensitivity, slack, ties, unspecified
 from harness.worker.job import Job
 
@@ -22,6 +22,7 @@ from harness.worker.job import Job
 _FEW_VALUES = 64
 _SMALL_INPUT = 20_000
 _NUDGES = 3
+_FLOAT64_NOISE = 1e-11  # far above its rounding, and so small that no changed value among millions stays within it
 _BRANCH = 0.1  # a budget that rounding does not explain
 
 Tensors = Sequence[torch.Tensor]
@@ -149,7 +150,7 @@ class Pair:
                 other = self._run_reference(tensors, unspecified.Alternatives(taken=True))
         except Exception:  # the model relies on the way that eager goes
             return answer
-        rounding = FLOOR / 100 if self._in_float64 else CEILING / 10
+        rounding = _FLOAT64_NOISE if self._in_float64 else CEILING / 10
         return {path: unspecified.marked(wanted, other.get(path), rounding) for path, wanted in answer.items()}
 
     def _run_reference(self, tensors: Tensors, *modes: Any, casts: precise.Float64 | None = None) -> Outputs:
