@@ -84,9 +84,10 @@ def find(workload: Workload) -> Axes | None:
     tensors = trees.tensors(arguments)
     if all(one.ndim == 4 for one in tensors):
         return leading(tensors)
-    module = workload.module
-    with suppress(Exception):  # a model that cannot be copied is run as it is
-        module = copy.deepcopy(module).eval()
+    try:
+        module = copy.deepcopy(workload.module).eval()
+    except Exception:  # running the model itself could change its state
+        return leading(tensors) if tensors[0].ndim != 3 else None
 
     def run(values: Sequence[Tensor]) -> list[Tensor]:
         inputs, kwargs = trees.with_tensors(arguments, [one.clone() for one in values])

@@ -21,9 +21,9 @@ def prepare(job: Job, folder: Path, tolerance: float | None, int8_budget: float 
     if precision == "fp32":
         end_to_end.EndToEnd.prepare(job, reference)
     elif precision == "int8":
-        if tolerance is None or tasks.task_of(job):
+        if tolerance is None or tasks.task_of(job, reference):
             tasks.ByTask.prepare(job, reference, int8_budget, tolerance)
-    elif job.spec.end_to_end or (coarse and tasks.task_of(job)):
+    elif job.spec.end_to_end or (coarse and tasks.task_of(job, reference)):
         tasks.ByTask.prepare(job, reference, None, tolerance)
 
 

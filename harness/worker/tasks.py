@@ -34,13 +34,14 @@ class Disagreement(NamedTuple):
     faults: Counter[str]
 
 
-def task_of(job: Job) -> str | None:
-    """A model is a classifier if it names its classes or has labels. The shape of its output says nothing."""
+def task_of(job: Job, reference: Reference) -> str | None:
+    """A model is a classifier if it has labels, or a name for each of its first output's scores."""
     if job.detector_file.exists():
         return "boxes"
     if marking.class_scores(job.plain().layout()) is None:
         return None
-    return "top-1" if job.spec.labels or job.plain().fresh_workload().names else None
+    first, names = next(iter(reference.answer(0).values())).values, job.plain().fresh_workload().names
+    return "top-1" if job.spec.labels or first.shape[1:] == (len(names or ()),) else None
 
 
 def _calls(gallery: Gallery, names: Sequence[str], most: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
@@ -114,7 +115,7 @@ class ByTask(Examiner):
 
     @staticmethod
     def prepare(job: Job, reference: Reference, budget: float | None, tolerance: float | None) -> None:
-        task = task_of(job)
+        task = task_of(job, reference)
         kept: dict[str, Any] = {"task": task, "budget": budget, "tolerance": tolerance, "own": 0.0, "metric": None}
         if task:
             read = end_to_end.Wanted(job) if task == "boxes" else _top_1

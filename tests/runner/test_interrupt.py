@@ -23,8 +23,9 @@ def compile(module, example_inputs):
 """
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-@pytest.mark.fresh
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.fresh)]
+)
 def test_what_is_done_is_kept_and_no_process_stays(desk, capsys, number, status):
     (scratch := desk.folder / "tmp").mkdir()
     backend = desk.write("stalls.py", STALLS)
