@@ -119,9 +119,11 @@ def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> Non
         notes.append("Eager's output varies from call to call, and the budget allows for that.")
     elif kept[0].sound and not trials[0].sound:
         notes.append("Float64 takes another branch on the example, so eager's own answer is the reference for it.")
-    marks = (wanted.unspecified for trial in kept for wanted in trial.answer.values())
-    if count := sum(int(mark.sum()) for mark in marks if mark is not None):
-        notes.append(f"{count:,} values that eager itself leaves unspecified, as in padded places, were not compared.")
+    if partial := sum(any(wanted.unspecified is not None for wanted in trial.answer.values()) for trial in kept):
+        notes.append(
+            f"On {partial} of {len(kept)} inputs, values that eager itself leaves unspecified, "
+            "as in padded places, were not compared."
+        )
 
     # Before the slack, which would hide eager's error where it is large, and so shrink the budget where it is small.
     budgets = _budgets(kept, noise, tolerance)
