@@ -13,6 +13,8 @@ from tvm import relax
 from harness.backends.tvm import compiler, graph, lowering
 from harness.backends.tvm.writer import Cpu
 
+pytestmark = pytest.mark.slow
+
 CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3)]
 
 

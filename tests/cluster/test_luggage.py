@@ -7,6 +7,8 @@ from harness.cluster import luggage
 from harness.runner import plan
 from harness.runner.progress import Progress
 
+pytestmark = pytest.mark.slow
+
 BACKEND = """
 def compile(module, example_inputs):
     from helpers import late

@@ -15,6 +15,8 @@ from harness import BadInput
 from harness.data import checkpoints, weights
 from suites import _weights, _yolov7
 
+pytestmark = pytest.mark.slow
+
 
 def network(seed):
     torch.manual_seed(seed)

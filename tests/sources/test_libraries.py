@@ -12,6 +12,8 @@ from harness.sources import loading, spec
 from harness.sources.request import Request
 from harness.sources.spec import ModelSpec
 
+pytestmark = pytest.mark.slow
+
 
 def load(argument, weights="synthetic", **fields):
     return loading.load(Request(ModelSpec(**vars(spec.parse(argument)) | {"weights": weights} | fields)))

@@ -6,6 +6,8 @@ from harness.core import trees
 from harness.data import boxes as _boxes
 from suites import _catalog, _fcos
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", _catalog.MODELS)
 @torch.inference_mode()

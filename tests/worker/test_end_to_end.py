@@ -17,6 +17,8 @@ from harness.worker.end_to_end import drawn
 from suites import _catalog
 from suites._yolov7 import steps
 
+pytestmark = pytest.mark.slow
+
 
 def changed(change):
     return lambda module: lambda x: change(*module(x))

@@ -17,6 +17,8 @@ from harness.export import files, quantising
 from harness.export.graph import OnnxGraph
 from harness.worker import fresh
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["red", "green", "blue"]
 
 

@@ -10,6 +10,8 @@ from harness.core import trees
 from harness.sources import narrowing
 from suites import _catalog
 
+pytestmark = pytest.mark.slow
+
 
 def shifted(pixels):
     return lambda module: lambda x: module(x) + torch.tensor([pixels, 0, pixels, 0, 0, 0, 0])

@@ -14,6 +14,8 @@ from harness.worker.gallery import example_of
 from harness.worker.job import Job
 from harness.worker.stopwatch import Stopwatch
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = Settings(device="cpu", threads=torch.get_num_threads())
 
 
