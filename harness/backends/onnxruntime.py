@@ -23,8 +23,10 @@ _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _SWITCHES = {"cuda_graph": bool, "enable_cpu_mem_arena": bool, "enable_mem_pattern": bool, "enable_mem_reuse": bool}
 _CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")
 _FOR_CUDA = "cuda."
-_STATIC = ("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "ConvInteger")
-_IN_INTEGERS = (*_STATIC, "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_IN_INTEGERS = (
+    *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "ConvInteger"),
+    *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+)
 
 
 def _runtime() -> Any:

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Arguments = dict[str, Any]
 
+EMBEDDINGS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
+
 
 def name_of(func: Any) -> str:
     """The same for an operator and its in-place form."""

@@ -10,10 +10,10 @@ from harness.stats.controls import Series, series
 from harness.stats.intervals import by_generation, turns
 
 _NOTABLE = 0.1  # processes differ by a few percent by luck alone
-CHANCE = 0.001
+_CHANCE = 0.001
 
 
-def _trend(places: Sequence[float], times: Sequence[float], chance: float = CHANCE) -> float | None:
+def _trend(places: Sequence[float], times: Sequence[float], chance: float = _CHANCE) -> float | None:
     if len(set(places)) < 3 or len(set(times)) < 2 or stats.kendalltau(places, times).pvalue >= chance:
         return None
     change = float(stats.theilslopes(times, places).slope)
@@ -37,10 +37,10 @@ def _within(times: Series, chance: float) -> float | None:
 
 def within_processes(samples: Iterable[Sample]) -> float | None:
     """Likewise from the start of each process's timing to its end."""
-    return _within(series(samples), CHANCE)
+    return _within(series(samples), _CHANCE)
 
 
-def warming_up(samples: Mapping[str, Sequence[Sample]], chance: float = CHANCE) -> dict[str, float]:
+def warming_up(samples: Mapping[str, Sequence[Sample]], chance: float = _CHANCE) -> dict[str, float]:
     """The cases whose time fell within each process, and by how much. A fall that all share is the machine's."""
     times = {case: series(calls) for case, calls in samples.items()}
 

@@ -1,6 +1,7 @@
 """How far one output lies from its reference."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -89,6 +90,11 @@ class Expected:
 
     def budget(self, eager_error: float, limits: Limits = FP32) -> float:
         return 0.0 if self.exact else max(limits.multiple * eager_error, limits.floor)
+
+
+def as_reference(outputs: Mapping[str, Array], answer: Mapping[str, Expected]) -> dict[str, Expected]:
+    """Other outputs for the same input in the place of `answer`; see `Expected.holding`."""
+    return {path: answer.get(path, Expected(values)).holding(values) for path, values in outputs.items()}
 
 
 def sizes_of(values: Array) -> Array:

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.core.dispatch import Arguments, Mode, arguments_of, name_of
+from harness.core.dispatch import EMBEDDINGS, Arguments, Mode, arguments_of, name_of
 from harness.export.graph import OnnxGraph
 from harness.worker import fresh, trials
 from harness.worker.job import Job
 
-_LOOK_UPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _ALONG_AN_AXIS = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
 _REGIONS = {"roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"}
 
@@ -28,7 +27,7 @@ class _Tables(Mode):
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         name = name_of(func)
-        if name in _LOOK_UPS | _REGIONS:
+        if name in EMBEDDINGS | _REGIONS:
             self.lengths.add(len(args[0]))
         elif name in _ALONG_AN_AXIS and args[0].ndim:
             self.lengths.add(args[0].shape[arguments_of(func, args, kwargs)["dim"]])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.verify import judge
-from harness.verify.tensors import FLOOR, Expected, gap
+from harness.verify.tensors import FLOOR, Expected, as_reference, gap
 from harness.worker import timing_inputs
 from harness.worker.gallery import example_of
 from harness.worker.input_set import InputSet
@@ -22,8 +22,7 @@ def _changes(calls: Sequence[tuple[Trial, Outputs]]) -> dict[str, float]:
     """The outputs that differ between a trial's eager call and another which should agree, and by how much."""
     changes: dict[str, float] = {}
     for trial, second in calls:
-        for path, values in trial.eager.items():
-            wanted = trial.answer.get(path, Expected(values)).holding(values)
+        for path, wanted in as_reference(trial.eager, trial.answer).items():
             error = gap(wanted, second[path]).error if path in second else math.inf
             if error > (0 if wanted.exact else FLOOR):
                 changes[path] = max(changes.get(path, 0.0), math.inf if wanted.exact else wanted.budget(error))

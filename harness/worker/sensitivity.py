@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.core.dispatch import Arguments, Mode, name_of
+from harness.core.dispatch import EMBEDDINGS, Arguments, Mode, name_of
 from harness.verify.scale import Array, magnitudes, ordinary_size
 from harness.verify.tensors import Limits
 from harness.worker import slack
@@ -20,7 +20,7 @@ DRAWS = 2
 # Sums of products, each with the position of an operand.
 _PRODUCTS = {"convolution": 0, "mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1}
 # Where floats begin in a model whose inputs are whole numbers.
-_SOURCES = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather", "div"}
+_SOURCES = EMBEDDINGS | {"index", "index_select", "gather", "div"}
 # Runtimes compute these to an absolute error, as they do the sigmoid inside them.
 _GATED = {"silu", "gelu", "mish", "glu", "hardswish", "hardsigmoid", "log_sigmoid_forward", "mkldnn_rnn_layer"}
 _GATED |= {"_cudnn_rnn", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}

@@ -11,7 +11,7 @@ import torch
 
 from harness.core.workload import Workload
 from harness.verify import boxes, judge
-from harness.verify.tensors import CEILING, Expected, limits_for
+from harness.verify.tensors import CEILING, as_reference, limits_for
 from harness.worker import detections, end_to_end, marking, trials
 from harness.worker.examiner import Answer, Call, Examiner, Outputs, Verdict, box_counts, verdict_of
 from harness.worker.gallery import Gallery, example_of
@@ -133,9 +133,8 @@ class ByTask(Examiner):
 
     def compare(self, call: Call) -> judge.Finding:
         """Against its own first answer to that input, so that a runtime which changes its mind is noticed."""
-        first, answer = self._seen[call.input], self.reference.answer(call.input)
-        expected = {path: answer.get(path, Expected(values)).holding(values) for path, values in first.items()}
-        found = judge.worst(expected, dict.fromkeys(first, CEILING), call.outputs)
+        first = as_reference(self._seen[call.input], self.reference.answer(call.input))
+        found = judge.worst(first, dict.fromkeys(first, CEILING), call.outputs)
         return judge.Finding(found.error, found.budget, found.detail.replace("the reference has", "it first gave"))
 
     def judge(self, calls: Sequence[Call]) -> Verdict:

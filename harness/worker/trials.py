@@ -14,7 +14,7 @@ from harness.core.errors import one_line
 from harness.core.workload import Workload
 from harness.export.graph import OnnxGraph
 from harness.verify import judge
-from harness.verify.tensors import CEILING, FP32, Array, Expected, Limits, limits_for
+from harness.verify.tensors import CEILING, FP32, Array, Expected, Limits, as_reference, limits_for
 from harness.worker import arrays, precise, sensitivity, slack, ties, unspecified
 from harness.worker.job import Job
 
@@ -199,8 +199,7 @@ class Pair:
         """The trial with eager's own answer, if that is steady and float64 has taken another branch."""
         if max(trial.budgets.values()) < _BRANCH:
             return trial
-        answer = {path: trial.answer.get(path, Expected(one)).holding(one) for path, one in trial.eager.items()}
-        answer = self._with_sensitivity(answer, trial.inputs, trial.eager)
+        answer = self._with_sensitivity(as_reference(trial.eager, trial.answer), trial.inputs, trial.eager)
         nudged = [self.run_eager(_nudge(trial.inputs, seed)) for seed in range(_NUDGES)]
         steady = replace(trial, answer=answer, nudged=nudged)
         return steady if steady.sound else trial
