@@ -1,6 +1,7 @@
 """The project's tasks. They share one environment, since it takes several gigabytes."""
 
 import argparse
+import ast
 import hashlib
 import os
 import shutil
@@ -20,6 +21,14 @@ LOCK = ROOT / "constraints.txt"
 WHEELS = ROOT / "dist"
 # The others have sessions of their own.
 EVERYDAY = "not browser and not zoo and not detectron2 and not gpu and not stock_image"
+UV_VARIABLES = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "proxy": "ALL_PROXY",
+}
 IN_PAIRS = ("--numprocesses=2", "--dist=loadgroup")
 
 
@@ -27,6 +36,17 @@ def _run(session: nox.Session, module: str, *arguments: str, environment: Path =
     # After Ctrl-C, a race needs a moment to store what it has.
     program = str(environment / "bin" / module)
     session.run(program, *arguments, external=True, interrupt_timeout=30, stderr=None, **how)  # or nox merges the two
+
+
+def _pip_settings(session: nox.Session) -> dict[str, str]:
+    """uv does not read pip's configuration, which may name a mirror or a certificate."""
+    listing = session.run(str(ENVIRONMENT / "bin" / "pip"), "config", "list", external=True, silent=True, log=False)
+    found = {}
+    for line in sorted(str(listing).splitlines(), key=lambda line: line.startswith(":env:")):  # the last one counts
+        key, _, value = line.partition("=")
+        if variable := UV_VARIABLES.get(key.rpartition(".")[2]):
+            found[variable] = ("," if variable == "UV_FIND_LINKS" else " ").join(ast.literal_eval(value).split())
+    return {name: value for name, value in found.items() if name not in os.environ}
 
 
 def _install(session: nox.Session, extra: str | None = None) -> None:
@@ -37,10 +57,10 @@ def _install(session: nox.Session, extra: str | None = None) -> None:
         return
     if not (ENVIRONMENT / "bin" / "pip").exists():
         session.run(sys.executable, "-m", "venv", "--clear", str(ENVIRONMENT), external=True)
-    install = ("--no-compile", "--constraint", str(LOCK), "--editable", f".[{extra}]" if extra else ".")
-    _run(session, "python", "-m", "pip", "install", *install, stdout=sys.stderr)
-    # pip would compile on one core. The status is 1 if a package has a file for another Python, which pip skips too.
-    _run(session, "python", "-m", "compileall", "-qq", "-j0", str(ENVIRONMENT / "lib"), success_codes=[0, 1])
+    _run(session, "python", "-m", "pip", "install", "--quiet", "--constraint", str(LOCK), "uv", stdout=sys.stderr)
+    how = ("--python", str(ENVIRONMENT), "--index-strategy=unsafe-best-match", "--compile-bytecode")  # as pip does
+    what = ("--editable", f".[{extra}]" if extra else ".", "--constraint", LOCK.name)
+    _run(session, "uv", "pip", "install", *how, *what, env=_pip_settings(session))
     for name in ("base", extra or "base"):
         (ENVIRONMENT / f"installed-{name}").write_text(wanted)
 
@@ -101,6 +121,13 @@ def error_rates(session: nox.Session) -> None:
     """Count how often the verdicts err. It takes hours on an idle machine, and carries on where it stopped."""
     _install(session)
     _run(session, "python", "-m", "benchmarks.error_rates", *session.posargs)
+
+
+@nox.session(name="run-cost")
+def run_cost(session: nox.Session) -> None:
+    """Measure how long runs take, and their memory. It takes an hour on an idle machine, and can be resumed."""
+    _install(session)
+    _run(session, "python", "-m", "benchmarks.run_cost", *session.posargs)
 
 
 def _pytest(session: nox.Session, markers: str, *arguments: str, **how: Any) -> None:

@@ -42,7 +42,7 @@ class Launch:
                 from harness.cluster import driver
 
                 return driver.execute(self.options, progress, command, self.resumed)
-            from harness import pipeline  # SciPy takes a moment to import, which a bad argument need not wait for
+            from harness import pipeline  # which a bad argument need not wait for
 
             return pipeline.execute(self.options, progress, command, self.resumed)
         except OSError as error:  # before there was a run to resume

@@ -13,17 +13,18 @@ from harness.explain import diagnosis, slowness
 from harness.results.cache import Cache
 from harness.results.runs import Run
 from harness.runner import plan as planning
-from harness.runner import ranking, resume, timing_loop
+from harness.runner import resume
 from harness.runner.backend_process import Artefacts
 from harness.runner.cases import Case, Model
 from harness.runner.lock import MachineLock
 from harness.runner.options.run_options import RunOptions
-from harness.runner.outcomes import Built, Failed, Outcome, Unavailable, Verified
+from harness.runner.outcomes import Built, Failed, Outcome, Unavailable, Verified, shape_warnings
 from harness.runner.plan import LoadedPlan
-from harness.runner.progress import Eta, Progress
+from harness.runner.progress import Progress
 from harness.runner.stages import Stages
-from harness.runner.timing_loop import TimingLoop
 from harness.runner.workers import WorkerPool
+
+_PRUNE_AFTER = 0.02  # of its limit has been added to the cache; pruning looks at every file
 
 
 def execute(
@@ -34,16 +35,22 @@ def execute(
     kept: Sequence[Row] = (),
 ) -> Run:
     """A new run is a resumed run with nothing stored. A cluster's node gets the rows to keep as `kept`."""
-    lock, eta = MachineLock(options.lock, progress), Eta(progress)
-    with pool_for(options, progress) as pool, Cache(options.cache) as cache:
-        plan = planning.load(options, pool, progress)
-        stages = Stages(pool, cache, eta, options.timeout_s, plan.capabilities.gpu)
+    with pool_for(options, progress) as pool, Cache(options.cache, pool.tick) as cache:
+        planning.start_servers(options, pool)
+        if options.timed:  # SciPy is slow to import, so that happens while the servers import torch
+            from harness.runner.timing_loop import TimingLoop
+        plan = planning.begin(options, pool, progress)
+        plan, resumed = resume.loaded(options, plan, command, resumed, pool, progress)
+        stages, lock = Stages(pool, cache, progress, plan), MachineLock(options.lock, progress)
         with resume.opened(options, plan, command, resumed, kept, pool, progress) as (store, done):
             shuffler = random.Random(store.run.manifest.seed)
-            pending = _pending(plan, done, stages, eta)
+            pending = _pending(plan, done)
             for model in list(pending):
-                outcomes: list[Outcome] = []
-                for case in pending.pop(model):
+                cases, outcomes = pending.pop(model), list[Outcome]()
+                progress.begin_model(_heading(model, plan, pending), [case.row for case in cases])
+                with lock.building():
+                    stages.build_side_by_side(cases)
+                for case in cases:
                     with lock.building():
                         outcomes.append(prepare(case, stages))
                         store.add(outcomes[-1], baseline=plan.cases[model][0])
@@ -52,10 +59,9 @@ def execute(
                     diagnosis.explain(outcomes, plan, pool, store, lock, progress)
                 if options.timed:
                     with lock.timing():
-                        TimingLoop(plan, model, _correct(outcomes), pool, store, eta, shuffler).run()
-                eta.drop(model.title)
+                        TimingLoop(plan, model, _correct(outcomes), pool, store, progress, shuffler).run()
                 _prune_cache(cache, plan, pending, lock)
-            for warning in ranking.shape_warnings(store.run.rows):
+            for warning in shape_warnings(store.run.rows):
                 store.warn(warning)
     return store.run
 
@@ -82,7 +88,7 @@ def prepare(case: Case, stages: Stages) -> Outcome:
 
 
 def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
-    pool = WorkerPool(options.threads, progress.tick, options.cache, options.folder)
+    pool = WorkerPool(options.threads, progress.tick, options.cache, options.folder, options.gpu_index)
     if options.kind == "explain":
         pool.environment["TORCH_LOGS"] = slowness.LOGS
     if options.python_path:
@@ -90,26 +96,27 @@ def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
     return pool
 
 
-def _pending(plan: LoadedPlan, done: set[str], stages: Stages, eta: Eta) -> dict[Model, list[Case]]:
-    """The cases that are still to do, all of which the ETA is told about."""
-    pending: dict[Model, list[Case]] = {}
-    for model, cases in plan.cases.items():
-        for case in cases:
-            if case.row.case not in done:
-                pending.setdefault(model, []).append(case)
-                stages.expect(case)
-        if model in pending and plan.options.timed:
-            timing_loop.expect(plan, model, eta)
-    return pending
+def _pending(plan: LoadedPlan, done: set[str]) -> dict[Model, list[Case]]:
+    """The cases that are still to do."""
+    left = {model: [case for case in cases if case.row.case not in done] for model, cases in plan.cases.items()}
+    return {model: cases for model, cases in left.items() if cases}
+
+
+def _heading(model: Model, plan: LoadedPlan, pending: Collection[Model]) -> str:
+    count = len(plan.cases)
+    return model.title + (f": {count - len(pending)} of {count}" if count > 1 else "")
 
 
 def _prune_cache(cache: Cache, plan: LoadedPlan, pending: Collection[Model], lock: MachineLock) -> None:
     """Unless a model that is still to come shares a build with one that is done, as with --dynamic."""
     built = {model.built_as for model in plan.cases if model not in pending}
-    if not any(model.built_as in built for model in pending):
-        cache.release()
+    if any(model.built_as in built for model in pending):
+        return
+    cache.release()
+    limit_mb = plan.options.cache_limit_mb
+    if not pending or cache.unpruned_mb > _PRUNE_AFTER * limit_mb:
         with lock.building():
-            cache.prune(plan.options.cache_limit_mb)
+            cache.prune(limit_mb)
 
 
 def _correct(outcomes: Sequence[Outcome]) -> list[Verified]:

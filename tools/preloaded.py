@@ -1,7 +1,7 @@
 """Run the command for a test, in a fork of a process that has imported PyTorch and its compilers already.
 
-A check of a tiny model starts seven workers, whose imports are most of its time. Here the command and each worker are
-still processes of their own, with the same pipes, signals and exit statuses, but they import almost nothing.
+Imports are most of the time that a check of a tiny model takes. Here the command, its fork servers and their workers
+are still processes of their own, with the same sockets, signals and exit statuses, but they import almost nothing.
 """
 
 import faulthandler
@@ -73,16 +73,12 @@ def _worker(role: Sequence[str]) -> None:
 class _Worker:
     """As much of `subprocess.Popen` as the harness uses."""
 
-    def __init__(self, role: Sequence[str], stderr: Any, cwd: Path, env: Mapping[str, str], **_: Any) -> None:
-        (requests, asking), (reading, replies) = os.pipe(), os.pipe()
+    def __init__(self, role: Sequence[str], cwd: Path, env: Mapping[str, str], **how: Any) -> None:
         self.returncode: int | None = None
         self.pid = os.fork()
         if not self.pid:
             os.setsid()
-            _become(lambda: _worker(role), (requests, replies, stderr.fileno()), cwd, env)
-        os.close(requests)
-        os.close(replies)
-        self.stdin, self.stdout = os.fdopen(asking, "wb", 0), os.fdopen(reading, "rb", 0)
+            _become(lambda: _worker(role), [how["stdin"], how["stdout"].fileno(), how["stderr"].fileno()], cwd, env)
 
     def poll(self) -> int | None:
         if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
@@ -110,12 +106,12 @@ def _fresh_path() -> list[str]:
 
 def _command(arguments: list[str], out: Connection, err: Connection, folder: Path, environment: dict[str, str]) -> None:
     from harness.cli.main import main
-    from harness.runner import workers
+    from harness.runner import processes
 
     os.setsid()
     del sys.modules[__name__], sys.modules[__package__]  # or they would count among the user's own files
     sys.path[:] = _fresh_path()
-    vars(workers)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
+    vars(processes)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
     _become(lambda: main(arguments), (0, out.fileno(), err.fileno()), folder, environment)
 
 

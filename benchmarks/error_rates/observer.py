@@ -28,7 +28,7 @@ from harness.runner import machine, plan
 from harness.runner.lock import MachineLock
 from harness.runner.options import run_options
 from harness.runner.outcomes import Verified
-from harness.runner.progress import Eta, Progress
+from harness.runner.progress import Progress
 from harness.runner.stages import Stages
 from harness.runner.workers import WorkerPool
 
@@ -60,6 +60,8 @@ def _generation(verified: Verified, command: list[str], pool: WorkerPool, genera
         try:
             assert bare.stdin and bare.stdout
             print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does
+            verified.process.stop()
+            pool.next_generation()
             verified.process.start()
             verified.process.warm_up(verified.verification.deferred)
             bare.stdout.readline()
@@ -75,10 +77,10 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, WorkerPool(machine.thread_budget()) as pool:
         folder = Path(name)
         made = run_options.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
-        loaded = plan.load(made, pool, Progress())
+        loaded = plan.load(plan.begin(made, pool, Progress()), pool, Progress())
         ((*_, case),) = loaded.cases.values()
         with MachineLock(made.lock, Progress()).timing():
-            verified = pipeline.prepare(case, Stages(pool, Cache(made.cache), Eta(Progress()), made.timeout_s, None))
+            verified = pipeline.prepare(case, Stages(pool, Cache(made.cache), Progress(), loaded))
             assert isinstance(verified, Verified) and verified.verification.verdict.status == "ok", verified
 
             workload = loading.load(LoadContext(case.model.spec))

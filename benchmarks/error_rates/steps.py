@@ -1,11 +1,14 @@
 """What the parts share."""
 
+import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from harness.results.files import write_atomically
 
 Once = Callable[[str, Callable[[], Any]], Any]  # a step's result, worked out unless it is stored already
 
@@ -17,3 +20,24 @@ def torchderby(folder: Path, *arguments: str, device: str | None = "cpu") -> dic
         raise RuntimeError(done.stderr)
     answer: dict[str, Any] = json.loads(done.stdout)
     return answer
+
+
+def run_parts(parts: Mapping[str, Callable[[Path, Once], Iterator[str]]], description: str, name: str) -> None:
+    """A command line that prints the lines of the chosen parts. Their steps are kept in results/NAME."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)} (default: all)")
+    parser.add_argument("--folder", type=Path, default=Path("results", name), help="delete it to start anew")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    folder = arguments.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def once(step: str, work: Callable[[], Any]) -> Any:
+        if not (file := folder / f"{step}.json").exists():
+            print(f"... {step}", flush=True)
+            write_atomically(file, json.dumps(work()))
+        return json.loads(file.read_text())
+
+    for part in arguments.parts or parts:
+        print("", *parts[part](folder, once), sep="\n", flush=True)

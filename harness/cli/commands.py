@@ -8,9 +8,10 @@ from typing import Any
 from rich.console import Console
 
 from harness import launch
-from harness.cli.display import Display, print_json, short_path, stored_runs, warn
+from harness.cli.display import print_json, short_path, stored_runs, warn
+from harness.cli.live import LiveProgress
 from harness.core.paths import path_from
-from harness.report import answers, page, terminal
+from harness.report import answers, page, settling, terminal
 from harness.report.cells import printable
 from harness.results.runs import Run
 from harness.runner import resume, saving
@@ -40,13 +41,16 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     """`run`, `check`, `explain` or `calibrate`. `command` is recorded in the run."""
     prepared = launch.prepare(kind, arguments)
     try:
-        with Display() as display:
-            run = prepared.start(display, command)
+        with LiveProgress() as progress:
+            run = prepared.start(progress, command)
         status = 1 if kind == "check" and _has_finding(run) else 0
     except resume.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
-    _show([run], Console(stderr=as_json), links)
+    console = Console(stderr=as_json)
+    _show([run], console, links)
+    if advice := settling.advice(run, (run.manifest.command or command) if prepared.resumed else command):
+        console.print(terminal.plain(advice), soft_wrap=True)
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)

@@ -20,8 +20,8 @@ _OTHER_MODELS = {
 
 def list_all(as_json: bool, device: str | None) -> int:
     device, gpu_index = values.device(device)
-    with WorkerPool(threads=1) as pool:
-        found = capabilities.take(pool, [BackendSpec.plain(name) for name in registry.names()], device, (), gpu_index)
+    with WorkerPool(threads=1, gpu_index=gpu_index) as pool:
+        found = capabilities.take(pool, [BackendSpec.plain(name) for name in registry.names()], device)
     models = [
         {"name": name, "size": "{}x{}".format(*entry.size), "summary": entry.summary}
         for name, entry in catalog.MODELS.items()

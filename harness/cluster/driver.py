@@ -28,9 +28,9 @@ def execute(options: RunOptions, progress: Progress, command: Sequence[str] | No
     """The models are loaded here first, which finds bad input before any build, and shows which files they read."""
     assert options.cluster is not None
     with pipeline.pool_for(options, progress) as pool, connection.joined(options.cluster, pool.scratch):
-        progress.stage("asking the nodes what they have", None)
+        progress.preparing("asking the nodes what they have")
         platforms, warnings = _ask_nodes(options, progress)
-        here = planning.load(replace(options, device="cpu"), pool, progress)
+        here = planning.load(planning.begin(replace(options, device="cpu"), pool, progress), pool, progress)
         if resumed and (before := resumed.manifest.cluster):
             platforms, device = _as_before(resumed, before, platforms), before.device
         else:
@@ -160,7 +160,7 @@ def _run_tasks(units: dict[Task, Unit], store: ClusterRunWriter, progress: Progr
     def show_count() -> None:
         done = sum(unit.finished for unit in store.units)
         running = [f"{unit.model} on {task.node}" for task, unit in units.items() if task.node and not unit.finished]
-        progress.search(
+        progress.stage(
             f"{done} of {len(store.units)} units done" + (f"; running {', '.join(running)}" if running else "")
         )
 

@@ -80,13 +80,10 @@ class _Relay(Progress):
         self._run = run
         self.pass_on(always=True)
 
-    def search(self, label: str) -> None:
-        self.pass_on()
-
     def result(self, row: Row) -> None:
         self.pass_on()
 
-    def stage(self, label: str, seconds_left: float | None) -> None:
+    def stage(self, label: str, seconds_left: float | None = None) -> None:
         self.pass_on()
 
 

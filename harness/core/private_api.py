@@ -6,6 +6,7 @@ is not reported as a failure of the compiler. Importing this module imports none
 
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -177,11 +178,23 @@ def precompile_headers(enabled: bool) -> None:
     codecache._precompile_header = original if enabled else lambda *_, **__: None
 
 
-def omit_constant_addresses() -> None:
-    """The C++ wrapper writes each constant's address in a comment, so its cache would miss in every new process."""
+def omit_addresses() -> None:
+    """Keep addresses out of the C++ wrapper's source, which is its cache key, or every new process compiles it again.
+
+    It has those of constants in comments, and those of fusion functions in the messages of assertions.
+    """
     name = "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"
     require(f"{name}.write_constant")
     require(name).write_constant = lambda self, constant, hashed: self.header.writeline(f"// {constant}")
+    codecache = require("torch._inductor.codecache")
+    original = vars(codecache).setdefault("_original_write", require("torch._inductor.codecache:write"))
+
+    def write(content: str | bytes, extension: str, *more: Any, **keywords: Any) -> Any:
+        if isinstance(content, str) and extension.endswith("cpp"):
+            content = re.sub(r" at 0x[0-9a-f]+>", ">", content)
+        return original(content, extension, *more, **keywords)
+
+    codecache.write = write
 
 
 def cuda_graph_logger() -> logging.Logger:

@@ -3,6 +3,7 @@
 A `Request[T]` is answered with a `T`. Both travel as JSON, one `Envelope` or `Response` a line.
 """
 
+import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
@@ -14,7 +15,9 @@ from harness.core.model_spec import ModelSpec
 from harness.core.verdict import Verdict
 
 Reply = TypeVar("Reply")
-Role = Literal["backend", "control", "extractor", "subgraph-runner"]  # which requests a worker answers
+Role = Literal["backend", "control", "extractor", "subgraph-runner", "server"]  # which requests a worker answers
+MARK = "TORCHDERBY_WORKER"  # in the environment of a worker, and so of what it starts
+DYNAMO = "torch._dynamo"  # the first of the libraries that a fork server may import
 Interval = tuple[int, int]  # of one call: its start and its duration, in nanoseconds
 
 
@@ -47,6 +50,22 @@ class Response:
     error: ErrorReport | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """An order to a fork server, as JSON that is padded to `BYTES`.
+
+    It comes with three descriptors: the fork's socket, its log, and a pipe that gets its pid and later its exit status,
+    each as a `NUMBER`.
+    """
+
+    BYTES: ClassVar = 4096
+    NUMBER: ClassVar = struct.Struct("i")
+    role: Role
+    temporary: str  # its TMPDIR
+    mark: str  # the value of `MARK` in its environment
+    library: str | None = None  # that a fork imports before it becomes a server
+
+
 @dataclass(frozen=True)
 class Done:
     """The reply to a request that has no result."""
@@ -63,6 +82,10 @@ class JobSpec:
     settings: Settings
     folder: Path
     held_out: bool
+
+    @property
+    def snapshot_file(self) -> Path:
+        return self.folder / "workload.pt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +131,8 @@ class BackendInfo:
     builds: bool = False
     runs: bool = True
     dynamic_int8: bool = False
+    times_kernels: bool = True
+    libraries: list[str] = field(default_factory=list)
     digest: str | None = None
     declined: list[Declined] = field(default_factory=list)
     refusals: list[str | None] = field(default_factory=list)
@@ -138,6 +163,8 @@ class ModelInfo:
     precision: str  # its own, which is fp32 unless it is an ONNX file
     cannot_run: str | None  # why not at the precision that was asked for
     call_s: float
+    peak_mb: float  # of the worker that loaded it
+    libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
     takes_pictures: bool
     takes_integers: bool
     labelled_calls: int

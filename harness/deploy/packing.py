@@ -7,12 +7,14 @@ import json
 import pickle
 import re
 import traceback
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -20,7 +22,7 @@ import torch
 
 from harness.backends.export.files import Flat
 from harness.backends.export.graph import OnnxGraph, input_name
-from harness.core import user_code
+from harness.core import digest, user_code
 from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.tensors import detections, trees
 from harness.core.tensors.fixed_size_nms import EndToEnd
@@ -110,6 +112,11 @@ def _with_code() -> AbstractContextManager[None]:
     return user_code.with_own_code(import_module("harness"), import_module("suites"))
 
 
+def _repeatable(seed: str) -> AbstractContextManager[Any]:
+    """cloudpickle gives each class a random id. With these, cases that have the same module get the same file."""
+    return mock.patch("uuid.uuid4", side_effect=(uuid.UUID(digest.of(seed, number)) for number in itertools.count()))
+
+
 def _is_literal(value: Any) -> bool:
     with suppress(ValueError, SyntaxError):
         return bool(ast.literal_eval(repr(value)) == value)
@@ -170,14 +177,14 @@ class _Packer:
             empty = trees.map_tensors(lambda _: torch.empty(0), layout)
             return f"{self.step('nesting', partial(_nested, empty))}(results)"
 
-    def module(self, workload: Workload) -> str | None:
+    def module(self, workload: Workload, seed: str) -> str | None:
         """Why the module cannot be written, if so."""
         if isinstance(workload.module, OnnxGraph):
             return "it is an ONNX file"
         if isinstance(workload.module, EndToEnd):
             return "its NMS needs torchderby"
         try:
-            with _with_code():
+            with _with_code(), _repeatable(seed):
                 torch.save(Flat(workload).eval(), self._folder / MODULE, pickle_module=cloudpickle)
         except (pickle.PicklingError, TypeError, RuntimeError, AttributeError) as error:
             (self._folder / MODULE).unlink(missing_ok=True)
@@ -185,8 +192,8 @@ class _Packer:
         return None
 
 
-def _write_bundle(folder: Path, workload: Workload, steps: Steps, layout: Any, classifies: bool) -> None:
-    """`layout` is an output of the model, of which only the nesting counts."""
+def _write_bundle(folder: Path, workload: Workload, steps: Steps, layout: Any, seed: str) -> None:
+    """`layout` is an output of the model, of which only the nesting counts. No other model has this `seed`."""
     folder.mkdir()
     packer = _Packer(folder)
     example = [tensor.cpu().contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs))]
@@ -203,13 +210,13 @@ def _write_bundle(folder: Path, workload: Workload, steps: Steps, layout: Any, c
         (folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
         packer.modules.append(packer.copy("harness.data.pictures"))
     Bundle(
-        module_refusal=packer.module(workload),
+        module_refusal=packer.module(workload, seed),
         preprocess=packer.step("preprocess", steps.preprocess),
         guessed=workload.preprocess is None,
         postprocess=packer.step("postprocess", steps.postprocess),
         output=packer.output(layout) if steps.postprocess else "results",
         listed=steps.listed,
-        classifies=classifies,
+        classifies=accuracy.class_scores(layout) is not None,
         modules=sorted(set(packer.modules)),
         inputs=inputs,
         outputs=outputs,
@@ -223,7 +230,13 @@ def pack(job: Job, reference: Path) -> None:
         workload, layout = job.fresh_workload(), job.layout()
         postprocess = workload.postprocess or (detections.as_found if job.detector_file.exists() else None)
         steps = Steps(image_loader.preprocess_of(workload), postprocess, image_loader.is_listed(workload))
-        _write_bundle(folder, workload, steps, layout, classifies=accuracy.class_scores(layout) is not None)
+        _write_bundle(
+            folder,
+            workload,
+            steps,
+            layout,
+            seed=digest.of(str(job.folder.parent), job.spec.name, job.settings.precision),
+        )
     except UnsupportedVersion:
         raise
     except Exception as error:

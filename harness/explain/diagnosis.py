@@ -148,7 +148,7 @@ def explain(
     """The baseline is the first. It is explained only if the user named it."""
 
     def tell(row: Row, step: str) -> None:
-        progress.search(f"{row.title} on {row.label}: {step}")
+        progress.stage(f"{row.title} on {row.label}: {step}")
 
     gpu, baseline = plan.capabilities.gpu, outcomes[0]
     correct = [one for one in outcomes if isinstance(one, Verified) and store.row(one.case).is_timed]

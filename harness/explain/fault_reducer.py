@@ -54,9 +54,9 @@ class FaultReducer:
 
     def __init__(self, fault: Fault, pool: WorkerPool, timeout_s: float, tell: Callable[[str], None]) -> None:
         self.fault, self.timeout_s, self._pool, self._tell = fault, timeout_s, pool, tell
-        self._case, self._threads = fault.case, fault.case.model.settings.threads
+        self._case = fault.case
         self._scratch = Path(tempfile.mkdtemp(dir=pool.scratch))
-        self._extractor = pool.start(self._scratch / "extractor.log", "extractor", self._threads)
+        self._extractor = pool.start(self._scratch / "extractor.log", "extractor", self._case.model.interpreter())
         self._runner: Worker | None = None
         self._written = 0
         self.builds = 0
@@ -77,8 +77,8 @@ class FaultReducer:
 
     def call_runner(self, request: Request[Reply], timeout_s: float) -> Reply:
         if self._runner is None or not self._runner.alive:
-            log, python = self._scratch / "runner.log", self._case.backend.python
-            self._runner = self._pool.start(log, "subgraph-runner", self._threads, python)
+            interpreter = self._case.interpreter(building=True)
+            self._runner = self._pool.start(self._scratch / "runner.log", "subgraph-runner", interpreter)
         return self._runner.call(request, timeout_s)
 
     def _attempt(self, folder: Path, until: Until) -> tuple[Failure | None, str | None]:

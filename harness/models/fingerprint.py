@@ -55,7 +55,7 @@ def _class_attributes(kind: type) -> list[Any]:
     return [item for base in own for item in vars(base).items() if not item[0].startswith("_abc")]
 
 
-def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
+def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes | memoryview]:
     """The bytes to hash: tensors, attributes, closures and the globals that the user's code reads, recursively."""
     if isinstance(value, (*_PLAIN, *_TORCH_PLAIN)):
         yield repr(value).encode()
@@ -67,7 +67,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-        yield dense.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        yield dense.cpu().contiguous().flatten().view(torch.uint8).numpy().data
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, ModuleType):
@@ -133,7 +133,8 @@ def of_values(value: Any) -> str:
     """A hash of the value and of all that it refers to."""
     hasher = hashlib.sha256()
     for part in _parts(value, {}):
-        hasher.update(len(part).to_bytes(8) + part)
+        hasher.update(len(part).to_bytes(8))
+        hasher.update(part)
     return hasher.hexdigest()
 
 

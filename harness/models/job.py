@@ -33,10 +33,6 @@ class Job(JobSpec):
         return replace(self.dense(), settings=replace(self.settings, precision="fp32"))
 
     @property
-    def snapshot_file(self) -> Path:
-        return self.folder / "workload.pt"
-
-    @property
     def layout_file(self) -> Path:
         """The example's output, whose nesting a runtime's flat list is put back into."""
         return self.folder / ("fixed-layout.pt" if self.spec.end_to_end else "layout.pt")

@@ -14,18 +14,21 @@ from harness.core.workload import Workload
 from harness.models import loading
 from harness.models.load_context import LoadContext
 
+_INPUTS = ".inputs"
+
 
 def weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
 def save(workload: Workload, path: Path) -> None:
+    """The inputs go beside `path`, so that it has the same content at every batch and size."""
+    torch.save((workload.inputs, workload.kwargs), path.with_suffix(_INPUTS), pickle_module=cloudpickle)
     try:
-        torch.save(workload, path, pickle_module=cloudpickle)
+        torch.save(replace(workload, inputs=(), kwargs={}), path, pickle_module=cloudpickle)
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError):
         # It holds a lock, a file or TorchScript. Each worker then builds it anew, and takes only the tensors from here.
-        tensors = {name: tensor.detach() for name, tensor in weights(workload.module).items()}
-        torch.save((tensors, workload.inputs, workload.kwargs), path, pickle_module=cloudpickle)
+        torch.save({name: tensor.detach() for name, tensor in weights(workload.module).items()}, path)
 
 
 def on_device(workload: Workload, device: str) -> Workload:
@@ -37,11 +40,11 @@ def on_device(workload: Workload, device: str) -> Workload:
 
 def restore(spec: ModelSpec, path: Path, device: str) -> Workload:
     loading.prepare(spec)
-    saved = torch.load(path, weights_only=False)  # written by this run, in its private folder
-    if isinstance(saved, Workload):
-        return on_device(saved, device)
-    tensors, inputs, kwargs = saved
-    workload = loading.load(LoadContext(spec))
-    for name, tensor in weights(workload.module.eval()).items():
-        tensor.data = tensors[name]
+    # Both were written by this run, in its private folder.
+    workload = torch.load(path, weights_only=False)
+    inputs, kwargs = torch.load(path.with_suffix(_INPUTS), weights_only=False)
+    if not isinstance(workload, Workload):
+        tensors, workload = workload, loading.load(LoadContext(spec))
+        for name, tensor in weights(workload.module.eval()).items():
+            tensor.data = tensors[name]
     return on_device(replace(workload, inputs=inputs, kwargs=kwargs), device)

@@ -5,12 +5,12 @@ Compilers write their folder's path into what they build, so an entry is made in
 reads it holds a shared lock on `KEY/FOLDER.use`, which keeps it from being removed.
 """
 
-import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ _MANIFEST = "manifest.json"
 # The cache's folder may hold other things, which are not ours to remove.
 _KEY = re.compile(r"(reference|onnx|exported|build)-[0-9a-f]{32}")
 _WITHIN = re.compile(r"[0-9a-f]{8}(\.use)?|manifest\.json|\..*\.draft")
+_POLL_S = 0.1
 BACKENDS = "backends"  # for what outlasts one build, such as a search's findings
 
 
@@ -64,17 +65,13 @@ class _Listing:
     content: str
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _size_mb(folder: Path) -> float:
     total = 0
     for root, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
-                total += Path(root, name).lstat().st_size
+                found = Path(root, name).lstat()
+                total += found.st_size // found.st_nlink  # entries may share a file
     return total / 1e6
 
 
@@ -85,9 +82,12 @@ def _is_entry(home: Path) -> bool:
 
 
 class Cache:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, tick: Callable[[], None] = lambda: None) -> None:
+        """`tick` is called now and then while another process is making an entry that is wanted."""
+        self._root, self._tick = root, tick
         self._held: dict[str, tuple[Artefact, int]] = {}  # with the descriptor of its shared lock
+        self._duplicates = files.Duplicates()
+        self.unpruned_mb = 0.0  # what has been made since the last `prune`
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +107,7 @@ class Cache:
         folder = self._root / key / listing.folder
         with suppress(OSError, ValueError):
             if folder.is_dir() and all(
-                (folder / name).stat().st_size == size and (not thorough or _checksum(folder / name) == checksum)
+                (folder / name).stat().st_size == size and (not thorough or files.checksum(folder / name) == checksum)
                 for name, (size, checksum) in listing.files.items()
             ):
                 return Artefact(folder, listing.cost, reused=True)
@@ -117,7 +117,15 @@ class Cache:
     def _changing(self, key: str, wait: bool = True) -> Iterator[None]:
         self._root.mkdir(parents=True, exist_ok=True)
         path = self._root / f"{key}.lock"
-        descriptor = files.lock(path, wait=wait)
+        while True:
+            try:
+                descriptor = files.lock(path, wait=False)
+                break
+            except BlockingIOError:
+                if not wait:
+                    raise
+                time.sleep(_POLL_S)
+                self._tick()
         try:
             yield
         finally:
@@ -150,7 +158,10 @@ class Cache:
             folder.mkdir()
             cost = make(folder)
             made = [file for file in folder.rglob("*") if file.is_file()]
-            listed = {str(file.relative_to(folder)): (file.stat().st_size, _checksum(file)) for file in made}
+            listed = {str(file.relative_to(folder)): (file.stat().st_size, files.checksum(file)) for file in made}
+            for name, (size, checksum) in listed.items():
+                self._duplicates.link(folder / name, checksum)  # cases that differ in batch have the same weights
+                self.unpruned_mb += size / 1e6
             listing = _Listing(folder.name, cost, listed, model, content)
             files.write_atomically(folder.with_name(_MANIFEST), records.dumps(listing))
         except BaseException:
@@ -202,7 +213,7 @@ class Cache:
 
     def prune(self, limit_mb: float) -> list[Item]:
         """Remove what was never finished, and the longest unused until the rest fits. What is in use stays."""
-        items, removed = self.items(), []
+        items, removed, self.unpruned_mb = self.items(), [], 0.0
         total_mb = sum(item.size_mb for item in items)
         for item in items:
             if item.used and total_mb <= limit_mb and limit_mb:

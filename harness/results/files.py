@@ -1,12 +1,14 @@
 """Atomic writes, and file locks that end with their process."""
 
 import fcntl
+import hashlib
 import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
 
 DRAFTS = ".*.draft"  # what a process that is killed in `write_atomically` leaves
+_LARGE = 1 << 20  # bytes
 
 
 def _bytes(content: bytes | str) -> bytes:
@@ -34,6 +36,28 @@ def write_if_changed(path: Path, content: bytes | str) -> bool:
         return False
     write_atomically(path, content)
     return True
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Duplicates:
+    """Makes large files with the same content one file on disk. None of them may be written to afterwards."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Path] = {}  # by checksum
+
+    def link(self, path: Path, checksum: str) -> None:
+        if path.stat().st_size < _LARGE:
+            return
+        if earlier := self._latest.get(checksum):
+            draft = path.with_name(f".{path.name}.draft")
+            with suppress(OSError):  # the earlier one is gone, or the file system has no links
+                draft.hardlink_to(earlier)
+                draft.replace(path)
+        self._latest[checksum] = path
 
 
 def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int:

@@ -41,8 +41,7 @@ class BackendProcess:
 
     def start(self) -> Worker:
         self.stop()
-        case = self._case
-        self._worker = self._pool.start(case.log, threads=case.model.settings.threads, python=case.backend.python)
+        self._worker = self._pool.start(self._case.log, interpreter=self._case.interpreter())
         return self._worker
 
     def stop(self) -> None:

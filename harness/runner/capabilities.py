@@ -12,6 +12,7 @@ from harness.core.protocol import BackendInfo, BackendSource, DescribeBackend, D
 from harness.runner import gpu, machine
 from harness.runner.gpu import Gpu
 from harness.runner.options.backend_spec import BackendSpec
+from harness.runner.processes import Interpreter
 from harness.runner.workers import Worker, WorkerPool
 
 _IMPORT_TIMEOUT_S = 300.0
@@ -74,7 +75,7 @@ def _describe(worker: Worker, spec: BackendSpec, device: str, options: Options) 
 def _describe_external(pool: WorkerPool, log: Path, spec: BackendSpec, device: str, options: Options) -> BackendInfo:
     if not shutil.which(str(spec.python)):
         return BackendInfo(unavailable="Its Python is not on this machine; install it in the same place.")
-    with pool.start(log, python=spec.python) as worker:
+    with pool.start(log, interpreter=Interpreter(pool.threads, spec.python)) as worker:
         try:
             worker.call(DescribeEnvironment(), _IMPORT_TIMEOUT_S)
         except Failure as failure:
@@ -103,11 +104,8 @@ def take(
     backends: Sequence[BackendSpec],
     device: str | None,
     options: Options = (),
-    gpu_index: int | None = None,
 ) -> Capabilities:
     """Without a `device`, it is the GPU if there is one."""
-    if gpu_index is not None:
-        pool.choose_gpu(gpu_index)
     log = pool.scratch / "capabilities.log"
     worker = pool.start(log)
     try:
@@ -115,9 +113,10 @@ def take(
     except Failure as failure:
         raise RuntimeError(f"a worker cannot start PyTorch: {_last_line(log, failure)}") from failure
     torch = environment.torch
-    if gpu_index is not None and not torch.gpu:
+    pool.preloads_libraries = not torch.gpu and not torch.unusable_gpu
+    if pool.gpu_index is not None and not torch.gpu:
         cause = torch.unusable_gpu or "PyTorch sees no such GPU; they are counted from 0."
-        raise BadInput(f"--device cuda:{gpu_index}: {cause.removesuffix('.')}")
+        raise BadInput(f"--device cuda:{pool.gpu_index}: {cause.removesuffix('.')}")
     card = Gpu(environment.gpu_uuid, torch.gpu_mb or 0) if environment.gpu_uuid else None
     platform = Platform(
         machine=machine.describe(torch.gpu),

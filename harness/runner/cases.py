@@ -1,6 +1,7 @@
 """A loaded model, and its cases: one for each backend that it is to run on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from harness.core.rows import ONNX_BASELINE, STAND_IN, Row
 from harness.runner.capabilities import Capabilities
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.model_config import ModelConfig
+from harness.runner.processes import Interpreter
 
 INPUTS = 8  # that a model is verified on
 # Values in the example. Such a model is slow in float64, and gets half as many inputs for each that it passes.
@@ -59,6 +61,11 @@ class Model:
         settings = replace(self.settings, options=options)
         return JobSpec(self.spec, settings, self.folder, held_out=self.config.precision == "int8")
 
+    def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
+        """For a worker that restores this model, and needs these libraries too."""
+        wanted = [] if self.info.libraries is None else [*self.info.libraries, *libraries]
+        return Interpreter(self.settings.threads, python, tuple(dict.fromkeys(wanted)))
+
     def log(self, step: str) -> Path:
         return self.folder / f"{digest.of(step, self.stands_in_for)[:10]}.log"
 
@@ -103,6 +110,16 @@ class Case:
     def needs_integers(self) -> bool:
         """Whether its build is told the values of the small integer inputs."""
         return self.model.info.takes_integers and self.info.reads == "onnx"
+
+    def interpreter(self, building: bool = False) -> Interpreter:
+        """A build imports its compiler itself, so that it shares no cache with another."""
+        interpreter = self.model.interpreter([] if building else self.info.libraries, self.backend.python)
+        return interpreter if self.info.reads == "module" else replace(interpreter, libraries=())
+
+    @property
+    def shares_machine(self) -> bool:
+        """Whether other work may run while it builds or loads. Any option might turn autotuning on."""
+        return self.model.settings.device == "cpu" and not self.info.times_kernels and not self.options
 
     @property
     def log(self) -> Path:

@@ -5,6 +5,7 @@ from harness.core.protocol import TakeControlTurn
 from harness.core.rows import Sample, yardstick_case
 from harness.results.stats.schedule import Turn
 from harness.runner.cases import Model
+from harness.runner.processes import Interpreter
 from harness.runner.run_writer import RunWriter
 from harness.runner.workers import Worker, WorkerPool
 
@@ -20,7 +21,8 @@ class ControlProcess:
 
     def start(self) -> None:
         if self.enabled:
-            self.worker = self._pool.start(self._model.log("control"), "control", self._model.settings.threads)
+            interpreter = Interpreter(self._model.settings.threads)
+            self.worker = self._pool.start(self._model.log("control"), "control", interpreter)
             self.take_turn(Turn(0.0, 1), None, 0, 0)
 
     def stop(self) -> None:

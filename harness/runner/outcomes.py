@@ -1,5 +1,6 @@
 """How preparing a case can end, and the row that each ending gives."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.causes import reading
@@ -135,3 +136,14 @@ def row_of(outcome: Outcome) -> Row:
             return _with_build_cost(replace(row, status="built"), outcome.artefacts)
         case Verified():
             return _verified_row(outcome)
+
+
+def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:
+    """A row that is ok vouches only for its own shape, and its build was meant for all."""
+    builds: dict[tuple[str, str, str, int], set[str]] = {}
+    for row in rows:
+        if row.dynamic:
+            builds.setdefault((row.model, row.backend, row.precision, row.threads), set()).add(row.status)
+    for (model, backend, precision, _), statuses in builds.items():
+        if "ok" in statuses and statuses & {"wrong", "failed"}:
+            yield f"{model}: the {precision} build of {backend} is right at only some of its shapes."

@@ -7,53 +7,71 @@ from pathlib import Path
 
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure
-from harness.core.protocol import JobSpec, LoadModel
+from harness.core.protocol import DYNAMO, JobSpec, LoadModel
+from harness.results import files
 from harness.runner import cache_keys, capabilities, cases
 from harness.runner.capabilities import Capabilities
 from harness.runner.cases import Case, Model
 from harness.runner.lock import MachineLock
 from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
+from harness.runner.processes import Interpreter
 from harness.runner.progress import Progress
 from harness.runner.workers import WorkerPool
 
 # A short --timeout is meant for compilers, and should not cut off loading the model or working out its reference.
 LEAST_TIMEOUT_S = 60.0
+_LONG = 8  # models, counting each batch, size, precision and number of threads
 
 
 @dataclass(frozen=True)
 class LoadedPlan:
-    """`options` has the choices that were left to the machine."""
+    """`options` has the choices that were left to the machine. There are no `cases` before `load`."""
 
     options: RunOptions
     capabilities: Capabilities
     cases: dict[Model, list[Case]]  # in the order in which they run, with each model's baseline first
     warnings: list[str]
 
+    @property
+    def is_long(self) -> bool:
+        """Whether its models take so long to load that the run should be stored and shown before that."""
+        return len(self.options.configs) > _LONG
+
 
 class _Loader:
-    def __init__(self, options: RunOptions, found: Capabilities, pool: WorkerPool, progress: Progress) -> None:
-        self._options, self._found, self._pool, self._progress = options, found, pool, progress
-        self._environment = cache_keys.environment(found.platform)
+    def __init__(self, plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> None:
+        self._options, self._found, self._pool = plan.options, plan.capabilities, pool
+        self._lock = MachineLock(plan.options.lock, progress)
+        self._say = progress.stage if plan.is_long else progress.preparing
+        self._environment = cache_keys.environment(plan.capabilities.platform)
+        self._loaded = 0
+        self._libraries: dict[str, tuple[str, ...]] = {}  # by the model's name
+        self._duplicates = files.Duplicates()
 
     def _model(self, config: ModelConfig, shared_with: Model | None) -> Model:
         assert config.precision is not None
-        self._progress.stage(f"{config.title}: loading", None)
+        self._loaded, count = self._loaded + 1, len(self._options.configs)
+        self._say(f"{config.title}: loading" + (f", {self._loaded} of {count}" if count > 1 else ""))
         spec, folder = config.model, Path(tempfile.mkdtemp(dir=self._pool.scratch))
         settings = tried = Settings(device=self._found.device, threads=config.threads, precision=config.precision)
         if self._found.backends[config.backends[0].name].unavailable:  # as on a device that is not there
             tried = replace(settings, device="cpu", precision="fp32")
         job = JobSpec(spec, tried, folder, held_out=config.precision == "int8")
+        interpreter = Interpreter(config.threads, libraries=self._libraries.get(spec.name, ()))
         try:
             with (
-                MachineLock(self._options.lock, self._progress).building(),
-                self._pool.start(folder / "load.log", threads=config.threads) as worker,
+                self._lock.building(),
+                self._pool.start(folder / "load.log", interpreter=interpreter) as worker,
             ):
                 request = LoadModel(job=job, shared_with=shared_with.folder if shared_with else None)
                 info = worker.call(request, max(self._options.timeout_s, LEAST_TIMEOUT_S))
         except Failure as failure:
             name = spec.name if spec.kind == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
+        self._libraries[spec.name] = tuple(info.libraries or ())
+        if sum(other.model.name == spec.name for other in self._options.configs) > 1:
+            self._duplicates.link(job.snapshot_file, files.checksum(job.snapshot_file))
         if config.precision == "fp32" and info.precision != "fp32":  # an ONNX file has its own types
             title = config.title.replace(", fp32", f", {info.precision}")
             config = replace(config, title=title, precision=info.precision)
@@ -85,24 +103,38 @@ class _Loader:
         ]
 
 
-def load(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPlan:
-    progress.stage("finding the backends", None)
+def start_servers(options: RunOptions, pool: WorkerPool) -> None:
+    """For the first model: the fork server of its stages, and that of its second generation of timing."""
+    first = [Interpreter(options.configs[0].threads)]
+    pool.preload(first)
+    if options.timed:
+        pool.preload(first, next_generation=True)
+
+
+def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPlan:
+    """The plan with what this machine can do, but without its models."""
+    progress.preparing("finding the backends")
     with MachineLock(options.lock, progress).building():
-        found = capabilities.take(pool, options.backends, options.device, options.options, options.gpu_index)
+        found = capabilities.take(pool, options.backends, options.device, options.options)
     warnings = []
     if options.device is None:
         capabilities.require_no_unusable_gpu(found.platform.torch)
         warnings = capabilities.unused_gpu_warnings(found.platform.torch)
     pool.memory_limit_mb = options.memory_limit_mb  # only now, since the worker above held every compiler
-    options = options.on(found.device)
+    if any(info.libraries or info.reads != "module" for info in found.backends.values() if not info.unavailable):
+        pool.preload([Interpreter(options.configs[0].threads, libraries=(DYNAMO,))])  # while the models load
+    return LoadedPlan(options.on(found.device), found, {}, warnings)
 
+
+def load(plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> LoadedPlan:
+    options, found = plan.options, plan.capabilities
     build_groups: dict[object, list[ModelConfig]] = {}
     for config in sorted(options.configs, key=lambda config: not config.has_build_shape):
         build_groups.setdefault(config.build_group, []).append(config)
-    loader = _Loader(options, found, pool, progress)
+    loader = _Loader(plan, pool, progress)
     loaded: dict[str, Model] = {}  # by the title that was asked for
     for configs in build_groups.values():
         loaded |= {config.title: model for config, model in zip(configs, loader.build_group(configs), strict=True)}
     # An int8 file is one model, even if both fp32 and int8 were asked for.
     models = {loaded[config.title].title: loaded[config.title] for config in options.configs}
-    return LoadedPlan(options, found, {model: cases.cases_of(model, found) for model in models.values()}, warnings)
+    return replace(plan, cases={model: cases.cases_of(model, found) for model in models.values()})

@@ -95,14 +95,3 @@ def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:
             f"times drifted from the first round to the last, by {changes}. Speed-ups cancel a drift that all share, "
             "but latencies do not; let the machine settle, or fix its clock speed."
         )
-
-
-def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:
-    """A row that is ok vouches only for its own shape, and its build was meant for all."""
-    builds: dict[tuple[str, str, str, int], set[str]] = {}
-    for row in rows:
-        if row.dynamic:
-            builds.setdefault((row.model, row.backend, row.precision, row.threads), set()).add(row.status)
-    for (model, backend, precision, _), statuses in builds.items():
-        if "ok" in statuses and statuses & {"wrong", "failed"}:
-            yield f"{model}: the {precision} build of {backend} is right at only some of its shapes."

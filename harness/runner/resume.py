@@ -6,6 +6,7 @@ resume.json has the options that `--resume` needs. It is in the run's folder unt
 import json
 import os
 import shlex
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from harness.results import files, privacy, runs
 from harness.results.compare import differences
 from harness.results.runs import Run
 from harness.runner import disks, run_setup
+from harness.runner import plan as planning
 from harness.runner.options import run_options, schema, values
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.options.model_config import ModelConfig
@@ -30,6 +32,7 @@ from harness.runner.plan import LoadedPlan
 from harness.runner.progress import Progress
 from harness.runner.run_writer import RunWriter
 from harness.runner.scratch import Scratch
+from harness.runner.workers import WorkerPool
 
 NAME = "resume.json"
 KINDS = schema.RESUMABLE
@@ -197,10 +200,9 @@ def create(
 ) -> Run:
     """A stored run without rows. `options` are as the user gave them, before the machine made its choices."""
     files = {}
-    if options.asked is not None:
-        run_setup.require_options_used(plan)
-        if options.kind in KINDS:
-            files[NAME] = _resume_file(options, _fingerprints(plan))
+    run_setup.require_options_used(plan)
+    if options.asked is not None and options.kind in KINDS:
+        files[NAME] = _resume_file(options, _fingerprints(plan))
     words = [word.replace(options.cluster, "ADDRESS") if options.cluster else word for word in command or ()]
     shown = list(map(privacy.Scrubber(), map(privacy.portable, words))) or None
     return runs.store_new(options.results, Manifest.new(options.kind, shown, setup, cluster), files)
@@ -220,28 +222,69 @@ def require_same_platform(run: Run, before: Setup, now: Setup) -> None:
 
 
 @contextmanager
-def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress) -> Iterator[None]:
-    """The run has finished if the block does. However else that ends, the user is told how to go on."""
-    if again := finish_command(run):
-        before, now = _read(run).fingerprints, _fingerprints(plan)
-        if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-            raise _refuse(run, f"{first_few(changed)} changed")
+def _stoppable(run: Run, scratch: Scratch) -> Iterator[None]:
+    """Claims the run. If the block is stopped, the user is told how to go on."""
+    again = finish_command(run)
     then = f", then finish the run with: {again}" if again else ""
     try:
         with claimed(run):
-            latest = runs.read(run.folder)  # another process may have had it until now
-            run.manifest, run.rows = latest.manifest, latest.rows
             scratch.if_killed(f"torchderby: the run was killed; finish it with: {again}" if again else "")
-            progress.opened(run)
             yield
-            run.manifest.finished = True
-            run.save_manifest()
     except KeyboardInterrupt:
         raise Interrupted(run) from None
     except OSError as error:
         raise HarnessError(disks.advice(error) + then) from error
     except HarnessError as error:
         raise HarnessError(f"{error}{then}") from error
+
+
+@contextmanager
+def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress) -> Iterator[None]:
+    """The run has finished if the block does."""
+    if finish_command(run):
+        before, now = _read(run).fingerprints, _fingerprints(plan)
+        if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+            raise _refuse(run, f"{first_few(changed)} changed")
+    with _stoppable(run, scratch):
+        latest = runs.read(run.folder)  # another process may have had it until now
+        run.manifest, run.rows = latest.manifest, latest.rows
+        progress.opened(run)
+        yield
+        run.manifest.finished = True
+        run.save_manifest()
+
+
+def loaded(
+    options: RunOptions,
+    plan: LoadedPlan,
+    command: Sequence[str] | None,
+    resumed: Run | None,
+    pool: WorkerPool,
+    progress: Progress,
+) -> tuple[LoadedPlan, Run | None]:
+    """The plan with its models, and its run if that is stored already.
+
+    A long plan is stored first, so that it can be resumed while its models load. Bad input removes it again.
+    """
+    run = resumed
+    if run is None and plan.is_long and options.asked is not None and options.kind in KINDS:
+        run = create(options, plan, command, run_setup.describe(plan), cluster=None)
+    if run is None or _read(run).fingerprints:
+        return planning.load(plan, pool, progress), run
+    try:
+        with _stoppable(run, pool):
+            plan = planning.load(plan, pool, progress)
+            run_setup.require_options_used(plan)
+            run.manifest = run.manifest.with_setup(run_setup.describe(plan))
+            run.save_manifest()
+            files.write_atomically(
+                run.folder / NAME, records.dumps(replace(_read(run), fingerprints=_fingerprints(plan)))
+            )
+    except BadInput:
+        if not resumed:
+            shutil.rmtree(run.folder)
+        raise
+    return plan, run
 
 
 def settled(run: Run) -> list[Row]:

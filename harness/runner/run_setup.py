@@ -11,6 +11,7 @@ from harness.models.spec import OPTIONS, WITH_EXAMPLE, ZOOS
 from harness.results import privacy
 from harness.runner import cache_keys, machine
 from harness.runner.cases import Case, Model
+from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
 from harness.runner.plan import LoadedPlan
 from suites import catalog
@@ -18,7 +19,7 @@ from suites import catalog
 
 def require_options_used(plan: LoadedPlan) -> None:
     """In a suite, an option may be meant for only some of the models."""
-    for option in OPTIONS:
+    for option in OPTIONS if plan.options.asked is not None else ():  # a cluster's node has only a part of the run
         given = [model for model in plan.cases if getattr(model.spec, option) is not None]
         if given and not any(option in model.info.options for model in given):
             names = ", ".join(dict.fromkeys(model.spec.name for model in given))
@@ -61,18 +62,27 @@ def _model(model: Model, cases: Sequence[Case], scrub: privacy.Scrubber) -> Plan
     )
 
 
+def _unloaded(config: ModelConfig) -> PlannedModel:
+    spec = config.model
+    return PlannedModel(
+        name=spec.name, heat=config.heat, kind=spec.kind, file=None, summary=None, weights=_weights(spec)
+    )
+
+
 def _plan(plan: LoadedPlan, scrub: privacy.Scrubber) -> Plan:
     options, installed = plan.options, plan.capabilities.backends
     backends = dict.fromkeys(case.backend.name for cases in plan.cases.values() for case in cases)
     tolerances = {config.tolerance for config in options.configs}
+    models = [_model(model, cases, scrub) for model, cases in plan.cases.items()]
+    configs = [model.config for model in plan.cases] or options.configs
     return Plan(
-        models=[_model(model, cases, scrub) for model, cases in plan.cases.items()],
+        models=models or list(map(_unloaded, configs)),
         backends=[
             PlannedBackend(name=one, version=installed[one].version, note=installed[one].note) for one in backends
         ],
         device=plan.capabilities.device,
         gpu_index=options.gpu_index,
-        precision=",".join(dict.fromkeys(model.settings.precision for model in plan.cases)),
+        precision=",".join(dict.fromkeys(str(config.precision) for config in configs)),
         yardstick=YARDSTICK_VERSION,
         threads=options.threads,
         timeout_s=options.timeout_s,

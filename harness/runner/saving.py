@@ -20,6 +20,7 @@ from harness.results.runs import Run
 from harness.runner.options import backend_spec
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.run_options import DEFAULT_TIMEOUT_S
+from harness.runner.processes import Interpreter
 from harness.runner.workers import Worker, WorkerPool
 
 
@@ -137,10 +138,8 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
     row, backend = _row(run, model, backend_name)
     if folder.is_dir() and any(folder.iterdir()):
         raise BadInput(f"{folder} is not empty, and nothing is overwritten; name a new folder")
-    with WorkerPool(row.threads) as pool:
-        if run.manifest.plan.gpu_index is not None:
-            pool.choose_gpu(run.manifest.plan.gpu_index)
-        worker = pool.start(pool.scratch / "save.log", python=backend.python)
+    with WorkerPool(row.threads, gpu_index=run.manifest.plan.gpu_index) as pool:
+        worker = pool.start(pool.scratch / "save.log", interpreter=Interpreter(row.threads, backend.python))
         info = _describe(worker, row, backend)
         deployment = _deployment(info, row)
         if not force and (reason := _reason_not_to_deploy(run, model, row)):

@@ -15,13 +15,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-MARK = "TORCHDERBY_WORKER"  # in the environment of a worker, and so of what it starts
+_MARK = "TORCHDERBY_WORKER"  # as in harness.core.protocol
 _PATIENCE_S = 5.0
 
 
 def kill_marked(prefix: str) -> None:
     """On Linux this finds a compiler that left its worker's process group and has lost its parent."""
-    mark, deadline, found = os.fsencode(f"\0{MARK}={prefix}"), time.monotonic() + _PATIENCE_S, True
+    mark, deadline, found = os.fsencode(f"\0{_MARK}={prefix}"), time.monotonic() + _PATIENCE_S, True
     while found and time.monotonic() < deadline:
         found = False
         for process in Path("/proc").glob("[0-9]*"):

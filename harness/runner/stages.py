@@ -1,56 +1,75 @@
 """The reference, export, build and verify stages. Each is one request to a new worker; the first three are cached."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.core import protocol
 from harness.core.errors import Failure
+from harness.core.protocol import DYNAMO
 from harness.results.cache import Artefact, BuildCost, Cache
-from harness.runner import cache_keys
+from harness.runner import cache_keys, machine
 from harness.runner.backend_process import Artefacts, BackendProcess, folder_of
 from harness.runner.cases import Case, Model
-from harness.runner.gpu import Gpu
 from harness.runner.outcomes import Failed, Verified
-from harness.runner.plan import LEAST_TIMEOUT_S
-from harness.runner.progress import Eta
+from harness.runner.plan import LEAST_TIMEOUT_S, LoadedPlan
+from harness.runner.processes import Interpreter
+from harness.runner.progress import Progress
 from harness.runner.workers import WorkerPool
+
+_EXPORTERS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}  # their imports
+_BUILD_MB = 2000  # a guess at what a build needs: this, and `_BUILD_COPIES` times what loading the model took
+_BUILD_COPIES = 4
+
+
+def _exporter(case: Case) -> Interpreter:
+    model = case.model.built_as
+    return model.interpreter([] if model.spec.kind == "onnx" else _EXPORTERS[case.info.reads])
 
 
 class Stages:
     """Each stage raises `Failure`, and returns None if the case's backend does not need it."""
 
-    def __init__(self, pool: WorkerPool, cache: Cache, eta: Eta, timeout_s: float, gpu: Gpu | None) -> None:
-        self._pool, self._cache, self._eta, self._timeout_s, self._gpu = pool, cache, eta, timeout_s, gpu
+    def __init__(self, pool: WorkerPool, cache: Cache, progress: Progress, plan: LoadedPlan) -> None:
+        self._pool, self._cache, self._progress = pool, cache, progress
+        self._timeout_s, self._timed, self._gpu = plan.options.timeout_s, plan.options.timed, plan.capabilities.gpu
         self._failed: dict[str, Failure] = {}  # by key, so that an export fails once for all that read it
+        self._making: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def _cached(
         self,
         key: str,
-        model: Model,
+        case: Case,
         request: Callable[[Path], protocol.Request[protocol.Cost]],
         *,
+        doing: str,
         content: str,
         log: Path,
         timeout_s: float,
-        python: str | None = None,
+        interpreter: Interpreter,
     ) -> Artefact:
         """The cache's entry. If there is none, a worker gets the `request` for a folder to fill."""
 
         def make(folder: Path) -> BuildCost:
-            with self._pool.start(log, threads=model.settings.threads, python=python) as worker:
+            self._progress.step(case.row, doing)
+            with self._pool.start(log, interpreter=interpreter) as worker:
                 cost = worker.call(request(folder), timeout_s)
+                self._progress.step(case.row, None)
                 return BuildCost(cost.seconds, max(cost.peak_mb, worker.tree_peak_mb) - cost.idle_mb)
 
-        if key in self._failed:
-            raise self._failed[key]
-        try:
-            return self._cache.fetch(key, make, model.spec.name, content)
-        except Failure as failure:
-            self._failed[key] = failure
-            raise
+        with self._making[key]:
+            if key in self._failed:
+                raise self._failed[key]
+            try:
+                return self._cache.fetch(key, make, case.model.spec.name, content)
+            except Failure as failure:
+                self._failed[key] = failure
+                raise
 
-    def _reference_of(self, model: Model) -> Artefact:
+    def _reference_of(self, model: Model, case: Case) -> Artefact:
         def request(folder: Path) -> protocol.BuildReference:
             return protocol.BuildReference(
                 job=model.job({}),
@@ -60,14 +79,19 @@ class Stages:
                 int8_budget=model.config.int8_budget,
             )
 
-        key, timeout_s = cache_keys.reference(model), max(self._timeout_s, LEAST_TIMEOUT_S)
-        return self._cached(key, model, request, content="reference", log=model.log("reference"), timeout_s=timeout_s)
+        return self._cached(
+            cache_keys.reference(model),
+            case,
+            request,
+            doing="computing the reference",
+            content="reference",
+            log=model.log("reference"),
+            timeout_s=max(self._timeout_s, LEAST_TIMEOUT_S),
+            interpreter=model.interpreter(),
+        )
 
     def reference(self, case: Case) -> Artefact | None:
-        if not case.info.runs:
-            return None
-        self._eta.begin(case.model.title, "reference")
-        return self._reference_of(case.model)
+        return self._reference_of(case.model, case) if case.info.runs else None
 
     def export(self, case: Case) -> Artefact | None:
         model, form = case.model.built_as, case.info.reads
@@ -77,16 +101,22 @@ class Stages:
         def request(folder: Path) -> protocol.Export:
             return protocol.Export(job=model.job({}), folder=folder, form=form, dynamic_int8=case.dynamic_int8)
 
-        self._eta.begin(case.model.title, f"export to {form}")
-        key, log = cache_keys.export(case), model.log(f"export to {form}")
-        return self._cached(key, model, request, content=form, log=log, timeout_s=self._timeout_s)
+        return self._cached(
+            cache_keys.export(case),
+            case,
+            request,
+            doing="exporting",
+            content=form,
+            log=model.log(f"export to {form}{' for int8' if case.dynamic_int8 else ''}"),
+            timeout_s=self._timeout_s,
+            interpreter=_exporter(case),
+        )
 
     def build(self, case: Case, export: Artefact | None) -> Artefact | None:
         model, backend = case.model.built_as, case.backend
         if not case.info.builds:
             return None
-        self._eta.begin(case.model.title, f"build {backend.name}")
-        reference = self._reference_of(model) if case.needs_integers and case.info.runs else None
+        reference = self._reference_of(model, case) if case.needs_integers and case.info.runs else None
 
         def request(folder: Path) -> protocol.Build:
             return protocol.Build(
@@ -100,17 +130,21 @@ class Stages:
 
         return self._cached(
             cache_keys.build(case),
-            model,
+            case,
             request,
+            doing="building",
             content=backend.name,
             log=case.build_log,
             timeout_s=self._timeout_s,
-            python=backend.python,
+            interpreter=case.interpreter(building=True),
         )
 
     def verify(self, case: Case, artefacts: Artefacts) -> Verified | Failed:
         """The worker is left paused, to be timed first."""
-        self._eta.begin(case.model.title, f"verify {case.backend.name}")
+        self._progress.step(case.row, "verifying")
+        self._pool.wait_until_idle()  # its first call is timed
+        if self._timed and case.info.libraries and case.shares_machine and machine.thread_budget() > 1:
+            self._pool.preload([case.interpreter()], next_generation=True)  # it traces the model on one core
         key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
         started, free_mb = time.monotonic(), self._gpu.free_mb() if self._gpu else 0.0
@@ -136,19 +170,34 @@ class Stages:
             gpu_memory_mb=gpu_memory_mb,
         )
 
-    def expect(self, case: Case) -> None:
-        """Give the ETA rough guesses, in seconds, at those of this case's stages that are not cached."""
-        model, info, name = case.model, case.info, case.backend.name
-        if info.unavailable:
+    def _preload(self, cases: Sequence[Case]) -> None:
+        """Have the imports that these cases need done while other work goes on."""
+        exported = (case for case in cases if case.info.reads != "module")
+        exporters = [_exporter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
+        self._pool.preload([*exporters, *(case.interpreter() for case in cases if case.info.runs)])
+
+    def build_side_by_side(self, cases: Sequence[Case]) -> None:
+        """Fill the cache, with a core for each export or build. The reference comes first, since it uses every core.
+
+        Failures are kept for when the stage is asked for, but what ran out of time or memory is then tried again alone.
+        """
+        cases = [case for case in cases if not case.broken and not case.info.unavailable]
+        self._preload(cases)
+        cases = [case for case in cases if case.shares_machine and case.info.builds]
+        need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in cases), default=_BUILD_MB)
+        at_once = min(len(cases), machine.thread_budget(), int(machine.available_mb() / need_mb))
+        if at_once < 2:
             return
-        call_s, cached_steps = model.info.call_s, []
-        if info.runs:
-            self._eta.expect(model.title, f"verify {name}", 5 + (model.inputs + model.info.labelled_calls) * call_s)
-            cached_steps.append(("reference", cache_keys.reference(model), 5 + 5 * model.inputs * call_s))
-        if info.reads != "module" and model.shared_with is None:
-            cached_steps.append((f"export to {info.reads}", cache_keys.export(case), 12))
-        if info.builds and model.shared_with is None:
-            cached_steps.append((f"build {name}", cache_keys.build(case), 25 + 4 * call_s))
-        for step, key, seconds in cached_steps:
-            if not self._cache.find(key):
-                self._eta.expect(model.title, step, seconds)
+
+        def build(case: Case) -> None:
+            with suppress(Failure):
+                self.build(case, self.export(case))
+
+        with suppress(Failure):
+            for case in cases:
+                self.reference(case)
+            known = set(self._failed)
+            self._pool.side_by_side(build, cases, at_once)
+            for key in self._failed.keys() - known:
+                if self._failed[key].symptom in ("timeout", "out_of_memory"):
+                    del self._failed[key]

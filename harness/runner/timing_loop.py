@@ -1,5 +1,6 @@
 """The time stage: a model's backends take short turns in shuffled rounds, over successive generations of workers."""
 
+import itertools
 import math
 import random
 import statistics
@@ -16,14 +17,14 @@ from harness.runner import machine, ranking
 from harness.runner.cases import Case, Model
 from harness.runner.conditions import Conditions, wait_for_quiet
 from harness.runner.control_process import ControlProcess
+from harness.runner.options.schema import DEFAULT_BUDGET_S
 from harness.runner.outcomes import Verified
 from harness.runner.plan import LoadedPlan
-from harness.runner.progress import Eta
+from harness.runner.progress import Progress
 from harness.runner.run_writer import RunWriter
 from harness.runner.workers import Worker, WorkerPool
 
-# With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
-_DEFAULT_GOAL = 0.023
+_IMPORT_S = 2.0  # roughly, for a generation's fork server
 _USABLE = 0.85  # of the memory that is left
 _RETRIES = 2  # of one generation's rounds
 _PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
@@ -36,12 +37,22 @@ class _Timed:
 
     verified: Verified
     active: bool = True
+    turns_ms: list[float] = field(default_factory=list)
     host_ns: list[int] = field(default_factory=list)
     device_ns: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.case, self.process = self.verified.case, self.verified.process
         self.id, self.call_s = self.case.row.case, self.verified.verification.call_s
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """An interval between these cases, and the half-width that it should reach."""
+
+    found: intervals.Speedup
+    width: float
+    cases: list[_Timed]
 
 
 def _active(cases: Sequence[_Timed]) -> list[_Timed]:
@@ -64,14 +75,6 @@ def _groups_warning(needs: Sequence[memory_groups.Need], limits: memory_groups.N
     return f"the GPU is in exclusive-process mode, so the backends were {effect}."
 
 
-def expect(plan: LoadedPlan, model: Model, eta: Eta) -> None:
-    """Give the ETA a rough guess at how long this model will be timed."""
-    count, call_s = sum(case.info.runs and not case.info.unavailable for case in plan.cases[model]), model.info.call_s
-    if count:
-        costs = schedule.costs_of([call_s] * count, count * (4 + call_s))
-        eta.expect(model.title, "timing", costs.of(schedule.pilot(costs, plan.options.budget_s, plan.options.quick)))
-
-
 class TimingLoop:
     """Times the `correct` cases of one model. The workers that verified them, if still alive, are timed first."""
 
@@ -82,11 +85,11 @@ class TimingLoop:
         correct: Sequence[Verified],
         pool: WorkerPool,
         store: RunWriter,
-        eta: Eta,
+        progress: Progress,
         shuffler: random.Random,
     ) -> None:
         self._options, self._model, self._gpu = plan.options, model, plan.capabilities.gpu
-        self._pool, self._store, self._eta, self._shuffler = pool, store, eta, shuffler
+        self._pool, self._store, self._progress, self._shuffler = pool, store, progress, shuffler
         self._all_cases: list[Case] = plan.cases[model]
         self._cases = list(map(_Timed, correct))
         # Only runs whose times `compare` reads need the control workload, and it says nothing about a GPU.
@@ -100,12 +103,13 @@ class TimingLoop:
         self._patience_s = _PATIENCE_S
         self._done: list[int] = []  # the rounds of each generation
         self._rounds_s = 0.0
+        self._correction = 1.0, 1.0  # the time that starts and rounds have taken, over what was guessed
+        self._preloaded = True  # whether the next generation's fork servers have been started
         self._cpu: int | None = None  # where the last turn ended, and the next begins
 
     def run(self) -> None:
         if not self._cases:
             return
-        self._eta.drop(self._model.title)
         finished = False
         try:
             self._time_generations()
@@ -113,27 +117,82 @@ class TimingLoop:
         finally:  # if it is interrupted, it keeps the times that it has, without verdicts
             self._store_times(finished)
 
+    def _guess(self, cases: Sequence[_Timed]) -> schedule.Costs:
+        """As verification suggests."""
+        start_s = _IMPORT_S + sum(one.verified.start_s for one in cases)
+        return schedule.costs_of([one.call_s for one in cases], start_s, self._control.enabled)
+
+    def _costs(self, cases: Sequence[_Timed]) -> schedule.Costs:
+        guess = self._guess(cases)
+        return schedule.Costs(guess.start_s * self._correction[0], guess.round_s * self._correction[1])
+
     def _time_generations(self) -> None:
-        """A pilot stage, and then more until the intervals are narrow enough or the budget is spent."""
-        options, started = self._options, time.monotonic()
-        start_s = sum(one.verified.start_s for one in self._cases)
-        costs = schedule.costs_of([one.call_s for one in self._cases], start_s, self._control.enabled)
-        stage = schedule.pilot(costs, options.budget_s, options.quick)
-        groupings = self._groupings()
+        """A pilot stage, and then more for the cases whose intervals are too wide, until the budget is spent."""
+        options, started, groupings = self._options, time.monotonic(), self._groupings()
+        stage = [
+            (rounds, self._cases)
+            for rounds in schedule.pilot(self._costs(self._cases), options.budget_s, options.quick)
+        ]
+        guessed_starts_s = guessed_rounds_s = 0.0
         while stage:
             total = len(self._done) + len(stage)
-            for index, rounds in enumerate(stage):
-                label = f"timing, generation {len(self._done) + 1} of {total}"
-                self._eta.begin(self._model.title, label, costs.of(stage[index:]))
+            for index, (rounds, cases) in enumerate(stage):
+                left_s = sum(self._costs(later).of([count]) for count, later in stage[index:])
+                label = f"{self._model.title}: timing, generation {len(self._done) + 1} of {total}"
+                self._progress.stage(label, left_s if self._done else left_s - self._costs(cases).start_s)
+                if self._done:
+                    guessed_starts_s += self._guess(cases).start_s
+                    self._renew_servers(cases, more=index + 1 < len(stage))
                 for group in next(groupings):
-                    self._time_group(group, rounds)
+                    if group := [one for one in group if one in cases]:
+                        self._time_group(group, rounds)
                 self._done.append(rounds)
+                guessed_rounds_s += rounds * self._guess(cases).round_s
             if options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
             spent_s = time.monotonic() - started
-            costs = schedule.Costs((spent_s - self._rounds_s) / (total - 1), self._rounds_s / sum(self._done))
-            found, goal = [*self._speedups(), *self._against_control()], options.resolve or _DEFAULT_GOAL
-            stage = schedule.follow_up(found, self._done, costs, goal, options.budget_s - spent_s)
+            self._correction = (spent_s - self._rounds_s) / guessed_starts_s, self._rounds_s / guessed_rounds_s
+            stage = self._follow_up(options.budget_s - spent_s)
+
+    def _follow_up(self, left_s: float) -> list[tuple[int, list[_Timed]]]:
+        """The rounds and the cases of each generation. A case stays for as long as its intervals should need it."""
+        missed = [one for one in self._goals() if one.found.half_width > one.width]
+
+        def cases_for(goals: Sequence[_Goal]) -> list[_Timed]:
+            cases = _active(self._cases)
+            return [one for one in cases if one is cases[0] or any(one in goal.cases for goal in goals)]
+
+        if not missed:
+            return []
+        wanted = [(one.found, one.width) for one in missed]
+        stage = []
+        for rounds in schedule.follow_up(wanted, self._done, self._costs(cases_for(missed)), left_s):
+            stage.append((rounds, cases_for(missed)))
+            planned = [*self._done, *(count for count, _ in stage)]
+            missed = [one for one in missed if schedule.needs_more(one.found, one.width, planned)] or missed
+        return stage
+
+    def _renew_servers(self, cases: Sequence[_Timed], more: bool) -> None:
+        """The generation after this does its imports now, if that keeps nothing waiting."""
+        interpreters = [one.case.interpreter() for one in _active(cases)]
+        self._pool.next_generation()
+        self._pool.preload(interpreters)
+        loads_slowly = any(one.verified.start_s > _IMPORT_S for one in cases)
+        self._preloaded = loads_slowly or (more and not self._preloaded)
+        if self._preloaded:
+            self._pool.preload(interpreters, next_generation=True)
+
+    def _goals(self) -> Iterator[_Goal]:
+        """For each case against the control workload, against the baseline, and against any other that is close."""
+        options, cases, samples = self._options, _active(self._cases), self._samples()
+        narrow = options.resolve or schedule.NARROW
+        wide = narrow if options.resolve or options.budget_s > DEFAULT_BUDGET_S else schedule.WIDE
+        for one, adjusted in self._against_control():
+            yield _Goal(adjusted, wide, [one])
+        for one, other in itertools.combinations(cases, 2):
+            found = intervals.speedup(samples[one.id], samples[other.id])
+            if found and (one is cases[0] or schedule.is_close(found)):
+                yield _Goal(found, narrow if schedule.is_close(found) else wide, [one, other])
 
     def _memory_limits(self) -> memory_groups.Need:
         """Megabytes on the machine and on the GPU, and how many processes may use the GPU."""
@@ -155,22 +214,35 @@ class TimingLoop:
                     one.process.stop()
             yield [[self._cases[place] for place in group] for group in groups]
 
-    def _each(self, cases: Sequence[_Timed], step: Callable[[_Timed], object]) -> None:
+    def _each(self, cases: Sequence[_Timed], step: Callable[[_Timed], object], at_once: int = 1) -> None:
         """A case whose step fails is stored as failed, and is timed no more."""
-        for one in _active(cases):
+
+        def attempt(one: _Timed) -> Failure | None:
             try:
                 step(one)
             except Failure as failure:
+                return failure
+            return None
+
+        cases = _active(cases)
+        for one, failure in zip(cases, self._pool.side_by_side(attempt, cases, at_once), strict=True):
+            if failure:
                 one.active = False
                 self._store.add_late_fault(one.case, failure)
 
+    def _start(self, one: _Timed) -> None:
+        one.process.start()
+        one.process.warm_up(one.verified.verification.deferred)
+
     def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
         """One generation of the cases that are in memory together."""
-        stopped = [one for one in group if not one.process.worker]
-        self._each(stopped, lambda one: one.process.start())  # they import torch side by side, then load one by one
-        self._each(stopped, lambda one: one.process.warm_up(one.verified.verification.deferred))
+        stopped = sorted((one for one in group if not one.process.worker), key=lambda one: -one.verified.start_s)
+        at_once = 1 if self._groups_warning else machine.thread_budget()
+        self._each([one for one in stopped if one.case.shares_machine], self._start, at_once)
         if self._cases[0] in group:
             self._control.start()
+        self._pool.wait_until_idle()
+        self._each([one for one in stopped if not one.case.shares_machine], self._start)
         self._time_until_settled(group, rounds)
         self._control.stop()
         self._each(group, self._recheck)
@@ -229,6 +301,11 @@ class TimingLoop:
         self._calls += samples
         self._control_calls += control
         self._store.add_samples(self._all_cases, self._calls, self._control_calls)
+        for case, calls in by_case(samples).items():
+            one = next(one for one in group if one.id == case)
+            one.turns_ms.append(statistics.median(call.duration_ns for call in calls) / 1e6)
+            if one.active:
+                self._progress.provisional(one.case.row, statistics.median(one.turns_ms))
         self._pool.tick()
 
     def _worth_repeating(self, conditions: Conditions, compiled: Counter[str], calls: Sequence[Sample]) -> bool:
@@ -265,13 +342,14 @@ class TimingLoop:
         first, *others = list(self._samples().values()) or [[]]
         return [found for samples in others if (found := intervals.speedup(first, samples))]
 
-    def _against_control(self) -> list[intervals.Speedup]:
+    def _against_control(self) -> list[tuple[_Timed, intervals.Speedup]]:
         if not self._control.enabled:
             return []
         parts = yardstick_parts(self._model.title, by_case(self._control_calls))
         control = {part: controls.series(samples) for part, samples in parts.items()}
-        timings = (controls.Timings(controls.series(samples), control) for samples in self._samples().values())
-        return [controls.adjusted(one)[0].as_ratio() for one in timings]
+        samples = self._samples()
+        timings = {one: controls.Timings(controls.series(samples[one.id]), control) for one in _active(self._cases)}
+        return [(one, controls.adjusted(own)[0].as_ratio()) for one, own in timings.items()]
 
     def _warnings(self, rows: Sequence[Row], finished: bool) -> Iterator[str]:
         options = self._options

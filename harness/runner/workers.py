@@ -6,22 +6,27 @@ import re
 import select
 import signal
 import subprocess
-import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import psutil
 
 from harness.core import protocol, records
 from harness.core.errors import Failure, Stage
-from harness.core.paths import ROOT
 from harness.core.protocol import Envelope, Reply, Request, Response, Role
 from harness.results.cache import BACKENDS
 from harness.runner import disks, machine, scratch
+from harness.runner.processes import Interpreter, Launcher, thread_budget
 from harness.runner.scratch import Scratch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
 _POLL_S = 0.1
@@ -37,37 +42,38 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _LESS = "try a smaller --batch or --size, or free some memory"
 
 
-def _thread_budget(threads: int) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+def _visible_gpu(index: int) -> str:
+    """Workers see that GPU alone. It is counted among those that this process may see, as PyTorch counts."""
+    visible = os.environ.get(_VISIBLE_GPUS)
+    return str(index) if visible is None else "".join(visible.split(",")[index : index + 1]).strip()
 
 
-def _command(python: str | None) -> list[str]:
-    if python is None:
-        return [sys.executable, "-P", "-m", "harness.worker"]  # -P: a user's suites/ must not shadow ours
-    folders = [str(ROOT), *(entry for entry in sys.path if entry.endswith("-packages"))]
-    return [
-        python,
-        "-P",
-        str(Path(__file__).with_name("external_python.py")),
-        json.dumps([sys.version_info[:2], folders]),
-    ]
+class _Cancelled(BaseException):
+    """Ends a thread of `WorkerPool.side_by_side`."""
 
 
 class WorkerPool(Scratch):
     """Owns a run's workers, which work in `folder`. None outlives the `with` block, or this process."""
 
     def __init__(
-        self, threads: int, tick: Callable[[], None] = lambda: None, cache: Path | None = None, folder: Path = Path()
+        self,
+        threads: int,
+        tick: Callable[[], None] = lambda: None,
+        cache: Path | None = None,
+        folder: Path = Path(),
+        gpu_index: int | None = None,
     ) -> None:
         super().__init__()
-        self.tick, self.folder = tick, folder
+        self._tick, self._folder, self.threads = tick, folder, threads
+        self.preloads_libraries = False  # an import may start CUDA, which no fork survives
         self.disks = [self.scratch, *filter(None, [cache])]
+        self.gpu_index = gpu_index
         self.memory_limit_mb: float | None = None
         self.spare: dict[Worker, float] = {}  # idle workers that may be ended for their memory, and how much that is
         self.environment = {
             **_ALLOCATOR,
             **os.environ,
-            **_thread_budget(threads),
+            **thread_budget(threads),
             "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
             "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -76,27 +82,65 @@ class WorkerPool(Scratch):
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
             **({"TORCHDERBY_BACKEND_CACHE": str(cache / BACKENDS)} if cache else {}),
+            **({} if gpu_index is None else {_VISIBLE_GPUS: _visible_gpu(gpu_index)}),
         }
         self._workers: set[Worker] = set()
+        self._cancelled = False
+        self._spare_lock = threading.Lock()
+        self.launcher, self._next_launcher = self._new_launcher(), self._new_launcher()
 
     def __exit__(self, *_: object) -> None:
         try:
             for worker in list(self._workers):
                 worker.close()
+            self.launcher.close()
+            self._next_launcher.close()
         finally:
             super().__exit__()
 
-    def start(
-        self, log: Path, role: Role = "backend", threads: int | None = None, python: str | None = None
-    ) -> "Worker":
-        """By default it has the pool's number of threads, and runs in this Python."""
-        return Worker(self, log, role, threads, python)
+    def _new_launcher(self) -> Launcher:
+        return Launcher(self.scratch, self._folder, self.environment, self.tick)
 
-    def choose_gpu(self, index: int) -> None:
-        """Workers then see that GPU alone. It is counted among those that this process may see, as PyTorch counts."""
-        visible = os.environ.get(_VISIBLE_GPUS)
-        chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
-        self.environment[_VISIBLE_GPUS] = "".join(chosen).strip()
+    def tick(self) -> None:
+        """Time has passed, and nothing is being timed."""
+        if self._cancelled:
+            raise _Cancelled
+        self._tick()
+
+    def _allowed(self, interpreter: Interpreter | None) -> Interpreter:
+        interpreter = interpreter or Interpreter(self.threads)
+        return interpreter if self.preloads_libraries else replace(interpreter, libraries=())
+
+    def start(self, log: Path, role: Role = "backend", interpreter: Interpreter | None = None) -> "Worker":
+        """By default it has the pool's number of threads, and runs in this Python."""
+        return Worker(self, log, role, self._allowed(interpreter))
+
+    def preload(self, interpreters: Iterable[Interpreter], next_generation: bool = False) -> None:
+        """Begin the imports of these fork servers in the background."""
+        for interpreter in interpreters:
+            (self._next_launcher if next_generation else self.launcher).server(self._allowed(interpreter))
+
+    def wait_until_idle(self) -> None:
+        """Until no fork server is importing, so that something can be timed."""
+        self.launcher.wait_until_idle()
+        self._next_launcher.wait_until_idle()
+
+    def next_generation(self) -> None:
+        """Later workers come from other servers, and so have other addresses. All earlier ones must have ended."""
+        self.launcher.close()
+        self.launcher, self._next_launcher = self._next_launcher, self._new_launcher()
+
+    def side_by_side(self, work: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+        """`work` waits for workers. If it raises for one item, or the user interrupts, it is stopped for all."""
+        if min(at_once, len(items)) < 2:
+            return list(map(work, items))
+        with ThreadPoolExecutor(at_once) as threads:
+            try:
+                return list(threads.map(work, items))
+            finally:
+                self._cancelled = True
+                threads.shutdown()
+                self._cancelled = False
 
     def register(self, worker: "Worker", alive: bool) -> None:
         if alive:
@@ -108,35 +152,23 @@ class WorkerPool(Scratch):
 
     def make_room(self) -> None:
         """Spare workers only save a start, so they may hold no more than is left."""
-        while self.spare and sum(self.spare.values()) > machine.available_mb():
-            max(self.spare, key=self.spare.__getitem__).close()
+        with self._spare_lock:
+            while self.spare and sum(self.spare.values()) > machine.available_mb():
+                max(self.spare, key=self.spare.__getitem__).close()
 
 
 class Worker:
     """One process, in a process group of its own with whatever it starts. A failure ends it."""
 
-    def __init__(self, pool: WorkerPool, log: Path, role: Role, threads: int | None, python: str | None) -> None:
+    def __init__(self, pool: WorkerPool, log: Path, role: Role, interpreter: Interpreter) -> None:
         self._pool, self._log = pool, log
         self._received = b""
-        self._ready = False
+        self._ready = self._closed = False
         self.tree_peak_mb = 0.0  # of the worker with its compilers
         temporary = log.with_suffix("")  # compilers keep caches there, and no build may profit from another's
         temporary.mkdir(exist_ok=True)
-        self._mark = f"{pool.scratch}/{os.urandom(4).hex()}"
-        own = (_thread_budget(threads) if threads else {}) | {"TMPDIR": str(temporary), scratch.MARK: self._mark}
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*_command(python), role],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                bufsize=0,
-                cwd=pool.folder,
-                env=pool.environment | own,
-                start_new_session=True,
-            )
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._mark = pool.launcher.new_mark()
+        self._process, self._channel = pool.launcher.start(interpreter, role, log, temporary, self._mark)
         self.pid = self._process.pid
         pool.register(self, alive=True)
 
@@ -166,13 +198,12 @@ class Worker:
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
     def held_mb(self) -> float:
-        """What ending it would free."""
-        sizes = self._total(lambda process: (info := process.memory_info()).rss - getattr(info, "shared", 0))
-        return sizes / 1e6
+        """What ending it would free, which is not what it shares with its server."""
+        return self._total(lambda process: process.memory_full_info().uss) / 1e6
 
     @property
     def alive(self) -> bool:
-        return not self._replies.closed and self._process.poll() is None
+        return not self._closed and self._process.poll() is None
 
     def _signal(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -183,8 +214,9 @@ class Worker:
         self._signal(signal.SIGSTOP)
 
     def close(self) -> None:
-        if self._replies.closed:
+        if self._closed:
             return
+        self._closed = True
         tree = self._tree()
         self._signal(signal.SIGKILL)
         for process in tree:  # some may have left the group
@@ -193,8 +225,7 @@ class Worker:
         self._process.wait()
         scratch.kill_marked(self._mark)
         self._pool.register(self, alive=False)
-        self._requests.close()
-        self._replies.close()
+        self._channel.close()
 
     def _death(self, stage: Stage) -> Failure:
         with suppress(subprocess.TimeoutExpired):
@@ -235,6 +266,11 @@ class Worker:
                 reason = f"The worker had taken {resident / 1e9:.1f} GB when memory ran out, and was stopped; {_LESS}."
                 raise Failure(stage, "out_of_memory", reason)
 
+    def _receive(self) -> bytes:
+        with suppress(ConnectionResetError):  # it died with a request unread
+            return self._channel.recv(1 << 16)
+        return b""
+
     def _await(self, stage: Stage, timeout_s: float, quiet: bool, measure: bool) -> dict[str, Any]:
         deadline = time.monotonic() + timeout_s
         while True:
@@ -247,11 +283,11 @@ class Worker:
                     self._hold_to_limit(stage)
                     return response.reply or {}
                 stage, deadline = response.stage, time.monotonic() + timeout_s
-            elif select.select([self._replies], [], [], _QUIET_POLL_S if quiet else _POLL_S)[0]:
-                if not (data := os.read(self._replies.fileno(), 1 << 16)):
+            elif select.select([self._channel], [], [], _QUIET_POLL_S if quiet else _POLL_S)[0]:
+                if not (data := self._receive()):
                     raise self._death(stage)
                 self._received += data
-            elif self._process.poll() is not None:  # something that it forked still holds the pipe
+            elif self._process.poll() is not None:  # something that it forked still holds the socket
                 raise self._death(stage)
             elif time.monotonic() > deadline:
                 raise Failure(stage, "timeout", f"It did not finish within {timeout_s:g} s; --timeout sets the limit.")
@@ -267,8 +303,8 @@ class Worker:
             if not self._ready:
                 self._await(request.stage, _START_TIMEOUT_S, quiet=False, measure=False)
                 self._ready = True
-            with suppress(BrokenPipeError):  # the wait below finds out how it died
-                self._requests.write(records.dumps(Envelope(type(request).__name__, vars(request))).encode() + b"\n")
+            with suppress(ConnectionError):  # the wait below finds out how it died
+                self._channel.sendall(records.dumps(Envelope(type(request).__name__, vars(request))).encode() + b"\n")
             reply = self._await(request.stage, timeout_s, isinstance(request, _TIMED), isinstance(request, _MEASURED))
         except Failure as failure:
             self.close()

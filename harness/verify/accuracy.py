@@ -1,6 +1,6 @@
 """A model's accuracy on the user's labelled pictures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def _coco_boxes(found: dict[str, torch.Tensor], categories: dict[str, int]) -> l
     ]
 
 
-def measure(job: Job, run: Callable[[list[torch.Tensor]], dict[str, Array]]) -> Accuracy | None:
+def measure(job: Job, run: Callable[[list[torch.Tensor]], Mapping[str, Array]]) -> Accuracy | None:
     """Top-1 accuracy or mAP of the model that `run` calls. None if no evaluated picture has a label."""
     workload, layout, images = job.fresh_workload(), job.layout(), ImageSet.read(job)
     loader, labelled = ImageLoader.open(job, workload), images.truth or {}

@@ -6,7 +6,7 @@ For a new rule, subclass `Comparator`, list the class in `_COMPARATORS`, and say
 import math
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +29,7 @@ _COMPARATORS = {
 
 STATE_ADVANCED = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
 
-Outputs = dict[str, Array]
+Outputs = Mapping[str, Array]
 RunModel = Callable[[list[torch.Tensor]], Outputs]
 
 

@@ -5,7 +5,7 @@ import io
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -60,7 +60,7 @@ class Detector:
         self._postprocess, self._layout = job.fresh_workload().postprocess or as_found, job.layout()
         self.durations_s: list[float] = []
 
-    def __call__(self, values: dict[str, Array]) -> list[dict[str, Array]]:
+    def __call__(self, values: Mapping[str, Array]) -> list[dict[str, Array]]:
         output = arrays.into_layout(self._layout, values)
         started = time.perf_counter()
         found = arrays.to_detections(self._postprocess(output))
@@ -68,7 +68,7 @@ class Detector:
         return found
 
 
-def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, dict[str, Array]]]) -> BoxTotals:
+def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping[str, Array]]]) -> BoxTotals:
     """`outputs` has the index of each call's input, and what the backend returned."""
     total, detect = BoxTotals(), Detector(job)
     for index, got in outputs:

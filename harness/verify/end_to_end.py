@@ -58,10 +58,12 @@ def perturbed(values: Outputs, allowed: Outputs, generator: np.random.Generator)
     In the first two, all move the same way. With random signs alone, the two factors of one score in hundreds would
     move in opposite directions every time.
     """
-    yield from (values | {path: values[path] + sign * size for path, size in allowed.items()} for sign in (-1, 1))
+    yield from (dict(values) | {path: values[path] + sign * size for path, size in allowed.items()} for sign in (-1, 1))
     for _ in range(_DRAWS // 2):
         moves = {path: generator.choice((-1, 1), size.shape) * size for path, size in allowed.items()}
-        yield from (values | {path: values[path] + sign * move for path, move in moves.items()} for sign in (-1, 1))
+        yield from (
+            dict(values) | {path: values[path] + sign * move for path, move in moves.items()} for sign in (-1, 1)
+        )
 
 
 class EndToEndComparator(Comparator):

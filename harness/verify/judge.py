@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from harness.verify.tensors import FLOOR, FP32, Array, BudgetLimits, ReferenceOutput, tensor_diff
 
 Outputs = Mapping[str, Array]
@@ -57,6 +59,10 @@ def worst(expected: Mapping[str, ReferenceOutput], budgets: Mapping[str, float],
         excused=sum(found.excused for found in by_path.values()),
         unexplained=frozenset(path for path, found in by_path.items() if not found.explained),
     )
+
+
+def identical(first: Outputs, second: Outputs) -> bool:
+    return first.keys() == second.keys() and all(np.array_equal(first[path], second[path]) for path in first)
 
 
 def _names(outputs: Mapping[str, object]) -> str:

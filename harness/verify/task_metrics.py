@@ -76,7 +76,7 @@ def _outputs_without_boxes(job: Job, reference: Reference) -> list[str]:
 
     def matters(values: Outputs, path: str) -> bool:
         try:
-            pictures = zip(detect(values), detect(values | {path: -1 - values[path]}), strict=True)
+            pictures = zip(detect(values), detect(dict(values) | {path: -1 - values[path]}), strict=True)
         except detections.POSTPROCESS_ERRORS:
             return True
         return not all(np.array_equal(before[key], after[key]) for before, after in pictures for key in before)

@@ -1,13 +1,15 @@
 """How far one output tensor lies from its reference, relative to the scale of each value. It imports no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from harness.verify.large_arrays import BLOCK, blocks, blockwise
 
 Array = NDArray[Any]
 
@@ -32,48 +34,54 @@ def ordinary_size(values: Array) -> float:
     return median
 
 
-def _by_slices(size: Array, counted: Array) -> Array:
-    """The root mean square of the counted values in the smallest slice through each value."""
-    peak = float(size.max(initial=_TINY, where=counted))
-    squares = np.square(np.where(counted, size, 0.0) / peak)
+def _peak(values: Array, counted: Array | bool = True) -> float:
+    return max(float(magnitudes(part).max(initial=_TINY, where=among)) for part, among in blocks(values, counted))
+
+
+def _by_slices(values: Array, counted: Array) -> list[Array]:
+    """The root mean square of all counted values, and for each axis, of those in each slice across it."""
+    peak = _peak(values, counted)
+    squares = blockwise(lambda part, among: np.square(np.where(among, magnitudes(part), 0.0) / peak), values, counted)
+    # Exact zeros come from a clamp. What passes it was rounded at the size of what went in.
+    clamped = counted & (values == 0)
     overall = math.sqrt(squares.sum() / max(counted.sum(), 1))
-    typical: Array = np.asarray(overall)
-    for axis in (axis for axis, length in enumerate(size.shape) if length > 1):
-        others = tuple(other for other in range(size.ndim) if other != axis)
+    typical = [np.asarray(overall)]
+    for axis in (axis for axis, length in enumerate(values.shape) if 1 < length <= values.size / _SMALLEST_SLICE):
+        others = tuple(other for other in range(values.ndim) if other != axis)
         count = counted.sum(others, keepdims=True)
-        # Exact zeros come from a clamp. What passes it was rounded at the size of what went in.
-        reliable = (count >= _SMALLEST_SLICE) & ~(counted & (size == 0)).any(others, keepdims=True)
-        own = np.sqrt(squares.sum(others, keepdims=True) / np.maximum(count, 1))
-        typical = np.minimum(typical, np.where(reliable, own, overall))
+        reliable = (count >= _SMALLEST_SLICE) & ~clamped.any(others, keepdims=True)
+        typical.append(np.where(reliable, np.sqrt(squares.sum(others, keepdims=True) / np.maximum(count, 1)), overall))
     # Runtimes approximate sigmoid, tanh and erf to an absolute error, which is large beside values in the tails.
-    sizes: Array = np.maximum(typical * peak, max(0.1 * min(peak, 1.0), 1e-3 * overall * peak))
-    return sizes
+    return [np.maximum(one * peak, max(0.1 * min(peak, 1.0), 1e-3 * overall * peak)) for one in typical]
 
 
-def _from_neighbours(sizes: Array) -> Array:
-    """For each place, the smaller of the nearest positive sizes before and after it in memory."""
-    flat = sizes.ravel()
-    known = np.flatnonzero(flat)
-    if not known.size:
-        return sizes
-    after = np.cumsum(flat > 0)
-    nearest: Array = np.minimum(flat[known[(after - 1).clip(min=0)]], flat[known[after.clip(max=len(known) - 1)]])
-    return nearest.reshape(sizes.shape)
+def _fill_from_neighbours(sizes: Array, missing: Array) -> None:
+    """Give each missing place the smaller of the nearest sizes before and after it in memory."""
+    sizes[missing] = np.inf
+    for step in (1, -1):
+        flat, known, last = sizes.reshape(-1)[::step], ~missing.reshape(-1)[::step], np.inf
+        for start in range(0, flat.size, BLOCK):
+            part, is_known = flat[start : start + BLOCK], known[start : start + BLOCK]
+            earlier = np.concatenate([[last], part[is_known]])
+            np.minimum(part, earlier[is_known.cumsum()], out=part)
+            last = earlier[-1]
 
 
-def _by_peers(size: Array, computed_at: Array, counted: Array) -> Array:
-    """The root mean square of the counted values that were not computed at a far larger size than each value.
+def _by_peers(values: Array, computed_at: Array, counted: Array) -> Callable[[Array], Array]:
+    """Gives, for a size, the root mean square of the counted values that were not computed at a far larger one.
 
     Each size rests on three draws, so by chance the least of n is the cube root of n below the usual one.
     """
-    band = np.frexp(computed_at.ravel())[1]
-    band -= band.min()
-    window = math.ceil(math.log2(max(size.size ** (1 / 3), 4)))
-    peak, bands = max(float(size.max()), _TINY), int(band.max()) + window + 1
-    squares = np.bincount(band, np.square(size / peak).ravel() * counted.ravel(), bands).cumsum()
-    counts = np.bincount(band, counted.ravel(), bands).cumsum()
-    sizes: Array = peak * np.sqrt(squares / np.maximum(counts, 1))[band + window].reshape(size.shape)
-    return sizes
+    lowest, highest = (math.frexp(size)[1] for size in (computed_at.min(), computed_at.max()))
+    window = math.ceil(math.log2(max(values.size ** (1 / 3), 4)))
+    peak, bands = _peak(values), highest - lowest + window + 1
+    squares, counts = np.zeros(bands), np.zeros(bands)
+    for part, sizes, among in blocks(values, computed_at, counted):
+        band = np.frexp(sizes)[1] - lowest
+        squares += np.bincount(band, np.square(magnitudes(part) / peak) * among, bands)
+        counts += np.bincount(band, among, bands)
+    by_band = peak * np.sqrt(squares.cumsum() / np.maximum(counts.cumsum(), 1))
+    return lambda sizes: by_band[np.frexp(sizes)[1] - lowest + window]
 
 
 def scale_of(values: Array, sensitivity: Array | None = None) -> Array:
@@ -83,20 +91,27 @@ def scale_of(values: Array, sensitivity: Array | None = None) -> Array:
     cancelled from one that is small, and is zero for a constant, such as a mask's -1e9. Constants and far larger
     values never count towards the typical size.
     """
-    size = magnitudes(values)
-    if not size.any():
-        return size + _TINY
-    if sensitivity is None:
-        sensitivity = np.full(size.shape, ordinary_size(size[size > 0]))
-    computed = np.isfinite(values) & (sensitivity > 0)
-    computed_at = size + np.where(computed, np.minimum(sensitivity, size.max()), 0.0)
-    zero = computed_at == 0
-    if zero.any():
-        computed_at = np.where(zero, _from_neighbours(computed_at), computed_at)
-    own = np.maximum(_by_peers(size, computed_at, computed), np.where(zero, computed_at, sensitivity))
-    typical = np.minimum(_by_slices(size, computed | (values == 0) if computed.any() else size > 0), own)
-    scale: Array = size + np.maximum(typical, _TINY)
-    return scale
+    nonzero = np.asarray(np.isfinite(values) & (values != 0))
+    if not nonzero.any():
+        return np.full(values.shape, _TINY)
+    moves = np.asarray(ordinary_size(values[nonzero])) if sensitivity is None else sensitivity
+    computed, peak = np.asarray(np.isfinite(values) & (moves > 0)), np.float64(_peak(values))
+    by_slices = _by_slices(values, np.asarray(computed | (values == 0)) if computed.any() else nonzero)
+    computed_at = blockwise(
+        lambda part, moved, among: magnitudes(part) + np.where(among, np.minimum(moved, peak), 0.0),
+        values,
+        moves,
+        computed,
+    )
+    if (zero := np.asarray(computed_at == 0)).any():
+        _fill_from_neighbours(computed_at, zero)
+    by_peers = _by_peers(values, computed_at, computed)
+
+    def scale(part: Array, moved: Array, size: Array, is_zero: Array, *slices: Array) -> Array:
+        own = np.maximum(by_peers(size), np.where(is_zero, size, moved))
+        return np.asarray(magnitudes(part) + np.maximum(reduce(np.minimum, slices, own), _TINY))
+
+    return blockwise(scale, values, moves, computed_at, zero, *by_slices, out=computed_at)
 
 
 MULTIPLE = 10  # of eager's own error
@@ -174,11 +189,9 @@ class ReferenceOutput:
             return ReferenceOutput(values)
         return ReferenceOutput(values, sensitivity=self.sensitivity, unspecified=self.unspecified)
 
-    def errors(self, got: Array) -> Array:
-        """Each value's distance from the reference, beyond its allowance and relative to its scale."""
-        allowance = 0 if self.allowance is None else self.allowance
-        errors: Array = np.maximum(np.abs(got - self.values) - allowance, 0) / self.scale
-        return errors
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
 
     def budget(self, eager_error: float, limits: BudgetLimits = FP32) -> float:
         return 0.0 if self.exact else max(limits.multiple * eager_error, limits.floor)
@@ -239,16 +252,20 @@ def _is_among(tie_values: Array | None, got: Array, budget: float) -> bool:
     return bool((np.isin(got, tie_values) | (distance <= budget * (np.abs(got) + ordinary_size(tie_values)))).all())
 
 
+def _errors(got: Array, values: Array, scale: Array, allowance: Array, unspecified: Array) -> Array:
+    errors = np.maximum(np.abs(got - values) - allowance, 0) / scale
+    agree = (got == values) | unspecified | (np.isnan(got) & np.isnan(values))
+    return np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def distances(expected: ReferenceOutput, got: Array) -> Array:
-    """Each value's error. For integers it is 0 or 1."""
-    values = expected.values
-    agree = (got == values) | (False if expected.unspecified is None else expected.unspecified)
+    """Each value's distance from the reference, beyond its allowance and over its scale. Integers give 0 or 1."""
+    unspecified = False if expected.unspecified is None else expected.unspecified
     if expected.exact:
-        return np.asarray(~(agree | _picks_ties(expected, got)), dtype=np.float64)
-    errors = expected.errors(got)
-    agree = agree | (np.isnan(got) & np.isnan(values))
-    return np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
+        return np.asarray(~((got == expected.values) | unspecified | _picks_ties(expected, got)), dtype=np.float32)
+    allowance = 0.0 if expected.allowance is None else expected.allowance
+    return blockwise(_errors, got, expected.values, expected.scale, allowance, unspecified, dtype=np.float32)
 
 
 @np.errstate(invalid="ignore")
@@ -274,9 +291,11 @@ def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR) ->
     if expected.tie_dependent is not None:
         excused = np.asarray(expected.tie_dependent & (errors > min(budget, CEILING)))
     explained = not excused.any() or _is_among(expected.tie_values, got[excused].astype(np.float64), budget)
-    errors = np.where(excused, 0.0, errors)
+    np.copyto(errors, 0.0, where=excused)
     detail = _describe_worst(errors, values, got) + _extent(np.asarray(errors > budget))
-    return TensorDiff(float(errors.mean() if expected.exact else errors.max()), detail, int(excused.sum()), explained)
+    return TensorDiff(
+        float(errors.mean(dtype=float) if expected.exact else errors.max()), detail, int(excused.sum()), explained
+    )
 
 
 def nearest_allowed(expected: ReferenceOutput, got: Array, budget: float) -> Array:

@@ -1,7 +1,9 @@
 """Load a model, prove that it runs its example, and take its snapshot."""
 
 import json
+import os
 import secrets
+import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping
@@ -16,7 +18,7 @@ from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.errors import BadInput
 from harness.core.model_spec import SYNTHETIC
-from harness.core.protocol import ModelInfo
+from harness.core.protocol import DYNAMO, ModelInfo
 from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
 from harness.core.workload import Workload
@@ -27,6 +29,18 @@ from harness.models.job import Job
 from harness.models.load_context import LoadContext
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
+from harness.worker import stopwatch
+
+# Each takes a second or more to import, and leaves a process fit to be forked.
+_SLOW_IMPORTS = (DYNAMO, "torchvision", "timm", "transformers.modeling_utils")
+_SET_BY_IMPORTS = {"TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
+
+
+def _libraries(environment: Mapping[str, str]) -> list[str] | None:
+    """None if the model has changed that environment, since a library may read it as it is imported."""
+    if {name for name, _ in os.environ.items() ^ environment.items()} - _SET_BY_IMPORTS:
+        return None
+    return [name for name in _SLOW_IMPORTS if name in sys.modules and name not in user_code.own_modules()]
 
 
 def _require_float32(workload: Workload) -> None:
@@ -129,7 +143,7 @@ def _try_end_to_end(job: Job) -> None:
 @torch.no_grad()
 def load(asked: Job, shared_with: Path | None) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
-    job = asked.plain()
+    job, environment = asked.plain(), dict(os.environ)
     spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
     dataset = DatasetCheck(asked, context.remarks) if spec.images else None
     read = fingerprint.watch_reading()
@@ -155,6 +169,7 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
     batch, size = _batch_and_size(workload, context.batch_axes)
     takes_pictures = image_loader.preprocess_of(workload) is not None
 
+    del workload  # so that the weights are in memory once
     workload = job.fresh_workload()
     started = time.perf_counter()
     try:
@@ -178,6 +193,7 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         context.take("max_boxes")
         _try_end_to_end(replace(asked, settings=job.settings))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
+    del workload, output
     cannot_run, computation = _try_precision(asked, precision), _computation(job)
 
     sources = fingerprint.of_sources(watched)
@@ -189,6 +205,8 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         precision=precision,
         cannot_run=cannot_run,
         call_s=call_s,
+        peak_mb=stopwatch.peak_mb(),
+        libraries=_libraries(environment),
         takes_pictures=takes_pictures,
         takes_integers=bool(integers([example])),
         labelled_calls=dataset.labelled_calls if dataset else 0,

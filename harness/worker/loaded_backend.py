@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness.backends.eager import ChannelsLast
@@ -21,8 +20,9 @@ from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
 from harness.models import fingerprint
 from harness.models.job import Job
-from harness.verify import arrays, comparators
+from harness.verify import arrays, comparators, judge
 from harness.verify.comparators import Call, Outputs
+from harness.verify.large_arrays import kept
 from harness.verify.reference import timing_inputs
 from harness.verify.reference.stored import Reference
 from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subclass, peak_mb, reads_slowly
@@ -30,10 +30,6 @@ from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subcla
 # A runtime may switch to other code once it has been called often enough, so the inputs are gone through again.
 _REPEATS = 128
 _REPEATS_S = 0.5
-
-
-def _identical(first: Outputs, second: Outputs) -> bool:
-    return first.keys() == second.keys() and all(np.array_equal(first[path], second[path]) for path in first)
 
 
 class LoadedBackend:
@@ -135,7 +131,7 @@ class LoadedBackend:
                 self._run(self._reference.inputs(first.input))
             description = f"{first.description}, when it was run again as call {len(calls) + number + 1}"
             call = Call(description, first.input, self._outputs(first.input))
-            if not _identical(call.outputs, first.outputs) and self._comparator.compare(call).wrong:
+            if not judge.identical(call.outputs, first.outputs) and self._comparator.compare(call).wrong:
                 return [call]
             if time.monotonic() > deadline:
                 break
@@ -143,7 +139,7 @@ class LoadedBackend:
 
     def _call(self, description: str, index: int) -> tuple[Call, float]:
         seconds = self._run(self._reference.inputs(index))
-        call = Call(description, index, self._outputs(index))
+        call = Call(description, index, kept(self._outputs(index)))
         self._comparator.remember(call)
         return call, seconds
 
@@ -154,7 +150,7 @@ class LoadedBackend:
             call, seconds = self._call(description, index)
             calls.append(call)
             calls_s.append(seconds)
-            if index < 2:  # later, the outputs that are kept here would count
+            if index < 2:  # later, the outputs that are kept here might count
                 memory_mb = peak_mb()
         late = [] if self._reference.stateful else self._repeat(calls)
         self._require_settings()

@@ -73,6 +73,8 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         builds=_builds(backend),
         runs=backend.runs,
         dynamic_int8=backend.dynamic_int8,
+        times_kernels=backend.times_kernels,
+        libraries=list(backend.libraries),
         digest=_code_digest(backend, request.external),
         declined=declined,
         refusals=refusals,
@@ -101,9 +103,9 @@ def _with_integers(job: Job, reference: Path | None) -> Settings:
 class Service:
     """`enter` tells the parent which stage has begun, so that a crash or a timeout is put down to it."""
 
-    def __init__(self, enter: Callable[[Stage], None]) -> None:
+    def __init__(self, enter: Callable[[Stage], None], imported_mb: float) -> None:
         self._enter = enter
-        self._idle_mb = stopwatch.resident_mb()  # Python and torch, which every worker has
+        self._idle_mb = stopwatch.resident_mb() - imported_mb  # Python and torch, which every worker has
 
     def _cost(self, started: float) -> Cost:
         return Cost(seconds=time.perf_counter() - started, peak_mb=stopwatch.peak_mb(), idle_mb=self._idle_mb)

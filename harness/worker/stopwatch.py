@@ -45,7 +45,7 @@ def has_tensor_subclass(output: Any) -> bool:
     return any(map(_is_subclass, trees.results(output).values()))
 
 
-def reads_slowly(read_s: float, call_s: float, outputs: dict[str, Any], device: str) -> bool:
+def reads_slowly(read_s: float, call_s: float, outputs: Mapping[str, Any], device: str) -> bool:
     """Whether the quickest read of the outputs took far longer than copying them from the device does."""
     if read_s < max(_LEAST_S, _NOTABLE * call_s):
         return False

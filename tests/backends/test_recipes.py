@@ -145,6 +145,13 @@ def test_inductor_races_without_a_cpp_wrapper_that_fails(tmp_path, own_inductor,
 
 
 @pytest.mark.slow
+@pytest.mark.own_cache
+def test_later_workers_take_the_wrapper_of_fused_convolutions_from_the_build(sandbox):
+    sandbox.race("run", "tiny.py", "--quick", backends=["inductor"])
+    assert len(list(sandbox.cache.rglob("*.main.so"))) == 1
+
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_graphs_with_the_same_code_share_a_wrapper_and_keep_their_own_weights(tmp_path, own_inductor):
     class Twice(nn.Sequential):

@@ -53,6 +53,7 @@ DEFAULTS = {
         ("check --tolerance loose", "--tolerance 'loose'"),
         ("check --tolerance 0", "--tolerance '0'"),
         ("check --inputs 1", "--inputs 1"),
+        ("check --inputs 100000000", "more than 10,000"),
         ("check --lock other", "is a folder"),
         ("run --resolve 2", "like 2% or 0.02"),
         ("run --resolve 2% --quick", "cannot go with --quick"),

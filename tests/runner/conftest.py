@@ -121,6 +121,7 @@ class FakeWorker:
         batch = request.job.spec.batch or 1
         return protocol.ModelInfo(
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
+            **{"peak_mb": 300, "libraries": []},
             **{"call_s": 0.01, "takes_pictures": True, "takes_integers": False, "labelled_calls": 0},
             **{"cache_digest": f"c{batch}", "digest": "d", "inputs": [], "inputs_digest": "i", "images_digest": None},
             **{name: [] for name in ("options", "notes", "remarks", "warnings", "code_files", "read_files")},
@@ -193,7 +194,7 @@ class FakeMachine:
     def script(self, backend, *arguments, **behaviour):
         self.scripts[backend] = Script(*arguments, **behaviour)
 
-    def start(self, log, role="backend", threads=None, python=None):
+    def start(self, log, role="backend", interpreter=None):
         self.workers.append(FakeWorker(self, log))
         return self.workers[-1]
 
@@ -202,12 +203,12 @@ class FakeMachine:
             yield conditions.Counters()
             yield conditions.Counters(wall_s=10, others_s=10 * next(self.loads, 0))
 
-    def run(self, *backends, kind="run", resumed=None, **flags):
+    def run(self, *backends, kind="run", resumed=None, watcher=None, **flags):
         """The stored run, with its rows by label and its warnings as one text."""
         places = {name: self.folder / name for name in ("results", "reports", "cache")}
         options = run_options.make(kind=kind, models="resnet50", backends=backends, threads=2, **places | flags)
         self.requests.clear()
-        run = pipeline.execute(options, progress.Progress(), None, resumed)
+        run = pipeline.execute(options, watcher or progress.Progress(), None, resumed)
         rows = {row.label: row for row in run.rows}
         return SimpleNamespace(run=run, rows=rows, warnings=" ".join(run.manifest.warnings))
 
@@ -224,11 +225,12 @@ def fake(tmp_path, monkeypatch):
     fake = FakeMachine(tmp_path)
     counters = fake.counters()
     monkeypatch.setattr(WorkerPool, "start", lambda _, *arguments, **more: fake.start(*arguments, **more))
+    monkeypatch.setattr(WorkerPool, "preload", lambda *_, **__: None)
     monkeypatch.setattr(conditions, "_read", lambda _: next(counters))
     monkeypatch.setattr(machine, "usable_cpus", lambda: [0, 1])
     monkeypatch.setattr(machine, "thread_budget", lambda: 2)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("secrets.randbits", lambda _: 0)
-    for module in (conditions, progress, stages, timing_loop):
+    for module in (conditions, stages, timing_loop):
         monkeypatch.setattr(module, "time", fake.clock)
     return fake

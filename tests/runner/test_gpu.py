@@ -112,8 +112,7 @@ def test_a_gpu_is_counted_among_the_visible_ones(monkeypatch, visible, index, ch
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    with WorkerPool(threads=1) as pool:
-        pool.choose_gpu(values.device(f"cuda:{index}")[1])
+    with WorkerPool(threads=1, gpu_index=values.device(f"cuda:{index}")[1]) as pool:
         assert pool.environment["CUDA_VISIBLE_DEVICES"] == chosen
 
 

@@ -183,3 +183,45 @@ def test_each_request_has_one_handler_that_gives_its_reply():
 def test_what_ran_out_of_time_or_memory_is_tried_again(fake_runs, symptom, kind, kept):
     run = fake_runs.add({"tvm": "failed"}, generations=3, rows={"tvm": {"symptom": symptom}}, kind=kind, finished=False)
     assert [row.backend for row in resume.settled(run)] == kept
+
+
+@pytest.mark.parametrize(("symptom", "builds"), [("error", 1), ("timeout", 2), ("out_of_memory", 2)])
+def test_a_build_that_hit_a_limit_beside_another_is_tried_again_alone(fake, symptom, builds):
+    fake.script("tvm", info={"times_kernels": False}, raises={Build: fake.failure("compile", symptom)})
+    fake.script("openvino", info={"times_kernels": False})
+    fake.script("onnxruntime", info={"times_kernels": True})
+    found = fake.run("onnxruntime", "tvm", "openvino", kind="check")
+    assert statuses(found) == {"eager": "ok", "onnxruntime": "ok", "tvm": "failed", "openvino": "ok"}
+    sent = [(backend, type(request)) for backend, request in fake.sent(Export, Build, Verify)]
+    assert (sent[0], set(sent[1:3])) == ((None, Export), {("tvm", Build), ("openvino", Build)})
+    assert sent[3:6] == [("eager", Verify), ("onnxruntime", Build), ("onnxruntime", Verify)]
+    assert (sent.count(("tvm", Build)), sent.count((None, Export))) == (builds, 1)
+
+
+def generations(found):
+    return {label: len({call.process for call in found.run.samples[row.case]}) for label, row in found.rows.items()}
+
+
+def scattered(fake, ms, scatter):
+    return (ms * fake.noise.lognormvariate(0, scatter) for _ in itertools.count())
+
+
+def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_generations(fake):
+    fake.script("tvm", 3)
+    fake.script("openvino", scattered(fake, 10, 0.2))
+    found = fake.run("tvm", "openvino")
+    counts = generations(found)
+    assert 3 <= counts["tvm"] < counts["openvino"] == counts["eager"]
+    assert (found.rows["tvm"].speedup, found.rows["tvm"].rank) == (pytest.approx(10 / 3, rel=0.01), 1)
+
+
+@pytest.mark.parametrize(
+    ("times", "flags", "widest"),
+    [((5, 2), {}, 0.05), ((5, 5), {}, 0.023), ((10, 2), {}, 0.023), ((5, 2), {"budget": 600}, 0.023)],
+    ids=["far apart", "like another backend", "like the baseline", "a larger budget"],
+)
+def test_only_a_close_result_needs_a_narrow_interval(fake, times, flags, widest):
+    fake.script("tvm", scattered(fake, times[0], 0.13))
+    fake.script("openvino", times[1])
+    row = fake.run("tvm", "openvino", **flags).rows["tvm"]
+    assert widest / 2.2 < row.speedup_high / row.speedup - 1 <= 1.1 * widest

@@ -17,6 +17,7 @@ _DEFAULT_TARGET = "iOS17"
 class CoreMl(Backend):
     reads: Form = "exported"
     runs = False
+    times_kernels = False
 
     def version(self) -> str:
         return metadata.version("coremltools")

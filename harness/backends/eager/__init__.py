@@ -139,6 +139,7 @@ class InTorch(Backend):
 class Eager(InTorch):
     """The user's module, untouched."""
 
+    times_kernels = False
     _channels_last = False
 
     def refuses(self, option: str, value: Any) -> str | None:

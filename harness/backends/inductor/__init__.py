@@ -102,6 +102,8 @@ class _Compiled(_Built, WithFallback):
 
 class Inductor(InTorch):
     mode: str | None = None  # of torch.compile
+    times_kernels = False
+    libraries: tuple[str, ...] = ("torch._dynamo", "torch._inductor.compile_fx")
 
     def _mode(self, settings: Settings) -> str | None:
         return self.mode
@@ -155,6 +157,7 @@ class Inductor(InTorch):
 
 class MaxAutotune(Inductor):
     mode = "max-autotune"
+    times_kernels = True
 
     def _mode(self, settings: Settings) -> str:
         return "max-autotune" if cuda_graphs.wanted(settings, configuration.GRAPHS) else "max-autotune-no-cudagraphs"
@@ -174,6 +177,7 @@ class ReduceOverhead(Inductor):
 
 class AheadOfTime(Inductor):
     reads = "exported"
+    libraries = ()
 
     def unavailable(self, device: str) -> str | None:
         return super().unavailable(device) or needs.cuda_toolkit(device)

@@ -57,7 +57,7 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
     private_api.require_inductor_options([*config, "cpp_cache_precompile_headers"])
     runtime.configure(config)
     private_api.precompile_headers(building)  # loading would spend seconds on them, although all is cached
-    private_api.omit_constant_addresses()
+    private_api.omit_addresses()
     private_api.forbid_eager_fallback()
 
 

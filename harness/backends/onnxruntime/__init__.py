@@ -184,6 +184,7 @@ def _rename(file: Path, renamed: dict[str, str], output_names: Sequence[str]) ->
 
 class OnnxRuntime(Backend):
     reads = "onnx"
+    times_kernels = False
     dynamic_int8 = True
 
     def version(self) -> str:

@@ -59,6 +59,7 @@ def _require_integers(compiled: Any) -> None:
 
 class OpenVino(Backend):
     reads = "onnx"
+    times_kernels = False
 
     def version(self) -> str:
         return str(runtime.library().__version__).partition("-")[0]

@@ -22,6 +22,8 @@ class _Scripted(TorchRunnable):
 
 
 class TorchScript(InTorch):
+    times_kernels = False
+
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return needs.precision(device, precision, ("fp32", "tf32", "fp16", "bf16"))
 

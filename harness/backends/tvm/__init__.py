@@ -123,6 +123,7 @@ class _Runnable(runtime.Machine, Runnable, Profiled, OnGpu, WithFallback):
 
 class Tvm(Backend):
     reads = "onnx"
+    times_kernels = False
     _our_kernels = True
     _cpu_schedules = _OURS
 
@@ -194,6 +195,7 @@ class Stock(Tvm):
 
 class Tuned(Tvm):
     _cpu_schedules = "The CPU schedules are torchderby's, except where MetaSchedule found a clearly faster one."
+    times_kernels = True
 
     def unavailable(self, device: str) -> str | None:
         if device != "cpu":

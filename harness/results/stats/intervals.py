@@ -97,6 +97,12 @@ def smallest_change(half_width: float) -> float:
     return float((1 + half_width) ** _FOR_POWER / (1 - _NEGLIGIBLE) - 1)
 
 
+def width_to_settle(ratio: float) -> float:
+    """The half-width at which this true ratio gets a verdict other than `unclear` nine times in ten."""
+    distance = abs(math.log(ratio))
+    return max(distance - _NEGLIGIBLE, _SAME - distance) / _FOR_POWER
+
+
 def turns(samples: Iterable[Sample]) -> Turns:
     """The log of each call's time, by generation and round."""
     calls = defaultdict(list)

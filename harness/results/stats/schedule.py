@@ -1,4 +1,4 @@
-"""How much to time. Each stage is fixed before it starts, from costs and scatter, and never from a ratio."""
+"""How much to time. Each stage is fixed before it starts, from costs, scatter and the width that is wanted."""
 
 import math
 from collections.abc import Sequence
@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from harness.results.stats.intervals import MIN_GENERATIONS, Noise, Speedup, half_width
 
 _PILOT_GENERATIONS = (MIN_GENERATIONS, 5)
-_PILOT_ROUNDS = (3, 15)
-_PILOT_ROUNDS_S = (4, 13)  # in each generation: as long as its start took, within these limits
-_PILOT_SHARE = 2 / 3  # of the time budget
+_PILOT_ROUNDS = (3, 30)
+_PILOT_S = 25.0
+_ROUND_TO_PROCESS = 2.5  # the usual scatter between rounds, over that between processes
+# With this half-width a 5% change is found nine times in ten; see `intervals.smallest_change`.
+NARROW = 0.023
+WIDE = 0.05
+_CLEAR = 1.1  # no error in an interval that lies wholly beyond this could change its verdict
 _ROUNDS = (3, 5, 8, 10, 15, 20, 30, 50, 100)
 _MARGIN = 0.85  # the pilot's scatter is only an estimate, so aim below the goal
 _TURN_S = 0.03  # short, since the nearer in time two turns are, the more of their noise they share
 _CALLS_PER_TURN = (2, 50)
 # After a pause, caches are cold and threads may share a core. Only a call longer than this can ignore that.
 _SLOW_CALL_S = 0.5
-_WARM_S = 0.04
+_WARM_S = 0.015
 _YARDSTICK_CALL_S = 0.014  # roughly, on two cores
 _YARDSTICK_CALLS = (3, 25)
 _YARDSTICK_SHARE = 0.06  # of a round
@@ -80,21 +84,32 @@ def pilot(costs: Costs, budget_s: float, quick: bool) -> list[int]:
     """The first stage, which shows how noisy the timing is."""
     if quick:
         return [2] * MIN_GENERATIONS
-    rounds_s = min(_clamp(costs.start_s, _PILOT_ROUNDS_S), budget_s / MIN_GENERATIONS - costs.start_s / 2)
-    rounds = _clamp(rounds_s / costs.round_s, _PILOT_ROUNDS)
-    return [rounds] * _clamp(_PILOT_SHARE * budget_s / costs.of([rounds]), _PILOT_GENERATIONS)
+    # Kalibera and Jones's number of rounds, which gives the most precision for the time.
+    best = _ROUND_TO_PROCESS * math.sqrt(costs.start_s / costs.round_s)
+    rounds = _clamp(min(best, (budget_s / MIN_GENERATIONS - costs.start_s / 2) / costs.round_s), _PILOT_ROUNDS)
+    return [rounds] * _clamp(min(_PILOT_S, budget_s) / costs.of([rounds]), _PILOT_GENERATIONS)
+
+
+def is_close(found: Speedup) -> bool:
+    """Whether two backends may be so alike that only a narrow interval can tell them apart."""
+    return found.low is None or found.high is None or (found.low < _CLEAR and found.high > 1 / _CLEAR)
 
 
 def _forecast(noise: Noise, generations: Sequence[int]) -> float:
     return half_width(sum(1 / noise.variance(rounds) for rounds in generations) ** -0.5, len(generations) - 1)
 
 
-def follow_up(found: Sequence[Speedup], done: Sequence[int], costs: Costs, goal: float, left_s: float) -> list[int]:
-    """The cheapest stage that should narrow every interval to `goal`, or else the best that fits. It may be empty.
+def needs_more(found: Speedup, goal: float, generations: Sequence[int]) -> bool:
+    """Whether that interval should still miss its goal after all these generations."""
+    return found.noise is None or _forecast(found.noise, generations) > _MARGIN * goal
+
+
+def follow_up(found: Sequence[tuple[Speedup, float]], done: Sequence[int], costs: Costs, left_s: float) -> list[int]:
+    """The cheapest stage that should narrow each interval to its goal, or else the best that fits. It may be empty.
 
     Where the scatter is between processes, that is many short generations; where it is between rounds, a few long ones.
     """
-    noises = [one.noise for one in found if one.noise and one.half_width > goal]
+    noises = [(one.noise, goal) for one, goal in found if one.noise and one.half_width > goal]
     if not noises:
         return []
     options = []
@@ -102,9 +117,9 @@ def follow_up(found: Sequence[Speedup], done: Sequence[int], costs: Costs, goal:
         # No more than doubling, so that the scatter is estimated again before much time is spent.
         for count in range(1, min(len(done), int(left_s / costs.of([rounds]))) + 1):
             stage = [rounds] * count
-            width = max(_forecast(noise, [*done, *stage]) for noise in noises)
+            width = max(_forecast(noise, [*done, *stage]) / goal for noise, goal in noises)
             options.append((width, costs.of(stage), stage))
-    if enough := [option for option in options if option[0] <= _MARGIN * goal]:
+    if enough := [option for option in options if option[0] <= _MARGIN]:
         return min(enough, key=lambda option: option[1])[2]
     spent_s = costs.of(done)
     # The most precision for the time: the variance times what it has cost by then.

@@ -20,6 +20,7 @@ Name = str | os.PathLike[str]
 LONGEST_SIDE = 8192
 MOST_PIXELS = 500_000_000  # in one call
 MOST_CASES = 10_000
+_MOST_INPUTS = 10_000
 
 
 def as_list(value: object) -> list[Any]:
@@ -35,6 +36,8 @@ def count(label: str, value: object, most: int) -> int:
 def input_count(label: str, value: object) -> int:
     if not isinstance(value, Integral) or int(value) < 2:
         raise BadInput(f"{label} {value!r} must be 2 or more, since the example alone cannot expose a stale answer")
+    if int(value) > _MOST_INPUTS:
+        raise BadInput(f"{label} {value!r} is more than {_MOST_INPUTS:,}; the answer for each is stored, in float64")
     return int(value)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,17 +11,20 @@ import numpy as np
 from harness.models.image_loader import example_of
 from harness.models.job import Job
 from harness.verify import judge
+from harness.verify.large_arrays import kept
 from harness.verify.reference import timing_inputs
-from harness.verify.reference.input_set import InputSet
-from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs
+from harness.verify.reference.input_set import InputSet, index_limits
+from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, run_model
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import FLOOR, ReferenceOutput, as_reference, tensor_diff
 
 
-def _noise(calls: Sequence[tuple[InputSample, Outputs]]) -> dict[str, float]:
+def _noise(calls: Iterable[tuple[InputSample, Outputs]]) -> dict[str, float]:
     """The budget that each output needs because it differs between two eager calls on the same input."""
     changes: dict[str, float] = {}
     for sample, second in calls:
+        if judge.identical(sample.eager, second):
+            continue
         for path, wanted in as_reference(sample.eager, sample.answer).items():
             error = tensor_diff(wanted, second[path]).error if path in second else math.inf
             if error > (0 if wanted.exact else FLOOR):
@@ -34,12 +37,12 @@ def _in_sequence(job: Job, samples: Sequence[InputSample]) -> list[InputSample] 
 
     Returns None if two copies disagree, since the model is then random.
     """
-    pair, second_pair = ModelPair(job, once=True), ModelPair(job, once=True)
+    pair, second = ModelPair(job, once=True), job.fresh_workload()
     calls = [
         (f"{sample.description}, as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
     ]
     sequence = [pair.evaluate(description, sample.inputs, sample.out_of_range) for description, sample in calls]
-    return None if _noise([(sample, second_pair.run_eager(sample.inputs)) for sample in sequence]) else sequence
+    return None if _noise((sample, run_model(job, second, sample.inputs)) for sample in sequence) else sequence
 
 
 def _budgets(
@@ -117,13 +120,15 @@ def _for_timing(found: InputSet, selected: Sequence[InputSample]) -> tuple[int, 
 
 def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
     """Store in `folder` a reference with up to `inputs` test inputs."""
+    limits = index_limits(job)  # first, since it loads the model once more
     pair = ModelPair(job)
-    before = pair.run_eager(example_of(pair.eager))
-    found = InputSet(job, pair, inputs)
+    before = kept(pair.run_eager(example_of(pair.eager)))
+    found = InputSet(job, pair, inputs, limits)
     samples, notes = found.samples, list(pair.notes.values())
     selected = _select(pair, samples, inputs, tolerance)
 
-    noise = _noise([(samples[0], before), *((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))])
+    again = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
+    noise = _noise(itertools.chain([(samples[0], before)], again))
     sequence = _in_sequence(job, samples[:inputs]) if noise else None
     if sequence:
         selected, noise = sequence, {}

@@ -69,11 +69,12 @@ def _largest(accepts: Callable[[int], bool], known: int, lengths: set[int]) -> i
     return steps[refused - 1] + bisect.bisect_left(between, True, key=lambda value: not accepts(value))
 
 
-def _index_limits(job: Job, example: Sequence[Tensor]) -> list[test_inputs.IndexLimits]:
+def index_limits(job: Job) -> list[test_inputs.IndexLimits]:
     """The largest value that the model accepts, for each input that it uses as an index.
 
     It runs on the CPU, since a bad index ends a process's use of CUDA.
     """
+    example = example_of(job.fresh_workload())
     limits: list[dict[int | None, int]] = [{} for _ in example]
     places = [(position, field) for position, tensor in enumerate(example) for field in _fields(tensor)]
     if not places:
@@ -136,10 +137,10 @@ def _arguments(workload: Workload) -> dict[str, object]:
 class InputSet:
     """Tries inputs until `wanted` are usable. `samples` has all that the model accepted, the example first."""
 
-    def __init__(self, job: Job, pair: ModelPair, wanted: int) -> None:
-        self._job, self._pair, self._workload = job, pair, job.plain().fresh_workload()
+    def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[test_inputs.IndexLimits]) -> None:
+        self._job, self._pair, self._limits = job, pair, limits
+        self._workload = pair.eager if job == job.plain() else job.plain().fresh_workload()
         self._example = example_of(pair.eager)
-        self._limits = _index_limits(job, self._example)
         self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
         for description, tensors, out_of_range in self._candidates(wanted):
             if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:

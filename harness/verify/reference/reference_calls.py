@@ -1,9 +1,9 @@
 """Run one input through the float64 reference and through eager."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
 from harness.models.job import Job
 from harness.verify import arrays, judge
+from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import rounding, ties, unspecified
 from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
 
@@ -72,7 +73,7 @@ _FLOAT64_NOISE = 1e-11  # far above its rounding, and so small that no changed v
 _BRANCH = 0.1  # a budget this large is not due to rounding: float64 has taken another branch
 
 Tensors = Sequence[torch.Tensor]
-Outputs = dict[str, Array]
+Outputs = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class InputSample:
     description: str
     inputs: list[torch.Tensor]
     out_of_range: bool
-    answer: dict[str, ReferenceOutput]
+    answer: Mapping[str, ReferenceOutput]
     eager: Outputs
     nudged: list[Outputs]
     defined: bool  # False if a cast to an integer overflowed
@@ -125,7 +126,9 @@ def _within_float32(values: Array, eager: Array | None) -> Array:
     """Replace the values that overflow a float32 output by infinity, which is the right answer there."""
     if values.dtype.kind != "f" or eager is None or eager.dtype != np.float32:
         return values
-    return np.where(np.isinf(narrow := values.astype(np.float32)), narrow, values)
+    return blockwise(
+        lambda part: np.where(np.isinf(narrow := part.astype(np.float32)), narrow, part), values, out=values
+    )
 
 
 def run_model(job: Job, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
@@ -240,8 +243,11 @@ class ModelPair:
         eager = self.run_eager(tensors)
         answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
         answer = self._with_sensitivity(answer, tensors, eager)
+        sample = partial(
+            InputSample, description, tensors, out_of_range, defined=not casts.overflowed, limits=self.limits
+        )
         if self._once:
-            return InputSample(description, tensors, out_of_range, answer, eager, [], not casts.overflowed, self.limits)
+            return sample(kept(answer), kept(eager), [])
         if alternatives.found:
             answer = self._with_unspecified(answer, tensors)
         if choices.ties:
@@ -251,16 +257,16 @@ class ModelPair:
         few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
         # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
         nudges = _NUDGES if few else int(not self._in_float64)
-        nudged = [run_model(self._job, self._nudged_model, _nudge(tensors, seed)) for seed in range(nudges)]
-        return InputSample(description, tensors, out_of_range, answer, eager, nudged, not casts.overflowed, self.limits)
+        nudged = [kept(run_model(self._job, self._nudged_model, _nudge(tensors, seed))) for seed in range(nudges)]
+        return sample(kept(answer), kept(eager), nudged)
 
     def against_eager(self, sample: InputSample) -> InputSample:
         """The sample with eager's outputs as its answer, if float64 took another branch and eager is stable."""
         if max(sample.budgets.values()) < _BRANCH:
             return sample
         answer = self._with_sensitivity(as_reference(sample.eager, sample.answer), sample.inputs, sample.eager)
-        nudged = [self.run_eager(_nudge(sample.inputs, seed)) for seed in range(_NUDGES)]
-        steady = replace(sample, answer=answer, nudged=nudged)
+        nudged = [kept(self.run_eager(_nudge(sample.inputs, seed))) for seed in range(_NUDGES)]
+        steady = replace(sample, answer=kept(answer), nudged=nudged)
         return steady if steady.eager_agrees else sample
 
     def with_allowance(self, samples: Sequence[InputSample]) -> list[InputSample]:
@@ -279,5 +285,6 @@ class ModelPair:
                 path: rounding.with_allowance(wanted, sample.eager.get(path), [one.get(path) for one in shifted])
                 for path, wanted in sample.answer.items()
             }
-            allowed.append(replace(sample, answer=answer))
+            allowed.append(replace(sample, answer=kept(answer)))
+            del answer, shifted
         return [*allowed, *samples[len(allowed) :]]

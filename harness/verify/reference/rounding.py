@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, name_of
+from harness.verify.large_arrays import blockwise
 from harness.verify.tensors import CEILING, Array, BudgetLimits, ReferenceOutput, magnitudes, ordinary_size
 
 _SATURATING = {"sigmoid", "tanh", "erf", "softplus", "elu", "expm1", "log1p"}
@@ -84,8 +85,13 @@ def with_allowance(expected: ReferenceOutput, plain: Array | None, shifted: Sequ
     alike = [one for one in shifted if one is not None and one.shape == shape]
     if expected.exact or plain is None or plain.shape != shape or not alike:
         return expected
-    moved = np.max([np.nan_to_num(np.abs(one - plain), nan=0.0, posinf=0.0) for one in alike], axis=0)
-    return replace(expected, allowance=np.minimum(moved, CEILING * expected.scale))
+
+    def allowance(scale: Array, before: Array, *after: Array) -> Array:
+        moved = np.max([np.nan_to_num(np.abs(one - before), nan=0.0, posinf=0.0) for one in after], axis=0)
+        return np.asarray(np.minimum(moved, CEILING * scale))
+
+    dtype = np.promote_types(plain.dtype, np.float32)
+    return replace(expected, allowance=blockwise(allowance, expected.scale, plain, *alike, dtype=dtype))
 
 
 SENSITIVITY_DRAWS = 2
@@ -150,13 +156,16 @@ def estimate_sensitivity(
     def distance(first: Array, second: Array) -> Array:
         return np.where(first == second, 0.0, np.nan_to_num(np.abs(first.astype(np.float64) - second), nan=np.inf))
 
-    found = distance(exact, eager) / limits.rounding
     draws = [one for one in perturbed if one is not None and one.shape == exact.shape]
-    for draw in draws:
-        found = np.maximum(found, distance(eager, draw) / limits.step)
-    if len(draws) < SENSITIVITY_DRAWS:
-        found = np.maximum(found, ordinary_size(exact[exact != 0]))
-    return np.where(found > 0, np.maximum(found, limits.smallest), 0.0)
+    least = ordinary_size(exact[exact != 0]) if len(draws) < SENSITIVITY_DRAWS else 0.0
+
+    def sensitivity(wanted: Array, own: Array, *drawn: Array) -> Array:
+        found = np.maximum(distance(wanted, own) / limits.rounding, least)
+        for draw in drawn:
+            found = np.maximum(found, distance(own, draw) / limits.step)
+        return np.where(found > 0, np.maximum(found, limits.smallest), 0.0)
+
+    return blockwise(sensitivity, exact, eager, *draws, dtype=np.promote_types(eager.dtype, np.float32))
 
 
 def with_absolute_error(exact: Array, sensitivity: Array) -> Array:

@@ -1,6 +1,7 @@
 """A model's reference on disk: its test inputs, their right answers, and how far from them a backend may lie."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ class Reference:
         described = {name: value for name, value in vars(self).items() if name != "folder"}
         (self.folder / "reference.json").write_text(json.dumps(described))
 
-    def save_tensors(self, inputs: list[list[torch.Tensor]], answers: list[dict[str, ReferenceOutput]]) -> None:
+    def save_tensors(self, inputs: list[list[torch.Tensor]], answers: list[Mapping[str, ReferenceOutput]]) -> None:
         for index, (tensors, answer) in enumerate(zip(inputs, answers, strict=True)):
             torch.save(tensors, self.folder / f"inputs{index}.pt")
             arrays = {

@@ -116,7 +116,7 @@ class TieRecorder(Mode):
             for ranked, axis, indices, settled in reversed(self._seen):
                 if settled and np.array_equal(indices.ravel(), values.ravel()):
                     return ReferenceOutput(values, ranked, axis)
-        return ReferenceOutput(values.astype(np.float64) if values.dtype.kind == "f" else values)
+        return ReferenceOutput(values.astype(np.float64, copy=False) if values.dtype.kind == "f" else values)
 
 
 def _widened(wanted: ReferenceOutput, other: Array) -> ReferenceOutput:

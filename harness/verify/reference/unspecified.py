@@ -106,7 +106,7 @@ def without_fast_paths() -> Iterator[None]:
 
 def with_unspecified(expected: ReferenceOutput, other: Array | None, rounding: float) -> ReferenceOutput:
     """Record which values differ by more than `rounding` in `other`, the output with the alternatives taken."""
-    if other is None or other.shape != expected.values.shape or not other.size:
+    if other is None or other.shape != expected.values.shape or np.array_equal(other, expected.values):
         return expected
     changed = np.asarray(distances(ReferenceOutput(expected.values), other) > rounding)
     return replace(expected, unspecified=changed) if changed.any() else expected

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness.core.rows import Row, Sample
 from harness.results.stats import drift, schedule
 from harness.results.stats.intervals import Noise, Speedup, percentile_ms, smallest_change, speedup
-from harness.runner import ranking, timing_loop
+from harness.runner import ranking
 
 COSTS = schedule.Costs(start_s=3, round_s=0.35)
 
@@ -42,14 +42,14 @@ class Machine:
                 side += [Sample("", generation, numbers[r], c, 0, int(ns)) for (r, c), ns in times]
         return sides
 
-    def measure(self, ratio, goal=timing_loop._DEFAULT_GOAL, budget_s=90):
+    def measure(self, ratio, goal=schedule.NARROW, budget_s=90):
         """Stage after stage, as a run does."""
         baseline, other, done, stage = [], [], [], schedule.pilot(COSTS, budget_s, quick=False)
         while stage:
             first, second = self.time((1, ratio), stage)
             baseline, other, done = baseline + first, other + second, done + stage
             found = speedup(baseline, other)
-            stage = schedule.follow_up([found], done, COSTS, goal, budget_s - COSTS.of(done))
+            stage = schedule.follow_up([(found, goal)], done, COSTS, budget_s - COSTS.of(done))
         assert COSTS.of(done) <= budget_s
         return found
 
@@ -92,10 +92,10 @@ def test_the_scatter_is_traced_to_its_level():
 
 def test_time_is_spent_where_the_scatter_is():
     def stage(noise):
-        return schedule.follow_up([Speedup(1, 0.9, 1.1, noise)], [8] * 5, COSTS, goal=0.02, left_s=500)
+        return schedule.follow_up([(Speedup(1, 0.9, 1.1, noise), 0.02)], [8] * 5, COSTS, left_s=500)
 
     assert max(stage(Noise(0, 0.005, 0.03))) <= 5 < 15 <= min(stage(Noise(0, 0.15, 0)))
-    assert schedule.follow_up([Speedup(1, 0.99, 1.01, Noise(0, 1, 1))], [8] * 5, COSTS, goal=0.02, left_s=500) == []
+    assert schedule.follow_up([(Speedup(1, 0.99, 1.01, Noise(0, 1, 1)), 0.02)], [8] * 5, COSTS, left_s=500) == []
 
 
 @settings(max_examples=20)
@@ -105,7 +105,7 @@ def test_resolve_reaches_its_half_width(seed, kind):
 
 
 def test_the_default_goal_detects_five_percent():
-    assert smallest_change(timing_loop._DEFAULT_GOAL) == pytest.approx(0.049, abs=0.001)
+    assert smallest_change(schedule.NARROW) == pytest.approx(0.049, abs=0.001)
 
 
 @given(st.integers(0, 1000))

@@ -1,0 +1,17 @@
+"""What a run costs in time and memory, as ratios. Each finished step is kept, so a second start carries on."""
+
+from benchmarks.error_rates.steps import run_parts
+from benchmarks.run_cost import growth, releases, scripts
+
+_PARTS = {
+    "race": scripts.race,
+    "check": scripts.check,
+    "clone": releases.clone,
+    "detection": releases.detection,
+    "outputs": growth.outputs,
+    "weights": growth.weights,
+    "cases": growth.cases,
+}
+
+if __name__ == "__main__":
+    run_parts(_PARTS, __doc__, "run-cost")

@@ -1,0 +1,122 @@
+"""A run's progress on stderr: a live table in a terminal, and plain lines elsewhere."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from harness.core.rows import Row
+from harness.report import cells, terminal
+from harness.runner.progress import Progress
+
+_REDRAW_S = 1.0
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{max(5, 5 * round(seconds / 5))} s"
+
+
+def _detail(row: Row) -> str:
+    if row.latency_ms is not None:
+        return f"{cells.figure(row.latency_ms)} ms, {cells.speedup(row)}"
+    if row.reason:
+        return row.reason
+    if row.status == "built":
+        return f"in {cells.build(row)} s"
+    return f"error {cells.error(row)}{', cached build' if row.cached else ''}"
+
+
+@dataclass
+class _Line:
+    """One case in the table."""
+
+    label: str
+    state: Text
+    since: float | None = None  # when its step began
+    time: str = ""
+
+
+class LiveProgress(Progress):
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True)
+        # No thread redraws this, since it would compete with the calls that are being timed.
+        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._heading, self._drawn = "", time.monotonic()
+        self._ends: float | None = None
+        self._lines: dict[str, _Line] = {}  # by case
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def _headline(self) -> Text:
+        left_s = self._ends - time.monotonic() if self._ends else 0
+        return terminal.plain(self._heading + (f" (about {_duration(left_s)} left)" if left_s > 0 else ""), "dim")
+
+    def _draw(self) -> None:
+        if not self._live.is_started:
+            return
+        self._drawn, table = time.monotonic(), Table.grid(padding=(0, 2))
+        for justify in ("left", "left", "right"):
+            table.add_column(justify=justify, no_wrap=True)
+        for line in self._lines.values():
+            spent_s = self._drawn - line.since if line.since else 0
+            state = line.state + f", {spent_s:.0f} s" if spent_s >= 1 else line.state
+            table.add_row(terminal.plain(f"  {line.label}"), state, line.time)
+        self._live.update(Group(self._headline(), table), refresh=True)
+
+    def _log(self, line: Text) -> None:
+        """For output that is not a terminal."""
+        if not self._live.is_started:
+            self._console.print(line, soft_wrap=True)
+
+    def preparing(self, label: str) -> None:
+        self._heading, self._ends = label, None
+        self._draw()
+
+    def stage(self, label: str, seconds_left: float | None = None) -> None:
+        self._heading, self._ends = label, time.monotonic() + seconds_left if seconds_left else None
+        self._draw()
+        self._log(self._headline())
+
+    def begin_model(self, label: str, rows: Sequence[Row]) -> None:
+        self._lines = {row.case: _Line(row.label, Text("waiting", "dim")) for row in rows}
+        self.stage(label)
+
+    def step(self, row: Row, doing: str | None) -> None:
+        self._lines[row.case] = _Line(row.label, Text(doing or "waiting", "" if doing else "dim"))
+        if doing:
+            self._lines[row.case].since = time.monotonic()
+            self._log(terminal.plain(f"{row.title} on {row.label}: {doing}", "dim"))
+        self._draw()
+
+    def provisional(self, row: Row, latency_ms: float) -> None:
+        self._lines[row.case].time = f"{cells.figure(latency_ms)} ms so far"
+
+    def waiting(self, message: str) -> None:
+        self._console.print(terminal.plain(message, "yellow"), soft_wrap=True)
+
+    def tick(self) -> None:
+        if time.monotonic() - self._drawn >= _REDRAW_S:
+            self._draw()
+
+    def result(self, row: Row) -> None:
+        """In a terminal, what the table does not show stays above it."""
+        name = terminal.plain(f"{row.title} on {row.label}: ")
+        line = Text.assemble(name, terminal.status(row), terminal.plain(f", {_detail(row)}"))
+        if row.case in self._lines:
+            self._lines[row.case] = _Line(row.label, terminal.status(row))
+            self._draw()
+        if row.case in self._lines and not row.reason and row.latency_ms is None:
+            self._log(line)
+        else:
+            self._console.print(line, soft_wrap=True)

@@ -1,0 +1,75 @@
+"""Real workers, forked from real servers."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness.core.errors import Failure
+from harness.core.protocol import MARK, DescribeEnvironment
+from harness.runner.processes import Interpreter
+from harness.runner.workers import WorkerPool
+
+pytestmark = pytest.mark.slow
+
+
+def started(pool, name, *libraries):
+    worker = pool.start(pool.scratch / f"{name}.log", interpreter=Interpreter(1, libraries=libraries))
+    assert "torch" in worker.call(DescribeEnvironment(), 60).packages
+    return worker
+
+
+def torch_address(worker):
+    return next(line for line in Path(f"/proc/{worker.pid}/maps").read_text().splitlines() if "libtorch_cpu" in line)
+
+
+@pytest.fixture
+def pool():
+    with WorkerPool(threads=1) as pool:
+        pool.preloads_libraries = True
+        yield pool
+
+
+def test_workers_share_a_server_but_no_group_or_mark_and_each_generation_has_new_addresses(pool):
+    first, second = started(pool, "first"), started(pool, "second", "colorsys")
+    processes = [psutil.Process(worker.pid) for worker in (first, second)]
+    server, address = processes[0].parent(), torch_address(first)
+    assert processes[1].parent().parent() == server
+    assert [os.getpgid(one.pid) for one in processes] == [first.pid, second.pid]
+    assert len({one.environ()[MARK] for one in (server, *processes)}) == 3
+
+    first.close()
+    assert second.call(DescribeEnvironment(), 60)
+    second.close()
+    pool.next_generation()
+    assert not server.is_running()
+    assert torch_address(started(pool, "third")) != address
+
+
+def test_a_server_that_fails_costs_no_row_but_those_of_its_workers(pool):
+    started(pool, "unimportable", "no_such_library").close()
+    worker = started(pool, "first")
+    for pid in (psutil.Process(worker.pid).ppid(), worker.pid):
+        os.kill(pid, signal.SIGKILL)
+    with pytest.raises(Failure, match="SIGKILL"):
+        worker.call(DescribeEnvironment(), 60)
+    assert started(pool, "second").alive
+
+
+READS_ITS_SETTINGS = """
+import os
+os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+import torch, torch._dynamo
+assert torch._dynamo.config.verbose
+
+def build():
+    return torch.nn.Linear(4, 4).eval(), (torch.randn(2, 4),)
+"""
+
+
+@pytest.mark.fresh
+def test_what_a_model_sets_before_its_imports_holds_in_every_worker(sandbox):
+    _, rows = sandbox.race("check", sandbox.write("net.py", READS_ITS_SETTINGS), backends=["onnxruntime"])
+    assert [row["status"] for row in rows.values()] == ["ok", "ok"]
