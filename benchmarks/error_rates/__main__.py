@@ -7,6 +7,7 @@ _PARTS = {
     "checker": checker.count,
     "idle": stopwatch.idle,
     "busy": stopwatch.busy,
+    "unforked": stopwatch.unforked,
     "observer": observer.measure,
     "gate": gate.count,
 }

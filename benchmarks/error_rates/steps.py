@@ -13,8 +13,8 @@ from harness.results.files import write_atomically
 Once = Callable[[str, Callable[[], Any]], Any]  # a step's result, worked out unless it is stored already
 
 
-def torchderby(folder: Path, *arguments: str, device: str | None = "cpu") -> dict[str, Any]:
-    command = [sys.executable, "-m", "harness", *arguments, *(["--device", device] if device else []), "--json"]
+def torchderby(folder: Path, *arguments: str, device: str | None = "cpu", module: str = "harness") -> dict[str, Any]:
+    command = [sys.executable, "-m", module, *arguments, *(["--device", device] if device else []), "--json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 1, 3):  # the last two are verdicts
         raise RuntimeError(done.stderr)

@@ -45,11 +45,12 @@ def side() -> int:
     return min(times, key=lambda side: abs(times[side] - _CALL_S))
 
 
-def _calibrate(folder: Path, side: int, neighbour: bool) -> dict[str, Any]:
-    started = time.monotonic()
-    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if neighbour else ""]) as process:
+def _calibrate(folder: Path, side: int, label: str) -> dict[str, Any]:
+    started, module = time.monotonic(), "benchmarks.error_rates.unforked" if label == "unforked" else "harness"
+    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if label == "busy" else ""]) as process:
         try:
-            return torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}") | {"s": time.monotonic() - started}
+            found = torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}", module=module)
+            return found | {"s": time.monotonic() - started}
         finally:
             process.kill()
 
@@ -60,7 +61,7 @@ def _covers(row: dict[str, Any], truth: float) -> bool:
 
 def _count(label: str, folder: Path, once: Once) -> Iterator[str]:
     chosen = once("side", side)
-    runs = [once(f"{label}-{n:02}", partial(_calibrate, folder, chosen, label == "busy")) for n in range(_RUNS)]
+    runs = [once(f"{label}-{n:02}", partial(_calibrate, folder, chosen, label)) for n in range(_RUNS)]
     yield from summary(label, runs)
 
 
@@ -84,3 +85,4 @@ def summary(label: str, runs: list[dict[str, Any]]) -> Iterator[str]:
 
 idle = partial(_count, "idle")
 busy = partial(_count, "busy")
+unforked = partial(_count, "unforked")

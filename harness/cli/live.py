@@ -90,7 +90,9 @@ class LiveProgress(Progress):
 
     def begin_model(self, label: str, rows: Sequence[Row]) -> None:
         self._lines = {row.case: _Line(row.label, Text("waiting", "dim")) for row in rows}
-        self.stage(label)
+        self.preparing(label)
+        if label != rows[0].title:  # which the next line names anyway
+            self._log(self._headline())
 
     def step(self, row: Row, doing: str | None) -> None:
         self._lines[row.case] = _Line(row.label, Text(doing or "waiting", "" if doing else "dim"))

@@ -183,9 +183,9 @@ class Stages:
         """
         cases = [case for case in cases if not case.broken and not case.info.unavailable]
         self._preload(cases)
-        cases = [case for case in cases if case.shares_machine and case.info.builds]
-        need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in cases), default=_BUILD_MB)
-        at_once = min(len(cases), machine.thread_budget(), int(machine.available_mb() / need_mb))
+        builds = [case for case in cases if case.shares_machine and case.info.builds]
+        need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in builds), default=_BUILD_MB)
+        at_once = min(len(builds), machine.thread_budget(), int(machine.available_mb() / need_mb))
         if at_once < 2:
             return
 
@@ -197,7 +197,7 @@ class Stages:
             for case in cases:
                 self.reference(case)
             known = set(self._failed)
-            self._pool.side_by_side(build, cases, at_once)
+            self._pool.side_by_side(build, builds, at_once)
             for key in self._failed.keys() - known:
                 if self._failed[key].symptom in ("timeout", "out_of_memory"):
                     del self._failed[key]

@@ -272,8 +272,12 @@ class Worker:
         return b""
 
     def _await(self, stage: Stage, timeout_s: float, quiet: bool, measure: bool) -> dict[str, Any]:
-        deadline = time.monotonic() + timeout_s
+        deadline, next_look = time.monotonic() + timeout_s, 0.0
         while True:
+            if not quiet and time.monotonic() >= next_look:
+                next_look = time.monotonic() + _POLL_S
+                self._watch_memory(stage, measure)
+                self._pool.tick()
             if b"\n" in self._received:
                 line, _, self._received = self._received.partition(b"\n")
                 response = records.parse(Response, json.loads(line))
@@ -291,9 +295,6 @@ class Worker:
                 raise self._death(stage)
             elif time.monotonic() > deadline:
                 raise Failure(stage, "timeout", f"It did not finish within {timeout_s:g} s; --timeout sets the limit.")
-            elif not quiet:
-                self._watch_memory(stage, measure)
-                self._pool.tick()
 
     def call(self, request: Request[Reply], timeout_s: float) -> Reply:
         """Raises `Failure`, unless a full disk is behind that. Each stage that the worker enters has `timeout_s`."""

@@ -103,7 +103,7 @@ def _with_integers(job: Job, reference: Path | None) -> Settings:
 class Service:
     """`enter` tells the parent which stage has begun, so that a crash or a timeout is put down to it."""
 
-    def __init__(self, enter: Callable[[Stage], None], imported_mb: float) -> None:
+    def __init__(self, enter: Callable[[Stage], None], imported_mb: float = 0.0) -> None:
         self._enter = enter
         self._idle_mb = stopwatch.resident_mb() - imported_mb  # Python and torch, which every worker has
 

@@ -30,7 +30,7 @@ USES = [
     ("require_inductor_options", ([],), "torch._inductor.config"),
     ("inductor_options", (), "torch._inductor.config"),
     ("precompile_headers", (True,), "torch._inductor.codecache:_precompile_header"),
-    ("omit_constant_addresses", (), "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
+    ("omit_addresses", (), "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
     ("cuda_graph_logger", (), "torch._inductor.cudagraph_utils"),
     ("compile_aot_package", (None, Path()), "torch._inductor:aoti_compile_and_package"),
     ("load_aot_package", (Path(),), "torch._C:_aoti"),

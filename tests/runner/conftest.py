@@ -119,6 +119,7 @@ class FakeWorker:
     @answer.register
     def _(self, request: protocol.LoadModel):
         batch = request.job.spec.batch or 1
+        request.job.snapshot_file.write_text("weights")
         return protocol.ModelInfo(
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},

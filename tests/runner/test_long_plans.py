@@ -18,6 +18,9 @@ class Watcher(Progress):
     def stage(self, label, seconds_left=None):
         self.seen.append((label, len(list(self.results.glob("*/run.json")))))
 
+    def begin_model(self, label, rows):
+        self.stage(label)
+
 
 def test_it_is_stored_and_shown_before_its_models_load(fake):
     found = fake.run("tvm", kind="check", batch=BATCHES, watcher=(watcher := Watcher(fake.folder / "results")))
