@@ -36,12 +36,14 @@ def execute(
 ) -> Run:
     """A new run is a resumed run with nothing stored. A cluster's node gets the rows to keep as `kept`."""
     with pool_for(options, progress) as pool, Cache(options.cache, pool.tick) as cache:
-        planning.start_servers(options, pool)
-        if options.timed:  # SciPy is slow to import, so that happens while the servers import torch
-            from harness.runner.timing_loop import TimingLoop
+        lock = MachineLock(options.lock, progress, pool.wait_until_idle)
+        with lock.building():
+            planning.start_servers(options, pool)
+            if options.timed:  # SciPy is slow to import, so that happens while the servers import torch
+                from harness.runner.timing_loop import TimingLoop
         plan = planning.begin(options, pool, progress)
         plan, resumed = resume.loaded(options, plan, command, resumed, pool, progress)
-        stages, lock = Stages(pool, cache, progress, plan), MachineLock(options.lock, progress)
+        stages = Stages(pool, cache, progress, plan)
         with resume.opened(options, plan, command, resumed, kept, pool, progress) as (store, done):
             shuffler = random.Random(store.run.manifest.seed)
             pending = _pending(plan, done)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -45,8 +45,9 @@ def _holders(path: Path) -> Iterator[str]:
 
 
 class MachineLock:
-    def __init__(self, path: Path, progress: Progress) -> None:
-        self._path, self._progress = path, progress
+    def __init__(self, path: Path, progress: Progress, finish: Callable[[], None] = lambda: None) -> None:
+        """`finish` waits for this run's background work. It is called before the lock goes to a run that is waiting."""
+        self._path, self._progress, self._finish = path, progress, finish
 
     @contextmanager
     def _held(self, mode: int, message: str) -> Iterator[None]:
@@ -62,12 +63,16 @@ class MachineLock:
                     told = True
                 time.sleep(_POLL_S)
 
-        with _opened(self._path) as lock:
+        with _opened(self._path) as lock, _opened(self._path.with_name(f"{self._path.name}.queue")) as queue:
             # Whoever is next holds the queue, so that one build after another cannot keep a timing waiting for ever.
-            with _opened(self._path.with_name(f"{self._path.name}.queue")) as queue:
-                take(queue, fcntl.LOCK_EX)
-                take(lock, mode)
+            take(queue, fcntl.LOCK_EX)
+            take(lock, mode)
+            fcntl.flock(queue, fcntl.LOCK_UN)
             yield
+            try:
+                fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._finish()
 
     @contextmanager
     def building(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ class LoadedPlan:
 class _Loader:
     def __init__(self, plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> None:
         self._options, self._found, self._pool = plan.options, plan.capabilities, pool
-        self._lock = MachineLock(plan.options.lock, progress)
+        self._lock = MachineLock(plan.options.lock, progress, pool.wait_until_idle)
         self._say = progress.stage if plan.is_long else progress.preparing
         self._environment = cache_keys.environment(plan.capabilities.platform)
         self._loaded = 0
@@ -114,15 +114,15 @@ def start_servers(options: RunOptions, pool: WorkerPool) -> None:
 def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPlan:
     """The plan with what this machine can do, but without its models."""
     progress.preparing("finding the backends")
-    with MachineLock(options.lock, progress).building():
+    with MachineLock(options.lock, progress, pool.wait_until_idle).building():
         found = capabilities.take(pool, options.backends, options.device, options.options)
+        if any(info.libraries or info.reads != "module" for info in found.backends.values() if not info.unavailable):
+            pool.preload([Interpreter(options.configs[0].threads, libraries=(DYNAMO,))])  # while the models load
     warnings = []
     if options.device is None:
         capabilities.require_no_unusable_gpu(found.platform.torch)
         warnings = capabilities.unused_gpu_warnings(found.platform.torch)
     pool.memory_limit_mb = options.memory_limit_mb  # only now, since the worker above held every compiler
-    if any(info.libraries or info.reads != "module" for info in found.backends.values() if not info.unavailable):
-        pool.preload([Interpreter(options.configs[0].threads, libraries=(DYNAMO,))])  # while the models load
     return LoadedPlan(options.on(found.device), found, {}, warnings)
 
 

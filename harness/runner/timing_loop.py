@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.core import protocol
@@ -25,6 +25,7 @@ from harness.runner.run_writer import RunWriter
 from harness.runner.workers import Worker, WorkerPool
 
 _IMPORT_S = 2.0  # roughly, for a generation's fork server
+_SHORT_S = 30.0  # within this time, every interval is made narrow, since `compare` gains by that
 _USABLE = 0.85  # of the memory that is left
 _RETRIES = 2  # of one generation's rounds
 _PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
@@ -133,6 +134,8 @@ class TimingLoop:
             (rounds, self._cases)
             for rounds in schedule.pilot(self._costs(self._cases), options.budget_s, options.quick)
         ]
+        narrow = options.resolve or schedule.NARROW
+        wide = narrow if options.resolve or options.budget_s > DEFAULT_BUDGET_S else schedule.WIDE
         guessed_starts_s = guessed_rounds_s = 0.0
         while stage:
             total = len(self._done) + len(stage)
@@ -152,11 +155,12 @@ class TimingLoop:
                 return
             spent_s = time.monotonic() - started
             self._correction = (spent_s - self._rounds_s) / guessed_starts_s, self._rounds_s / guessed_rounds_s
-            stage = self._follow_up(options.budget_s - spent_s)
+            stage = self._follow_up(self._goals(wide), options.budget_s - spent_s)
+            stage = stage or self._follow_up(self._goals(narrow), min(_SHORT_S, options.budget_s) - spent_s)
 
-    def _follow_up(self, left_s: float) -> list[tuple[int, list[_Timed]]]:
+    def _follow_up(self, goals: Iterable[_Goal], left_s: float) -> list[tuple[int, list[_Timed]]]:
         """The rounds and the cases of each generation. A case stays for as long as its intervals should need it."""
-        missed = [one for one in self._goals() if one.found.half_width > one.width]
+        missed = [one for one in goals if one.found.half_width > one.width]
 
         def cases_for(goals: Sequence[_Goal]) -> list[_Timed]:
             cases = _active(self._cases)
@@ -182,11 +186,9 @@ class TimingLoop:
         if self._preloaded:
             self._pool.preload(interpreters, next_generation=True)
 
-    def _goals(self) -> Iterator[_Goal]:
+    def _goals(self, wide: float) -> Iterator[_Goal]:
         """For each case against the control workload, against the baseline, and against any other that is close."""
-        options, cases, samples = self._options, _active(self._cases), self._samples()
-        narrow = options.resolve or schedule.NARROW
-        wide = narrow if options.resolve or options.budget_s > DEFAULT_BUDGET_S else schedule.WIDE
+        cases, samples, narrow = _active(self._cases), self._samples(), self._options.resolve or schedule.NARROW
         for one, adjusted in self._against_control():
             yield _Goal(adjusted, wide, [one])
         for one, other in itertools.combinations(cases, 2):

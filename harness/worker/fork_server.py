@@ -28,7 +28,6 @@ def _private_mb() -> float:
 
 def _take_over(order: Fork, log: int, environment: dict[str, str]) -> None:
     """Make this fork look like a process that was started for the order."""
-    os.setsid()
     for stream in (1, 2):
         os.dup2(log, stream)
     os.close(log)
@@ -60,12 +59,16 @@ def _wait_for_fork(channel: socket.socket) -> tuple[Fork, socket.socket, int]:
         theirs, log, pipe = descriptors
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
+        waiting, detached = os.pipe()
         if not (pid := os.fork()):
-            channel.close()
-            os.close(pipe)
+            os.setsid()
+            for descriptor in (channel.detach(), pipe, waiting, detached):
+                os.close(descriptor)
             return records.parse(Fork, json.loads(message)), socket.socket(fileno=theirs), log
-        os.close(theirs)
-        os.close(log)
+        for descriptor in (theirs, log, detached):
+            os.close(descriptor)
+        os.read(waiting, 1)  # so that whoever learns the pid can signal its process group
+        os.close(waiting)
         threading.Thread(target=_report, args=(pid, pipe)).start()
 
 

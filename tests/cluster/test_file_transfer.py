@@ -26,7 +26,8 @@ def packed(sandbox, monkeypatch):
     def packed(model, **flags):
         made = run_options.make(kind="check", models=model, results="results", reports="reports", device="cpu", **flags)
         with pipeline.pool_for(made, Progress()) as pool:
-            paths = file_transfer.of_model(list(plan.load(made, pool, Progress()).cases), made.folder, pool.scratch)
+            loaded = plan.load(plan.begin(made, pool, Progress()), pool, Progress())
+        paths = file_transfer.of_model(list(loaded.cases), made.folder, pool.scratch)
         file_transfer.unpack(file_transfer.chunks(paths), node := sandbox.folder / "node")
         there = node / sandbox.folder.relative_to("/")
         arrived = {str(file.relative_to(there)): file.read_bytes() for file in node.rglob("*") if file.is_file()}

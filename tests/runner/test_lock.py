@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import time
@@ -26,6 +27,17 @@ def test_only_builds_share_the_machine(tmp_path, held, wanted):
             pass
     with second.timing():
         assert (tmp_path / "new" / "lock").stat().st_mode & 0o777 == 0o444
+
+
+def test_background_work_is_finished_only_for_a_run_that_is_waiting(tmp_path):
+    finished = []
+    lock = MachineLock(tmp_path / "lock", Progress(), lambda: finished.append(True))
+    with lock.building():
+        pass
+    assert not finished
+    with (tmp_path / "lock.queue").open() as queue, lock.building():
+        fcntl.flock(queue, fcntl.LOCK_EX)
+    assert finished
 
 
 @pytest.mark.slow

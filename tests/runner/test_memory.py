@@ -45,7 +45,7 @@ def test_a_limit_that_no_worker_fits_in_is_bad_input(sandbox):
 @pytest.mark.slow
 def test_backends_that_do_not_fit_together_take_turns(sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.folder)
-    monkeypatch.setattr(machine, "available_mb", lambda: 50.0)
+    monkeypatch.setattr(machine, "available_mb", lambda: 5.0)
     monkeypatch.setattr(conditions.Conditions, "heavy", False)  # other tests run beside this one
     files = [sandbox.write(f"{name}.py", LONELY) for name in ("one", "other")]
     with pytest.warns(UserWarning, match="timed in groups"):

@@ -29,7 +29,9 @@ def compile(module, example_inputs):
     raise ValueError("no such operator")
 """
 KILLS = (
-    "import os\ndef compile(module, example_inputs):\n    if not os.path.exists('spare'): os.kill(os.getppid(), 9)\n"
+    "import os, psutil\ndef compile(module, example_inputs):\n"
+    "    command = next(one for one in psutil.Process().parents() if 'resume.json' in str(one.open_files()))\n"
+    "    if not os.path.exists('spare'): command.kill()\n"
 )
 START = ("run", "tiny.py", "--batch=1,2", "--quick", "--device=cpu", "--backend=detaches.py", "--backend=fails.py")
 
