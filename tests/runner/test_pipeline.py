@@ -11,7 +11,7 @@ from harness.core.backend import Fallback
 from harness.core.errors import ErrorReport, UnsupportedVersion
 from harness.core.protocol import Build, BuildReference, Export, LoadBackend, LoadModel, TakeTurn, Verify
 from harness.results import runs
-from harness.runner import resume
+from harness.runner import resume, timing_loop
 
 STAGES = LoadModel, BuildReference, Export, Build, LoadBackend, Verify
 
@@ -220,8 +220,15 @@ def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_generati
     [((5, 2), {}, 0.05), ((5, 5), {}, 0.023), ((10, 2), {}, 0.023), ((5, 2), {"budget": 600}, 0.023)],
     ids=["far apart", "like another backend", "like the baseline", "a larger budget"],
 )
-def test_only_a_close_result_needs_a_narrow_interval(fake, times, flags, widest):
+def test_only_a_close_result_needs_a_narrow_interval(fake, monkeypatch, times, flags, widest):
+    monkeypatch.setattr(timing_loop, "_SHORT_S", 0)
     fake.script("tvm", scattered(fake, times[0], 0.13))
     fake.script("openvino", times[1])
     row = fake.run("tvm", "openvino", **flags).rows["tvm"]
     assert widest / 2.2 < row.speedup_high / row.speedup - 1 <= 1.1 * widest
+
+
+def test_every_interval_is_made_narrow_while_that_is_cheap(fake):
+    fake.script("tvm", scattered(fake, 5, 0.13))
+    row = fake.run("tvm").rows["tvm"]
+    assert (row.speedup_high / row.speedup - 1 <= 0.023, fake.clock.now < 40) == (True, True)
