@@ -1,12 +1,11 @@
 """The time stage: a model's backends take short turns in shuffled rounds, over successive generations of workers."""
 
-import itertools
 import math
 import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.core import protocol
@@ -17,15 +16,13 @@ from harness.runner import machine, ranking
 from harness.runner.cases import Case, Model
 from harness.runner.conditions import Conditions, wait_for_quiet
 from harness.runner.control_process import ControlProcess
-from harness.runner.options.schema import DEFAULT_BUDGET_S
 from harness.runner.outcomes import Verified
 from harness.runner.plan import LoadedPlan
 from harness.runner.progress import Progress
 from harness.runner.run_writer import RunWriter
+from harness.runner.timing_plan import IMPORT_S, TimingPlan
 from harness.runner.workers import Worker, WorkerPool
 
-_IMPORT_S = 2.0  # roughly, for a generation's fork server
-_SHORT_S = 30.0  # within this time, every interval is made narrow, since `compare` gains by that
 _USABLE = 0.85  # of the memory that is left
 _RETRIES = 2  # of one generation's rounds
 _PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
@@ -45,15 +42,6 @@ class _Timed:
     def __post_init__(self) -> None:
         self.case, self.process = self.verified.case, self.verified.process
         self.id, self.call_s = self.case.row.case, self.verified.verification.call_s
-
-
-@dataclass(frozen=True)
-class _Goal:
-    """An interval between these cases, and the half-width that it should reach."""
-
-    found: intervals.Speedup
-    width: float
-    cases: list[_Timed]
 
 
 def _active(cases: Sequence[_Timed]) -> list[_Timed]:
@@ -102,9 +90,8 @@ class TimingLoop:
         self._groups_warning: str | None = None
         self._recompiled: Counter[str] = Counter()  # by case
         self._patience_s = _PATIENCE_S
-        self._done: list[int] = []  # the rounds of each generation
+        self._plan = TimingPlan(plan.options, correct, controlled)
         self._rounds_s = 0.0
-        self._correction = 1.0, 1.0  # the time that starts and rounds have taken, over what was guessed
         self._preloaded = True  # whether the next generation's fork servers have been started
         self._cpu: int | None = None  # where the last turn ended, and the next begins
 
@@ -118,83 +105,35 @@ class TimingLoop:
         finally:  # if it is interrupted, it keeps the times that it has, without verdicts
             self._store_times(finished)
 
-    def _guess(self, cases: Sequence[_Timed]) -> schedule.Costs:
-        """As verification suggests."""
-        start_s = _IMPORT_S + sum(one.verified.start_s for one in cases)
-        return schedule.costs_of([one.call_s for one in cases], start_s, self._control.enabled)
-
-    def _costs(self, cases: Sequence[_Timed]) -> schedule.Costs:
-        guess = self._guess(cases)
-        return schedule.Costs(guess.start_s * self._correction[0], guess.round_s * self._correction[1])
-
     def _time_generations(self) -> None:
         """A pilot stage, and then more for the cases whose intervals are too wide, until the budget is spent."""
-        options, started, groupings = self._options, time.monotonic(), self._groupings()
-        stage = [
-            (rounds, self._cases)
-            for rounds in schedule.pilot(self._costs(self._cases), options.budget_s, options.quick)
-        ]
-        narrow = options.resolve or schedule.NARROW
-        wide = narrow if options.resolve or options.budget_s > DEFAULT_BUDGET_S else schedule.WIDE
-        guessed_starts_s = guessed_rounds_s = 0.0
+        plan, started, groupings = self._plan, time.monotonic(), self._groupings()
+        stage = plan.pilot()
         while stage:
-            total = len(self._done) + len(stage)
-            for index, (rounds, cases) in enumerate(stage):
-                left_s = sum(self._costs(later).of([count]) for count, later in stage[index:])
-                label = f"{self._model.title}: timing, generation {len(self._done) + 1} of {total}"
-                self._progress.stage(label, left_s if self._done else left_s - self._costs(cases).start_s)
-                if self._done:
-                    guessed_starts_s += self._guess(cases).start_s
+            total = len(plan.done) + len(stage)
+            for index, generation in enumerate(stage):
+                label = f"{self._model.title}: timing, generation {len(plan.done) + 1} of {total}"
+                self._progress.stage(label, plan.seconds(stage[index:]))
+                cases = [one for one in self._cases if one.id in generation.cases]
+                if plan.done:
                     self._renew_servers(cases, more=index + 1 < len(stage))
                 for group in next(groupings):
                     if group := [one for one in group if one in cases]:
-                        self._time_group(group, rounds)
-                self._done.append(rounds)
-                guessed_rounds_s += rounds * self._guess(cases).round_s
-            if options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
+                        self._time_group(group, generation.rounds)
+                plan.done.append(generation)
+            if self._options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
-            spent_s = time.monotonic() - started
-            self._correction = (spent_s - self._rounds_s) / guessed_starts_s, self._rounds_s / guessed_rounds_s
-            stage = self._follow_up(self._goals(wide), options.budget_s - spent_s)
-            stage = stage or self._follow_up(self._goals(narrow), min(_SHORT_S, options.budget_s) - spent_s)
-
-    def _follow_up(self, goals: Iterable[_Goal], left_s: float) -> list[tuple[int, list[_Timed]]]:
-        """The rounds and the cases of each generation. A case stays for as long as its intervals should need it."""
-        missed = [one for one in goals if one.found.half_width > one.width]
-
-        def cases_for(goals: Sequence[_Goal]) -> list[_Timed]:
-            cases = _active(self._cases)
-            return [one for one in cases if one is cases[0] or any(one in goal.cases for goal in goals)]
-
-        if not missed:
-            return []
-        wanted = [(one.found, one.width) for one in missed]
-        stage = []
-        for rounds in schedule.follow_up(wanted, self._done, self._costs(cases_for(missed)), left_s):
-            stage.append((rounds, cases_for(missed)))
-            planned = [*self._done, *(count for count, _ in stage)]
-            missed = [one for one in missed if schedule.needs_more(one.found, one.width, planned)] or missed
-        return stage
+            stage = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
 
     def _renew_servers(self, cases: Sequence[_Timed], more: bool) -> None:
         """The generation after this does its imports now, if that keeps nothing waiting."""
         interpreters = [one.case.interpreter() for one in _active(cases)]
         self._pool.next_generation()
         self._pool.preload(interpreters)
-        loads_slowly = any(one.verified.start_s > _IMPORT_S for one in cases)
+        loads_slowly = any(one.verified.start_s > IMPORT_S for one in cases)
         self._preloaded = loads_slowly or (more and not self._preloaded)
         if self._preloaded:
             self._pool.preload(interpreters, next_generation=True)
-
-    def _goals(self, wide: float) -> Iterator[_Goal]:
-        """For each case against the control workload, against the baseline, and against any other that is close."""
-        cases, samples, narrow = _active(self._cases), self._samples(), self._options.resolve or schedule.NARROW
-        for one, adjusted in self._against_control():
-            yield _Goal(adjusted, wide, [one])
-        for one, other in itertools.combinations(cases, 2):
-            found = intervals.speedup(samples[one.id], samples[other.id])
-            if found and (one is cases[0] or schedule.is_close(found)):
-                yield _Goal(found, narrow if schedule.is_close(found) else wide, [one, other])
 
     def _memory_limits(self) -> memory_groups.Need:
         """Megabytes on the machine and on the GPU, and how many processes may use the GPU."""
@@ -267,7 +206,8 @@ class TimingLoop:
         """Returns what else the machine did meanwhile, and how often each case compiled."""
         conditions, compiled = Conditions(self._model.settings.threads, self._gpu), Counter[str]()
         with conditions.watching(self._workers()):
-            for number in range(sum(self._done), sum(self._done) + rounds):
+            first = sum(generation.rounds for generation in self._plan.done)
+            for number in range(first, first + rounds):
                 self._time_round(group, number, conditions)
 
         def count_compilations(one: _Timed) -> None:
@@ -280,12 +220,13 @@ class TimingLoop:
     def _time_round(self, group: Sequence[_Timed], number: int, conditions: Conditions) -> None:
         samples: list[Sample] = []
         control: list[Sample] = []
-        generation = len(self._done)
+        generation = len(self._plan.done)
 
         def take_turn(one: _Timed) -> None:
             turn = schedule.turn_for(one.call_s)
             timed = one.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
             samples.extend(Sample(one.id, generation, number, index, *call) for index, call in enumerate(timed.calls))
+            one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in timed.calls) / 1e6)
             self._cpu = timed.cpu
             if conditions.on_gpu:
                 conditions.on_gpu.after_turn()
@@ -303,11 +244,8 @@ class TimingLoop:
         self._calls += samples
         self._control_calls += control
         self._store.add_samples(self._all_cases, self._calls, self._control_calls)
-        for case, calls in by_case(samples).items():
-            one = next(one for one in group if one.id == case)
-            one.turns_ms.append(statistics.median(call.duration_ns for call in calls) / 1e6)
-            if one.active:
-                self._progress.provisional(one.case.row, statistics.median(one.turns_ms))
+        for one in _active(group):
+            self._progress.provisional(one.case.row, statistics.median(one.turns_ms))
         self._pool.tick()
 
     def _worth_repeating(self, conditions: Conditions, compiled: Counter[str], calls: Sequence[Sample]) -> bool:
@@ -344,14 +282,9 @@ class TimingLoop:
         first, *others = list(self._samples().values()) or [[]]
         return [found for samples in others if (found := intervals.speedup(first, samples))]
 
-    def _against_control(self) -> list[tuple[_Timed, intervals.Speedup]]:
-        if not self._control.enabled:
-            return []
-        parts = yardstick_parts(self._model.title, by_case(self._control_calls))
-        control = {part: controls.series(samples) for part, samples in parts.items()}
-        samples = self._samples()
-        timings = {one: controls.Timings(controls.series(samples[one.id]), control) for one in _active(self._cases)}
-        return [(one, controls.adjusted(own)[0].as_ratio()) for one, own in timings.items()]
+    def _control_series(self) -> dict[str, controls.Series]:
+        parts = yardstick_parts(self._model.title, by_case(self._control_calls)) if self._control.enabled else {}
+        return {part: controls.series(samples) for part, samples in parts.items()}
 
     def _warnings(self, rows: Sequence[Row], finished: bool) -> Iterator[str]:
         options = self._options

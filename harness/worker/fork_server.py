@@ -74,9 +74,8 @@ def _wait_for_fork(channel: socket.socket) -> tuple[Fork, socket.socket, int]:
 
 def serve(channel: socket.socket) -> tuple[socket.socket, str, float]:
     """Returns only in a worker: its socket, its role, and the memory of the libraries that were imported for it."""
-    environment = dict(os.environ)
     import_module("harness.worker.service")
-    idle_mb = _private_mb()
+    environment, idle_mb = dict(os.environ), _private_mb()
     while True:
         imported_mb = _private_mb() - idle_mb
         order, channel, log = _wait_for_fork(channel)

@@ -36,11 +36,14 @@ _SLOW_IMPORTS = (DYNAMO, "torchvision", "timm", "transformers.modeling_utils")
 _SET_BY_IMPORTS = {"TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 
 
-def _libraries(environment: Mapping[str, str]) -> list[str] | None:
-    """None if the model has changed that environment, since a library may read it as it is imported."""
+def _libraries(environment: Mapping[str, str], path: tuple[str, ...]) -> list[str] | None:
+    """Those that came from the `path` that this process began with.
+
+    None if the model has changed that `environment`, since a library may read it as it is imported.
+    """
     if {name for name, _ in os.environ.items() ^ environment.items()} - _SET_BY_IMPORTS:
         return None
-    return [name for name in _SLOW_IMPORTS if name in sys.modules and name not in user_code.own_modules()]
+    return [name for name in _SLOW_IMPORTS if str(getattr(sys.modules.get(name), "__file__", "")).startswith(path)]
 
 
 def _require_float32(workload: Workload) -> None:
@@ -143,7 +146,7 @@ def _try_end_to_end(job: Job) -> None:
 @torch.no_grad()
 def load(asked: Job, shared_with: Path | None) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
-    job, environment = asked.plain(), dict(os.environ)
+    job, environment, path = asked.plain(), dict(os.environ), tuple(sys.path)
     spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
     dataset = DatasetCheck(asked, context.remarks) if spec.images else None
     read = fingerprint.watch_reading()
@@ -206,7 +209,7 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         cannot_run=cannot_run,
         call_s=call_s,
         peak_mb=stopwatch.peak_mb(),
-        libraries=_libraries(environment),
+        libraries=_libraries(environment, path),
         takes_pictures=takes_pictures,
         takes_integers=bool(integers([example])),
         labelled_calls=dataset.labelled_calls if dataset else 0,

@@ -11,7 +11,7 @@ from harness.core.backend import Fallback
 from harness.core.errors import ErrorReport, UnsupportedVersion
 from harness.core.protocol import Build, BuildReference, Export, LoadBackend, LoadModel, TakeTurn, Verify
 from harness.results import runs
-from harness.runner import resume, timing_loop
+from harness.runner import resume, timing_plan
 
 STAGES = LoadModel, BuildReference, Export, Build, LoadBackend, Verify
 
@@ -221,7 +221,7 @@ def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_generati
     ids=["far apart", "like another backend", "like the baseline", "a larger budget"],
 )
 def test_only_a_close_result_needs_a_narrow_interval(fake, monkeypatch, times, flags, widest):
-    monkeypatch.setattr(timing_loop, "_SHORT_S", 0)
+    monkeypatch.setattr(timing_plan, "_SHORT_S", 0)
     fake.script("tvm", scattered(fake, times[0], 0.13))
     fake.script("openvino", times[1])
     row = fake.run("tvm", "openvino", **flags).rows["tvm"]
