@@ -177,7 +177,9 @@ class TimingLoop:
 
     def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
         """One generation of the cases that are in memory together."""
-        stopped = sorted((one for one in group if not one.process.worker), key=lambda one: -one.verified.start_s)
+        stopped = [one for one in group if not one.process.worker]
+        self._shuffler.shuffle(stopped)  # so that none is always the first fork
+        stopped.sort(key=lambda one: one.verified.start_s <= IMPORT_S)  # the slow ones begin at once
         at_once = 1 if self._groups_warning else machine.thread_budget()
         self._each([one for one in stopped if one.case.shares_machine], self._start, at_once)
         if self._cases[0] in group:
