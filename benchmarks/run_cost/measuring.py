@@ -28,13 +28,13 @@ def _watch(pid: int, peaks_mb: list[float], done: threading.Event) -> None:
                     peaks_mb += [int(peak) * 1024 / 1e6 for peak in re.findall(r"VmHWM:\s+(\d+)", status)]
 
 
-def measure(command: Sequence[Any], folder: Path, memory: bool = False, **environment: str) -> dict[str, Any]:
+def measure(command: Sequence[Any], folder: Path, memory: bool = False) -> dict[str, Any]:
     """Seconds; with `memory`, the largest process in MB; and with --json, the rows. Caches start empty in `folder`."""
     (temporary := folder / "tmp").mkdir(parents=True, exist_ok=True)
     private = {"TMPDIR": str(temporary), "XDG_CACHE_HOME": str(folder / "cache"), "ORT_DISABLE_TELEMETRY": "1"}
     peaks_mb, done, started = [0.0], threading.Event(), time.monotonic()
     with (folder / "log.txt").open("a") as log:
-        words, variables = list(map(str, command)), os.environ | private | environment
+        words, variables = list(map(str, command)), os.environ | private
         with subprocess.Popen(words, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=log) as process:
             if memory:
                 threading.Thread(target=_watch, args=(process.pid, peaks_mb, done)).start()

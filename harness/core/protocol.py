@@ -162,7 +162,6 @@ class ModelInfo:
     size: str | None
     precision: str  # its own, which is fp32 unless it is an ONNX file
     cannot_run: str | None  # why not at the precision that was asked for
-    call_s: float
     peak_mb: float  # of the worker that loaded it
     libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
     takes_pictures: bool

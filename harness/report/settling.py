@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from harness.results.runs import Run
+from harness.runner.options.schema import RESOLVE_BUDGET_S
 
 _FLAGS = ("--resolve", "--budget")
-_LEAST_BUDGET_S = 600  # which --resolve has by default
 _SPARE = 2  # times what the scatter so far suggests
 
 
@@ -43,5 +43,6 @@ def advice(run: Run, command: Sequence[str]) -> str | None:
         return f"To settle what is unclear, see to the warnings, then: {shlex.join(command)}" if withheld else None
     goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in wide)
     budget_s = max(_SPARE * _timed_s(run, title) * (one.half_width / goal) ** 2 for title, one in wide)
-    flags = ["--resolve", f"{100 * goal:.2g}%", "--budget", str(max(60 * math.ceil(budget_s / 60), _LEAST_BUDGET_S))]
+    budget_s = max(60 * math.ceil(budget_s / 60), RESOLVE_BUDGET_S)
+    flags = ["--resolve", f"{100 * goal:.2g}%", "--budget", f"{budget_s:.0f}"]
     return f"To settle what is unclear, on the same builds: {shlex.join([*_without_flags(command), *flags])}"

@@ -200,9 +200,10 @@ def create(
 ) -> Run:
     """A stored run without rows. `options` are as the user gave them, before the machine made its choices."""
     files = {}
-    run_setup.require_options_used(plan)
-    if options.asked is not None and options.kind in KINDS:
-        files[NAME] = _resume_file(options, _fingerprints(plan))
+    if options.asked is not None:
+        run_setup.require_options_used(plan)
+        if options.kind in KINDS:
+            files[NAME] = _resume_file(options, _fingerprints(plan))
     words = [word.replace(options.cluster, "ADDRESS") if options.cluster else word for word in command or ()]
     shown = list(map(privacy.Scrubber(), map(privacy.portable, words))) or None
     return runs.store_new(options.results, Manifest.new(options.kind, shown, setup, cluster), files)

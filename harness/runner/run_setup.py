@@ -19,7 +19,7 @@ from suites import catalog
 
 def require_options_used(plan: LoadedPlan) -> None:
     """In a suite, an option may be meant for only some of the models."""
-    for option in OPTIONS if plan.options.asked is not None else ():  # a cluster's node has only a part of the run
+    for option in OPTIONS:
         given = [model for model in plan.cases if getattr(model.spec, option) is not None]
         if given and not any(option in model.info.options for model in given):
             names = ", ".join(dict.fromkeys(model.spec.name for model in given))

@@ -67,14 +67,14 @@ def _fill_from_neighbours(sizes: Array, missing: Array) -> None:
             last = earlier[-1]
 
 
-def _by_peers(values: Array, computed_at: Array, counted: Array) -> Callable[[Array], Array]:
+def _by_peers(values: Array, peak: float, computed_at: Array, counted: Array) -> Callable[[Array], Array]:
     """Gives, for a size, the root mean square of the counted values that were not computed at a far larger one.
 
     Each size rests on three draws, so by chance the least of n is the cube root of n below the usual one.
     """
     lowest, highest = (math.frexp(size)[1] for size in (computed_at.min(), computed_at.max()))
     window = math.ceil(math.log2(max(values.size ** (1 / 3), 4)))
-    peak, bands = _peak(values), highest - lowest + window + 1
+    bands = highest - lowest + window + 1
     squares, counts = np.zeros(bands), np.zeros(bands)
     for part, sizes, among in blocks(values, computed_at, counted):
         band = np.frexp(sizes)[1] - lowest
@@ -105,7 +105,7 @@ def scale_of(values: Array, sensitivity: Array | None = None) -> Array:
     )
     if (zero := np.asarray(computed_at == 0)).any():
         _fill_from_neighbours(computed_at, zero)
-    by_peers = _by_peers(values, computed_at, computed)
+    by_peers = _by_peers(values, peak, computed_at, computed)
 
     def scale(part: Array, moved: Array, size: Array, is_zero: Array, *slices: Array) -> Array:
         own = np.maximum(by_peers(size), np.where(is_zero, size, moved))

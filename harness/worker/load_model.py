@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import sys
-import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -174,12 +173,10 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
 
     del workload  # so that the weights are in memory once
     workload = job.fresh_workload()
-    started = time.perf_counter()
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
         raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
-    call_s = time.perf_counter() - started
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
     job.save_layout(output)
@@ -207,7 +204,6 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         size=size,
         precision=precision,
         cannot_run=cannot_run,
-        call_s=call_s,
         peak_mb=stopwatch.peak_mb(),
         libraries=_libraries(environment, path),
         takes_pictures=takes_pictures,

@@ -123,7 +123,7 @@ class FakeWorker:
         return protocol.ModelInfo(
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
-            **{"call_s": 0.01, "takes_pictures": True, "takes_integers": False, "labelled_calls": 0},
+            **{"takes_pictures": True, "takes_integers": False, "labelled_calls": 0},
             **{"cache_digest": f"c{batch}", "digest": "d", "inputs": [], "inputs_digest": "i", "images_digest": None},
             **{name: [] for name in ("options", "notes", "remarks", "warnings", "code_files", "read_files")},
         )

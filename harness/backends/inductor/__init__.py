@@ -19,6 +19,7 @@ from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.inductor import aot_runtime, configuration, runtime
 from harness.core import private_api
 from harness.core.backend import Deployment, Reproduction, Runnable, Settings, Step, WithFallback
+from harness.core.protocol import DYNAMO
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
 
@@ -103,7 +104,7 @@ class _Compiled(_Built, WithFallback):
 class Inductor(InTorch):
     mode: str | None = None  # of torch.compile
     times_kernels = False
-    libraries: tuple[str, ...] = ("torch._dynamo", "torch._inductor.compile_fx")
+    libraries: tuple[str, ...] = (DYNAMO, "torch._inductor.compile_fx")
 
     def _mode(self, settings: Settings) -> str | None:
         return self.mode
