@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from harness.core.paths import ROOT
 from harness.core.protocol import MARK, Fork, Role
 from harness.runner import scratch
 
+START_TIMEOUT_S = 300.0  # for a process's imports, which are not the backend's time
 _POLL_S = 0.1
 
 
@@ -97,6 +99,11 @@ class _Server:
         os.close(writing)
         return _Forked(reading), ours
 
+    def kill(self) -> None:
+        """With all that its imports have started. It must have been forked."""
+        with suppress(ConnectionError, ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
         """One that is still importing may not have been forked yet. It ends when it finds its socket closed."""
         exists = not isinstance(self._process, _Forked) or self.imported_within(0)
@@ -149,8 +156,21 @@ class Launcher:
             return self._servers[interpreter]
 
     def _wait_for(self, server: _Server) -> None:
+        """A server whose imports hang is killed, and then counts as one that has failed."""
+        deadline = time.monotonic() + START_TIMEOUT_S
         while not server.imported_within(_POLL_S):
             self._tick()
+            if time.monotonic() > deadline:
+                self._kill_first_importing()
+                deadline = time.monotonic() + START_TIMEOUT_S
+
+    def _kill_first_importing(self) -> None:
+        """Later ones may only be waiting for it to fork them."""
+        with self._lock:
+            for server in self._servers.values():
+                if not server.imported_within(0):
+                    server.kill()
+                    return
 
     def wait_until_idle(self) -> None:
         for server in list(self._servers.values()):

@@ -22,13 +22,12 @@ from harness.core.errors import Failure, Stage
 from harness.core.protocol import Envelope, Reply, Request, Response, Role
 from harness.results.cache import BACKENDS
 from harness.runner import disks, machine, scratch
-from harness.runner.processes import Interpreter, Launcher, thread_budget
+from harness.runner.processes import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
 from harness.runner.scratch import Scratch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_START_TIMEOUT_S = 300.0  # importing torch is not the backend's time
 _POLL_S = 0.1
 _QUIET_POLL_S = 1.0
 # Of the machine's. Below this it would swap or stall before the kernel steps in, and at 5% Ray kills its tasks.
@@ -302,7 +301,7 @@ class Worker:
         try:
             self._signal(signal.SIGCONT)
             if not self._ready:
-                self._await(request.stage, _START_TIMEOUT_S, quiet=False, measure=False)
+                self._await(request.stage, START_TIMEOUT_S, quiet=False, measure=False)
                 self._ready = True
             with suppress(ConnectionError):  # the wait below finds out how it died
                 self._channel.sendall(records.dumps(Envelope(type(request).__name__, vars(request))).encode() + b"\n")

@@ -58,6 +58,16 @@ def test_a_server_that_fails_costs_no_row_but_those_of_its_workers(pool):
     assert started(pool, "second").alive
 
 
+def test_a_server_whose_import_hangs_is_killed_and_its_workers_start_anew(pool, monkeypatch):
+    (pool.scratch / "hangs.py").write_text("import time; time.sleep(3600)")
+    pool.environment["PYTHONPATH"] = str(pool.scratch)
+    bystander = started(pool, "first")
+    monkeypatch.setattr("harness.runner.processes.START_TIMEOUT_S", 1)
+    assert started(pool, "second", "hangs", "colorsys").alive
+    pool.wait_until_idle()
+    assert bystander.call(DescribeEnvironment(), 60)
+
+
 READS_ITS_SETTINGS = """
 import os
 os.environ["TORCHDYNAMO_VERBOSE"] = "1"
