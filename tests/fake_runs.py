@@ -63,9 +63,9 @@ class FakeRuns:
         self.results, self.reports, self.runs = folder / "results", folder / "reports", []
         self._random = random.Random(0)
 
-    def _samples(self, model, times, pace, generations):
+    def _samples(self, model, times, pace, trials):
         gauss, samples = self._random.gauss, []
-        for process in range(generations):
+        for process in range(trials):
             state, offsets = gauss(0, 0.08), {case: gauss(0, 0.008) for case in times}
             for number in range(10 * process, 10 * process + 10):
                 now = pace * math.exp(state + gauss(0, 0.04))
@@ -74,13 +74,13 @@ class FakeRuns:
                     samples.append(Sample(f"{model}/{case}", process, number, 0, 0, duration))
         return samples
 
-    def add(self, times=None, pace=1.0, model="net", yardstick=True, generations=8, rows=None, **changes):
+    def add(self, times=None, pace=1.0, model="net", yardstick=True, trials=8, rows=None, **changes):
         """`times` holds each backend's milliseconds or status; `rows` change its row. `changes` go to `manifest_of`."""
         times = {"eager": 20, "inductor": 10} | (times or {})
         manifest = manifest_of(model, times, len(self.runs), **changes)
         threads = manifest.plan.threads
         timed = {f"{name}/t{threads}": ms for name, ms in times.items() if not isinstance(ms, str)}
-        samples = self._samples(model, timed | {"matrix": 4, "python": 3}, pace, generations)
+        samples = self._samples(model, timed | {"matrix": 4, "python": 3}, pace, trials)
         axes = {"device": "cpu", "precision": "fp32", "batch": 1, "size": "8x8", "machine": manifest.machine.name}
         costs = {"build_memory_mb": 300.0, "run_memory_mb": 100.0, "error": 1e-7, "error_budget": 4e-6}
         made = [

@@ -36,13 +36,13 @@ _BACKENDS = ("eager", "inductor", "onnxruntime", "tvm")
 _MODELS = ("resnet50", "proxylessnas")
 # A call of this takes microseconds, so the harness's share of it can be seen.
 _TINY = "import torch\n\ndef build():\n    return torch.nn.Linear(16, 16).eval(), (torch.randn(1, 16),)\n"
-_GENERATIONS = (4, 12)
+_TRIALS = (4, 12)
 _ROUNDS = 20
 _HALF_WIDTH = 0.03
 _BARE_WARM_S = 0.12  # three times the harness's, so that a warm-up which is too short would show
 
 
-def _generation(verified: Verified, command: list[str], pool: WorkerPool, generation: int, rounds: int) -> list[Sample]:
+def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int, rounds: int) -> list[Sample]:
     turn, samples = schedule.turn_for(verified.verification.call_s), []
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=pool.environment) as bare:
@@ -61,13 +61,13 @@ def _generation(verified: Verified, command: list[str], pool: WorkerPool, genera
             assert bare.stdin and bare.stdout
             print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does
             verified.process.stop()
-            pool.next_generation()
+            pool.next_trial()
             verified.process.start()
             verified.process.warm_up(verified.verification.deferred)
             bare.stdout.readline()
             bare.send_signal(signal.SIGSTOP)
             for number, side in ((n, side) for n in range(rounds) for side in random.sample(list(sides), 2)):
-                samples += [Sample(side, generation, number, n, *call) for n, call in enumerate(sides[side]())]
+                samples += [Sample(side, trial, number, n, *call) for n, call in enumerate(sides[side]())]
         finally:
             bare.kill()
     return samples
@@ -91,11 +91,11 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
             command = [sys.executable, str(Path(__file__).with_name("bare.py")), *map(str, arguments)]
 
             samples: list[Sample] = []
-            for generation in range(_GENERATIONS[1]):
-                samples += _generation(verified, command, pool, generation, _ROUNDS if narrow else 5)
+            for trial in range(_TRIALS[1]):
+                samples += _trial(verified, command, pool, trial, _ROUNDS if narrow else 5)
                 ours, bare = ([sample for sample in samples if sample.case == side] for side in ("harness", "bare"))
                 ratio = intervals.speedup(ours, bare)
-                if ratio and generation + 1 >= _GENERATIONS[0] and (ratio.half_width <= _HALF_WIDTH or not narrow):
+                if ratio and trial + 1 >= _TRIALS[0] and (ratio.half_width <= _HALF_WIDTH or not narrow):
                     break
     assert ratio is not None
     times = {"harness_ms": intervals.percentile_ms(ours, 50), "bare_ms": intervals.percentile_ms(bare, 50)}

@@ -1,7 +1,7 @@
 """Race each backend against the fastest plain script for its runtime, in the same rounds.
 
 Each pair has a race of its own, so that its turns lie close together and meet the same noise.
-The generations of all runs in the folder are pooled, and a start races only the pairs that are not yet known to ±3%.
+The trials of all runs in the folder are pooled, and a start races only the pairs that are not yet known to ±3%.
 """
 
 import argparse

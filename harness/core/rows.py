@@ -131,7 +131,7 @@ def label_of(backend: str, case: str) -> str:
 
 
 class Sample(NamedTuple):
-    """One timed call. `process` counts generations of workers; `round` counts on through them."""
+    """One timed call. `process` counts trials, each of which has new workers; `round` counts on through them."""
 
     case: str
     process: int

@@ -238,7 +238,7 @@ def plain(values: Iterable[float | None]) -> list[Span | None]:
 def timeline(spans: Sequence[Span | None], among: Sequence[Span | None] = ()) -> Timeline | None:
     if not any(spans):
         return None
-    # An interval from three generations can be huge, and must not flatten the line.
+    # An interval from three trials can be huge, and must not flatten the line.
     drawn = [span for span in (*spans, *among) if span]
     low = min(max(span.low or span.value, span.value / 1.5) for span in drawn)
     high = max(min(span.high or span.value, span.value * 1.5) for span in drawn)

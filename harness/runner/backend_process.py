@@ -1,4 +1,4 @@
-"""The worker in which a case's backend is loaded. It is replaced for each generation of timing."""
+"""The worker in which a case's backend is loaded. It is replaced for each trial of timing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

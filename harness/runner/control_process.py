@@ -30,8 +30,8 @@ class ControlProcess:
             self.worker.close()
             self.worker = None
 
-    def take_turn(self, turn: Turn, cpu: int | None, generation: int, number: int) -> tuple[list[Sample], int | None]:
-        """Its samples in that generation and round, and the CPU where it ended."""
+    def take_turn(self, turn: Turn, cpu: int | None, trial: int, number: int) -> tuple[list[Sample], int | None]:
+        """Its samples in that trial and round, and the CPU where it ended."""
         assert self.worker is not None
         title = self._model.title
         try:
@@ -42,7 +42,7 @@ class ControlProcess:
             return [], cpu
         self.worker.pause()
         samples = [
-            Sample(yardstick_case(title, part), generation, number, index, *call)
+            Sample(yardstick_case(title, part), trial, number, index, *call)
             for index, parts in enumerate(timed.calls)
             for part, call in parts.items()
         ]

@@ -104,11 +104,11 @@ class _Loader:
 
 
 def start_servers(options: RunOptions, pool: WorkerPool) -> None:
-    """For the first model: the fork server of its stages, and that of its second generation of timing."""
+    """For the first model: the fork server of its stages, and that of its second trial of timing."""
     first = [Interpreter(options.configs[0].threads)]
     pool.preload(first)
     if options.timed:
-        pool.preload(first, next_generation=True)
+        pool.preload(first, next_trial=True)
 
 
 def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPlan:

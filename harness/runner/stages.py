@@ -144,7 +144,7 @@ class Stages:
         self._progress.step(case.row, "verifying")
         self._pool.wait_until_idle()  # its first call is timed
         if self._timed and case.info.libraries and case.shares_machine and machine.thread_budget() > 1:
-            self._pool.preload([case.interpreter()], next_generation=True)  # it traces the model on one core
+            self._pool.preload([case.interpreter()], next_trial=True)  # it traces the model on one core
         key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
         started, free_mb = time.monotonic(), self._gpu.free_mb() if self._gpu else 0.0

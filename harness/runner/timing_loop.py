@@ -1,4 +1,4 @@
-"""The time stage: a model's backends take short turns in shuffled rounds, over successive generations of workers."""
+"""The time stage: a model's backends take short turns in shuffled rounds, in trials that each have new workers."""
 
 import math
 import random
@@ -24,7 +24,7 @@ from harness.runner.timing_plan import IMPORT_S, TimingPlan
 from harness.runner.workers import Worker, WorkerPool
 
 _USABLE = 0.85  # of the memory that is left
-_RETRIES = 2  # of one generation's rounds
+_RETRIES = 2  # of one trial's rounds
 _PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
 _HINT = 0.02  # a trend with this chance is worth another try
 
@@ -92,7 +92,7 @@ class TimingLoop:
         self._patience_s = _PATIENCE_S
         self._plan = TimingPlan(plan.options, correct, controlled)
         self._rounds_s = 0.0
-        self._preloaded = True  # whether the next generation's fork servers have been started
+        self._preloaded = True  # whether the next trial's fork servers have been started
         self._cpu: int | None = None  # where the last turn ended, and the next begins
 
     def run(self) -> None:
@@ -100,40 +100,40 @@ class TimingLoop:
             return
         finished = False
         try:
-            self._time_generations()
+            self._time_trials()
             finished = True
         finally:  # if it is interrupted, it keeps the times that it has, without verdicts
             self._store_times(finished)
 
-    def _time_generations(self) -> None:
+    def _time_trials(self) -> None:
         """A pilot stage, and then more for the cases whose intervals are too wide, until the budget is spent."""
         plan, started, groupings = self._plan, time.monotonic(), self._groupings()
         stage = plan.pilot()
         while stage:
             total = len(plan.done) + len(stage)
-            for index, generation in enumerate(stage):
-                label = f"{self._model.title}: timing, generation {len(plan.done) + 1} of {total}"
+            for index, trial in enumerate(stage):
+                label = f"{self._model.title}: timing, trial {len(plan.done) + 1} of {total}"
                 self._progress.stage(label, plan.seconds(stage[index:]))
-                cases = [one for one in self._cases if one.id in generation.cases]
+                cases = [one for one in self._cases if one.id in trial.cases]
                 if plan.done:
                     self._renew_servers(cases, more=index + 1 < len(stage))
                 for group in next(groupings):
                     if group := [one for one in group if one in cases]:
-                        self._time_group(group, generation.rounds)
-                plan.done.append(generation)
+                        self._time_group(group, trial.rounds)
+                plan.done.append(trial)
             if self._options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
             stage = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
 
     def _renew_servers(self, cases: Sequence[_Timed], more: bool) -> None:
-        """The generation after this does its imports now, if that keeps nothing waiting."""
+        """The trial after this does its imports now, if that keeps nothing waiting."""
         interpreters = [one.case.interpreter() for one in _active(cases)]
-        self._pool.next_generation()
+        self._pool.next_trial()
         self._pool.preload(interpreters)
         loads_slowly = any(one.verified.start_s > IMPORT_S for one in cases)
         self._preloaded = loads_slowly or (more and not self._preloaded)
         if self._preloaded:
-            self._pool.preload(interpreters, next_generation=True)
+            self._pool.preload(interpreters, next_trial=True)
 
     def _memory_limits(self) -> memory_groups.Need:
         """Megabytes on the machine and on the GPU, and how many processes may use the GPU."""
@@ -144,7 +144,7 @@ class TimingLoop:
         return _USABLE * memory_mb, _USABLE * gpu_mb, 1 if self._gpu.exclusive else math.inf
 
     def _groupings(self) -> Iterator[list[list[_Timed]]]:
-        """For each generation, the groups that are in memory together. Where all fit, that is one."""
+        """For each trial, the groups that are in memory together. Where all fit, that is one."""
         self._pool.spare.clear()
         needs = [(one.verified.verification.peak_mb, one.verified.gpu_memory_mb or 0, 1) for one in self._cases]
         limits = self._memory_limits()
@@ -176,7 +176,7 @@ class TimingLoop:
         one.process.warm_up(one.verified.verification.deferred)
 
     def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
-        """One generation of the cases that are in memory together."""
+        """One trial of the cases that are in memory together."""
         stopped = [one for one in group if not one.process.worker]
         self._shuffler.shuffle(stopped)  # so that none is always the first fork
         stopped.sort(key=lambda one: one.verified.start_s <= IMPORT_S)  # the slow ones begin at once
@@ -208,7 +208,7 @@ class TimingLoop:
         """Returns what else the machine did meanwhile, and how often each case compiled."""
         conditions, compiled = Conditions(self._model.settings.threads, self._gpu), Counter[str]()
         with conditions.watching(self._workers()):
-            first = sum(generation.rounds for generation in self._plan.done)
+            first = sum(trial.rounds for trial in self._plan.done)
             for number in range(first, first + rounds):
                 self._time_round(group, number, conditions)
 
@@ -222,12 +222,12 @@ class TimingLoop:
     def _time_round(self, group: Sequence[_Timed], number: int, conditions: Conditions) -> None:
         samples: list[Sample] = []
         control: list[Sample] = []
-        generation = len(self._plan.done)
+        trial = len(self._plan.done)
 
         def take_turn(one: _Timed) -> None:
             turn = schedule.turn_for(one.call_s)
             timed = one.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
-            samples.extend(Sample(one.id, generation, number, index, *call) for index, call in enumerate(timed.calls))
+            samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(timed.calls))
             one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in timed.calls) / 1e6)
             self._cpu = timed.cpu
             if conditions.on_gpu:
@@ -240,7 +240,7 @@ class TimingLoop:
                 self._each([member], take_turn)
             elif member.worker:
                 turn = schedule.yardstick_turn([one.call_s for one in _active(self._cases)])
-                control, self._cpu = member.take_turn(turn, self._cpu, generation, number)
+                control, self._cpu = member.take_turn(turn, self._cpu, trial, number)
         if conditions.on_gpu:
             conditions.on_gpu.count_others(self._workers())
         self._calls += samples
@@ -262,7 +262,7 @@ class TimingLoop:
         return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _HINT))
 
     def _recheck(self, one: _Timed) -> None:
-        """End this generation's worker with a last check of its answers."""
+        """End this trial's worker with a last check of its answers."""
         if one.case.row.device == "cuda":
             times = one.process.call(protocol.TimeOnGpu())
             one.host_ns += times.host_ns

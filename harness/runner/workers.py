@@ -114,17 +114,17 @@ class WorkerPool(Scratch):
         """By default it has the pool's number of threads, and runs in this Python."""
         return Worker(self, log, role, self._allowed(interpreter))
 
-    def preload(self, interpreters: Iterable[Interpreter], next_generation: bool = False) -> None:
+    def preload(self, interpreters: Iterable[Interpreter], next_trial: bool = False) -> None:
         """Begin the imports of these fork servers in the background."""
         for interpreter in interpreters:
-            (self._next_launcher if next_generation else self.launcher).server(self._allowed(interpreter))
+            (self._next_launcher if next_trial else self.launcher).server(self._allowed(interpreter))
 
     def wait_until_idle(self) -> None:
         """Until no fork server is importing, so that something can be timed."""
         self.launcher.wait_until_idle()
         self._next_launcher.wait_until_idle()
 
-    def next_generation(self) -> None:
+    def next_trial(self) -> None:
         """Later workers come from other servers, and so have other addresses. All earlier ones must have ended."""
         self.launcher.close()
         self.launcher, self._next_launcher = self._next_launcher, self._new_launcher()

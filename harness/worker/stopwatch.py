@@ -55,7 +55,7 @@ def reads_slowly(read_s: float, call_s: float, outputs: Mapping[str, Any], devic
     return read_s > _COPIES * (time.perf_counter() - started) + _LEAST_S
 
 
-_DEVICE_CALLS, _DEVICE_NS = 10, 1e9  # at most, in each generation
+_DEVICE_CALLS, _DEVICE_NS = 10, 1e9  # at most, in each trial
 _CYCLES_PER_NS = 4  # more than any GPU's clock, so that the hold outlasts the launches
 
 
@@ -105,7 +105,7 @@ def peak_mb() -> float:
     return resident_mb()
 
 
-_HOST_CALLS, _HOST_NS = 20, 1e9  # at most, in each generation
+_HOST_CALLS, _HOST_NS = 20, 1e9  # at most, in each trial
 
 
 def _slowed(call: Callable[[], None], slowdown: float) -> Callable[[], None]:

@@ -67,7 +67,7 @@ def test_it_has_the_models_names_the_runs_allocator_and_only_what_it_needs(sandb
 @pytest.mark.parametrize("said", ["synthetic weights", "--quick", "where it is wrong"])
 def test_what_nobody_would_deploy_is_refused_unless_forced(fake_runs, sandbox, said):
     kinds = {"synthetic weights": {"identity": {"weights": "synthetic"}}, "--quick": {"plan": {"quick": True}}}
-    run = fake_runs.add(generations=3, rows={"inductor": {"dynamic": True}}, **kinds.get(said, {}))
+    run = fake_runs.add(trials=3, rows={"inductor": {"dynamic": True}}, **kinds.get(said, {}))
     if "wrong" in said:
         run.put(replace(run.rows[1], case="other", heat="net, batch 9", status="wrong"))
     assert len(runs.read(run.folder).rows) == 2 + ("wrong" in said)

@@ -15,8 +15,8 @@ def test_a_planted_step_is_listed_at_its_run(fake_runs, command):
     for day in range(14):
         upgraded = {"packages": {"torch": "2.15.0+cpu"}} if day >= 8 else {}
         times = {"inductor": 11.5 if day >= 8 else 10, "<b>": "failed" if day == 3 else 5}
-        fake_runs.add(times, pace=1.4 if day >= 4 else 1, generations=4, **upgraded)
-    fake_runs.add({"inductor": 50}, plan={"quick": True}, generations=3)
+        fake_runs.add(times, pace=1.4 if day >= 4 else 1, trials=4, **upgraded)
+    fake_runs.add({"inductor": 50}, plan={"quick": True}, trials=3)
     assert command.json("publish")["warnings"] == []
     site = fake_runs.reports / "asv"
     index = json.loads((site / "index.json").read_text())
@@ -44,7 +44,7 @@ def test_a_planted_step_is_listed_at_its_run(fake_runs, command):
 
 
 def test_without_git_the_rest_is_published(fake_runs, command, monkeypatch):
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
     monkeypatch.setenv("PATH", "")
     assert "there is no asv site: it needs git" in command("publish").err
     assert "asv/index.html" not in (fake_runs.reports / "index.html").read_text()

@@ -42,14 +42,14 @@ def put(folder, *names):
     "name", ["index.html", "asv/index.html", "asv", "history", "{id}/cases.csv", "{id}/changes.html"]
 )
 def test_a_clash_is_refused_before_anything_is_touched(fake_runs, command, name):
-    fake_runs.add(generations=3)
-    put(fake_runs.reports, name := name.format(id=fake_runs.add(generations=3).id))
+    fake_runs.add(trials=3)
+    put(fake_runs.reports, name := name.format(id=fake_runs.add(trials=3).id))
     assert "was not written by torchderby" in command("publish", status=2).err
     assert contents(fake_runs.reports) == {name: "mine"}
 
 
 def test_a_deleted_runs_pages_go_and_the_users_files_stay(fake_runs, command):
-    kept, gone = fake_runs.add(generations=3), fake_runs.add({"tvm": 5}, generations=3)
+    kept, gone = fake_runs.add(trials=3), fake_runs.add({"tvm": 5}, trials=3)
     command("publish")
     command("report", kept.id, gone.id)
     command("compare", kept.id, gone.id, f"--reports={fake_runs.reports}")
@@ -75,10 +75,10 @@ def leaky(fake_runs):
         "openvino": {"reason": "The model itself cannot run in fp16: ValueError: LEAK"},
         "inductor": {"note": "Freezing is off (Error: LEAK (a). b).", "source_line": "LEAK.py:3", "diagnosis": "why"},
     }
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
     run = fake_runs.add(
         {"mine": "failed", "tvm": "wrong", "openvino": "unavailable"},
-        generations=3,
+        trials=3,
         rows=rows,
         command=["torchderby", *words],
         warnings=["net: pictures without labels are left out of the figure: LEAK.jpg."],
@@ -121,7 +121,7 @@ def test_they_are_shown_when_asked_for_and_go_again(fake_runs, command, leaky):
 
 @pytest.mark.parametrize(("backend", "shown"), [("tvm", True), ("mine", False)])
 def test_a_built_in_model_on_a_built_in_backend_keeps_its_log(fake_runs, command, backend, shown):
-    run = fake_runs.add({backend: "failed"}, generations=3, rows={backend: {"log": "log"}}, identity=BUILT_IN)
+    run = fake_runs.add({backend: "failed"}, trials=3, rows={backend: {"log": "log"}}, identity=BUILT_IN)
     (run.folder / "log").write_text("the last words")
     command("publish")
     assert ("the last words" in (fake_runs.reports / run.id / "index.html").read_text()) == shown

@@ -25,7 +25,7 @@ def no_asv(monkeypatch):
 
 def test_every_link_leads_somewhere(fake_runs, command):
     for times in ({}, {"tvm": "failed"}, {"inductor": 13}):
-        run = fake_runs.add(times, rows={"tvm": {"log": "tvm.log"}}, generations=4)
+        run = fake_runs.add(times, rows={"tvm": {"log": "tvm.log"}}, trials=4)
         (run.folder / "tvm.log").write_text("the last words")
     command("publish")
     pages = list(fake_runs.reports.rglob("*.html"))
@@ -40,8 +40,8 @@ def test_every_link_leads_somewhere(fake_runs, command):
 
 
 def test_only_what_changed_is_drawn_again(fake_runs, command):
-    fake_runs.add(model="other", generations=3)
-    first = fake_runs.add(generations=3)
+    fake_runs.add(model="other", trials=3)
+    first = fake_runs.add(trials=3)
     command("publish")
     times = {file: file.stat().st_mtime_ns for file in fake_runs.reports.rglob("*.html")}
     for file in fake_runs.results.rglob("*"):
@@ -49,7 +49,7 @@ def test_only_what_changed_is_drawn_again(fake_runs, command):
     assert command.json("publish")["drawn"] == []
     assert {file: file.stat().st_mtime_ns for file in times} == times
 
-    second = fake_runs.add(generations=3)
+    second = fake_runs.add(trials=3)
     drawn = command.json("publish")["drawn"]
     histories = [page for page in drawn if page.startswith("history/here/net_")]
     assert drawn == [f"{second.id}/index.html", f"{second.id}/changes.html", *histories, "asv/index.html", "index.html"]
@@ -63,7 +63,7 @@ def test_only_what_changed_is_drawn_again(fake_runs, command):
 
 
 def test_a_run_that_cannot_be_read_hides_no_other(fake_runs, command):
-    good, newer, cut, odd, _ = (fake_runs.add(generations=3) for _ in range(5))
+    good, newer, cut, odd, _ = (fake_runs.add(trials=3) for _ in range(5))
     newer.manifest.format_version = 99
     newer.save_manifest()
     (cut.folder / "samples.parquet").write_bytes(b"PAR1")
@@ -118,9 +118,9 @@ def test_known_secrets_are_scrubbed_even_from_private_pages(fake_runs, command, 
     leak = (
         f"{' '.join(private.values())} /home/yolanda/n.py https://me:hunter22@example.org AWS_SECRET_ACCESS_KEY=wJalr"
     )
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
     rows = {"inductor": {"reason": leak, "note": leak, "log": "log"}}
-    run = fake_runs.add({"inductor": "failed"}, rows=rows, command=["torchderby", leak], warnings=[leak], generations=3)
+    run = fake_runs.add({"inductor": "failed"}, rows=rows, command=["torchderby", leak], warnings=[leak], trials=3)
     (run.folder / "log").write_text(json.dumps({"GITHUB_TOKEN": "ghp_other"}) + leak)
     command("publish", "--include-private")
     texts = [command("compare", "previous", "latest", "--markdown", status=1).out]

@@ -33,13 +33,13 @@ def test_the_present_format_is_saved_as_it_was_read(tmp_path):
 
 
 def test_a_package_without_a_version_does_not_make_a_run_unreadable(fake_runs):
-    file = (run := fake_runs.add(generations=3)).folder / "run.json"
+    file = (run := fake_runs.add(trials=3)).folder / "run.json"
     file.write_text(file.read_text().replace('"2.4.0"', "null"))
     assert runs.read(run.folder).manifest.packages == {"torch": "2.14.1", "numpy": ""}
 
 
 def test_rows_come_back_whole(fake_runs):
-    run = fake_runs.add(generations=3)
+    run = fake_runs.add(trials=3)
     run.put(changed := replace(run.rows[1], cached=False, options={"level": 3}))
     assert runs.read(run.folder).rows == [run.rows[0], changed]
     for name in ("cases", "samples", "yardstick"):
@@ -93,7 +93,7 @@ def test_latest_and_previous(fake_runs, command):
         {"finished": False},
         {},
     ]
-    made = [fake_runs.add(generations=3, **kind) for kind in kinds]
+    made = [fake_runs.add(trials=3, **kind) for kind in kinds]
     (made[7].folder / "run.json").write_text("{")
     made[0].folder.rename(fake_runs.results / "renamed")
     assert index.find("latest").id == made[4].id
@@ -107,8 +107,8 @@ def test_latest_and_previous(fake_runs, command):
 def test_compare_reads_no_other_run(fake_runs, command):
     for day in range(1000):
         (fake_runs.results / f"2025{day:04}T000000Z-abcdef").mkdir(parents=True)  # reading one would give a warning
-    fake_runs.add(generations=3)
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
+    fake_runs.add(trials=3)
     assert command("compare", "previous", "latest").err == ""
 
 
@@ -122,7 +122,7 @@ def test_compare_reads_no_other_run(fake_runs, command):
     ],
 )
 def test_a_run_that_cannot_be_read_says_why(fake_runs, change, message):
-    file = (run := fake_runs.add(generations=3)).folder / "run.json"
+    file = (run := fake_runs.add(trials=3)).folder / "run.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(BadInput, match=message):
         runs.read(run.folder)
@@ -130,7 +130,7 @@ def test_a_run_that_cannot_be_read_says_why(fake_runs, change, message):
 
 @pytest.mark.parametrize("name", ["cases.parquet", "samples.parquet", "yardstick.parquet"])
 def test_a_table_that_cannot_be_read_says_why(fake_runs, command, name):
-    file = (run := fake_runs.add(generations=3)).folder / name
+    file = (run := fake_runs.add(trials=3)).folder / name
     pq.write_table(pq.read_table(file).replace_schema_metadata({"format_version": "99"}), file)
     assert f"{name}: it has format 99" in command("compare", run.id, run.id, status=2).err
     file.write_bytes(file.read_bytes()[:-20])
@@ -138,7 +138,7 @@ def test_a_table_that_cannot_be_read_says_why(fake_runs, command, name):
 
 
 def test_a_log_outside_the_run_is_not_read(fake_runs):
-    run = fake_runs.add(generations=3)
+    run = fake_runs.add(trials=3)
     (fake_runs.results / "secret").write_text("secret")
     assert run.read_file("../secret") is None
 

@@ -87,7 +87,7 @@ def test_a_backend_that_keeps_compiling_gets_no_speed_up(race):
     assert (row["status"], row["speedup"], row["verdict"], row["rank"]) == ("ok", None, "unclear", None)
 
 
-def test_rounds_are_shuffled_over_generations_and_never_overlap(race):
+def test_rounds_are_shuffled_over_trials_and_never_overlap(race):
     folder, rows = race
     samples = pd.read_parquet(folder / "samples.parquet").sort_values("started_ns")
     assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns"]

@@ -9,7 +9,7 @@ from harness.cli.main import main
 
 pytestmark = pytest.mark.slow
 
-# In its second process, when the first generation's rounds are stored, this starts a child and hangs.
+# In its second process, when the first trial's rounds are stored, this starts a child and hangs.
 STALLS = """
 import pathlib, subprocess, time
 

@@ -181,7 +181,7 @@ def test_each_request_has_one_handler_that_gives_its_reply():
     ],
 )
 def test_what_ran_out_of_time_or_memory_is_tried_again(fake_runs, symptom, kind, kept):
-    run = fake_runs.add({"tvm": "failed"}, generations=3, rows={"tvm": {"symptom": symptom}}, kind=kind, finished=False)
+    run = fake_runs.add({"tvm": "failed"}, trials=3, rows={"tvm": {"symptom": symptom}}, kind=kind, finished=False)
     assert [row.backend for row in resume.settled(run)] == kept
 
 
@@ -198,7 +198,7 @@ def test_a_build_that_hit_a_limit_beside_another_is_tried_again_alone(fake, symp
     assert (sent.count(("tvm", Build)), sent.count((None, Export))) == (builds, 1)
 
 
-def generations(found):
+def trials(found):
     return {label: len({call.process for call in found.run.samples[row.case]}) for label, row in found.rows.items()}
 
 
@@ -206,11 +206,11 @@ def scattered(fake, ms, scatter):
     return (ms * fake.noise.lognormvariate(0, scatter) for _ in itertools.count())
 
 
-def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_generations(fake):
+def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_trials(fake):
     fake.script("tvm", 3)
     fake.script("openvino", scattered(fake, 10, 0.2))
     found = fake.run("tvm", "openvino")
-    counts = generations(found)
+    counts = trials(found)
     assert 3 <= counts["tvm"] < counts["openvino"] == counts["eager"]
     assert (found.rows["tvm"].speedup, found.rows["tvm"].rank) == (pytest.approx(10 / 3, rel=0.01), 1)
 

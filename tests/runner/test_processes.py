@@ -32,7 +32,7 @@ def pool():
         yield pool
 
 
-def test_workers_share_a_server_but_no_group_or_mark_and_each_generation_has_new_addresses(pool):
+def test_workers_share_a_server_but_no_group_or_mark_and_each_trial_has_new_addresses(pool):
     first, second = started(pool, "first"), started(pool, "second", "colorsys")
     processes = [psutil.Process(worker.pid) for worker in (first, second)]
     server, address = processes[0].parent(), torch_address(first)
@@ -43,7 +43,7 @@ def test_workers_share_a_server_but_no_group_or_mark_and_each_generation_has_new
     first.close()
     assert second.call(DescribeEnvironment(), 60)
     second.close()
-    pool.next_generation()
+    pool.next_trial()
     assert not server.is_running()
     assert torch_address(started(pool, "third")) != address
 

@@ -12,7 +12,7 @@ STEADY = itertools.repeat
 
 @pytest.fixture
 def timed(fake, monkeypatch):
-    """Times eager at 20 ms and the others at 10, unless they are scripted, in three generations of 15 rounds."""
+    """Times eager at 20 ms and the others at 10, unless they are scripted, in three trials of 15 rounds."""
     monkeypatch.setattr(schedule, "pilot", lambda *_: [15] * 3)
     fake.script("eager", 20)
     return lambda *more, **flags: fake.run("inductor", *more, budget=0.001, precision="fp32", **flags)

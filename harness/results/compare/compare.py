@@ -81,7 +81,7 @@ class _ModelPair:
         if not self._why_no_yardstick:
             used.append("yardstick")
         if not (found := self._estimate(case, eager)):
-            return _TimeChange(reason="Too few generations were timed.")
+            return _TimeChange(reason="Too few trials were timed.")
         if not used and not self._why_no_eager:
             return _TimeChange(reason="It is the control, so its change is put down to the machine.")
         return _TimeChange(found, " and ".join(used) or None)

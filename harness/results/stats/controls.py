@@ -13,7 +13,7 @@ from harness.core.rows import Sample
 from harness.results.stats import intervals
 from harness.results.stats.intervals import Estimate, Variance
 
-Series = dict[tuple[int, int], float]  # the log of each turn's median call, by generation and round
+Series = dict[tuple[int, int], float]  # the log of each turn's median call, by trial and round
 
 _OUTLYING = 4.5  # median deviations, which is three standard ones
 _TRIM = 0.1  # now and then a process is far slower than the others
@@ -45,8 +45,8 @@ class Timings:
     def adjusted(self, weights: NDArray[np.float64]) -> Estimate:
         table = self.table()
         values = table[:, 0] - table[:, 1:] @ weights
-        generations = intervals.by_generation(dict(zip(self.turns(), values.tolist(), strict=True)))
-        return intervals.estimate(generations, trim=_TRIM)
+        trials = intervals.by_trial(dict(zip(self.turns(), values.tolist(), strict=True)))
+        return intervals.estimate(trials, trim=_TRIM)
 
 
 def _deviations(table: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -90,7 +90,7 @@ def _sum_of(variances: Sequence[Variance]) -> Variance:
 
 def change(old: Timings, new: Timings) -> Estimate | None:
     """The log of the new time over the old. Both runs must name the same controls, which may be none."""
-    if min(len({turn[0] for turn in run.turns()}) for run in (old, new)) < intervals.MIN_GENERATIONS:
+    if min(len({turn[0] for turn in run.turns()}) for run in (old, new)) < intervals.MIN_TRIALS:
         return None
     weights = _weights([old, new])
     before, after = old.adjusted(weights), new.adjusted(weights)
@@ -98,7 +98,7 @@ def change(old: Timings, new: Timings) -> Estimate | None:
         moved = np.median(new.table()[:, 1:], axis=0) - np.median(old.table()[:, 1:], axis=0)
         share = float(weights.sum())
         unseen = (_MISFIT + share * abs(1 - share)) ** 2 * float(weights @ moved**2)
-    else:  # days differ at least as much as generations do
+    else:  # days differ at least as much as trials do
         unseen = sum(max(one.noise.process if one.noise else 0, _LEAST_DAY) ** 2 for one in (before, after))
     variances = (
         _sum_of([*pair, Variance(unseen, math.inf)]) for pair in zip(before.variances, after.variances, strict=True)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from harness.core.rows import Sample
 from harness.results.stats.controls import Series, series
-from harness.results.stats.intervals import by_generation, turns
+from harness.results.stats.intervals import by_trial, turns
 
 _NOTABLE = 0.1  # processes differ by a few percent by chance alone
 _CHANCE = 0.001
@@ -29,9 +29,9 @@ def across_run(samples: Iterable[Sample]) -> float | None:
 def _within(times: Series, chance: float) -> float | None:
     places: list[float] = []
     offsets: list[float] = []
-    for generation in map(np.array, by_generation(times)):
-        places += np.linspace(0, 1, len(generation)).tolist()
-        offsets += (generation - np.median(generation)).tolist()
+    for trial in map(np.array, by_trial(times)):
+        places += np.linspace(0, 1, len(trial)).tolist()
+        offsets += (trial - np.median(trial)).tolist()
     return _trend(places, offsets, chance)
 
 

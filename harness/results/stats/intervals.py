@@ -1,6 +1,6 @@
 """Speed-ups with intervals, from rounds in which both backends were timed.
 
-A generation is one set of worker processes. In each of its rounds, every backend has a turn of one or more calls.
+A trial is one set of worker processes. In each of its rounds, every backend has a turn of one or more calls.
 """
 
 import math
@@ -15,7 +15,7 @@ from scipy import special
 
 from harness.core.rows import Sample
 
-MIN_GENERATIONS = 3
+MIN_TRIALS = 3
 _HUBER = 1.0  # standard deviations; 90% as efficient as the mean where there are no bursts
 _STEPS = 12
 _QUARTILE = 0.6745  # of a standard normal
@@ -38,13 +38,13 @@ class Noise:
     process: float
 
     def variance(self, rounds: int) -> float:
-        """Of the mean of one generation."""
+        """Of the mean of one trial."""
         return self.process**2 + (self.call**2 + self.round**2) / rounds + 1e-18
 
 
 @dataclass(frozen=True)
 class Speedup:
-    """The baseline's time over a backend's. There is no interval before `MIN_GENERATIONS` have run."""
+    """The baseline's time over a backend's. There is no interval before `MIN_TRIALS` have run."""
 
     ratio: float
     low: float | None = None
@@ -75,14 +75,14 @@ class Variance(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A log ratio, with what the generations say of its variance, and what the rounds alone say."""
+    """A log ratio, with what the trials say of its variance, and what the rounds alone say."""
 
     centre: float
     variances: tuple[Variance, ...] = ()
     noise: Noise | None = None
 
     def half_width(self, tail: float = 0.025) -> float:
-        """A few generations can agree by chance, so it is never narrower than the rounds alone would make it."""
+        """A few trials can agree by chance, so it is never narrower than the rounds alone would make it."""
         return max(half_width(math.sqrt(one.variance), one.freedom, tail) for one in self.variances)
 
     def as_ratio(self, tail: float = 0.025) -> Speedup:
@@ -104,7 +104,7 @@ def width_to_settle(ratio: float) -> float:
 
 
 def turns(samples: Iterable[Sample]) -> Turns:
-    """The log of each call's time, by generation and round."""
+    """The log of each call's time, by trial and round."""
     calls = defaultdict(list)
     for sample in samples:
         calls[sample.process, sample.round].append(math.log(max(sample.duration_ns, 1)))
@@ -149,32 +149,32 @@ def _median_variance(calls: Turns) -> float:
     return float((math.pi / 2 if count > 2 else 1) * _deviation(steps) ** 2 / count)
 
 
-def estimate(generations: Sequence[Sequence[float]], call_variance: float = 0.0, trim: float = 0.0) -> Estimate:
-    """Speed differs from process to process, so each generation counts as one observation, however many its rounds.
+def estimate(trials: Sequence[Sequence[float]], call_variance: float = 0.0, trim: float = 0.0) -> Estimate:
+    """Speed differs from process to process, so each trial counts as one observation, however many its rounds.
 
-    A share `trim` of the generations at each end is winsorised, with Yuen's correction of the variance.
+    A share `trim` of the trials at each end is winsorised, with Yuen's correction of the variance.
     """
-    means, within = _locate(generations)
-    if len(means) < MIN_GENERATIONS:
+    means, within = _locate(trials)
+    if len(means) < MIN_TRIALS:
         return Estimate(float(np.mean(means)))
     cut = int(trim * len(means))
     means, kept = np.clip(means, sorted(means)[cut], sorted(means)[-1 - cut]).tolist(), len(means) - 2 * cut
     call = min(call_variance, within)
-    process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in generations])
+    process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in trials])
     noise = Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
-    weights = [1 / noise.variance(len(rounds)) for rounds in generations]
+    weights = [1 / noise.variance(len(rounds)) for rounds in trials]
     centre = float(np.average(means, weights=weights))
     spread = float(np.average((np.array(means) - centre) ** 2, weights=weights)) * len(means) / kept / (kept - 1)
-    rounds = sum(map(len, generations))
+    rounds = sum(map(len, trials))
     variances = Variance(spread, kept - 1), Variance(within / rounds, max(rounds - len(means), 1))
     return Estimate(centre, variances, noise)
 
 
-def by_generation(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
-    generations = defaultdict(list)
+def by_trial(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
+    trials = defaultdict(list)
     for turn in sorted(values):
-        generations[turn[0]].append(values[turn])
-    return list(generations.values())
+        trials[turn[0]].append(values[turn])
+    return list(trials.values())
 
 
 def speedup(baseline: Iterable[Sample], backend: Iterable[Sample]) -> Speedup | None:
@@ -182,7 +182,7 @@ def speedup(baseline: Iterable[Sample], backend: Iterable[Sample]) -> Speedup | 
     ratios = {turn: float(np.median(theirs[turn]) - np.median(ours[turn])) for turn in theirs.keys() & ours.keys()}
     if not ratios:
         return None
-    return estimate(by_generation(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio()
+    return estimate(by_trial(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio()
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:

@@ -11,9 +11,9 @@ def _fit(needs: Sequence[Need], limits: Need) -> bool:
 
 
 def random_groups(needs: Sequence[Need], limits: Need, shuffler: random.Random) -> Iterator[list[list[int]]]:
-    """For one generation after another, the groups in their order, each as indices into `needs`.
+    """For one trial after another, the groups in their order, each as indices into `needs`.
 
-    Groups and order are random, and every second generation reverses the order, so that a drift favours no backend.
+    Groups and order are random, and every second trial reverses the order, so that a drift favours no backend.
     """
     while True:
         groups: list[list[int]] = []

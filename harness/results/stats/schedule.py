@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.results.stats.intervals import MIN_GENERATIONS, Noise, Speedup, half_width
+from harness.results.stats.intervals import MIN_TRIALS, Noise, Speedup, half_width
 
-_PILOT_GENERATIONS = (MIN_GENERATIONS, 5)
+_PILOT_TRIALS = (MIN_TRIALS, 5)
 _PILOT_ROUNDS = (3, 30)
 _PILOT_S = 25.0
 _ROUND_TO_PROCESS = 2.5  # the usual scatter between rounds, over that between processes
@@ -36,13 +36,13 @@ class Turn:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of starting a generation of workers, and of one round."""
+    """Of starting a trial's workers, and of one round."""
 
     start_s: float
     round_s: float
 
     def of(self, stage: Sequence[int]) -> float:
-        """A stage is the number of rounds in each of its generations."""
+        """A stage is the number of rounds in each of its trials."""
         return len(stage) * self.start_s + sum(stage) * self.round_s
 
 
@@ -83,11 +83,11 @@ def costs_of(calls_s: Sequence[float], start_s: float, yardstick: bool = False) 
 def pilot(costs: Costs, budget_s: float, quick: bool) -> list[int]:
     """The first stage, which shows how noisy the timing is."""
     if quick:
-        return [2] * MIN_GENERATIONS
+        return [2] * MIN_TRIALS
     # Kalibera and Jones's number of rounds, which gives the most precision for the time.
     best = _ROUND_TO_PROCESS * math.sqrt(costs.start_s / costs.round_s)
-    rounds = _clamp(min(best, (budget_s / MIN_GENERATIONS - costs.start_s / 2) / costs.round_s), _PILOT_ROUNDS)
-    return [rounds] * _clamp(min(_PILOT_S, budget_s) / costs.of([rounds]), _PILOT_GENERATIONS)
+    rounds = _clamp(min(best, (budget_s / MIN_TRIALS - costs.start_s / 2) / costs.round_s), _PILOT_ROUNDS)
+    return [rounds] * _clamp(min(_PILOT_S, budget_s) / costs.of([rounds]), _PILOT_TRIALS)
 
 
 def is_close(found: Speedup) -> bool:
@@ -95,19 +95,19 @@ def is_close(found: Speedup) -> bool:
     return found.low is None or found.high is None or (found.low < _CLEAR and found.high > 1 / _CLEAR)
 
 
-def _forecast(noise: Noise, generations: Sequence[int]) -> float:
-    return half_width(sum(1 / noise.variance(rounds) for rounds in generations) ** -0.5, len(generations) - 1)
+def _forecast(noise: Noise, trials: Sequence[int]) -> float:
+    return half_width(sum(1 / noise.variance(rounds) for rounds in trials) ** -0.5, len(trials) - 1)
 
 
-def needs_more(found: Speedup, goal: float, generations: Sequence[int]) -> bool:
-    """Whether that interval should still miss its goal after all these generations."""
-    return found.noise is None or _forecast(found.noise, generations) > _MARGIN * goal
+def needs_more(found: Speedup, goal: float, trials: Sequence[int]) -> bool:
+    """Whether that interval should still miss its goal after all these trials."""
+    return found.noise is None or _forecast(found.noise, trials) > _MARGIN * goal
 
 
 def follow_up(found: Sequence[tuple[Speedup, float]], done: Sequence[int], costs: Costs, left_s: float) -> list[int]:
     """The cheapest stage that should narrow each interval to its goal, or else the best that fits. It may be empty.
 
-    Where the scatter is between processes, that is many short generations; where it is between rounds, a few long ones.
+    Where the scatter is between processes, that is many short trials; where it is between rounds, a few long ones.
     """
     noises = [(one.noise, goal) for one, goal in found if one.noise and one.half_width > goal]
     if not noises:

@@ -88,8 +88,8 @@ def test_more_cases_widen_each_interval(fake_runs, command):
     ],
 )
 def test_statuses(fake_runs, command, old, new, change):
-    fake_runs.add({"inductor": old, "gone": 5}, generations=3)
-    fake_runs.add({"inductor": new, "fresh": "unavailable"}, generations=3)
+    fake_runs.add({"inductor": old, "gone": 5}, trials=3)
+    fake_runs.add({"inductor": new, "fresh": "unavailable"}, trials=3)
     _, changes = compared(command, status=int(new != 10))
     assert [changes[name]["change"] for name in ("inductor", "gone", "fresh")] == [change, "removed", "added"]
     assert changes["inductor"]["ratio"] is None
@@ -111,7 +111,7 @@ def test_statuses(fake_runs, command, old, new, change):
     ],
 )
 def test_times_that_cannot_be_compared_are_flagged(fake_runs, command, difference, warning, change):
-    ids = fake_runs.add(generations=3).id, fake_runs.add({"inductor": 30}, generations=3, **difference).id
+    ids = fake_runs.add(trials=3).id, fake_runs.add({"inductor": 30}, trials=3, **difference).id
     status = 0 if difference == {"kind": "check"} else 3
     _, changes = compared(command, *ids, status=status)
     assert (changes["inductor"]["change"], changes["inductor"]["ratio"]) == (change, None)
@@ -133,19 +133,19 @@ def test_a_run_under_heavy_load_gets_no_verdict(fake_runs, command):
 
 @pytest.mark.parametrize("status", ["wrong", "failed"])
 def test_a_break_stays_red_until_it_is_fixed_or_listed(fake_runs, command, tmp_path, status):
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
     for lead in ("Regression", "Wrong or failed"):
-        fake_runs.add({"inductor": status}, generations=3)
+        fake_runs.add({"inductor": status}, trials=3)
         assert command("compare", "previous", "latest", status=1).out.splitlines()[-1].startswith(lead)
     (tmp_path / "known.toml").write_text(f'[net]\ninductor = "{status}"')
     command("compare", "previous", "latest", "--expected", tmp_path / "known.toml")
-    fake_runs.add({"new": status}, generations=3, plan={"threads": 1})
+    fake_runs.add({"new": status}, trials=3, plan={"threads": 1})
     command("compare", "previous", "latest", "--statuses-only", status=1)
 
 
 def test_previous_is_the_last_run_that_has_each_case(fake_runs, command):
     first = fake_runs.add({"mine": 5})
-    fake_runs.add(model="other", generations=3)
+    fake_runs.add(model="other", trials=3)
     second = fake_runs.add()
     fake_runs.add({"mine": 7})
     found, changes = compared(command, status=1)
@@ -157,7 +157,7 @@ def test_previous_is_the_last_run_that_has_each_case(fake_runs, command):
 
 @pytest.mark.parametrize("damaged", ["run.json", "cases.parquet", "samples.parquet", None])
 def test_a_newest_run_that_is_damaged_or_unfinished_is_not_passed_over(fake_runs, command, damaged):
-    *_, newest = (fake_runs.add(generations=3) for _ in range(3))
+    *_, newest = (fake_runs.add(trials=3) for _ in range(3))
     if damaged:
         (newest.folder / damaged).write_text("")
     else:
@@ -220,7 +220,7 @@ def test_a_bad_file_of_statuses_is_refused(command, tmp_path, content, message):
     ],
 )
 def test_bad_arguments(fake_runs, command, arguments, message):
-    fake_runs.add(generations=3)
+    fake_runs.add(trials=3)
     assert message in command("compare", *arguments, status=2).err
 
 

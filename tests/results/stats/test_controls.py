@@ -3,7 +3,7 @@ import pytest
 
 from harness.results.stats import controls
 
-TURNS = [(generation, 10 * generation + number) for generation in range(10) for number in range(10)]
+TURNS = [(trial, 10 * trial + number) for trial in range(10) for number in range(10)]
 
 
 def simulated(random, slowdown=0.0, follows=(0.7, 0.3), day=0.05):
@@ -52,6 +52,6 @@ def test_one_stalled_process_does_not_blind_the_gate():
     assert controls.change(old, new).as_ratio(0.005).low > 1
 
 
-def test_two_generations_give_no_interval():
+def test_two_trials_give_no_interval():
     run = simulated(np.random.default_rng(3))
     assert controls.change(run, controls.Timings({turn: run.case[turn] for turn in TURNS[:20]}, run.controls)) is None

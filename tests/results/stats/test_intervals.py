@@ -28,18 +28,18 @@ class Machine:
     call: float = 0.02
 
     def __post_init__(self):
-        self.rng, self.generations, self.rounds = np.random.default_rng(self.seed), itertools.count(), itertools.count()
+        self.rng, self.trials, self.rounds = np.random.default_rng(self.seed), itertools.count(), itertools.count()
 
     def time(self, ratios, stage):
         rng, sides = self.rng, [[] for _ in ratios]
         for count in stage:
-            generation, numbers = next(self.generations), [next(self.rounds) for _ in range(count)]
+            trial, numbers = next(self.trials), [next(self.rounds) for _ in range(count)]
             shared = rng.normal(0, self.drift, (count, 1))
             for side, ratio in zip(sides, ratios, strict=True):
                 turn = rng.normal(0, self.turn, (count, 1)) + (rng.random((count, 1)) < self.bursts)
                 logs = shared + turn + rng.normal(0, self.call, (count, 3)) + rng.normal(0, self.process)
                 times = np.ndenumerate(2e7 / ratio * np.exp(logs))
-                side += [Sample("", generation, numbers[r], c, 0, int(ns)) for (r, c), ns in times]
+                side += [Sample("", trial, numbers[r], c, 0, int(ns)) for (r, c), ns in times]
         return sides
 
     def measure(self, ratio, goal=schedule.NARROW, budget_s=90):
@@ -114,7 +114,7 @@ def test_swapping_the_sides_inverts_the_interval(seed):
     assert speedup(first, second).low * speedup(second, first).high == pytest.approx(1)
 
 
-def test_too_few_generations_give_no_interval():
+def test_too_few_trials_give_no_interval():
     found = speedup(*Machine(0).time((1, 2), [8, 8]))
     assert (found.low, found.high, found.verdict) == (None, None, "unclear")
     assert speedup([], []) is None
@@ -161,7 +161,7 @@ def test_percentiles_wait_for_enough_calls(percent, needed):
 @given(
     st.lists(st.floats(1e-7, 100), min_size=1, max_size=5), st.floats(0.1, 1000), st.floats(0.1, 1000), st.booleans()
 )
-def test_every_pilot_spans_three_generations(calls_s, start_s, budget_s, quick):
+def test_every_pilot_spans_three_trials(calls_s, start_s, budget_s, quick):
     stage = schedule.pilot(schedule.costs_of(calls_s, start_s), budget_s, quick)
     assert len(stage) >= 3
     assert min(stage) >= 2

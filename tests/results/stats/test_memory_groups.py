@@ -10,7 +10,7 @@ from harness.results.stats import intervals, memory_groups
 
 
 @given(st.lists(st.tuples(st.floats(0, 12), st.floats(0, 6)), min_size=1, max_size=8))
-def test_each_runs_once_in_a_generation_and_company_fits(needs):
+def test_each_runs_once_in_a_trial_and_company_fits(needs):
     for groups in itertools.islice(memory_groups.random_groups(needs, (10, 5), random.Random(0)), 4):
         assert sorted(one for group in groups for one in group) == list(range(len(needs)))
         for group in (group for group in groups if len(group) > 1):
@@ -26,10 +26,10 @@ def test_twins_in_shifts_are_rarely_told_apart_on_a_machine_that_wanders_and_slo
     draw, false_alarms = random.Random(0), 0
     for _ in range(300):
         samples, pace = {0: [], 1: []}, 0.0
-        for generation, groups in zip(range(5), memory_groups.random_groups([(1,), (1,)], (1,), draw), strict=False):
+        for trial, groups in zip(range(5), memory_groups.random_groups([(1,), (1,)], (1,), draw), strict=False):
             for (twin,) in groups:
                 pace += draw.gauss(0.03, 0.03)
                 times = (int(1e6 * math.exp(pace + draw.gauss(0, 0.02))) for _ in range(10))
-                samples[twin] += [Sample("", generation, 10 * generation + n, 0, 0, ns) for n, ns in enumerate(times)]
+                samples[twin] += [Sample("", trial, 10 * trial + n, 0, 0, ns) for n, ns in enumerate(times)]
         false_alarms += intervals.speedup(samples[0], samples[1]).verdict in ("faster", "slower")
     assert false_alarms <= 0.05 * 300
