@@ -4,12 +4,12 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import run
+    from harness.api import plot, run
     from harness.core.backend import Backend, Runnable, Settings
     from harness.core.errors import BadInput
     from harness.core.workload import Workload
 
-__all__ = ["Backend", "BadInput", "Runnable", "Settings", "Workload", "run"]
+__all__ = ["Backend", "BadInput", "Runnable", "Settings", "Workload", "plot", "run"]
 
 _HOMES = {
     "Backend": "core.backend",
@@ -17,6 +17,7 @@ _HOMES = {
     "Runnable": "core.backend",
     "Settings": "core.backend",
     "Workload": "core.workload",
+    "plot": "api",
     "run": "api",
 }
 

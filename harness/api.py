@@ -1,4 +1,4 @@
-"""`harness.run`: the `run` command as a Python function."""
+"""`harness.run`, the `run` command as a Python function; and `harness.plot`, which draws its rows."""
 
 from __future__ import annotations
 
@@ -13,8 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from harness import launch
 from harness.core.errors import BadInput
+from harness.core.paths import path_from
 from harness.core.rows import Row
 from harness.models import live
+from harness.report import plotting
+from harness.results import runs
+from harness.results.run_index import RunIndex
 from harness.runner.options import schema
 from harness.runner.options.option import Option
 from harness.runner.options.values import Name
@@ -23,6 +27,7 @@ from harness.runner.progress import Progress
 if TYPE_CHECKING:
     import pandas as pd
     import torch
+    from matplotlib.figure import Figure
 
     from harness.core.workload import Workload
 
@@ -30,7 +35,7 @@ if TYPE_CHECKING:
 def run(
     models: Name | Sequence[Name] | torch.nn.Module | Workload = (), inputs: Any = None, **keywords: Any
 ) -> pd.DataFrame:
-    """Do what `torchderby run` does, and return the rows. The frame's `attrs` hold `run` (the id) and `warnings`.
+    """Do what `torchderby run` does, and return the rows. Its `attrs` hold `run` (the id), `folder` and `warnings`.
 
     The arguments are the command's flags, and what it refuses raises `BadInput`. `models` may also be a `Workload`, or
     a module with its example `inputs`: a tensor, a tuple, or a dict of keywords. Neither is changed. The run's
@@ -59,8 +64,36 @@ def run(
     import pandas as pd
 
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
-    frame.attrs |= {"run": stored.id, "warnings": stored.manifest.warnings}
+    frame.attrs |= {"run": stored.id, "folder": str(stored.folder.absolute()), "warnings": stored.manifest.warnings}
     return frame
+
+
+def plot(rows: pd.DataFrame | Name = "latest", kind: str = "speedups", *, results: Name | None = None) -> Figure:
+    """Draw rows as a matplotlib figure. `kind` is "speedups", "calls", "sweep" or "history".
+
+    `rows` is what `run` returned, a part of that, or a table read from cases.parquet; or it names a stored run by its
+    id, its folder or "latest". `results` is the folder of stored runs. Rows that lack what the figure shows raise
+    `BadInput`.
+    """
+    folder = path_from(os.fspath(results or schema.OPTIONS["results"].default))
+    stored = None
+    if isinstance(rows, str | os.PathLike):
+        stored = RunIndex(folder, warnings.warn).find(os.fspath(rows))
+        chosen = stored.rows
+    else:
+        chosen = runs.rows_of_frame(rows)
+        if "folder" in rows.attrs and kind in ("calls", "history"):  # the others need only the rows
+            stored = runs.read(Path(rows.attrs["folder"]))
+    draw = plotting.drawer(kind, chosen, stored, stored.folder.parent if stored and not results else folder)
+    from matplotlib import pyplot
+
+    figure = pyplot.figure()
+    try:
+        draw(figure)
+    except BadInput:
+        pyplot.close(figure)
+        raise
+    return figure
 
 
 def _parameter(option: Option) -> inspect.Parameter:

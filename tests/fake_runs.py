@@ -101,3 +101,17 @@ class FakeRuns:
         run.put_samples([one for one in samples if one.case in scores], ours)
         self.runs.append(run)
         return run
+
+
+def along_the_batch(fake_runs):
+    """A sweep, in memory only. Inductor is wrong at its middle batch."""
+    run = fake_runs.add(model="swept")
+    rows = [
+        replace(
+            row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5, pictures_per_s=batch
+        )
+        for row in run.rows
+        for batch in (12, 1, 6)
+    ]
+    run.rows = [replace(row, status="wrong") if (row.backend, row.batch) == ("inductor", 6) else row for row in rows]
+    return run

@@ -10,8 +10,9 @@ from rich.console import Console
 from harness import launch
 from harness.cli.display import print_json, short_path, stored_runs, warn
 from harness.cli.live import LiveProgress
+from harness.core.errors import BadInput
 from harness.core.paths import path_from
-from harness.report import answers, page, settling, terminal
+from harness.report import answers, next_steps, ownership, page, plotting, terminal
 from harness.report.cells import printable
 from harness.results.runs import Run
 from harness.runner import resume, saving
@@ -25,16 +26,16 @@ def _has_finding(run: Run) -> bool:
     return any(row.status != "unavailable" or (row.model, row.backend) in named for row in faulty)
 
 
-def _show(runs: Sequence[Run], console: Console, links: list[str]) -> None:
+def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:
+    """The answer comes first, and the command to give next comes last."""
     parts = [part for run in runs for part in run.parts]
-    for part in parts:
-        if part is not parts[0]:
-            console.line()
-        terminal.show(part, console, [f"Platform: {part.platform}", *links] if part.platform else links)
     if len(parts) > 1:
         terminal.show_winners(parts, console)
-    for again in filter(None, map(resume.finish_command, runs)):
-        console.print(terminal.plain(f"To finish the run: {again}", "yellow"), soft_wrap=True)
+    for part in parts:
+        terminal.show(part, console, heading=f"{part.platform or part.id}:" if len(parts) > 1 else None)
+    finishing = [f"To finish the run: {again}" for again in map(resume.finish_command, runs) if again]
+    for line in (*links, *finishing, *advice):
+        console.print(terminal.plain(line), soft_wrap=True)
 
 
 def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: list[str]) -> int:
@@ -47,24 +48,42 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     except resume.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
-    console = Console(stderr=as_json)
-    _show([run], console, links)
-    if advice := settling.advice(run, (run.manifest.command or command) if prepared.resumed else command):
-        console.print(terminal.plain(advice), soft_wrap=True)
+    words = (run.manifest.command or command) if prepared.resumed else command
+    _show([run], Console(stderr=as_json), links, next_steps.advice(run, words) if run.manifest.finished else ())
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
 
-def report(as_json: bool, runs: Sequence[str], results: str, reports: str, include_private: bool) -> int:
-    folder, index = values.writable_folder("--reports", reports), stored_runs(results)
+def _figure_formats(text: str | None) -> list[str]:
+    formats = [] if text is None else list(dict.fromkeys(word.strip().lower() for word in text.split(",")))
+    for word in formats:
+        if word not in ownership.FIGURE_FORMATS:
+            raise BadInput(f"--figures {word!r} is not one of {', '.join(ownership.FIGURE_FORMATS)}")
+    return formats
+
+
+def report(
+    as_json: bool, runs: Sequence[str], results: str, reports: str, include_private: bool, figures: str | None
+) -> int:
+    folder, index, formats = (
+        values.writable_folder("--reports", reports),
+        stored_runs(results),
+        _figure_formats(figures),
+    )
     found = list({run.id: run for run in map(index.find, runs or ["latest"])}.values())
-    path = short_path(page.write(found, folder, include_private))
+    path, drawn = short_path(page.write(found, folder, include_private)), []
+    if formats:
+        for part in (part for run in found for part in run.parts):
+            page.write([part], folder, include_private)  # figures lie beside the page of their own run
+            drawn += [str(short_path(file)) for file in plotting.write(part, ownership.FIGURES, formats, folder)]
+        if not drawn:
+            warn("there is no figure to draw, since nothing correct was timed")
     if as_json:
-        print_json(runs=[run.id for run in found], report=str(path))
-        return 0
-    _show(found, Console(), [f"Report: {path}"])
+        print_json(runs=[run.id for run in found], report=str(path), figures=drawn)
+    else:
+        _show(found, Console(), [f"Report: {path}", *(f"Figure: {file}" for file in drawn)])
     return 0
 
 

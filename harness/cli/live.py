@@ -47,6 +47,7 @@ class LiveProgress(Progress):
         # No thread redraws this, since it would compete with the calls that are being timed.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._heading, self._drawn = "", time.monotonic()
+        self._title = ""  # of the model in the table
         self._ends: float | None = None
         self._lines: dict[str, _Line] = {}  # by case
 
@@ -62,17 +63,20 @@ class LiveProgress(Progress):
         left_s = self._ends - time.monotonic() if self._ends else 0
         return terminal.plain(self._heading + (f" (about {_duration(left_s)} left)" if left_s > 0 else ""), "dim")
 
-    def _draw(self) -> None:
-        if not self._live.is_started:
-            return
-        self._drawn, table = time.monotonic(), Table.grid(padding=(0, 2))
+    def _table(self) -> Table:
+        table = Table.grid(padding=(0, 2))
         for justify in ("left", "left", "right"):
             table.add_column(justify=justify, no_wrap=True)
         for line in self._lines.values():
-            spent_s = self._drawn - line.since if line.since else 0
+            spent_s = time.monotonic() - line.since if line.since else 0
             state = line.state + f", {spent_s:.0f} s" if spent_s >= 1 else line.state
             table.add_row(terminal.plain(f"  {line.label}"), state, line.time)
-        self._live.update(Group(self._headline(), table), refresh=True)
+        return table
+
+    def _draw(self) -> None:
+        if self._live.is_started:
+            self._drawn = time.monotonic()
+            self._live.update(Group(self._headline(), self._table()), refresh=True)
 
     def _log(self, line: Text) -> None:
         """For output that is not a terminal."""
@@ -89,6 +93,9 @@ class LiveProgress(Progress):
         self._log(self._headline())
 
     def begin_model(self, label: str, rows: Sequence[Row]) -> None:
+        if self._live.is_started and self._lines:  # the last model's table stays, since the summary may be hours away
+            self._console.print(terminal.plain(self._title), self._table())
+        self._title = rows[0].title
         self._lines = {row.case: _Line(row.label, Text("waiting", "dim")) for row in rows}
         self.preparing(label)
         if label != rows[0].title:  # which the next line names anyway
@@ -112,13 +119,12 @@ class LiveProgress(Progress):
             self._draw()
 
     def result(self, row: Row) -> None:
-        """In a terminal, what the table does not show stays above it."""
         name = terminal.plain(f"{row.title} on {row.label}: ")
         line = Text.assemble(name, terminal.status(row), terminal.plain(f", {_detail(row)}"))
-        if row.case in self._lines:
-            self._lines[row.case] = _Line(row.label, terminal.status(row))
-            self._draw()
-        if row.case in self._lines and not row.reason and row.latency_ms is None:
-            self._log(line)
-        else:
+        if row.case not in self._lines:  # it ran on a cluster, which has no table
             self._console.print(line, soft_wrap=True)
+            return
+        time_text = "" if row.latency_ms is None else _detail(row)
+        self._lines[row.case] = _Line(row.label, terminal.status(row), time=time_text)
+        self._draw()
+        self._log(line)

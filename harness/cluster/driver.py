@@ -61,7 +61,9 @@ def _ask_nodes(options: RunOptions, progress: Progress) -> tuple[Platforms, list
         f"{one} ({task.losses[0].removeprefix(f'{one}: ')})" for task, one in tasks.items() if one not in platforms
     ]
     if not platforms:
-        raise BadInput(f"no node of the cluster at {options.cluster} can race: {'; '.join(faults) or 'none has a CPU'}")
+        raise BadInput(
+            f"no node of the cluster at {options.cluster} can run models: {'; '.join(faults) or 'none has a CPU'}"
+        )
     return {one: platforms[one] for one in sorted(platforms)}, [f"{fault} was left out." for fault in faults]
 
 
@@ -161,7 +163,7 @@ def _run_tasks(units: dict[Task, Unit], store: ClusterRunWriter, progress: Progr
         done = sum(unit.finished for unit in store.units)
         running = [f"{unit.model} on {task.node}" for task, unit in units.items() if task.node and not unit.finished]
         progress.stage(
-            f"{done} of {len(store.units)} units done" + (f"; running {', '.join(running)}" if running else "")
+            f"{done} of {len(store.units)} models done" + (f"; running {', '.join(running)}" if running else "")
         )
 
     missing = []
@@ -186,4 +188,4 @@ def _run_tasks(units: dict[Task, Unit], store: ClusterRunWriter, progress: Progr
             missing.append(f"{unit.model} ({'; '.join(task.losses)})")
             task.node = None
     if missing:
-        raise HarnessError(f"no node could finish {', '.join(missing)}; see to the nodes")
+        raise HarnessError(f"no node could finish {', '.join(missing)}; check the nodes")

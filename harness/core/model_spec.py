@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 SYNTHETIC = "synthetic"
+WITH_EXAMPLE = ("script", "pt2", "live")  # the kinds that bring their own inputs
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,8 @@ class ModelSpec:
     labels: str | None = None
     dynamic: bool = False  # one build serves this and other batches or sizes
     end_to_end: bool = False
+
+    @property
+    def has_synthetic_inputs(self) -> bool:
+        """Whether its inputs hold nothing of the user's."""
+        return self.kind not in WITH_EXAMPLE and not self.images

@@ -25,15 +25,27 @@ class BoxFault:
         return f"{box} is {self.kind}" + (f" as {self.got_label}" if self.kind == "relabelled" else "")
 
 
+@dataclass(frozen=True)
+class Detection:
+    corners: list[float]
+    label: int
+    score: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class BoxDrawing:
-    """A row's `boxes_file`: the faults in one picture, whose place in the input's batch is `picture`."""
+    """A row's `boxes_file`: one picture, whose place in the input's batch is `picture`.
+
+    A wrong row has `faults`. Another has the best boxes of the reference, `wanted`, and of the backend, `got`.
+    """
 
     input: str
     picture: int
     size: tuple[int, int] | None
     jpeg: str | None  # in base64
     faults: list[BoxFault]
+    wanted: list[Detection] = field(default_factory=list)
+    got: list[Detection] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from harness.subgraphs.protocol import FindSourceLine
 _SEND = "Send the reproduction to the tool's makers."
 _GENERAL = "A model of one unrelated operator shows the same fault, so no layer of yours is to blame."
 _NOT_SHOWN = (
-    "Neither the model nor a part of it showed the fault when built afresh. It may need many calls, the model's state, "
+    "Neither the model nor a part of it showed the fault when built again. It may need many calls, the model's state, "
     "or the rest of the model's shapes."
 )
 

@@ -12,7 +12,6 @@ from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.paths import path_from
 from suites import catalog
 
-WITH_EXAMPLE = ("script", "pt2", "live")  # the kinds that bring their own inputs
 # What only some models take. A loader that takes one says so, through `LoadContext.take`.
 OPTIONS = ("classes", "score", "iou", "max_boxes")
 # Each library of models: its package, and how to get that.

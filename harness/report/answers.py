@@ -10,15 +10,16 @@ from harness.core.rows import BASELINE, UNTIMED, Row, label_of
 from harness.results.runs import Run
 
 
-def by_model(run: Run) -> dict[str, list[Row]]:
-    """Each model's rows, ranked: the correct ones first, fastest first."""
+def place(row: Row) -> tuple[int, float, bool, float]:
+    """A key that sorts one model's rows: the correct ones first, fastest first."""
     order = ("ok", "unverified", "built", "wrong", "failed")
+    rank = order.index(row.status) if row.status in order else len(order)
+    slowness = -row.speedup if row.speedup else row.latency_ms
+    return rank, row.rank or math.inf, row.vs_fastest != 1, slowness or 0.0
 
-    def place(row: Row) -> tuple[int, float, bool, float]:
-        rank = order.index(row.status) if row.status in order else len(order)
-        slowness = -row.speedup if row.speedup else row.latency_ms
-        return rank, row.rank or math.inf, row.vs_fastest != 1, slowness or 0.0
 
+def by_model(run: Run) -> dict[str, list[Row]]:
+    """Each model's rows, in the order of `place`."""
     models = (model.title for model in run.manifest.plan.models)
     return {model: sorted((row for row in run.rows if row.title == model), key=place) for model in models}
 
@@ -44,7 +45,7 @@ def _names(rows: Sequence[Row], name: Callable[[Row], str] = attrgetter("label")
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _winning(row: Row) -> str:
+def credited(row: Row) -> str:
     """TVM as it ships is far slower, so it must not get the credit alone."""
     return f"{row.label} with torchderby's kernels" if row.has_our_kernels else row.label
 
@@ -78,12 +79,12 @@ def _tie(leaders: Sequence[Row]) -> str:
     if best.case != best.baseline:
         figures.insert(0, f"{best.label} is {_figures(best)}")
     caveat = "" if alike else ", as far as this run can tell"
-    return f"{_names(leaders, _winning)} are correct and tie for first{caveat}: {', '.join(figures)}"
+    return f"{_names(leaders, credited)} are correct and tie for first{caveat}: {', '.join(figures)}"
 
 
 def _winner(judged: Sequence[Row]) -> str:
     if len(judged) == 1:
-        return f"only {_winning(judged[0])} is correct"
+        return f"only {credited(judged[0])} is correct"
     ranked = [row for row in judged if row.rank is not None]
     unranked = [row for row in judged if row.rank is None]
     if len(ranked) < 2:
@@ -97,7 +98,7 @@ def _fastest(ranked: Sequence[Row]) -> str:
         return _tie([best, *tied])
     if best.case == best.baseline:
         return f"{best.label} is fastest and correct; next is {others[0].label}, {_figures(others[0])}"
-    return f"{_winning(best)} is fastest and correct, {_figures(best)}"
+    return f"{credited(best)} is fastest and correct, {_figures(best)}"
 
 
 def answer(run: Run, rows: Sequence[Row]) -> str:
@@ -138,9 +139,9 @@ def headline(rows: Sequence[Row]) -> str:
     if not (first := leaders(rows)):
         return "No verdict on speed" if any(row.status == "ok" for row in rows) else "No correct backend"
     if len(first) > 1:
-        return f"{_names(first, _winning)} tie"
+        return f"{_names(first, credited)} tie"
     best = first[0]
-    return _winning(best) + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")
+    return credited(best) + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")
 
 
 _LEVELS = {"call": "calls", "round": "rounds", "process": "processes"}

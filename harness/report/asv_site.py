@@ -4,6 +4,7 @@ Versions become tags. As asv parameters they would split each series, and hide t
 asv's pages take names as markup, so all that it is given are slugs.
 """
 
+import itertools
 import json
 import math
 import os
@@ -135,6 +136,20 @@ def _write_results(records: Sequence[RunRecord], series: Series, commits: Mappin
         )
 
 
+def _separate_thumbnail_lines(records: Sequence[RunRecord], series: Series, html: Path) -> None:
+    """asv's thumbnails average all machines and backends in one line. Here each has its own, and a null parts them."""
+    revisions = {record.summary.id: number for number, record in enumerate(records)}
+    points: dict[str, list[list[float | None]]] = {}
+    for steps, metric in itertools.product(series.values(), _METRICS):
+        line = points.setdefault(f"{_group(steps[0])}.{metric}", [])
+        for step in steps:
+            value = _figures(step, metric)[0]
+            line.append([revisions[step.summary.id], None if value is None or math.isnan(value) else value])
+        line.append([line[-1][0], None])
+    for name, line in points.items():
+        (html / "graphs" / "summary" / f"{name}.json").write_text(json.dumps(line))
+
+
 def write(records: Sequence[RunRecord], series: Series, site: Path) -> dict[str, str]:
     """Into an empty folder, from full runs that are oldest first. Returns each run's commit, or raises RuntimeError."""
     if not shutil.which("git"):
@@ -157,6 +172,7 @@ def write(records: Sequence[RunRecord], series: Series, site: Path) -> dict[str,
         }
         (scratch / "asv.conf.json").write_text(json.dumps(settings))
         _call([sys.executable, "-m", "harness.report.asv_launcher", "publish", "--no-pull"], scratch)
+        _separate_thumbnail_lines(records, series, scratch / "html")
         shutil.copytree(scratch / "html", site, dirs_exist_ok=True)
         shutil.copytree(scratch / "results", site / "results")  # the pages use the intervals, but do not show them
     return commits

@@ -1,7 +1,7 @@
 """Rows as text, for the terminal and the page alike."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
 from harness.core.manifest import PlannedModel
@@ -108,7 +108,7 @@ def _evidence(row: Row) -> Iterator[str]:
     if row.error is not None:
         yield f"error {error(row)}"
     if row.postprocess_ms:
-        yield f"NMS {figure(row.postprocess_ms)} ms, apart"
+        yield f"NMS takes another {figure(row.postprocess_ms)} ms"
     if row.device_ms:
         yield f"{figure(row.device_ms)} ms on the GPU"
     if row.cuda_graph is not None:
@@ -137,6 +137,16 @@ def cuda_graph(row: Row) -> str | None:
 
 def when(started: str) -> str:
     return f"{datetime.fromisoformat(started).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def upgrades(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name.removeprefix('backend ')} {version}" for name, version in versions.items())
+
+
+def times(rows: list[Row]) -> str:
+    """The median call of each correct backend."""
+    timed = (row for row in rows if row.status == "ok" and row.latency_ms)
+    return ", ".join(f"{row.label} {figure(row.latency_ms)} ms" for row in timed)
 
 
 def hardware(run: Run) -> str:
@@ -177,7 +187,7 @@ def footnotes(run: Run) -> list[str]:
         notes.append("* The build was cached; the time shown is that of the cold build.")
     for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
         judged = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
-        notes.append(f"{judged}: errors were judged by --tolerance {tolerance:g}, not by a budget from eager's own.")
+        notes.append(f"{judged}: errors were judged by --tolerance {tolerance:g}, not by eager's own error.")
     notes += dict.fromkeys(
         f"{row.backend} on {row.model} had the options {options(row)}." for row in run.rows if row.options
     )

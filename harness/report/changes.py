@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from harness.core.rows import Row
 from harness.report import cells
 from harness.results.compare.differences import VersionChange
-from harness.results.compare.outcome import FALSE_ALARMS, KINDS, Change, Comparison, Origin
+from harness.results.compare.outcome import FALSE_ALARMS, KINDS, UNLIKE_TIMES, Change, Comparison, Origin
 
 _MOST_VERSIONS = 12  # in a sentence
 _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -33,7 +33,7 @@ def percent(ratio: float | None) -> str:
     return cells.MISSING if ratio is None else f"{ratio - 1:+.1%}"
 
 
-def _interval(change: Change) -> str:
+def interval(change: Change) -> str:
     if change.ratio is None:
         return cells.MISSING
     return f"{percent(change.ratio)} ({percent(change.ratio_low)} to {percent(change.ratio_high)})"
@@ -64,16 +64,21 @@ def label(change: Change) -> str:
     return change.change + (" (expected)" if change.expected else "")
 
 
+def _ran(comparison: Comparison) -> list[Change]:
+    """The cases that the table lists and the headline counts: without those that could run in neither run."""
+    changes = comparison.changes
+    return [one for one in changes if any(row and row.status != "unavailable" for row in (one.old, one.new))]
+
+
 def tables(comparison: Comparison) -> list[Table]:
-    name = names(comparison)
-    ran = [one for one in comparison.changes if any(row and row.status != "unavailable" for row in (one.old, one.new))]
+    name, ran = names(comparison), _ran(comparison)
     columns: dict[str, Callable[[Change], str]] = {"case": name, "change": label}
     if comparison.status_only or any(row and row.status != "ok" for one in ran for row in (one.old, one.new)):
         columns["status"] = lambda change: _both(change, "status", str)
     text_columns = len(columns)
     if not comparison.status_only:
         columns |= {
-            "time, adjusted": _interval,
+            "time, adjusted": interval,
             "raw": lambda change: percent(change.raw_ratio),
             "ms": lambda change: _both(change, "latency_ms", cells.figure),
         }
@@ -92,18 +97,22 @@ def tables(comparison: Comparison) -> list[Table]:
 
 
 def headline(comparison: Comparison) -> str:
-    counts = Counter(map(label, comparison.changes))
+    counts = Counter(map(label, _ran(comparison)))
     order = sorted(counts, key=lambda kind: KINDS.index(kind.split()[0]))
+    cases = ", ".join(f"{counts[kind]} {kind}" for kind in order) or "no rows"
     if any(change.regression for change in comparison.changes):
         lead = "Regression"
     elif comparison.failed:
         lead = "Wrong or failed"
+    elif comparison.obstacles and set(comparison.obstacles) <= set(UNLIKE_TIMES):
+        times = "Some times" if any(change.ratio for change in comparison.changes) else "Times"
+        return f"{times} not compared: {', '.join(comparison.obstacles)} ({cases})"
     elif comparison.obstacles:
         lead = f"Could not judge ({', '.join(comparison.obstacles)})"
     else:
         lead = "No regression found"
     by_status = ", by status only" if comparison.status_only and comparison.exit_status != 3 else ""
-    return f"{lead}{by_status}: " + (", ".join(f"{counts[kind]} {kind}" for kind in order) or "no rows")
+    return f"{lead}{by_status}: {cases}"
 
 
 def _commits_link(commits: VersionChange) -> str | None:
@@ -131,7 +140,7 @@ def _what_changed(change: Change) -> str | None:
     """The end of a sentence that begins with the case's name. None if there is nothing to tell."""
     old, new = change.old, change.new
     if change.change in ("slower", "faster"):
-        return f"is {change.change}: {_interval(change)} in time."
+        return f"is {change.change}: {interval(change)} in time."
     if new is None or change.unsupported:
         return None
     outcome = f"{cells.outcome(new)}: {change.reason}" if change.reason else f"{cells.outcome(new)}."
@@ -160,9 +169,9 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
 def method(comparison: Comparison) -> Iterator[str]:
     judged = [change for change in comparison.changes if change.ratio_high]
     if judged:
-        used = [name for name in ("eager", "yardstick") if any(name in (one.control or "") for one in judged)]
-        if used:
-            yield f"Times are adjusted for the machine's speed by controls in the same rounds ({' and '.join(used)})."
+        controls = {"eager": "eager", "yardstick": "a fixed workload"}
+        if used := [words for name, words in controls.items() if any(name in (one.control or "") for one in judged)]:
+            yield f"Times are adjusted for the machine's speed, as shown by {' and '.join(used)} in the same rounds."
         yield (
             f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
             f"The intervals are set for a {FALSE_ALARMS:.0%} chance of any false alarm among "
@@ -173,7 +182,7 @@ def method(comparison: Comparison) -> Iterator[str]:
         yield f"An unclear case may hide a slowdown of up to {worst - 1:.0%}; longer runs (--budget) narrow that."
     yield from comparison.notes
     if any(change.faulty for change in comparison.changes):
-        yield "A wrong or failed row fails the gate until it is fixed, or listed in the file of --expected."
+        yield "A wrong or failed row makes compare exit 1 until it is fixed, or listed in the file of --expected."
 
 
 def _side(row: Row | None) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ class Scale:
             return round(100 * math.log(value / self.low) / math.log(self.high / self.low), 2)
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
-    def _values(self) -> list[float]:
+    def tick_values(self) -> list[float]:
         if not self.log or self.high / self.low < 8:
             return _even_ticks(self.low, self.high)
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
@@ -54,10 +54,10 @@ class Scale:
         return ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
 
     def ticks(self) -> list[tuple[float, str]]:
-        return [(self.at(value), f"{value:,.10g}") for value in self._values()]
+        return [(self.at(value), f"{value:,.10g}") for value in self.tick_values()]
 
 
-_BINS = 80
+BINS = 80
 _LABEL_HEIGHT, _LETTER_WIDTH = 7.5, 3.2  # roughly, as percentages of a scatter plot on a phone
 
 
@@ -97,44 +97,53 @@ class Scatter:
     dots: list[Dot] = field(default_factory=list)
 
 
-def _timed(rows: Sequence[Row]) -> list[Row]:
+def timed(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.status == "ok" and row.latency_ms]
 
 
 def marked(rows: Sequence[Row]) -> list[Row]:
     """The rows whose speed-up is drawn: the correct ones, without the baseline."""
-    return [row for row in _timed(rows) if row.speedup and row.case != row.baseline]
+    return [row for row in timed(rows) if row.speedup and row.case != row.baseline]
+
+
+def speedup_scale(rows: Sequence[Row]) -> Scale:
+    ends = (end for row in marked(rows) for end in (row.speedup, row.speedup_low, row.speedup_high) if end)
+    return Scale.logarithmic([1.0, *ends])
+
+
+def speedup_text(row: Row) -> str:
+    return ", ".join(filter(None, (cells.speedup(row), row.verdict)))
 
 
 def speedups(rows: Sequence[Row], among: Sequence[Row]) -> Strips | None:
     """On a scale that holds all of `among`, so that models can be compared by eye."""
     if not (shown := marked(rows)):
         return None
-    ends = (end for row in marked(among) for end in (row.speedup, row.speedup_low, row.speedup_high) if end)
-    scale = Scale.logarithmic([1.0, *ends])
+    scale = speedup_scale(among)
     tracks = []
     for row in shown:
         span = (scale.at(row.speedup_low), scale.at(row.speedup_high)) if row.speedup_low and row.speedup_high else None
-        text = ", ".join(filter(None, (cells.speedup(row), row.verdict)))
-        tracks.append(Track(row.label, text, row.verdict or "unclear", scale.at(row.speedup or 1), span))
+        tracks.append(Track(row.label, speedup_text(row), row.verdict or "unclear", scale.at(row.speedup or 1), span))
     return Strips(scale, "×", tracks, scale.at(1))
 
 
 def _outline(places: Sequence[float]) -> str:
     """Bars in a box of 100 by 10. A single call still shows."""
-    counts = Counter(min(int(place * _BINS / 100), _BINS - 1) for place in places)
-    width, tallest = 100 / _BINS, max(counts.values())
+    counts = Counter(min(int(place * BINS / 100), BINS - 1) for place in places)
+    width, tallest = 100 / BINS, max(counts.values())
     return "".join(
         f"M{index * width:g} 10v{-max(10 * count / tallest, 0.6):.1f}h{width:g}V10z"
         for index, count in sorted(counts.items())
     )
 
 
+def call_times(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> list[tuple[Row, list[float]]]:
+    """The milliseconds of each timed call, for the correct rows."""
+    return [(row, [call.duration_ns / 1e6 for call in samples[row.case]]) for row in timed(rows) if row.case in samples]
+
+
 def calls(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> Strips | None:
-    times = [
-        (row, [call.duration_ns / 1e6 for call in samples[row.case]]) for row in _timed(rows) if row.case in samples
-    ]
-    if not times:
+    if not (times := call_times(rows, samples)):
         return None
     scale = Scale.logarithmic(time for _, own in times for time in own)
     tracks = []
@@ -174,7 +183,7 @@ def errors(rows: Sequence[Row]) -> Strips | None:
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
     """Latency against build time. A label moves up or down until it covers no dot and no other label."""
-    points = [(row.label, row.build_s, row.latency_ms or 0.0) for row in _timed(rows) if row.build_s is not None]
+    points = [(row.label, row.build_s, row.latency_ms or 0.0) for row in timed(rows) if row.build_s is not None]
     if len(points) < 2:
         return None
     plot = Scatter(Scale.from_zero(point[1] for point in points), Scale.from_zero(point[2] for point in points))
@@ -235,14 +244,18 @@ def plain(values: Iterable[float | None]) -> list[Span | None]:
     return [None if value is None else Span(value) for value in values]
 
 
-def timeline(spans: Sequence[Span | None], among: Sequence[Span | None] = ()) -> Timeline | None:
-    if not any(spans):
+def timeline_scale(spans: Sequence[Span | None]) -> Scale | None:
+    """An interval from three trials can be huge, and must not flatten the line."""
+    if not (drawn := [span for span in spans if span]):
         return None
-    # An interval from three trials can be huge, and must not flatten the line.
-    drawn = [span for span in (*spans, *among) if span]
     low = min(max(span.low or span.value, span.value / 1.5) for span in drawn)
     high = max(min(span.high or span.value, span.value * 1.5) for span in drawn)
-    y = Scale(low - 0.1 * abs(low), high + (0.1 * abs(high) or 1))
+    return Scale(low - 0.1 * abs(low), high + (0.1 * abs(high) or 1))
+
+
+def timeline(spans: Sequence[Span | None], among: Sequence[Span | None] = ()) -> Timeline | None:
+    if not any(spans) or not (y := timeline_scale([*spans, *among])):
+        return None
     line, dots, intervals = [], [], []
     for index, span in enumerate(spans):
         if span:

@@ -1,65 +1,19 @@
-"""What a row's stored files say went wrong or was slow: its diagnosis as text, and a detector's boxes as shapes."""
+"""What a row's stored files say went wrong or was slow: its diagnosis, and the place of the error in its log."""
 
-import base64
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from harness.causes import reading
 from harness.core import records
 from harness.core.diagnosis import Diagnosis
 from harness.core.rows import Row
-from harness.core.verdict import BOX_FAULTS, BoxDrawing, BoxFault
 from harness.report import cells
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 
-
-class DrawnBox(NamedTuple):
-    kind: str
-    reference: bool  # where the box should be, and not where the backend has it
-    x: float
-    y: float
-    width: float
-    height: float
-    text: str
-
-
-@dataclass(frozen=True)
-class Drawing:
-    caption: str
-    width: float
-    height: float
-    jpeg: str | None
-    shapes: list[DrawnBox]
-    faults: list[BoxFault]
-
-
-def _shapes(fault: BoxFault) -> list[DrawnBox]:
-    corners = {}
-    if fault.wanted and fault.kind != "relabelled":
-        corners[True] = fault.wanted
-    if fault.got:
-        corners[False] = fault.got
-    return [
-        DrawnBox(fault.kind, reference, min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1), str(fault))
-        for reference, (x1, y1, x2, y2) in corners.items()
-    ]
-
-
-def drawing(run: Run, row: Row) -> Drawing | None:
-    """A wrong detector's boxes on its picture. The file may come from elsewhere, so nothing in it is trusted."""
-    try:
-        stored = records.parse(BoxDrawing, json.loads(run.read_file(row.boxes_file) or ""))
-        faults = [fault for fault in stored.faults if fault.kind in BOX_FAULTS]
-        shapes = [shape for fault in faults for shape in _shapes(fault)]
-        size = stored.size or (max(one.x + one.width for one in shapes), max(one.y + one.height for one in shapes))
-        jpeg = base64.b64encode(base64.b64decode(stored.jpeg)).decode() if stored.jpeg else None
-        return Drawing(f"{stored.input}, picture {stored.picture + 1}", size[0], size[1], jpeg, shapes, faults)
-    except (ValueError, TypeError):
-        return None
-
-
+_LINES_BEFORE, _LINES_AFTER, _LONGEST_LINE = 6, 100, 2000
 _SHOWN_PARTS = 8
 HEADINGS = ("module", "operators", "ms", "baseline ms")
 
@@ -79,7 +33,7 @@ def _module(path: str | None) -> str:
 
 def _fault(row: Row, stored: Diagnosis) -> Iterator[tuple[str, str | None]]:
     if row.blame:
-        yield "Who", f"the {row.blame}"
+        yield "Fault", f"in the {row.blame}"
     if row.operator:
         yield "Where", row.operator if row.culprit is None else f"{row.operator} in {_module(row.culprit)}"
     if row.source_line:
@@ -92,7 +46,7 @@ def _fault(row: Row, stored: Diagnosis) -> Iterator[tuple[str, str | None]]:
         details = [part.detail for part in parts[:_SHOWN_PARTS]]
         if len(parts) > _SHOWN_PARTS:
             details.append(f"and {len(parts) - _SHOWN_PARTS} more")
-        yield "Cut", f"{'; '.join(details)}, found in {cells.count(stored.builds, 'build')}"
+        yield "Graph", f"{'; '.join(details)}, found in {cells.count(stored.builds, 'build')}"
     yield "Repro", row.repro
 
 
@@ -138,3 +92,23 @@ def of(run: Run, row: Row, withhold: bool = False) -> DiagnosisText:
     ]
     total = ("all", "", cells.figure(stored.total_ms), cells.figure(stored.baseline_ms)) if profile else None
     return DiagnosisText([(label, text) for label, text in lines if text], profile, total)
+
+
+class LogExcerpt(NamedTuple):
+    """`error` is one line, whose `number` counts from 1."""
+
+    number: int
+    before: list[str]
+    error: str
+    after: list[str]
+
+
+def log_excerpt(row: Row, log: str) -> LogExcerpt:
+    """Around the error of a failed row. Otherwise it is the end, where the row's reason stands."""
+    lines = log.rstrip("\n").split("\n")
+    findings = reading.read([log]).findings if row.status == "failed" else []
+    failures = [one for one in findings if one.kind == "failure"]
+    failures = [one for one in failures if one.cause == row.cause] or failures
+    index = min(failures[0].line, len(lines)) - 1 if failures else len(lines) - 1
+    lines = [line[:_LONGEST_LINE] for line in lines[: index + 1 + _LINES_AFTER]]
+    return LogExcerpt(index + 1, lines[max(index - _LINES_BEFORE, 0) : index], lines[index], lines[index + 1 :])

@@ -12,7 +12,11 @@ _OURS = re.compile(rb"<!doctype html>.*script-src 'sha256-.*\xc2\xb7 torchderby<
 _PUBLIC = b'<meta name="generator" content="torchderby, public">'
 _HEAD_BYTES = 1 << 16
 _RUN_ID = re.compile(r"[0-9]{8}T[0-9]{6}Z-[0-9a-f]{6}")
-_BESIDE_A_PAGE = re.compile(r"([\w-]+-)?(cases\.csv|cases\.parquet|samples\.parquet|speedups\.svg|logs/[\w-]+\.txt)")
+_BESIDE_A_PAGE = re.compile(r"([\w-]+-)?(cases\.csv|cases\.parquet|samples\.parquet|logs/[\w-]+\.txt)")
+FIGURES = ("speedups", "calls", "sweep", "history")
+FIGURE_FORMATS = ("png", "pdf", "svg")
+FIGURE_MARK = "drawn by torchderby"  # in a figure's metadata
+_FIGURE_MARKS = (FIGURE_MARK.encode(), b'font-size="13" fill="#1b2330">')  # the second is in sites that 0.1.0 wrote
 
 
 def _head(page: Path) -> bytes:
@@ -62,6 +66,20 @@ def downloads_in(folder: Path) -> list[Path]:
     return [file for file in files if file.is_file() and _BESIDE_A_PAGE.fullmatch(file.relative_to(folder).as_posix())]
 
 
+def _is_our_figure(file: Path) -> bool:
+    return file.is_file() and not file.is_symlink() and any(mark in file.read_bytes() for mark in _FIGURE_MARKS)
+
+
+def require_free_for_figure(file: Path) -> None:
+    if (file.exists() or file.is_symlink()) and not _is_our_figure(file):
+        raise _clash(file)
+
+
+def _figures_in(folder: Path) -> list[Path]:
+    files = (folder / f"{kind}.{extension}" for kind in FIGURES for extension in FIGURE_FORMATS)
+    return list(filter(_is_our_figure, files))
+
+
 def remove(files: Iterable[Path], reports: Path) -> None:
     """Remove the files, and the folders that this leaves empty."""
     for file in list(files):
@@ -89,5 +107,5 @@ def outdated(reports: Path, pages: Collection[str], runs: Collection[str], priva
             elif not asked_for and not name.startswith("history/") and not _RUN_ID.match(name):
                 continue  # a copy that the user made
             if page.name == "index.html":
-                yield from downloads_in(page.parent)
+                yield from downloads_in(page.parent) + _figures_in(page.parent)
             yield page

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,7 +15,7 @@ from markupsafe import Markup
 
 from harness.core import digest
 from harness.core.rows import Row
-from harness.report import answers, cells, changes, charts, diagnoses, ownership, public, sweeps
+from harness.report import answers, boxes, cells, changes, charts, diagnoses, next_steps, ownership, public, sweeps
 from harness.results.compare.outcome import Comparison
 from harness.results.files import write_if_changed
 from harness.results.privacy import Scrubber
@@ -41,6 +40,7 @@ def _environment() -> Environment:
         "cells": cells,
         "changes": changes,
         "charts": charts,
+        "next_steps": next_steps,
         "sweeps": sweeps,
         "style": Markup(style),
         "script": Markup(script),
@@ -52,37 +52,6 @@ def _environment() -> Environment:
 def render(template: str, /, private: bool = False, **values: Any) -> str:
     """A `private` page shows the user's own text and pictures."""
     return _environment().get_template(f"{template}.jinja").render(private=private, **values)
-
-
-def repeat_command(run: Run) -> str:
-    """As it was typed, or if the run stored no command, one that does the same."""
-    if run.manifest.command:
-        return shlex.join(run.manifest.command)
-    plan = run.manifest.plan
-    if any(model.kind == "live" for model in plan.models):
-        return "harness.run(module, inputs)  # in Python"
-    words = ["torchderby", run.manifest.kind]
-    for model in plan.models:
-        function = "".join(model.name.partition(":")[1:])
-        words.append(Path(model.file).name + function if model.file else model.name)
-    for backend in plan.backends:
-        words += ["--backend", str(backend.version) if backend.is_script else backend.name]
-    flags = {
-        "device": plan.device,
-        "threads": plan.threads,
-        "inputs": plan.inputs,
-        "tolerance": plan.tolerance,
-        "resolve": plan.resolve,
-        "budget": plan.budget_s,
-    }
-    if not any(model.file for model in plan.models):
-        for axis in ("batch", "size"):
-            if len(values := {getattr(row, axis) for row in run.rows}) == 1:
-                flags[axis] = values.pop()
-    words += [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
-    if plan.quick:
-        words.append("--quick")
-    return shlex.join(words)
 
 
 @dataclass(frozen=True)
@@ -104,8 +73,14 @@ class Section:
     def diagnosis(self, row: Row) -> diagnoses.DiagnosisText:
         return diagnoses.of(self.run, row, withhold=not self.private and public.ran_own_code(self.run, row))
 
-    def drawing(self, row: Row) -> diagnoses.Drawing | None:
-        found = diagnoses.drawing(self.run, row)
+    def log_name(self, row: Row) -> str:
+        return self.prefix + public.log_name(row)
+
+    def log_excerpt(self, row: Row) -> diagnoses.LogExcerpt:
+        return diagnoses.log_excerpt(row, self.logs[row.case])
+
+    def drawing(self, row: Row) -> boxes.Drawing | None:
+        found = boxes.drawing(self.run, row)
         if found and not self.private and public.saw_own_pictures(self.run, row):
             return replace(found, jpeg=None, caption=public.without_picture_names(found.caption))
         return found
@@ -118,7 +93,7 @@ def _link_to(run: Run, folder: Path) -> str | None:
 
 
 def write(runs: Sequence[Run], reports: Path, private: bool = False) -> Path:
-    """Write the page of these runs, and return its path. A single run's speed-ups are also saved as a picture."""
+    """Write the page of these runs, and return its path."""
     folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if runs[1:] else runs[0].id)
     ownership.require_free_for_run(folder)
     runs = [part for run in runs for part in run.parts]
@@ -133,15 +108,12 @@ def write(runs: Sequence[Run], reports: Path, private: bool = False) -> Path:
         )
         for run in runs
     ]
-    helpers = {"log_name": public.log_name, "repeat_command": repeat_command}
     # The page comes first, since it marks the folder as ours.
-    files: dict[str, bytes | str] = {"index.html": render("runs.html", private, sections=sections, **helpers)}
+    files: dict[str, bytes | str] = {"index.html": render("runs.html", private, sections=sections)}
     for section in sections:
-        files |= {section.prefix + name: content for name, content in public.downloads(section.run)}
-        logged = (row for row in section.run.rows if row.case in section.logs)
-        files |= {section.prefix + public.log_name(row): section.logs[row.case] for row in logged}
-    if not several and charts.marked(runs[0].rows):
-        files["speedups.svg"] = render("speedups.svg", run=sections[0].run)
+        names = {row.case: section.log_name(row) for row in section.run.rows if row.case in section.logs}
+        files |= {section.prefix + name: content for name, content in public.downloads(section.run, names)}
+        files |= {name: section.logs[case] for case, name in names.items()}
     for name, content in files.items():
         write_if_changed(folder / name, content)
     ownership.remove({*ownership.downloads_in(folder)} - {folder / name for name in files}, reports)

@@ -7,13 +7,13 @@ catches every secret, so such text is left out whole.
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import PurePath
 from typing import Any
 
 from harness.backends import registry
-from harness.causes import known
+from harness.causes import decoding, known
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
 from harness.core.rows import STOCK_TVM, Row, Sample
@@ -27,7 +27,7 @@ _OUR_WORDS = ("The worker ", "It did not finish within ")  # for a crash, a lack
 _BEFORE_FIGURES = ("was busy", "still warming up")  # in warnings about timing
 _QUOTED = re.compile(r" ?\(.*\)", re.DOTALL)  # our notes quote errors in brackets
 _EXCEPTION = re.compile(r"[A-Za-z_]\w*(?=: |$)")
-_ON_PICTURES = re.compile(r"^On (?!the example|fresh input).*?(?=, (?:output|eager itself)|$)", re.DOTALL)
+_ON_PICTURES = re.compile(r"^On (?!the example|(?:fresh|generated) input).*?(?=, (?:output|eager itself)|$)", re.DOTALL)
 _BLANK = re.compile(r"\{[^{}]*\}")
 
 
@@ -153,7 +153,7 @@ def log_name(row: Row) -> str:
 def logs(run: Run, scrub: Scrubber, private: bool) -> dict[str, str]:
     """Those that may be shown, by case."""
     rows = (row for row in run.rows if row.log and (private or not ran_own_code(run, row)))
-    return {row.case: scrub(text) for row in rows if (text := run.read_file(row.log))}
+    return {row.case: scrub(decoding.plain(text)) for row in rows if (text := run.read_file(row.log))}
 
 
 def _cell(value: Any) -> Any:
@@ -162,11 +162,13 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if formula else value
 
 
-def downloads(run: Run) -> Iterator[tuple[str, bytes]]:
+def downloads(run: Run, log_names: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+    """`log_names` has the published logs by case. The CSV has the run's id too, so that several can be joined."""
+    rows = [runs.flat(replace(row, log=log_names.get(row.case))) for row in run.rows]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(field.name for field in fields(Row))
-    writer.writerows(map(_cell, runs.flat(row).values()) for row in run.rows)
+    writer.writerow([*(field.name for field in fields(Row)), "run"])
+    writer.writerows([*map(_cell, row.values()), run.id] for row in rows)
     yield "cases.csv", text.getvalue().encode()
-    yield "cases.parquet", runs.to_parquet(Row, map(runs.flat, run.rows))
+    yield "cases.parquet", runs.to_parquet(Row, rows)
     yield "samples.parquet", runs.to_parquet(Sample, (one._asdict() for calls in run.samples.values() for one in calls))

@@ -16,44 +16,16 @@ from filelock import FileLock
 
 from harness.core import digest
 from harness.core.errors import BadInput, one_line
-from harness.report import answers, asv_site, cells, changes, ownership, page, public
+from harness.report import answers, asv_site, cells, changes, ownership, page, plotting, public, trend
+from harness.report.page_hashes import PageHashes
 from harness.results import history, run_index, runs
 from harness.results.compare import previous
 from harness.results.files import write_atomically, write_if_changed
-from harness.results.history import HistoryStep, RunRecord
+from harness.results.history import RunRecord
 from harness.results.privacy import Scrubber
 
-_SOURCES = ("core", "report", "results")  # the packages whose code a page depends on
+_Statements = dict[tuple[str, str], trend.Statement]  # by machine and case
 _ASV_PAGE = "asv/runs.html"  # which marks that folder as ours
-
-
-class _PageHashes:
-    """A hash of what each page was drawn from, so that only those whose sources changed are drawn again."""
-
-    def __init__(self, reports: Path, private: bool) -> None:
-        self._reports = reports
-        folders = (Path(__file__).parents[1] / package for package in _SOURCES)
-        self._code = digest.of_sources([*folders, *page.TEMPLATES.iterdir()]), private
-        self.drawn: list[str] = []
-        self.pages: set[str] = set()  # all that were fetched
-
-    def _checksum(self, path: str) -> str:
-        """Another command may have drawn the page since, in another way."""
-        return hashlib.sha256((self._reports / path).read_bytes()).hexdigest()
-
-    def fetch(self, name: str, sources: Any, draw: Callable[[], tuple[str, Any]]) -> Any:
-        """`draw` writes a page, and gives its path in the site and what to remember of it, which is returned."""
-        file, stamp = self._reports / ".stamps" / f"{digest.of(name)}.json", digest.of(self._code, sources)
-        with suppress(OSError, ValueError, TypeError):
-            known, path, checksum, value = json.loads(file.read_bytes())
-            if (known, checksum) == (stamp, self._checksum(path)):
-                self.pages.add(path)
-                return value
-        path, value = draw()
-        write_atomically(file, json.dumps([stamp, path, self._checksum(path), value]))
-        self.pages.add(path)
-        self.drawn.append(path)
-        return value
 
 
 class _Facts(NamedTuple):
@@ -61,7 +33,8 @@ class _Facts(NamedTuple):
 
     hardware: str
     cpus: int
-    answers: Sequence[Sequence[str]]  # each model's title, headline and sentence
+    answers: Sequence[Sequence[str]]  # each model's title, conditions, headline, sentence and times
+    statuses: Sequence[Sequence[str]]  # each row's case, name, status, and the stage at which it failed
     warnings: int
     stored_cases: Sequence[Sequence[Any]]  # the fields of each `previous.StoredCase`
 
@@ -78,6 +51,14 @@ class _SiteRun:
     @property
     def id(self) -> str:
         return self.record.summary.id
+
+
+class _Problem(NamedTuple):
+    name: str
+    status: str
+    detail: str
+    run: run_index.RunSummary
+    link: str
 
 
 @dataclass(frozen=True)
@@ -106,7 +87,7 @@ class _Site:
         self._scrub = Scrubber()
         self._read = lru_cache(maxsize=8)(runs.read)
         self._open = lru_cache(maxsize=8)(self._shown)
-        self.hashes = _PageHashes(reports, private)
+        self.hashes = PageHashes(reports, private)
         self.warnings: list[str] = []
 
     def _write(self, path: str, template: str, **values: Any) -> bool:
@@ -128,11 +109,16 @@ class _Site:
     def _draw_part(self, run: runs.Run) -> list[Any]:
         record = history.record(run)
         page.write([run], self._reports, self._private)
-        models = answers.by_model(run).items()
+        plotting.write(run, ["speedups"], ["svg"], self._reports)
+        models = [(model, rows) for model, rows in answers.by_model(run).items() if rows]
         facts = _Facts(
             hardware=cells.hardware(run),
             cpus=run.manifest.machine.cpus,
-            answers=[[model, answers.headline(rows), answers.answer(run, rows)] for model, rows in models],
+            answers=[
+                [model, cells.setting(rows[0]), answers.headline(rows), answers.answer(run, rows), cells.times(rows)]
+                for model, rows in models
+            ],
+            statuses=[[row.case, f"{row.title} on {row.label}", row.status, row.stage or ""] for row in run.rows],
             warnings=len(run.manifest.warnings),
             stored_cases=previous.stored_cases(run),
         )
@@ -165,7 +151,8 @@ class _Site:
         comparison = compare(opened[old.id], opened[new.id], earlier=by_case)
         path = f"{comparison.new.id}/changes.html"
         self._write(path, "changes.html", comparison=comparison)
-        return path, {"headline": changes.headline(comparison), "failed": comparison.failed}
+        cases = {change.new.case: trend.CaseChange.of(change) for change in comparison.changes if change.new}
+        return path, {"headline": changes.headline(comparison), "failed": comparison.failed, "cases": cases}
 
     def comparisons(self, entries: Sequence[_SiteRun]) -> dict[str, Any]:
         by_id, summaries = {entry.id: entry for entry in entries}, [entry.record.summary for entry in entries]
@@ -185,16 +172,20 @@ class _Site:
                 found[summary.id] = self.hashes.fetch(f"{summary.id}/changes", sources, draw)
         return found
 
-    def _draw_history(self, path: str, steps: Sequence[HistoryStep]) -> tuple[str, None]:
-        self._write(path, "history.html", steps=steps)
+    def _draw_history(self, path: str, **values: Any) -> tuple[str, None]:
+        self._write(path, "history.html", history_page=history_page, **values)
         return path, None
 
-    def histories(self, series: asv_site.Series, stamps: dict[str, str]) -> None:
-        pages = {history_page(*key): steps for key, steps in series.items()}
-        for path, steps in pages.items():
-            self.hashes.fetch(
-                path, [stamps[step.summary.id] for step in steps], partial(self._draw_history, path, steps)
-            )
+    def histories(self, series: asv_site.Series, stamps: dict[str, str], statements: _Statements) -> None:
+        machines: dict[str, list[str]] = {}
+        for machine, case in series:
+            machines.setdefault(case, []).append(machine)
+        for (machine, case), steps in series.items():
+            path, statement = history_page(machine, case), statements[machine, case]
+            others = [other for other in machines[case] if other != machine]
+            sources = [stamps[step.summary.id] for step in steps], statement, others
+            draw = partial(self._draw_history, path, steps=steps, statement=statement, other_machines=others)
+            self.hashes.fetch(path, sources, draw)
 
     def _replace_asv(self, files: Sequence[str]) -> None:
         """Remove the files that asv wrote last time, except these. Any other file in its folder is the user's."""
@@ -212,6 +203,8 @@ class _Site:
                 made = Path(name)
                 commits = asv_site.write(records, series, made)
                 self._write(_ASV_PAGE, "commits.html", commits=commits)
+                # asv goes to this page if its scripts do not load.
+                (made / "error.html").write_text(page.render("asv_offline.html", root="../"), encoding="utf-8")
                 files = [file.relative_to(made).as_posix() for file in made.rglob("*") if file.is_file()]
                 self._replace_asv([*files, Path(_ASV_PAGE).name])
                 shutil.copytree(made, self._reports / "asv", dirs_exist_ok=True, copy_function=shutil.copyfile)
@@ -233,6 +226,32 @@ class _Site:
             self.hashes.drawn.append("index.html")
 
 
+def _statements(series: asv_site.Series, comparisons: dict[str, Any]) -> _Statements:
+    found = {}
+    for (machine, case), steps in series.items():
+        compared = {step.summary.id: comparisons.get(step.summary.id, {}).get("cases", {}) for step in steps}
+        by_run = {run: trend.CaseChange(*cases[case]) for run, cases in compared.items() if case in cases}
+        found[machine, case] = trend.statement(steps, by_run)
+    return found
+
+
+def _problems(entries: Sequence[_SiteRun], comparisons: dict[str, Any]) -> list[_Problem]:
+    """The cases whose latest result on a machine is wrong, failed, unverified or slower. The newest come first."""
+    seen, found = set(), []
+    for entry in reversed(entries):
+        summary, compared = entry.record.summary, comparisons.get(entry.id, {}).get("cases", {})
+        for case, name, status, stage in entry.facts.statuses:
+            if summary.kind == "calibrate" or status == "unavailable" or (summary.machine, case) in seen:
+                continue
+            seen.add((summary.machine, case))
+            if status in ("wrong", "failed", "unverified"):
+                link = f"{entry.id}/index.html#{digest.slug(case)}"
+                found.append(_Problem(name, status, f"at {stage}" if status == "failed" else "", summary, link))
+            elif case in compared and (change := trend.CaseChange(*compared[case])).change == "slower":
+                found.append(_Problem(name, "slower", f"by {change.time}", summary, f"{entry.id}/changes.html"))
+    return found
+
+
 def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
     """Before anything is written. A page of history has a hash in its name, so only one that was replaced can clash."""
     ownership.require_free(reports, ["index.html", "history/any.html", ".stamps/any.html"])
@@ -241,6 +260,7 @@ def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
     ownership.require_free(reports, (name for name in replaced if re.search(r"-[0-9a-f]{6}\.html$", name)))
     for folder in folders:
         ownership.require_free_for_run(reports / folder.name)
+        ownership.require_free_for_figure(reports / folder.name / "speedups.svg")
 
 
 def publish(results: Path, reports: Path, tell: Callable[[str], None], private: bool = False) -> Published:
@@ -256,8 +276,16 @@ def publish(results: Path, reports: Path, tell: Callable[[str], None], private: 
         records = [entry.record for entry in entries if entry.record.summary.full]
         series = history.series(records)
         comparisons = site.comparisons(entries)
-        site.histories(series, stamps)
-        site.index(entries=entries, comparisons=comparisons, series=series, asv=site.asv(records, series, stamps))
+        statements = _statements(series, comparisons)
+        site.histories(series, stamps, statements)
+        site.index(
+            entries=entries,
+            problems=_problems(entries, comparisons),
+            comparisons=comparisons,
+            series=series,
+            statements=statements,
+            asv=site.asv(records, series, stamps),
+        )
         pages = {"index.html", *site.hashes.pages, *(f"{name}/index.html" for name in stamps)}
         ownership.remove(ownership.outdated(reports, pages, stamps.keys(), private), reports)
     return Published(reports / "index.html", list(stamps), site.hashes.drawn, site.warnings)

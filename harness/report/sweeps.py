@@ -46,13 +46,33 @@ def _extent(value: int | str) -> tuple[int, str]:
     return math.prod(map(int, str(value).split("x"))), str(value)
 
 
+def values(rows: Sequence[Row], axis: str) -> list[int | str]:
+    """The axis's values in these rows, in order."""
+    return sorted({getattr(row, axis) for row in rows}, key=_extent)
+
+
+def throughput(row: Row) -> float:
+    """Examples per second, of a timed row."""
+    return 1e3 * (row.batch or 1) / (row.latency_ms or math.nan)
+
+
+def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Each axis, with the rows of one model that differ only in it and in their backend."""
+    for axis in _AXES:
+        found: dict[tuple[str, str], list[Row]] = {}
+        for row in rows:
+            if getattr(row, axis):
+                found.setdefault((row.model, cells.setting(row, axis)), []).append(row)
+        yield from ((axis, group) for group in found.values())
+
+
 def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sweep | None:
-    values = sorted({getattr(row, axis) for row in rows}, key=_extent)
+    steps = values(rows, axis)
     shown = [row for row in rows if row.status == "ok" and getattr(row, measure)]
     if len({getattr(row, axis) for row in shown}) < 2:
         return None
     y, curves = Scale.from_zero(getattr(row, measure) for row in shown), []
-    places = {value: charts.step_at(index, len(values)) for index, value in enumerate(values)}
+    places = {value: charts.step_at(index, len(steps)) for index, value in enumerate(steps)}
     for name in dict.fromkeys(row.label for row in shown):
         own = {getattr(row, axis): getattr(row, measure) for row in shown if row.label == name}
         points = [
@@ -64,18 +84,12 @@ def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sw
         links = [(one, other) for one, other in itertools.pairwise(points) if one and other]
         curves.append(Curve(name, names.index(name) % _LOOKS, [point for point in points if point], links))
     ticks = [(x, str(value).replace("x", "×")) for value, x in places.items()][
-        :: math.ceil(len(values) / _MOST_LABELS[axis])
+        :: math.ceil(len(steps) / _MOST_LABELS[axis])
     ]
     return Sweep(rows[0].model, cells.setting(rows[0], axis), axis, _MEASURES[measure], ticks, y, curves)
 
 
 def of(rows: Sequence[Row]) -> Iterator[Sweep]:
     names = list(dict.fromkeys(row.label for row in rows if row.status == "ok"))
-    for axis in _AXES:
-        groups: dict[tuple[str, str], list[Row]] = {}
-        for row in rows:
-            if getattr(row, axis):
-                groups.setdefault((row.model, cells.setting(row, axis)), []).append(row)
-        yield from filter(
-            None, (_sweep(group, axis, measure, names) for group in groups.values() for measure in _MEASURES)
-        )
+    plots = (_sweep(group, axis, measure, names) for axis, group in groups(rows) for measure in _MEASURES)
+    yield from filter(None, plots)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.core.rows import UNTIMED, Row
-from harness.report import answers, cells, changes, diagnoses
+from harness.report import answers, cells, changes, diagnoses, next_steps
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
 
@@ -49,7 +49,7 @@ def _table(rows: list[Row], timed: bool) -> Table:
         "speed-up (95%)": cells.speedup,
         "verdict": cells.verdict,
     }
-    columns = (figures if timed else {"error of budget": cells.error}) | {
+    columns = (figures if timed else {"error (of allowed)": cells.error}) | {
         "build s": cells.build,
         "run MB": lambda row: cells.figure(row.run_memory_mb),
     }
@@ -109,31 +109,51 @@ def _diagnosis(run: Run, row: Row, console: Console) -> None:
         console.print(table)
 
 
-def show(run: Run, console: Console, links: list[str]) -> None:
-    """Notes and reasons first, so that the output ends with the tables and the answers."""
+def _show_model(run: Run, rows: list[Row], console: Console) -> None:
     say = partial(_say, console)
-    for line in (*links, *cells.footnotes(run)):
-        say(line, "dim")
-    for model, rows in answers.by_model(run).items():
-        if rows:
-            say("")
-            say(f"{model} ({cells.setting(rows[0])})", "bold")
-            console.print(_table(rows, timed=run.manifest.kind not in UNTIMED))
-        if further := _further(rows):
-            console.print("", further)
-        if labelled := [row for row in rows if row.metric]:
-            console.print("", _against_labels(labelled))
-        for row in rows:
-            if drift := cells.box_drift(row):
-                say(f"{row.label}: {drift}.")
-            if row.reason:
-                say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
-            _diagnosis(run, row, console)
     say("")
+    say(f"{rows[0].model} ({cells.setting(rows[0])})", "bold")
+    console.print(_table(rows, timed=run.manifest.kind not in UNTIMED))
+    if further := _further(rows):
+        console.print("", further)
+    if labelled := [row for row in rows if row.metric]:
+        console.print("", _against_labels(labelled))
+    for row in rows:
+        if drift := cells.box_drift(row):
+            say(f"{row.label}: {drift}.")
+        if row.reason:
+            say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
+        _diagnosis(run, row, console)
+
+
+def _unavailable(run: Run) -> list[str]:
+    """Each reason once, however many models it holds for."""
+    titles: dict[tuple[str, str | None], list[str]] = {}
+    for row in run.rows:
+        if row.status == "unavailable":
+            titles.setdefault((row.label, row.reason), []).append(row.title)
+    lines = []
+    for (label, reason), own in titles.items():
+        where = "" if len(own) == sum(row.label == label for row in run.rows) else f" for {'; '.join(own)}"
+        lines.append(f"{label} is unavailable{where}: {reason}")
+    return lines
+
+
+def show(run: Run, console: Console, heading: str | None = None) -> None:
+    """The answers and their warnings, then each model's table and reasons, then the notes."""
+    say = partial(_say, console)
+    say("")
+    for sentence in filter(None, [heading, *answers.sentences(run)]):
+        say(sentence, "bold")
     for warning in run.manifest.warnings:
         say(f"Warning: {warning}", "yellow")
-    for sentence in answers.sentences(run):
-        say(sentence, "bold")
+    for rows in answers.by_model(run).values():
+        if ran := [row for row in rows if row.status != "unavailable"]:
+            _show_model(run, ran, console)
+    if notes := [*_unavailable(run), *cells.footnotes(run)]:
+        for line in ("", *notes):
+            say(line, "dim")
+    say("")
 
 
 def show_winners(runs: list[Run], console: Console) -> None:
@@ -147,12 +167,15 @@ def show_winners(runs: list[Run], console: Console) -> None:
 
 
 def show_changes(comparison: Comparison, console: Console) -> None:
-    """The least urgent first, so that the output ends with the answer."""
+    """The answer, the cases that changed, the tables, and last how times were judged."""
     say = partial(_say, console)
-    say(f"From {comparison.old.id} to {comparison.new.id}", "bold")
-    for line in changes.method(comparison):
-        say(line, "dim")
-    for found in reversed(changes.tables(comparison)):
+    say(changes.headline(comparison), {0: "bold", 1: "bold red", 3: "bold yellow"}[comparison.exit_status])
+    say(f"From {comparison.old.id} to {comparison.new.id}")
+    for warning in comparison.warnings:
+        say(f"Warning: {warning}", "yellow")
+    for sentence, link in changes.details(comparison):
+        say(f"{sentence} {link}" if link else sentence)
+    for found in changes.tables(comparison):
         table = _bare_table()
         for index, heading in enumerate(found.headings):
             table.add_column(heading, justify="left" if index < found.text_columns else "right", overflow="fold")
@@ -162,8 +185,8 @@ def show_changes(comparison: Comparison, console: Console) -> None:
         say(found.title, "bold")
         console.print(table)
     say("")
-    for warning in comparison.warnings:
-        say(f"Warning: {warning}", "yellow")
-    for sentence, link in changes.details(comparison):
-        say(f"{sentence} {link}" if link else sentence)
-    say(changes.headline(comparison), {0: "bold", 1: "bold red", 3: "bold yellow"}[comparison.exit_status])
+    for line in changes.method(comparison):
+        say(line, "dim")
+    finding = next((change.new for change in comparison.changes if change.finding), None)
+    if finding and (words := next_steps.words_of(comparison.new)):
+        say(f"To look into it: {next_steps.explain(words, finding)}")

@@ -231,3 +231,12 @@ def read(folder: Path) -> Run:
     with _reading(folder / "cases.parquet"):
         items = _items(_open_table(folder / "cases.parquet"), Row)
         return Run(folder, manifest, [Row(**item | {"options": json.loads(item["options"])}) for item in items])
+
+
+def rows_of_frame(frame: Any) -> list[Row]:
+    """From a pandas DataFrame, without their options. Columns of the user's own are ignored."""
+    known = [name for name in _schema(Row).names if name in frame.columns and name != "options"]
+    try:
+        return [Row(**item) for item in _items(pa.Table.from_pandas(frame[known], preserve_index=False), Row)]
+    except (TypeError, pa.ArrowException) as error:
+        raise BadInput(f"this is not a table of torchderby's rows ({one_line(error)})") from error

@@ -48,7 +48,7 @@ def _spelled(name: str, value: Any) -> str:
 def require_no_unusable_gpu(torch: TorchInfo) -> None:
     """For a run that names no device. Its user expects the GPU, and must not get times of the CPU instead."""
     if torch.unusable_gpu:
-        raise BadInput(f"the GPU cannot be used. {torch.unusable_gpu} To race on the CPU, pass --device cpu")
+        raise BadInput(f"the GPU cannot be used. {torch.unusable_gpu} To run on the CPU, pass --device cpu")
 
 
 def unused_gpu_warnings(torch: TorchInfo) -> list[str]:

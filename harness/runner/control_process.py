@@ -37,7 +37,7 @@ class ControlProcess:
         try:
             timed = self.worker.call(TakeControlTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=cpu), _TIMEOUT_S)
         except Failure as failure:
-            self._store.warn(f"{title}: the yardstick stopped, so 'compare' has less to go by: {failure.reason}")
+            self._store.warn(f"{title}: the fixed workload stopped, so 'compare' will be less sure: {failure.reason}")
             self.enabled, self.worker = False, None
             return [], cpu
         self.worker.pause()

@@ -34,4 +34,4 @@ def advice(error: OSError) -> str:
         return f"there is no room to write {where} ({error.strerror}); free some ('torchderby cache' may help)"
     if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
         return f"cannot write {where} ({error.strerror}); make it writable"
-    return f"{one_line(error)}; put that right"
+    return f"{one_line(error)}; fix that"

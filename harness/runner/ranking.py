@@ -83,8 +83,8 @@ def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:
     for row in rows:
         if fall := warming.get(row.case):
             yield (
-                f"{row.backend} was still warming up: its time drifted by {fall:+.0%} within each process, so no "
-                "speed-up rests on it; let it finish that in its first calls."
+                f"{row.backend} was still warming up: its time drifted by {fall:+.0%} within each process, so it "
+                "gets no speed-up; let it finish that in its first calls."
             )
         elif (change := inside.get(row.backend, 0)) > 0:
             remedy = "look for a leak, or state that grows"

@@ -7,7 +7,7 @@ from harness.core.errors import BadInput
 from harness.core.manifest import CacheKeys, Plan, PlannedBackend, PlannedModel, Setup
 from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.rows import YARDSTICK_VERSION
-from harness.models.spec import OPTIONS, WITH_EXAMPLE, ZOOS
+from harness.models.spec import OPTIONS, ZOOS
 from harness.results import privacy
 from harness.runner import cache_keys, machine
 from harness.runner.cases import Case, Model
@@ -42,7 +42,7 @@ def _weights(spec: ModelSpec) -> str:
 def _model(model: Model, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
     spec, info = model.spec, model.info
     cases = [case for case in cases if case.model is model]  # without a baseline in fp32
-    synthetic_pictures = spec.kind not in WITH_EXAMPLE and info.takes_pictures and not spec.images
+    synthetic_pictures = spec.has_synthetic_inputs and info.takes_pictures
     builds = {case.backend.name: cache_keys.build(case) for case in cases if case.info.builds}
     return PlannedModel(
         name=spec.name,

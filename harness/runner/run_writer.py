@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from harness.causes import decoding
 from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
 from harness.core.manifest import GpuReadings, PlannedModel
@@ -47,12 +48,14 @@ class RunWriter:
         if row.status in ("failed", "wrong"):
             logs = dict.fromkeys([failure.log if failure else None, case.build_log, case.log])
             text = "".join(_tail(log) for log in logs if log) + f"\n{row.status} at {row.stage}: {row.reason}\n"
-            row = replace(row, log=self.run.put_file(row, "logs/{}.log", self._scrub(text).lstrip("\n")))
+            row = replace(
+                row, log=self.run.put_file(row, "logs/{}.log", self._scrub(decoding.plain(text)).lstrip("\n"))
+            )
         self._progress.result(self.put(row))
 
     def _with_drawing(self, row: Row, verdict: Verdict) -> Row:
         if verdict.drawing is None:
-            return row
+            return replace(row, boxes_file=None)  # a row that turns wrong in timing loses its correct boxes
         text = json.dumps(asdict(verdict.drawing), allow_nan=False)
         return replace(row, boxes_file=self.run.put_file(row, "boxes/{}.json", text))
 

@@ -46,12 +46,12 @@ def _row(run: Run, model: PlannedModel, argument: str) -> tuple[Row, BackendSpec
     rows = {row.backend: row for row in run.rows if row.title == model.title}
     scripts = [one.name for one in run.manifest.plan.backends if one.is_script]
     if argument in scripts or argument.lower().endswith(".py"):
-        raise BadInput(f"{argument} cannot be saved: a FILE.py backend has no artefact; name another backend")
+        raise BadInput(f"{argument} cannot be saved: a FILE.py backend writes no build to save; name another backend")
     if "@" in argument and argument in rows and not Path(argument.partition("@")[2]).exists():
         raise BadInput(f"give {argument} with its Python, as the run did: {argument.partition('@')[0]}@PATH")
     backend = backend_spec.parse(argument)
     if (row := rows.get(backend.name)) is None:
-        raise BadInput(f"{backend.name} did not race {model.title} in {run.id}; {', '.join(rows) or 'none'} did")
+        raise BadInput(f"{backend.name} did not run {model.title} in {run.id}; {', '.join(rows) or 'none'} did")
     if row.status != "ok":
         raise BadInput(f"{row.title} on {row.backend} is {row.status}, and only what is ok is saved: {row.reason}")
     return row, backend
@@ -70,13 +70,15 @@ def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
 def _reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None:
     """With what to do about it."""
     if model.weights == SYNTHETIC:
-        return "has synthetic weights, so its answers mean nothing; race it with --weights"
+        return "has synthetic weights, so its answers mean nothing; run it with --weights"
     if run.manifest.plan.quick:
-        return "comes from a --quick run, which may shrink the model's input and proves no speed; race it in full"
+        return (
+            "comes from a --quick run, which may shrink the model's input and proves no speed; run it without --quick"
+        )
     build = attrgetter("model", "backend", "precision", "threads")
     shapes = (other for other in run.rows if row.dynamic and build(other) == build(row))
     if bad := next((other for other in shapes if other.status != "ok"), None):
-        return f"is one build with {bad.title}, where it is {bad.status}; race it without --dynamic"
+        return f"is one build with {bad.title}, where it is {bad.status}; run it without --dynamic"
     return None
 
 

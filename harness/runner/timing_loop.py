@@ -58,8 +58,8 @@ def _groups_warning(needs: Sequence[memory_groups.Need], limits: memory_groups.N
         need_mb = sum(need[place] for need in needs)
         if need_mb > limits[place]:
             return (
-                f"the backends need {need_mb / 1e3:.1f} GB of {kind} together, and {limits[place] / 1e3:.1f} GB was to "
-                f"spare, so they were {effect}; free some memory, or race fewer backends."
+                f"the backends need {need_mb / 1e3:.1f} GB of {kind} together, and {limits[place] / 1e3:.1f} GB was "
+                f"free, so they were {effect}; free some memory, or run fewer backends."
             )
     return f"the GPU is in exclusive-process mode, so the backends were {effect}."
 
@@ -297,7 +297,7 @@ class TimingLoop:
         for one in self._cases:
             if count := self._recompiled[one.id]:
                 yield (
-                    f"{one.case.backend.name} recompiled {count} times during timing, so no speed-up rests on it; "
+                    f"{one.case.backend.name} recompiled {count} times during timing, so it gets no speed-up; "
                     "TORCH_LOGS=recompiles shows which guard fails."
                 )
         widest = max((found.half_width for found in self._speedups()), default=0.0)

@@ -186,11 +186,11 @@ class Comparator:
             if self.job.spec.kind == "onnx" and (opinion := _onnx_second_opinion(self.job, self.reference, call)):
                 status, reason = "unverified", f"{reason} {opinion}"
         elif not reason and unexplained:
-            reason = f"{unexplained[0]} hinges on ties or cut-offs, and differs in a way that none tried explains."
+            reason = f"{unexplained[0]} depends on ties or thresholds, but differs by more than they explain."
         elif not reason:
             status = "ok"
         excused = sum(one.excused for one in diffs)
-        notes = [f"{excused} values that hinge on a tie or a cut-off differ, and were excused."] if excused else []
+        notes = [f"{excused} values differ only by a tie or a threshold, which is allowed."] if excused else []
         return verdict_of(status, reason, diff.error, diff.budget, notes)
 
     def _add_boxes(self, calls: Sequence[Call], verdict: Verdict) -> None:
@@ -204,10 +204,10 @@ class Comparator:
         if found.first_faults:
             dense = verdict.reason if verdict.status == "wrong" else ""
             verdict.status, verdict.reason = "wrong", f"{dense} {found.sentence()}".strip()
-            verdict.drawing = detections.drawing(self.reference, *found.first_faults)
         elif not found.compared and verdict.status != "wrong":
-            verdict.notes.append("Nothing was detected, so no boxes were compared; the dense outputs decided.")
+            verdict.notes.append("Nothing was detected, so no boxes were compared; the outputs before NMS decided.")
+        verdict.drawing = detections.drawing(self.job, self.reference, found, wrong=verdict.status == "wrong")
         if self.job.settings.precision != "fp32" and not found.first_faults:
             verdict.boxes = box_counts(found.compared, found.drift)
         elif found.excused:
-            verdict.notes.append(f"{found.excused} boxes that hinge on a cut-off differ, and were excused.")
+            verdict.notes.append(f"{found.excused} boxes differ only by a threshold, which is allowed.")

@@ -12,6 +12,7 @@ import torch
 
 from harness.core import digest
 from harness.core.errors import BadInput, first_few
+from harness.core.model_spec import WITH_EXAMPLE
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import COCO_BOXES, WEAK_SCORE, Evaluation, with_thresholds
 from harness.core.workload import Workload
@@ -20,7 +21,6 @@ from harness.data.labels import Labels
 from harness.models import image_loader, loading, script
 from harness.models.image_loader import ImageLoader, ImageSet
 from harness.models.job import Job
-from harness.models.spec import WITH_EXAMPLE
 from harness.verify import accuracy
 
 _MOST_SAMPLED = 16  # calls that show how a detector counts its classes, and how low its scores go

@@ -130,8 +130,11 @@ class EndToEndComparator(Comparator):
             status = "ok"
         verdict = verdict_of(status, reason, diff.error, diff.budget)
         if total.excused:
-            verdict.notes.append(f"{total.excused} boxes that hinge on a cut-off differ, and were excused.")
+            verdict.notes.append(f"{total.excused} boxes differ only by a threshold, which is allowed.")
         verdict.boxes = box_counts(total.compared, total.counts)
-        if status == "wrong" and total.first_faults:
-            verdict.drawing = detections.drawing(self.reference, *total.first_faults)
+        if status == "ok":
+            wanted = self.reference.load_extra(f"boxes{calls[0].input}", _StoredBoxes).wanted
+            for place, pair in enumerate(zip(wanted, self._detect(calls[0].outputs), strict=True)):
+                total.add_found(*pair, calls[0].input, place)
+        verdict.drawing = detections.drawing(self.job, self.reference, total, wrong=status == "wrong")
         return verdict

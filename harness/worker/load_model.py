@@ -120,7 +120,7 @@ def _try_precision(job: Job, own: str) -> str | None:
     precision = job.settings.precision
     if job.spec.kind == "onnx":
         able = {"fp32", "tf32", "int8"} if own == "fp32" else {"fp32", own}
-        return None if precision in able else f"An ONNX file has its own types, so it cannot be raced in {precision}."
+        return None if precision in able else f"An ONNX file has its own types, so it cannot be run in {precision}."
     if precision not in mixed_precision.PRECISIONS:
         return None
     try:

@@ -57,7 +57,7 @@ def _builds(backend: Backend) -> bool:
 def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
     device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
     if request.external and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
-        return BackendInfo(unavailable="Its Python has no torch of its own; install the one to be raced there.")
+        return BackendInfo(unavailable="Its Python has no torch of its own; install the one to be timed there.")
     if reason := backend.unavailable(device):
         return BackendInfo(unavailable=reason, reads=backend.reads, refusals=refusals)
     declined = [

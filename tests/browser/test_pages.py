@@ -1,5 +1,9 @@
 import os
 import shutil
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -7,9 +11,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from harness.report import page, site
 from harness.results import runs
+from tests.fake_runs import along_the_batch
 
 pytestmark = pytest.mark.browser
 
+TESTS = Path(__file__).parents[1]
 MARKUP = "=<img src=x onerror=alert(1)><script>alert(1)</script>" + "_long" * 12
 # The least contrast of any text with what lies behind it, as WCAG defines it.
 CONTRAST = """() => {
@@ -29,7 +35,17 @@ CONTRAST = """() => {
 
 
 @pytest.fixture(scope="module")
-def pages(shared_fake_runs):
+def detections(shared_sandbox):
+    """The page of a real check of a detector, with a backend that moves its boxes."""
+    moving = shared_sandbox.write(
+        "moving.py", "def compile(module, inputs):\n    return lambda x: module(x.roll(9, -1))"
+    )
+    folder, _ = shared_sandbox.race("check", "yolov7", "--size=160x160", "--inputs=2", backends=[moving], status=1)
+    return shared_sandbox.folder / "reports" / folder.name / "index.html"
+
+
+@pytest.fixture(scope="module")
+def pages(shared_fake_runs, detections):
     fake_runs = shared_fake_runs
     for day in range(8):
         times = {"inductor": 12 if day > 4 else 10, "onnxruntime": 9, "tvm": "failed" if day == 5 else 1100}
@@ -41,15 +57,19 @@ def pages(shared_fake_runs):
     rows = {"tvm": {"reason": MARKUP, "log": "log"}}
     hostile = fake_runs.add({MARKUP: 5, "tvm": "failed"}, model=MARKUP, rows=rows, warnings=[MARKUP])
     (hostile.folder / "log").write_text(MARKUP)
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "runs", fake_runs.results, dirs_exist_ok=True)
+    shutil.copytree(TESTS / "fixtures" / "runs", fake_runs.results, dirs_exist_ok=True)
+    shutil.copytree(TESTS / "released" / "data" / "explained", fake_runs.results / "explained")
+    swept = along_the_batch(fake_runs)
     assert site.publish(fake_runs.results, fake_runs.reports, print, private=True).warnings == []
-    stored = {name: runs.read(fake_runs.results / name).id for name in ("format-1", "format-2")}
+    stored = {name: runs.read(fake_runs.results / name).id for name in ("format-1", "format-2", "explained")}
     return {
         "index": fake_runs.reports / "index.html",
         "run": fake_runs.reports / fake_runs.runs[5].id / "index.html",
         "changes": fake_runs.reports / fake_runs.runs[5].id / "changes.html",
         "history": fake_runs.reports / site.history_page("here", "net/inductor/t2"),
         "side-by-side": page.write([fake_runs.runs[7], there], fake_runs.reports),
+        "sweep": page.write([swept], fake_runs.reports / "apart"),
+        "detections": detections,
         "markup": fake_runs.reports / hostile.id / "index.html",
     } | {name: fake_runs.reports / run_id / "index.html" for name, run_id in stored.items()}
 
@@ -89,7 +109,20 @@ def visit(chromium, pages):
 
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
 @pytest.mark.parametrize(
-    "name", ["index", "run", "changes", "history", "side-by-side", "markup", "format-1", "format-2"]
+    "name",
+    [
+        "index",
+        "run",
+        "changes",
+        "history",
+        "side-by-side",
+        "markup",
+        "format-1",
+        "format-2",
+        "explained",
+        "sweep",
+        "detections",
+    ],
 )
 def test_a_page_fits_and_can_be_read(visit, name, width, scheme, tmp_path):
     tab = visit(name, width, color_scheme=scheme)
@@ -147,3 +180,91 @@ def test_markup_stays_text(visit):
         tab = visit(name)
         assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 1)
         assert MARKUP in tab.locator("main").inner_text()
+
+
+def test_a_history_names_its_step_draws_it_and_leads_to_the_comparison(visit):
+    tab = visit("history")
+    expect(tab.locator(".answer")).to_contain_text("Got slower on 2026-01-06")
+    dots = tab.locator(".trend .dots").first.get_attribute("d").split("M")[1:]
+    heights = [100 - float(dot.split()[1].removesuffix("h0")) for dot in dots]
+    assert len(heights) == 8 and max(heights[:5]) < min(heights[5:])
+    tab.get_by_role("link", name="See the comparison").click()
+    expect(tab.get_by_text("net on inductor is slower")).to_be_visible()
+
+
+def test_a_detectors_boxes_are_drawn_whether_it_is_right_or_wrong(visit):
+    tab = visit("detections")
+    right = tab.locator("figure.boxes", has_text="yolov7 on eager")
+    expect(right.locator("image")).to_be_visible()
+    found, wanted = (right.locator(f"rect.{kind}") for kind in ("found", "wanted"))
+    assert found.count() == wanted.count() > 0
+    assert found.first.bounding_box() == pytest.approx(wanted.first.bounding_box(), abs=4)
+    wrong = tab.locator(".detail", has_text="yolov7 on moving")
+    expect(wrong.locator("rect.missing, rect.moved").first).to_be_visible()
+    expect(wrong).to_contain_text(
+        "torchderby explain yolov7 --inputs 2 --device cpu --size 160x160 --backend moving.py"
+    )
+
+
+def test_a_row_from_explain_shows_its_layer_and_its_profile(visit):
+    tab = visit("explained")
+    expect(tab.locator(".diagnosis", has_text="layers.py:11")).to_be_visible()
+    tab.get_by_text("Time per operator").first.click()
+    expect(tab.get_by_role("row", name="conv2d").first).to_be_visible()
+
+
+def test_a_sweep_has_a_line_for_each_correct_stretch(visit):
+    latency = visit("sweep").get_by_role("img", name="median call (ms) against batch")
+    assert (latency.locator("circle").count(), latency.locator(".curve line").count()) == (5, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "text"), [("run", "All figures", "net onnxruntime"), ("index", "Runs", "run of net")]
+)
+def test_rows_keep_their_names_when_a_phone_scrolls_a_table(visit, name, table, text):
+    region = visit(name, 360).get_by_role("region", name=table)
+    heading = region.get_by_role("rowheader", name=text).first
+    heading.scroll_into_view_if_needed()
+    assert region.evaluate("node => node.scrollLeft = node.scrollWidth - node.clientWidth") > 0
+    expect(heading).to_be_in_viewport(ratio=0.95)
+
+
+@pytest.fixture
+def hosted(chromium, pages):
+    """A tab, and the address of the site in a folder of a server. Requests to other hosts fail, as when offline."""
+    reports = pages["index"].parent
+    handler = partial(SimpleHTTPRequestHandler, directory=reports.parent)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, chromium.new_context() as context:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"http://127.0.0.1:{server.server_port}/"
+        context.route(lambda url: not url.startswith(host), lambda route: route.abort())
+        yield context.new_page(), f"{host}{reports.name}/"
+        server.shutdown()
+
+
+def test_every_link_of_a_site_in_a_folder_stays_inside(hosted, fake_runs, pages):
+    tab, root = hosted
+    own = fake_runs.add({"tvm": "failed"}, rows={"tvm": {"log": "log"}}, id="20270101T000000Z-abcdef")
+    beside = replace(own, folder=pages["index"].parents[1] / "results" / own.id)
+    shutil.copytree(own.folder, beside.folder)
+    withheld = page.write([beside], pages["index"].parent)  # which links to its log in results/
+    for path in (pages["index"], pages["run"], pages["changes"], pages["history"], withheld):
+        tab.goto(root + path.relative_to(pages["index"].parent).as_posix().removesuffix("index.html"))
+        links = {link.partition("#")[0] for link in tab.eval_on_selector_all("a", "all => all.map(a => a.href)")}
+        assert f"{root}index.html" in links or path == pages["index"]
+        assert [link for link in links if not (link.startswith(root) and tab.request.get(link).ok)] == []
+
+
+def test_a_download_is_named_for_its_run(hosted, pages):
+    tab, root = hosted
+    tab.goto(f"{root}{pages['run'].parent.name}/")
+    with tab.expect_download() as download:
+        tab.get_by_role("link", name="CSV").click()
+    assert download.value.suggested_filename == f"{pages['run'].parent.name}-cases.csv"
+
+
+def test_asv_leads_back_when_its_scripts_cannot_be_fetched(hosted):
+    tab, root = hosted
+    tab.goto(f"{root}asv/", wait_until="commit")
+    tab.get_by_role("link", name="The history of each case").click()
+    expect(tab.get_by_role("heading", name="History of each case")).to_be_in_viewport()

@@ -17,7 +17,7 @@ DEFAULTS = {
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("", "required: command"),
+        ("", "required: COMMAND"),
         ("race", "invalid choice: 'race'"),
         ("run --fast", "--fast"),
         ("run --backend onnx", "unknown backend 'onnx': did you mean 'onnxruntime'?"),

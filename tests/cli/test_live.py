@@ -1,7 +1,6 @@
-"""What a terminal shows during a run, and the command that follows an unclear one."""
+"""What a terminal shows during a run."""
 
 import io
-import shlex
 
 import pytest
 from rich.console import Console
@@ -9,7 +8,6 @@ from rich.text import Text
 
 from harness.cli.live import LiveProgress
 from harness.core.rows import Row
-from harness.report import settling
 from harness.results.stats import intervals
 
 CASE = {"model": "net", "device": "cpu", "precision": "fp32", "threads": 1, "options": {}, "machine": "m"}
@@ -35,9 +33,11 @@ def test_the_table_shows_each_backends_stage_then_its_status_then_its_time():
         building = frame(("begin_model", "net", [eager, other]), ("step", other, "building"))
         verified = frame(("result", row("eager", "ok", error=1e-7, error_budget=1e-6)))
         timing = frame(("provisional", eager, 12.34), ("stage", "net: timing", 42))
+        second = frame(("begin_model", "next", [eager]))
     assert building == ["net", "eager waiting", "[red]mine building"]
     assert verified == ["net", "eager ok", "[red]mine building"]
     assert timing[:2] == ["net: timing (about 40 s left)", "eager ok 12.3 ms so far"]
+    assert second[:2] == ["net", "eager ok 12.3 ms so far"] and second[-2:] == ["next", "eager waiting"]
 
 
 @pytest.mark.parametrize("ratio", [1, 1.015, 1.02, 0.96, 1.5])
@@ -45,13 +45,3 @@ def test_the_width_that_settles_a_ratio_leaves_room_for_chance(ratio):
     width = intervals.width_to_settle(ratio)
     for found in (ratio * (1 + shift * width) for shift in (-0.5, 0.5)):
         assert intervals.Speedup(found, found / (1 + width), found * (1 + width)).verdict != "unclear"
-
-
-def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
-    words = ["torchderby", "run", "my net.py", "--budget", "5", "--resolve=9%", "--backend", "tvm"]
-    unclear = {"verdict": "unclear", "speedup": 1.05, "speedup_low": 0.97, "speedup_high": 1.13}
-    advice = settling.advice(fake_runs.add({"tvm": 10}, rows={"tvm": unclear}), words)
-    *same, goal, _, budget = shlex.split(advice.partition(": ")[2])
-    assert (same, goal) == (["torchderby", "run", "my net.py", "--backend", "tvm", "--resolve"], "2.3%")
-    assert int(budget) >= 600
-    assert settling.advice(fake_runs.add({"tvm": 10}), words) is None

@@ -80,7 +80,7 @@ def test_a_trained_yolov7_is_run_on_pictures_and_saved(sandbox, photos, pickle_a
         np.testing.assert_allclose([box["box"] for box in found], wanted["boxes"], atol=0.05)
 
     assert "not empty" in sandbox.call("save", "latest", "yolov7", "eager", "my eager", status=2)[1]
-    assert "did not race" in sandbox.call("save", "latest", "yolov7", "tvm", "new", status=2)[1]
+    assert "did not run" in sandbox.call("save", "latest", "yolov7", "tvm", "new", status=2)[1]
     shutil.rmtree(sandbox.folder / "cache")
     assert "run it again" in sandbox.call("save", "latest", "yolov7", "eager", "new", status=2)[1]
     assert not (sandbox.folder / "new").exists()

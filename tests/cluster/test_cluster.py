@@ -245,7 +245,7 @@ def test_a_cluster_that_cannot_be_joined_is_bad_input(head, sandbox):
         assert "Connection refused" in sandbox.call("run", "--cluster", address, status=2, **head.environment)[1]
     stranger = head.environment | {"RAY_AUTH_TOKEN": "wrong"}
     assert "token" in sandbox.call("run", "--cluster", head.address, status=2, **stranger)[1]
-    assert "can race" in sandbox.call("run", "--cluster", head.address, status=2, **head.environment)[1]
+    assert "can run models" in sandbox.call("run", "--cluster", head.address, status=2, **head.environment)[1]
     assert not (sandbox.folder / "results").exists()
 
 

@@ -53,7 +53,7 @@ def test_a_fault_that_no_fresh_build_shows_gets_no_culprit(explained, sandbox):
     """
     row = explained("tiny.py", backends=[sandbox.write("late.py", late)])["tiny", "late"]
     assert (row["status"], row["culprit"], row["repro"]) == ("wrong", None, None)
-    assert "built afresh" in row["remark"]
+    assert "built again" in row["remark"]
 
 
 def test_a_backend_that_lies_about_everything_gets_no_culprit(explained, sandbox):

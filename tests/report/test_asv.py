@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,15 @@ def test_a_planted_step_is_listed_at_its_run(fake_runs, command):
     low, value, high = (columns[name][1] for name in ("stats_ci_99_a", "result", "stats_ci_99_b"))
     assert 0.9 * value < low < value < high < 1.1 * value
     assert (values("build_time")[0][1], values("run_memory")[0][1]) == (30.1, 1e8)
+
+
+def test_a_thumbnail_joins_no_two_machines(fake_runs, command):
+    for day in range(4):
+        fake_runs.add(pace=1 + 9 * (day % 2), machine={"name": f"machine{day % 2}"}, trials=3)
+    command("publish")
+    points = json.loads((fake_runs.reports / "asv/graphs/summary/net.t2.latency.json").read_text())
+    lines = [[x for x, _ in line] for drawn, line in groupby(points, lambda point: point[1] is not None) if drawn]
+    assert lines == [[0, 2], [0, 2], [1, 3], [1, 3]]
 
 
 def test_without_git_the_rest_is_published(fake_runs, command, monkeypatch):

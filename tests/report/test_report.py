@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from harness.core.rows import Row
-from harness.report import answers, charts, page, terminal
+from harness.report import answers, charts, next_steps, page, plotting, terminal
 from harness.results import runs
 from tests.fake_runs import manifest_of
 
@@ -111,8 +111,9 @@ def test_users_text_stays_text(tmp_path):
     path = page.write([run], tmp_path / "reports")
     assert path.read_text().count("<script>") == 1
     assert "2J&lt;b&gt;" in path.read_text()
-    assert name in ElementTree.parse(path.with_name("speedups.svg")).getroot().itertext()
-    terminal.show(run, Console(file=(screen := io.StringIO())), [])
+    (picture,) = plotting.write(run, ["speedups"], ["svg"], tmp_path / "reports")
+    assert name in ElementTree.parse(picture).getroot().itertext()
+    terminal.show(run, Console(file=(screen := io.StringIO())))
     assert f"{name}: {name} is fastest" in screen.getvalue()
     assert "\x1b" not in screen.getvalue()
 
@@ -132,4 +133,26 @@ def test_when_a_build_pays_off(speedup, verdict, text):
 
 def test_a_run_from_python_gets_a_command(tmp_path):
     command = "torchderby run net --backend eager --device cpu --threads 2 --batch 1 --size 8x8 --quick"
-    assert page.repeat_command(stored(tmp_path, [EAGER], quick=True)) == command
+    assert next_steps.repeat(stored(tmp_path, [EAGER], quick=True)) == command
+
+
+def test_the_summary_leads_with_the_answer_and_says_each_thing_once(tmp_path):
+    absent = [row("tensorrt", model=model, status="unavailable", reason="No GPU.") for model in ("net", "other")]
+    run = stored(tmp_path, [EAGER, row("a", (1.57, 1.62, 1.68), rank=1), *absent])
+    terminal.show(run, Console(file=(screen := io.StringIO()), width=100))
+    assert screen.getvalue().strip().startswith("net: a is fastest and correct")
+    assert [line for line in screen.getvalue().splitlines() if "tensorrt" in line] == [
+        "tensorrt is unavailable: No GPU."
+    ]
+
+
+def test_a_log_is_plain_text_and_opens_at_the_error(tmp_path):
+    failed = row("b", status="failed", stage="compile", symptom="error", reason="It fell over.", log="b.log")
+    run = stored(tmp_path, [EAGER, failed])
+    lines = ["\x1b[32mfine\x1b[0m"] * 500 + ["\x1b[31mValueError: no such kernel\x1b[0m"] + ["cleaning up"] * 500
+    (run.folder / "b.log").write_text("\n".join(lines))
+    path = page.write([run], tmp_path / "reports", private=True)
+    shown = re.search(r"Log, at line 501</summary><pre[^>]*>(.*?)</pre>", path.read_text(), re.DOTALL)[1]
+    assert shown.startswith("fine\n" * 6 + "<mark>ValueError: no such kernel</mark>\ncleaning up")
+    assert "\x1b" not in next(path.parent.glob("logs/*")).read_text()
+    assert "torchderby explain net --device cpu" in path.read_text()

@@ -39,7 +39,8 @@ def put(folder, *names):
 
 
 @pytest.mark.parametrize(
-    "name", ["index.html", "asv/index.html", "asv", "history", "{id}/cases.csv", "{id}/changes.html"]
+    "name",
+    ["index.html", "asv/index.html", "asv", "history", "{id}/cases.csv", "{id}/speedups.svg", "{id}/changes.html"],
 )
 def test_a_clash_is_refused_before_anything_is_touched(fake_runs, command, name):
     fake_runs.add(trials=3)

@@ -8,16 +8,16 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from harness.report import asv_site
+from harness.report import asv_site, site
 
 
 @pytest.fixture(autouse=True)
 def no_asv(monkeypatch):
     """It takes seconds, and has tests of its own."""
 
-    def write(records, series, site):
-        site.mkdir(exist_ok=True)
-        (site / "index.html").write_text("")
+    def write(records, series, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "index.html").write_text("")
         return {}
 
     monkeypatch.setattr(asv_site, "write", write)
@@ -29,7 +29,7 @@ def test_every_link_leads_somewhere(fake_runs, command):
         (run.folder / "tvm.log").write_text("the last words")
     command("publish")
     pages = list(fake_runs.reports.rglob("*.html"))
-    assert len(pages) == 1 + 3 + 2 + 3 + 2  # the index, runs, changes, cases and asv
+    assert len(pages) == 1 + 3 + 2 + 3 + 3  # the index, runs, changes, cases and asv
     for page in pages:
         for link in re.findall(r'(?:href|src)="(?!data:)([^"]*)"', page.read_text()):
             path, _, anchor = html.unescape(link).partition("#")
@@ -128,3 +128,58 @@ def test_known_secrets_are_scrubbed_even_from_private_pages(fake_runs, command, 
         texts.append(pd.read_parquet(file).to_csv() if file.suffix == ".parquet" else file.read_text())
     assert sum("[secret]" in text for text in texts) >= 5
     assert not re.findall("quarters|zebulon|s3cr3t|yolanda|hunter22|wJalr|ghp_other", "".join(texts))
+
+
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", page.read_text().partition("<main>")[2])).split())
+
+
+def test_the_front_page_leads_with_what_is_still_wrong(fake_runs, command):
+    fake_runs.add({"mended": "failed", "tvm": 5}, trials=4)
+    fake_runs.add({"mended": 9, "tvm": 7}, trials=4)
+    fake_runs.add({"mine": "wrong", "theirs": "failed"}, model="other", kind="check")
+    command("publish")
+    top, _, cards = text_of(fake_runs.reports / "index.html").partition("Abacus")
+    assert re.findall(r"(\w+ on \w+): (\w+)", top) == [
+        ("other on mine", "wrong"),
+        ("other on theirs", "failed"),
+        ("net on tvm", "slower"),
+    ]
+    assert "cpu, fp32, batch 1, 8×8, 2 threads" in cards and re.search(r"Median call: tvm [\d.]+ ms", cards)
+
+
+def test_times_from_other_hardware_are_not_said_to_be_unchanged(fake_runs, command):
+    fake_runs.add({"tensorrt": "unavailable"}, trials=3)
+    fake_runs.add({"tensorrt": "unavailable"}, trials=3, machine={"name": "there", "cpu": "Slide rule"})
+    command("publish")
+    assert "Times not compared: other hardware (2 unclear)" in text_of(fake_runs.reports / "index.html")
+
+
+def test_a_history_states_its_last_change_and_leads_to_other_machines(fake_runs, command):
+    def history(machine, backend):
+        return fake_runs.reports / site.history_page(machine, f"net/{backend}/t2")
+
+    for day in range(5):
+        fake_runs.add({"inductor": 13 if day >= 2 else 10}, packages={"torch": f"2.{14 + (day >= 2)}"}, trials=5)
+    command("publish")
+    stepped = text_of(history("here", "inductor"))
+    assert re.search(r"Got slower on 2026-01-03 Its time changed by \+[23]\d.*torch 2.15.*2 runs since", stepped)
+    assert f"{fake_runs.runs[2].id}/changes.html" in history("here", "inductor").read_text()
+    assert "No change found in 5 runs" in text_of(history("here", "eager"))
+
+    fake_runs.add(trials=3, machine={"name": "there", "cpu": "Slide rule"})
+    command("publish")
+    assert site.history_page("there", "net/eager/t2") in history("here", "eager").read_text()
+    alone = text_of(history("there", "eager"))
+    assert "One run so far" in alone and "djusted" not in alone
+
+
+def test_downloads_name_their_run_and_the_published_logs(fake_runs, command):
+    run = fake_runs.add({"tvm": "failed"}, rows={"tvm": {"log": "tvm.log"}}, trials=3)
+    (run.folder / "tvm.log").write_text("the last words")
+    folder = fake_runs.reports / run.id
+    command("report", "--include-private")
+    failed = pd.read_csv(folder / "cases.csv").iloc[-1]
+    assert (failed["run"], (folder / failed["log"]).read_text()) == (run.id, "the last words")
+    command("report")
+    assert pd.read_csv(folder / "cases.csv")["log"].isna().all()

@@ -114,7 +114,7 @@ def test_what_is_stored_matches_and_names_no_folder(race):
 
 def test_report_writes_the_page_again(race, shared_sandbox):
     out, _ = shared_sandbox.call("report", "--reports", "again")
-    assert out.splitlines()[-1].startswith("tiny: ")
+    assert out.strip().startswith("tiny: ")
     page = shared_sandbox.folder / "again" / race[0].name / "index.html"
     assert "ValueError" in page.read_text()
     assert "no such operator" not in page.read_text()

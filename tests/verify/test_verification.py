@@ -233,7 +233,7 @@ def test_a_fault_that_the_example_hides_is_found(load_backend, module, wrap, exa
     assert load_backend(module, example=example).verify().verdict.status == "ok"
     row = load_backend(module, wrap, example).verify().verdict
     assert row.status == "wrong"
-    assert row.reason.startswith("On fresh input")
+    assert row.reason.startswith("On generated input")
 
 
 @pytest.mark.parametrize(
@@ -348,7 +348,7 @@ def test_what_follows_from_a_tie_is_excused(load_backend, shift, status):
     other = lambda m: lambda x: best_cells(m.layer(x).clamp(max=0.2), m.layer(x) + shift, flip=True)  # noqa: E731
     verified = load_backend(module, other).verify()
     assert verified.verdict.status == status
-    assert "hinge on a tie" in verified.verdict.notes[0]
+    assert "differ only by a tie" in verified.verdict.notes[0]
 
 
 def suppress(y, order=slice(None), iou=0.3, shift=0):

@@ -75,7 +75,7 @@ class _Compiled(_Built, WithFallback):
             return False
         replayed, cause = _replays_graph(self), self._skips.cause
         if not replayed and self._must_replay:
-            raise RuntimeError(f"Inductor replays no CUDA graph, so this would be plain inductor in disguise: {cause}")
+            raise RuntimeError(f"Inductor replays no CUDA graph, so this would be the same as inductor: {cause}")
         if not replayed:
             self._graph_note = cuda_graphs.without(f"Inductor skipped them ({cause or 'it gave no reason'})")
         elif cause:
@@ -97,7 +97,7 @@ class _Compiled(_Built, WithFallback):
     def outputs(self) -> Any:
         if not self.compilations():
             private_api.require_graph_counter()
-            raise RuntimeError("torch.compile captured no graph, so this would be eager in disguise")
+            raise RuntimeError("torch.compile captured no graph, so it would only run eager")
         return super().outputs()
 
 

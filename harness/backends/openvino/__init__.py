@@ -71,7 +71,7 @@ class OpenVino(Backend):
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         if precision in ("fp16", "bf16"):
-            return f"It would run {precision} in fp32, or on a CPU that has it, narrow the box decoding too."
+            return f"It would run {precision} in fp32, or on a CPU that has it, decode boxes in that precision too."
         return needs.precision(device, precision, ("fp32", "int8"))
 
     def refuses(self, option: str, value: Any) -> str | None:

@@ -142,7 +142,7 @@ class BuildOnly(Backend):
         building.build_engine(import_module(_RTX), source, settings, folder, strict=True)
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        raise RuntimeError("this recipe only builds")
+        raise RuntimeError("this backend only builds")
 
     def reproduction(self, device: str) -> Reproduction:
         return _reproduction(_RTX, ["tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu13-libs"])

@@ -54,8 +54,13 @@ addEventListener("hashchange", openTarget);
 addEventListener("load", openTarget);
 
 // A run's page may be passed around by itself, so it leads to the index only where there should be one.
-if (!document.querySelector("body > nav") && (location.hash === "#site" || location.protocol.startsWith("http"))) {
+const served = location.protocol.startsWith("http");
+const inRunFolder = /\/\d{8}T\d{6}Z-[\w-]+\/(index\.html)?$/.test(location.pathname);
+if (document.body.matches(".run") && (location.hash === "#site" || (served && inRunFolder))) {
   const nav = document.createElement("nav");
   nav.append(Object.assign(document.createElement("a"), { href: "../index.html", textContent: "All runs" }));
   document.body.prepend(nav);
 }
+
+// These lead into the results folder, which is no part of a served site.
+if (served) for (const link of document.querySelectorAll("a.local")) link.replaceWith(...link.childNodes);

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from harness.core.rows import CHANNELS_LAST, Row, yardstick_parts
 from harness.results.compare import differences
 from harness.results.compare.expected import Expected
-from harness.results.compare.outcome import FALSE_ALARMS, KINDS, Change, Comparison, is_unsupported
+from harness.results.compare.outcome import (
+    DISTURBED,
+    FALSE_ALARMS,
+    KINDS,
+    OTHER_HARDWARE,
+    OTHER_INPUTS,
+    Change,
+    Comparison,
+    is_unsupported,
+)
 from harness.results.compare.previous import Key
 from harness.results.runs import Run
 from harness.results.stats import controls
@@ -72,7 +81,7 @@ class _ModelPair:
         if self._baseline is None or not (found := self._estimate(self._baseline)):
             return "it was not timed in both runs"
         if not self._why_no_yardstick and abs(found.centre) > found.half_width():
-            return f"it moved by {math.expm1(found.centre):+.1%} against the yardstick"
+            return f"it moved by {math.expm1(found.centre):+.1%} against the fixed workload"
         return None
 
     def time_change(self, case: str) -> _TimeChange:
@@ -83,16 +92,16 @@ class _ModelPair:
         if not (found := self._estimate(case, eager)):
             return _TimeChange(reason="Too few trials were timed.")
         if not used and not self._why_no_eager:
-            return _TimeChange(reason="It is the control, so its change is put down to the machine.")
+            return _TimeChange(reason="It alone shows the machine's speed, so its change is put down to the machine.")
         return _TimeChange(found, " and ".join(used) or None)
 
     def notes(self) -> Iterator[str]:
         if self._why_no_eager:
-            yield f"Eager is no control, since {self._why_no_eager}."
+            yield f"Eager cannot show the machine's speed, since {self._why_no_eager}."
         if self._why_no_yardstick:
-            yield f"The yardstick is no control, since {self._why_no_yardstick}."
+            yield f"The fixed workload cannot show the machine's speed, since {self._why_no_yardstick}."
         if self._why_no_eager and self._why_no_yardstick:
-            yield "With no control, a slower machine cannot be told from a slower compiler; the intervals are wider."
+            yield "So a slower machine cannot be told from a slower compiler, and the intervals are wider."
 
 
 def _status_change(old: Row | None, new: Row) -> str:
@@ -122,12 +131,12 @@ def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
 def _incomparable(old: Run, new: Run, before: Row, after: Row) -> _TimeChange | None:
     """Why the times of these two correct rows cannot be compared, if so."""
     if differences.hardware(old, new) or before.machine != after.machine:
-        return _TimeChange(reason="The hardware differs.", obstacle="other hardware")
+        return _TimeChange(reason="The hardware differs.", obstacle=OTHER_HARDWARE)
     if differences.input_shapes(old, new, (before.title, after.title)):
-        return _TimeChange(reason="The inputs differ.", obstacle="other inputs")
+        return _TimeChange(reason="The inputs differ.", obstacle=OTHER_INPUTS)
     if disturbed := [run.id for run, row in ((old, before), (new, after)) if row.time_withheld]:
         reason = f"The timing was disturbed in {' and '.join(disturbed)}."
-        return _TimeChange(reason=reason, obstacle="disturbed timing")
+        return _TimeChange(reason=reason, obstacle=DISTURBED)
     if old.present_backend(before) != new.present_backend(after):
         return _TimeChange(reason=f"In one of the runs, eager was what is now {CHANNELS_LAST}.")
     return None

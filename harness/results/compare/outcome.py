@@ -7,6 +7,7 @@ from harness.results.compare.differences import VersionChange
 from harness.results.runs import Run
 
 FALSE_ALARMS = 0.01  # for a whole comparison, however many cases it has
+OTHER_HARDWARE, OTHER_INPUTS, DISTURBED = UNLIKE_TIMES = ("other hardware", "other inputs", "disturbed timing")
 KINDS = ("broke", "slower", "fixed", "faster", "added", "removed", "unclear", "same")  # the most urgent first
 
 

@@ -10,6 +10,16 @@ from typing import Any
 from harness.runner.options import values
 
 COMMANDS = ("run", "check", "explain", "calibrate")
+# The headings of --help, in order.
+COMMON, MODEL, DETECTOR, VERIFYING, TIMING, LIMITS, CLUSTER = GROUPS = (
+    "common options",
+    "model and inputs",
+    "detectors",
+    "verification",
+    "timing",
+    "limits and folders",
+    "clusters",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +29,7 @@ class Option:
     flag: str  # by default the name with dashes
     help: str
     check: Callable[..., Any]  # takes (label, value) as those in `values.py` do, and returns the field's value
+    group: str = COMMON  # one of GROUPS
     metavar: str = "VALUE"
     accepts: Any = str  # the type of one value in Python. A flag's text is converted for int and float; bool has none
     default: Any = None  # as a user would give it, or a function that returns that. None is kept without a check

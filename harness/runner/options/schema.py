@@ -1,7 +1,7 @@
 """Every option of `run`, `check`, `explain` and `calibrate`, each declared once, as a field.
 
 A field gives the flag, the keyword of `harness.run`, the key of a suite file, what `--resume` stores and compares, and
-a row of docs/options.md. To add an option, add a field to one of these classes, and run `python -m tools.options_page`.
+a row of docs/reference/commands.md. To add an option, add a field here, and run `python -m tools.commands_page`.
 
     class           a suite file may set it    its checked value is read from
     RunFields       no                         `RunOptions`, a subclass
@@ -25,7 +25,17 @@ from harness.core.errors import did_you_mean
 from harness.core.rows import PRECISIONS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
-from harness.runner.options.option import Option, option, options_of
+from harness.runner.options.option import (
+    CLUSTER,
+    DETECTOR,
+    LIMITS,
+    MODEL,
+    TIMING,
+    VERIFYING,
+    Option,
+    option,
+    options_of,
+)
 from harness.runner.options.values import Name
 
 RESUMABLE = ("run", "check")
@@ -39,14 +49,14 @@ RESOLVE_BUDGET_S = 600.0
 @dataclass(frozen=True, kw_only=True)
 class SelectionFields:
     suite: str | None = option(
-        "run a group of models: detection, classification, all, pitfalls, gpu, or those of FILE.toml",
+        "run a set of models: detection, classification, all, pitfalls, gpu, or those listed in FILE.toml",
         values.text,
         metavar="SUITE",
         accepts=Name,
         commands=_NOT_CALIBRATE,
     )
     slowdown: float = option(
-        "how much to slow one copy of the backend, to see whether that is detected",
+        "slow one copy of the backend by this much, to see whether that is detected",
         values.share,
         metavar="SHARE",
         accepts=str | float,
@@ -54,8 +64,9 @@ class SelectionFields:
         commands=("calibrate",),
     )
     resume: str | None = option(
-        "finish a run that stopped: its id, its folder, or latest for the newest unfinished one",
+        "finish a run that stopped: give its id, its folder, or latest for the newest unfinished one",
         values.text,
+        group=LIMITS,
         metavar="RUN",
         accepts=Name,
         commands=RESUMABLE,
@@ -65,7 +76,7 @@ class SelectionFields:
 @dataclass(frozen=True, kw_only=True)
 class LoaderFields:
     batch: int | None = option(
-        "examples in each call",
+        "put this many examples in each call; with a list, run each",
         partial(values.count, most=65_536),
         metavar="N",
         accepts=int,
@@ -73,18 +84,29 @@ class LoaderFields:
         axis="batch {}".format,
     )
     size: tuple[int, int] | None = option(
-        "height and width of the model's input, in pixels",
+        "give the model pictures of this height and width; with a list, run each",
         values.size,
+        group=MODEL,
         metavar="HxW",
         default_text="each model's own",
         axis="{0[0]}x{0[1]}".format,
     )
-    dynamic: bool = option("make one build serve all the batches and sizes", values.switch, accepts=bool, default=False)
+    dynamic: bool = option(
+        "build once for all the batches and sizes, and not once for each",
+        values.switch,
+        group=MODEL,
+        accepts=bool,
+        default=False,
+    )
     end_to_end: bool = option(
-        "compile a detector's thresholds and NMS with the model", values.switch, accepts=bool, default=False
+        "compile and time a detector's thresholding and NMS as part of the model",
+        values.switch,
+        group=DETECTOR,
+        accepts=bool,
+        default=False,
     )
     weights: str | None = option(
-        "a checkpoint to load, or 'synthetic' for generated weights",
+        "load this checkpoint, or generate weights if it is 'synthetic'",
         values.weights,
         metavar="FILE",
         accepts=Name,
@@ -92,44 +114,50 @@ class LoaderFields:
         has_paths=True,
     )
     classes: int | None = option(
-        "the number of classes in the model's head",
+        "give the model's last layer this many classes",
         partial(values.count, most=1_000_000),
+        group=MODEL,
         metavar="N",
         accepts=int,
         default_text="as in the weights",
     )
     score: float | None = option(
-        "the score that a detection must pass",
+        "drop detections whose score is below this",
         values.fraction,
+        group=DETECTOR,
         metavar="S",
         accepts=float,
         default_text="each detector's own",
     )
     iou: float | None = option(
-        "the overlap above which NMS drops a box",
+        "let NMS drop a box whose IoU with a better one is above this",
         values.fraction,
+        group=DETECTOR,
         metavar="S",
         accepts=float,
         default_text="each detector's own",
     )
     max_boxes: int | None = option(
-        "the most boxes to keep for each picture",
+        "keep at most this many boxes for each picture",
         partial(values.count, most=1_000_000),
+        group=DETECTOR,
         metavar="N",
         accepts=int,
         default_text="each detector's own",
     )
     images: str | None = option(
-        "a folder of JPEG, PNG and WebP pictures to verify and time on",
+        "verify and time on the JPEG, PNG and WebP pictures in this folder",
         values.existing,
+        group=MODEL,
         metavar="DIR",
         accepts=Name,
         default_text="synthetic pictures",
         has_paths=True,
     )
     labels: str | None = option(
-        "a COCO JSON file, or a folder with a subfolder for each class; adds mAP or top-1 accuracy",
+        "measure each backend's mAP from a COCO JSON file, or top-1 accuracy from a folder with one for each class",
         values.existing,
+        group=MODEL,
         metavar="PATH",
         accepts=Name,
         has_paths=True,
@@ -139,7 +167,8 @@ class LoaderFields:
 @dataclass(frozen=True, kw_only=True)
 class ConfigFields:
     backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline is the first
-        "a backend to run: NAME, NAME@PYTHON for another environment's, or FILE.py; several may be given",
+        "run this backend: a name from 'torchderby list', NAME@PYTHON for the one in another environment, or your own"
+        " FILE.py; repeat it for several",
         backend_spec.check,
         flag="--backend",
         metavar="B",
@@ -150,7 +179,7 @@ class ConfigFields:
         has_paths=True,
     )
     options: Mapping[str, Any] = option(
-        "a setting for one backend, such as tensorrt.workspace_mb=3000; several may be given",
+        "pass a setting to one backend, such as tensorrt.workspace_mb=3000; repeat it for several",
         backend_spec.check_options,
         flag="--option",
         metavar="B.NAME=VALUE",
@@ -160,7 +189,7 @@ class ConfigFields:
         has_paths=True,
     )
     threads: int = option(
-        "threads for every backend",
+        "give every backend this many CPU threads; with a list, run each",
         partial(values.count, most=1024),
         metavar="N",
         accepts=int,
@@ -168,22 +197,24 @@ class ConfigFields:
         axis=lambda threads: "1 thread" if threads == 1 else f"{threads} threads",
     )
     precision: str | None = option(  # None until the device is known
-        f"the precision to build in: {', '.join(PRECISIONS)}",
+        f"build in this precision: {', '.join(PRECISIONS)}; with a list, run each",
         values.precision,
         metavar="P",
         default_text="fp32; on CUDA, fp32,tf32,fp16",
         axis=str,
     )
     tolerance: float | None = option(
-        "the relative error to allow, such as 1e-3",
+        "allow outputs this relative error, such as 1e-3",
         values.share,
+        group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
         default_text="derived from eager's own error",
     )
     int8_budget: float | None = option(
-        "how much accuracy int8 may lose",
+        "let int8 lose this much accuracy, such as 2%",
         partial(values.share, zero=True),
+        group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
         default_text="5% of top-1 answers, 10% of boxes, or 1% of the labelled metric",
@@ -193,31 +224,37 @@ class ConfigFields:
 @dataclass(frozen=True, kw_only=True)
 class RunFields:
     device: str | None = option(  # cpu or cuda; None leaves the choice to the machine
-        "cpu, cuda, or cuda:N for one of several GPUs",
+        "run on cpu, cuda, or cuda:N for one of several GPUs",
         lambda _, value: values.device(value)[0],
         metavar="DEVICE",
         default_text="cuda if there is a GPU",
     )
     quick: bool = option(
-        "use small pictures and few rounds, and give no verdict on speed", values.switch, accepts=bool, default=False
+        "use small pictures and time only briefly, which gives no verdict on speed",
+        values.switch,
+        accepts=bool,
+        default=False,
     )
     inputs: int | None = option(
-        "how many inputs to verify on, counting the example",
+        "verify on this many inputs, counting the model's example",
         values.input_count,
+        group=VERIFYING,
         metavar="N",
         accepts=int,
         default_text="8, or fewer if the example is large",
     )
     resolve: float | None = option(
-        "keep timing until every interval has this half-width, such as 2%",
+        "keep timing until each 95% interval is within this share of its centre, such as 2%",
         values.share,
+        group=TIMING,
         metavar="SHARE",
         accepts=str | float,
         commands=_TIMED,
     )
     budget_s: float = option(
-        "the time to spend on timing each model",
+        "stop timing each model after about this many seconds",
         values.seconds,
+        group=TIMING,
         name="budget",
         metavar="SECONDS",
         accepts=float,
@@ -225,8 +262,9 @@ class RunFields:
         commands=_TIMED,
     )
     timeout_s: float = option(
-        "the time that each stage may take",
+        "fail a backend whose export, build or other stage takes longer than this",
         values.seconds,
+        group=LIMITS,
         name="timeout",
         metavar="SECONDS",
         accepts=float,
@@ -234,24 +272,27 @@ class RunFields:
         may_change_on_resume=True,
     )
     memory_limit_mb: float | None = option(
-        "the memory that each worker and its compilers may use, such as 8GB",
+        "fail a backend that uses more memory than this with its compilers, such as 8GB",
         values.megabytes,
+        group=LIMITS,
         name="memory_limit",
         metavar="SIZE",
         accepts=str | float,
         may_change_on_resume=True,
     )
     results: Path = option(
-        "the folder of stored runs",
+        "keep runs in this folder",
         values.writable_folder,
+        group=LIMITS,
         metavar="DIR",
         accepts=Name,
         default="results",
         has_paths=True,
     )
     reports: Path = option(
-        "the folder for HTML pages",
+        "write HTML pages to this folder",
         values.writable_folder,
+        group=LIMITS,
         metavar="DIR",
         accepts=Name,
         default="reports",
@@ -259,8 +300,9 @@ class RunFields:
         may_change_on_resume=True,
     )
     cache: Path = option(
-        "the folder that keeps exports, references and builds",
+        "keep exports, reference outputs and builds in this folder",
         values.writable_folder,
+        group=LIMITS,
         metavar="DIR",
         accepts=Name,
         default=partial(user_cache_path, "torchderby"),
@@ -269,8 +311,9 @@ class RunFields:
         may_change_on_resume=True,
     )
     cache_limit_mb: float = option(
-        "the size that the cache is pruned to",
+        "prune the cache to this size",
         values.megabytes,
+        group=LIMITS,
         name="cache_limit",
         metavar="SIZE",
         accepts=str | float,
@@ -279,8 +322,9 @@ class RunFields:
         may_change_on_resume=True,
     )
     lock: Path = option(
-        "the lock file that keeps runs on this machine from disturbing each other's timing",
+        "use this lock file, which keeps runs on one machine from disturbing each other's timing",
         values.writable_file,
+        group=LIMITS,
         metavar="FILE",
         accepts=Name,
         default="/tmp/torchderby.lock",  # not the temporary folder, which differs from user to user
@@ -289,15 +333,17 @@ class RunFields:
         may_change_on_resume=True,
     )
     cluster: str | None = option(
-        "run on the Ray cluster whose head is at HOST:PORT, or auto",
+        "run on the Ray cluster whose head is at HOST:PORT; auto finds the one on this machine",
         values.address,
+        group=CLUSTER,
         metavar="ADDRESS",
         commands=_NOT_CALIBRATE,
         may_change_on_resume=True,
     )
     on_each: bool = option(
-        "with --cluster: once runs each model on one node, and each runs it on every kind of machine",
+        "where a cluster runs each model: 'once' on any node, or on 'each' kind of machine",
         values.on_each,
+        group=CLUSTER,
         name="on",
         metavar="WHERE",
         default_text="once",

@@ -91,12 +91,12 @@ def _output_problem(
                 return f"Eager disagrees with itself on {loose}, as a random model does, so it has no one answer.{rest}"
             return (
                 f"{sample.description}, eager itself is so far from the reference on {loose} that agreement would "
-                f"prove little; --tolerance sets a budget of your own.{rest}"
+                f"prove little; --tolerance sets the allowed error.{rest}"
             )
     if paths := [path for path, wanted in samples[0].answer.items() if not _is_judged(wanted)]:
         return f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
     if len(samples) > 1 and not judge.depends_on_input([sample.answer for sample in samples], budgets):
-        return "Within its budget, the output was the same for every valid input, so agreement proves nothing."
+        return "Within the allowed error, the output was the same for every valid input, so agreement proves nothing."
     return None
 
 
@@ -138,7 +138,7 @@ def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> Non
         )
     elif noise:
         selected = samples[:inputs]
-        notes.append("Eager's output varies from call to call, and the budget allows for that.")
+        notes.append("Eager's output varies from call to call, and the allowed error includes that.")
     elif selected[0].eager_agrees and not samples[0].eager_agrees:
         notes.append("Float64 takes another branch on the example, so eager's own answer is the reference for it.")
     unspecified = sum(any(one.unspecified is not None for one in sample.answer.values()) for sample in selected)

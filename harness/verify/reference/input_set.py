@@ -166,7 +166,7 @@ class InputSet:
         kinds = test_inputs.WITHIN_RANGE * wanted if job.settings.precision == "int8" else test_inputs.ALL
         varied_inputs = test_inputs.variations(self._example, self._limits, kinds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, wanted + _SPARE_TRIES), 1):
-            yield f"On fresh input {number} ({variation.name})", tensors, variation.stretch is not None
+            yield f"On generated input {number} ({variation.name})", tensors, variation.stretch is not None
 
     def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
         """Whether no output has a NaN, or for an input out of range an infinity, that it lacks on the example."""
@@ -224,7 +224,7 @@ class InputSet:
         if self._job.settings.precision == "int8" and (reason := self._int8_problem()):
             return reason
         if len(selected) == 1:
-            return "The model rejected every fresh input, so only the example was compared."
+            return "The model rejected every generated input, so only the example was compared."
         if names := list(self._unvaried(selected)):
             return f"No valid input had other values for {', '.join(names)}, so a backend could have them built in."
         if isinstance(module, OnnxGraph) and module.guessed:

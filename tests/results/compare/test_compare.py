@@ -45,7 +45,7 @@ def test_a_slowdown_that_eager_shares_is_caught(fake_runs, command, difference, 
     fake_runs.add({"eager": 22, "inductor": 11}, **difference)
     found, changes = compared(command, status=1)
     assert [(change["change"], change["control"]) for change in changes.values()] == [("slower", "yardstick")] * 2
-    assert f"Eager is no control, since {why}" in found["notes"][0]
+    assert f"Eager cannot show the machine's speed, since {why}" in found["notes"][0]
 
 
 def test_without_a_yardstick_eager_is_the_control(fake_runs, command):
@@ -54,7 +54,7 @@ def test_without_a_yardstick_eager_is_the_control(fake_runs, command):
     found, changes = compared(command, status=1)
     assert (changes["inductor"]["change"], changes["inductor"]["control"]) == ("slower", "eager")
     assert (changes["eager"]["change"], changes["eager"]["ratio"]) == ("unclear", None)
-    assert "The yardstick is no control, since it changed" in found["notes"][0]
+    assert "The fixed workload cannot show the machine's speed, since it changed" in found["notes"][0]
 
 
 def test_without_any_control_only_a_gross_change_counts(fake_runs, command):
@@ -136,7 +136,7 @@ def test_a_break_stays_red_until_it_is_fixed_or_listed(fake_runs, command, tmp_p
     fake_runs.add(trials=3)
     for lead in ("Regression", "Wrong or failed"):
         fake_runs.add({"inductor": status}, trials=3)
-        assert command("compare", "previous", "latest", status=1).out.splitlines()[-1].startswith(lead)
+        assert command("compare", "previous", "latest", status=1).out.startswith(lead)
     (tmp_path / "known.toml").write_text(f'[net]\ninductor = "{status}"')
     command("compare", "previous", "latest", "--expected", tmp_path / "known.toml")
     fake_runs.add({"new": status}, trials=3, plan={"threads": 1})

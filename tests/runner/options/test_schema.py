@@ -15,7 +15,6 @@ from harness.core.model_spec import ModelSpec
 from harness.core.paths import ROOT
 from harness.runner import resume
 from harness.runner.options import run_options, schema
-from tools import options_page
 
 NEW_FIELDS = {
     "class RunFields:\n": (
@@ -85,10 +84,6 @@ def test_one_new_field_reaches_flag_keyword_suite_file_and_resume(fake_runs, tmp
     assert "--warm-up is not what it was started with" in done.stderr
     assert found["keyword's command"] == ["torchderby", "run", "--notes", "notes.txt", "--warm-up", "4"]
     assert "warm_up: float = 2" in found["signature"]
-
-
-def test_the_reference_page_is_current():
-    assert options_page.PAGE.read_text() == options_page.page(), "run 'python -m tools.options_page', and commit it"
 
 
 def test_each_option_is_declared_where_it_can_take_effect():

@@ -1,0 +1,191 @@
+"""The commands that follow from a run: to repeat it, explain a row, settle an unclear verdict, or save the winner."""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.core.model_spec import SYNTHETIC
+from harness.core.rows import Row
+from harness.report import answers
+from harness.results.runs import Run
+from harness.runner.options import schema
+
+_FLAGS = {option.flag: option for option in schema.OPTIONS.values()}
+_SPARE = 2  # times what the scatter so far suggests
+
+
+class _Command(NamedTuple):
+    """A command line, with each flag's value beside it. A switch has None."""
+
+    models: list[str]
+    flags: list[tuple[str, str | None]]
+
+    @staticmethod
+    def parse(words: Sequence[str]) -> "_Command":
+        found, rest = _Command([], []), iter(words[2:])
+        for word in rest:
+            flag, equals, value = word.partition("=")
+            if not word.startswith("--"):
+                found.models.append(word)
+            elif equals:
+                found.flags.append((flag, value))
+            elif flag in _FLAGS:  # which leaves out --json
+                found.flags.append((flag, None if _FLAGS[flag].accepts is bool else next(rest, "")))
+        return found
+
+    def values(self, flag: str) -> list[str]:
+        return [value or "" for name, value in self.flags if name == flag]
+
+    def without(self, *flags: str) -> "_Command":
+        return _Command(self.models, [pair for pair in self.flags if pair[0] not in flags])
+
+    def setting(self, flag: str, *values: str) -> "_Command":
+        return _Command(self.models, [*self.without(flag).flags, *((flag, value) for value in values)])
+
+    def text(self, kind: str) -> str:
+        """As a command of this kind, without the flags that it does not take."""
+        taken = [pair for pair in self.flags if pair[0] in _FLAGS and kind in _FLAGS[pair[0]].commands]
+        return shlex.join(["torchderby", kind, *self.models, *(word for pair in taken for word in pair if word)])
+
+
+def words_of(run: Run) -> list[str] | None:
+    """The command as it was typed, or if the run stored none, one that does the same. None for a module in Python."""
+    if run.manifest.command:
+        return run.manifest.command
+    plan = run.manifest.plan
+    if any(model.kind == "live" for model in plan.models):
+        return None
+    words = ["torchderby", run.manifest.kind]
+    for model in plan.models:
+        function = "".join(model.name.partition(":")[1:])
+        words.append(Path(model.file).name + function if model.file else model.name)
+    for backend in plan.backends:
+        words += ["--backend", str(backend.version) if backend.is_script else backend.name]
+    flags = {
+        "device": plan.device,
+        "threads": plan.threads,
+        "inputs": plan.inputs,
+        "tolerance": plan.tolerance,
+        "resolve": plan.resolve,
+        "budget": plan.budget_s,
+    }
+    if not any(model.file for model in plan.models):
+        for axis in ("batch", "size"):
+            if len(values := {getattr(row, axis) for row in run.rows}) == 1:
+                flags[axis] = values.pop()
+    words += [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
+    return [*words, "--quick"] if plan.quick else words
+
+
+def repeat(run: Run) -> str:
+    words = words_of(run)
+    return shlex.join(words) if words else "harness.run(module, inputs)  # in Python"
+
+
+def _backend_arguments(command: _Command, row: Row) -> list[str]:
+    """How the row's backend was given. Other environments of one compiler cannot be told apart, so all are kept."""
+    recipe, at, _ = row.backend.partition("@")
+    given = command.values("--backend")
+    if at:
+        return [word for word in given if word.startswith(f"{recipe}@")]
+    return [word for word in given if word.lower().endswith(".py") and Path(word).stem == recipe] or [recipe]
+
+
+def _names_model(word: str, row: Row) -> bool:
+    file, colon, function = word.partition(":")
+    return row.model in (word, Path(file).stem + colon + function)
+
+
+def explain(words: Sequence[str], row: Row) -> str:
+    """The run's command as `explain`, narrowed to this row. A model from a suite keeps the suite, for its settings."""
+    command = _Command.parse(words)
+    if own := [word for word in command.models if _names_model(word, row)]:
+        command = _Command(own, command.without("--suite").flags)
+    recipe = row.backend.partition("@")[0]
+    prefixes = (f"{recipe}.", f"{recipe.partition(':')[0]}.")
+    command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
+    axes = {"--threads": row.threads, "--precision": row.precision}
+    if not row.dynamic:
+        axes |= {"--batch": row.batch or "", "--size": row.size or ""}
+    for flag, value in axes.items():
+        if any(str(value) in listed.split(",") for listed in command.values(flag)):
+            command = command.setting(flag, str(value))
+    if row.precision != "int8":
+        command = command.without("--int8-budget")
+    return command.setting("--backend", *_backend_arguments(command, row)).text("explain")
+
+
+def _unclear(run: Run) -> Iterator[tuple[str, float, float | None, float | None]]:
+    """The model, ratio and interval of each speed-up that is unclear, and of each tie with the fastest."""
+    for row in run.rows:
+        if row.verdict == "unclear":
+            yield row.title, row.speedup or 1, row.speedup_low, row.speedup_high
+        if row.rank == 1 and row.vs_fastest:
+            yield row.title, row.vs_fastest, row.vs_fastest_low, row.vs_fastest_high
+
+
+def _timed_s(run: Run, title: str) -> float:
+    starts = [call.started_ns for row in run.rows if row.title == title for call in run.samples.get(row.case, ())]
+    return (max(starts) - min(starts)) / 1e9
+
+
+def _settle(run: Run, command: _Command) -> str | None:
+    """None if no verdict is unclear. The builds are cached, so the command only verifies and times."""
+    if run.manifest.kind != "run" or not any(row.verdict for row in run.rows):
+        return None
+    from harness.results.stats.intervals import Speedup, width_to_settle  # SciPy is slow to import
+
+    found = [(title, Speedup(ratio, low, high)) for title, ratio, low, high in _unclear(run)]
+    wide = [(title, one) for title, one in found if one.verdict == "unclear" and one.high]
+    if not wide:
+        withheld = any(one.high is None for _, one in found)
+        return f"To settle what is unclear, follow the warnings, then: {command.text('run')}" if withheld else None
+    goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in wide)
+    budget_s = max(_SPARE * _timed_s(run, title) * (one.half_width / goal) ** 2 for title, one in wide)
+    budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_BUDGET_S)
+    command = command.setting("--resolve", f"{100 * goal:.2g}%").setting("--budget", f"{budget_s:.0f}")
+    return f"To settle what is unclear, on the same builds: {command.text('run')}"
+
+
+def _folder_flags(command: _Command, *flags: str) -> list[str]:
+    return [word for flag in flags for value in command.values(flag) for word in (flag, value)]
+
+
+def _save(run: Run, command: _Command) -> str | None:
+    """For the first model that has a winner which `save` takes."""
+    plan = run.manifest.plan
+    for title, rows in answers.by_model(run).items():
+        model, first = plan.model(title), answers.leaders(rows)
+        if run.manifest.cluster or not first or model is None or model.weights == SYNTHETIC or first[0].end_to_end:
+            continue
+        backend, *others = _backend_arguments(command, first[0]) or [first[0].backend]
+        if not others and not backend.lower().endswith(".py"):
+            words = ["torchderby", "save", run.id, title, backend, "deploy"]
+            return f"To deploy the fastest: {shlex.join([*words, *_folder_flags(command, '--results', '--cache')])}"
+    return None
+
+
+def _after_success(run: Run, command: _Command) -> str:
+    if run.manifest.kind == "calibrate":
+        return f"To compare the backends: {command.without('--backend', '--option').text('run')}"
+    if not any(row.status == "ok" for row in run.rows):
+        return "To see what can run here: torchderby list"
+    if run.manifest.kind != "run" or run.manifest.plan.quick:
+        return f"To find the fastest: {command.without('--quick').text('run')}"
+    words = ["torchderby", "report", run.id, "--figures", "png", *_folder_flags(command, "--results", "--reports")]
+    return _save(run, command) or f"To draw the figures: {shlex.join(words)}"
+
+
+def advice(run: Run, words: Sequence[str]) -> list[str]:
+    """At least one line, for a finished run that was made by these words."""
+    command, lines = _Command.parse(words), []
+    if faulty := [row for row in run.rows if row.status in ("wrong", "failed")]:
+        if run.manifest.kind != "explain":
+            lines.append(f"To find the cause: {explain(words, faulty[0])}")
+        else:
+            lines.append(f"To check a fix: {command.text('check')}")
+    if settling := _settle(run, command):
+        lines.append(settling)
+    return lines or [_after_success(run, command)]

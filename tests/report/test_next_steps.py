@@ -1,0 +1,63 @@
+"""The command that a run's output ends with."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from harness.cli import parsers
+from harness.report import next_steps
+
+
+def advised(run, typed):
+    """The commands, each of which the program must accept."""
+    commands = [line.partition(": torchderby ")[2] for line in next_steps.advice(run, shlex.split(typed))]
+    for name, *words in map(shlex.split, commands):
+        parsers.build()[1][name].parse_intermixed_args(words)
+    return commands
+
+
+def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
+    unclear = {"verdict": "unclear", "speedup": 1.05, "speedup_low": 0.97, "speedup_high": 1.13}
+    run = fake_runs.add({"tvm": 10}, rows={"tvm": unclear})
+    (command,) = advised(run, "torchderby run 'my net.py' --budget 5 --resolve=9% --backend tvm")
+    same, _, budget = command.rpartition(" --budget ")
+    assert same == "run 'my net.py' --backend tvm --resolve 2.3%" and int(budget) >= 600
+
+
+@pytest.mark.parametrize(
+    ("backend", "typed", "wanted"),
+    [
+        ("tvm", "run --json a.py dir/net.py --budget 5 --quick", "explain dir/net.py --quick --backend tvm"),
+        ("mine", "check net.py --backend tvm --backend=x/mine.py", "explain net.py --backend x/mine.py"),
+        ("tvm@next", "run net.py --backend tvm --backend tvm@~/next", "explain net.py --backend 'tvm@~/next'"),
+        ("tvm", "run --suite all.toml --batch 4,1", "explain --suite all.toml --batch 1 --backend tvm"),
+        (
+            "tvm:tuned",
+            "run net.py --option inductor.freezing=false --option tvm.cuda_graph=false",
+            "explain net.py --option tvm.cuda_graph=false --backend tvm:tuned",
+        ),
+    ],
+)
+def test_a_failure_comes_with_explain_for_that_row_alone(fake_runs, backend, typed, wanted):
+    assert advised(fake_runs.add({backend: "failed"}), f"torchderby {typed}") == [wanted]
+
+
+def test_a_dynamic_build_is_explained_with_all_its_shapes(fake_runs):
+    row = replace(fake_runs.add().rows[1], dynamic=True)
+    assert "--batch 1,4 --dynamic" in next_steps.explain(shlex.split("torchderby run net --batch 1,4 --dynamic"), row)
+
+
+@pytest.mark.parametrize(
+    ("changes", "typed", "wanted"),
+    [
+        ({}, "run net.py --results old", "save {id} net inductor deploy --results old"),
+        ({"identity": {"weights": "synthetic"}}, "run net", "report {id} --figures png"),
+        ({"kind": "check"}, "check net.py --backend tvm", "run net.py --backend tvm"),
+        ({"plan": {"quick": True}}, "run --quick net.py", "run net.py"),
+        ({"kind": "calibrate"}, "calibrate net.py --slowdown 2% --backend tvm", "run net.py"),
+    ],
+)
+def test_a_success_comes_with_the_next_step(fake_runs, changes, typed, wanted):
+    run = fake_runs.add(**changes)
+    assert advised(run, f"torchderby {typed}") == [wanted.format(id=run.id)]
