@@ -4,6 +4,7 @@ import argparse
 import ast
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -94,7 +95,7 @@ def _overlay(session: nox.Session, name: str) -> Path:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Race models, and refresh the site. After --: `--python PATH` for your own environment, and `run`'s arguments."""
+    """Run models, and refresh the site. After --: `--python PATH` for your own environment, and `run`'s arguments."""
     python, arguments = _take(session.posargs, "--python")
     if python is None:
         _install_for_this_machine(session)
@@ -190,15 +191,30 @@ def browser(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site with search, in .nox/manual. A dead link or anchor fails it."""
+    _install(session, "dev")
+    source = ROOT / ".nox" / "manual-source"
+    shutil.rmtree(source, ignore_errors=True)
+    shown_runs = set(re.findall(r"\]\((reports/[^/]+)/", (ROOT / "README.md").read_text(encoding="utf-8")))
+    for folder in ("docs", *shown_runs):
+        shutil.copytree(ROOT / folder, source / folder)
+    for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "LICENSE"):
+        shutil.copyfile(ROOT / name, source / name)
+    _run(session, "mkdocs", "build", env={"NO_MKDOCS_2_WARNING": "1"})
+    session.log("To see it: python3 -m http.server -b 127.0.0.1 -d .nox/manual, then http://127.0.0.1:8000/")
+
+
+@nox.session
 def zoo(session: nox.Session) -> None:
-    """Race whole models of torchvision, timm and Hugging Face. It downloads two, and takes half an hour."""
+    """Run whole models of torchvision, timm and Hugging Face. It downloads two, and takes half an hour."""
     _install(session, "dev")
     _run(session, "pytest", "tests/zoo", "-m", "zoo", *session.posargs)
 
 
 @nox.session
 def prune(session: nox.Session) -> None:
-    """Prune MonoDLE with OTO, and race it against the original. The arguments after -- go to `torchderby run`."""
+    """Prune MonoDLE with OTO, and time it against the original. The arguments after -- go to `torchderby run`."""
     _install(session)
     folder, example = ROOT / ".nox" / "oto", str(ROOT / "examples" / "prune_monodle.py")
     if not (folder / "only_train_once").exists():
@@ -216,7 +232,7 @@ def _from_conda(session: nox.Session, folder: Path, *packages: str) -> None:
 
 @nox.session
 def detectron2(session: nox.Session) -> None:
-    """Hold our FCOS to the real detectron2's, then race that. The arguments after -- replace those of the race."""
+    """Hold our FCOS to the real detectron2's, then time both. The arguments after -- replace those of that run."""
     folder = ROOT / ".nox" / "detectron2"
     if not (folder / "bin" / "pytest").exists():
         beside = ("python=3.12", "pytorch=2.10=cpu*", "onnxruntime=*=*cpu*", "pip", "pytest", "hypothesis")

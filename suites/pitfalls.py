@@ -1,4 +1,4 @@
-"""Small models that reproduce public bug reports, most with a fixed form. docs/explain.md describes each."""
+"""Small models that reproduce public bug reports, most with a fixed form. The manual describes each."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

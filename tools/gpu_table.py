@@ -9,7 +9,7 @@ from harness.results import runs
 from harness.results.runs import Run
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "gpu.md"
+PAGE = ROOT / "docs" / "reference" / "gpu.md"
 _PLACE = re.compile(r"(?<=<!-- python -m tools\.gpu_table -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _BACKENDS = (
     *("eager", "eager:channels-last", "inductor", "inductor:reduce-overhead", "inductor:max-autotune", "inductor:aot"),

@@ -1,4 +1,4 @@
-"""The catalogue of causes. docs/explain.md describes an entry."""
+"""The catalogue of causes. CONTRIBUTING.md describes an entry."""
 
 import re
 import tomllib

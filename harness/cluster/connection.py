@@ -66,7 +66,7 @@ def _require_token(address: str, folder: Path) -> None:
     except subprocess.TimeoutExpired:
         raise _refusal(address, f"{unknown} had no answer within {_JOIN_S:g} s") from None
     if not done.returncode:
-        remedy = "start Ray with RAY_AUTH_MODE=token on every machine, as docs/cluster.md shows"
+        remedy = "start Ray with RAY_AUTH_MODE=token on every machine, as docs/how-to/cluster.md shows"
         raise _refusal(address, f"it lets anyone in without a token; {remedy}")
     error = _last_error(done)
     if ray.exceptions.AuthenticationError.__name__ not in error:

@@ -1,5 +1,6 @@
-"""run.json as dataclasses: what a run was asked to do, where it ran, and how far it got. docs/results.md has each key.
+"""run.json as dataclasses: what a run was asked to do, where it ran, and how far it got.
 
+docs/reference/files.md has each key.
 A field with a default is one that some stored runs lack. Workers import this, so it needs only the standard library.
 """
 

@@ -1,4 +1,4 @@
-"""A result: one model on one backend. docs/results.md describes every field."""
+"""A result: one model on one backend. docs/reference/row.md describes every field."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

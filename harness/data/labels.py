@@ -114,7 +114,8 @@ def _unmatched_error(
     """For folders or categories that are none of the model's `names`. `taken` are the classes that were matched."""
     first, *rest = unmatched
     free = [repr(name) for index, name in enumerate(names) if index not in taken]
-    cause = "is the name of several" if names.count(first) > 1 else "is none"
+    sharing = [name for name in names if _plain(first) in map(_plain, [name, *name.split(",")])]
+    cause = "is the name of several" if len(sharing) > 1 else "is none"
     message = f"the {kind} {first!r} in {labels.file} {cause} of the model's {len(names)} classes"
     if rest:
         message += f" (also unmatched: {first_few([repr(name) for name in rest])})"

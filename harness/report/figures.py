@@ -151,7 +151,7 @@ def sweep(figure: Figure, rows: Sequence[Row]) -> None:
             look = names.index(name)
             (lines[name],) = axes.plot(rate, latency, marker=_MARKERS[look % len(_MARKERS)], color=f"C{look}")
             for step, point in zip(steps, zip(rate, latency, strict=True), strict=True):
-                axes.annotate(str(step), point, xytext=(5, 3), textcoords="offset points", size="small", color=_GREY)
+                axes.annotate(str(step), point, (-5, 4), textcoords="offset points", ha="right", size="small")
         axes.legend(list(lines.values()), list(map(_text, lines)), frameon=False)
         axes.margins(0.08)
         axes.set(xlabel="throughput (examples per second)", ylabel="median call (ms)", xlim=(0, None), ylim=(0, None))

@@ -46,7 +46,7 @@ def test_axes_multiply_and_a_model_overrides_the_top(read, sandbox):
 
 
 def test_the_manuals_example_is_valid(read):
-    manual = (Path(__file__).parents[3] / "docs" / "own-models.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "how-to" / "suites.md").read_text()
     titles = [one.title for one in read(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])]
     assert titles[2::2] == ["parts, batch 6, 512x512", "torchvision:resnet18, 1 thread"]
 

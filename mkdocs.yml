@@ -1,0 +1,68 @@
+# './nox -s docs' copies the manual, the README and the files that they link to into docs_dir, and builds the site.
+site_name: torchderby
+docs_dir: .nox/manual-source
+site_dir: .nox/manual
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false  # or each page would fetch fonts from Google
+  features: [navigation.sections, navigation.footer, content.code.copy]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.highlight
+  - pymdownx.superfences
+nav:
+  - Home: README.md
+  - Tutorial: docs/tutorial.md
+  - How it works: docs/method.md
+  - How to:
+      - docs/how-to/own-model.md
+      - docs/how-to/accuracy.md
+      - docs/how-to/precision.md
+      - docs/how-to/sweeps.md
+      - docs/how-to/deploy.md
+      - docs/how-to/explain.md
+      - docs/how-to/figures.md
+      - docs/how-to/regressions.md
+      - docs/how-to/publish.md
+      - docs/how-to/versions.md
+      - docs/how-to/suites.md
+      - docs/how-to/long-runs.md
+      - docs/how-to/gpu.md
+      - docs/how-to/cluster.md
+  - Reference:
+      - docs/reference/commands.md
+      - docs/reference/python.md
+      - docs/reference/row.md
+      - docs/reference/files.md
+      - docs/reference/models.md
+      - docs/reference/data.md
+      - docs/reference/backends.md
+      - docs/reference/tvm.md
+      - docs/reference/gpu.md
+      - docs/reference/verification.md
+      - docs/reference/precisions.md
+      - docs/reference/shapes.md
+      - docs/reference/timing.md
+      - docs/reference/compare.md
+      - docs/reference/explain.md
+      - docs/reference/site.md
+      - docs/reference/resources.md
+      - docs/reference/cluster.md
+  - Measurements:
+      - docs/speed.md
+      - docs/error-rates.md
+      - docs/run-cost.md
+  - Project:
+      - Contents: docs/README.md
+      - CONTRIBUTING.md
+      - CHANGELOG.md
