@@ -4,21 +4,24 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import plot, run
+    from harness.api import check, plot, run, save
     from harness.core.backend import Backend, Runnable, Settings
-    from harness.core.errors import BadInput
+    from harness.core.errors import BadInput, CheckFailed
     from harness.core.workload import Workload
 
-__all__ = ["Backend", "BadInput", "Runnable", "Settings", "Workload", "plot", "run"]
+__all__ = ["Backend", "BadInput", "CheckFailed", "Runnable", "Settings", "Workload", "check", "plot", "run", "save"]
 
 _HOMES = {
     "Backend": "core.backend",
     "BadInput": "core.errors",
+    "CheckFailed": "core.errors",
     "Runnable": "core.backend",
     "Settings": "core.backend",
     "Workload": "core.workload",
+    "check": "api",
     "plot": "api",
     "run": "api",
+    "save": "api",
 }
 
 

@@ -107,9 +107,7 @@ def along_the_batch(fake_runs):
     """A sweep, in memory only. Inductor is wrong at its middle batch."""
     run = fake_runs.add(model="swept")
     rows = [
-        replace(
-            row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5, pictures_per_s=batch
-        )
+        replace(row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5)
         for row in run.rows
         for batch in (12, 1, 6)
     ]

@@ -14,16 +14,10 @@ from harness.core.errors import BadInput
 from harness.core.paths import path_from
 from harness.report import answers, next_steps, ownership, page, plotting, terminal
 from harness.report.cells import printable
+from harness.results import decision
 from harness.results.runs import Run
 from harness.runner import resume, saving
 from harness.runner.options import run_options, values
-
-
-def _has_finding(run: Run) -> bool:
-    """Whether a row is wrong or failed. An unavailable backend counts only if the user named it."""
-    named = {(model.name, backend) for model in run.manifest.plan.models for backend in model.named_backends}
-    faulty = (row for row in run.rows if row.status not in ("ok", "built"))
-    return any(row.status != "unavailable" or (row.model, row.backend) in named for row in faulty)
 
 
 def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:
@@ -44,7 +38,8 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     try:
         with LiveProgress() as progress:
             run = prepared.start(progress, command)
-        status = 1 if kind == "check" and _has_finding(run) else 0
+        nothing_fits = any(one.best is None for part in run.parts for one in decision.of(part))
+        status = 1 if nothing_fits or (kind == "check" and answers.findings(run)) else 0
     except resume.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
@@ -52,6 +47,8 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     _show([run], Console(stderr=as_json), links, next_steps.advice(run, words) if run.manifest.finished else ())
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
+        if run.manifest.plan.max_latency_ms:
+            extra["decisions"] = [one.as_json() for part in run.parts for one in decision.of(part)]
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
@@ -116,7 +113,6 @@ def save(
         print_json(run=found.id, case=saved.row.case, folder=str(short_path(saved.folder)), files=saved.files)
     else:
         script = shlex.quote(str(short_path(saved.folder) / "run.py"))
-        if saved.takes_pictures:
-            script += " PICTURE"
+        script += {"pictures": " PICTURE", "texts": " TEXT", "sounds": " SOUND"}.get(saved.reads or "", "")
         print(printable(f"Saved {saved.row.title} on {saved.row.backend}, and verified it again. Try: python {script}"))
     return 0

@@ -11,6 +11,7 @@ from suites import catalog
 _OTHER_MODELS = {
     "FILE.py[:FUNCTION]": "whose build() returns (module, example_inputs)",
     "FILE.pt2, FILE.onnx": "exported already",
+    "FILE.pt": "a TorchScript file",
     "torchvision:NAME": "such as torchvision:resnet18",
     "timm:NAME": "such as timm:resnet50.a1_in1k",
     "hf:ID": "such as hf:facebook/detr-resnet-50",

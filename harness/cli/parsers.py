@@ -10,8 +10,8 @@ from harness.runner.options import schema
 from harness.runner.options.option import COMMANDS, GROUPS, Option
 
 _MODEL = (
-    "the model: FILE.py[:FUNCTION], FILE.pt2, FILE.onnx, torchvision:NAME, timm:NAME, hf:ID, detectron2:CONFIG, "
-    "or a built-in name from 'torchderby list'"
+    "the model: FILE.py[:FUNCTION], FILE.pt2, FILE.onnx, a TorchScript file, torchvision:NAME, timm:NAME, hf:ID, "
+    "detectron2:CONFIG, or a built-in name from 'torchderby list'"
 )
 _RUN = "a run's id, its folder, or latest"
 
@@ -32,6 +32,8 @@ HELP = {
             "my_model.py": "your own model, on the default backends",
             "timm:resnet18 --backend onnxruntime --backend inductor": "a library's model, on two backends",
             "resnet50 --batch 1,4,16 --precision fp32,bf16": "every combination of these values",
+            "hf:ID --data texts.txt --dim length=16,256 --dynamic": "one build for texts of up to 256 tokens",
+            "my_model.py --batch 1,4,16 --max-latency 20ms": "the most throughput within a latency",
             "--resume latest": "finish a run that was interrupted",
         },
     ),
@@ -40,6 +42,7 @@ HELP = {
         "[MODEL ...]",
         {
             "my_model.py --backend onnxruntime": "does it export, and give the right answers?",
+            "my_model.py --backend model.onnx": "does the file that you ship still match the model?",
             "yolov7 --backend tensorrt:build": "will TensorRT build it? No GPU is needed",
         },
     ),

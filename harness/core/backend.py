@@ -171,6 +171,7 @@ class Backend(ABC):
     runs: bool = True  # without this it only builds, and `load` is never called
     dynamic_int8: bool = False  # it has kernels for ONNX Runtime's dynamic quantisation, and not only for Q and DQ
     times_kernels: bool = True  # it may do so to choose among them, so nothing else runs while it builds or loads
+    takes_torchscript: bool = True  # False if it reads a module, and can do nothing with one that is TorchScript
     libraries: tuple[str, ...] = ()  # slow imports of `load` that may be done before a fork, and before a model's code
 
     @abstractmethod

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Stage = Literal["export", "compile", "load", "run", "verify"]
 Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
@@ -20,6 +20,14 @@ _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory
 
 class BadInput(ValueError):
     """An argument, model or weights file that cannot be used. The message names the cause."""
+
+
+class CheckFailed(AssertionError):
+    """`harness.check` found a backend that fails, is wrong or cannot be verified. `rows` has all the results."""
+
+    def __init__(self, message: str, rows: Any = None) -> None:
+        super().__init__(message)
+        self.rows = rows
 
 
 class HarnessError(RuntimeError):

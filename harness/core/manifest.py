@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from harness.core import digest
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 
@@ -153,6 +153,7 @@ class Plan:
     budget_s: float
     tolerance: float | None
     slowdown: float | None
+    max_latency_ms: float | None = field(default=None, metadata=_ONLY_IF_SET)
 
     def model(self, title: str) -> PlannedModel | None:
         return next((model for model in self.models if model.title == title), None)

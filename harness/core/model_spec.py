@@ -1,14 +1,19 @@
 """A model as the user asked for it. `models.spec` reads one from a MODEL argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SYNTHETIC = "synthetic"
-WITH_EXAMPLE = ("script", "pt2", "live")  # the kinds that bring their own inputs
+WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
+BATCH = "batch"  # the name of that axis
+TASKS = ("classification", "detection", "embedding", "segmentation", "regression")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`kind` is builtin, script, pt2, onnx, live, or one of `ZOOS`. `target` is its name there, or a function."""
+    """`kind` is builtin, script, pt2, torchscript, onnx, live, or one of `ZOOS`.
+
+    `target` is its name there, or a function.
+    """
 
     name: str
     kind: str = "builtin"
@@ -16,6 +21,7 @@ class ModelSpec:
     file: str | None = None
     batch: int | None = None
     size: tuple[int, int] | None = None
+    dims: dict[str, int] = field(default_factory=dict)  # the sizes of other named axes
     quick: bool = False
     weights: str | None = None  # a file, or `SYNTHETIC`
     classes: int | None = None
@@ -23,11 +29,18 @@ class ModelSpec:
     iou: float | None = None
     max_boxes: int | None = None
     images: str | None = None
+    data: str | None = None
     labels: str | None = None
-    dynamic: bool = False  # one build serves this and other batches or sizes
+    task: str | None = None  # one of `TASKS`, or the file of the user's metric
+    dynamic: bool = False  # one build serves this and other shapes
     end_to_end: bool = False
+
+    @property
+    def data_path(self) -> str | None:
+        """The user's examples, of whatever kind."""
+        return self.data or self.images
 
     @property
     def has_synthetic_inputs(self) -> bool:
         """Whether its inputs hold nothing of the user's."""
-        return self.kind not in WITH_EXAMPLE and not self.images
+        return self.kind not in WITH_EXAMPLE and not self.data_path

@@ -75,7 +75,7 @@ class Done:
 class JobSpec:
     """The model that a request is about. `folder` holds its snapshot.
 
-    With `held_out`, only pictures that did not calibrate int8 are judged, for its float baseline too.
+    With `held_out`, only examples that did not calibrate int8 are judged, for its float baseline too.
     """
 
     spec: ModelSpec
@@ -90,10 +90,14 @@ class JobSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSource:
-    """A backend's name in the registry, or the user's FILE.py."""
+    """A backend's name in the registry. `file` is the user's FILE.py, or their ONNX file for that backend to run."""
 
     name: str
     file: str | None
+
+    @property
+    def onnx_file(self) -> str | None:
+        return self.file if self.file and self.file.lower().endswith(".onnx") else None
 
 
 # What this machine can do
@@ -132,6 +136,8 @@ class BackendInfo:
     runs: bool = True
     dynamic_int8: bool = False
     times_kernels: bool = True
+    takes_torchscript: bool = True
+    file_precision: str | None = None  # of the user's ONNX file, if it runs one
     libraries: list[str] = field(default_factory=list)
     digest: str | None = None
     declined: list[Declined] = field(default_factory=list)
@@ -166,12 +172,15 @@ class ModelInfo:
     libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
     takes_pictures: bool
     takes_integers: bool
-    labelled_calls: int
+    has_torchscript: bool = False
+    saved_in: str | None = None  # the precision of its weights, if that is half
+    task: str | None = None
+    misfits: dict[str, str] = field(default_factory=dict)  # why an ONNX file cannot take its shapes, by the file
     cache_digest: str  # of all that decides its exports and builds
     digest: str  # of its layers, weights and source. `compare` goes by it, so it must outlast a change of torch
     inputs: list[str]  # their types and shapes
     inputs_digest: str
-    images_digest: str | None
+    data_digest: str | None
     options: list[str]  # those of `models.spec.OPTIONS` that it takes
     notes: list[str]  # for its rows
     remarks: list[str]  # for the run's page
@@ -182,11 +191,15 @@ class ModelInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadModel(Request[ModelInfo]):
-    """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
+    """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have.
+
+    `onnx_files` are the user's, which are to be run in its place.
+    """
 
     stage = "load"
     job: JobSpec
     shared_with: Path | None
+    onnx_files: list[str] = field(default_factory=list)
 
 
 # Reference, export and build. Each fills `folder`, which is cached.
@@ -218,6 +231,7 @@ class Export(Request[Cost]):
     folder: Path
     form: Form
     dynamic_int8: bool
+    onnx_file: str | None = None  # the user's, which takes the export's place
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ class Row:
     precision: str
     batch: int | None
     size: str | None
+    dims: str | None = None
     threads: int
     options: Mapping[str, Any] = field(default_factory=dict)
     dynamic: bool | None = None
@@ -49,14 +50,18 @@ class Row:
     boxes_moved: int | None = None
     boxes_relabelled: int | None = None
     boxes_file: str | None = None
+    task: str | None = None
     metric: str | None = None
     metric_value: float | None = None
     metric_change: float | None = None
+    metric_change_low: float | None = None
+    metric_change_high: float | None = None
     pictures: int | None = None
 
     latency_ms: float | None = None
     p90_ms: float | None = None
     p99_ms: float | None = None
+    examples_per_s: float | None = None
     pictures_per_s: float | None = None
     device_ms: float | None = None
     host_latency_ms: float | None = None
@@ -98,6 +103,18 @@ class Row:
     def title(self) -> str:
         """The model with its batch, size, threads and precision, where those vary. Rows with one title are compared."""
         return self.heat or self.model
+
+    @property
+    def axes(self) -> dict[str, int | str | None]:
+        """Its value on each axis that a run can sweep, other than the precision."""
+        pairs = (item.rpartition("=") for item in self.dims.split(",")) if self.dims else ()
+        named = {name: int(size) if size.isdecimal() else size for name, _, size in pairs}
+        return {**named, "batch": self.batch, "size": self.size, "threads": self.threads}
+
+    @property
+    def throughput(self) -> float | None:
+        """Examples per second, in a run of any format. A call without a batch is one example."""
+        return 1e3 * (self.batch or 1) / self.latency_ms if self.latency_ms else None
 
     @property
     def is_timed(self) -> bool:

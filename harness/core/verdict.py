@@ -61,11 +61,12 @@ class BoxCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """A backend's score on the user's labelled pictures."""
+    """A backend's score on the user's labelled examples. `parts` has that of each example, or of each block of them."""
 
     metric: str
     value: float
     pictures: int
+    parts: list[float]
 
 
 @dataclass(kw_only=True)

@@ -20,6 +20,13 @@ class Workload:
 
     `preprocess` turns an RGB Pillow picture into its share of the first input. If the picture does not fill that, it
     returns `(tensor, (x1, y1, x2, y2))`, with the picture's place in input pixels. `names` are the classes', in order.
+    `tokenizer` and `processor` turn texts and sound into inputs, and are called as those of transformers are.
+
+    `axes` names the axes of inputs, as in `{"x": ("batch", "length")}` or `{"x": {1: "length"}}`.
+
+    `task` says what matters at a reduced precision: one of `model_spec.TASKS`, or a function of the float model's
+    output and a backend's. An embedding is the "mean" of the tokens or that of the first, "cls", as `pooling` says.
+    With `normalize`, a saved folder gives it unit length.
     """
 
     module: torch.nn.Module
@@ -28,3 +35,9 @@ class Workload:
     postprocess: Callable[[Any], Sequence[Mapping[str, torch.Tensor]]] | None = None
     preprocess: Callable[[Image.Image], Any] | None = None
     names: Sequence[str] | None = None
+    tokenizer: Callable[..., Any] | None = None
+    processor: Any = None
+    axes: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None
+    task: str | Callable[[Any, Any], Any] | None = None
+    pooling: str = "mean"
+    normalize: bool = False

@@ -55,18 +55,28 @@ class MeanPrecision:
                 self._found[category].extend([self._pictures, *box["bbox"], box["score"]])
         self._pictures += 1
 
-    def _precision(self, category: int) -> NDArray[np.float64]:
-        """By overlap and recall. It is -1 throughout if the category has only crowds."""
+    def _precisions(self, category: int, blocks: int) -> list[NDArray[np.float64]]:
+        """By overlap and recall: over all pictures, then over each block. It is -1 where there is no box to find."""
         with redirect_stdout(io.StringIO()):
             truth = _coco(self._truth[category], "iscrowd", self._pictures)
             evaluation = COCOeval(truth, _coco(self._found[category], "score", self._pictures), "bbox")
             evaluation.params.areaRng, evaluation.params.maxDets = evaluation.params.areaRng[:1], [_PER_PICTURE]
             evaluation.evaluate()
-            evaluation.accumulate()
-        return np.asarray(evaluation.eval["precision"])
+            by_picture, found = evaluation.evalImgs, []
+            for block in (None, *range(blocks)):
+                chosen = enumerate(by_picture)
+                evaluation.evalImgs = [one if block in (None, place % blocks) else None for place, one in chosen]
+                evaluation.accumulate()
+                found.append(np.asarray(evaluation.eval["precision"]))
+        return found
 
-    def value(self) -> float:
-        """Over overlaps from 0.5 to 0.95, and over the categories that have boxes."""
-        labelled = [self._precision(category) for category, boxes in self._truth.items() if boxes]
-        precision = np.concatenate(labelled, axis=2) if labelled else np.empty(0)
-        return float(precision[precision > -1].mean())
+    def values(self, blocks: int = 1) -> tuple[float, list[float]]:
+        """Over overlaps from 0.5 to 0.95, and over the categories that have boxes; and the same for each block.
+
+        The pictures are dealt into the blocks in turn. A block without a box is left out.
+        """
+        labelled = [self._precisions(category, blocks) for category, boxes in self._truth.items() if boxes]
+        whole, *parts = (
+            (np.concatenate(one, axis=2) for one in zip(*labelled, strict=True)) if labelled else [np.empty(0)]
+        )
+        return float(whole[whole > -1].mean()), [float(one[one > -1].mean()) for one in parts if (one > -1).any()]

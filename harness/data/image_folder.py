@@ -24,7 +24,7 @@ class ImageFolder:
     other_files: list[str]
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     seen = set()
 
     def refuse(error: OSError) -> None:
@@ -59,7 +59,7 @@ def _size(path: Path) -> tuple[int, int] | None:
 
 
 def read(folder: Path) -> ImageFolder:
-    sizes = {path.relative_to(folder).as_posix(): _size(path) if path.is_file() else None for path in _files(folder)}
+    sizes = {path.relative_to(folder).as_posix(): _size(path) if path.is_file() else None for path in files_in(folder)}
     pictures = {name: size for name, size in sizes.items() if size}
     if not pictures:
         raise BadInput(f"{folder} holds no JPEG, PNG or WebP picture")

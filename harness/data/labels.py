@@ -65,13 +65,14 @@ _GIVE_NAMES = "give the model its `names`, in a Workload or beside its weights"
 
 @dataclass(frozen=True)
 class Labels:
-    """`truth` has each labelled picture's folder, or its annotations. `categories` has their names, by id."""
+    """`truth` has each labelled example's folder or label, or its annotations. `categories` has their names, by id."""
 
     file: Path
     truth: dict[str, Any]
     categories: dict[int, str] = field(default_factory=dict)
-    absent: list[str] = field(default_factory=list)  # labelled, but not in the folder of pictures
+    absent: list[str] = field(default_factory=list)  # labelled, but not among the examples
     empty: int = 0  # annotations without a box, or with one of no area
+    noun: str = "folder"  # what an error calls one of its classes
 
     @property
     def boxes(self) -> bool:
@@ -83,10 +84,11 @@ class Labels:
         return sorted({box["category_id"] for boxes in self.truth.values() for box in boxes})
 
 
-def _folders(path: Path, images: ImageFolder) -> Labels:
-    if path.resolve() != images.folder.resolve():
+def from_folders(path: Path, folder: Path, names: Iterable[str]) -> Labels:
+    """`names` are the examples' paths from `folder`."""
+    if path.resolve() != folder.resolve():
         raise BadInput(f"--labels {path} is a folder, so its own pictures are used; give it as --images too, or alone")
-    truth = {name: name.partition("/")[0] for name in images.sizes if "/" in name}
+    truth = {name: name.partition("/")[0] for name in names if "/" in name}
     if not truth:
         raise BadInput(f"--labels {path} has no folder of pictures for each class")
     return Labels(path, truth)
@@ -94,7 +96,7 @@ def _folders(path: Path, images: ImageFolder) -> Labels:
 
 def read(path: Path, images: ImageFolder) -> Labels:
     if path.is_dir():
-        return _folders(path, images)
+        return from_folders(path, images.folder, images.sizes)
     try:
         return Labels(path, *coco.read(path, images))
     except BadInput as error:
@@ -129,14 +131,19 @@ def _unmatched_error(
 def _folders_without_names(labels: Labels, folders: Sequence[str], count: int) -> tuple[dict[str, int], str]:
     """Training sorts the folders as text, or reads them as numbers. Nothing says which, so the two must agree."""
     if all(name.isdecimal() for name in folders):
-        if list(folders) != sorted(folders, key=int):
+        if labels.noun == "folder" and list(folders) != sorted(folders, key=int):
             raise BadInput(
                 f"the folders in {labels.file} are numbers, which ImageFolder sorts as text ('10' before '2'), and the "
                 f"model has no names to say how it counts; {_GIVE_NAMES}, or name each folder by its class's number, "
                 "padded with zeros"
             )
-        if int(folders[-1]) < count:
+        if max(map(int, folders)) < count:
             return {name: int(name) for name in folders}, "number"
+    if labels.noun != "folder":
+        raise BadInput(
+            f"the labels in {labels.file}, such as {max(folders, key=len)!r}, are not numbers from 0 to {count - 1}, "
+            f"and the model has no names for its classes; number them so, or {_GIVE_NAMES}"
+        )
     if all(name.isalpha() and coco.split_of(name) for name in folders):
         raise BadInput(f"the folders in {labels.file} are splits, not classes; give one, such as {folders[-1]}")
     if len(folders) != count:
@@ -148,7 +155,7 @@ def _folders_without_names(labels: Labels, folders: Sequence[str], count: int) -
 
 
 def classes_of_folders(labels: Labels, names: Sequence[str] | None, count: int) -> tuple[dict[str, int], str]:
-    """Each folder's class, and the rule by which it was found. `count` is for a model without names."""
+    """The class of each folder or label, and the rule by which it was found. `count` is for a model without names."""
     folders = sorted(set(labels.truth.values()))
     if not names:
         return _folders_without_names(labels, folders, count)
@@ -163,7 +170,9 @@ def classes_of_folders(labels: Labels, names: Sequence[str] | None, count: int) 
             return {name: int(name) for name in folders}, "number"
         if len(folders) == len(names) and in_wordnet_order(folders, names):
             return {name: index for index, name in enumerate(folders)}, "the order of their WordNet ids"
-    raise _unmatched_error(labels, "folder", [name for name in folders if name not in named], names, {*named.values()})
+    raise _unmatched_error(
+        labels, labels.noun, [name for name in folders if name not in named], names, {*named.values()}
+    )
 
 
 def _categories_without_names(labels: Labels, count: int) -> tuple[dict[int, int], str]:

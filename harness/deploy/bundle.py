@@ -16,12 +16,17 @@ def folder_in(reference: Path) -> Path:
 
 @dataclass(frozen=True)
 class NamedInput:
-    """An entry of interface.json. `position` is its place among the tensors that an artefact takes."""
+    """An entry of interface.json. `position` is its place among the tensors that an artefact takes.
+
+    `shape` is the example's, and the build takes any from `least` to `most`.
+    """
 
     name: str
     dtype: str
     shape: list[int]
     position: int
+    least: list[int]
+    most: list[int]
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,16 @@ class Bundle:
 
     refusal: str | None = None  # why the model cannot be saved
     module_refusal: str | None = None  # why not for a backend that loads the module itself
+    reads: str | None = None  # pictures, texts or sounds, which `preprocess` takes; None for tensors
     preprocess: str | None = None
     guessed: bool = False  # the model came without preprocessing
     postprocess: str | None = None
     output: str = "results"  # the model's nested output, from the flat list `results`
     listed: bool = False  # the model takes a list of pictures, and not a batch
     classifies: bool = False
+    pooling: str | None = None  # if it gives embeddings
+    normalize: bool = False
+    gives_values: bool = False  # its first output is printed as it is
     modules: list[str] = field(default_factory=list)
     inputs: list[NamedInput] = field(default_factory=list)  # in the order of `forward`
     outputs: list[str] = field(default_factory=list)
@@ -44,6 +53,11 @@ class Bundle:
     def input_names(self) -> list[str]:
         """In the order in which an artefact takes them."""
         return [one.name for one in sorted(self.inputs, key=lambda one: one.position)]
+
+    @property
+    def main_input(self) -> NamedInput:
+        """The one that holds the tokens or the sound."""
+        return min(self.inputs, key=lambda one: (one.name != "input_ids", one.position))
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

@@ -51,7 +51,7 @@ def assemble(
     """`installed` has the version of each package that the row was run with."""
     bundle = Bundle.read(bundle_folder)
     runtime_imports_torch = re.search(rb"^import torch\b", deployment.runtime.read_bytes(), re.MULTILINE)
-    with_torch = bool(bundle.preprocess or runtime_imports_torch)
+    with_torch = bool(bundle.reads == "pictures" or runtime_imports_torch)
 
     unwanted = [INDEX, "example.npz" if with_torch else "example.pt"]
     if not deployment.loads_module:
@@ -69,6 +69,5 @@ def assemble(
     needed = ["numpy", *model_libraries(folder), *deployment.packages]
     if with_torch or row.device == "cuda":  # on a GPU, torch is what brings CUDA's libraries
         needed.append("torch")
-    if (folder / "pictures.py").exists():
-        needed.append("pillow")
+    needed += {"pictures": ["pillow"], "sounds": ["scipy", "soundfile"]}.get(bundle.reads or "", [])
     (folder / "requirements.txt").write_text(requirements(needed, installed, deployment.substitutes))

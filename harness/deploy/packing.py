@@ -8,12 +8,12 @@ import pickle
 import re
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import cloudpickle
@@ -21,91 +21,47 @@ import numpy as np
 import torch
 
 from harness.backends.export.files import Flat
-from harness.backends.export.graph import OnnxGraph, input_name
+from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
+from harness.core.backend import Shapes
 from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.tensors import detections, trees
 from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.core.workload import Workload
 from harness.deploy.bundle import MODULE, Bundle, NamedInput, folder_in
-from harness.models import image_loader
+from harness.models import inputs
+from harness.models.dataset import Dataset
 from harness.models.job import Job
-from harness.models.mixed_precision import ReducedPrecision
-from harness.verify import accuracy
+from harness.verify import task_choice
 
 # Modules that import nothing of ours but each other, and the name of each one's copy.
 _STANDALONE = {
     "harness.data.pictures": "pictures",
+    "harness.data.texts": "texts",
+    "harness.data.sounds": "sounds",
     "harness.core.tensors.detections": "detections",
     "suites.fcos.steps": "fcos",
     "suites.yolov7.steps": "yolov7",
 }
 _OUR_IMPORT = re.compile(r"^from (harness[\w.]*) import (\w+)(.*)$", re.MULTILINE)
-_END_TO_END_OUTPUTS = ("count", "boxes", "scores", "classes")
 
 
-class Steps(NamedTuple):
-    preprocess: Callable[..., Any] | None
-    postprocess: Callable[..., Any] | None
-    listed: bool
-
-
-def _plain(path: str) -> str:
-    """`x['a'][0]` becomes `x_a_0`."""
-    return re.sub(r"[\W]+", "_", path).strip("_")
-
-
-def _distinct(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
-    seen = set(taken)
-    for name in names:
-        while name in seen:
-            name += "_out"
-        seen.add(name)
-        yield name
-
-
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """The user's module, without our wrappers for --end-to-end and --precision."""
-    if isinstance(module, EndToEnd):
-        module = module.detector
-    return module.network if isinstance(module, ReducedPrecision) else module
-
-
-def _named_inputs(workload: Workload) -> list[NamedInput]:
-    """The input tensors under the model's own names, in the order of its `forward`."""
-    module = _unwrapped(workload.module)
-    parameters = list(inspect.signature(module.forward).parameters.values())
-    order = [one.name for one in parameters]
-    positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    positional += map(input_name, range(len(positional), len(workload.inputs)))
-    arguments = [*zip(positional, workload.inputs, strict=False), *(workload.kwargs or {}).items()]
-    found = [
-        (argument, _plain(path), leaf)
-        for argument, value in arguments
-        for path, leaf in trees.leaves(value, argument).items()
-        if isinstance(leaf, torch.Tensor)
-    ]
-    names = module.input_names if isinstance(module, OnnxGraph) else _distinct(name for _, name, _ in found)
-    inputs = [
-        NamedInput(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), position)
-        for position, (name, (_, _, tensor)) in enumerate(zip(names, found, strict=True))
-    ]
+def _named_inputs(workload: Workload, served: Sequence[Shapes]) -> list[NamedInput]:
+    """The input tensors under the model's own names, in the order of its `forward`. A build has `served` shapes."""
+    order = inputs.parameters_of(workload.module)
+    found = [(argument, leaf) for argument, _, leaf in inputs.arguments_of(workload) if isinstance(leaf, torch.Tensor)]
+    positional = len(trees.tensors(workload.inputs))
+    named = []
+    for position, (name, (_, tensor)) in enumerate(zip(inputs.input_names(workload), found, strict=True)):
+        sizes = list(zip(tensor.shape, *(shapes[position] for shapes in served), strict=True))
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        named.append(NamedInput(name, dtype, list(tensor.shape), position, [*map(min, sizes)], [*map(max, sizes)]))
 
     def rank(one: NamedInput) -> int:
         argument = found[one.position][0]
-        return -1 if argument in positional[: len(workload.inputs)] else [*order, argument].index(argument)
+        return -1 if one.position < positional else [*order, argument].index(argument)
 
-    return sorted(inputs, key=rank)
-
-
-def _output_names(workload: Workload, layout: Any, taken: Sequence[str]) -> list[str]:
-    if isinstance(workload.module, EndToEnd):
-        return list(_END_TO_END_OUTPUTS)
-    if isinstance(workload.module, OnnxGraph):
-        return [output.name for output in workload.module.parsed().graph.output]
-    paths = trees.results(layout._asdict() if hasattr(layout, "_asdict") else layout)
-    names = (_plain(path if re.match(r"output(\[\d|$)", path) else path.removeprefix("output")) for path in paths)
-    return list(_distinct((name or "output" for name in names), taken))
+    return sorted(named, key=rank)
 
 
 def _with_code() -> AbstractContextManager[None]:
@@ -192,34 +148,49 @@ class _Packer:
         return None
 
 
-def _write_bundle(folder: Path, workload: Workload, steps: Steps, layout: Any, seed: str) -> None:
-    """`layout` is an output of the model, of which only the nesting counts. No other model has this `seed`."""
+def _reading(workload: Workload, job: Job) -> tuple[str | None, Any]:
+    """The kind of data that the saved script takes, and the step that makes inputs of it. None is for tensors."""
+    has_tensors = job.dataset_file.exists() and Dataset.read(job).source.kind == "tensors"
+    preprocess = workload.preprocess if has_tensors else inputs.preprocess_of(workload)  # which may be a guess
+    steps = {"pictures": preprocess, "texts": workload.tokenizer, "sounds": workload.processor}
+    return next(((kind, step) for kind, step in steps.items() if step is not None), (None, None))
+
+
+def _write_bundle(folder: Path, job: Job) -> None:
     folder.mkdir()
-    packer = _Packer(folder)
-    example = [tensor.cpu().contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs))]
+    packer, workload, layout = _Packer(folder), job.fresh_workload(), job.layout()
+    example = [tensor.contiguous().clone() for tensor in inputs.example_of(workload)]
     torch.save(example, folder / "example.pt")
     np.savez(
         folder / "example.npz",
         *(one.float().numpy() if one.dtype == torch.bfloat16 else one.numpy() for one in example),
     )
-    inputs = _named_inputs(workload)
-    outputs = _output_names(workload, layout, [one.name for one in inputs])
-    if not steps.preprocess:  # without pictures, nothing would call it
-        steps = steps._replace(postprocess=None)
-    else:
+    named, (reads, preprocess) = _named_inputs(workload, job.settings.shapes), _reading(workload, job)
+    postprocess = None
+    if reads == "pictures" and job.detector_file.exists():  # without pictures, nothing would call it
+        postprocess = workload.postprocess or detections.as_found
+    if reads:
         (folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
-        packer.modules.append(packer.copy("harness.data.pictures"))
+        packer.modules.append(packer.copy(f"harness.data.{reads}"))
+    if embeds := bool(reads) and job.task == "embedding":
+        packer.modules.append(packer.copy("harness.data.texts"))
+    # No other model has this seed.
+    seed = digest.of(str(job.folder.parent), job.spec.name, job.settings.precision)
     Bundle(
         module_refusal=packer.module(workload, seed),
-        preprocess=packer.step("preprocess", steps.preprocess),
-        guessed=workload.preprocess is None,
-        postprocess=packer.step("postprocess", steps.postprocess),
-        output=packer.output(layout) if steps.postprocess else "results",
-        listed=steps.listed,
-        classifies=accuracy.class_scores(layout) is not None,
+        reads=reads,
+        preprocess=packer.step("preprocess", preprocess),
+        guessed=reads == "pictures" and workload.preprocess is None,
+        postprocess=packer.step("postprocess", postprocess),
+        output=packer.output(layout) if postprocess else "results",
+        listed=inputs.is_listed(workload),
+        classifies=job.task in (None, "classification") and task_choice.class_scores(layout) is not None,
+        pooling=workload.pooling if embeds else None,
+        normalize=workload.normalize,
+        gives_values=job.task == "regression",
         modules=sorted(set(packer.modules)),
-        inputs=inputs,
-        outputs=outputs,
+        inputs=named,
+        outputs=inputs.output_names(workload, layout, [one.name for one in named]),
     ).write(folder)
 
 
@@ -227,16 +198,7 @@ def pack(job: Job, reference: Path) -> None:
     """Write the model's bundle beside its reference. A model that cannot be packed is still verified and timed."""
     folder = folder_in(reference)
     try:
-        workload, layout = job.fresh_workload(), job.layout()
-        postprocess = workload.postprocess or (detections.as_found if job.detector_file.exists() else None)
-        steps = Steps(image_loader.preprocess_of(workload), postprocess, image_loader.is_listed(workload))
-        _write_bundle(
-            folder,
-            workload,
-            steps,
-            layout,
-            seed=digest.of(str(job.folder.parent), job.spec.name, job.settings.precision),
-        )
+        _write_bundle(folder, job)
     except UnsupportedVersion:
         raise
     except Exception as error:

@@ -107,6 +107,8 @@ def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter) -> s
 def _why_not_searched(fault: Fault, plan: LoadedPlan) -> str | None:
     if fault.case.info.runs and fault.artefacts.reference is None:
         return "It is the reference that failed, so the backend was not searched."
+    if fault.case.source.onnx_file:
+        return "A file of your own is not searched, since its nodes cannot be traced to the model's layers."
     if fault.row.precision == "int8" and not fault.failure:
         return "int8 is judged by the task, which no single operator decides, so it is not searched."
     if plan.capabilities.gpu and plan.capabilities.gpu.exclusive:

@@ -49,8 +49,18 @@ class Job(JobSpec):
 
     @property
     def dataset_file(self) -> Path:
-        """Holds the `ImageSet` of the user's pictures and labels. It exists only if pictures were given."""
+        """Holds the `Dataset` of the user's examples and labels. It exists only if examples were given."""
         return self.folder / "dataset.json"
+
+    @property
+    def task_file(self) -> Path:
+        return self.folder / "task.json"
+
+    @property
+    def task(self) -> str | None:
+        """One of `model_spec.TASKS`, or `task_choice.OWN_METRIC`."""
+        found: str | None = json.loads(self.task_file.read_bytes())
+        return found
 
     def save_layout(self, output: Any) -> None:
         """Store the nesting, types and devices of this output, without its values."""

@@ -3,11 +3,13 @@
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from harness.core.errors import BadInput
 from harness.core.model_spec import SYNTHETIC, ModelSpec
+from harness.core.tensors import trees
 from harness.core.tensors.thresholds import (
     COCO_BOXES,
     LOW_SCORE,
@@ -19,7 +21,7 @@ from harness.core.tensors.thresholds import (
 )
 from harness.core.workload import Workload
 from harness.data import synthetic, weights
-from harness.models import archive, batch_axes, live, script
+from harness.models import archive, axes, batch_axes, inputs, live, script, torchscript_file
 from harness.models.load_context import LoadContext
 from harness.models.spec import ZOOS
 from suites import catalog
@@ -48,6 +50,11 @@ def _builtin(context: LoadContext) -> Workload:
     )
 
 
+def _with_new_caches(_: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
+    """A call appends to the cache that it is given, so each gets a new one that holds the same tensors."""
+    return trees.map_tensors(lambda tensor: tensor, (inputs, kwargs))
+
+
 def _users_own(context: LoadContext) -> Workload:
     spec, file = context.spec, str(context.spec.file)
     if spec.kind == "script":
@@ -55,13 +62,17 @@ def _users_own(context: LoadContext) -> Workload:
     elif spec.kind == "live":
         prepare(spec)
         workload = script.as_workload(live.receive(file), "the call")
+    elif spec.kind == "torchscript":
+        workload = torchscript_file.load(context)
     else:
         workload = archive.load(file)
     if context.checkpoint:
         module = workload.module
         weights.load(module.network if isinstance(module, archive.Exported) else module, context.checkpoint)
-    context.batch_axes = batch_axes.find(workload)
-    return batch_axes.reshaped(workload, spec.batch, spec.size, context.batch_axes)
+    if any(map(trees.is_cache, (*workload.inputs, *workload.kwargs.values()))):
+        workload.module.register_forward_pre_hook(_with_new_caches, with_kwargs=True)
+    context.axes = axes.of(workload, find_batch=True)
+    return batch_axes.reshaped(workload, spec.batch, spec.size, axes.batch_of(context.axes))
 
 
 def _not_builtin(context: LoadContext) -> Workload:
@@ -86,7 +97,9 @@ def load(context: LoadContext) -> Workload:
     workload = _builtin(context) if context.spec.kind == "builtin" else _not_builtin(context)
     if context.checkpoint and context.checkpoint.note:
         context.remarks.append(context.checkpoint.note)
-    return workload
+    context.axes = context.axes or axes.of(workload, find_batch=False)
+    sizes = context.sizes_in_data(inputs.input_names(workload), context.axes) | context.spec.dims
+    return axes.resized(workload, context.axes, sizes) if sizes else workload
 
 
 def _published(spec: ModelSpec, workload: Workload, own: Thresholds) -> Thresholds | None:

@@ -88,6 +88,8 @@ def _widen(_: torch.nn.Module, __: Any, output: Any) -> Any:
 class ReducedPrecision(torch.nn.Module):
     """Runs a network in `dtype`, but takes and gives fp32. `autocast` is the device's name for `amp`, or None."""
 
+    torchderby_wraps = "network"
+
     def __init__(self, network: torch.nn.Module, dtype: torch.dtype, autocast: str | None) -> None:
         super().__init__()
         self.network, self.dtype, self.autocast = network, dtype, autocast

@@ -1,38 +1,29 @@
 """A model from an ONNX file, with every input given a shape and an example."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
 
+from harness.backends.export import onnx_models
 from harness.backends.export.graph import OnnxGraph, input_name
-from harness.core.errors import BadInput, one_line
+from harness.core.errors import BadInput
+from harness.core.model_spec import BATCH
 from harness.core.workload import Workload
 from harness.data import synthetic
+from harness.models import axes
 from harness.models.load_context import LoadContext
 
 # The lengths that free axes get, unless one was asked for.
 _SIDE = 224
 _CHANNELS = 3
 _LENGTH = 128
+_NO_NAMES = ("", "?", "*", "-1", "None")  # exporters write these for any free axis
 
-_IN_INTEGERS = ("QLinear", "QGemm", "QAttention", "QuantizeLinear", "DynamicQuantize", "MatMulInteger", "ConvInteger")
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
 _KEEP_VALUES |= {"Split", "Concat", "Gather", "DequantizeLinear"}
-
-
-def _precision_of(graph: Any) -> str:
-    """The precision that the graph computes in: int8, fp16 or fp32."""
-    if any(node.op_type.startswith(_IN_INTEGERS) for node in graph.node):
-        return "int8"
-    half, single = (
-        sum(math.prod(tensor.dims) for tensor in graph.initializer if tensor.data_type == kind)
-        for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
-    )
-    return "fp16" if half > single else "fp32"
 
 
 def _aliases(graph: Any, name: str) -> set[str]:
@@ -73,54 +64,89 @@ def _range_of(graph: Any, value: Any) -> tuple[int, int] | None:
     return {kinds.BOOL: (0, 1), kinds.UINT8: (0, 255), kinds.INT8: (-128, 127)}.get(value.type.tensor_type.elem_type)
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    """The graph and all of its subgraphs."""
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from _graphs(inner)
+def _axis_names(inputs: Sequence[Any]) -> axes.Names:
+    """The file's names of its free axes, with ours for the batch.
+
+    That has "batch" in its name, or else it is the first input's first axis. An input with neither has it first too,
+    unless its first axis has another name.
+    """
+    own = [
+        [None if dim.dim_param in _NO_NAMES else dim.dim_param for dim in value.type.tensor_type.shape.dim]
+        for value in inputs
+    ]
+    batch = {name for names in own for name in names if name and "batch" in name.lower()}
+    batch = batch or set(filter(None, own[0][:1]))
+    found: axes.Names = [[BATCH if name in batch else name for name in names] for names in own]
+    for names, value in zip(found, inputs, strict=True):
+        is_free = bool(names) and value.type.tensor_type.shape.dim[0].dim_value <= 0
+        if names and BATCH not in names and names[0] is None and (is_free or not batch):
+            names[0] = BATCH
+    return found
 
 
-def _rename(graph: Any, names: dict[str, str]) -> None:
-    """Rename values all at once. Any other value that has one of the new names is renamed too."""
-    names = {new: f"{new}.before" for new in names.values()} | names
-    for part in _graphs(graph):
-        for value in (*part.input, *part.output, *part.value_info, *part.initializer):
-            value.name = names.get(value.name, value.name)
-        for ends in (ends for node in part.node for ends in (node.input, node.output)):
-            ends[:] = [names.get(name, name) for name in ends]
-
-
-def _batch_axis(value: Any) -> int:
-    names = (dim.dim_param.lower() for dim in value.type.tensor_type.shape.dim)
-    return next((axis for axis, name in enumerate(names) if "batch" in name), 0)
-
-
-def _fix_shape(value: Any, context: LoadContext, first: bool) -> list[int]:
-    """The example's shape for this input. Its free axes are fixed in the graph, unless `--dynamic` varies them."""
-    dims, size = value.type.tensor_type.shape.dim, context.spec.size
-    batch = _batch_axis(value)
-    asked = {batch: context.spec.batch}
+def _asked_for(value: Any, names: Sequence[str | None], context: LoadContext, first: bool) -> dict[int, int | None]:
+    """What --batch, --size and --dim say of this input's axes. A picture's sides are among the keys in any case."""
+    dims, spec = value.type.tensor_type.shape.dim, context.spec
+    asked: dict[int, int | None] = {}
     if len(dims) == 4:
         channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
-        asked |= dict(zip((1, 2) if channels_last else (2, 3), size or (None, None), strict=True))
-    elif first and size:
+        asked |= dict(zip((1, 2) if channels_last else (2, 3), spec.size or (None, None), strict=True))
+    elif first and spec.size:
         raise BadInput(f"its input {value.name!r} is no batch of pictures, so --size cannot be set")
-    free = [axis for axis, dim in enumerate(dims) if dim.dim_value <= 0]
-    shape = [dim.dim_value for dim in dims]
-    defaults = dict.fromkeys(free, _CHANNELS if len(dims) == 4 else _LENGTH) | dict.fromkeys(asked, _SIDE) | {batch: 1}
-    for axis, dim in enumerate(dims):
-        if axis in free:
-            shape[axis] = asked.get(axis) or defaults[axis]
-            if not (context.spec.dynamic and asked.get(axis)):
-                dim.dim_value = shape[axis]
-        elif first and asked.get(axis) not in (None, dim.dim_value):
-            raise BadInput(
-                f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {asked[axis]}"
-            )
-    if free and not context.spec.dynamic:
-        context.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
-    return shape
+    for axis, (dim, name) in enumerate(zip(dims, names, strict=True)):
+        if size := spec.dims.get(dim.dim_param) or (spec.batch if name == BATCH else None):
+            asked[axis] = size
+    return asked
+
+
+def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
+    """The size of an axis with a name such as "past + length" or "past + 1"."""
+    terms = [term.strip() for term in name.split("+")]
+    if len(terms) == 1 or not all(term.isdecimal() or term in sizes for term in terms):
+        return None
+    return sum(int(term) if term.isdecimal() else sizes[term] for term in terms)
+
+
+def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> list[list[int]]:
+    """The example's. Free axes are fixed in the graph, unless `--dynamic` varies them."""
+    spec, free = context.spec, []
+    sizes, defaults = context.sizes_in_data([value.name for value in inputs], names), {}
+    varied = set()
+    for place, (value, own) in enumerate(zip(inputs, names, strict=True)):
+        dims, asked = value.type.tensor_type.shape.dim, _asked_for(value, own, context, first=not place)
+        for axis, dim in enumerate(dims):
+            key, size = own[axis] or f"{place}/{axis}", asked.get(axis)
+            if dim.dim_value <= 0:
+                free.append((dim, key))
+                usual = _SIDE if axis in asked else _CHANNELS if len(dims) == 4 else _LENGTH
+                defaults.setdefault(key, 1 if key == BATCH or not axis else usual)
+                if size:
+                    sizes[key] = size
+                    varied.add(key)
+            elif not place and size not in (None, dim.dim_value):
+                raise BadInput(
+                    f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {size}"
+                )
+    sizes = defaults | sizes
+    sizes |= {key: total for key in defaults.keys() - varied if (total := _sum_of(key, sizes))}
+    varied |= {key for key in defaults if any(term.strip() in varied for term in key.split("+"))}
+    shapes = [
+        [
+            dim.dim_value if dim.dim_value > 0 else sizes[name or f"{place}/{axis}"]
+            for axis, (dim, name) in enumerate(both)
+        ]
+        for place, both in enumerate(
+            zip(value.type.tensor_type.shape.dim, own, strict=True) for value, own in zip(inputs, names, strict=True)
+        )
+    ]
+    for value, shape in zip(inputs, shapes, strict=True):
+        axes.require_few_values(shape)
+        if not spec.dynamic and any(dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim):
+            context.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
+    for dim, key in free:
+        if not (spec.dynamic and key in varied):
+            dim.dim_value = sizes[key]
+    return shapes
 
 
 def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generator: torch.Generator) -> torch.Tensor:
@@ -143,39 +169,26 @@ def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generat
     return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
 
 
-def _data_files(model: Any) -> Iterator[str]:
-    for graph in _graphs(model.graph):
-        for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
-            yield from (entry.value for entry in tensor.external_data if entry.key == "location")
-
-
 def load(context: LoadContext) -> Workload:
-    file = Path(str(context.spec.file))
-    try:
-        model = onnx.load(file, format="protobuf", load_external_data=False)
-        context.files += [str(file.parent / name) for name in set(_data_files(model))]
-        onnx.load_external_data_for_model(model, str(file.parent))
-    except Exception as error:
-        raise BadInput(f"it is truncated, incomplete or no ONNX file ({one_line(error)})") from error
-    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
-    if not inputs or not graph.output:
-        raise BadInput("it is empty or truncated: its graph has no inputs, or no outputs")
+    model, others = onnx_models.read(Path(str(context.spec.file)), weights=True)
+    context.files += map(str, others)
+    graph, inputs = model.graph, onnx_models.inputs_of(model.graph)
     for value in (*inputs, *graph.output):
         if not value.type.HasField("tensor_type") or (value in inputs and not value.type.tensor_type.HasField("shape")):
             raise BadInput(f"its {value.name!r} is not a tensor of known rank")
     generator = torch.Generator().manual_seed(0)
-    context.batch_axes = tuple(_batch_axis(value) if value.type.tensor_type.shape.dim else None for value in inputs)
-    spans = {value.name: _range_of(graph, value) for value in inputs}
-    example = [_example(one, _fix_shape(one, context, one is inputs[0]), spans[one.name], generator) for one in inputs]
+    params = (dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim if dim.dim_param)
+    axes.require_known(context.spec.dims, list(dict.fromkeys(params)), "those are the names that the file gives")
+    context.axes = _axis_names(inputs)
+    spans, shapes = {value.name: _range_of(graph, value) for value in inputs}, _shapes(inputs, context.axes, context)
+    example = [_example(one, shape, spans[one.name], generator) for one, shape in zip(inputs, shapes, strict=True)]
+    from_data = bool(context.data and context.data.kind == "tensors")
     guessed = [name for name, one in zip(spans, example, strict=True) if not (spans[name] or one.is_floating_point())]
-    _rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
-    if model.ir_version >= 4:  # older exporters list the weights too, which keeps runtimes from folding them
-        for value in [value for value in graph.input if value not in inputs]:
-            graph.input.remove(value)
+    onnx_models.rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
+    onnx_models.drop_weights_from_inputs(model)
     try:
         serialised = model.SerializeToString()
     except Exception as error:
         raise BadInput("with its weights it is beyond the limit of 2 GB") from error
-    module = OnnxGraph(serialised, list(spans), guessed, _precision_of(graph))
+    module = OnnxGraph(serialised, list(spans), [] if from_data else guessed, onnx_models.precision_of(graph))
     return Workload(module=module, inputs=tuple(example))

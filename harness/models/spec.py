@@ -3,6 +3,8 @@
 import os
 import re
 import symtable
+import zipfile
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,6 +55,12 @@ def _from_zoo(zoo: str, target: str, base: Path) -> ModelSpec:
     return ModelSpec(f"{zoo}:{target}", zoo, target)
 
 
+def _is_torchscript(path: Path) -> bool:
+    with suppress(OSError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
+
+
 def parse(argument: str, base: Path = Path()) -> ModelSpec:
     """Relative paths are taken from `base`."""
     zoo, colon, target = argument.partition(":")
@@ -69,6 +77,8 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
         except OSError as error:
             raise BadInput(f"cannot read {argument}: {error.strerror}") from error
         return ModelSpec(path.name, suffix[1:], file=str(path))
+    if _is_torchscript(path):
+        return ModelSpec(path.name, "torchscript", file=str(path))
     if suffix in (".pt", ".pth", ".pkl", ".ckpt", ".bin", ".safetensors"):
         raise BadInput(f"{argument} holds weights, not a model: name the model, and add --weights {argument}")
     if argument in catalog.SUITES or suffix == ".toml":
@@ -86,12 +96,14 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
         raise BadInput(f"{spec.name} is run as it is, so --end-to-end cannot go with it")
     if spec.kind == "onnx" and spec.weights:
         raise BadInput(f"{spec.name} holds its own weights, so --weights cannot go with it")
-    if spec.labels and not spec.images:
-        if not Path(spec.labels).is_dir():
+    if spec.images and spec.data:
+        raise BadInput("--images and --data both give the examples; give one")
+    if spec.labels and not spec.data_path:
+        if Path(spec.labels).suffix.lower() == ".json":
             raise BadInput(f"--labels {spec.labels} needs --images, the folder of its pictures")
-        spec = replace(spec, images=spec.labels)
+        spec = replace(spec, data=spec.labels)
     if spec.images and not Path(spec.images).is_dir():
-        raise BadInput(f"--images {spec.images} is not a folder")
+        raise BadInput(f"--images {spec.images} is not a folder; --data takes files of texts, tensors and sound")
     if spec.kind != "builtin":
         return spec
     info = catalog.MODELS[spec.target]

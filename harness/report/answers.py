@@ -183,3 +183,10 @@ def calibration_sentences(run: Run) -> list[str]:
         f"Noise floor: ±{found['noise_floor']:.1%}, the half-width of a 95% interval",
         f"Smallest change that such a run detects nine times in ten: {found['smallest_change']:.1%}",
     ]
+
+
+def findings(run: Run) -> list[Row]:
+    """The rows that make a check fail. An unavailable backend counts only if the user named it."""
+    named = {(model.name, backend) for model in run.manifest.plan.models for backend in model.named_backends}
+    faulty = (row for row in run.rows if row.status not in ("ok", "built"))
+    return [row for row in faulty if row.status != "unavailable" or (row.model, row.backend) in named]

@@ -59,7 +59,14 @@ def metric(row: Row) -> str:
 
 
 def metric_change(row: Row) -> str:
-    return MISSING if row.metric_change is None else f"{100 * row.metric_change:+z.2f}"
+    """In points, with its interval."""
+    if row.metric_change is None:
+        return MISSING
+    if row.metric_change_low is None or row.metric_change_high is None:
+        return f"{100 * row.metric_change:+z.2f}"
+    return (
+        f"{100 * row.metric_change:+z.2f} ({100 * row.metric_change_low:+z.2f} to {100 * row.metric_change_high:+z.2f})"
+    )
 
 
 def build(row: Row) -> str:
@@ -76,6 +83,7 @@ def setting(row: Row, *left_out: str) -> str:
         "precision": row.heat_precision,
         "batch": f"batch {row.batch}" if row.batch else None,
         "size": row.size.replace("x", "×") if row.size else None,
+        **{name: f"{name} {size}" for name, size in row.axes.items() if name not in ("batch", "size", "threads")},
         "threads": count(row.threads, "thread"),
         "dynamic": "dynamic" if row.dynamic else None,
         "end_to_end": "end to end" if row.end_to_end else None,

@@ -58,6 +58,7 @@ class Scale:
 
 
 BINS = 80
+LONGEST_LABEL = 26  # characters, in a scatter plot
 _LABEL_HEIGHT, _LETTER_WIDTH = 7.5, 3.2  # roughly, as percentages of a scatter plot on a phone
 
 
@@ -82,18 +83,30 @@ class Strips:
     mark: float | None = None  # where the value that matters lies, such as a speed-up of 1
 
 
-class Dot(NamedTuple):
+class Point(NamedTuple):
     name: str
     x: float
     y: float
-    label_y: float
+    labelled: bool = True
+    chosen: bool = False
+
+
+class Dot(NamedTuple):
+    """A `Point` at its place. `label_y` is None if it has no label."""
+
+    name: str
+    x: float
+    y: float
+    label_y: float | None
     leftward: bool
+    chosen: bool
 
 
 @dataclass(frozen=True)
 class Scatter:
     x: Scale
     y: Scale
+    limit: float | None  # the place of an upright line
     dots: list[Dot] = field(default_factory=list)
 
 
@@ -182,15 +195,24 @@ def errors(rows: Sequence[Row]) -> Strips | None:
 
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
-    """Latency against build time. A label moves up or down until it covers no dot and no other label."""
-    points = [(row.label, row.build_s, row.latency_ms or 0.0) for row in timed(rows) if row.build_s is not None]
-    if len(points) < 2:
-        return None
-    plot = Scatter(Scale.from_zero(point[1] for point in points), Scale.from_zero(point[2] for point in points))
-    dots = [(name, plot.x.at(build_s), round(100 - plot.y.at(ms), 2)) for name, build_s, ms in points]
+    """Latency against build time."""
+    points = [Point(row.label, row.build_s, row.latency_ms or 0.0) for row in timed(rows) if row.build_s is not None]
+    return scatter(points) if len(points) > 1 else None
+
+
+def scatter(points: Sequence[Point], limit: float | None = None) -> Scatter:
+    """A label moves up or down until it covers no dot and no other label. With a `limit`, x is logarithmic."""
+    across = (
+        Scale.logarithmic([limit, *(one.x for one in points)]) if limit else Scale.from_zero(one.x for one in points)
+    )
+    plot = Scatter(across, Scale.from_zero(one.y for one in points), across.at(limit) if limit else None)
+    dots = [(one, plot.x.at(one.x), round(100 - plot.y.at(one.y), 2)) for one in points]
     taken = [(x - 1, x + 1, y) for _, x, y in dots]
-    for name, x, y in dots:
-        leftward, width = x > 55, _LETTER_WIDTH * min(len(name), 18)
+    for point, x, y in dots:
+        if not point.labelled:
+            plot.dots.append(Dot(point.name, x, y, None, False, point.chosen))
+            continue
+        leftward, width = x > 55, _LETTER_WIDTH * min(len(point.name), LONGEST_LABEL)
         left, right = (x - 2 - width, x - 2) if leftward else (x + 2, x + 2 + width)
         heights = [y + sign * steps * _LABEL_HEIGHT for steps in range(len(dots) + 1) for sign in (-1, 1)]
         beside = [height for start, end, height in taken if start < right and end > left]
@@ -199,7 +221,7 @@ def costs(rows: Sequence[Row]) -> Scatter | None:
         )
         label_y = round(next(free, y), 2)
         taken.append((left, right, label_y))
-        plot.dots.append(Dot(name, x, y, label_y, leftward))
+        plot.dots.append(Dot(point.name, x, y, label_y, leftward, point.chosen))
     return plot
 
 

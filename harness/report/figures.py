@@ -137,17 +137,15 @@ def sweep(figure: Figure, rows: Sequence[Row]) -> None:
     """Latency against throughput, with a line for each backend through the values of an axis."""
     groups = [(axis, own) for axis, own in sweeps.groups(rows) if len(sweeps.values(charts.timed(own), axis)) > 1]
     if not groups:
-        raise NothingToDraw(
-            "these rows are no sweep: time several batches, sizes or thread counts, as with --batch 1,4,16"
-        )
+        raise NothingToDraw("these rows are no sweep: time several values of an axis, as with --batch 1,4,16")
     names = list(dict.fromkeys(row.label for row in charts.timed(rows)))
     for axes, (axis, own) in zip(_panels(figure, len(groups)), groups, strict=True):
         steps, lines = sweeps.values(own, axis), {}
         for name in dict.fromkeys(row.label for row in charts.timed(own)):
-            found = {getattr(row, axis): row for row in charts.timed(own) if row.label == name}
+            found = {row.axes[axis]: row for row in charts.timed(own) if row.label == name}
             # NaN leaves a gap at a value where the backend was not correct.
             latency = [found[step].latency_ms or math.nan if step in found else math.nan for step in steps]
-            rate = [sweeps.throughput(found[step]) if step in found else math.nan for step in steps]
+            rate = [found[step].throughput or math.nan if step in found else math.nan for step in steps]
             look = names.index(name)
             (lines[name],) = axes.plot(rate, latency, marker=_MARKERS[look % len(_MARKERS)], color=f"C{look}")
             for step, point in zip(steps, zip(rate, latency, strict=True), strict=True):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from harness.core.model_spec import SYNTHETIC
 from harness.core.rows import Row
 from harness.report import answers
+from harness.results import decision
 from harness.results.runs import Run
 from harness.runner.options import schema
 
@@ -90,12 +91,13 @@ def _backend_arguments(command: _Command, row: Row) -> list[str]:
     given = command.values("--backend")
     if at:
         return [word for word in given if word.startswith(f"{recipe}@")]
-    return [word for word in given if word.lower().endswith(".py") and Path(word).stem == recipe] or [recipe]
+    files = [word for word in given if word.lower().endswith((".py", ".onnx"))]
+    return [word for word in files if recipe in (Path(word).name, Path(word).name[: -len(".py")])] or [recipe]
 
 
 def _names_model(word: str, row: Row) -> bool:
     file, colon, function = word.partition(":")
-    return row.model in (word, Path(file).stem + colon + function)
+    return row.model in (word, Path(word).name, Path(file).stem + colon + function)
 
 
 def explain(words: Sequence[str], row: Row) -> str:
@@ -112,6 +114,10 @@ def explain(words: Sequence[str], row: Row) -> str:
     for flag, value in axes.items():
         if any(str(value) in listed.split(",") for listed in command.values(flag)):
             command = command.setting(flag, str(value))
+    if not row.dynamic and row.dims:
+        command = command.setting("--dim", *row.dims.split(","))
+        if row.batch and any(word.startswith("batch=") for word in _Command.parse(words).values("--dim")):
+            command = command.setting("--batch", str(row.batch))
     if row.precision != "int8":
         command = command.without("--int8-budget")
     return command.setting("--backend", *_backend_arguments(command, row)).text("explain")
@@ -154,14 +160,14 @@ def _folder_flags(command: _Command, *flags: str) -> list[str]:
 
 
 def _save(run: Run, command: _Command) -> str | None:
-    """For the first model that has a winner which `save` takes."""
-    plan = run.manifest.plan
-    for title, rows in answers.by_model(run).items():
-        model, first = plan.model(title), answers.leaders(rows)
+    """For the first model that has a winner which `save` takes. Under --max-latency, that is the row that it chose."""
+    plan, chosen = run.manifest.plan, [[one.best.row] for one in decision.of(run) if one.best]
+    for first in chosen or map(answers.leaders, answers.by_model(run).values()):
+        model = plan.model(title := first[0].title) if first else None
         if run.manifest.cluster or not first or model is None or model.weights == SYNTHETIC or first[0].end_to_end:
             continue
         backend, *others = _backend_arguments(command, first[0]) or [first[0].backend]
-        if not others and not backend.lower().endswith(".py"):
+        if not others and not backend.lower().endswith((".py", ".onnx")):
             words = ["torchderby", "save", run.id, title, backend, "deploy"]
             return f"To deploy the fastest: {shlex.join([*words, *_folder_flags(command, '--results', '--cache')])}"
     return None

@@ -15,7 +15,20 @@ from markupsafe import Markup
 
 from harness.core import digest
 from harness.core.rows import Row
-from harness.report import answers, boxes, cells, changes, charts, diagnoses, next_steps, ownership, public, sweeps
+from harness.report import (
+    answers,
+    boxes,
+    cells,
+    changes,
+    charts,
+    decisions,
+    diagnoses,
+    next_steps,
+    ownership,
+    public,
+    sweeps,
+)
+from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.files import write_if_changed
 from harness.results.privacy import Scrubber
@@ -40,6 +53,8 @@ def _environment() -> Environment:
         "cells": cells,
         "changes": changes,
         "charts": charts,
+        "decision": decision,
+        "decisions": decisions,
         "next_steps": next_steps,
         "sweeps": sweeps,
         "style": Markup(style),

@@ -16,6 +16,7 @@ from harness.backends import registry
 from harness.causes import decoding, known
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
+from harness.core.model_spec import SYNTHETIC, TASKS
 from harness.core.rows import STOCK_TVM, Row, Sample
 from harness.results import runs
 from harness.results.privacy import Scrubber
@@ -52,7 +53,7 @@ def saw_own_pictures(run: Run, row: Row) -> bool:
 
 def without_picture_names(text: str) -> str:
     """For a text that may begin by naming the pictures of a call."""
-    return _ON_PICTURES.sub("On your pictures", text)
+    return _ON_PICTURES.sub("On your data", text)
 
 
 def _public_reason(row: Row, reason: str) -> str:
@@ -88,7 +89,7 @@ def _public_word(word: str) -> str:
         return "SUITE.toml"
     if "plugin_library=" in word:
         return f"{word.partition('=')[0]}=FILE"
-    if re.search(r"\.(py(:\w+)?|pt2|onnx)$", word, re.IGNORECASE):
+    if re.search(r"\.(py(:\w+)?|pt2|onnx|pt|pth|ts|torchscript)$", word, re.IGNORECASE):
         return PurePath(word).name
     if "@" in word:
         return f"{word.partition('@')[0]}@PYTHON"
@@ -105,7 +106,7 @@ def _public_command(words: Sequence[str]) -> Iterator[str]:
             yield word
             continue
         placeholder = _FILES.get(name or flag or "")
-        yield name + equals + (placeholder if placeholder and value != "synthetic" else _public_word(value))
+        yield name + equals + (placeholder if placeholder and value not in (SYNTHETIC, *TASKS) else _public_word(value))
         flag = None
 
 

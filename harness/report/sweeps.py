@@ -1,18 +1,17 @@
-"""Latency and pictures per second against the batch, the size or the threads."""
+"""Latency and throughput against the batch, the size, a named axis or the threads."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.core.rows import Row
 from harness.report import cells, charts
 from harness.report.charts import Scale
 
-_AXES = ("batch", "size", "threads")
-_MEASURES = {"latency_ms": "median call (ms)", "pictures_per_s": "pictures per second"}
-_MOST_LABELS = {"batch": 8, "threads": 8, "size": 3}  # that fit under a plot on a phone
+_MEASURES = {"latency_ms": "median call (ms)", "throughput": "examples per second"}
+_MOST_LABELS, _MOST_SIZES = 8, 3  # that fit under a plot on a phone
 _LOOKS = 6  # pairs of a colour and a dash in the style sheet
 
 
@@ -42,26 +41,21 @@ class Sweep:
     curves: list[Curve]
 
 
-def _extent(value: int | str) -> tuple[int, str]:
+def _extent(value: Any) -> tuple[int, str]:
     return math.prod(map(int, str(value).split("x"))), str(value)
 
 
-def values(rows: Sequence[Row], axis: str) -> list[int | str]:
+def values(rows: Sequence[Row], axis: str) -> list[Any]:
     """The axis's values in these rows, in order."""
-    return sorted({getattr(row, axis) for row in rows}, key=_extent)
-
-
-def throughput(row: Row) -> float:
-    """Examples per second, of a timed row."""
-    return 1e3 * (row.batch or 1) / (row.latency_ms or math.nan)
+    return sorted({row.axes[axis] for row in rows}, key=_extent)
 
 
 def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     """Each axis, with the rows of one model that differ only in it and in their backend."""
-    for axis in _AXES:
+    for axis in dict.fromkeys(axis for row in rows for axis in row.axes):
         found: dict[tuple[str, str], list[Row]] = {}
         for row in rows:
-            if getattr(row, axis):
+            if row.axes.get(axis):
                 found.setdefault((row.model, cells.setting(row, axis)), []).append(row)
         yield from ((axis, group) for group in found.values())
 
@@ -69,12 +63,12 @@ def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
 def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sweep | None:
     steps = values(rows, axis)
     shown = [row for row in rows if row.status == "ok" and getattr(row, measure)]
-    if len({getattr(row, axis) for row in shown}) < 2:
+    if len({row.axes[axis] for row in shown}) < 2:
         return None
     y, curves = Scale.from_zero(getattr(row, measure) for row in shown), []
     places = {value: charts.step_at(index, len(steps)) for index, value in enumerate(steps)}
     for name in dict.fromkeys(row.label for row in shown):
-        own = {getattr(row, axis): getattr(row, measure) for row in shown if row.label == name}
+        own = {row.axes[axis]: getattr(row, measure) for row in shown if row.label == name}
         points = [
             Point(x, round(100 - y.at(own[value]), 2), f"{name}, {axis} {value}: {cells.figure(own[value])}")
             if value in own
@@ -84,7 +78,7 @@ def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sw
         links = [(one, other) for one, other in itertools.pairwise(points) if one and other]
         curves.append(Curve(name, names.index(name) % _LOOKS, [point for point in points if point], links))
     ticks = [(x, str(value).replace("x", "×")) for value, x in places.items()][
-        :: math.ceil(len(steps) / _MOST_LABELS[axis])
+        :: math.ceil(len(steps) / (_MOST_SIZES if axis == "size" else _MOST_LABELS))
     ]
     return Sweep(rows[0].model, cells.setting(rows[0], axis), axis, _MEASURES[measure], ticks, y, curves)
 

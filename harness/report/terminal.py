@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.core.rows import UNTIMED, Row
-from harness.report import answers, cells, changes, diagnoses, next_steps
+from harness.report import answers, cells, changes, decisions, diagnoses, next_steps
+from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
 
@@ -63,7 +64,7 @@ def _table(rows: list[Row], timed: bool) -> Table:
 def _further(rows: list[Row]) -> Table | None:
     """The figures that only some runs have."""
     columns: dict[str, Callable[[Row], float | str | None]] = {
-        "pictures/s": lambda row: row.pictures_per_s if (row.batch or 0) > 1 or row.dynamic else None,
+        "examples/s": lambda row: row.throughput if (row.batch or 0) > 1 or row.dynamic else None,
         "on the GPU ms": lambda row: row.device_ms,
         "CUDA graph": cells.cuda_graph,
         "host to host ms": lambda row: row.host_latency_ms,
@@ -87,7 +88,10 @@ def _further(rows: list[Row]) -> Table | None:
 def _against_labels(rows: list[Row]) -> Table:
     table = _bare_table()
     table.add_column("backend", overflow="fold")
-    for heading in (f"{rows[0].metric} on {rows[0].pictures:,} pictures", "change in points"):
+    for heading in (
+        f"{rows[0].metric} on {rows[0].pictures:,} {'pictures' if rows[0].size else 'examples'}",
+        "change in points (95%)",
+    ):
         table.add_column(heading, justify="right")
     for row in rows:
         table.add_row(*map(plain, (row.label, cells.metric(row), cells.metric_change(row))))
@@ -143,8 +147,11 @@ def show(run: Run, console: Console, heading: str | None = None) -> None:
     """The answers and their warnings, then each model's table and reasons, then the notes."""
     say = partial(_say, console)
     say("")
-    for sentence in filter(None, [heading, *answers.sentences(run)]):
+    chosen = [f"{decisions.title(one)}: {decisions.sentence(one)}" for one in decision.of(run)]
+    for sentence in filter(None, [heading, *chosen]):
         say(sentence, "bold")
+    for sentence in answers.sentences(run):
+        say(sentence, "" if chosen else "bold")
     for warning in run.manifest.warnings:
         say(f"Warning: {warning}", "yellow")
     for rows in answers.by_model(run).values():

@@ -24,17 +24,18 @@ def _key(step: str, model: Model, *more: Any) -> str:
     if model.spec.end_to_end:
         parts.append({"max_boxes": model.spec.max_boxes})
     if model.settings.precision == "int8":
-        parts.append({"calibrated_on": model.info.images_digest})
+        parts.append({"calibrated_on": model.info.data_digest})
     return f"{step}-{digest.of(*parts)}"
 
 
 def reference(model: Model) -> str:
     config = model.config
-    return _key("reference", model, model.inputs, config.tolerance, config.int8_budget, model.info.images_digest)
+    asked = model.inputs, config.tolerance, config.int8_budget, model.info.task
+    return _key("reference", model, *asked, model.info.data_digest)
 
 
 def export(case: Case) -> str:
-    return _key(case.info.reads, case.model.built_as, case.dynamic_int8)
+    return _key(case.info.reads, case.model.built_as, case.info.digest if case.source.onnx_file else case.dynamic_int8)
 
 
 def build(case: Case) -> str:

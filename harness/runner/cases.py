@@ -144,6 +144,10 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
     precision = model.settings.precision
     if not _can_read(model, info):
         return "It needs a PyTorch model, and cannot read an ONNX file."
+    if backend.file in model.info.misfits:
+        return model.info.misfits[str(backend.file)]
+    if model.info.has_torchscript and not info.takes_torchscript:
+        return "It needs the model's Python code, and cannot take TorchScript."
     if model.spec.end_to_end and not info.runs and info.reads != "onnx":
         return "The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither."
     if backend.recipe == ONNX_BASELINE and precision == model.info.precision:
@@ -154,6 +158,10 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
     return None if model.stands_in_for else model.info.cannot_run
 
 
+def _dims(model: Model) -> str | None:
+    return ",".join(f"{name}={size}" for name, size in sorted(model.spec.dims.items())) or None
+
+
 def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str:
     settings, info = model.settings, model.info
     parts = [model.spec.name, backend.name, settings.device, settings.precision]
@@ -161,6 +169,8 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
         parts.append(f"b{info.batch}")
     if info.size:
         parts.append(info.size)
+    if dims := _dims(model):
+        parts.append(dims)
     parts.append(f"t{settings.threads}")
     if model.spec.dynamic:
         parts.append("dynamic")
@@ -187,6 +197,8 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
         precision=model.settings.precision,
         batch=model.info.batch,
         size=model.info.size,
+        dims=_dims(model),
+        task=model.info.task,
         threads=model.settings.threads,
         options=shown,
         dynamic=model.spec.dynamic,

@@ -13,7 +13,7 @@ from harness.runner import cache_keys, capabilities, cases
 from harness.runner.capabilities import Capabilities
 from harness.runner.cases import Case, Model
 from harness.runner.lock import MachineLock
-from harness.runner.options.model_config import ModelConfig
+from harness.runner.options.model_config import ModelConfig, with_files_at
 from harness.runner.options.run_options import RunOptions
 from harness.runner.processes import Interpreter
 from harness.runner.progress import Progress
@@ -64,12 +64,17 @@ class _Loader:
                 self._lock.building(),
                 self._pool.start(folder / "load.log", interpreter=interpreter) as worker,
             ):
-                request = LoadModel(job=job, shared_with=shared_with.folder if shared_with else None)
+                folder_shared = shared_with.folder if shared_with else None
+                request = LoadModel(job=job, shared_with=folder_shared, onnx_files=config.onnx_files)
                 info = worker.call(request, max(self._options.timeout_s, LEAST_TIMEOUT_S))
         except Failure as failure:
             name = spec.name if spec.kind == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
         self._libraries[spec.name] = tuple(info.libraries or ())
+        if info.saved_in and config.precision == "fp32" and not config.precision_asked:
+            self._loaded -= 1
+            title = config.title.replace(", fp32", f", {info.saved_in}")
+            return self._model(replace(config, title=title, precision=info.saved_in), shared_with)
         if sum(other.model.name == spec.name for other in self._options.configs) > 1:
             self._duplicates.link(job.snapshot_file, files.checksum(job.snapshot_file))
         if config.precision == "fp32" and info.precision != "fp32":  # an ONNX file has its own types
@@ -95,7 +100,7 @@ class _Loader:
         ranks = {tuple(map(len, call)) for call in shapes}
         if len(ranks) > 1 or len(set(shapes)) < len(shapes):
             cause = "the number of its input tensors changes" if len(ranks) > 1 else "its inputs do not change"
-            raise BadInput(f"--dynamic cannot serve {first.spec.name}, since {cause} with the batch or the size")
+            raise BadInput(f"--dynamic cannot serve {first.spec.name}, since {cause} with the batch, the size or --dim")
         first = replace(first, settings=replace(first.settings, shapes=shapes))
         return [
             first,
@@ -123,7 +128,9 @@ def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPl
         capabilities.require_no_unusable_gpu(found.platform.torch)
         warnings = capabilities.unused_gpu_warnings(found.platform.torch)
     pool.memory_limit_mb = options.memory_limit_mb  # only now, since the worker above held every compiler
-    return LoadedPlan(options.on(found.device), found, {}, warnings)
+    options = options.on(found.device)
+    precisions = {name: info.file_precision for name, info in found.backends.items() if info.file_precision}
+    return LoadedPlan(replace(options, configs=with_files_at(precisions, options.configs)), found, {}, warnings)
 
 
 def load(plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> LoadedPlan:

@@ -16,12 +16,14 @@ _LAUNCH_BOUND = (
 
 def _with_times(row: Row, samples: list[Sample]) -> Row:
     median_ms = intervals.percentile_ms(samples, 50)
+    per_s = 1e3 * row.batch / median_ms if row.batch and median_ms else None
     return replace(
         row,
         latency_ms=median_ms,
         p90_ms=intervals.percentile_ms(samples, 90),
         p99_ms=intervals.percentile_ms(samples, 99),
-        pictures_per_s=1e3 * row.batch / median_ms if row.batch and row.size and median_ms else None,
+        examples_per_s=per_s,
+        pictures_per_s=per_s if row.size else None,
     )
 
 

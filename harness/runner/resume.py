@@ -185,7 +185,7 @@ def _fingerprints(plan: LoadedPlan) -> dict[str, str]:
         info, labels = model.info, model.spec.labels
         labels_digest = digest.of_sources([Path(labels)]) if labels and Path(labels).is_file() else None
         found[f"the source or weights of {model.title}"] = info.digest
-        found[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.images_digest, labels_digest)
+        found[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.data_digest, labels_digest)
         for case in cases:
             if case.backend.file:
                 found[f"the backend {case.backend.name}"] = digest.of_sources([Path(case.backend.file)])

@@ -92,6 +92,7 @@ def _plan(plan: LoadedPlan, scrub: privacy.Scrubber) -> Plan:
         budget_s=options.budget_s,
         tolerance=tolerances.pop() if len(tolerances) == 1 else None,
         slowdown=options.backends[-1].slowdown or None,
+        max_latency_ms=options.max_latency_ms,
     )
 
 

@@ -10,9 +10,10 @@ from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
 from harness.core.manifest import GpuReadings, PlannedModel
 from harness.core.rows import Row, Sample
-from harness.core.verdict import Verdict
+from harness.core.verdict import Accuracy, Verdict
 from harness.results import privacy
 from harness.results.runs import Run
+from harness.results.stats import paired
 from harness.runner import cache_keys, outcomes
 from harness.runner.cases import Case
 from harness.runner.outcomes import Failed, Outcome, Verified
@@ -34,6 +35,7 @@ class RunWriter:
 
     def __init__(self, run: Run, progress: Progress, private_folders: list[Path]) -> None:
         self.run, self._progress, self._scrub = run, progress, privacy.Scrubber(private_folders)
+        self._baseline_parts: dict[str, list[float]] = {}  # by case
 
     def row(self, case: Case) -> Row:
         """As it is stored now."""
@@ -59,6 +61,20 @@ class RunWriter:
         text = json.dumps(asdict(verdict.drawing), allow_nan=False)
         return replace(row, boxes_file=self.run.put_file(row, "boxes/{}.json", text))
 
+    def _with_metric_change(self, row: Row, accuracy: Accuracy, baseline: Case) -> Row:
+        """The interval needs the baseline's score on each example, which a run that was resumed after it lacks."""
+        if row.case == baseline.row.case:
+            self._baseline_parts = {row.case: accuracy.parts}
+            return replace(row, metric_change=0.0)
+        if (before := self.row(baseline).metric_value) is None:
+            return row
+        change = accuracy.value - before
+        low, high = paired.interval(change, self._baseline_parts.get(baseline.row.case, ()), accuracy.parts) or (
+            None,
+            None,
+        )
+        return replace(row, metric_change=change, metric_change_low=low, metric_change_high=high)
+
     def _planned(self, title: str) -> PlannedModel:
         return next(model for model in self.run.manifest.plan.models if model.title == title)
 
@@ -66,9 +82,8 @@ class RunWriter:
         case, row = outcome.case, outcomes.row_of(outcome)
         if isinstance(outcome, Verified):
             row = self._with_drawing(row, outcome.verification.verdict)
-            before = row if row.case == baseline.row.case else self.row(baseline)
-            if row.metric_value is not None and before.metric_value is not None:
-                row = replace(row, metric_change=row.metric_value - before.metric_value)
+            if accuracy := outcome.verification.verdict.accuracy:
+                row = self._with_metric_change(row, accuracy, baseline)
             if case.fallback_options and (keys := self._planned(row.title).cache):  # for `save`
                 keys.builds[row.backend] = cache_keys.build(case)
                 self.run.save_manifest()

@@ -29,13 +29,20 @@ class Saved:
     row: Row
     folder: Path
     files: list[str]
-    takes_pictures: bool
+    reads: str | None  # as in `Bundle`
 
 
 def _model(run: Run, name: str) -> PlannedModel:
+    """By its title, or by its name with enough of the title's other parts. The shapes of a dynamic build are one."""
     models = run.manifest.plan.models
     found = [one for one in models if one.title == name]
+    first, *parts = name.split(", ")
     found = found or [one for one in models if name in (one.name, one.file)]
+    found = found or [one for one in models if first in (one.name, one.file) and {*parts} <= {*one.title.split(", ")}]
+    titles = {one.title for one in found}
+    builds = {(row.model, row.dynamic, row.heat_precision, row.threads) for row in run.rows if row.title in titles}
+    if len(builds) == 1 and next(iter(builds))[1]:
+        found = found[:1]
     if len(found) != 1:
         choices = ", ".join(repr(one.title) for one in found or models)
         raise BadInput(f"{run.id} has {'several' if found else 'no model'} {name!r}: name one of {choices}")
@@ -45,6 +52,8 @@ def _model(run: Run, name: str) -> PlannedModel:
 def _row(run: Run, model: PlannedModel, argument: str) -> tuple[Row, BackendSpec]:
     rows = {row.backend: row for row in run.rows if row.title == model.title}
     scripts = [one.name for one in run.manifest.plan.backends if one.is_script]
+    if argument.lower().endswith(".onnx"):
+        raise BadInput(f"{argument} is your own file, and can be deployed as it is; name another backend")
     if argument in scripts or argument.lower().endswith(".py"):
         raise BadInput(f"{argument} cannot be saved: a FILE.py backend writes no build to save; name another backend")
     if "@" in argument and argument in rows and not Path(argument.partition("@")[2]).exists():
@@ -163,4 +172,4 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
                 path.rename(folder / path.name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.preprocess is not None)
+    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.reads)

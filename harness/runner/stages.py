@@ -27,7 +27,7 @@ _BUILD_COPIES = 4
 
 def _exporter(case: Case) -> Interpreter:
     model = case.model.built_as
-    return model.interpreter([] if model.spec.kind == "onnx" else _EXPORTERS[case.info.reads])
+    return model.interpreter([] if model.spec.kind == "onnx" or case.source.onnx_file else _EXPORTERS[case.info.reads])
 
 
 class Stages:
@@ -99,7 +99,13 @@ class Stages:
             return None
 
         def request(folder: Path) -> protocol.Export:
-            return protocol.Export(job=model.job({}), folder=folder, form=form, dynamic_int8=case.dynamic_int8)
+            return protocol.Export(
+                job=model.job({}),
+                folder=folder,
+                form=form,
+                dynamic_int8=case.dynamic_int8,
+                onnx_file=case.source.onnx_file,
+            )
 
         return self._cached(
             cache_keys.export(case),
@@ -107,7 +113,7 @@ class Stages:
             request,
             doing="exporting",
             content=form,
-            log=model.log(f"export to {form}{' for int8' if case.dynamic_int8 else ''}"),
+            log=model.log(f"export to {form}{' for int8' if case.dynamic_int8 else ''}{case.source.onnx_file or ''}"),
             timeout_s=self._timeout_s,
             interpreter=_exporter(case),
         )

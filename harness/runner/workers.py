@@ -77,6 +77,7 @@ class WorkerPool(Scratch):
             "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "DISABLE_SAFETENSORS_CONVERSION": "1",  # or transformers asks the hub to convert old weights
+            "TOKENIZERS_PARALLELISM": "false",  # or its threads would run beside the runtime's
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",

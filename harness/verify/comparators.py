@@ -41,24 +41,18 @@ class Call(NamedTuple):
     outputs: Outputs
 
 
-def _choose(job: Job, reference: Reference, tolerance: float | None) -> tuple[str, str | None]:
-    """The name of the job's comparator, and the model's task if that comparator needs one."""
+def _choose(job: Job, reference: Reference, tolerance: float | None) -> str:
+    """The name of the job's comparator."""
     precision = job.settings.precision
     if precision == "fp32":
-        return ("end-to-end" if job.spec.end_to_end else "values"), None
+        return "end-to-end" if job.spec.end_to_end else "values"
     if precision == "int8":
         needs_task, prefers_task = tolerance is None, True
     else:
         limits = limits_for(precision, job.settings.device)
         needs_task = job.spec.end_to_end
         prefers_task = tolerance is None and any(judge.too_loose(budgets, limits) for budgets in reference.budgets)
-    if needs_task or prefers_task:
-        from harness.verify import task_metrics
-
-        task = task_metrics.task_of(job, reference)
-        if task or needs_task:
-            return "task", task
-    return "values", None
+    return "task" if needs_task or (prefers_task and job.task) else "values"
 
 
 def _class_of(reference: Reference) -> type["Comparator"]:
@@ -69,8 +63,7 @@ def _class_of(reference: Reference) -> type["Comparator"]:
 def prepare(job: Job, folder: Path, tolerance: float | None, int8_budget: float | None) -> None:
     """Record in the stored reference which comparator the job gets, and let that store what it needs."""
     reference = Reference.read(folder)
-    comparator, task = _choose(job, reference, tolerance)
-    reference = replace(reference, comparator=comparator, task=task)
+    reference = replace(reference, comparator=_choose(job, reference, tolerance))
     _class_of(reference).prepare(job, reference, tolerance, int8_budget)
     reference.write()
 
@@ -136,7 +129,7 @@ class Comparator:
 
     def paths(self, index: int) -> list[str]:
         """The paths of the outputs for this input, in order."""
-        return self.job.end_to_end_paths or self.reference.paths[index]
+        return self.job.end_to_end_paths or self.reference.judged_paths(index)
 
     def remember(self, call: Call) -> None:
         """Called with each call on a reference input, other than repeats."""

@@ -1,10 +1,10 @@
-"""Check that the user's pictures and labels fit the model, before anything is built."""
+"""Check that the user's examples and labels fit the model, before anything is built."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ from harness.core.model_spec import WITH_EXAMPLE
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import COCO_BOXES, WEAK_SCORE, Evaluation, with_thresholds
 from harness.core.workload import Workload
-from harness.data import image_folder, labels
+from harness.data import label_tables, labels, tables
+from harness.data.data_files import DataFiles
 from harness.data.labels import Labels
-from harness.models import image_loader, loading, script
-from harness.models.image_loader import ImageLoader, ImageSet
+from harness.models import dataset, inputs, loading, script
+from harness.models.axes import Names
+from harness.models.dataset import Dataset, Loader
 from harness.models.job import Job
-from harness.verify import accuracy
+from harness.models.readers import Source, Tensors, Texts
+from harness.verify import accuracy, task_choice
 
 _MOST_SAMPLED = 16  # calls that show how a detector counts its classes, and how low its scores go
 
@@ -33,73 +36,92 @@ def _class_name(workload: Workload, label: int) -> str:
     )
 
 
-@dataclass
+def _number(label: str) -> float | None:
+    with suppress(ValueError):
+        return number if math.isfinite(number := float(label)) else None
+    return None
+
+
+def _plain_label(label: str) -> str:
+    """A spreadsheet or pandas may write the class 1 as 1.0."""
+    number = _number(label)
+    return str(int(number)) if number is not None and number.is_integer() else label
+
+
 class DatasetCheck:
-    """Stores the job's `ImageSet`, and adds what the user should be told to `remarks` and `warnings`."""
+    """Stores the job's `Dataset`, and adds what the user should be told to `remarks` and `warnings`."""
 
-    job: Job
-    remarks: list[str]
-    warnings: list[str] = field(default_factory=list)
-    labelled_calls: int = 0
+    def __init__(self, job: Job, files: DataFiles, remarks: list[str]) -> None:
+        self.job, self._files, self.remarks = job, files, remarks
+        self.warnings: list[str] = []
+        self._labels_path = Path(job.spec.labels) if job.spec.labels else None
+        self._labels = None
+        if (path := self._labels_path) and files.pictures and path.suffix.lower() not in tables.SUFFIXES:
+            self._labels = labels.read(path, files.pictures)  # before the model, which may take long to load
+        if others := [name for name in files.other_files if files.folder / name != self._labels_path]:
+            known = "JPEG, PNG or WebP picture" if files.pictures else f"file of {files.kind}"
+            self.warnings.append(f"skipped what is no {known}: {first_few(others)}.")
 
-    def __post_init__(self) -> None:
-        spec = self.job.spec
-        self._folder = image_folder.read(Path(str(spec.images)))
-        self._labels = labels.read(Path(spec.labels), self._folder) if spec.labels else None
-        files = ((name, (self._folder.folder / name).read_bytes()) for name in self._folder.sizes)
-        self._hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files}
-        self._images = self._split()
-        self._images.write(self.job)
-        if others := [name for name in self._folder.other_files if str(self._folder.folder / name) != spec.labels]:
-            self.warnings.append(f"skipped what is no JPEG, PNG or WebP picture: {first_few(others)}.")
-
-    def _split(self) -> ImageSet:
-        """Every second picture calibrates int8, and so do its copies. The rest, with the first, are held out."""
+    def _split(self, source: Source) -> Dataset:
+        """Every second example calibrates int8, and so do its copies. The rest, with the first, are held out."""
         distinct = list(dict.fromkeys(self._hashes.values()))
         calibrating = set(distinct[1::2] or distinct)
-        return ImageSet(
-            pictures=list(self._hashes),
+        return Dataset(
+            source=source,
+            names=list(self._hashes),
             calibration=[name for name, content in self._hashes.items() if content in calibrating],
             held_out=[name for name, content in self._hashes.items() if content not in calibrating],
         )
 
     def digest(self) -> str:
-        """A hash of the pictures and their labels."""
+        """A hash of the examples and their labels."""
         return digest.of(self._hashes, self.job.dataset_file.read_text())
 
-    def with_pictures(self, workload: Workload) -> Workload:
-        """The workload with the first pictures as its example."""
-        remedy = "return a Workload with a preprocess function from a FILE.py"
-        if image_loader.preprocess_of(workload) is None:
-            raise BadInput(f"its first input is no batch or list of RGB pictures; for --images, {remedy}")
-        if workload.preprocess is None and self._labels:
-            raise BadInput(f"its preprocessing is not known, so a figure for --labels would mislead; {remedy}")
-        if workload.preprocess is None:
-            self.remarks.append(
-                "Its preprocessing is not known, so pictures were stretched to fit, as RGB from 0 to 1."
+    def _require_known_preprocessing(self, workload: Workload) -> None:
+        if self._files.kind != "pictures" or workload.preprocess is not None:
+            return
+        if self._labels_path:
+            raise BadInput(
+                "its preprocessing is not known, so a figure for --labels would mislead; "
+                "return a Workload with a preprocess function from a FILE.py"
             )
-        self._loader = ImageLoader.open(self.job, workload)
+        self.remarks.append("Its preprocessing is not known, so pictures were stretched to fit, as RGB from 0 to 1.")
+
+    def with_examples(self, workload: Workload, axes: Names) -> Workload:
+        """The workload with the user's first examples as its own. All of them have then been read once."""
+        files, names = self._files, inputs.input_names(workload)
+        source = Source(kind=files.kind, files=files.files, is_one_file=files.is_one_file, inputs=names, axes=axes)
+        self._reader = dataset.reader_of(self.job.spec, source, workload)
+        self._require_known_preprocessing(workload)
+        self._hashes = self._reader.scan(self.remarks)
+        if not self._hashes:
+            raise BadInput(f"{self.job.spec.data_path} holds no example")
+        self._data = self._split(source)
+        self._data.write(self.job)
+        self._loader = Loader(self._reader, self._data.names, self._data.calibration, self._data.names)
         self._first = self._loader.groups(self._loader.names)[0]
         try:
-            self._batch = self._loader.batch(self._first)
+            self._batch = self._reader.batch(self._first)
+        except BadInput:
+            raise
         except Exception as error:
             raise BadInput(f"its preprocess fails on {self._first[0]}: {script.blamed(error)}") from error
-        inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), self._batch.tensors)
-        return replace(workload, inputs=inputs, kwargs=kwargs)
+        positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), self._batch.tensors)
+        return replace(workload, inputs=positional, kwargs=keywords)
 
     def describe(self, workload: Workload, output: Any, detector: bool) -> None:
-        """Say what eager finds in the first picture, which shows whether the weights and preprocessing are right."""
+        """Say what eager finds in the first example, which shows whether the weights and preprocessing are right."""
         seen = None
-        if detector:
+        if detector and self._files.pictures:
             found = Counter(
                 next(accuracy.detections_in(workload, output, self._batch))["labels"].tolist()
             ).most_common()
             seen = first_few([f"{count} × {_class_name(workload, int(label))}" for label, count in found]) or "nothing"
-        elif workload.names and (scores := accuracy.class_scores(output)) is not None:
+        elif workload.names and (scores := task_choice.class_scores(output)) is not None:
             seen = _class_name(workload, int(scores[0].argmax()))
         if seen:
             self.remarks.append(
-                f"In {self._first[0]}, the first of {len(self._folder.sizes):,} pictures, eager finds {seen}."
+                f"In {self._first[0]}, the first of {len(self._hashes):,} {self._reader.noun}s, eager finds {seen}."
             )
 
     def _names(self, workload: Workload) -> Sequence[str] | None:
@@ -111,10 +133,10 @@ class DatasetCheck:
         """The name and detections of some of these pictures, evenly spread."""
         groups = self._loader.groups(pictures)
         for names in groups[:: math.ceil(len(groups) / _MOST_SAMPLED)]:
-            batch = self._loader.batch(names)
+            batch = self._reader.batch(names)
             tensors = [tensor.to(self.job.settings.device) for tensor in batch.tensors]
-            inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), tensors)
-            output = workload.module(*inputs, **kwargs)
+            positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), tensors)
+            output = workload.module(*positional, **keywords)
             yield from zip(names, accuracy.detections_in(workload, output, batch), strict=True)
 
     def _lacks_weak_boxes(self, workload: Workload, given: Labels) -> bool:
@@ -161,7 +183,7 @@ class DatasetCheck:
         evaluation = self._evaluation(workload, given)
         self.remarks.append(evaluation.remark(self.job.spec.end_to_end))
         replace(
-            self._images,
+            self._data,
             truth=given.truth,
             categories={str(label): number for label, number in categories.items()},
             all_categories=list(given.categories),
@@ -174,31 +196,67 @@ class DatasetCheck:
         if workload.names and len(workload.names) != count:
             raise BadInput(f"it has {len(workload.names)} names for {count} scores; give one for each score, in order")
         classes, rule = labels.classes_of_folders(given, self._names(workload), count)
-        replace(self._images, truth={name: classes[folder] for name, folder in given.truth.items()}).write(self.job)
+        replace(self._data, truth={name: classes[folder] for name, folder in given.truth.items()}).write(self.job)
         return rule
 
-    def match_labels(self, workload: Workload, output: Any, detector: bool) -> None:
-        if (given := self._labels) is None:
-            return
+    def _read_labels(self, path: Path) -> Labels:
+        reader, is_the_data = self._reader, path.resolve() == Path(str(self.job.spec.data_path)).resolve()
+        if path.suffix.lower() in tables.SUFFIXES and path.is_file():
+            return label_tables.read(path, self._data.names, reader.texts if isinstance(reader, Texts) else None)
+        if isinstance(reader, Tensors) and is_the_data and not any("/" in name for name in self._files.files):
+            return Labels(path, reader.labels(), noun="label")
+        if not path.is_dir():
+            raise BadInput(
+                f"--labels {path} must be a CSV or JSONL file, or the folder of examples with one for each class"
+            )
+        return labels.from_folders(path, self._files.folder, self._data.names)
+
+    def _match_values(self, given: Labels, output: Any) -> None:
+        """Store the true values of a regression."""
+        if math.prod((first := trees.tensors(output)[0]).shape[1:]) != 1:
+            raise BadInput(f"labels give one value for each example, and its first output is {list(first.shape)}")
+        if wrong := next((label for label in given.truth.values() if _number(label) is None), None):
+            raise BadInput(f"the label {wrong!r} in {given.file} is no number; write it with a point, as in 1.5")
+        replace(self._data, truth={name: _number(label) for name, label in given.truth.items()}).write(self.job)
+
+    def _match(self, workload: Workload, output: Any, given: Labels, task: str | None) -> str | None:
+        """Store the labels, and return the rule by which they were matched to the model's classes, if it has any."""
         if given.boxes:
-            if not detector:
+            if task != "detection":
                 raise BadInput(
                     f"{given.file} holds boxes, and this model gives none; a classifier takes a folder per class"
                 )
-            rule = self._match_boxes(workload, given)
+            return self._match_boxes(workload, given)
+        if given.noun == "label":
+            given = replace(given, truth={name: _plain_label(label) for name, label in given.truth.items()})
+        if task == "classification":
+            return self._match_folders(workload, given, trees.tensors(output)[0].shape[1])
+        if task == "regression":
+            self._match_values(given, output)
+        elif task == "embedding":
+            replace(self._data, truth={name: label.casefold() for name, label in given.truth.items()}).write(self.job)
         else:
-            if detector or (scores := accuracy.class_scores(output)) is None:
-                raise BadInput(
-                    f"{given.file} has a folder per class, and this is no classifier; a detector takes COCO's JSON"
-                )
-            rule = self._match_folders(workload, given, scores.shape[1])
-        self.labelled_calls = len(self._loader.groups(list(given.truth)))
-        self.remarks.append(f"{len(given.truth):,} pictures have labels, matched to its classes by {rule}.")
-        if unlabelled := [name for name in self._folder.sizes if name not in given.truth]:
-            self.warnings.append(f"pictures without labels are left out of the figure: {first_few(unlabelled)}.")
+            has = "a folder per class" if given.noun == "folder" else "a label for each example"
+            raise BadInput(
+                f"{given.file} has {has}, and this is no classifier; a detector takes COCO's JSON, "
+                "and --task may say that it is for embedding or regression"
+            )
+        return None
+
+    def match_labels(self, workload: Workload, output: Any, task: str | None) -> None:
+        if self._labels_path is None:
+            return
+        given, nouns = self._labels or self._read_labels(self._labels_path), f"{self._reader.noun}s"
+        rule = self._match(workload, output, given, task)
+        self.remarks.append(
+            f"{len(given.truth):,} {nouns} have labels" + (f", matched to its classes by {rule}." if rule else ".")
+        )
+        if unlabelled := [name for name in self._hashes if name not in given.truth]:
+            self.warnings.append(f"{nouns} without labels are left out of the figure: {first_few(unlabelled)}.")
         if given.empty:
             self.warnings.append(f"annotations with no box, or one of no area, are left out: {given.empty:,}.")
         if given.absent:
+            place = "file" if self._files.is_one_file else "folder"
             self.warnings.append(
-                f"labelled pictures that are not in the folder are left out: {first_few(given.absent)}."
+                f"labelled {nouns} that are not in the {place} are left out: {first_few(given.absent)}."
             )

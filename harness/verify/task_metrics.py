@@ -1,142 +1,54 @@
-"""The comparator for outputs that are too coarse to compare value by value: it checks that the task is still done.
-
-For a new task, add a `TaskMetric` to `_TASKS`, and make `task_of` recognise its models.
-"""
+"""The comparator for outputs that are too coarse to compare value by value: it checks that the task is still done."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
 from harness.core.verdict import Verdict
 from harness.core.workload import Workload
-from harness.models.image_loader import ImageLoader, example_of
+from harness.models.dataset import Loader
+from harness.models.inputs import example_of
 from harness.models.job import Job
-from harness.verify import accuracy, boxes, detections, end_to_end, judge
+from harness.verify import accuracy, judge, tasks
 from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
 from harness.verify.reference import reference_calls
 from harness.verify.reference.stored import Reference
+from harness.verify.tasks import Task
 from harness.verify.tensors import CEILING, as_reference, limits_for
 
 _LABELLED_BUDGET = 0.01  # how far the accuracy on the user's labels may fall
 _EAGER_MULTIPLE, _LOOSEST = 2, 0.5  # of the share that eager itself changes; the largest budget that proves anything
-_MOST_EVALUATED, _MOST_CALIBRATED = 256, 64  # pictures
+_MOST_EVALUATED, _MOST_CALIBRATED = 256, 64  # examples
 _NO_TASK = (
-    "No task is known for this model: give a classifier's Workload its names, or a detector's its postprocess; "
-    "or give --tolerance, which judges the values."
+    "No task is known for this model: say what matters with --task, or give --tolerance, which judges the values."
 )
 
-Predict = Callable[[Outputs], list[Any]]  # a call's outputs to one prediction for each picture
-
-
-class Disagreement(NamedTuple):
-    """The share of predictions that differ, of `compared`. `box_faults` is for a detector."""
-
-    share: float
-    compared: int
-    box_faults: Counter[str] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskMetric:
-    """How the predictions of one kind of model are compared with the float model's."""
-
-    noun: str  # what the row's reason calls the predictions
-    budget: float  # the share of them that may differ
-    predict: Callable[[Job], Predict]  # from a backend's outputs
-    predict_dense: Callable[[Job], Predict]  # from eager's, which never have NMS inside
-    disagreement: Callable[[Sequence[Any], Sequence[Any]], Disagreement]
-    other_outputs: Callable[[Job, Reference], list[str]]  # the paths of those that no prediction depends on
-
-
-def _top_1(outputs: Outputs) -> list[int]:
-    return [int(label) for label in next(iter(outputs.values())).argmax(axis=1)]
-
-
-def _class_disagreement(wanted: Sequence[int], got: Sequence[int]) -> Disagreement:
-    return Disagreement(sum(one != other for one, other in zip(wanted, got, strict=True)) / len(wanted), len(wanted))
-
-
-def _box_disagreement(wanted: Sequence[boxes.Detections], got: Sequence[boxes.Detections]) -> Disagreement:
-    faults = Counter(fault.kind for pair in zip(wanted, got, strict=True) for fault in boxes.drift(*pair).faults)
-    compared, found = (sum(len(one["scores"]) for one in side) for side in (wanted, got))
-    return Disagreement((faults["missing"] + faults["extra"]) / max(compared + found, 1), compared, faults)
-
-
-def _outputs_without_boxes(job: Job, reference: Reference) -> list[str]:
-    """The paths of the outputs that can be changed without changing any box."""
-    if job.spec.end_to_end:
-        return []
-    paths, detect = reference.paths[0], end_to_end.ReferenceDetector(job)
-
-    def matters(values: Outputs, path: str) -> bool:
-        try:
-            pictures = zip(detect(values), detect(dict(values) | {path: -1 - values[path]}), strict=True)
-        except detections.POSTPROCESS_ERRORS:
-            return True
-        return not all(np.array_equal(before[key], after[key]) for before, after in pictures for key in before)
-
-    for index in range(len(reference.descriptions)):
-        values = {path: wanted.values for path, wanted in reference.answer(index).items()}
-        paths = [path for path in paths if not matters(values, path)]
-    return paths
-
-
-_TASKS = {
-    "classification": TaskMetric(
-        noun="top-1 answers",
-        budget=0.05,
-        predict=lambda job: _top_1,
-        predict_dense=lambda job: _top_1,
-        disagreement=_class_disagreement,
-        other_outputs=lambda job, reference: reference.paths[0][1:],
-    ),
-    "detection": TaskMetric(
-        noun="boxes",
-        budget=0.10,
-        predict=detections.Detector,
-        predict_dense=end_to_end.ReferenceDetector,
-        disagreement=_box_disagreement,
-        other_outputs=_outputs_without_boxes,
-    ),
-}
-
-
-def task_of(job: Job, reference: Reference) -> str | None:
-    """A key of `_TASKS`. A model is a classifier if it has labels, or a name for each of its first output's scores."""
-    if job.detector_file.exists():
-        return "detection"
-    if accuracy.class_scores(job.plain().layout()) is None:
-        return None
-    first, names = next(iter(reference.answer(0).values())).values, job.plain().fresh_workload().names
-    return "classification" if job.spec.labels or first.shape[1:] == (len(names or ()),) else None
-
-
-def _batches(loader: ImageLoader, names: Sequence[str], most: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
-    """Up to `most` pictures, evenly spaced over `names`. Each batch comes with the number of pictures in it."""
-    for group in loader.groups(names[:: math.ceil(len(names) / most)]):
-        yield len(group), loader.batch(group).tensors
+Predict = Callable[[Outputs, Sequence[torch.Tensor]], list[Any]]
 
 
 def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
-    """The inputs that calibrate int8: the user's pictures, or else the example."""
+    """The inputs that calibrate int8: the user's examples, or else the model's own."""
     if not job.dataset_file.exists():
         return iter([example_of(workload)])
-    loader = ImageLoader.open(job, workload)
-    return (tensors for _, tensors in _batches(loader, loader.calibration, _MOST_CALIBRATED))
+    loader = Loader.open(job, workload)
+    return (tensors for _, tensors in loader.spread(loader.calibration, _MOST_CALIBRATED))
 
 
-def _predictions(job: Job, reference: Reference, run: RunModel, predict: Predict) -> list[Any]:
-    """One for each of the user's pictures, or without any, for each picture in the reference's inputs."""
-    if job.dataset_file.exists() and (loader := ImageLoader.open(job, job.plain().fresh_workload())).evaluated:
-        batches = _batches(loader, loader.evaluated, _MOST_EVALUATED)
-        return [one for count, tensors in batches for one in predict(run(tensors))[:count]]
-    return [one for index in range(len(reference.descriptions)) for one in predict(run(reference.inputs(index)))]
+def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
+    """One for each of the user's examples, or without any, for each example in the reference's inputs."""
+    found = []
+    if task.job.dataset_file.exists() and (loader := Loader.open(task.job, task.workload)).evaluated:
+        for count, tensors in loader.spread(loader.evaluated, _MOST_EVALUATED):
+            made = predict(run(tensors), tensors)
+            found += made[:count] if count < loader.reader.capacity else made
+        return found
+    for tensors in map(task.reference.inputs, range(len(task.reference.descriptions))):
+        found += predict(run(tensors), tensors)
+    return found
 
 
 def _eager(job: Job) -> RunModel:
@@ -175,15 +87,14 @@ class TaskComparator(Comparator):
     def prepare(job: Job, reference: Reference, tolerance: float | None, int8_budget: float | None) -> None:
         int8 = job.settings.precision == "int8"
         stored = _StoredTask(tolerance, int8_budget if int8 else None)
-        if reference.task:
-            task = _TASKS[reference.task]
-            predict = task.predict_dense(job)
-            stored.predictions = _predictions(job, reference, _eager(job.plain()), predict)
-            stored.other_outputs = task.other_outputs(job, reference)
+        if job.task:
+            task = tasks.of(job, reference)
+            stored.predictions = _predictions(task, _eager(job.plain()), task.predict_dense)
+            stored.other_outputs = task.other_outputs()
             if not int8:
-                reduced = _predictions(job, reference, _eager(job.dense()), predict)
+                reduced = _predictions(task, _eager(job.dense()), task.predict_dense)
                 stored.eager_share = task.disagreement(stored.predictions, reduced).share
-            elif job.spec.labels:
+            elif job.spec.labels and job.task in ("classification", "detection"):
                 stored.float_accuracy = float_accuracy(job)
         reference.save_extra("task", stored)
 
@@ -205,37 +116,34 @@ class TaskComparator(Comparator):
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
         if (repeatable := self.judge(calls)).status == "wrong":
             return repeatable
-        if not self.reference.task:
+        if not self.job.task:
             reason = " ".join(filter(None, [self.reference.input_problem, _NO_TASK]))
             return verdict_of("unverified", reason, math.nan, math.nan)
-        verdict = self._judge_task(_TASKS[self.reference.task], run)
+        verdict = self._judge_task(tasks.of(self.job, self.reference), run)
         if verdict.status == "ok" and (others := self._judge_other_outputs(calls)):
             return replace(others, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
         return verdict
 
-    def _unverified_reason(self, found: Disagreement, budget: float) -> str | None:
+    def _unverified_reason(self, task: Task, budget: float) -> str | None:
         """Why agreement on the task would prove too little, if so."""
         stored = self._stored
         if self.reference.stateful or math.inf in self.reference.budgets[0].values():
             return "Its answers change from call to call, so they cannot be judged by the task."
-        if not found.compared:
-            return "The float model detects nothing, and empty lists prove nothing; lower --score, or give --images."
         if stored.float_accuracy is not None and stored.float_accuracy <= max(budget, _LABELLED_BUDGET):
             scores = f"The float model scores only {stored.float_accuracy:.2%}"
             return f"{scores}, so any answers would pass; check --labels."
-        if self.reference.task == "classification" and len(set(stored.predictions)) < 2:
-            return "The float model names one class for every input, so agreement proves nothing; give --images."
+        if weakness := task.weakness(stored.predictions):
+            return weakness
         if _EAGER_MULTIPLE * stored.eager_share > _LOOSEST:
             return f"Eager itself changes {stored.eager_share:.0%} of its answers, so agreement would prove little."
         return None
 
-    def _judge_task(self, task: TaskMetric, run: RunModel) -> Verdict:
+    def _judge_task(self, task: Task, run: RunModel) -> Verdict:
         """By the fall in accuracy if int8 has labels, and otherwise by the share of predictions that differ."""
         stored, reference = self._stored, self.reference
-        found = task.disagreement(stored.predictions, _predictions(self.job, reference, run, task.predict(self.job)))
+        found = task.disagreement(stored.predictions, _predictions(task, run, task.predict))
         measured = self.measure_accuracy(run, wrong=False)
-        summary = f"It is judged by the task: against the float model's {found.compared:,} {task.noun}, "
-        summary += f"{found.share:.1%} differ"
+        summary = f"It is judged by the task: against the float model's {found.compared:,} {task.noun}, {found.text}"
         if stored.float_accuracy is None:
             error, budget = found.share, max(task.budget, _EAGER_MULTIPLE * stored.eager_share)
         else:
@@ -244,16 +152,16 @@ class TaskComparator(Comparator):
             summary += f", and {measured.metric} goes from {stored.float_accuracy:.2%} to {measured.value:.2%}"
         if stored.int8_budget is not None:
             budget = stored.int8_budget
-        allowed = f"{budget:.1%}"
+        allowed = task.allowed(budget)
         if stored.float_accuracy is not None:
             allowed = f"a fall of {100 * budget:.3g} point{'' if budget == 0.01 else 's'}"
         summary += f"; {allowed} is allowed{' (--int8-budget)' if self._int8 else ''}."
 
         unfit_inputs = self._int8 and reference.input_problem is not None
-        if error > budget and found.compared and not (reference.stateful or unfit_inputs):
+        if error > budget and task.can_fail(stored.predictions) and not (reference.stateful or unfit_inputs):
             verdict = verdict_of("wrong", summary, error, budget)
         else:
-            reason = reference.input_problem or self._unverified_reason(found, budget)
+            reason = reference.input_problem or self._unverified_reason(task, budget)
             notes = [summary] if found.compared else []
             verdict = verdict_of("unverified" if reason else "ok", reason, error, budget, notes)
         verdict.accuracy = measured
@@ -268,7 +176,7 @@ class TaskComparator(Comparator):
         verdict = None
         for call in calls:
             answer, budgets = self.reference.answer(call.input), self.reference.budgets[call.input]
-            for path in self._stored.other_outputs:
+            for path in (path for path in self._stored.other_outputs if path in answer):
                 got = {path: call.outputs[path]} if path in call.outputs else {}
                 diff = judge.worst({path: answer[path]}, {path: budgets[path]}, got)
                 if diff.wrong and (has_tolerance or not self._int8):

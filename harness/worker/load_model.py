@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,11 +22,21 @@ from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
 from harness.core.workload import Workload
 from harness.data import pictures
-from harness.models import batch_axes, fingerprint, image_loader, loading, mixed_precision, script, snapshot
+from harness.models import (
+    axes,
+    batch_axes,
+    fingerprint,
+    half_weights,
+    inputs,
+    loading,
+    mixed_precision,
+    script,
+    snapshot,
+)
 from harness.models.fingerprint import OpTrace
 from harness.models.job import Job
 from harness.models.load_context import LoadContext
-from harness.verify import arrays
+from harness.verify import arrays, task_choice
 from harness.verify.dataset_check import DatasetCheck
 from harness.worker import stopwatch
 
@@ -45,22 +55,15 @@ def _libraries(environment: Mapping[str, str], path: tuple[str, ...]) -> list[st
     return [name for name in _SLOW_IMPORTS if str(getattr(sys.modules.get(name), "__file__", "")).startswith(path)]
 
 
-def _require_float32(workload: Workload) -> None:
-    kinds = {weight.dtype for weight in workload.module.parameters() if weight.is_floating_point()}
-    if kinds and torch.float32 not in kinds:
-        raise BadInput(
-            f"its weights are {kinds.pop()}, and --precision starts from fp32; call .float() on it and its inputs"
-        )
-
-
-def _batch_and_size(workload: Workload, batch: batch_axes.Axes | None) -> tuple[int | None, str | None]:
-    example = image_loader.example_of(workload)
+def _batch_and_size(workload: Workload, named: axes.Names) -> tuple[int | None, str | None]:
+    example = inputs.example_of(workload)
     shapes = [tuple(one.shape) for one in example]
-    if image_loader.is_listed(workload):
+    if inputs.is_listed(workload):
         return pictures.capacity(example, True), "{}x{}".format(*shapes[0][1:])
     size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
-    axes = zip(shapes, batch or batch_axes.leading(example), strict=True)
-    return next((shape[axis] for shape, axis in axes if axis is not None), None), size
+    batch = axes.batch_of(named)
+    pairs = zip(shapes, batch_axes.leading(example) if set(batch) == {None} else batch, strict=True)
+    return next((shape[axis] for shape, axis in pairs if axis is not None), None), size
 
 
 def _weights_digest(workload: Workload) -> str:
@@ -115,8 +118,8 @@ def _computation(job: Job) -> str:
         return secrets.token_hex()
 
 
-def _try_precision(job: Job, own: str) -> str | None:
-    """Why the model, which computes in `own`, cannot run at the job's precision, if so."""
+def _try_precision(job: Job, own: str, in_fp32: list[str]) -> str | None:
+    """Why the model, which computes in `own`, cannot run at the job's precision, if so. The named weights stay fp32."""
     precision = job.settings.precision
     if job.spec.kind == "onnx":
         able = {"fp32", "tf32", "int8"} if own == "fp32" else {"fp32", own}
@@ -124,7 +127,8 @@ def _try_precision(job: Job, own: str) -> str | None:
     if precision not in mixed_precision.PRECISIONS:
         return None
     try:
-        job.fp32_layers_file.write_text(json.dumps(mixed_precision.tail_of(job.plain().fresh_workload())))
+        tail = mixed_precision.tail_of(job.plain().fresh_workload())
+        job.fp32_layers_file.write_text(json.dumps(tail | {"weights": tail["weights"] + in_fp32}))
         workload = job.dense().fresh_workload()
         workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
@@ -142,34 +146,56 @@ def _try_end_to_end(job: Job) -> None:
         raise BadInput(f"its postprocess cannot run as part of the model: {script.blamed(error)}") from error
 
 
+def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: LoadContext) -> dict[str, str]:
+    """Why any of the user's ONNX files cannot take this example's shapes. One with other names is bad input."""
+    found = {}
+    for file in onnx_files:
+        from harness.backends.export import given_file, onnx_models  # other runs need not import ONNX
+
+        outputs = inputs.output_names(workload, job.layout())
+        try:
+            model, others = onnx_models.read(Path(file), weights=False)
+            match = given_file.match(model, inputs.input_names(workload), outputs)
+            if len(match.outputs) < len(outputs) and (job.detector_file.exists() or job.task == task_choice.OWN_METRIC):
+                raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
+        except BadInput as error:
+            raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
+        context.files += map(str, others)
+        if reason := given_file.misfit(model, match, inputs.example_of(workload)):
+            found[file] = reason
+    return found
+
+
 @torch.no_grad()
-def load(asked: Job, shared_with: Path | None) -> ModelInfo:
+def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
     job, environment, path = asked.plain(), dict(os.environ), tuple(sys.path)
     spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
-    dataset = DatasetCheck(asked, context.remarks) if spec.images else None
+    dataset = DatasetCheck(asked, context.data, context.remarks) if context.data else None
     read = fingerprint.watch_reading()
     with torch.enable_grad():  # a user's build() may train
         workload = snapshot.on_device(loading.load(context), "cpu")
+    workload, saved_in, in_fp32 = half_weights.widened(workload)
+    named_axes = context.axes or axes.of(workload, find_batch=False)
     if shared_with:
         workload = replace(
             workload, module=snapshot.restore(spec, replace(job, folder=shared_with).snapshot_file, "cpu").module
         )
     job.configure_torch()
-    _require_float32(workload)
     if any(module.training for module in workload.module.modules()):
         workload.module.eval()
         notes.append("The model was in training mode, and was switched to eval.")
     if dataset:
-        workload = dataset.with_pictures(workload)
+        workload = dataset.with_examples(workload, named_axes)
     snapshot.save(workload, job.snapshot_file)
-    values, weights = fingerprint.of_values(workload), _weights_digest(workload)
+    vocabulary = sorted(getattr(workload.tokenizer, "get_vocab", dict)().items())  # which lies in native code
+    values, weights = digest.of(fingerprint.of_values(workload), vocabulary), _weights_digest(workload)
     inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
-    example = image_loader.example_of(workload)
+    example = inputs.example_of(workload)
     shapes = tuple(tuple(one.shape) for one in example)
-    inputs = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in example]
-    batch, size = _batch_and_size(workload, context.batch_axes)
-    takes_pictures = image_loader.preprocess_of(workload) is not None
+    described = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in example]
+    batch, size = _batch_and_size(workload, named_axes)
+    takes_pictures = inputs.preprocess_of(workload) is not None
 
     del workload  # so that the weights are in memory once
     workload = job.fresh_workload()
@@ -183,9 +209,15 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
     warnings = dataset.warnings if dataset else []
     if (boxes := _count_boxes(workload, output)) is not None:
         job.detector_file.touch()
+    task = task_choice.choose(spec, workload, output, boxes is not None, batch)
+    job.task_file.write_text(json.dumps(task))
+    misfits, has_torchscript = (
+        _misfits(job, workload, onnx_files, context),
+        isinstance(workload.module, torch.jit.ScriptModule),
+    )
     if dataset:
         dataset.describe(workload, output, boxes is not None)
-        dataset.match_labels(workload, output, boxes is not None)
+        dataset.match_labels(workload, output, task)
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 
@@ -194,7 +226,7 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         _try_end_to_end(replace(asked, settings=job.settings))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
     del workload, output
-    cannot_run, computation = _try_precision(asked, precision), _computation(job)
+    cannot_run, computation = _try_precision(asked, precision, in_fp32), _computation(job)
 
     sources = fingerprint.of_sources(watched)
     code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
@@ -208,12 +240,15 @@ def load(asked: Job, shared_with: Path | None) -> ModelInfo:
         libraries=_libraries(environment, path),
         takes_pictures=takes_pictures,
         takes_integers=bool(integers([example])),
-        labelled_calls=dataset.labelled_calls if dataset else 0,
+        has_torchscript=has_torchscript,
+        saved_in=saved_in,
+        task=task,
+        misfits=misfits,
         cache_digest=digest.of(values, sources, code, computation),
         digest=digest.of(weights, sources),
-        inputs=inputs,
+        inputs=described,
         inputs_digest=inputs_digest,
-        images_digest=dataset.digest() if dataset else None,
+        data_digest=dataset.digest() if dataset else None,
         options=list(context.taken),
         notes=notes,
         remarks=context.remarks,

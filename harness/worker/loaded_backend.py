@@ -1,5 +1,6 @@
 """A loaded backend: verified, then timed, then checked once more."""
 
+import json
 import math
 import tempfile
 import time
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 
 from harness.backends.eager import ChannelsLast
-from harness.backends.export.files import INNER
+from harness.backends.export.files import GIVEN_OUTPUTS, INNER
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, Step, WithFallback
-from harness.core.errors import Stage
+from harness.core.errors import Stage, first_few
 from harness.core.protocol import Verification
 from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
@@ -32,6 +33,17 @@ _REPEATS = 128
 _REPEATS_S = 0.5
 
 
+def _for_outputs_of(source: Any, reference: Reference) -> Reference:
+    """The user's own ONNX file may lack some of the model's outputs."""
+    if not isinstance(source, Path) or not source.with_name(GIVEN_OUTPUTS).exists():
+        return reference
+    places, missing = json.loads(source.with_name(GIVEN_OUTPUTS).read_bytes())
+    if not missing:
+        return reference
+    note = f"The file lacks the model's {first_few(missing)}, so that is neither compared nor timed."
+    return replace(reference, places=places, notes=[*reference.notes, note])
+
+
 class LoadedBackend:
     """Loads a backend, and runs it. Without an `artefact`, the backend compiles as it loads or in its first call."""
 
@@ -46,7 +58,7 @@ class LoadedBackend:
         slowdown: float,
     ) -> None:
         self._job, self._enter, self._prebuilt = job, enter, artefact is not None
-        self._reference = Reference.read(reference)
+        self._reference = _for_outputs_of(source, Reference.read(reference))
         self._comparator = comparators.create(job, self._reference)
         self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
         # Our own backends wait for their runtime, however slowly that hands over its outputs.

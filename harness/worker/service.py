@@ -19,13 +19,13 @@ from harness.backends.export.graph import OnnxGraph
 from harness.backends.script import Script
 from harness.core import digest, protocol
 from harness.core.backend import Backend, Settings
-from harness.core.errors import Stage, one_line
+from harness.core.errors import BadInput, Stage, one_line
 from harness.core.manifest import TorchInfo
 from harness.core.protocol import BackendInfo, Cost
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import shapes
 from harness.deploy import packing, verify_bundle
-from harness.models import image_loader
+from harness.models import inputs
 from harness.models.job import Job
 from harness.verify import comparators
 from harness.verify.reference.stored import Reference
@@ -34,7 +34,7 @@ from harness.worker.loaded_backend import LoadedBackend
 
 
 def _backend(source: protocol.BackendSource) -> Backend:
-    return Script(Path(source.file)) if source.file else registry.create(source.name)
+    return Script(Path(source.file)) if source.file and not source.onnx_file else registry.create(source.name)
 
 
 def _packages() -> dict[str, str]:
@@ -74,12 +74,25 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         runs=backend.runs,
         dynamic_int8=backend.dynamic_int8,
         times_kernels=backend.times_kernels,
+        takes_torchscript=backend.takes_torchscript and backend.reads != "exported",
         libraries=list(backend.libraries),
         digest=_code_digest(backend, request.external),
         declined=declined,
         refusals=refusals,
         reproduction=backend.reproduction(device),
     )
+
+
+def _for_file(info: BackendInfo, file: str) -> BackendInfo:
+    """For a backend that runs the user's ONNX file, in whatever precision that has."""
+    from harness.backends.export import given_file  # other runs need not import ONNX
+
+    try:
+        precision, content = given_file.describe(Path(file))
+    except BadInput:
+        return info  # loading the model refuses it
+    note = f"This is your file, on ONNX Runtime {info.version}."
+    return replace(info, file_precision=precision, digest=digest.of(info.digest, content), declined=[], note=note)
 
 
 def _source(job: Job, backend: Backend, export: Path | None) -> Any:
@@ -93,7 +106,7 @@ def _source(job: Job, backend: Backend, export: Path | None) -> Any:
 def _with_integers(job: Job, reference: Path | None) -> Settings:
     """Those of every input that it will be verified on, or of the example if it will only be built."""
     if reference is None:
-        calls = [image_loader.example_of(job.fresh_workload())]
+        calls = [inputs.example_of(job.fresh_workload())]
     else:
         stored = Reference.read(reference)
         calls = list(map(stored.inputs, range(len(stored.descriptions))))
@@ -128,7 +141,8 @@ class Service:
     @answer.register
     def _describe_backend(self, request: protocol.DescribeBackend) -> BackendInfo:
         try:
-            return _describe(_backend(request.backend), request)
+            info = _describe(_backend(request.backend), request)
+            return _for_file(info, file) if (file := request.backend.onnx_file) else info
         except ModuleNotFoundError as error:
             if not registry.is_absent(request.backend.name, error):
                 raise
@@ -139,7 +153,7 @@ class Service:
 
     @answer.register
     def _load_model(self, request: protocol.LoadModel) -> protocol.ModelInfo:
-        return load_model.load(Job.of(request.job), request.shared_with)
+        return load_model.load(Job.of(request.job), request.shared_with, request.onnx_files)
 
     @answer.register
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
@@ -155,6 +169,13 @@ class Service:
     def _export(self, request: protocol.Export) -> Cost:
         job, form = Job.of(request.job), request.form
         workload, settings, started = job.fresh_workload(), job.settings, time.perf_counter()
+        if request.onnx_file:
+            from harness.backends.export import given_file
+
+            names = inputs.input_names(workload), inputs.output_names(workload, job.layout())
+            target = files.path_of(form, request.folder)
+            given_file.write(Path(request.onnx_file), *names, inputs.example_of(workload), target)
+            return self._cost(started)
         already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
         if settings.precision != "int8" or form != "onnx" or already_int8:
             files.write(workload, form, request.folder, settings.shapes)

@@ -51,7 +51,7 @@ def test_streamed_precision_is_what_pycocotools_gives_at_once():
     coco.createIndex()
     whole = COCOeval(coco, coco.loadRes(copy.deepcopy(founds)), "bbox")
     whole.evaluate(), whole.accumulate(), whole.summarize()
-    assert 0.1 < streamed.value() == pytest.approx(whole.stats[0], abs=1e-12)
+    assert 0.1 < streamed.values()[0] == pytest.approx(whole.stats[0], abs=1e-12)
 
 
 @pytest.mark.parametrize(

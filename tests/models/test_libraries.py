@@ -93,7 +93,6 @@ def test_hugging_faces_keywords_and_output_classes_work(sandbox, load_job, photo
     workload = job.fresh_workload()
     theirs = network(**processor(pictures.read(photos / "285" / "chelsea.png"), return_tensors="pt"))
     torch.testing.assert_close(workload.module(**workload.kwargs).logits, theirs.logits)
-    assert info.labelled_calls == 4
 
     torch.save({"state_dict": {f"net.{key}": value for key, value in network.state_dict().items()}}, "trained.ckpt")
     job, info = load_job("hf:vit", weights="trained.ckpt")

@@ -11,7 +11,6 @@ from harness import BadInput
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.verify import accuracy, arrays, task_metrics
-from harness.verify.dataset_check import DatasetCheck
 from suites.yolov7 import steps
 
 # It finds the one box of each picture, with the picture's brightness as the score and its colour as the label.
@@ -110,12 +109,10 @@ def test_a_detector_at_cocos_limit_of_boxes_needs_no_weak_ones(load_job, labelle
 
 
 def test_end_to_end_is_scored_at_the_threshold_that_is_built_in(load_job, labelled):
-    job, _ = load_job("detector.py", **labelled(), end_to_end=True)
+    job, info = load_job("detector.py", **labelled(), end_to_end=True)
     assert figure(job) == ("mAP at score 0.25", 0.5)
 
-    check = DatasetCheck(job, remarks := [])
-    check.match_labels(check.with_pictures(job.plain().fresh_workload()), None, detector=True)
-    assert "mAP at score 0.25, since --end-to-end" in remarks[0]
+    assert any("mAP at score 0.25, since --end-to-end" in remark for remark in info.remarks)
 
     in_int8 = replace(job, settings=replace(job.settings, precision="int8"))
     assert task_metrics.float_accuracy(in_int8) == pytest.approx(0.5)

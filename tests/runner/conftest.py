@@ -123,8 +123,8 @@ class FakeWorker:
         return protocol.ModelInfo(
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
-            **{"takes_pictures": True, "takes_integers": False, "labelled_calls": 0},
-            **{"cache_digest": f"c{batch}", "digest": "d", "inputs": [], "inputs_digest": "i", "images_digest": None},
+            **{"takes_pictures": True, "takes_integers": False},
+            **{"cache_digest": f"c{batch}", "digest": "d", "inputs": [], "inputs_digest": "i", "data_digest": None},
             **{name: [] for name in ("options", "notes", "remarks", "warnings", "code_files", "read_files")},
         )
 

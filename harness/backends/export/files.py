@@ -14,6 +14,7 @@ from harness.core.tensors.shapes import varying
 from harness.core.workload import Workload
 
 INNER = "module"  # where a file has the model, among its modules
+GIVEN_OUTPUTS = "outputs.json"  # beside a file of the user's: which outputs it has, and the names of those it lacks
 _BF16_OPSET = 22  # the first whose convolutions take it
 
 
@@ -29,6 +30,10 @@ class Flat(torch.nn.Module):
         inputs, kwargs = trees.with_tensors(self.arguments, tensors)
         results = trees.results(self.module(*inputs, **kwargs)).values()
         return tuple(value if isinstance(value, torch.Tensor) else torch.tensor(value) for value in results)
+
+
+def has_torchscript(module: torch.nn.Module) -> bool:
+    return any(isinstance(one, torch.jit.ScriptModule) for one in module.modules())
 
 
 def path_of(form: Form, folder: Path) -> Path:
@@ -111,8 +116,12 @@ def write(workload: Workload, form: Form, folder: Path, shapes: Sequence[Shapes]
     flat, path = Flat(workload).eval(), path_of(form, folder)
     if form == "exported":
         torch.export.save(torch.export.export(flat, example, dynamic_shapes=_ranges(shapes)), path)
-    elif any(getattr(module, "exports_by_tracing", False) for module in flat.modules()):
+    elif (scripted := has_torchscript(flat)) or any(
+        getattr(one, "exports_by_tracing", False) for one in flat.modules()
+    ):
         free = dict(zip(names, varying(shapes), strict=False))
-        torch.onnx.export(flat, example, path, input_names=names, dynamic_axes=free, dynamo=False)
+        # The exporter's own trace cannot enter a module that is TorchScript already.
+        whole = torch.jit.trace(flat, example, check_trace=False) if scripted else flat
+        torch.onnx.export(whole, example, path, input_names=names, dynamic_axes=free, dynamo=False)
     else:
         _to_onnx(flat, example, names, shapes).save(path, external_data=True)

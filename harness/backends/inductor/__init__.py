@@ -104,6 +104,7 @@ class _Compiled(_Built, WithFallback):
 class Inductor(InTorch):
     mode: str | None = None  # of torch.compile
     times_kernels = False
+    takes_torchscript = False
     libraries: tuple[str, ...] = (DYNAMO, "torch._inductor.compile_fx")
 
     def _mode(self, settings: Settings) -> str | None:

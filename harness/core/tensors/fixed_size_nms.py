@@ -112,6 +112,8 @@ def _padded(output: Any, _: Tensor, postprocess: Callable[..., Sequence[Mapping[
 
 
 class EndToEnd(torch.nn.Module):
+    torchderby_wraps = "detector"
+
     def __init__(self, detector: torch.nn.Module, select: Callable[[Any, Tensor], Fixed]) -> None:
         super().__init__()
         self.detector, self.select = detector, select

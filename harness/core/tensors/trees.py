@@ -9,6 +9,11 @@ from typing import Any
 import torch
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is a cache of keys and values from transformers, or a layer of one."""
+    return type(value).__module__ == "transformers.cache_utils"
+
+
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
     """A copy of `tree` in which each leaf is `change(path, leaf)`."""
     if isinstance(tree, Mapping):
@@ -22,6 +27,9 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, SimpleNamespace):
         names = list(vars(tree))
+    elif is_cache(tree):
+        parts = vars(tree).items()
+        names = [name for name, one in parts if name == "layers" or isinstance(one, torch.Tensor) or is_cache(one)]
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         names = [field.name for field in dataclasses.fields(tree)]
     else:

@@ -1,9 +1,12 @@
 """Hugging Face's transformers. Code that comes with a model on the hub is never run."""
 
 import inspect
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +19,13 @@ from harness.core.workload import Workload
 from harness.data import pictures, weights
 from harness.data.checkpoints import Checkpoint, State
 from harness.data.synthetic import noise_of
-from harness.models import zoo
+from harness.models import axes, zoo
 from harness.models.load_context import LoadContext
 
 _TOKENS = 128
 _DECODER_TOKENS = 16
 _AUDIO_S = 4
+_POOLING = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 _NEEDS_CONFIG = "name a folder that holds it; with that, --weights synthetic needs no download"
 
 
@@ -117,11 +121,66 @@ def _tokens(config: Any, batch: int, length: int, name: str) -> torch.Tensor:
     return torch.from_numpy((noise_of(0, name, (batch, length)) + 1) / 2 * config.vocab_size).long()
 
 
-def _sound_input(context: LoadContext, name: str) -> dict[str, torch.Tensor]:
+def _optional_json(target: str, name: str) -> Any:
+    """None if the model has no such file, or it cannot be had."""
+    with suppress(OSError, ValueError):
+        if path := transformers.utils.cached_file(target, name):
+            return json.loads(Path(path).read_bytes())
+    return None
+
+
+def _sentence_embedding(target: str) -> dict[str, Any]:
+    """The fields of a `Workload` for a model of sentence-transformers, unless it does more than pool and normalise."""
+    steps = {one["type"].rpartition(".")[2]: one["path"] for one in _optional_json(target, "modules.json") or ()}
+    if "Pooling" not in steps or steps.keys() - {"Transformer", "Pooling", "Normalize"}:
+        return {}
+    config = _optional_json(target, f"{steps['Pooling']}/config.json") or {}
+    modes = [name for name, on in config.items() if name.startswith("pooling_mode_") and on]
+    pooling = config.get("pooling_mode") or _POOLING.get(modes[0] if len(modes) == 1 else "")
+    return (
+        {"task": "embedding", "pooling": pooling, "normalize": "Normalize" in steps}
+        if pooling in _POOLING.values()
+        else {}
+    )
+
+
+def _tokenizer(context: LoadContext) -> Any:
+    """None if the model comes without one. Without its files, transformers makes one that knows no word."""
+    with suppress(OSError, ValueError, ImportError, TypeError):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(context.spec.target, trust_remote_code=False)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    return None
+
+
+def _with_tokens(context: LoadContext, workload: Workload, config: Any, accepted: Sequence[str]) -> Workload:
+    length = context.spec.dims.get(axes.LENGTH, _TOKENS)
+    ids = _tokens(config, context.batch, length, "input_ids")
+    if ids.shape[1] < context.spec.dims.get(axes.LENGTH, 0):
+        raise BadInput(f"it takes at most {ids.shape[1]:,} tokens, so --dim length cannot be {length:,}")
+    tokens = {"input_ids": ids}
+    if "attention_mask" in accepted:
+        tokens["attention_mask"] = torch.ones_like(ids)
+    if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
+        tokens["token_type_ids"] = torch.zeros_like(ids)
+    if context.data is None:
+        context.remarks.append(f"Its input is {ids.shape[1]} random tokens, in one forward pass.")
+    more = _sentence_embedding(context.spec.target)
+    return replace(workload, kwargs={**workload.kwargs, **tokens}, tokenizer=_tokenizer(context), **more)
+
+
+def _with_sound(context: LoadContext, workload: Workload, name: str, accepted: Sequence[str]) -> Workload:
     with zoo.fetching("its preprocessor_config.json", _NEEDS_CONFIG):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(context.spec.target, trust_remote_code=False)
     sound = 0.1 * noise_of(0, name, (context.batch, _AUDIO_S * extractor.sampling_rate))
-    return {name: extractor(list(sound), sampling_rate=extractor.sampling_rate, return_tensors="pt")[name].float()}
+    made = extractor(list(sound), sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    kwargs, is_wave = {name: made[name].float()}, made[name].ndim == 2
+    if is_wave and "attention_mask" in made and "attention_mask" in accepted:
+        kwargs["attention_mask"] = made["attention_mask"]
+    if context.data is None:
+        context.remarks.append(f"Its input is {_AUDIO_S} s of noise, in one forward pass.")
+    named = dict.fromkeys(kwargs, (None, axes.LENGTH)) if is_wave else {}
+    return replace(workload, kwargs=kwargs, processor=extractor, axes=named)
 
 
 def _class_names(network: Any) -> list[str] | None:
@@ -140,21 +199,18 @@ def load(context: LoadContext) -> Workload:
         workload = _with_pictures(context, network, accepted)
     elif context.spec.size:
         raise BadInput("it takes no pictures, so --size cannot be set")
-    kwargs = dict(workload.kwargs)
     if main == "input_ids":
-        kwargs[main] = _tokens(config.get_text_config(), context.batch, _TOKENS, main)
-        if "attention_mask" in accepted:
-            kwargs["attention_mask"] = torch.ones_like(kwargs[main])
-        context.remarks.append(f"Its input is {kwargs[main].shape[1]} random tokens, in one forward pass.")
+        workload = _with_tokens(context, workload, config.get_text_config(), accepted)
     elif main in ("input_values", "input_features"):
-        kwargs |= _sound_input(context, main)
-        context.remarks.append(f"Its input is {_AUDIO_S} s of noise, in one forward pass.")
+        workload = _with_sound(context, workload, main, accepted)
     elif main != "pixel_values":
         raise BadInput(f"it takes {main!r}, for which no example is known; run it from a FILE.py that gives one")
+    kwargs, named = dict(workload.kwargs), dict(workload.axes or {})
     if "decoder_input_ids" in accepted:
+        named["decoder_input_ids"] = (None, "decoder_length")
         kwargs["decoder_input_ids"] = _tokens(
             config.get_text_config(decoder=True), context.batch, _DECODER_TOKENS, "decoder"
         )
     if "use_cache" in accepted:
         kwargs["use_cache"] = False
-    return replace(workload, kwargs=kwargs, names=_class_names(network))
+    return replace(workload, kwargs=kwargs, axes=named, names=_class_names(network))

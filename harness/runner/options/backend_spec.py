@@ -64,7 +64,7 @@ _GENERIC_NAMES = ("venv", ".venv", "env", ".env")  # such an environment is name
 class BackendSpec:
     name: str
     recipe: str  # its name in the registry
-    file: str | None = None
+    file: str | None = None  # the user's FILE.py, or their ONNX file for the recipe to run
     python: str | None = None  # the interpreter that it runs in, if that is not ours
     by_name: bool = False  # the user asked for it, and did not just get the defaults
     slowdown: float = 0.0  # the share of each call's time that `calibrate` adds
@@ -92,6 +92,9 @@ def parse(argument: str, base: Path = Path()) -> BackendSpec:
     if argument.lower().endswith(".py"):
         path = spec.require_function(argument, "compile", "(module, example_inputs)", base)
         return BackendSpec(path.stem, path.stem, str(path), by_name=True)
+    if argument.lower().endswith(".onnx"):
+        path = Path(values.existing("--backend", argument, base))
+        return BackendSpec(path.name, "onnxruntime", str(path), by_name=True)
     recipe, at, where = argument.partition("@")
     if recipe not in registry.names():
         raise unknown("backend", recipe, registry.names())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import SYNTHETIC, ModelSpec
+from harness.core.model_spec import BATCH, SYNTHETIC, TASKS, ModelSpec
 from harness.core.rows import BASELINE, ONNX_BASELINE
 from harness.models import spec
 from harness.runner import machine
@@ -16,6 +16,7 @@ from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
+_DIM = "dims/"
 _AXES = {name: option.axis for name, option in schema.PER_MODEL.items() if option.axis}
 
 
@@ -38,14 +39,23 @@ class ModelChoice:
         return self.given[name] if name in self.given else schema.PER_MODEL[name].from_argument(None)
 
     def axes(self) -> dict[str, list[Any]]:
-        """The values of each option that takes a list. One that has none has [None]."""
-        return {name: self.value(name) or [None] for name in _AXES}
+        """The values of each option that takes a list, in the order of a title. One that has none has [None].
+
+        An axis of --dim is "dims/NAME".
+        """
+        found, dims = {name: self.value(name) or [None] for name in _AXES}, dict(self.value("dims"))
+        if BATCH in dims:
+            if found[BATCH] != [None]:
+                raise BadInput("--batch and --dim batch are one axis; give one")
+            found[BATCH] = schema.PER_MODEL[BATCH].from_argument(dims.pop(BATCH))
+        shape = {name: found.pop(name) for name in (BATCH, "size")}
+        return shape | {f"{_DIM}{name}": sizes for name, sizes in dims.items()} | found
 
 
 def _paths(holder: object, options: Mapping[str, Option]) -> dict[str, str]:
     """The values of those options that name one file or folder, by attribute."""
     found = {option.attribute: getattr(holder, option.attribute) for option in options.values() if option.has_paths}
-    return {name: path for name, path in found.items() if isinstance(path, str) and path != SYNTHETIC}
+    return {name: path for name, path in found.items() if isinstance(path, str) and path not in (SYNTHETIC, *TASKS)}
 
 
 def _model_paths(model: ModelSpec) -> dict[str, str]:
@@ -64,6 +74,7 @@ class ModelConfig(schema.ConfigFields):
     title: str  # the model's name, and the values that differ between its configs
     model: ModelSpec
     threads_asked: bool  # if not, `threads` is as many as the machine has
+    precision_asked: bool
     has_build_shape: bool  # the build is made for its shape; with --dynamic, the other shapes reuse that build
 
     @property
@@ -75,6 +86,11 @@ class ModelConfig(schema.ConfigFields):
     def build_group(self) -> tuple[object, ...]:
         """A key that is equal for the configs that share their builds."""
         return (self.model.name, self.threads, self.precision) if self.model.dynamic else (self.title,)
+
+    @property
+    def onnx_files(self) -> list[str]:
+        """Those that were given as backends."""
+        return [one.file for one in self.backends if one.file and one.file.lower().endswith(".onnx")]
 
     @property
     def files(self) -> list[str]:
@@ -131,25 +147,33 @@ def _require_few_pixels(model: ModelSpec) -> None:
         )
 
 
+def _words(axis: str, value: Any) -> str:
+    return _AXES[axis](value) if axis in _AXES else f"{axis.removeprefix(_DIM)} {value}"
+
+
 def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool) -> Iterator[ModelConfig]:
     axes = choice.axes()
-    if choice.value("dynamic") and len(axes["batch"]) == len(axes["size"]) == 1:
-        raise BadInput(f"--dynamic needs several shapes for {choice.model.name}, such as --batch 1,6,12")
-    build_shape = _middle(axes["batch"]), _middle(axes["size"])
+    shape_axes = [name for name in axes if name in (BATCH, "size") or name.startswith(_DIM)]
+    if choice.value("dynamic") and all(len(axes[name]) == 1 for name in shape_axes):
+        raise BadInput(
+            f"--dynamic needs several shapes for {choice.model.name}, such as --batch 1,6,12 or --dim length=16,256"
+        )
     common = {name: choice.value(name) for name in schema.PER_MODEL}
     for combination in itertools.product(*axes.values()):
         chosen = common | dict(zip(axes, combination, strict=True))
+        chosen["dims"] = {name.removeprefix(_DIM): chosen[name] for name in axes if name.startswith(_DIM)}
         for_loader = {option.attribute: chosen[name] for name, option in schema.LOADER.items()}
         model = spec.with_defaults(replace(choice.model, quick=quick, **for_loader))
         _require_few_pixels(model)
         own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
         own |= {"backends": backends, "threads": chosen["threads"] or machine.thread_budget()}
-        varied = [words(chosen[name]) for name, words in _AXES.items() if len(axes[name]) > 1]
+        varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1]
         yield ModelConfig(
             title=", ".join([model.name, *varied]),
             model=model,
             threads_asked=chosen["threads"] is not None,
-            has_build_shape=not model.dynamic or (chosen["batch"], chosen["size"]) == build_shape,
+            precision_asked=chosen["precision"] is not None,
+            has_build_shape=not model.dynamic or all(chosen[name] == _middle(axes[name]) for name in shape_axes),
             **own,
         )
 
@@ -161,14 +185,14 @@ def _require_effect(configs: Sequence[ModelConfig]) -> None:
         if not any(backend.is_meant_by(option) for backend in backends):
             raise BadInput(f"--option {option} is for {option.partition('.')[0]!r}, which is not among the backends")
     budgeted = [config.precision for config in configs if config.int8_budget is not None]
-    if budgeted and "int8" not in budgeted:
+    if budgeted and "int8" not in budgeted and not any(config.onnx_files for config in configs):
         raise BadInput("--int8-budget would change nothing without --precision int8")
 
 
 def _for_calibration(choice: ModelChoice) -> ModelChoice:
     for name, axis in choice.axes().items():
         if len(axis) > 1:
-            raise BadInput(f"calibrate takes one value for {schema.OPTIONS[name].flag}")
+            raise BadInput(f"calibrate takes one value for {schema.OPTIONS[name.partition('/')[0]].flag}")
     return ModelChoice(choice.model, {"precision": ["fp32"], **choice.given})
 
 
@@ -188,3 +212,31 @@ def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) 
     configs = tuple(config for choice, backends in pairs for config in _configs(choice, backends, quick))
     _require_effect(configs)
     return configs
+
+
+def with_files_at(precisions: Mapping[str, str], configs: Sequence[ModelConfig]) -> tuple[ModelConfig, ...]:
+    """Each ONNX file that is given as a backend runs at its own precision alone, which is added if need be.
+
+    `precisions` has that of each file, by its backend's name.
+    """
+    groups: dict[str, list[ModelConfig]] = {}
+    for config in configs:
+        groups.setdefault(config.title.removesuffix(f", {config.precision}"), []).append(config)
+    found: list[ModelConfig] = []
+    for title, group in groups.items():
+        baseline, *others = dict.fromkeys(one for config in group for one in config.backends)
+        if not any(one.name in precisions for one in others):
+            found += group
+            continue
+        asked = [
+            str(config.precision) for config in group if any(one.name not in precisions for one in config.backends[1:])
+        ]
+        wanted = list(dict.fromkeys([*asked, *(precisions[one.name] for one in others if one.name in precisions)]))
+        for precision in wanted:
+            runs_at = {one: [precisions[one.name]] if one.name in precisions else asked for one in others}
+            own = [one for one in others if precision in runs_at[one]]
+            named = f"{title}, {precision}" if len(wanted) > 1 else title
+            found.append(
+                replace(group[0], title=named, precision=precision, precision_asked=True, backends=(baseline, *own))
+            )
+    return tuple(found)

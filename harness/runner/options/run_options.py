@@ -98,6 +98,8 @@ def make(*, kind: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
         raise BadInput(f"--device cuda:{gpu_index} cannot go with --cluster, where Ray chooses the GPU; use cuda")
     if "quick" in given and "resolve" in given:
         raise BadInput("--resolve cannot go with --quick, which times a fixed few rounds")
+    if "quick" in given and "max_latency" in given:
+        raise BadInput("--max-latency cannot go with --quick, whose times are of small inputs and few calls")
     if "on" not in given:
         checked["on_each"] = False
     if "budget" not in given:

@@ -22,6 +22,7 @@ from platformdirs import user_cache_path
 
 from harness.backends import registry
 from harness.core.errors import did_you_mean
+from harness.core.model_spec import TASKS
 from harness.core.rows import PRECISIONS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
@@ -49,7 +50,7 @@ RESOLVE_BUDGET_S = 600.0
 @dataclass(frozen=True, kw_only=True)
 class SelectionFields:
     suite: str | None = option(
-        "run a set of models: detection, classification, all, pitfalls, gpu, or those listed in FILE.toml",
+        "run a set of models: detection, classification, all, text, pitfalls, gpu, or those listed in FILE.toml",
         values.text,
         metavar="SUITE",
         accepts=Name,
@@ -91,8 +92,19 @@ class LoaderFields:
         default_text="each model's own",
         axis="{0[0]}x{0[1]}".format,
     )
+    dims: Mapping[str, int] = option(
+        "set the size of a named axis, such as length=16,64,256; with a list, run each; repeat it for several axes",
+        values.dims,
+        group=MODEL,
+        flag="--dim",
+        metavar="NAME=N,...",
+        accepts=Mapping[str, Any] | str,
+        default=(),
+        default_text="that of the data, or of the model's example",
+        repeats=values.dim_words,
+    )
     dynamic: bool = option(
-        "build once for all the batches and sizes, and not once for each",
+        "build once for all the batches, sizes and --dim values, and not once for each",
         values.switch,
         group=MODEL,
         accepts=bool,
@@ -145,6 +157,24 @@ class LoaderFields:
         accepts=int,
         default_text="each detector's own",
     )
+    data: str | None = option(
+        "verify, time and calibrate on your own examples: a file or a folder of texts (.txt, .csv, .jsonl), named "
+        "tensors (.npz, .safetensors, .pt), sound or pictures",
+        values.existing,
+        metavar="PATH",
+        accepts=Name,
+        default_text="the model's example",
+        has_paths=True,
+    )
+    task: str | None = option(
+        f"judge a reduced precision by this: {', '.join(TASKS)}, or the function metric in FILE.py",
+        values.task,
+        group=VERIFYING,
+        metavar="TASK",
+        accepts=Name,
+        default_text="the model's own, if it shows one",
+        has_paths=True,
+    )
     images: str | None = option(
         "verify and time on the JPEG, PNG and WebP pictures in this folder",
         values.existing,
@@ -155,7 +185,8 @@ class LoaderFields:
         has_paths=True,
     )
     labels: str | None = option(
-        "measure each backend's mAP from a COCO JSON file, or top-1 accuracy from a folder with one for each class",
+        "measure each backend's accuracy by these labels: a CSV or JSONL file, a COCO JSON file, or a folder with "
+        "one for each class",
         values.existing,
         group=MODEL,
         metavar="PATH",
@@ -167,8 +198,8 @@ class LoaderFields:
 @dataclass(frozen=True, kw_only=True)
 class ConfigFields:
     backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline is the first
-        "run this backend: a name from 'torchderby list', NAME@PYTHON for the one in another environment, or your own"
-        " FILE.py; repeat it for several",
+        "run this backend: a name from 'torchderby list', NAME@PYTHON for the one in another environment, your own "
+        "FILE.py, or a FILE.onnx to check against the model; repeat it for several",
         backend_spec.check,
         flag="--backend",
         metavar="B",
@@ -217,7 +248,7 @@ class ConfigFields:
         group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
-        default_text="5% of top-1 answers, 10% of boxes, or 1% of the labelled metric",
+        default_text="5%, or 10% of boxes, or 1 point of labelled top-1 or mAP",
     )
 
 
@@ -250,6 +281,15 @@ class RunFields:
         metavar="SHARE",
         accepts=str | float,
         commands=_TIMED,
+    )
+    max_latency_ms: float | None = option(
+        "name the setting with the most throughput whose p90 is within this, such as 20ms; exit 1 if there is none",
+        values.milliseconds,
+        group=TIMING,
+        name="max_latency",
+        metavar="TIME",
+        accepts=str | float,
+        commands=("run",),
     )
     budget_s: float = option(
         "stop timing each model after about this many seconds",

@@ -6,14 +6,16 @@
 import math
 import os
 import re
+from collections.abc import Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import BadInput
-from harness.core.model_spec import SYNTHETIC
+from harness.core.errors import BadInput, did_you_mean
+from harness.core.model_spec import SYNTHETIC, TASKS
 from harness.core.paths import path_from
 from harness.core.rows import PRECISIONS
+from harness.models import spec
 
 Name = str | os.PathLike[str]
 
@@ -21,6 +23,7 @@ LONGEST_SIDE = 8192
 MOST_PIXELS = 500_000_000  # in one call
 MOST_CASES = 10_000
 _MOST_INPUTS = 10_000
+_LONGEST_AXIS = 10_000_000
 
 
 def as_list(value: object) -> list[Any]:
@@ -48,6 +51,44 @@ def size(label: str, value: object) -> tuple[int, int]:
     if max(map(int, sides.groups())) > LONGEST_SIDE:
         raise BadInput(f"{label} {value!r} is beyond the limit of {LONGEST_SIDE:,} pixels a side")
     return int(sides[1]), int(sides[2])
+
+
+def dim_words(value: object) -> list[str]:
+    """A keyword's value, as the arguments of --dim."""
+    if isinstance(value, Mapping):
+        return [f"{name}={','.join(map(str, as_list(sizes)))}" for name, sizes in value.items()]
+    return list(map(str, as_list(value)))
+
+
+def dims(label: str, value: object) -> dict[str, list[int]]:
+    """The sizes of each axis, by its name."""
+    found: dict[str, list[int]] = {}
+    for word in dim_words(value):
+        name, _, sizes = (part.strip() for part in word.partition("="))
+        if not name or "," in name or not re.fullmatch(r"[0-9]{1,20}(\s*,\s*[0-9]{1,20})*", sizes):
+            raise BadInput(f"{label} {word!r} is not NAME=SIZE,..., such as length=16,64,256")
+        counts = [count(f"{label} {name}", int(size), _LONGEST_AXIS) for size in sizes.split(",")]
+        found[name] = list(dict.fromkeys([*found.get(name, ()), *counts]))
+    return found
+
+
+def task(label: str, value: object, base: Path) -> str:
+    """One of `TASKS`, or the full path of a file that defines `metric`."""
+    if callable(value):
+        raise BadInput(f"{label} takes a name or a FILE.py; give a function as the task of a Workload")
+    if (name := text(label, value)).lower().endswith(".py"):
+        return str(spec.require_function(name, "metric", "(expected, actual)", base))
+    if name not in TASKS:
+        hint = did_you_mean(name, TASKS) or f"give one of {', '.join(TASKS)}, or a FILE.py"
+        raise BadInput(f"{label} {name!r} is unknown: {hint}")
+    return name
+
+
+def milliseconds(label: str, value: object) -> float:
+    found = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(ms|s|us|µs)?", str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise BadInput(f"{label} {str(value)!r} must be a time above 0, such as 20ms or 1.5s")
+    return float(found[1]) * {"s": 1e3, "us": 1e-3, "µs": 1e-3}.get(found[2], 1.0)
 
 
 def precision(label: str, value: object) -> str:

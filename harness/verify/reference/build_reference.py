@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.models.image_loader import example_of
+from harness.models.inputs import example_of
 from harness.models.job import Job
 from harness.verify import judge
 from harness.verify.large_arrays import kept

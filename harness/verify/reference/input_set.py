@@ -1,11 +1,9 @@
 """Choose the inputs that a model is verified on, and say which of its arguments they fail to vary."""
 
 import bisect
-import inspect
 import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +13,10 @@ import torch
 from torch import Tensor
 
 from harness.backends.export.graph import OnnxGraph
-from harness.core.tensors import trees
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, arguments_of, name_of
-from harness.core.workload import Workload
-from harness.models.image_loader import ImageLoader, example_of, preprocess_of
+from harness.models import inputs as model_inputs
+from harness.models.dataset import Loader
+from harness.models.inputs import example_of, preprocess_of
 from harness.models.job import Job
 from harness.verify.reference import reference_calls, test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
@@ -120,20 +118,6 @@ def _undefined(outputs: Outputs) -> set[str]:
     return {path for path, values in outputs.items() if np.isnan(values).any()}
 
 
-def _arguments(workload: Workload) -> dict[str, object]:
-    """Each leaf of the inputs, in order, under the name that the model has for it."""
-    names: list[str] = []
-    if isinstance(workload.module, OnnxGraph):
-        names = workload.module.input_names
-    else:
-        with suppress(TypeError, ValueError):  # not every forward has a signature
-            parameters = inspect.signature(workload.module.forward).parameters.values()
-            names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    names = [*names, *(f"inputs[{position}]" for position in range(len(names), len(workload.inputs)))]
-    given = [*zip(names, workload.inputs, strict=False), *workload.kwargs.items()]
-    return {path: leaf for name, value in given for path, leaf in trees.leaves(value, name).items()}
-
-
 class InputSet:
     """Tries inputs until `wanted` are usable. `samples` has all that the model accepted, the example first."""
 
@@ -156,11 +140,11 @@ class InputSet:
     def _candidates(self, wanted: int) -> Iterator[tuple[str, list[torch.Tensor], bool]]:
         """The description and the tensors of each input to try, and whether it is out of the example's range.
 
-        The user's pictures, with the example, are half of the inputs. The rest are made from the example.
+        The user's examples, with the example, are half of the inputs. The rest are made from the example.
         """
         job = self._job
         if job.dataset_file.exists():
-            for names, tensors in ImageLoader.open(job, self._workload).verification_batches((wanted - 1) // 2):
+            for names, tensors in Loader.open(job, self._workload).verification_batches((wanted - 1) // 2):
                 yield f"On {', '.join(names[:3])}", tensors, False
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
         kinds = test_inputs.WITHIN_RANGE * wanted if job.settings.precision == "int8" else test_inputs.ALL
@@ -203,7 +187,7 @@ class InputSet:
 
     def _unvaried(self, selected: Sequence[InputSample]) -> Iterator[str]:
         """The names of the arguments, or of their fields, that are the same in all samples."""
-        arguments = _arguments(self._workload)
+        arguments = {path: leaf for _, path, leaf in model_inputs.arguments_of(self._workload)}
         names = [name for name, leaf in arguments.items() if isinstance(leaf, torch.Tensor)]
         for position, (name, own, limits) in enumerate(zip(names, self._example, self._limits, strict=True)):
             for field in test_inputs.unchanged(own, [sample.inputs[position] for sample in selected], limits):
@@ -212,9 +196,9 @@ class InputSet:
 
     def _int8_problem(self) -> str | None:
         rule = "int8 must be judged on real inputs that did not calibrate it"
-        if preprocess_of(self._workload) is None:
-            return f"{rule}. Only pictures can be given (--images), so check this model on data of your own."
-        if not self._job.dataset_file.exists() or not ImageLoader.open(self._job, self._workload).evaluated:
+        if not self._job.dataset_file.exists() or not Loader.open(self._job, self._workload).evaluated:
+            if preprocess_of(self._workload) is None:
+                return f"{rule}; give --data PATH, with at least two different examples."
             return f"{rule}; give --images DIR, with at least two different pictures."
         return None
 
@@ -230,6 +214,6 @@ class InputSet:
         if isinstance(module, OnnxGraph) and module.guessed:
             return (
                 f"The file does not say what values {', '.join(module.guessed)} takes, so they were guessed; "
-                "check the PyTorch model from a FILE.py, with a real example."
+                "give real inputs with --data."
             )
         return None

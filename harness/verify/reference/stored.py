@@ -38,9 +38,8 @@ class Reference:
     notes: list[str]
     timed_input: int
     timed_positions: list[int]
-    # `comparators.prepare` sets these two.
-    comparator: str = "values"
-    task: str | None = None
+    comparator: str = "values"  # `comparators.prepare` sets it
+    places: list[int] | None = None  # of the outputs to judge, for a backend that does not give all
 
     @property
     def unverified_reason(self) -> str | None:
@@ -80,11 +79,16 @@ class Reference:
         tensors: list[torch.Tensor] = torch.load(self.folder / f"inputs{index}.pt", weights_only=True)
         return tensors
 
+    def judged_paths(self, index: int) -> list[str]:
+        return [path for place, path in enumerate(self.paths[index]) if self.places is None or place in self.places]
+
     def answer(self, index: int) -> dict[str, ReferenceOutput]:
         """The right outputs for this input, by path."""
         answer = {}
         with np.load(self.folder / f"answer{index}.npz") as file:
-            for n, path in enumerate(self.paths[index]):
+            places = {path: place for place, path in enumerate(self.paths[index])}
+            for path in self.judged_paths(index):
+                n = places[path]
                 parts: dict[str, Any] = {part: file.get(f"{part}{n}") for part in _PARTS}
                 parts["axis"] = int(parts["axis"])
                 answer[path] = ReferenceOutput(**parts)

@@ -1,0 +1,49 @@
+"""--max-latency."""
+
+from dataclasses import replace
+
+from harness.report import decisions, next_steps, page
+from harness.results import decision
+
+
+def swept(fake_runs, limit_ms, times):
+    """`times` has the median and the p90 of each backend, batch and length."""
+    run = fake_runs.add(plan={"max_latency_ms": limit_ms})
+    run.rows = [
+        replace(
+            run.rows[0],
+            **{"case": f"net/{name}/{batch}/{length}", "backend": name, "batch": batch, "dims": f"length={length}"},
+            **{"latency_ms": median, "p90_ms": p90, "status": "unverified" if name == "unsure" else "ok"},
+        )
+        for (name, batch, length), (median, p90) in times.items()
+    ]
+    return run
+
+
+TIMES = {
+    ("eager", 1, 16): (5, 6),
+    ("tvm", 4, 16): (10, 12),
+    ("eager", 8, 16): (20.5, 21),
+    ("tvm", 16, 16): (19, 25),
+    ("unsure", 64, 16): (2, 3),
+    ("tvm", 1, 256): (30, 33),
+}
+
+
+def test_each_length_gets_the_correct_row_with_the_most_throughput_whose_p90_fits(fake_runs):
+    short, long = decision.of(run := swept(fake_runs, 22, TIMES))
+    assert (short.best.row.case, long.best) == ("net/tvm/4/16", None)
+    assert decisions.sentence(short).endswith(
+        "400 examples/s (p90 12.0 ms); eager, fp32, batch 8, 2 threads is within 5% of that"
+    )
+    assert "nothing fits; the nearest is tvm" in decisions.sentence(long)
+    assert [dot.name for dot in decisions.chart(short).dots if dot.chosen] == ["tvm fp32 b4 t2"]
+    assert "length 16, within 22 ms" in page.write([run], fake_runs.reports).read_text()
+    assert " net tvm deploy" in next_steps.advice(run, ["torchderby", "run", "net.py"])[-1]
+
+
+def test_without_a_p90_the_slowest_call_must_fit(fake_runs):
+    run = fake_runs.add(trials=3, plan={"max_latency_ms": 1000})
+    (found,) = decision.of(run)
+    assert found.best.row.p90_ms is None
+    assert found.best.tail_ms == max(call.duration_ns for call in run.samples[found.best.row.case]) / 1e6
