@@ -215,15 +215,3 @@ def load_aot_package(path: Path) -> Callable[..., Sequence[Any]]:
     except TypeError as error:
         raise _unsupported(f"{name}(path, name, single_threaded, runners, device_index)") from error
     return lambda *tensors: loader.boxed_run(list(tensors))
-
-
-def load_torchscript(file: str) -> Any:
-    """With the inputs that it was traced with, if the file has them."""
-    return require("torch:jit.load")(file, map_location="cpu", _restore_shapes=True)
-
-
-def traced_inputs(module: Any) -> list[Any]:
-    """The tensors that a TorchScript module was traced with. Empty if it keeps none."""
-    require("torch:_C.ScriptModule._retrieve_traced_inputs")
-    inputs = list(module._c._retrieve_traced_inputs().get("forward", ()))
-    return inputs if all(isinstance(one, require("torch:Tensor")) for one in inputs) else []

@@ -95,20 +95,40 @@ class _Reader(pickle.Unpickler):
         return self.storages.setdefault(identity[2], _Storage(identity[1]))
 
 
+def _members(archive: zipfile.ZipFile) -> dict[str, str]:
+    return {name.partition("/")[2]: name for name in archive.namelist()}
+
+
+def _unzipped(archive: zipfile.ZipFile, name: str) -> Any:
+    """NAME.pkl, whose tensors are in the folder NAME."""
+    members = _members(archive)
+    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+        raise BadInput("it was written on a big-endian machine")
+    reader = _Reader(io.BytesIO(archive.read(members[f"{name}.pkl"])))
+    content = reader.load()
+    for key, storage in reader.storages.items():
+        storage.fill(archive.read(members[f"{name}/{key}"]))
+    return content
+
+
 def _zipped(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
-        members = {name.partition("/")[2]: name for name in archive.namelist()}
-        if "constants.pkl" in members:
-            raise BadInput("it is a TorchScript program; save its state_dict(), or load it in a FILE.py")
-        if "data.pkl" not in members:
+        if "constants.pkl" in _members(archive):
+            raise BadInput("it is a TorchScript program; give it as the MODEL, or save its state_dict()")
+        if "data.pkl" not in _members(archive):
             raise BadInput("it is a zip archive, but not one that torch.save wrote")
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise BadInput("it was written on a big-endian machine")
-        reader = _Reader(io.BytesIO(archive.read(members["data.pkl"])))
-        content = reader.load()
-        for key, storage in reader.storages.items():
-            storage.fill(archive.read(members[f"data/{key}"]))
-    return content
+        return _unzipped(archive, "data")
+
+
+def traced_inputs(path: Path) -> list[torch.Tensor]:
+    """The tensors that a TorchScript file's `forward` was traced with. Empty if it has none, or other inputs too."""
+    with zipfile.ZipFile(path) as archive:
+        if "traced_inputs.pkl" not in _members(archive):
+            return []
+        by_method = _unzipped(archive, "traced_inputs").arguments[0]  # each container comes with its type
+    given = by_method["forward"].arguments[0] if "forward" in by_method else []
+    tensors = [tensor for tensor in map(tensor_of, given) if tensor is not None]
+    return tensors if len(tensors) == len(given) else []
 
 
 def _streamed(file: IO[bytes]) -> Any:

@@ -58,7 +58,7 @@ def parameters_of(module: torch.nn.Module) -> list[str]:
     while attribute := getattr(module, "torchderby_wraps", None):
         module = getattr(module, attribute)
     if isinstance(module, torch.jit.ScriptModule):
-        return [argument.name for argument in module.forward.schema.arguments[1:]]
+        return [argument.name for argument in module.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
     with suppress(TypeError, ValueError):  # not every forward has a signature
         parameters = inspect.signature(module.forward).parameters.values()
         return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]

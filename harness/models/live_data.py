@@ -67,7 +67,7 @@ def _write_texts(file: Path, texts: Iterable[str], labels: Any) -> int:
 
 def _texts_of(inputs: Any) -> list[str] | None:
     first = inputs.get("text") if isinstance(inputs, Mapping) else next(iter(inputs), None)
-    texts = list(first) if isinstance(first, list | tuple) else [first]
+    texts: list[Any] = list(first) if isinstance(first, list | tuple) else [first]
     return texts if texts and all(isinstance(one, str) for one in texts) else None
 
 

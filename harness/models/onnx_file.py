@@ -1,6 +1,6 @@
 """A model from an ONNX file, with every input given a shape and an example."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,46 +107,46 @@ def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
     return sum(int(term) if term.isdecimal() else sizes[term] for term in terms)
 
 
-def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> list[list[int]]:
-    """The example's. Free axes are fixed in the graph, unless `--dynamic` varies them."""
-    spec, free = context.spec, []
-    sizes, defaults = context.sizes_in_data([value.name for value in inputs], names), {}
-    varied = set()
+def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tuple[dict[str, int], set[str]]:
+    """The size of each free axis, by `_key`; and the keys of those that the user set."""
+    defaults: dict[str, int] = {}
+    given: dict[str, int] = {}
     for place, (value, own) in enumerate(zip(inputs, names, strict=True)):
         dims, asked = value.type.tensor_type.shape.dim, _asked_for(value, own, context, first=not place)
         for axis, dim in enumerate(dims):
-            key, size = own[axis] or f"{place}/{axis}", asked.get(axis)
+            key, size = _key(names, place, axis), asked.get(axis)
             if dim.dim_value <= 0:
-                free.append((dim, key))
                 usual = _SIDE if axis in asked else _CHANNELS if len(dims) == 4 else _LENGTH
                 defaults.setdefault(key, 1 if key == BATCH or not axis else usual)
-                if size:
-                    sizes[key] = size
-                    varied.add(key)
+                given |= {key: size} if size else {}
             elif not place and size not in (None, dim.dim_value):
                 raise BadInput(
                     f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {size}"
                 )
-    sizes = defaults | sizes
-    sizes |= {key: total for key in defaults.keys() - varied if (total := _sum_of(key, sizes))}
-    varied |= {key for key in defaults if any(term.strip() in varied for term in key.split("+"))}
-    shapes = [
-        [
-            dim.dim_value if dim.dim_value > 0 else sizes[name or f"{place}/{axis}"]
-            for axis, (dim, name) in enumerate(both)
-        ]
-        for place, both in enumerate(
-            zip(value.type.tensor_type.shape.dim, own, strict=True) for value, own in zip(inputs, names, strict=True)
-        )
-    ]
-    for value, shape in zip(inputs, shapes, strict=True):
+    sizes = defaults | context.sizes_in_data([value.name for value in inputs], names) | given
+    sizes |= {key: total for key in defaults.keys() - given.keys() if (total := _sum_of(key, sizes))}
+    return sizes, {key for key in sizes if key in given or any(term.strip() in given for term in key.split("+"))}
+
+
+def _key(names: axes.Names, place: int, axis: int) -> str:
+    """Axes with one name have one size."""
+    return names[place][axis] or f"{place}/{axis}"
+
+
+def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> Iterator[list[int]]:
+    """The example's. Free axes are fixed in the graph, unless `--dynamic` varies them."""
+    (sizes, varied), dynamic = _sizes(inputs, names, context), context.spec.dynamic
+    for place, value in enumerate(inputs):
+        dims = value.type.tensor_type.shape.dim
+        free = {axis: _key(names, place, axis) for axis, dim in enumerate(dims) if dim.dim_value <= 0}
+        shape = [sizes[free[axis]] if axis in free else dim.dim_value for axis, dim in enumerate(dims)]
         axes.require_few_values(shape)
-        if not spec.dynamic and any(dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim):
+        for axis, key in free.items():
+            if not (dynamic and key in varied):
+                dims[axis].dim_value = shape[axis]
+        if free and not dynamic:
             context.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
-    for dim, key in free:
-        if not (spec.dynamic and key in varied):
-            dim.dim_value = sizes[key]
-    return shapes
+        yield shape
 
 
 def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generator: torch.Generator) -> torch.Tensor:

@@ -127,7 +127,7 @@ class Texts(Reader):
         files = self._source.files
         if self._source.is_one_file:
             return tables.texts(self._folder / files[0])
-        found = {}
+        found: dict[str, str] = {}
         for file in files:
             if not file.lower().endswith(".txt"):
                 found |= {f"{file}, {line}": text for line, text in tables.texts(self._folder / file).items()}
@@ -257,7 +257,7 @@ class Tensors(Reader):
 
     def labels(self) -> dict[str, str]:
         """From each file's array of that name."""
-        found = {}
+        found: dict[str, str] = {}
         for file in self._source.files:
             content, count = tensor_files.read(self._folder / file), len(self._stacks(file)[0])
             given = next((content[name] for name in tensor_files.LABELS if name in content), None)

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
-from harness.core import private_api
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
-from harness.data import synthetic, tensor_files
+from harness.data import pickles, synthetic, tensor_files
 from harness.models import inputs
 from harness.models.load_context import LoadContext
 
@@ -18,7 +18,7 @@ _SIDE = 224
 
 def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     """Those that it was traced with, or else what the user's data may mean."""
-    if traced := private_api.traced_inputs(module):
+    if traced := pickles.traced_inputs(Path(str(context.spec.file))):
         yield traced
     if context.data and context.data.kind == "tensors":
         content = tensor_files.read(path := context.data.folder / context.data.files[0])
@@ -34,7 +34,7 @@ def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[to
 def load(context: LoadContext) -> Workload:
     def module() -> torch.nn.Module:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            loaded: torch.nn.Module = private_api.load_torchscript(str(context.spec.file))
+            loaded: torch.nn.Module = torch.jit.load(context.spec.file, map_location="cpu")
         return loaded.eval()
 
     try:

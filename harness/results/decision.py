@@ -43,8 +43,8 @@ class Decision:
     @property
     def close(self) -> list[Candidate]:
         """The others that fit, and have nearly as much throughput."""
-        best, *others = self.fitting or [None]
-        return [one for one in others if best and one and one.throughput >= (1 - _CLOSE) * best.throughput]
+        least = (1 - _CLOSE) * self.best.throughput if self.best else 0
+        return [one for one in self.fitting[1:] if one.throughput >= least]
 
     def as_json(self) -> dict[str, Any]:
         found = {"model": self.model, "size": self.size, "dims": self.dims, "max_latency_ms": self.limit_ms}

@@ -188,7 +188,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     if dataset:
         workload = dataset.with_examples(workload, named_axes)
     snapshot.save(workload, job.snapshot_file)
-    vocabulary = sorted(getattr(workload.tokenizer, "get_vocab", dict)().items())  # which lies in native code
+    vocabulary: Any = getattr(workload.tokenizer, "get_vocab", dict)()  # which lies in native code
     values, weights = digest.of(fingerprint.of_values(workload), vocabulary), _weights_digest(workload)
     inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
     example = inputs.example_of(workload)

@@ -122,6 +122,15 @@ def data_dependent_number():
 
 
 @provokes
+def packed_sequence():
+    class Packed(nn.LSTM):
+        def forward(self, x, lengths):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths))[1][0]
+
+    torch.export.export(Packed(8, 4), (X[0], torch.tensor([3] * 7 + [2])))
+
+
+@provokes
 def dynamic_axis_fixed():
     exported(lambda x: x + torch.ones(2, 3, 8, 8), **FREE)
 
