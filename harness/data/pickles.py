@@ -99,36 +99,32 @@ def _members(archive: zipfile.ZipFile) -> dict[str, str]:
     return {name.partition("/")[2]: name for name in archive.namelist()}
 
 
-def _unzipped(archive: zipfile.ZipFile, name: str) -> Any:
-    """NAME.pkl, whose tensors are in the folder NAME."""
-    members = _members(archive)
-    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-        raise BadInput("it was written on a big-endian machine")
-    reader = _Reader(io.BytesIO(archive.read(members[f"{name}.pkl"])))
-    content = reader.load()
-    for key, storage in reader.storages.items():
-        storage.fill(archive.read(members[f"{name}/{key}"]))
+def _zipped(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        members = _members(archive)
+        if "constants.pkl" in members:
+            raise BadInput("it is a TorchScript program; give it as the MODEL, or save its state_dict()")
+        if "data.pkl" not in members:
+            raise BadInput("it is a zip archive, but not one that torch.save wrote")
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise BadInput("it was written on a big-endian machine")
+        reader = _Reader(io.BytesIO(archive.read(members["data.pkl"])))
+        content = reader.load()
+        for key, storage in reader.storages.items():
+            storage.fill(archive.read(members[f"data/{key}"]))
     return content
 
 
-def _zipped(path: Path) -> Any:
+def traced_inputs(path: Path) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """The type and shape of each input that a TorchScript file was traced with. Empty unless all are tensors."""
     with zipfile.ZipFile(path) as archive:
-        if "constants.pkl" in _members(archive):
-            raise BadInput("it is a TorchScript program; give it as the MODEL, or save its state_dict()")
-        if "data.pkl" not in _members(archive):
-            raise BadInput("it is a zip archive, but not one that torch.save wrote")
-        return _unzipped(archive, "data")
-
-
-def traced_inputs(path: Path) -> list[torch.Tensor]:
-    """The tensors that a TorchScript file's `forward` was traced with. Empty if it has none, or other inputs too."""
-    with zipfile.ZipFile(path) as archive:
-        if "traced_inputs.pkl" not in _members(archive):
+        if (member := _members(archive).get("traced_inputs.pkl")) is None:
             return []
-        by_method = _unzipped(archive, "traced_inputs").arguments[0]  # each container comes with its type
+        by_method = _Reader(io.BytesIO(archive.read(member))).load().arguments[0]  # each container comes with its type
     given = by_method["forward"].arguments[0] if "forward" in by_method else []
-    tensors = [tensor for tensor in map(tensor_of, given) if tensor is not None]
-    return tensors if len(tensors) == len(given) else []
+    if not all(isinstance(one, Record) and one.origin.endswith("_rebuild_tensor_v2") for one in given):
+        return []
+    return [(one.arguments[0].dtype, tuple(one.arguments[2])) for one in given]
 
 
 def _streamed(file: IO[bytes]) -> Any:

@@ -117,7 +117,7 @@ def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tu
             key, size = _key(names, place, axis), asked.get(axis)
             if dim.dim_value <= 0:
                 usual = _SIDE if axis in asked else _CHANNELS if len(dims) == 4 else _LENGTH
-                defaults.setdefault(key, 1 if key == BATCH or not axis else usual)
+                defaults.setdefault(key, 1 if key == BATCH or not (axis or BATCH in own) else usual)
                 given |= {key: size} if size else {}
             elif not place and size not in (None, dim.dim_value):
                 raise BadInput(

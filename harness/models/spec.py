@@ -12,10 +12,12 @@ from pathlib import Path
 from harness.core.errors import BadInput, unknown
 from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.paths import path_from
+from harness.data import tables
 from suites import catalog
 
 # What only some models take. A loader that takes one says so, through `LoadContext.take`.
 OPTIONS = ("classes", "score", "iou", "max_boxes")
+_WITH_EXAMPLES = (*tables.SUFFIXES, ".npz", ".safetensors", ".pt", ".pth")  # a file of labels may hold the data too
 # Each library of models: its package, and how to get that.
 ZOOS = {
     "torchvision": ("torchvision", "pip install torchvision"),
@@ -99,7 +101,7 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
     if spec.images and spec.data:
         raise BadInput("--images and --data both give the examples; give one")
     if spec.labels and not spec.data_path:
-        if Path(spec.labels).suffix.lower() == ".json":
+        if not Path(spec.labels).is_dir() and not spec.labels.lower().endswith(_WITH_EXAMPLES):
             raise BadInput(f"--labels {spec.labels} needs --images, the folder of its pictures")
         spec = replace(spec, data=spec.labels)
     if spec.images and not Path(spec.images).is_dir():

@@ -17,9 +17,7 @@ _SIDE = 224
 
 
 def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Those that it was traced with, or else what the user's data may mean."""
-    if traced := pickles.traced_inputs(Path(str(context.spec.file))):
-        yield traced
+    """What the user's data may mean; then noise of the shapes that it was traced with; then a picture."""
     if context.data and context.data.kind == "tensors":
         content = tensor_files.read(path := context.data.folder / context.data.files[0])
         count = len(content.keys() - set(tensor_files.LABELS))
@@ -27,7 +25,13 @@ def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[to
         given = tensor_files.for_inputs(content, [name for name in names if name in content] or names[:count], path)
         tensors = [one.float() if one.is_floating_point() else one for one in given]
         yield from ([one[:1] if one.ndim else one for one in tensors], [one[None] for one in tensors], tensors)
-    elif context.spec.size or (context.data and context.data.kind == "pictures"):
+    if traced := pickles.traced_inputs(Path(str(context.spec.file))):
+        # Only 0 and 1 are valid as an index, a mask and a type alike.
+        yield [
+            torch.randn(shape).to(kind) if kind.is_floating_point else (torch.rand(shape) < 0.75).to(kind)
+            for kind, shape in traced
+        ]
+    if context.spec.size or (context.data and context.data.kind == "pictures"):
         yield [synthetic.pictures(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
 
 

@@ -27,7 +27,7 @@ def write_files(text, sandbox):
 
 def commands(text):
     """The arguments of each `torchderby` command that it shows."""
-    lines = re.findall(r"^(?:\$ )?torchderby ([a-z]+\b.*)$", text, re.MULTILINE)
+    lines = re.findall(rf"^(?:\$ )?torchderby ((?:{'|'.join(parsers.HELP)})\b.*)$", text, re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines if "[options]" not in line]
 
 

@@ -100,7 +100,7 @@ def test_help_shows_the_keywords():
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     explicit, implicit = run_options.make(kind="run", **defaults), run_options.make(kind="run")
     assert replace(explicit, asked={}) == replace(implicit, asked={})
-    assert "timeout: the time that each stage may take (default: 1200)" in harness.run.__doc__
+    assert "other stage takes longer than this (default: 1200)" in harness.run.__doc__
 
 
 @pytest.mark.parametrize(("keyword", "said"), [("backend", "did you mean 'backends'"), ("slowdown", "'slowdown'")])
