@@ -26,8 +26,12 @@ nav:
   - How it works: docs/method.md
   - How to:
       - docs/how-to/own-model.md
+      - docs/how-to/text.md
       - docs/how-to/accuracy.md
+      - docs/how-to/text-accuracy.md
+      - docs/how-to/onnx-file.md
       - docs/how-to/precision.md
+      - docs/how-to/segmentation.md
       - docs/how-to/sweeps.md
       - docs/how-to/deploy.md
       - docs/how-to/explain.md

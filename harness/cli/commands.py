@@ -114,5 +114,6 @@ def save(
     else:
         script = shlex.quote(str(short_path(saved.folder) / "run.py"))
         script += {"pictures": " PICTURE", "texts": " TEXT", "sounds": " SOUND"}.get(saved.reads or "", "")
-        print(printable(f"Saved {saved.row.title} on {saved.row.backend}, and verified it again. Try: python {script}"))
+        name = f"the dynamic {saved.row.precision} build of {saved.row.model}" if saved.row.dynamic else saved.row.title
+        print(printable(f"Saved {name} on {saved.row.backend}, and verified it again. Try: python {script}"))
     return 0

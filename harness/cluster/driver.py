@@ -141,14 +141,15 @@ def _tasks(
     options: RunOptions, here: LoadedPlan, scratch: Path, platforms: Platforms, store: ClusterRunWriter
 ) -> Iterator[tuple[Task, Unit]]:
     @cache
-    def pictures(folder: str | None) -> list[Any]:
-        return list(map(ray.put, file_transfer.chunks(file_transfer.pictures(folder)))) if folder else []
+    def examples(path: str | None, only_pictures: bool) -> list[Any]:
+        return list(map(ray.put, file_transfer.chunks(file_transfer.examples(path, only_pictures)))) if path else []
 
     @cache
     def uploads(name: str) -> list[list[Any]]:
         models = [model for model in here.cases if model.spec.name == name]
         paths = file_transfer.of_model(models, options.folder, scratch)
-        return [list(map(ray.put, file_transfer.chunks(paths))), pictures(models[0].spec.images)]
+        spec = models[0].spec
+        return [list(map(ray.put, file_transfer.chunks(paths))), examples(spec.data_path, spec.data is None)]
 
     def arguments(unit: Unit) -> tuple[Any, ...]:
         return _of_model(options, unit.model), uploads(unit.model), store.kept(unit)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.core import user_code
-from harness.data import image_folder
+from harness.data import data_files
 from harness.runner.cases import Model
 from harness.runner.options.backend_spec import names_a_file
 
@@ -62,21 +62,23 @@ def of_model(models: Sequence[Model], folder: Path, scratch: Path) -> list[Path]
     named = [Path(file) for file in (spec.file, *(backend.file for backend in config.backends)) if file]
     roots = [folder, *(file.parent for file in named), *map(Path, python_path())]
     found = _with_imported([*named, *(Path(file) for model in models for file in model.info.code_files)], roots)
-    apart = [Path(one) for one in (scratch, spec.images, *map(os.environ.get, _DOWNLOADS)) if one]
+    apart = [Path(one) for one in (scratch, spec.data_path, *map(os.environ.get, _DOWNLOADS)) if one]
     for file in {Path(file) for model in models for file in model.info.read_files} if spec.file else ():
         near = any(file.is_relative_to(root) and _is_near(file.relative_to(root)) for root in roots)
         if near and not any(map(file.is_relative_to, apart)):
             found.add(file)
     libraries = (value for name, value in config.options.items() if names_a_file(name))
-    for path in {*config.files, *libraries} - {spec.images, spec.labels}:
+    for path in {*config.files, *libraries} - {spec.data_path, spec.labels}:
         found.update(_contents(Path(path)))
     if spec.labels:  # as a folder, it is its folders' names that count
         found.update([Path(spec.labels), *filter(Path.is_dir, _contents(Path(spec.labels)))])
     return sorted({folder, *found})
 
 
-def pictures(folder: str) -> list[Path]:
-    return [Path(folder, name) for name in image_folder.read(Path(folder)).sizes]
+def examples(path: str, only_pictures: bool) -> list[Path]:
+    """The files of --data or --images that hold examples."""
+    found = data_files.find(Path(path), only_pictures)
+    return [found.folder / name for name in found.files]
 
 
 def _pieces(path: Path) -> Iterator[Piece]:

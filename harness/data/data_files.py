@@ -48,7 +48,7 @@ def find(path: Path, only_pictures: bool) -> DataFiles:
     kinds = {name: _KINDS.get(Path(name).suffix.lower()) for name in names}
     counts = Counter(kind for kind in kinds.values() if kind)
     if not counts:
-        raise BadInput(f"{path} holds no file of a known kind: {known}")
+        raise BadInput(f"{path} holds no file of a known kind: {known}; --images takes pictures of any name")
     kind = max(counts, key=lambda one: (one != "texts", counts[one]))
     if kind == "pictures":
         return _pictures(path)

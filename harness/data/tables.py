@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -113,7 +114,9 @@ def _from_csv(path: Path) -> Table:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # as pandas has a missing value
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
 def _from_jsonl(path: Path) -> Table:

@@ -25,7 +25,8 @@ def model_libraries(folder: Path) -> list[str]:
         with path.open("rb") as file:
             head = file.read(_HEAD)
         code += b"".join(re.findall(rb"^ *(?:from|import) .*", head, re.MULTILINE)) if path.suffix == ".py" else head
-    return [name for name in _MODEL_LIBRARIES if name.encode() in code]
+    # A tokeniser's pickle holds a vocabulary, whose words are in quotes.
+    return [name for name in _MODEL_LIBRARIES if re.search(rb'(?<!["#])%b(?![a-z"])' % name.encode(), code)]
 
 
 def requirements(names: Iterable[str], installed: Mapping[str, str], substitutes: Mapping[str, str]) -> str:

@@ -132,13 +132,19 @@ def _show_model(run: Run, rows: list[Row], console: Console) -> None:
 
 def _unavailable(run: Run) -> list[str]:
     """Each reason once, however many models it holds for."""
-    titles: dict[tuple[str, str | None], list[str]] = {}
+    groups: dict[tuple[str, str | None], list[Row]] = {}
     for row in run.rows:
         if row.status == "unavailable":
-            titles.setdefault((row.label, row.reason), []).append(row.title)
+            groups.setdefault((row.label, row.reason), []).append(row)
     lines = []
-    for (label, reason), own in titles.items():
-        where = "" if len(own) == sum(row.label == label for row in run.rows) else f" for {'; '.join(own)}"
+    for (label, reason), own in groups.items():
+        every, precisions = [row for row in run.rows if row.label == label], dict.fromkeys(row.precision for row in own)
+        if own == every:
+            where = ""
+        elif own == [row for row in every if row.precision in precisions]:
+            where = f" at {', '.join(precisions)}"
+        else:
+            where = f" for {'; '.join(row.title for row in own)}"
         lines.append(f"{label} is unavailable{where}: {reason}")
     return lines
 

@@ -238,7 +238,8 @@ class Service:
     @answer.register
     def _profile(self, request: protocol.Profile) -> protocol.ProfileSteps:
         file = files.path_of("onnx", request.export) if request.export else None
-        return protocol.ProfileSteps(self._loaded.profile(file if file and file.exists() else None))
+        is_our_export = file and file.exists() and not file.with_name(files.GIVEN_OUTPUTS).exists()
+        return protocol.ProfileSteps(self._loaded.profile(file if is_our_export else None))
 
     @answer.register
     def _describe_deployment(self, request: protocol.DescribeDeployment) -> protocol.DeploymentInfo:
