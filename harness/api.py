@@ -44,7 +44,7 @@ def _arguments(
         arguments["inputs"] = inputs  # a number of inputs, as for --inputs
     if by_name and example is not None:
         raise BadInput("example inputs go with a module; a model that is given by name has its own")
-    if in_memory:
+    if data is not None and in_memory:
         if isinstance(data, Mapping) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise BadInput("data must be a path, or an iterable of examples or batches, such as a list or a DataLoader")
         is_workload, labelled = isinstance(models, Workload), arguments.get("labels") is True
