@@ -201,6 +201,7 @@ def test_folders_are_matched_to_classes(folders, names, expected):
         (["1", "2", "3"], PETS, "'1'"),
         (["dog", "2"], PETS, "'2'"),
         (["crane"], ["crane", "crane"], "name of several"),
+        (["crane"], ["crane, bird", "hoist, crane"], "name of several"),
         (WORDNET, ["goldfish", "great white shark", "tench"], "'n01440764'"),
         (NUMBERS, None, "'10' before '2'"),
         (["train", "val"], None, "splits, not classes"),

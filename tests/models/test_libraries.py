@@ -1,5 +1,6 @@
 """Small models with synthetic weights. Nothing here is downloaded; tests/zoo has the trained ones."""
 
+import json
 import socket
 from urllib.error import URLError
 
@@ -11,6 +12,7 @@ from harness.core.model_spec import ModelSpec
 from harness.data import pictures
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
+from tests import text_models
 
 pytestmark = pytest.mark.slow
 
@@ -102,3 +104,22 @@ def test_hugging_faces_keywords_and_output_classes_work(sandbox, load_job, photo
     torch.save({key: value for key, value in network.state_dict().items() if key != "classifier.bias"}, "part.pt")
     with pytest.raises(BadInput, match=r"1 missing \(classifier\.bias"):
         load_job("hf:vit", weights="part.pt")
+
+
+@pytest.mark.parametrize(
+    ("steps", "mode", "expected"),
+    [
+        (["Pooling", "Normalize"], "mean_tokens", ("embedding", "mean", True)),
+        (["Pooling"], "cls_token", ("embedding", "cls", False)),
+        (["Pooling"], "max_tokens", (None, "mean", False)),
+        (["Pooling", "Dense"], "cls_token", (None, "mean", False)),
+    ],
+)
+def test_a_sentence_transformer_gives_embeddings_only_if_all_its_steps_are_known(tmp_path, steps, mode, expected):
+    model = text_models.save_bert(tmp_path / "bert")
+    modules = [{"type": f"sentence_transformers.models.{step}", "path": step} for step in ["Transformer", *steps]]
+    (tmp_path / "bert" / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "bert" / "Pooling").mkdir()
+    (tmp_path / "bert" / "Pooling" / "config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    workload = load(model)
+    assert (workload.task, workload.pooling, workload.normalize) == expected
