@@ -161,7 +161,7 @@ class TaskComparator(Comparator):
         if error > budget and task.can_fail(stored.predictions) and not (reference.stateful or unfit_inputs):
             verdict = verdict_of("wrong", summary, error, budget)
         else:
-            reason = reference.input_problem or self._unverified_reason(task, budget)
+            reason = reference.input_problem or self._unverified_reason(task, budget) or found.doubt
             notes = [summary] if found.compared else []
             verdict = verdict_of("unverified" if reason else "ok", reason, error, budget, notes)
         verdict.accuracy = measured

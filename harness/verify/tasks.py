@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import bdtrc
 
 from harness.core.workload import Workload
 from harness.models.job import Job
@@ -29,6 +30,7 @@ class Disagreement(NamedTuple):
     compared: int
     text: str
     box_faults: Counter[str] | None = None
+    doubt: str | None = None  # why this much agreement may be chance
 
 
 def _first(outputs: Outputs) -> Array:
@@ -76,13 +78,22 @@ class Task(ABC):
 
 class Classification(Task):
     noun = "top-1 answers"
+    _SIGNIFICANCE = 0.05
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [int(label) for label in _first(outputs).argmax(axis=1)]
 
     def disagreement(self, wanted: Predictions, got: Predictions) -> Disagreement:
-        share = sum(one != other for one, other in zip(wanted, got, strict=True)) / len(wanted)
-        return Disagreement(share, len(wanted), f"{share:.1%} differ")
+        """Agreement must beat the share of the commonest answer, by a one-sided binomial test."""
+        count, same = len(wanted), sum(one == other for one, other in zip(wanted, got, strict=True))
+        share, commonest = (count - same) / count, max(Counter(wanted).values())
+        doubt = None
+        if bdtrc(same - 1, count, commonest / count) > self._SIGNIFICANCE:
+            doubt = (
+                f"It agrees with the float model on {same:,} of {count:,} answers, which may be chance, since one "
+                f"constant answer would agree on {commonest:,}; give more examples, of more classes."
+            )
+        return Disagreement(share, count, f"{share:.1%} differ", doubt=doubt)
 
     def can_fail(self, wanted: Predictions) -> bool:
         return True

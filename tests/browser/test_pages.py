@@ -60,6 +60,7 @@ def pages(shared_fake_runs, detections):
     shutil.copytree(TESTS / "fixtures" / "runs", fake_runs.results, dirs_exist_ok=True)
     shutil.copytree(TESTS / "released" / "data" / "explained", fake_runs.results / "explained")
     swept = along_the_batch(fake_runs)
+    limited = replace(swept, manifest=replace(swept.manifest, plan=swept.manifest.plan | {"max_latency_ms": 30}))
     assert site.publish(fake_runs.results, fake_runs.reports, print, private=True).warnings == []
     stored = {name: runs.read(fake_runs.results / name).id for name in ("format-1", "format-2", "explained")}
     return {
@@ -69,6 +70,7 @@ def pages(shared_fake_runs, detections):
         "history": fake_runs.reports / site.history_page("here", "net/inductor/t2"),
         "side-by-side": page.write([fake_runs.runs[7], there], fake_runs.reports),
         "sweep": page.write([swept], fake_runs.reports / "apart"),
+        "decision": page.write([limited], fake_runs.reports / "limited"),
         "detections": detections,
         "markup": fake_runs.reports / hostile.id / "index.html",
     } | {name: fake_runs.reports / run_id / "index.html" for name, run_id in stored.items()}
@@ -121,6 +123,7 @@ def visit(chromium, pages):
         "format-2",
         "explained",
         "sweep",
+        "decision",
         "detections",
     ],
 )

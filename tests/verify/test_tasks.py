@@ -104,3 +104,21 @@ def test_the_users_metric_may_be_a_distance_or_a_score(judge, metric):
 def test_a_task_that_does_not_fit_is_refused(judge, task, message):
     with pytest.raises(BadInput, match=message):
         judge(task, nn.Linear(6, 9), {"input": torch.randn(16, 6)})
+
+
+def answers_of_two_classes(first, second):
+    """Distinct scores for so many held-out examples of each class, each followed by one that calibrates."""
+    classes = torch.tensor([0] * first + [1] * second).repeat_interleave(2)
+    return {"input": 4 * nn.functional.one_hot(classes, 2) + torch.rand(len(classes), 2)}
+
+
+@pytest.mark.parametrize(("counts", "status"), [((2, 2), "unverified"), ((3, 3), "ok"), ((31, 1), "unverified")])
+def test_a_classifier_must_agree_on_more_than_chance_would(judge, counts, status):
+    data = answers_of_two_classes(*counts)
+    assert judge("classification", nn.Identity(), data)(rounded).status == status
+
+
+def test_a_constant_answer_is_not_ok_where_one_class_is_nearly_all(judge):
+    data = answers_of_two_classes(38, 2)
+    constant = judge("classification", nn.Identity(), data)(lambda output, _: 0 * output + torch.tensor([1.0, 0.0]))
+    assert constant.status == "unverified" and "on 38 of 40 answers, which may be chance" in constant.reason
