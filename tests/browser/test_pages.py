@@ -60,7 +60,7 @@ def pages(shared_fake_runs, detections):
     shutil.copytree(TESTS / "fixtures" / "runs", fake_runs.results, dirs_exist_ok=True)
     shutil.copytree(TESTS / "released" / "data" / "explained", fake_runs.results / "explained")
     swept = along_the_batch(fake_runs)
-    limited = replace(swept, manifest=replace(swept.manifest, plan=swept.manifest.plan | {"max_latency_ms": 30}))
+    limited = replace(swept, manifest=replace(swept.manifest, plan=replace(swept.manifest.plan, max_latency_ms=30)))
     assert site.publish(fake_runs.results, fake_runs.reports, print, private=True).warnings == []
     stored = {name: runs.read(fake_runs.results / name).id for name in ("format-1", "format-2", "explained")}
     return {

@@ -101,7 +101,7 @@ def test_made_up_inputs_prove_nothing(backends_for, tolerance):
     row = row_of(backends_for(classifier(), tolerance, "int8"))
     assert (row.status, "give --images" in row.reason) == ("unverified", True)
     text = Workload(module=nn.Linear(16, 3).eval(), inputs=(torch.randn(8, 16),), names=NAMES)
-    assert "data of your own" in row_of(backends_for(text, tolerance, "int8")).reason
+    assert "give --data PATH" in row_of(backends_for(text, tolerance, "int8")).reason
 
 
 def test_no_picture_that_calibrates_is_judged_and_neither_is_its_copy(backends_for, colours, tmp_path):
