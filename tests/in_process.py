@@ -49,7 +49,7 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
 
             if not isinstance(wrap, str):
                 backend = wrap if isinstance(wrap, Backend) else Wrapped()
-                return LoadedBackend(job, backend, job.fresh_workload(), None, tmp_path, lambda stage: None, 0.0)
+                return LoadedBackend(job, backend, job.fresh_workload(), None, tmp_path, lambda stage: None)
             backend, source, folder = registry.create(wrap), job.fresh_workload(), Path(tempfile.mkdtemp(dir=tmp_path))
             if backend.reads != "module":
                 if not (path := files.path_of(backend.reads, exports)).exists():
@@ -59,7 +59,7 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
                 source = path
             backend.build(source, settings, folder)
             source = job.fresh_workload() if backend.reads == "module" else source
-            return LoadedBackend(job, backend, source, folder, tmp_path, lambda stage: None, 0.0)
+            return LoadedBackend(job, backend, source, folder, tmp_path, lambda stage: None)
 
         return load
 

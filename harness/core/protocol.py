@@ -267,7 +267,6 @@ class LoadBackend(Request[LoadCost]):
     reference: Path
     export: Path | None
     build: Path | None
-    slowdown: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,6 @@ class BackendProcess:
             reference=artefacts.reference.folder,
             export=folder_of(artefacts.export),
             build=folder_of(artefacts.build),
-            slowdown=case.backend.slowdown,
         )
         try:
             return self.call(request)

@@ -227,8 +227,10 @@ class TimingLoop:
         def take_turn(one: _Timed) -> None:
             turn = schedule.turn_for(one.call_s)
             timed = one.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
-            samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(timed.calls))
-            one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in timed.calls) / 1e6)
+            scale = 1 + one.case.backend.slowdown
+            calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in timed.calls]
+            samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(calls))
+            one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
             self._cpu = timed.cpu
             if conditions.on_gpu:
                 conditions.on_gpu.after_turn()

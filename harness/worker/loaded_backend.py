@@ -55,7 +55,6 @@ class LoadedBackend:
         artefact: Path | None,
         reference: Path,
         enter: Callable[[Stage], None],
-        slowdown: float,
     ) -> None:
         self._job, self._enter, self._prebuilt = job, enter, artefact is not None
         self._reference = _for_outputs_of(source, Reference.read(reference))
@@ -80,7 +79,7 @@ class LoadedBackend:
         self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
             self._runnable.afresh = lambda: job.fresh_workload().module
-        self.stopwatch = Stopwatch(self._runnable, arguments, slowdown, self._for_onnx)
+        self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self.fallback = self._runnable.fallback if isinstance(self._runnable, WithFallback) else None
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0

@@ -204,9 +204,7 @@ class Service:
             self._enter("compile")
         job, backend = Job.of(request.job), _backend(request.backend)
         source = _source(job, backend, request.export)
-        self._loaded = LoadedBackend(
-            job, backend, source, request.build, request.reference, self._enter, request.slowdown
-        )
+        self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)
         return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb, fallback=self._loaded.fallback)
 
     @answer.register

@@ -108,20 +108,6 @@ def peak_mb() -> float:
 _HOST_CALLS, _HOST_NS = 20, 1e9  # at most, in each trial
 
 
-def _slowed(call: Callable[[], None], slowdown: float) -> Callable[[], None]:
-    """For calibration: each call is followed by arithmetic, for that share of the time that it took."""
-
-    def slowed() -> None:
-        started = time.perf_counter_ns()
-        call()
-        done = time.perf_counter_ns()
-        until, state = done + slowdown * (done - started), 1
-        while time.perf_counter_ns() < until:
-            state = state * 48271 % 2147483647
-
-    return slowed
-
-
 class Stopwatch:
     """Times a runnable's calls, and restores its inputs between them, off the clock.
 
@@ -133,20 +119,16 @@ class Stopwatch:
         self,
         runnable: Runnable,
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
-        slowdown: float = 0.0,
         for_onnx: bool = False,
     ) -> None:
-        self._runnable, self._arguments, self._slowdown = runnable, arguments, slowdown
-        self._time(runnable.__call__)
+        self._runnable, self._arguments = runnable, arguments
+        self._call: Callable[[], None] = runnable.__call__
         self.timed_calls = 0
         self._live = trees.tensors(arguments)
         self._bound = list(map(as_in_file, self._live)) if for_onnx else self._live
         self._pristine = [torch.empty_like(tensor) for tensor in self._live]
         self._on_gpu = any(tensor.is_cuda for tensor in self._live)
         self._changes: Changes | None = None
-
-    def _time(self, call: Callable[[], None]) -> None:
-        self._call = _slowed(call, self._slowdown) if self._slowdown else call
 
     def include_reading(self) -> None:
         """From now on, a call ends when its outputs have been read."""
@@ -155,7 +137,7 @@ class Stopwatch:
             self._runnable()
             _read_outputs(self._runnable)
 
-        self._time(call)
+        self._call = call
 
     def feed(self, tensors: Sequence[torch.Tensor], changes: Changes | None = None) -> None:
         """Set the inputs of the calls to come. Each call gets them with the next of `changes` applied."""

@@ -36,7 +36,7 @@ def verdict(job, reference, backend):
     call(protocol.Build(job=job, folder=build, backend=backend, export=export, integers=False, reference=None))
     as_new()
     source = protocol.BackendSource(name=backend, file=None)
-    call(protocol.LoadBackend(job=job, backend=source, reference=reference, export=export, build=build, slowdown=0))
+    call(protocol.LoadBackend(job=job, backend=source, reference=reference, export=export, build=build))
     return call(protocol.Verify()).verdict
 
 

@@ -3,8 +3,6 @@ import re
 
 import pytest
 
-from harness.worker.stopwatch import _slowed
-
 # Its time is steady on any machine.
 SLEEPS = """
 import time, torch
@@ -39,18 +37,6 @@ def test_calibrate_reports_its_floor_and_an_unreached_resolve(sandbox):
     assert f"Noise floor: ±{answer['noise_floor']:.1%}" in err
     assert any("raise --budget above 5 s" in warning for warning in answer["warnings"])
     sandbox.call("report", status=2)  # a calibration is never the latest run
-
-
-def test_a_planted_slowdown_is_that_share_of_the_call(monkeypatch):
-    now = [0]
-
-    def clock():
-        now[0] += 1
-        return now[0]
-
-    monkeypatch.setattr("harness.worker.stopwatch.time", type("Clock", (), {"perf_counter_ns": clock}))
-    _slowed(lambda: now.__setitem__(0, 10_000), 0.05)()
-    assert now[0] == pytest.approx(10_500, abs=2)
 
 
 @pytest.mark.slow

@@ -80,5 +80,5 @@ def test_a_second_evaluator_confirms_a_wrong_verdict(load_job, monkeypatch, faul
         (model := onnx.load(path)).graph.node[0].op_type = "Softsign"
         onnx.save(model, path)
     backend.build(path, job.settings, job.folder)
-    row = LoadedBackend(job, backend, path, job.folder, job.folder, lambda stage: None, 0.0).verify().verdict
+    row = LoadedBackend(job, backend, path, job.folder, job.folder, lambda stage: None).verify().verdict
     assert (row.status, "ONNX's own evaluator agrees" in row.reason) == (status, status == "unverified")

@@ -104,3 +104,9 @@ def test_a_case_that_waits_on_launches_has_a_note(on_gpu):
     rows = on_gpu().rows
     assert ("kernel launches" in rows["eager"].note, rows["inductor"].note) == (True, None)
     assert (rows["eager"].device_ms, rows["eager"].host_latency_ms) == (9, 30)
+
+
+def test_calibrate_plants_exactly_the_slowdown_that_it_states(fake):
+    first, again, slowed = fake.run(kind="calibrate", slowdown="10%").run.rows
+    assert again.latency_ms == pytest.approx(first.latency_ms, rel=0.002)
+    assert slowed.latency_ms == pytest.approx(1.1 * first.latency_ms, rel=0.002)

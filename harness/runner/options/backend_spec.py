@@ -67,7 +67,7 @@ class BackendSpec:
     file: str | None = None  # the user's FILE.py, or their ONNX file for the recipe to run
     python: str | None = None  # the interpreter that it runs in, if that is not ours
     by_name: bool = False  # the user asked for it, and did not just get the defaults
-    slowdown: float = 0.0  # the share of each call's time that `calibrate` adds
+    slowdown: float = 0.0  # the share that `calibrate` adds to each measured time
 
     def is_meant_by(self, option: str) -> bool:
         """Whether BACKEND.NAME is for this backend. BACKEND is one recipe, or a compiler with all of its recipes."""
