@@ -33,6 +33,7 @@ def _call(backend: str, threads: int, saved: str, onnx: str, artefact: str) -> C
         from torch._inductor import config
 
         config.freezing = True  # torchvision has imported this already, so it is too late for the variable
+        config.cpp_wrapper = True
         module = torch.compile(module)
     return lambda: module(picture)
 
