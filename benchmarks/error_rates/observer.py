@@ -39,7 +39,7 @@ _TINY = "import torch\n\ndef build():\n    return torch.nn.Linear(16, 16).eval()
 _TRIALS = (4, 12)
 _ROUNDS = 20
 _HALF_WIDTH = 0.03
-_BARE_WARM_S = 0.12  # three times the harness's, so that a warm-up which is too short would show
+_BARE_WARM_S = 0.12  # far longer than the harness's, so that a warm-up which is too short would show
 
 
 def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int, rounds: int) -> list[Sample]:
