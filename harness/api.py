@@ -69,7 +69,7 @@ def _execute(kind: str, models: Any, inputs: Any, keywords: dict[str, Any]) -> t
 
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
     frame.attrs |= {"run": stored.id, "folder": str(stored.folder.absolute()), "warnings": stored.manifest.warnings}
-    frame.attrs["decisions"] = [one.as_json() for part in stored.parts for one in decision.of(part)]
+    frame.attrs["decisions"] = [one.as_json() for one in decision.of_parts(stored)]
     return stored, frame
 
 

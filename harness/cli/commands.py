@@ -38,7 +38,7 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     try:
         with LiveProgress() as progress:
             run = prepared.start(progress, command)
-        nothing_fits = any(one.best is None for part in run.parts for one in decision.of(part))
+        nothing_fits = any(one.best is None for one in decision.of_parts(run))
         status = 1 if nothing_fits or (kind == "check" and answers.findings(run)) else 0
     except resume.Interrupted as interruption:
         run, status = interruption.run, 130
@@ -48,7 +48,7 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
         if run.manifest.plan.max_latency_ms:
-            extra["decisions"] = [one.as_json() for part in run.parts for one in decision.of(part)]
+            extra["decisions"] = [one.as_json() for one in decision.of_parts(run)]
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
@@ -64,11 +64,8 @@ def _figure_formats(text: str | None) -> list[str]:
 def report(
     as_json: bool, runs: Sequence[str], results: str, reports: str, include_private: bool, figures: str | None
 ) -> int:
-    folder, index, formats = (
-        values.writable_folder("--reports", reports),
-        stored_runs(results),
-        _figure_formats(figures),
-    )
+    folder, index = values.writable_folder("--reports", reports), stored_runs(results)
+    formats = _figure_formats(figures)
     found = list({run.id: run for run in map(index.find, runs or ["latest"])}.values())
     path, drawn = short_path(page.write(found, folder, include_private)), []
     if formats:

@@ -69,3 +69,8 @@ def of(run: Run) -> list[Decision]:
         if row.status == "ok" and row.latency_ms:
             own.append(_candidate(run, row))
     return [Decision(*key, limit_ms, sorted(own, key=lambda one: -one.throughput)) for key, own in groups.items()]
+
+
+def of_parts(run: Run) -> list[Decision]:
+    """Those of every platform, if it ran on a cluster."""
+    return [one for part in run.parts for one in of(part)]

@@ -124,7 +124,7 @@ class TaskComparator(Comparator):
             return replace(others, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
         return verdict
 
-    def _unverified_reason(self, task: Task, budget: float) -> str | None:
+    def _unverified_reason(self, doubt: str | None, budget: float) -> str | None:
         """Why agreement on the task would prove too little, if so."""
         stored = self._stored
         if self.reference.stateful or math.inf in self.reference.budgets[0].values():
@@ -132,8 +132,8 @@ class TaskComparator(Comparator):
         if stored.float_accuracy is not None and stored.float_accuracy <= max(budget, _LABELLED_BUDGET):
             scores = f"The float model scores only {stored.float_accuracy:.2%}"
             return f"{scores}, so any answers would pass; check --labels."
-        if weakness := task.weakness(stored.predictions):
-            return weakness
+        if doubt:
+            return doubt
         if _EAGER_MULTIPLE * stored.eager_share > _LOOSEST:
             return f"Eager itself changes {stored.eager_share:.0%} of its answers, so agreement would prove little."
         return None
@@ -158,10 +158,11 @@ class TaskComparator(Comparator):
         summary += f"; {allowed} is allowed{' (--int8-budget)' if self._int8 else ''}."
 
         unfit_inputs = self._int8 and reference.input_problem is not None
-        if error > budget and task.can_fail(stored.predictions) and not (reference.stateful or unfit_inputs):
+        weakness = task.weakness(stored.predictions)
+        if error > budget and not (weakness or reference.stateful or unfit_inputs):
             verdict = verdict_of("wrong", summary, error, budget)
         else:
-            reason = reference.input_problem or self._unverified_reason(task, budget) or found.doubt
+            reason = reference.input_problem or self._unverified_reason(weakness or found.doubt, budget)
             notes = [summary] if found.compared else []
             verdict = verdict_of("unverified" if reason else "ok", reason, error, budget, notes)
         verdict.accuracy = measured

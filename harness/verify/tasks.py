@@ -63,12 +63,8 @@ class Task(ABC):
         """The budget, in the terms of `Disagreement.text`."""
         return f"{budget:.1%}"
 
-    def can_fail(self, wanted: Predictions) -> bool:
-        """Whether disagreeing with these predictions of the float model shows a fault."""
-        return self.weakness(wanted) is None
-
     def weakness(self, wanted: Predictions) -> str | None:
-        """Why agreeing with these predictions of the float model would prove too little, if so."""
+        """Why neither agreeing nor disagreeing with these predictions of the float model would prove anything."""
         return None
 
     def other_outputs(self) -> list[str]:
@@ -88,20 +84,16 @@ class Classification(Task):
         count, same = len(wanted), sum(one == other for one, other in zip(wanted, got, strict=True))
         share, commonest = (count - same) / count, max(Counter(wanted).values())
         doubt = None
-        if bdtrc(same - 1, count, commonest / count) > self._SIGNIFICANCE:
+        if commonest == count:
+            doubt = (
+                "The float model names one class for every input, so agreement proves nothing; give --images or --data."
+            )
+        elif bdtrc(same - 1, count, commonest / count) > self._SIGNIFICANCE:
             doubt = (
                 f"It agrees with the float model on {same:,} of {count:,} answers, which may be chance, since one "
                 f"constant answer would agree on {commonest:,}; give more examples, of more classes."
             )
         return Disagreement(share, count, f"{share:.1%} differ", doubt=doubt)
-
-    def can_fail(self, wanted: Predictions) -> bool:
-        return True
-
-    def weakness(self, wanted: Predictions) -> str | None:
-        if len(set(wanted)) > 1:
-            return None
-        return "The float model names one class for every input, so agreement proves nothing; give --images or --data."
 
 
 class Detection(Task):

@@ -23,8 +23,8 @@ def interval(change: float, before: Sequence[float], after: Sequence[float]) -> 
     if {*before, *after} <= {0, 1}:
         low, high = _for_proportions(differences)
         return min(low, change), max(high, change)
-    from scipy import stats  # slow to import, and a `check` may not need it otherwise
+    from harness.results.stats import intervals  # SciPy is slow to import, and a `check` may not need it otherwise
 
     error = statistics.stdev(differences) / math.sqrt(len(differences))
-    half_width = float(stats.t.ppf(0.975, len(differences) - 1)) * error
+    half_width = intervals.half_width(error, len(differences) - 1)
     return change - half_width, change + half_width
