@@ -17,8 +17,7 @@ from harness.core import private_api
 from harness.core.backend import Runnable
 from harness.core.tensors import trees
 from harness.verify import arrays
-from harness.verify.reference.timing_inputs import Changes
-from harness.verify.tensors import Array
+from harness.verify.reference.timing_inputs import Changes, Write
 from harness.worker import turns
 
 DEFERRED_NOTE = "Its outputs are computed only when they are read, so reading them is part of each timed call."
@@ -148,16 +147,19 @@ class Stopwatch:
         # The tensors stay, but their containers are new: a model may have emptied a list that it was given.
         self._runnable.bind(*trees.with_tensors(self._arguments, self._bound))
 
-    def _restore(self, changed: Mapping[int, Array]) -> None:
+    def _restore(self, changed: Mapping[int, Write]) -> None:
         for position, (live, pristine) in enumerate(zip(self._live, self._pristine, strict=True)):
-            new = changed.get(position)
-            if self._on_gpu:
-                live.copy_(pristine if new is None else torch.from_numpy(new))
-            elif new is None:
+            write = changed.get(position)
+            if write is None and self._on_gpu:
+                live.copy_(pristine)
+            elif write is None:
                 # torch's copy would wake its threads, which then spin on the cores that the runtime needs.
                 ctypes.memmove(live.data_ptr(), pristine.data_ptr(), live.nbytes)
+            elif self._on_gpu:
+                write((hosted := torch.empty_like(live, device="cpu")).numpy())
+                live.copy_(hosted)
             else:
-                np.copyto(live.numpy(), new)
+                write(live.numpy())
                 torch.autograd.graph.increment_version(live)
         if self._on_gpu:
             torch.cuda.synchronize()
@@ -181,8 +183,8 @@ class Stopwatch:
         hosted = [tensor.pin_memory() if self._on_gpu else tensor.clone() for tensor in tensors]
         durations: list[int] = []
         while len(durations) < _HOST_CALLS and sum(durations) < _HOST_NS:
-            for position, new in next(self._changes).items() if self._changes else ():
-                np.copyto(hosted[position].numpy(), new)
+            for position, write in next(self._changes).items() if self._changes else ():
+                write(hosted[position].numpy())
             started = time.perf_counter_ns()
             for live, tensor in zip(self._live, hosted, strict=True):
                 live.copy_(tensor)  # it waits for the copy

@@ -14,28 +14,30 @@ from torch import Tensor
 from harness.verify.reference import test_inputs
 from harness.verify.tensors import Array
 
-# With NumPy, since torch would wake its threads, which then spin on the cores that the runtime needs.
-Change = Callable[[np.random.Generator], Array]
-Changes = Iterator[dict[int, Array]]  # for each call, the new values of some inputs, by position
+# With NumPy, since torch would wake its threads, which then spin on the cores that the runtime needs. And straight into
+# the input's buffer, since a pause of 0.3 ms between calls makes a multi-threaded call of 6 ms some 4% slower.
+Write = Callable[[Array], object]
+Change = Callable[[np.random.Generator, Array], object]
+Changes = Iterator[dict[int, Write]]  # for each call, what gives some inputs their new values, by position
 
 
-def _rescaled(values: Array, generator: np.random.Generator) -> Array:
-    return np.asarray(values * generator.uniform(0.95, 1.0))
+def _rescaled(values: Array, generator: np.random.Generator, out: Array) -> None:
+    np.multiply(values, generator.uniform(0.95, 1.0), out=out)
 
 
-def _shifted(values: Array, generator: np.random.Generator) -> Array:
+def _shifted(values: Array, generator: np.random.Generator, out: Array) -> None:
     """Roll along all axes but a picture's colours, so that it is still a picture."""
     axes = [axis for axis, length in enumerate(values.shape) if length > 4 or max(values.shape) <= 4]
-    return np.roll(values, [generator.integers(values.shape[axis]) for axis in axes], axes)
+    out[...] = np.roll(values, [generator.integers(values.shape[axis]) for axis in axes], axes)
 
 
-def _redrawn(values: Array, padding: Array, generator: np.random.Generator) -> Array:
+def _redrawn(values: Array, padding: Array, generator: np.random.Generator, out: Array) -> None:
     drawn = generator.integers(values[~padding].min(), values.max(), values.shape, endpoint=True)
-    return np.where(padding, values, drawn.astype(values.dtype))
+    out[...] = np.where(padding, values, drawn.astype(values.dtype))
 
 
-def _shuffled(values: Array, generator: np.random.Generator) -> Array:
-    return generator.permutation(values.ravel()).reshape(values.shape)
+def _shuffled(values: Array, generator: np.random.Generator, out: Array) -> None:
+    out[...] = generator.permutation(values.ravel()).reshape(values.shape)
 
 
 def _change_for(tensor: Tensor) -> tuple[Change, bool] | None:
@@ -65,15 +67,14 @@ def _change_for(tensor: Tensor) -> tuple[Change, bool] | None:
 def changing(tensors: Sequence[Tensor], positions: Sequence[int]) -> Changes:
     """New values without end for the tensors at `positions`."""
     generator = np.random.default_rng(0)
-    changes = {position: found[0] for position in positions if (found := _change_for(tensors[position]))}
-    while True:
-        yield {position: change(generator) for position, change in changes.items()}
+    found = ((position, _change_for(tensors[position])) for position in positions)
+    return itertools.repeat({position: partial(change[0], generator) for position, change in found if change})
 
 
 def in_turn(calls: Sequence[Sequence[Tensor]]) -> Changes:
     """Cycle through the inputs that the model was verified on. This is for a model that accepts no other change."""
     return itertools.cycle(
-        {position: one.numpy() for position, one in enumerate(tensors) if one.dtype != torch.bfloat16}
+        {place: partial(np.copyto, src=one.numpy()) for place, one in enumerate(tensors) if one.dtype != torch.bfloat16}
         for tensors in calls
     )
 
@@ -86,7 +87,9 @@ def accepted(tensors: Sequence[Tensor], accepts: Callable[[Sequence[Tensor]], bo
     positions: list[int] = []
     for position, tensor in enumerate(tensors):
         if (found := _change_for(tensor)) and found[1] == same_work:
-            new = next(changing(tensors, [*positions, position]))
-            if accepts([torch.tensor(new[place]) if place in new else one for place, one in enumerate(tensors)]):
+            new = [tensor.clone() for tensor in tensors]
+            for place, write in next(changing(tensors, [*positions, position])).items():
+                write(new[place].numpy())
+            if accepts(new):
                 positions.append(position)
     return positions
