@@ -81,7 +81,7 @@ SUITES: dict[str, tuple[str, ...]] = {
     "all": ("fcos", "yolov7", "resnet50", "proxylessnas"),
 }
 # The suites whose models have settings of their own.
-SUITE_FILES = {name: Path(__file__).with_name(f"{name}.toml") for name in ("text", "pitfalls", "gpu")}
+SUITE_FILES = {name: Path(__file__).with_name(f"{name}.toml") for name in ("text", "generation", "pitfalls", "gpu")}
 SUITES |= {
     name: tuple(dict.fromkeys(one["model"] for one in tomllib.loads(file.read_text(encoding="utf-8"))["models"]))
     for name, file in SUITE_FILES.items()

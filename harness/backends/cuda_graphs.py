@@ -6,7 +6,8 @@ OPTION = "cuda_graph"
 
 
 def wanted(settings: Settings, option: str = OPTION) -> bool:
-    return settings.device == "cuda" and bool(settings.options.get(option, True))
+    """A graph holds its buffers and their shapes, and those of chained calls change with each."""
+    return settings.device == "cuda" and bool(settings.options.get(option, not settings.chained))
 
 
 def required(settings: Settings, option: str = OPTION) -> bool:

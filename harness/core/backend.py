@@ -19,7 +19,8 @@ class Settings:
 
     Each entry of `shapes` holds the shape of every input tensor of one call. If there are several, one build must serve
     them all, and the first is the one to optimise for. `integers` has the values that each small integer input takes,
-    by its position and with the example's first, since a compiler may need them to plan shapes.
+    by its position and with the example's first, since a compiler may need them to plan shapes. A `chained`
+    build is run by `Runnable.advance`.
     """
 
     device: str
@@ -28,6 +29,7 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
     shapes: tuple[Shapes, ...] = ()
     integers: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
+    chained: bool = False
 
     def effective_precision(self, uses_tf32: bool) -> str:
         """For `Runnable.effective`. TF32 is a switch of the runtime, and other precisions are the model's own types."""
@@ -57,6 +59,20 @@ class Runnable(ABC):
     @abstractmethod
     def effective(self) -> Mapping[str, Any]:
         """The settings that the runtime says it uses, by their names in `Settings`."""
+
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """For generation: run once on these NumPy `inputs`, followed by `state`, which earlier calls returned.
+
+        Returns the first output as a NumPy array, and the others as the new state, which the next call must not
+        overwrite. This default copies the state, so a runtime should hand on its own buffers instead.
+        """
+        import torch
+
+        device = self.effective().get("device", "cpu")
+        self.bind((*(torch.tensor(array, device=device) for array in inputs), *state), {})
+        self()
+        first, *others = (torch.as_tensor(output) for output in self.outputs())
+        return first.numpy(force=True), [output.to(device, copy=True) for output in others]
 
     def note(self) -> str | None:
         """A sentence about this build that readers of its row should see."""

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 SYNTHETIC = "synthetic"
 WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
 BATCH = "batch"  # the name of that axis
-TASKS = ("classification", "detection", "embedding", "segmentation", "regression")
+GENERATE = "generate"
+TASKS = ("classification", "detection", "embedding", "segmentation", "regression", GENERATE)
+NEW_TOKENS = "new_tokens"  # the name of that axis, and of the input that has it
+DEFAULT_NEW_TOKENS = 32
 
 
 @dataclass(frozen=True)

@@ -296,9 +296,10 @@ class WarmUp(Request[Done]):
 
 @dataclass(frozen=True, kw_only=True)
 class TimedTurn:
-    """`cpu` is where the turn ended."""
+    """`cpu` is where the turn ended. Calls that generate each have an entry in `first_token_ns`."""
 
     calls: list[Interval]
+    first_token_ns: list[int] = field(default_factory=list)
     cpu: int | None
 
 
@@ -394,5 +395,6 @@ class VerifyBundle(Request[BundleCheck]):
     stage = "verify"
     folder: Path
     reference: Path
+    artefact: Path | None  # the build in the cache
     backend: str
     settings: Settings

@@ -63,6 +63,8 @@ class Row:
     p99_ms: float | None = None
     examples_per_s: float | None = None
     pictures_per_s: float | None = None
+    first_token_ms: float | None = None
+    tokens_per_s: float | None = None
     device_ms: float | None = None
     host_latency_ms: float | None = None
     postprocess_ms: float | None = None

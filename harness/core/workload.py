@@ -26,7 +26,8 @@ class Workload:
 
     `task` says what matters at a reduced precision: one of `model_spec.TASKS`, or a function of the float model's
     output and a backend's. An embedding is the "mean" of the tokens or that of the first, "cls", as `pooling` says.
-    With `normalize`, a saved folder gives it unit length.
+    With `normalize`, a saved folder gives it unit length. With "generate", the module is a model of transformers, its
+    inputs are the prompt, and a call is a whole generation.
     """
 
     module: torch.nn.Module

@@ -8,6 +8,7 @@ from harness.core import records
 
 INDEX = "bundle.json"
 MODULE = "model.pt"
+INTERFACE = "interface.json"
 
 
 def folder_in(reference: Path) -> Path:
@@ -30,6 +31,15 @@ class NamedInput:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """Of a model that generates. Each of its graphs has a bundle of its own, in a folder of that name."""
+
+    tokenizer: str  # a Python expression
+    forced: list[int | None]  # its first tokens
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True)
 class Bundle:
     """`preprocess`, `postprocess` and `output` are Python expressions, which may use the copied `modules`."""
 
@@ -45,6 +55,7 @@ class Bundle:
     pooling: str | None = None  # if it gives embeddings
     normalize: bool = False
     gives_values: bool = False  # its first output is printed as it is
+    generation: Generation | None = None
     modules: list[str] = field(default_factory=list)
     inputs: list[NamedInput] = field(default_factory=list)  # in the order of `forward`
     outputs: list[str] = field(default_factory=list)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jinja2
 
-from harness.core import records
+from harness.core import decoding, records
 from harness.core.backend import Deployment
 from harness.core.rows import Row
-from harness.deploy.bundle import INDEX, MODULE, Bundle
+from harness.deploy.bundle import INDEX, INTERFACE, MODULE, Bundle
 
 _HERE = Path(__file__).parent
 _MODEL_LIBRARIES = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
@@ -36,9 +36,19 @@ def requirements(names: Iterable[str], installed: Mapping[str, str], substitutes
 
 
 def _run_script(bundle: Bundle, with_torch: bool) -> str:
-    source = (_HERE / "run.py.jinja").read_text(encoding="utf-8")
+    source = (_HERE / ("generate.py.jinja" if bundle.generation else "run.py.jinja")).read_text(encoding="utf-8")
     template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return str(template.render(bundle=bundle, with_torch=with_torch, quoted=ascii))
+
+
+def _add_graph(folder: Path, row: Row, deployment: Deployment, bundle: Bundle, artefact: Path | None) -> None:
+    """What `runtime.load` reads."""
+    if artefact:
+        shutil.copytree(artefact, folder / "artefact")
+    shutil.copyfile(deployment.runtime, folder / "backend.py")
+    interface = {"case": row.case, "device": row.device, "threads": row.threads, "precision": row.precision}
+    names = {"inputs": bundle.inputs, "outputs": bundle.outputs}
+    (folder / INTERFACE).write_text(records.dumps(interface | names, indent=1))
 
 
 def assemble(
@@ -58,13 +68,9 @@ def assemble(
     if not deployment.loads_module:
         unwanted.append(MODULE)
     shutil.copytree(bundle_folder, folder, ignore=shutil.ignore_patterns(*unwanted), dirs_exist_ok=True)
-    if artefact:
-        shutil.copytree(artefact, folder / "artefact")
-    shutil.copyfile(deployment.runtime, folder / "backend.py")
+    for name in decoding.GRAPHS if bundle.generation else [""]:
+        _add_graph(folder / name, row, deployment, Bundle.read(bundle_folder / name), artefact and artefact / name)
     shutil.copyfile(_HERE / "runtime.py", folder / "runtime.py")
-    interface = {"case": row.case, "device": row.device, "threads": row.threads, "precision": row.precision}
-    names = {"inputs": bundle.inputs, "outputs": bundle.outputs}
-    (folder / "interface.json").write_text(records.dumps(interface | names, indent=1))
     (folder / "run.py").write_text(_run_script(bundle, with_torch), encoding="utf-8")
 
     needed = ["numpy", *model_libraries(folder), *deployment.packages]

@@ -10,6 +10,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -28,9 +29,10 @@ from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.tensors import detections, trees
 from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.core.workload import Workload
-from harness.deploy.bundle import MODULE, Bundle, NamedInput, folder_in
+from harness.deploy.bundle import MODULE, Bundle, Generation, NamedInput, folder_in
 from harness.models import inputs
 from harness.models.dataset import Dataset
+from harness.models.generation import graphs
 from harness.models.job import Job
 from harness.verify import task_choice
 
@@ -39,6 +41,7 @@ _STANDALONE = {
     "harness.data.pictures": "pictures",
     "harness.data.texts": "texts",
     "harness.data.sounds": "sounds",
+    "harness.core.decoding": "decoding",
     "harness.core.tensors.detections": "detections",
     "suites.fcos.steps": "fcos",
     "suites.yolov7.steps": "yolov7",
@@ -148,7 +151,7 @@ class _Packer:
         return None
 
 
-def _reading(workload: Workload, job: Job) -> tuple[str | None, Any]:
+def _reading(workload: Workload, job: Job) -> tuple[Any, Any]:
     """The kind of data that the saved script takes, and the step that makes inputs of it. None is for tensors."""
     has_tensors = job.dataset_file.exists() and Dataset.read(job).source.kind == "tensors"
     preprocess = workload.preprocess if has_tensors else inputs.preprocess_of(workload)  # which may be a guess
@@ -156,15 +159,61 @@ def _reading(workload: Workload, job: Job) -> tuple[str | None, Any]:
     return next(((kind, step) for kind, step in steps.items() if step is not None), (None, None))
 
 
-def _write_bundle(folder: Path, job: Job) -> None:
-    folder.mkdir()
-    packer, workload, layout = _Packer(folder), job.fresh_workload(), job.layout()
+def _write_example(folder: Path, workload: Workload) -> None:
     example = [tensor.contiguous().clone() for tensor in inputs.example_of(workload)]
     torch.save(example, folder / "example.pt")
     np.savez(
         folder / "example.npz",
         *(one.float().numpy() if one.dtype == torch.bfloat16 else one.numpy() for one in example),
     )
+
+
+def _seed(job: Job) -> str:
+    """No other model has it."""
+    return digest.of(str(job.folder.parent), job.spec.name, job.settings.precision)
+
+
+@torch.no_grad()
+def _write_graph(folder: Path, graph: graphs.Graph, seed: str) -> str | None:
+    """Returns why its module cannot be written, if so."""
+    folder.mkdir()
+    workload = graph.workload
+    _write_example(folder, workload)
+    state = workload.module(*workload.inputs)[1:]
+    outputs = ["logits", *(f"state{place}" for place in range(len(state)))]
+    Bundle(inputs=_named_inputs(workload, graph.shapes), outputs=outputs).write(folder)
+    return _Packer(folder).module(workload, seed)
+
+
+def _write_generating(folder: Path, job: Job) -> None:
+    packer, workload = _Packer(folder), job.fresh_workload()
+    if workload.tokenizer is None:
+        Bundle(refusal="it has no tokeniser, so its tokens cannot become text").write(folder)
+        return
+    generator, named = graphs.generator_of(workload), _named_inputs(workload, job.settings.shapes)
+    named.sort(key=lambda one: one.position)
+    reads, preprocess = "texts", None
+    if "input_ids" not in generator.names:
+        reads, preprocess = _reading(replace(workload, tokenizer=None), job)
+    _write_example(folder, workload)
+    found = graphs.of(workload, job.settings.shapes).items()
+    refusals = [_write_graph(folder / name, graph, _seed(job)) for name, graph in found]
+    forced = generator.forced(named[-1].most[1])
+    while forced and forced[-1] is None:
+        forced.pop()
+    Bundle(
+        module_refusal=next(filter(None, refusals), None),
+        reads=reads,
+        preprocess=packer.step("preprocess", preprocess),
+        generation=Generation(str(packer.step("tokenizer", workload.tokenizer)), forced, generator.end_tokens()),
+        modules=sorted({*packer.modules, packer.copy("harness.core.decoding"), packer.copy(f"harness.data.{reads}")}),
+        inputs=named,
+    ).write(folder)
+
+
+def _write_bundle(folder: Path, job: Job) -> None:
+    packer, workload, layout = _Packer(folder), job.fresh_workload(), job.layout()
+    _write_example(folder, workload)
     named, (reads, preprocess) = _named_inputs(workload, job.settings.shapes), _reading(workload, job)
     postprocess = None
     if reads == "pictures" and job.detector_file.exists():  # without pictures, nothing would call it
@@ -174,10 +223,8 @@ def _write_bundle(folder: Path, job: Job) -> None:
         packer.modules.append(packer.copy(f"harness.data.{reads}"))
     if embeds := bool(reads) and job.task == "embedding":
         packer.modules.append(packer.copy("harness.data.texts"))
-    # No other model has this seed.
-    seed = digest.of(str(job.folder.parent), job.spec.name, job.settings.precision)
     Bundle(
-        module_refusal=packer.module(workload, seed),
+        module_refusal=packer.module(workload, _seed(job)),
         reads=reads,
         preprocess=packer.step("preprocess", preprocess),
         guessed=reads == "pictures" and workload.preprocess is None,
@@ -198,7 +245,8 @@ def pack(job: Job, reference: Path) -> None:
     """Write the model's bundle beside its reference. A model that cannot be packed is still verified and timed."""
     folder = folder_in(reference)
     try:
-        _write_bundle(folder, job)
+        folder.mkdir()
+        (_write_generating if job.generates else _write_bundle)(folder, job)
     except UnsupportedVersion:
         raise
     except Exception as error:

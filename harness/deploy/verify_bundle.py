@@ -1,12 +1,14 @@
 """Check a saved folder against the reference, in a worker, before `save` hands it to the user."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.backends.export.graph import as_in_file
-from harness.core import user_code
+from harness.core import decoding, user_code
 from harness.core.backend import Backend, Settings
 from harness.deploy import bundle
 from harness.verify import arrays, comparators, judge
@@ -24,7 +26,20 @@ def _as_timed(backend: Backend, settings: Settings, artefact: Path, tensors: lis
     return answers
 
 
-def fault(folder: Path, reference_folder: Path, backend: Backend, settings: Settings) -> str | None:
+def _generating(runtime: Any, folder: Path) -> Callable[[dict[str, torch.Tensor]], dict[str, Any]]:
+    """The saved graphs as a model that gives the logits of every step."""
+    prefill, step = (runtime.load_graph(folder / name) for name in decoding.GRAPHS)
+
+    def model(inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
+        *prompt, tokens = (tensor.numpy() for tensor in inputs.values())
+        return {"logits": np.stack([logits for logits, _ in decoding.decode(prefill, step, prompt, tokens.T)], 1)}
+
+    return model
+
+
+def fault(
+    folder: Path, reference_folder: Path, artefact: Path | None, backend: Backend, settings: Settings
+) -> str | None:
     """Let the backend finish the saved folder, and say what is wrong with the answers that its runtime.py gives.
 
     A file that was judged by its boxes or its task must answer as it did in the run.
@@ -32,10 +47,11 @@ def fault(folder: Path, reference_folder: Path, backend: Backend, settings: Sett
     reference = Reference.read(reference_folder)
     inputs = list(map(reference.inputs, range(len(reference.descriptions))))
     direct = comparators.by_values(reference_folder) or backend.reads == "module"
-    timed = None if direct else _as_timed(backend, settings, folder / "artefact", inputs)
+    timed = None if direct or artefact is None else _as_timed(backend, settings, artefact, inputs)
     names = bundle.Bundle.read(bundle.folder_in(reference_folder))
     backend.finish_saving(folder, settings, names.input_names, names.outputs)
-    model = user_code.import_file(folder / "runtime.py", "saved").load()
+    runtime = user_code.import_file(folder / "runtime.py", "saved")
+    model = _generating(runtime, folder) if names.generation else runtime.load()
     for index, description in enumerate(reference.descriptions):
         answer = timed[index] if timed else reference.answer(index)
         outputs = model(dict(zip(names.input_names, inputs[index], strict=True)))

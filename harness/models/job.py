@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 
 from harness.core.errors import BadInput, one_line
+from harness.core.model_spec import GENERATE
 from harness.core.protocol import JobSpec
 from harness.core.tensors import fixed_size_nms, trees
 from harness.core.workload import Workload
@@ -61,6 +62,10 @@ class Job(JobSpec):
         """One of `model_spec.TASKS`, or `task_choice.OWN_METRIC`."""
         found: str | None = json.loads(self.task_file.read_bytes())
         return found
+
+    @property
+    def generates(self) -> bool:
+        return self.task == GENERATE
 
     def save_layout(self, output: Any) -> None:
         """Store the nesting, types and devices of this output, without its values."""

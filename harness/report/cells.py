@@ -117,6 +117,8 @@ def _evidence(row: Row) -> Iterator[str]:
         yield f"error {error(row)}"
     if row.postprocess_ms:
         yield f"NMS takes another {figure(row.postprocess_ms)} ms"
+    if row.tokens_per_s:
+        yield f"first token after {figure(row.first_token_ms)} ms, then {figure(row.tokens_per_s)} tokens/s"
     if row.device_ms:
         yield f"{figure(row.device_ms)} ms on the GPU"
     if row.cuda_graph is not None:

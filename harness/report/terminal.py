@@ -64,6 +64,8 @@ def _table(rows: list[Row], timed: bool) -> Table:
 def _further(rows: list[Row]) -> Table | None:
     """The figures that only some runs have."""
     columns: dict[str, Callable[[Row], float | str | None]] = {
+        "first token ms": lambda row: row.first_token_ms,
+        "later tokens/s": lambda row: row.tokens_per_s,
         "examples/s": lambda row: row.throughput if (row.batch or 0) > 1 or row.dynamic else None,
         "on the GPU ms": lambda row: row.device_ms,
         "CUDA graph": cells.cuda_graph,

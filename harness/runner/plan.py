@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure
+from harness.core.model_spec import GENERATE
 from harness.core.protocol import DYNAMO, JobSpec, LoadModel
 from harness.results import files
 from harness.runner import cache_keys, capabilities, cases
@@ -70,6 +71,8 @@ class _Loader:
         except Failure as failure:
             name = spec.name if spec.kind == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
+        if info.task == GENERATE and self._options.kind == "explain":
+            raise BadInput(f"explain searches one forward pass, so {spec.name} cannot have the task {GENERATE}")
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:
             self._loaded -= 1

@@ -123,9 +123,13 @@ def _not_saved(row: Row, reason: str) -> RuntimeError:
     return RuntimeError(f"the copy of {row.title} on {row.backend} did not pass, so nothing was saved: {reason}")
 
 
-def _verify(worker: Worker, folder: Path, reference: Path, row: Row, backend: BackendSpec) -> None:
+def _verify(
+    worker: Worker, folder: Path, reference: Path, artefact: Path | None, row: Row, backend: BackendSpec
+) -> None:
     settings = Settings(device=row.device, threads=row.threads, precision=row.precision, options=row.options)
-    request = VerifyBundle(folder=folder, reference=reference, backend=backend.recipe, settings=settings)
+    request = VerifyBundle(
+        folder=folder, reference=reference, artefact=artefact, backend=backend.recipe, settings=settings
+    )
     try:
         fault = worker.call(request, DEFAULT_TIMEOUT_S).fault
     except Failure as failure:
@@ -166,7 +170,7 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         try:
             folders.assemble(draft, row, deployment, bundle.folder_in(reference), artefact, versions)
             with worker:  # it must have stopped before the draft is moved or deleted
-                _verify(worker, draft, reference, row, backend)
+                _verify(worker, draft, reference, artefact, row, backend)
             folder.mkdir(exist_ok=True)
             for path in list(draft.iterdir()):
                 path.rename(folder / path.name)

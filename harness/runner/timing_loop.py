@@ -36,12 +36,22 @@ class _Timed:
     verified: Verified
     active: bool = True
     turns_ms: list[float] = field(default_factory=list)
+    first_token_ns: dict[int, int] = field(default_factory=dict)  # by the call's start
     host_ns: list[int] = field(default_factory=list)
     device_ns: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.case, self.process = self.verified.case, self.verified.process
         self.id, self.call_s = self.case.row.case, self.verified.verification.call_s
+
+    def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
+        row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
+        if not (self.first_token_ns and samples):
+            return row
+        first_ns = [self.first_token_ns[sample.started_ns] for sample in samples]
+        steps_ns = statistics.median(one.duration_ns - first for one, first in zip(samples, first_ns, strict=True))
+        batch, new_tokens = self.case.model.info.shapes[-1]
+        return replace(row, first_token_ms=_median_ms(first_ns), tokens_per_s=1e9 * batch * (new_tokens - 1) / steps_ns)
 
 
 def _active(cases: Sequence[_Timed]) -> list[_Timed]:
@@ -230,6 +240,8 @@ class TimingLoop:
             scale = 1 + one.case.backend.slowdown
             calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in timed.calls]
             samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(calls))
+            for (started_ns, _), first_ns in zip(calls, timed.first_token_ns, strict=False):
+                one.first_token_ns[started_ns] = round(scale * first_ns)
             one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
             self._cpu = timed.cpu
             if conditions.on_gpu:
@@ -311,12 +323,7 @@ class TimingLoop:
 
     def _store_times(self, finished: bool) -> None:
         title, samples = self._model.title, self._samples()
-        rows = [
-            replace(
-                self._store.row(one.case), host_latency_ms=_median_ms(one.host_ns), device_ms=_median_ms(one.device_ns)
-            )
-            for one in _active(self._cases)
-        ]
+        rows = [one.with_further_times(self._store.row(one.case), samples[one.id]) for one in _active(self._cases)]
         for warning in self._warnings(rows, finished):
             self._store.warn(f"{title}: {warning}")
         if self._conditions.on_gpu:

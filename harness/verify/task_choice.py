@@ -9,7 +9,7 @@ import torch
 
 from harness.core import user_code
 from harness.core.errors import BadInput, did_you_mean
-from harness.core.model_spec import TASKS, ModelSpec
+from harness.core.model_spec import GENERATE, TASKS, ModelSpec
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.models import script
@@ -20,6 +20,7 @@ _FORMS = {
     "classification": ((2,), "scores of (examples, classes)"),
     "embedding": ((2, 3), "floats of (examples, features) or (examples, tokens, features)"),
     "segmentation": ((3, 4), "scores of (examples, classes, height, width), or of (examples, height, width)"),
+    GENERATE: ((3,), "logits of (examples, tokens, vocabulary)"),
     "regression": (range(1, 9), "floats with the examples along their first axis"),
 }
 

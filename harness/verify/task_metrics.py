@@ -41,7 +41,8 @@ def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
 def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
     """One for each of the user's examples, or without any, for each example in the reference's inputs."""
     found = []
-    if task.job.dataset_file.exists() and (loader := Loader.open(task.job, task.workload)).evaluated:
+    has_data = task.on_all_data and task.job.dataset_file.exists()
+    if has_data and (loader := Loader.open(task.job, task.workload)).evaluated:
         for count, tensors in loader.spread(loader.evaluated, _MOST_EVALUATED):
             made = predict(run(tensors), tensors)
             found += made[:count] if count < loader.reader.capacity else made

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import bdtrc
+from scipy.special import bdtrc, log_softmax
 
+from harness.core.model_spec import GENERATE
 from harness.core.workload import Workload
 from harness.models.job import Job
 from harness.verify import accuracy, arrays, boxes, detections, end_to_end, task_choice
@@ -40,6 +41,7 @@ def _first(outputs: Outputs) -> Array:
 class Task(ABC):
     noun: str  # what a row's note calls the predictions
     budget = 0.05
+    on_all_data = True  # False if it is judged on the reference's inputs alone
 
     def __init__(self, job: Job, reference: Reference) -> None:
         self.job, self.reference = job, reference
@@ -94,6 +96,29 @@ class Classification(Task):
                 f"constant answer would agree on {commonest:,}; give more examples, of more classes."
             )
         return Disagreement(share, count, f"{share:.1%} differ", doubt=doubt)
+
+
+class Generation(Classification):
+    """A prediction is one step's distribution over the next token, as logarithms."""
+
+    noun, budget, on_all_data = "next tokens", 0.10, False
+    _NATS = 0.5  # the divergence that is allowed, for each unit of the budget
+
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        logits = _first(outputs)
+        return list(log_softmax(logits.reshape(-1, logits.shape[-1]), axis=1))
+
+    @np.errstate(invalid="ignore")
+    def disagreement(self, wanted: Predictions, got: Predictions) -> Disagreement:
+        tokens = super().disagreement(*([int(step.argmax()) for step in side] for side in (wanted, got)))
+        steps = zip(wanted, got, strict=True)
+        divergences = [(np.exp(theirs) * (theirs - ours)).sum(where=theirs > -np.inf) for theirs, ours in steps]
+        divergence = float(np.nan_to_num(np.mean(divergences), nan=np.inf, posinf=np.inf))
+        text = f"{tokens.text}, and the KL divergence is {divergence:z.4f} nats on average"
+        return tokens._replace(share=max(tokens.share, divergence / self._NATS), text=text)
+
+    def allowed(self, budget: float) -> str:
+        return f"{budget:.1%}, with {self._NATS * budget:.3g} nats,"
 
 
 class Detection(Task):
@@ -289,6 +314,7 @@ _TASKS: dict[str, type[Task]] = {
     "embedding": Embedding,
     "segmentation": Segmentation,
     "regression": Regression,
+    GENERATE: Generation,
     task_choice.OWN_METRIC: OwnMetric,
 }
 

@@ -34,6 +34,7 @@ from harness.models import (
     snapshot,
 )
 from harness.models.fingerprint import OpTrace
+from harness.models.generation import conversion, prompts
 from harness.models.job import Job
 from harness.models.load_context import LoadContext
 from harness.verify import arrays, task_choice
@@ -187,10 +188,12 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         notes.append("The model was in training mode, and was switched to eval.")
     if dataset:
         workload = dataset.with_examples(workload, named_axes)
+    inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
+    if conversion.is_asked(spec, workload):  # after the digest, since another torch may break a tie another way
+        workload = prompts.with_own_tokens(workload)
     snapshot.save(workload, job.snapshot_file)
     vocabulary: Any = getattr(workload.tokenizer, "get_vocab", dict)()  # which lies in native code
     values, weights = digest.of(fingerprint.of_values(workload), vocabulary), _weights_digest(workload)
-    inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
     example = inputs.example_of(workload)
     shapes = tuple(tuple(one.shape) for one in example)
     described = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in example]

@@ -26,6 +26,7 @@ from harness.verify.comparators import Call, Outputs
 from harness.verify.large_arrays import kept
 from harness.verify.reference import timing_inputs
 from harness.verify.reference.stored import Reference
+from harness.worker.generation import Generation
 from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subclass, peak_mb, reads_slowly
 
 # A runtime may switch to other code once it has been called often enough, so the inputs are gone through again.
@@ -208,6 +209,10 @@ class LoadedBackend:
         if deferred:
             self.stopwatch.include_reading()
         self._compilations = self._runnable.compilations()
+
+    def first_token_ns(self, calls: int) -> list[int]:
+        """For that many of the last calls, if they generate."""
+        return self._runnable.first_token_ns[-calls:] if isinstance(self._runnable, Generation) else []
 
     def new_compilations(self) -> int:
         """How often it has compiled since timing began, or since this was last asked."""

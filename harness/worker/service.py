@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,8 +13,7 @@ from typing import Any
 import torch
 
 from harness.backends import needs, registry
-from harness.backends.export import files, quantising
-from harness.backends.export.graph import OnnxGraph
+from harness.backends.export import files
 from harness.backends.script import Script
 from harness.core import digest, protocol
 from harness.core.backend import Backend, Settings
@@ -24,17 +22,22 @@ from harness.core.manifest import TorchInfo
 from harness.core.protocol import BackendInfo, Cost
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import shapes
-from harness.deploy import packing, verify_bundle
+from harness.deploy import bundle, packing, verify_bundle
 from harness.models import inputs
 from harness.models.job import Job
 from harness.verify import comparators
 from harness.verify.reference.stored import Reference
-from harness.worker import load_model, stopwatch, turns
+from harness.worker import exporting, load_model, stopwatch, turns
+from harness.worker.generation import Generating
 from harness.worker.loaded_backend import LoadedBackend
 
 
 def _backend(source: protocol.BackendSource) -> Backend:
     return Script(Path(source.file)) if source.file and not source.onnx_file else registry.create(source.name)
+
+
+def _for(job: Job, backend: Backend) -> Backend:
+    return Generating(backend) if job.generates else backend
 
 
 def _packages() -> dict[str, str]:
@@ -157,7 +160,7 @@ class Service:
 
     @answer.register
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
-        from harness.verify.reference import build_reference  # slow to import, like `task_metrics` below
+        from harness.verify.reference import build_reference  # slow to import
 
         started, job = time.perf_counter(), Job.of(request.job)
         build_reference.compute(job.dense(), request.folder, request.inputs, request.tolerance)
@@ -168,7 +171,7 @@ class Service:
     @answer.register
     def _export(self, request: protocol.Export) -> Cost:
         job, form = Job.of(request.job), request.form
-        workload, settings, started = job.fresh_workload(), job.settings, time.perf_counter()
+        workload, started = job.fresh_workload(), time.perf_counter()
         if request.onnx_file:
             from harness.backends.export import given_file
 
@@ -176,22 +179,13 @@ class Service:
             target = files.path_of(form, request.folder)
             given_file.write(Path(request.onnx_file), *names, inputs.example_of(workload), target)
             return self._cost(started)
-        already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
-        if settings.precision != "int8" or form != "onnx" or already_int8:
-            files.write(workload, form, request.folder, settings.shapes)
-            return self._cost(started)
-        from harness.verify import task_metrics
-
-        with tempfile.TemporaryDirectory() as floats:
-            files.write(workload, form, Path(floats), settings.shapes)
-            source, target = files.path_of(form, Path(floats)), files.path_of(form, request.folder)
-            calibration = task_metrics.calibration(job, workload)
-            quantising.quantise(source, target, calibration, settings.device, request.dynamic_int8)
+        exporting.write(job, workload, request)
         return self._cost(started)
 
     @answer.register
     def _build(self, request: protocol.Build) -> Cost:
-        job, backend = Job.of(request.job), registry.create(request.backend)
+        job = Job.of(request.job)
+        backend = _for(job, registry.create(request.backend))
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         source = _source(job, backend, request.export)
         started = time.perf_counter()
@@ -202,7 +196,8 @@ class Service:
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:
         if request.build is None:
             self._enter("compile")
-        job, backend = Job.of(request.job), _backend(request.backend)
+        job = Job.of(request.job)
+        backend = _for(job, _backend(request.backend))
         source = _source(job, backend, request.export)
         self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)
         return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb, fallback=self._loaded.fallback)
@@ -219,7 +214,8 @@ class Service:
     @answer.register
     def _take_turn(self, request: protocol.TakeTurn) -> protocol.TimedTurn:
         calls = self._loaded.stopwatch.turn(request.warm_s, request.calls, request.cpu)
-        return protocol.TimedTurn(calls=calls, cpu=turns.current_cpu())
+        first_token_ns = self._loaded.first_token_ns(len(calls))
+        return protocol.TimedTurn(calls=calls, first_token_ns=first_token_ns, cpu=turns.current_cpu())
 
     @answer.register
     def _count_compilations(self, request: protocol.CountCompilations) -> protocol.Count:
@@ -248,4 +244,8 @@ class Service:
     @answer.register
     def _verify_bundle(self, request: protocol.VerifyBundle) -> protocol.BundleCheck:
         backend = registry.create(request.backend)
-        return protocol.BundleCheck(verify_bundle.fault(request.folder, request.reference, backend, request.settings))
+        if bundle.Bundle.read(bundle.folder_in(request.reference)).generation:
+            backend = Generating(backend)
+        return protocol.BundleCheck(
+            verify_bundle.fault(request.folder, request.reference, request.artefact, backend, request.settings)
+        )

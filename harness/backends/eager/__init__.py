@@ -51,6 +51,12 @@ class TorchRunnable(Runnable, Profiled, OnGpu):
     def outputs(self) -> Any:
         return self._result
 
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        tensors = [torch.as_tensor(array, device=self._settings.device) for array in inputs]
+        with self._mode():
+            self._result = first, *grown = self._function(*tensors, *state)
+        return first.numpy(force=True), grown
+
     def stream(self) -> Any:
         return torch.cuda.current_stream()
 

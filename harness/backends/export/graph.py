@@ -16,6 +16,11 @@ def input_name(index: int) -> str:
     return f"input_{index}"
 
 
+def position_of(name: str) -> int:
+    """The inverse of `input_name`."""
+    return int(name.removeprefix("input_"))
+
+
 def as_in_file(tensor: torch.Tensor) -> torch.Tensor:
     """An exported file takes a complex number as a pair of reals. The result shares the tensor's memory."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

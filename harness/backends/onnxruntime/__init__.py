@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from harness.backends import cuda_graphs, needs
-from harness.backends.export.graph import input_name
+from harness.backends.export.graph import input_name, position_of
 from harness.backends.onnxruntime import runtime
 from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer, Recipe
 from harness.core.backend import (
@@ -48,11 +48,14 @@ def _recipe(file: str, settings: Settings, optimise: bool) -> Recipe:
     cuda = {"prefer_nhwc": str(int(optimise and settings.precision in _ON_TENSOR_CORES))}
     cuda |= {name.removeprefix(_FOR_CUDA): text for name, text in texts.items() if name.startswith(_FOR_CUDA)}
     cuda |= {"use_tf32": str(int(settings.precision == "tf32"))}
+    entries = {name: text for name, text in texts.items() if name.startswith(_CONFIG_ENTRIES)}
+    if settings.chained:  # or the threads of one session would spin on the cores that the next needs
+        entries.setdefault("session.force_spinning_stop", "1")
     return Recipe(
         file=file,
         optimise=optimise,
         switches={name: value for name, value in settings.options.items() if name in _SWITCHES},
-        entries={name: text for name, text in texts.items() if name.startswith(_CONFIG_ENTRIES)},
+        entries=entries,
         provider=cuda if settings.device == "cuda" else {},
     )
 
@@ -108,6 +111,20 @@ class _Runnable(runtime.Session, Runnable, Profiled, OnGpu, WithFallback):
         handle = None if self._stream is None else self._stream.cuda_stream
         super().__init__(folder, runtime.read_recipe(folder), settings.device, settings.threads, handle)
         self.fallback = cuda_graphs.fallback(settings) if self._recipe.cuda_graph else None
+        self._positions = {name: position_of(name) for name in self._input_names if settings.chained}
+
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """On a CPU, the arrays that a session takes and gives are its own buffers."""
+        given = [*inputs, *state]
+        if self._device == "cpu":
+            first, *grown = self._session.run(None, {name: given[place] for name, place in self._positions.items()})
+            return first, grown
+        binding = self._new_binding({})
+        for name, place in self._positions.items():
+            (binding.bind_cpu_input if place < len(inputs) else binding.bind_ortvalue_input)(name, given[place])
+        self._session.run_with_iobinding(binding)
+        first, *grown = binding.get_outputs()
+        return first.numpy(), grown
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = inputs

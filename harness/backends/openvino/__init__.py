@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends import needs
-from harness.backends.export.graph import input_name
+from harness.backends.export.graph import input_name, position_of
 from harness.backends.openvino import runtime
 from harness.core.backend import Backend, Deployment, Profiled, Reproduction, Runnable, Settings, Step
 
@@ -28,6 +28,20 @@ class _Runnable(runtime.InferRequest, Runnable, Profiled):
     def __init__(self, settings: Settings, folder: Path) -> None:
         super().__init__(folder / runtime.MODEL, _properties(settings))
         self._precision = settings.precision
+        if settings.chained:
+            self._spare = self._model.create_infer_request()
+            ours = (min(name for name in port.get_names() if name.startswith("input_")) for port in self._model.inputs)
+            self._positions = list(map(position_of, ours))
+
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """Two requests take turns, so that one reads the buffers that the other wrote."""
+        self._request, self._spare = self._spare, self._request
+        given = [*(runtime.library().Tensor(array, shared_memory=True) for array in inputs), *state]
+        self._request.set_input_tensors({port: given[place] for port, place in enumerate(self._positions)})
+        self._request.start_async()  # `infer` would wrap every output
+        self._request.wait()
+        first, *grown = self._request.output_tensors
+        return first.data, grown
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = inputs

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,12 @@ class _Runnable(runtime.Machine, Runnable, Profiled, OnGpu, WithFallback):
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.bind_tensors([self._tvm.runtime.from_dlpack(tensor) for tensor in inputs])
+
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        self.bind_tensors([*(self._tvm.runtime.tensor(array, self._device) for array in inputs), *state])
+        self()
+        first, *grown = self._result
+        return first.numpy(), grown
 
     def stream(self) -> torch.cuda.Stream:
         return torch.cuda.default_stream()

@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 
 from harness.core.errors import BadInput
+from harness.core.model_spec import GENERATE
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
 from harness.data import pictures, weights
@@ -153,6 +154,10 @@ def _tokenizer(context: LoadContext) -> Any:
     return None
 
 
+def _use(context: LoadContext) -> str:
+    return "" if context.spec.task == GENERATE else ", in one forward pass"
+
+
 def _with_tokens(context: LoadContext, workload: Workload, config: Any, accepted: Sequence[str]) -> Workload:
     length = context.spec.dims.get(axes.LENGTH, _TOKENS)
     ids = _tokens(config, context.batch, length, "input_ids")
@@ -164,7 +169,7 @@ def _with_tokens(context: LoadContext, workload: Workload, config: Any, accepted
     if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
         tokens["token_type_ids"] = torch.zeros_like(ids)
     if context.data is None:
-        context.remarks.append(f"Its input is {ids.shape[1]} random tokens, in one forward pass.")
+        context.remarks.append(f"Its input is {ids.shape[1]} random tokens{_use(context)}.")
     more = _sentence_embedding(context.spec.target)
     return replace(workload, kwargs={**workload.kwargs, **tokens}, tokenizer=_tokenizer(context), **more)
 
@@ -178,7 +183,7 @@ def _with_sound(context: LoadContext, workload: Workload, name: str, accepted: S
     if is_wave and "attention_mask" in made and "attention_mask" in accepted:
         kwargs["attention_mask"] = made["attention_mask"]
     if context.data is None:
-        context.remarks.append(f"Its input is {_AUDIO_S} s of noise, in one forward pass.")
+        context.remarks.append(f"Its input is {_AUDIO_S} s of noise{_use(context)}.")
     named = dict.fromkeys(kwargs, (None, axes.LENGTH)) if is_wave else {}
     return replace(workload, kwargs=kwargs, processor=extractor, axes=named)
 
@@ -205,6 +210,8 @@ def load(context: LoadContext) -> Workload:
         workload = _with_sound(context, workload, main, accepted)
     elif main != "pixel_values":
         raise BadInput(f"it takes {main!r}, for which no example is known; run it from a FILE.py that gives one")
+    if context.spec.task == GENERATE:
+        return replace(workload, tokenizer=workload.tokenizer or _tokenizer(context))
     kwargs, named = dict(workload.kwargs), dict(workload.axes or {})
     if "decoder_input_ids" in accepted:
         named["decoder_input_ids"] = (None, "decoder_length")

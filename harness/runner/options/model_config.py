@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import BATCH, SYNTHETIC, TASKS, ModelSpec
+from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, TASKS, ModelSpec
 from harness.core.rows import BASELINE, ONNX_BASELINE
 from harness.models import spec
 from harness.runner import machine
@@ -48,6 +48,8 @@ class ModelChoice:
             if found[BATCH] != [None]:
                 raise BadInput("--batch and --dim batch are one axis; give one")
             found[BATCH] = schema.PER_MODEL[BATCH].from_argument(dims.pop(BATCH))
+        if (counts := found.pop(NEW_TOKENS)) != [None]:
+            dims[NEW_TOKENS] = counts
         shape = {name: found.pop(name) for name in (BATCH, "size")}
         return shape | {f"{_DIM}{name}": sizes for name, sizes in dims.items()} | found
 
@@ -166,6 +168,7 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         model = spec.with_defaults(replace(choice.model, quick=quick, **for_loader))
         _require_few_pixels(model)
         own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
+        own[NEW_TOKENS] = model.dims.get(NEW_TOKENS)
         own |= {"backends": backends, "threads": chosen["threads"] or machine.thread_budget()}
         varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1]
         yield ModelConfig(

@@ -22,7 +22,7 @@ from platformdirs import user_cache_path
 
 from harness.backends import registry
 from harness.core.errors import did_you_mean
-from harness.core.model_spec import TASKS
+from harness.core.model_spec import DEFAULT_NEW_TOKENS, TASKS
 from harness.core.rows import PRECISIONS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
@@ -50,7 +50,7 @@ RESOLVE_BUDGET_S = 600.0
 @dataclass(frozen=True, kw_only=True)
 class SelectionFields:
     suite: str | None = option(
-        "run a set of models: detection, classification, all, text, pitfalls, gpu, or those listed in FILE.toml",
+        "run a set of models: detection, classification, all, text, generation, pitfalls, gpu, or those in FILE.toml",
         values.text,
         metavar="SUITE",
         accepts=Name,
@@ -167,7 +167,8 @@ class LoaderFields:
         has_paths=True,
     )
     task: str | None = option(
-        f"judge a reduced precision by this: {', '.join(TASKS)}, or the function metric in FILE.py",
+        f"what the model does: {', '.join(TASKS)}, or the function metric in FILE.py; a reduced precision is judged "
+        "by it, and generate times a whole generation",
         values.task,
         group=VERIFYING,
         metavar="TASK",
@@ -234,6 +235,15 @@ class ConfigFields:
         default_text="fp32; on CUDA, fp32,tf32,fp16",
         axis=str,
     )
+    new_tokens: int | None = option(  # a model gets it as one of its `dims`
+        "with --task generate, generate this many tokens in each call; with a list, run each",
+        partial(values.count, most=65_536),
+        group=MODEL,
+        metavar="N",
+        accepts=int,
+        default_text=str(DEFAULT_NEW_TOKENS),
+        axis=str,
+    )
     tolerance: float | None = option(
         "allow outputs this relative error, such as 1e-3",
         values.share,
@@ -248,7 +258,7 @@ class ConfigFields:
         group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
-        default_text="5%, or 10% of boxes, or 1 point of labelled top-1 or mAP",
+        default_text="5%, or 10% of boxes or tokens, or 1 point of labelled top-1 or mAP",
     )
 
 

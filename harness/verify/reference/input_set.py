@@ -16,6 +16,7 @@ from harness.backends.export.graph import OnnxGraph
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, arguments_of, name_of
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
+from harness.models.generation import prompts
 from harness.models.inputs import example_of, preprocess_of
 from harness.models.job import Job
 from harness.verify.reference import reference_calls, test_inputs
@@ -108,6 +109,7 @@ def index_limits(job: Job) -> list[test_inputs.IndexLimits]:
 
 
 _SPARE_TRIES = 8
+Candidate = tuple[str, list[Tensor], bool]  # an input's description, its tensors, and whether it is out of range
 
 
 def _finite(outputs: Outputs) -> set[str]:
@@ -126,7 +128,8 @@ class InputSet:
         self._workload = pair.eager if job == job.plain() else job.plain().fresh_workload()
         self._example = example_of(pair.eager)
         self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
-        for description, tensors, out_of_range in self._candidates(wanted):
+        candidates = self._prompts(wanted) if job.generates else self._candidates(wanted)
+        for description, tensors, out_of_range in candidates:
             if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:
                 break
             if any(all(map(torch.equal, tensors, sample.inputs)) for sample in self.samples):
@@ -137,20 +140,34 @@ class InputSet:
             if sample is not None:
                 self.samples.append(sample)
 
-    def _candidates(self, wanted: int) -> Iterator[tuple[str, list[torch.Tensor], bool]]:
-        """The description and the tensors of each input to try, and whether it is out of the example's range.
+    def _candidates(self, wanted: int) -> Iterator[Candidate]:
+        """The user's examples, with the example, are half of the inputs. The rest are made from the example."""
+        yield from self._users((wanted - 1) // 2)
+        yield from self._generated(wanted)
 
-        The user's examples, with the example, are half of the inputs. The rest are made from the example.
-        """
-        job = self._job
-        if job.dataset_file.exists():
-            for names, tensors in Loader.open(job, self._workload).verification_batches((wanted - 1) // 2):
+    def _users(self, most: int) -> Iterator[Candidate]:
+        if self._job.dataset_file.exists():
+            for names, tensors in Loader.open(self._job, self._workload).verification_batches(most):
                 yield f"On {', '.join(names[:3])}", tensors, False
+
+    def _generated(self, wanted: int) -> Iterator[Candidate]:
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
-        kinds = test_inputs.WITHIN_RANGE * wanted if job.settings.precision == "int8" else test_inputs.ALL
+        kinds = test_inputs.WITHIN_RANGE * wanted if self._job.settings.precision == "int8" else test_inputs.ALL
         varied_inputs = test_inputs.variations(self._example, self._limits, kinds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, wanted + _SPARE_TRIES), 1):
             yield f"On generated input {number} ({variation.name})", tensors, variation.stretch is not None
+
+    def _prompts(self, wanted: int) -> Iterator[Candidate]:
+        """Each comes with the tokens that the model generates for it. int8 is judged on the user's prompts alone.
+
+        Every second generated input keeps its random tokens, since a model may continue all noise alike.
+        """
+        only_users = self._job.settings.precision == "int8" and self._job.dataset_file.exists()
+        for description, tensors, _ in self._users(wanted - 1 if only_users else (wanted - 1) // 2):
+            yield description, prompts.continued(self._workload, tensors), False
+        for number, (description, tensors, out_of_range) in enumerate(() if only_users else self._generated(wanted)):
+            padded = prompts.padded_as_usual(self._workload, tensors)
+            yield description, prompts.continued(self._workload, padded) if number % 2 else padded, out_of_range
 
     def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
         """Whether no output has a NaN, or for an input out of range an infinity, that it lacks on the example."""

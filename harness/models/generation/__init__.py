@@ -1,0 +1,1 @@
+"""Text generation with a model of transformers."""

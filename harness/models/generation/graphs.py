@@ -1,0 +1,121 @@
+"""The two graphs that a backend compiles for generation: the prefill, and a step for a cache of any length."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.core import decoding
+from harness.core.backend import Settings, Shapes
+from harness.core.tensors import shapes, trees
+from harness.core.workload import Workload
+from harness.models.generation.generators import Generator
+from harness.models.mixed_precision import ReducedPrecision
+
+
+class _Graph(torch.nn.Module):
+    """Tensors in and tensors out. The logits are fp32, and the state keeps the network's own type."""
+
+    def __init__(self, generator: Generator, autocast: tuple[str, torch.dtype] | None) -> None:
+        super().__init__()
+        self.generator, self.autocast, self.dtype = generator, autocast, generator.network.dtype
+
+    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if self.autocast:
+            with torch.autocast(*self.autocast):
+                logits, *state = self._run(tensors)
+        else:
+            logits, *state = self._run(tensors)
+        return logits.float(), *state
+
+
+class Prefill(_Graph):
+    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        prompt = [one.to(self.dtype) if one.is_floating_point() else one for one in tensors]
+        return self.generator.prefill(dict(zip(self.generator.names, prompt, strict=True)))
+
+
+class Step(_Graph):
+    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.generator.step(tensors[0], tensors[1:])
+
+
+class Graph(NamedTuple):
+    """`shapes` are those that one build serves, as in `Settings`."""
+
+    workload: Workload
+    shapes: tuple[Shapes, ...]
+
+
+def generator_of(workload: Workload) -> Generator:
+    module = workload.module.network if isinstance(workload.module, ReducedPrecision) else workload.module
+    assert isinstance(module, Generator)
+    return module
+
+
+def _modules(workload: Workload) -> tuple[Prefill, Step]:
+    outer = workload.module
+    autocast = (outer.autocast, outer.dtype) if isinstance(outer, ReducedPrecision) and outer.autocast else None
+    return Prefill(generator_of(workload), autocast).eval(), Step(generator_of(workload), autocast).eval()
+
+
+def _step_shapes(state: Sequence[Tensor], axes: Sequence[int], added: int) -> Shapes:
+    """Of a step's inputs, once the state has grown by that many tokens."""
+    sizes = [list(tensor.shape) for tensor in state]
+    for size, axis in zip(sizes, axes, strict=False):
+        size[axis] += added
+    return (len(state[0]), 1), *map(tuple, sizes)
+
+
+@torch.no_grad()
+def of(workload: Workload, served: Sequence[Shapes] = ()) -> dict[str, Graph]:
+    """By name. `served` are the shapes of the workload's own inputs, if one build is to serve several."""
+    (prefill, step), example = _modules(workload), trees.tensors(workload.kwargs)
+    served = served or [tuple(tuple(tensor.shape) for tensor in example)]
+    prompts = [tuple(map(shapes.tiled, example, call[:-1])) for call in served]
+    states = [prefill(*prompt)[1:] for prompt in prompts]
+    axes = generator_of(workload).growing_axes(states[0])
+    steps = []
+    for state, call in zip(states, served, strict=True):
+        last = call[-1][1] - 2
+        steps += [_step_shapes(state, axes, added) for added in ((last + 1) // 2, 0, last)]
+    step_inputs = map(shapes.tiled, [example[-1], *states[0]], steps[0])
+    return {
+        decoding.PREFILL: _graph(prefill, prompts[0], [call[:-1] for call in served]),
+        decoding.STEP: _graph(step, list(step_inputs), steps),
+    }
+
+
+def _graph(module: _Graph, inputs: Sequence[Tensor], served: Sequence[Shapes]) -> Graph:
+    distinct = tuple(dict.fromkeys(served))
+    copies = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
+    return Graph(Workload(module=module, inputs=copies), distinct if len(distinct) > 1 else ())
+
+
+def settings_for(settings: Settings, served: Sequence[Shapes]) -> Settings:
+    return replace(settings, shapes=tuple(served), integers={}, chained=True)
+
+
+@torch.no_grad()
+def run(workload: Workload, tensors: Sequence[Tensor]) -> tuple[Tensor, dict[str, list[list[Tensor]]]]:
+    """Eager's greedy tokens for the prompt in these inputs, and the inputs of each graph's first and last call."""
+    generator, calls = generator_of(workload), dict[str, list[list[Tensor]]]()
+
+    def recorded(name: str, module: _Graph) -> decoding.Graph:
+        def call(inputs: Sequence[Any], state: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
+            given = [*(torch.tensor(one, device=generator.network.device) for one in inputs), *state]
+            calls.setdefault(name, [])[1:] = [given]
+            logits, *grown = module(*given)
+            return logits.numpy(force=True), grown
+
+        return call
+
+    prefill, step = map(recorded, decoding.GRAPHS, _modules(workload))
+    prompt = [tensor.numpy(force=True) for tensor in tensors[:-1]]
+    made = decoding.decode(prefill, step, prompt, generator.forced(tensors[-1].shape[1]))
+    return torch.stack([torch.from_numpy(tokens) for _, tokens in made], 1), calls

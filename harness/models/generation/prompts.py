@@ -1,0 +1,38 @@
+"""Make the test inputs of a workload that generates like those that it meets in use."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from harness.core.errors import BadInput
+from harness.core.model_spec import NEW_TOKENS
+from harness.core.tensors import trees
+from harness.core.workload import Workload
+from harness.models import inputs, script
+from harness.models.generation import graphs
+
+
+def padded_as_usual(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With any padding moved to where the model has it, which for a causal one is before the prompt."""
+    generator = graphs.generator_of(workload)
+    return [
+        tensor.sort(descending=not generator.pads_left).values if name == "attention_mask" else tensor
+        for name, tensor in zip([*generator.names, NEW_TOKENS], tensors, strict=True)
+    ]
+
+
+def continued(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With the new tokens that the model itself generates for this prompt."""
+    return [*tensors[:-1], graphs.run(workload, tensors)[0]]
+
+
+def with_own_tokens(workload: Workload) -> Workload:
+    """With its example `continued`."""
+    if graphs.generator_of(workload).pads_left and not workload.kwargs["attention_mask"][:, -1].all():
+        raise BadInput("each of its prompts must end in a token; pad them on the left")
+    try:
+        tensors = continued(workload, inputs.example_of(workload))
+    except Exception as error:
+        raise BadInput(f"it cannot generate with a cache of keys and values: {script.blamed(error)}") from error
+    return replace(workload, kwargs=trees.with_tensors(workload.kwargs, tensors))

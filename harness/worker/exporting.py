@@ -1,0 +1,54 @@
+"""Write a model's export, or for generation that of each graph, and quantise it for int8."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from harness.backends.export import files, quantising
+from harness.backends.export.graph import OnnxGraph
+from harness.core.backend import Settings
+from harness.core.protocol import Export
+from harness.core.workload import Workload
+from harness.models.generation import graphs
+from harness.models.job import Job
+from harness.worker import generation
+
+Calls = Iterable[Sequence[torch.Tensor]]
+
+
+def _calibration(job: Job, workload: Workload) -> Calls:
+    from harness.verify import task_metrics  # slow to import
+
+    return task_metrics.calibration(job, workload)
+
+
+def _calls_of(graph: str, job: Job, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
+    for tensors in _calibration(job, workload):
+        yield from graphs.run(workload, tensors)[1][graph]
+
+
+def _write_one(workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]) -> None:
+    form = request.form
+    already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
+    if settings.precision != "int8" or form != "onnx" or already_int8:
+        files.write(workload, form, request.folder, settings.shapes)
+        return
+    with tempfile.TemporaryDirectory() as floats:
+        files.write(workload, form, Path(floats), settings.shapes)
+        source, target = files.path_of(form, Path(floats)), files.path_of(form, request.folder)
+        quantising.quantise(source, target, calibration(), settings.device, request.dynamic_int8)
+
+
+def write(job: Job, workload: Workload, request: Export) -> None:
+    if not job.generates:
+        _write_one(workload, job.settings, request, partial(_calibration, job, workload))
+        return
+    for name, graph in graphs.of(workload, job.settings.shapes).items():
+        (folder := request.folder / name).mkdir()
+        settings, calls = graphs.settings_for(job.settings, graph.shapes), partial(_calls_of, name, job, workload)
+        _write_one(graph.workload, settings, replace(request, folder=folder), calls)
+        generation.write_shapes(folder, graph.shapes)
