@@ -27,5 +27,5 @@ def decode(
             tokens[:] = given
         yield logits, tokens
         if number < len(forced):
-            logits, grown = step([tokens[:, None]], state)
+            logits, grown = step([tokens.reshape(-1, 1)], state)
             state = [*grown, *state[len(grown) :]]

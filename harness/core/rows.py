@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from harness.core.model_spec import GENERATE
+
 BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
 ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
@@ -122,6 +124,11 @@ class Row:
     def is_timed(self) -> bool:
         """Whether it is to be timed."""
         return self.status in ("ok", "unverified")
+
+    @property
+    def can_be_explained(self) -> bool:
+        """`explain` searches one forward pass."""
+        return self.task != GENERATE
 
     @property
     def has_our_kernels(self) -> bool:

@@ -197,7 +197,7 @@ def _write_generating(folder: Path, job: Job) -> None:
         reads, preprocess = _reading(replace(workload, tokenizer=None), job)
     _write_example(folder, workload)
     found = graphs.of(workload, job.settings.shapes).items()
-    refusals = [_write_graph(folder / name, graph, _seed(job)) for name, graph in found]
+    refusals = [_write_graph(folder / name, graph, _seed(job) + name) for name, graph in found]
     forced = generator.forced(named[-1].most[1])
     while forced and forced[-1] is None:
         forced.pop()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.core.model_spec import GENERATE, NEW_TOKENS, SYNTHETIC
+from harness.core.model_spec import SYNTHETIC
 from harness.core.rows import Row
 from harness.report import answers
 from harness.results import decision
@@ -118,11 +118,6 @@ def explain(words: Sequence[str], row: Row) -> str:
         command = command.setting("--dim", *row.dims.split(","))
         if row.batch and any(word.startswith("batch=") for word in _Command.parse(words).values("--dim")):
             command = command.setting("--batch", str(row.batch))
-    if row.task == GENERATE:  # explain searches one forward pass
-        dims = (word for word in command.values("--dim") if not word.startswith(f"{NEW_TOKENS}="))
-        command = command.without("--task", "--new-tokens").setting("--dim", *dims)
-        if command.values("--suite"):
-            command = _Command([row.model], command.without("--suite").flags)
     if row.precision != "int8":
         command = command.without("--int8-budget")
     return command.setting("--backend", *_backend_arguments(command, row)).text("explain")
@@ -192,7 +187,7 @@ def _after_success(run: Run, command: _Command) -> str:
 def advice(run: Run, words: Sequence[str]) -> list[str]:
     """At least one line, for a finished run that was made by these words."""
     command, lines = _Command.parse(words), []
-    if faulty := [row for row in run.rows if row.status in ("wrong", "failed")]:
+    if faulty := [row for row in run.rows if row.status in ("wrong", "failed") and row.can_be_explained]:
         if run.manifest.kind != "explain":
             lines.append(f"To find the cause: {explain(words, faulty[0])}")
         else:

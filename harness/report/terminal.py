@@ -203,5 +203,5 @@ def show_changes(comparison: Comparison, console: Console) -> None:
     for line in changes.method(comparison):
         say(line, "dim")
     finding = next((change.new for change in comparison.changes if change.finding), None)
-    if finding and (words := next_steps.words_of(comparison.new)):
+    if finding and finding.can_be_explained and (words := next_steps.words_of(comparison.new)):
         say(f"To look into it: {next_steps.explain(words, finding)}")

@@ -34,10 +34,10 @@ class Generation(Runnable, WithFallback):
     """
 
     def __init__(self, prefill: Runnable, step: Runnable) -> None:
-        self._prefill, self._step = self._graphs = prefill, step
+        self._prefill, self._step = self.graphs = prefill, step
         self._logits = np.empty((0, 0, 0), np.float32)
         self.first_token_ns: list[int] = []
-        self.fallback = next((one.fallback for one in self._graphs if isinstance(one, WithFallback)), None)
+        self.fallback = next((one.fallback for one in self.graphs if isinstance(one, WithFallback)), None)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = trees.tensors((inputs, kwargs))
@@ -57,13 +57,13 @@ class Generation(Runnable, WithFallback):
         return {"logits": self._logits}
 
     def effective(self) -> Mapping[str, Any]:
-        prefill, step = (one.effective() for one in self._graphs)
+        prefill, step = (one.effective() for one in self.graphs)
         if prefill != step:
             raise RuntimeError(f"the runtime reads back {prefill} for the prefill, and {step} for a step")
         return step
 
     def note(self) -> str | None:
-        return " ".join(dict.fromkeys(filter(None, (one.note() for one in self._graphs)))) or None
+        return " ".join(dict.fromkeys(filter(None, (one.note() for one in self.graphs)))) or None
 
     # These three count for the whole process.
     def compilations(self) -> int:

@@ -381,6 +381,12 @@ def tvm_computed_shape():
 
 
 @provokes
+def tvm_symbolic_size():
+    text = "{ s = Shape(x)  n = Gather(s, first)  y = Unsqueeze(n, axes) }"
+    in_tvm(graph(f"(float[a] x) => (int64[1, 1] y) <int64 first = {{0}}, int64[2] axes = {{0, 1}}> {text}"))
+
+
+@provokes
 def tvm_relay_gone():
     from tvm import relay  # noqa: F401
 

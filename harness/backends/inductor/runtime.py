@@ -31,7 +31,23 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     cache = folder.absolute() / "artefact"
     recipe = json.loads((cache / RECIPE).read_bytes())
     use_cache(cache)
-    configure(recipe["options"])
     flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
     flat.module = torch.compile(flat.module, mode=recipe["mode"])
-    return lambda inputs: flat(*inputs)
+    free = [
+        (one["position"], axis)
+        for one in json.loads((folder / "interface.json").read_bytes())["inputs"]
+        for axis, (least, most) in enumerate(zip(one["least"], one["most"], strict=True))
+        if least < most
+    ]
+    seen: set[tuple[torch.Size, ...]] = set()
+
+    def run(inputs: list[torch.Tensor]) -> Any:
+        if (shapes := tuple(tensor.shape for tensor in inputs)) not in seen:  # so it may compile
+            seen.add(shapes)
+            use_cache(cache)  # the process may have loaded another model meanwhile
+            configure(recipe["options"])
+            for position, axis in free:
+                torch._dynamo.maybe_mark_dynamic(inputs[position], axis)
+        return flat(*inputs)
+
+    return run

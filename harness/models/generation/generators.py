@@ -25,6 +25,8 @@ def _cache(tensors: Tensors = ()) -> Any:
 
 
 def _content(cache: Any) -> list[Tensor]:
+    if not cache.layers:
+        raise ValueError("the model leaves the cache empty")
     return [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
@@ -40,6 +42,8 @@ class Generator(torch.nn.Module, ABC):
     def __init__(self, network: Any, names: Sequence[str]) -> None:
         super().__init__()
         self.network, self.names = network, list(names)
+        self._accepted = set(inspect.signature(network.forward).parameters)
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
 
     def forward(self, *, new_tokens: Tensor, **prompt: Tensor) -> dict[str, Tensor]:
         """The logits from which each of `new_tokens` was to be chosen, as (batch, new tokens, vocabulary)."""
@@ -78,19 +82,13 @@ class Causal(Generator):
 
     pads_left = True
 
-    def __init__(self, network: Any, names: Sequence[str]) -> None:
-        super().__init__(network, names)
-        self._accepted = set(inspect.signature(network.forward).parameters)
-
     def _logits(self, ids: Tensor, mask: Tensor, kept: int, cache: Any) -> Tensor:
-        more: dict[str, Any] = {}
+        more: dict[str, Any] = {self._cache_name: cache}
         if "position_ids" in self._accepted:
             more["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         if "logits_to_keep" in self._accepted:
             more["logits_to_keep"] = kept
-        output = self.network(
-            input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=cache is not None, **more
-        )
+        output = self.network(input_ids=ids, attention_mask=mask, use_cache=cache is not None, **more)
         logits: Tensor = output.logits[:, -kept:]
         return logits
 
@@ -141,8 +139,8 @@ class EncoderDecoder(Generator):
         logits: Tensor = self.network(
             encoder_outputs=modeling_outputs.BaseModelOutput(last_hidden_state=encoded[0]),
             decoder_input_ids=ids,
-            past_key_values=cache_utils.EncoderDecoderCache(*caches) if caches else None,
             use_cache=bool(caches),
+            **({self._cache_name: cache_utils.EncoderDecoderCache(*caches)} if caches else {}),
             **({"attention_mask": encoded[1]} if len(encoded) > 1 else {}),
         ).logits
         return logits

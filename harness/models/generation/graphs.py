@@ -1,6 +1,7 @@
 """The two graphs that a backend compiles for generation: the prefill, and a step for a cache of any length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,27 +23,21 @@ class _Graph(torch.nn.Module):
         super().__init__()
         self.generator, self.autocast, self.dtype = generator, autocast, generator.network.dtype
 
-    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        raise NotImplementedError
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if self.autocast:
-            with torch.autocast(*self.autocast):
-                logits, *state = self._run(tensors)
-        else:
-            logits, *state = self._run(tensors)
+    def _run(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> tuple[Tensor, ...]:
+        with torch.autocast(*self.autocast) if self.autocast else nullcontext():
+            logits, *state = function(*arguments)
         return logits.float(), *state
 
 
 class Prefill(_Graph):
-    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         prompt = [one.to(self.dtype) if one.is_floating_point() else one for one in tensors]
-        return self.generator.prefill(dict(zip(self.generator.names, prompt, strict=True)))
+        return self._run(self.generator.prefill, dict(zip(self.generator.names, prompt, strict=True)))
 
 
 class Step(_Graph):
-    def _run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self.generator.step(tensors[0], tensors[1:])
+    def forward(self, token: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        return self._run(self.generator.step, token, state)
 
 
 class Graph(NamedTuple):
@@ -109,7 +104,7 @@ def run(workload: Workload, tensors: Sequence[Tensor]) -> tuple[Tensor, dict[str
     def recorded(name: str, module: _Graph) -> decoding.Graph:
         def call(inputs: Sequence[Any], state: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
             given = [*(torch.tensor(one, device=generator.network.device) for one in inputs), *state]
-            calls.setdefault(name, [])[1:] = [given]
+            calls[name] = [calls[name][0], given] if name in calls else [given]
             logits, *grown = module(*given)
             return logits.numpy(force=True), grown
 

@@ -1,0 +1,181 @@
+"""Generation with tiny models that are built from a config."""
+
+import numpy as np
+import pytest
+import torch
+
+from harness import Backend, Settings, Workload
+from harness.backends import registry
+from harness.backends.eager import TorchRunnable
+from harness.core import decoding
+from harness.core.backend import Runnable
+from harness.core.errors import BadInput
+from harness.core.model_spec import ModelSpec
+from harness.models.generation import conversion, graphs, prompts
+from harness.verify import tasks
+from harness.worker.generation import Generating
+from tests.text_models import WORDS, generator
+
+LENGTH, NEW = 10, 6
+CAUSAL = ["GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM"]
+KINDS = [*CAUSAL, "T5ForConditionalGeneration", "BartForConditionalGeneration"]
+
+
+def generating(kind, padding=0, new=NEW, **prompt):
+    ids = torch.randint(5, len(WORDS), (2, LENGTH), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, slice(padding) if kind in CAUSAL else slice(LENGTH - padding, None)] = 0
+    workload = Workload(module=generator(kind), inputs=(), kwargs=prompt or {"input_ids": ids, "attention_mask": mask})
+    return conversion.generating(workload, ModelSpec("net", dims={"new_tokens": new}))
+
+
+def verdict(backends_for, workload, backend, **options):
+    return backends_for(workload, task="generate", **options)(Generating(backend)).verify().verdict
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, kind):
+    workload = generating(kind, padding=3)
+    *prompt, _ = workload.kwargs.values()
+    wanted = workload.module.network.generate(
+        prompt[0], attention_mask=prompt[1], max_new_tokens=NEW, do_sample=False, eos_token_id=None
+    )
+    assert prompts.with_own_tokens(workload).kwargs["new_tokens"].tolist() == wanted[:, -NEW:].tolist()
+    assert verdict(backends_for, workload, registry.create("eager")).status == "ok"
+
+
+@pytest.mark.parametrize("precision", ["bf16", "amp"])
+def test_a_reduced_precision_is_right(backends_for, precision):
+    found = verdict(backends_for, generating("LlamaForCausalLM"), registry.create("eager"), precision=precision)
+    assert found.status == "ok", found.reason
+
+
+class Faulty(Backend):
+    """`plant` gets a graph's module and inputs, and gives the outputs."""
+
+    version = None
+
+    def __init__(self, plant):
+        self.plant = plant
+
+    def load(self, source, settings, folder):
+        return TorchRunnable(lambda *inputs: self.plant(source.module, inputs), settings, torch.no_grad)
+
+
+def cache_not_updated(module, inputs):
+    logits, *state = module(*inputs)
+    if isinstance(module, graphs.Step):
+        for tensor in (tensor for tensor in state if tensor.ndim == 4):
+            tensor[:, :, -1] = tensor[:, :, -2]
+    return logits, *state
+
+
+def changing(name, change, stage=torch.nn.Module):
+    def plant(module, inputs):
+        def hook(_, args, kwargs):
+            return args, kwargs | ({name: change(kwargs[name])} if isinstance(module, stage) else {})
+
+        with module.generator.network.register_forward_pre_hook(hook, with_kwargs=True):
+            return module(*inputs)
+
+    return plant
+
+
+def padding_of_the_first(mask):
+    return mask[:1].expand_as(mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "plant", "place"),
+    [
+        *((kind, cache_not_updated, "[:, 2:6, :]") for kind in ("GPT2LMHeadModel", "T5ForConditionalGeneration")),
+        *((kind, changing("position_ids", lambda ids: ids + 1, graphs.Step), "[:, 1:6, :]") for kind in CAUSAL[:2]),
+        ("GPT2LMHeadModel", changing("attention_mask", torch.ones_like), "generated input"),
+        ("LlamaForCausalLM", changing("attention_mask", torch.ones_like, graphs.Step), "1:6"),
+        ("LlamaForCausalLM", changing("attention_mask", padding_of_the_first), "all in [1, "),
+        ("T5ForConditionalGeneration", changing("attention_mask", torch.ones_like, graphs.Step), "1:6"),
+    ],
+)
+def test_a_planted_fault_is_found_at_its_steps(backends_for, kind, plant, place):
+    found = verdict(backends_for, generating(kind), Faulty(plant))
+    assert found.status == "wrong"
+    assert place in found.reason
+
+
+def test_a_runnable_that_reuses_its_buffers_generates_through_the_default_advance(backends_for):
+    class Reusing(TorchRunnable):
+        advance = Runnable.advance
+
+        def __call__(self):
+            with torch.no_grad():
+                for old in self._result or ():
+                    old.zero_()
+            super().__call__()
+
+    class Plain(Backend):
+        version = None
+
+        def load(self, source, settings, folder):
+            return Reusing(source.module, settings, torch.no_grad)
+
+    assert verdict(backends_for, generating("T5ForConditionalGeneration"), Plain()).status == "ok"
+
+
+def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp_path):
+    calls, workload = [], generating("GPT2LMHeadModel")
+
+    def record(module, inputs):
+        calls.append((type(module), inputs, outputs := module(*inputs)))
+        return outputs
+
+    loaded = Generating(Faulty(record)).load(workload, Settings(device="cpu", threads=1), tmp_path)
+    loaded.bind((), workload.kwargs)
+    calls.clear()
+    loaded()
+    assert [kind for kind, *_ in calls] == [graphs.Prefill] + [graphs.Step] * (NEW - 1)
+    assert torch.cat([inputs[0] for _, inputs, _ in calls[1:]], 1).equal(workload.kwargs["new_tokens"][:, :-1])
+    assert all(calls[number][1][-1] is calls[number - 1][2][-1] for number in range(1, NEW))
+    assert len(loaded.first_token_ns) == 1
+
+
+def test_the_loop_takes_the_likeliest_token_unless_one_is_forced():
+    def graph(inputs, state):
+        return np.eye(9)[inputs[0][:, -1] + 1], state
+
+    made = decoding.decode(graph, graph, [np.array([[0], [3]])], [None, 5, None])
+    assert [tokens.tolist() for _, tokens in made] == [[1, 4], [5, 5], [6, 6]]
+
+
+def test_a_models_own_first_tokens_are_forced():
+    module = generating("WhisperForConditionalGeneration", input_features=torch.randn(1, 80, 100)).module
+    module.network.generation_config.forced_decoder_ids = [[1, None], [2, 7]]
+    module.network.generation_config.no_timestamps_token_id = 8
+    assert module.forced(5) == [None, 7, 8, None, None]
+
+
+def test_int8_is_judged_by_tokens_and_by_distributions():
+    task, logits = tasks.Generation(None, None), np.random.default_rng(0).normal(0, 2, (1, 200, 30))
+
+    def found(got):
+        return task.disagreement(*(task.predict({"logits": one}, ()) for one in (logits, got)))
+
+    assert found(logits + 3).share == pytest.approx(0, abs=1e-9)
+    assert found(logits).doubt is None
+    sharper = found(2 * logits)
+    assert sharper.text.startswith("0.0% differ")
+    assert sharper.share > task.budget
+    two = task.disagreement([np.log([0.5, 0.5])], [np.log([0.9, 0.1])])
+    assert "0.5108 nats" in two.text
+    assert found(np.full_like(logits, np.nan)).share > task.budget
+
+
+def test_what_cannot_generate_is_refused_with_its_cause():
+    with pytest.raises(BadInput, match="Linear is none"):
+        conversion.generating(Workload(module=torch.nn.Linear(1, 1), inputs=()), ModelSpec("net"))
+    with pytest.raises(BadInput, match="64 positions, too few for a prompt of 10 and 60 new tokens"):
+        generating("GPT2LMHeadModel", new=60)
+    with pytest.raises(BadInput, match="cannot generate with a cache of keys and values"):
+        prompts.with_own_tokens(generating("MambaForCausalLM"))
+    ids = torch.ones(1, 3, dtype=torch.long)
+    with pytest.raises(BadInput, match="pad them on the left"):
+        prompts.with_own_tokens(generating("GPT2LMHeadModel", input_ids=ids, attention_mask=torch.tensor([[1, 1, 0]])))
