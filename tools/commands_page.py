@@ -53,9 +53,9 @@ def _blocks() -> Iterator[str]:
         yield from _command(name, parser)
     yield "## Shared options\n"
     yield (
-        "These are the options of `run`, `check`, `explain` and `calibrate`. The last column is the keyword of "
-        "[`harness.run`](python.md).\nOne with † is also a key of a [suite file](../how-to/suites.md), which flags "
-        "and keywords override.\n"
+        "These are the options of `run`, `check`, `explain`, `calibrate` and `bisect`. The last column is the "
+        "keyword of [`harness.run`](python.md).\nOne with † is also a key of a "
+        "[suite file](../how-to/suites.md), which flags and keywords override.\n"
     )
     for group in GROUPS:
         rows = [_option(option) for option in schema.OPTIONS.values() if option.group == group]

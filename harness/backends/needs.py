@@ -5,9 +5,10 @@ Each function returns what is wrong, for `Backend.unavailable`, `declines` or `r
 
 import os
 import re
+import shlex
 import shutil
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -72,8 +73,12 @@ def cuda_toolkit(device: str) -> str | None:
     return "The CUDA toolkit, which it needs on a GPU, was not found; install it, or name its folder in CUDA_HOME."
 
 
-def extra(package: str, name: str) -> str | None:
-    return None if find_spec(package) else f"{package} is not installed; install torchderby's {name!r} extra."
+def install(name: str, requirements: Sequence[str]) -> str:
+    return f"{name} is not installed; add it with: {shlex.join(['pip', 'install', *requirements])}"
+
+
+def module(name: str, requirements: Sequence[str]) -> str | None:
+    return None if find_spec(name) else install(name, requirements)
 
 
 def cxx() -> str | None:

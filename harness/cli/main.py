@@ -17,6 +17,11 @@ _FOLDERS = ("results", "reports", "cache")  # a script may pass these to every c
 
 
 def _run_command(as_json: bool, kind: str, flags: dict[str, Any], words: list[str]) -> int:
+    if kind == "bisect":
+        from harness.cli import bisecting
+
+        ends = {name: flags.pop(name) for name in ("good", "bad", "pythons")}
+        return bisecting.bisect(as_json, schema.given(kind, flags), ["torchderby", *words], **ends)
     log = flags.pop("log", None)
     given = schema.given(kind, flags)
     if log is not None:

@@ -34,6 +34,8 @@ HELP = {
             "resnet50 --batch 1,4,16 --precision fp32,bf16": "every combination of these values",
             "hf:ID --data texts.txt --dim length=16,256 --dynamic": "one build for texts of up to 256 tokens",
             "my_model.py --batch 1,4,16 --max-latency 20ms": "the most throughput within a latency",
+            "hf:ID --task generate --new-tokens 32": "greedy generation, verified at every token",
+            "my_model.py --backend onnxruntime==1.24.1 --backend onnxruntime": "an older release against yours",
             "--resume latest": "finish a run that was interrupted",
         },
     ),
@@ -58,6 +60,15 @@ HELP = {
         "time a backend against itself, to find the smallest change that this machine can detect",
         "[MODEL]",
         {"my_model.py --backend onnxruntime --slowdown 2%": "would a 2% slowdown of this case be noticed?"},
+    ),
+    "bisect": Command(
+        "find the version of a compiler at which a case became wrong, failed or slower; exits 1 if the ends are alike",
+        "MODEL --backend B (--good VERSION --bad VERSION | --python PYTHON ...)",
+        {
+            "my_model.py --backend onnxruntime --good 1.24.1 --bad 1.32.0": "which release broke it, or slowed it?",
+            "my_model.py --backend inductor --good 2.14.1 --bad 2.11.0": "which release of torch fixed it?",
+            "my_model.py --backend inductor --python mon --python tue --python wed": "which of these environments?",
+        },
     ),
     "list": Command(
         "list the suites, the models, and each backend's version or why it cannot run here",
@@ -91,7 +102,7 @@ HELP = {
         {"latest my_model onnxruntime deploy": "then: python deploy/run.py"},
     ),
     "cache": Command(
-        "show or prune the cache of exports, reference outputs and builds",
+        "show or prune the cache of exports, reference outputs, builds and environments",
         "[ACTION]",
         {"prune --cache-limit 5GB": "remove the entries that were used longest ago"},
     ),
@@ -130,11 +141,16 @@ def _add_folder(parser: argparse.ArgumentParser, name: str) -> None:
 
 
 def _run_flags(parser: argparse.ArgumentParser, kind: str) -> None:
-    model = _MODEL if kind == "explain" else f"{_MODEL} (default: proxylessnas)"
-    parser.add_argument("models", nargs="?" if kind == "calibrate" else "*", metavar="MODEL", help=model)
+    model = _MODEL if kind in ("explain", "bisect") else f"{_MODEL} (default: proxylessnas)"
+    parser.add_argument("models", nargs="?" if kind in ("calibrate", "bisect") else "*", metavar="MODEL", help=model)
     if kind == "explain":
         log = "explain any tool's log in place of a model; - reads standard input"
         parser.add_argument("--log", metavar="FILE", help=log)
+    if kind == "bisect":
+        parser.add_argument("--good", metavar="VERSION", help="a release in which the case is right, or fast")
+        parser.add_argument("--bad", metavar="VERSION", help="one in which it is not; an older one, to find a fix")
+        pythons = "in place of releases, a Python or an environment's folder; repeat it, from the good end to the bad"
+        parser.add_argument("--python", dest="pythons", action="append", metavar="PYTHON", help=pythons)
     groups = {title: parser.add_argument_group(title) for title in GROUPS}
     for option in schema.taken_by(kind).values():
         _add_option(groups[option.group].add_argument, option)

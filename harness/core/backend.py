@@ -194,6 +194,10 @@ class Backend(ABC):
     def version(self) -> str:
         """The compiler's version. Asked only if the backend can run."""
 
+    def packages(self, device: str) -> list[str]:
+        """The requirements that install the compiler. NAME==VERSION pins the first, whose version `version` gives."""
+        return []
+
     def unavailable(self, device: str) -> str | None:
         """Why this backend cannot run on `device` and what would help, or None if it can."""
         return None

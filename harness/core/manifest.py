@@ -211,7 +211,7 @@ class Manifest:
     id: str
     started: str  # ISO 8601
     finished: bool
-    kind: str  # the command: "run", "check", "explain" or "calibrate"
+    kind: str  # the command: "run", "check", "explain", "calibrate" or "bisect"
     command: list[str] | None  # None for a run from Python
     seed: int  # of the shuffles
     plan: Plan

@@ -156,6 +156,20 @@ class DescribeBackend(Request[BackendInfo]):
     options: list[tuple[str, Any]]
 
 
+@dataclass(frozen=True)
+class Packages:
+    requirements: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListPackages(Request[Packages]):
+    """As `Backend.packages` gives them."""
+
+    stage = "load"
+    backend: str
+    device: str
+
+
 # Load
 
 

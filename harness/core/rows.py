@@ -1,5 +1,6 @@
 """A result: one model on one backend. docs/reference/row.md describes every field."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -132,7 +133,7 @@ class Row:
 
     @property
     def has_our_kernels(self) -> bool:
-        ours = self.backend.partition("@")[0] in ("tvm", "tvm:tuned") and self.device == "cpu"
+        ours = recipe_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"
         return ours and STOCK_TVM not in (self.note or "")
 
     @property
@@ -150,6 +151,11 @@ class Row:
     def label(self) -> str:
         """What tells it from the rows that it is compared with."""
         return label_of(self.backend, self.case)
+
+
+def recipe_of(backend: str) -> str:
+    """The backend's name in the registry, without its @PYTHON or ==VERSION."""
+    return re.split("@|==", backend)[0]
 
 
 def label_of(backend: str, case: str) -> str:

@@ -21,8 +21,8 @@ _WITH_EXAMPLES = (*tables.SUFFIXES, ".npz", ".safetensors", ".pt", ".pth")  # a 
 # Each library of models: its package, and how to get that.
 ZOOS = {
     "torchvision": ("torchvision", "pip install torchvision"),
-    "timm": ("timm", "install torchderby's 'timm' extra"),
-    "hf": ("transformers", "install torchderby's 'hf' extra"),
+    "timm": ("timm", "pip install timm"),
+    "hf": ("transformers", "pip install transformers soundfile"),
     "detectron2": ("detectron2", "conda-forge has it, and './nox -s detectron2' builds such an environment"),
 }
 
@@ -74,6 +74,8 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
         return ModelSpec(f"{path.stem}:{function}" if script[2] else path.stem, "script", function, str(path))
     path = path_from(argument, base)
     if (suffix := path.suffix.lower()) in (".pt2", ".onnx"):
+        if suffix == ".onnx" and (lacking := [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]):
+            raise BadInput(f"the reference of an ONNX file needs ONNX Runtime: pip install {' '.join(lacking)}")
         try:
             path.open("rb").close()
         except OSError as error:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -154,6 +155,8 @@ def write(records: Sequence[RunRecord], series: Series, site: Path) -> dict[str,
     """Into an empty folder, from full runs that are oldest first. Returns each run's commit, or raises RuntimeError."""
     if not shutil.which("git"):
         raise RuntimeError("it needs git, which was not found")
+    if find_spec("asv") is None:
+        raise RuntimeError("asv is not installed; add it with: pip install asv")
     with tempfile.TemporaryDirectory(prefix="torchderby-asv-") as name:
         scratch = Path(name)
         commits = _commits(records, scratch / "repository")

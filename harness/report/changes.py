@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from harness.core.rows import Row
-from harness.report import cells
+from harness.report import cells, next_steps
 from harness.results.compare.differences import VersionChange
 from harness.results.compare.outcome import FALSE_ALARMS, KINDS, UNLIKE_TIMES, Change, Comparison, Origin
 
@@ -166,6 +166,14 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
     yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided.items())
 
 
+def bisect_commands(comparison: Comparison) -> Iterator[str]:
+    """For each regression that came with another release of its compiler."""
+    words = next_steps.words_of(comparison.new)
+    for change in comparison.changes:
+        if words and change.regression and change.old and change.new:
+            yield from filter(None, [next_steps.bisect(words, change.old, change.new)])
+
+
 def method(comparison: Comparison) -> Iterator[str]:
     judged = [change for change in comparison.changes if change.ratio_high]
     if judged:
@@ -209,4 +217,5 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "versions": comparison.versions,
         "warnings": comparison.warnings,
         "notes": comparison.notes,
+        "bisect": list(bisect_commands(comparison)),
     }

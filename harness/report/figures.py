@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from harness.core.bisection import Bisection
 from harness.core.errors import BadInput
-from harness.core.rows import Row, Sample
+from harness.core.rows import Row, Sample, recipe_of
 from harness.report import answers, cells, charts, sweeps
 from harness.report.ownership import FIGURE_MARK
 from harness.results.history import HistoryStep
@@ -189,6 +190,35 @@ def history(figure: Figure, rows: Sequence[Row], series: Mapping[tuple[str, str]
         raise NothingToDraw("these rows have no history: only finished runs without --quick count")
     for axes, steps in zip(_panels(figure, len(timed)), timed, strict=True):
         _case_history(axes, steps)
+
+
+def bisection(figure: Figure, found: Bisection) -> None:
+    """Each step at its candidate: its time over the good end's, or if times were not the matter, its status."""
+    (axes,) = _panels(figure, 1, (max(_PANEL[0], 0.5 * len(found.candidates)), _PANEL[1]))
+    timed, looks = found.steps[1].ratio is not None, {"good": (_BLUE, "o"), "bad": (_RED, "s"), "skipped": (_GREY, "x")}
+    statuses = list(dict.fromkeys(step.status for step in found.steps))
+    for number, step in enumerate(found.steps, 1):
+        place, (colour, marker) = found.candidates.index(step.candidate), looks[step.side]
+        height = 100 * ((step.ratio or 1) - 1) if timed else statuses.index(step.status)
+        if timed and step.low and step.high:
+            axes.vlines(place, 100 * (step.low - 1), 100 * (step.high - 1), color=colour)
+        if not timed or step.ratio or not place:
+            axes.plot([place], [height], marker, color=colour)
+        label = f"{number}: {step.side if step.status == 'ok' or not timed else step.status}"
+        axes.annotate(label, (place, height), (5, 5), textcoords="offset points", size="small", color=colour)
+    if found.last_good and found.first_bad:
+        axes.axvspan(*map(found.candidates.index, (found.last_good, found.first_bad)), color=_GRID, alpha=0.5, lw=0)
+    if timed:
+        axes.axhline(0, color="black", linewidth=1)
+        axes.set_ylabel("time over the good end (%), 95% interval")
+    else:
+        axes.set_yticks(range(len(statuses)), statuses)
+    recipe = recipe_of(found.candidates[0])
+    names = [_text(name.removeprefix(recipe).lstrip("=@"), _LONGEST_LABEL) for name in found.candidates]
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+    axes.margins(y=0.2)
+    axes.set_xlim(-0.5, len(names) + 0.1)
+    _title(axes, recipe, "the steps in their order; the change lies in the shaded range" if found.change else "")
 
 
 def to_file(draw: Callable[[Figure], None], extension: str) -> bytes:

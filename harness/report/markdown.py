@@ -35,6 +35,8 @@ def _blocks(comparison: Comparison) -> Iterator[str]:
     for index, table in enumerate(changes.tables(comparison)):
         yield f"<details><summary>{table.title}</summary>\n\n{_table(table)}\n\n</details>" if index else _table(table)
     yield from map(text, changes.method(comparison))
+    for command in changes.bisect_commands(comparison):
+        yield f"To find the release:\n\n    {cells.printable(command)}"
 
 
 def of(comparison: Comparison) -> str:

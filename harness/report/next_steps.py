@@ -1,13 +1,14 @@
 """The commands that follow from a run: to repeat it, explain a row, settle an unclear verdict, or save the winner."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.core.model_spec import SYNTHETIC
-from harness.core.rows import Row
+from harness.core.rows import Row, recipe_of
 from harness.report import answers
 from harness.results import decision
 from harness.results.runs import Run
@@ -32,8 +33,9 @@ class _Command(NamedTuple):
                 found.models.append(word)
             elif equals:
                 found.flags.append((flag, value))
-            elif flag in _FLAGS:  # which leaves out --json
-                found.flags.append((flag, None if _FLAGS[flag].accepts is bool else next(rest, "")))
+            elif flag != "--json":
+                is_switch = flag in _FLAGS and _FLAGS[flag].accepts is bool
+                found.flags.append((flag, None if is_switch else next(rest, "")))
         return found
 
     def values(self, flag: str) -> list[str]:
@@ -100,12 +102,12 @@ def _names_model(word: str, row: Row) -> bool:
     return row.model in (word, Path(word).name, Path(file).stem + colon + function)
 
 
-def explain(words: Sequence[str], row: Row) -> str:
-    """The run's command as `explain`, narrowed to this row. A model from a suite keeps the suite, for its settings."""
+def _narrowed(words: Sequence[str], row: Row) -> _Command:
+    """The run's command for this row alone. A model from a suite keeps the suite, for its settings."""
     command = _Command.parse(words)
     if own := [word for word in command.models if _names_model(word, row)]:
         command = _Command(own, command.without("--suite").flags)
-    recipe = row.backend.partition("@")[0]
+    recipe = recipe_of(row.backend)
     prefixes = (f"{recipe}.", f"{recipe.partition(':')[0]}.")
     command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
     axes = {"--threads": row.threads, "--precision": row.precision}
@@ -120,7 +122,28 @@ def explain(words: Sequence[str], row: Row) -> str:
             command = command.setting("--batch", str(row.batch))
     if row.precision != "int8":
         command = command.without("--int8-budget")
-    return command.setting("--backend", *_backend_arguments(command, row)).text("explain")
+    return command.setting("--backend", *_backend_arguments(command, row))
+
+
+def explain(words: Sequence[str], row: Row) -> str:
+    return _narrowed(words, row).text("explain")
+
+
+def explain_backend(words: Sequence[str], backend: str) -> str:
+    """A command that has one case, as `explain` of this backend."""
+    return _Command.parse(words).setting("--backend", backend).text("explain")
+
+
+def bisect(words: Sequence[str], old: Row, new: Row) -> str | None:
+    """None unless the backend's version has changed from one release to another."""
+    versions = [(row.version or "").rpartition(" ")[2].partition("+")[0] for row in (old, new)]
+    are_releases = all(re.fullmatch(r"[0-9.]+(post[0-9]+)?", version) for version in versions)
+    command = _narrowed(words, new)
+    if not are_releases or versions[0] == versions[1] or command.values("--backend") != [recipe_of(new.backend)]:
+        return None
+    if not command.models:  # it is from a suite
+        command = _Command([new.model], command.flags)
+    return f"{command.text('bisect')} --good {versions[0]} --bad {versions[1]}"
 
 
 def _unclear(run: Run) -> Iterator[tuple[str, float, float | None, float | None]]:

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from harness.core.bisection import Bisection
 from harness.core.rows import UNTIMED, Row
-from harness.report import answers, cells, changes, decisions, diagnoses, next_steps
+from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps
 from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
@@ -205,3 +206,22 @@ def show_changes(comparison: Comparison, console: Console) -> None:
     finding = next((change.new for change in comparison.changes if change.finding), None)
     if finding and finding.can_be_explained and (words := next_steps.words_of(comparison.new)):
         say(f"To look into it: {next_steps.explain(words, finding)}")
+    for command in changes.bisect_commands(comparison):
+        say(f"To find the release: {command}")
+
+
+def show_bisection(found: Bisection, last_lines: list[str], console: Console) -> None:
+    headline, *details = bisections.answer(found)
+    _say(console, "")
+    _say(console, headline, "bold")
+    for line in details:
+        _say(console, line)
+    table, lines = _bare_table(), bisections.table(found)
+    shown = len(bisections.HEADINGS) - (not found.steps[1].looks)
+    for heading in bisections.HEADINGS[:shown]:
+        table.add_column(heading, overflow="fold")
+    for cells_of_step in lines:
+        table.add_row(*map(plain, cells_of_step[:shown]))
+    console.print("", table, "")
+    for line in last_lines:
+        _say(console, line)

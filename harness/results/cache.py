@@ -1,4 +1,4 @@
-"""Exports, references and builds, kept under a hash of all that went into them.
+"""Exports, references, builds and environments, kept under a hash of all that went into them.
 
 Compilers write their folder's path into what they build, so an entry is made in place: in `KEY/FOLDER`, which
 `KEY/manifest.json` names once it is finished. A process that makes or removes an entry locks `KEY.lock`. One that
@@ -22,7 +22,7 @@ from harness.results import files
 
 _MANIFEST = "manifest.json"
 # The cache's folder may hold other things, which are not ours to remove.
-_KEY = re.compile(r"(reference|onnx|exported|build)-[0-9a-f]{32}")
+_KEY = re.compile(r"(reference|onnx|exported|build|environment)-[0-9a-f]{32}")
 _WITHIN = re.compile(r"[0-9a-f]{8}(\.use)?|manifest\.json|\..*\.draft")
 _POLL_S = 0.1
 BACKENDS = "backends"  # for what outlasts one build, such as a search's findings
@@ -150,17 +150,19 @@ class Cache:
         shutil.rmtree(home, ignore_errors=True)
         return True
 
-    def _make(self, key: str, make: Callable[[Path], BuildCost], model: str, content: str) -> Artefact:
+    def _make(self, key: str, make: Callable[[Path], BuildCost], model: str, content: str, checksums: bool) -> Artefact:
         self._remove(key)
         folder = self._root / key / secrets.token_hex(4)
         try:
             folder.parent.mkdir(0o700, exist_ok=True)  # it holds the user's weights and pictures
             folder.mkdir()
             cost = make(folder)
-            made = [file for file in folder.rglob("*") if file.is_file()]
-            listed = {str(file.relative_to(folder)): (file.stat().st_size, files.checksum(file)) for file in made}
-            for name, (size, checksum) in listed.items():
-                self._duplicates.link(folder / name, checksum)  # cases that differ in batch have the same weights
+            listed = {}
+            for file in [file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc"]:
+                size, checksum = file.stat().st_size, files.checksum(file) if checksums else ""
+                if checksums:
+                    self._duplicates.link(file, checksum)  # cases that differ in batch have the same weights
+                listed[str(file.relative_to(folder))] = size, checksum
                 self.unpruned_mb += size / 1e6
             listing = _Listing(folder.name, cost, listed, model, content)
             files.write_atomically(folder.with_name(_MANIFEST), records.dumps(listing))
@@ -171,11 +173,16 @@ class Cache:
             raise
         return Artefact(folder, cost, reused=False)
 
-    def fetch(self, key: str, make: Callable[[Path], BuildCost], model: str = "", content: str = "") -> Artefact:
-        """The entry, made now if need be, and safe until `release`. If `make` raises, nothing is kept."""
+    def fetch(
+        self, key: str, make: Callable[[Path], BuildCost], model: str = "", content: str = "", checksums: bool = True
+    ) -> Artefact:
+        """The entry, made now if need be, and safe until `release`. If `make` raises, nothing is kept.
+
+        Without `checksums`, which take long for gigabytes, only the sizes of its files are checked.
+        """
         if key not in self._held:
             with self._changing(key):
-                entry = self.find(key, thorough=True) or self._make(key, make, model, content)
+                entry = self.find(key, thorough=checksums) or self._make(key, make, model, content, checksums)
                 self._held[key] = entry, files.lock(entry.folder.with_suffix(".use"), shared=True)
                 with suppress(OSError):
                     os.utime(entry.folder.with_name(_MANIFEST))

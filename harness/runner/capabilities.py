@@ -1,15 +1,15 @@
 """Ask a worker what this machine's torch and backends can do."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import BadInput, Failure
 from harness.core.manifest import Platform, TorchInfo
 from harness.core.protocol import BackendInfo, BackendSource, DescribeBackend, DescribeEnvironment
-from harness.runner import gpu, machine
+from harness.runner import environments, gpu, machine
 from harness.runner.gpu import Gpu
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.processes import Interpreter
@@ -30,6 +30,7 @@ class Capabilities:
     backends: dict[str, BackendInfo]
     broken: dict[str, Failure]
     refusals: dict[str, dict[str, str]]  # why it does not take an option, by `_spelled`
+    pythons: dict[str, str] = field(default_factory=dict)  # of the environments that were made for NAME==VERSION
 
     def options_for(self, backend: BackendSpec, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Those that are meant for this backend and that it takes. A recipe's own override its compiler's."""
@@ -81,7 +82,11 @@ def _describe_external(pool: WorkerPool, log: Path, spec: BackendSpec, device: s
         except Failure as failure:
             cause = _last_line(log, failure).rstrip(".")
             return BackendInfo(unavailable=f"Its Python cannot run it ({cause}); install what is lacking there.")
-        return _describe(worker, spec, device, options)
+        info = _describe(worker, spec, device, options)
+    if spec.version and not info.unavailable and not environments.is_version(info.version, spec.version):
+        reason = f"Its worker reports the version {info.version}; look for another copy in PYTHONPATH."
+        return BackendInfo(unavailable=reason, version=info.version)
+    return info
 
 
 def _import_failure(failure: Failure) -> Failure:
@@ -104,8 +109,9 @@ def take(
     backends: Sequence[BackendSpec],
     device: str | None,
     options: Options = (),
+    say: Callable[[str], None] = lambda _: None,
 ) -> Capabilities:
-    """Without a `device`, it is the GPU if there is one."""
+    """Without a `device`, it is the GPU if there is one. `say` is told of downloads."""
     log = pool.scratch / "capabilities.log"
     worker = pool.start(log)
     try:
@@ -129,14 +135,18 @@ def take(
     for spec in backends:
         meant = [(name, value) for name, value in options if spec.is_meant_by(name)]
         try:
-            if spec.python:
-                info = _describe_external(pool, log, spec, device, meant)
+            if spec.version:
+                found.pythons[spec.name] = environments.python_of(pool, worker, spec, device, say)
+            if python := found.pythons.get(spec.name, spec.python):
+                info = _describe_external(pool, log, replace(spec, python=python), device, meant)
             else:
                 info = _describe(worker, spec, device, meant)
+        except environments.NotInstalled as error:
+            info = BackendInfo(unavailable=str(error))
         except Failure as failure:
             found.broken[spec.name] = broken = _import_failure(failure)
             info = BackendInfo(unavailable=broken.reason, reads="onnx")  # so that it has a row for an ONNX file too
-            if not spec.python:
+            if not worker.alive:
                 worker = pool.start(log)
         found.backends[spec.name] = info
         refusals = zip(meant, info.refusals, strict=False)

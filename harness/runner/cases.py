@@ -183,6 +183,7 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
 
 
 def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Case:
+    backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
     info = installed = capabilities.backends[backend.name]
     if not installed.unavailable and (reason := _why_not(model, backend, installed)):
         info = BackendInfo(unavailable=reason)

@@ -123,7 +123,7 @@ def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPl
     """The plan with what this machine can do, but without its models."""
     progress.preparing("finding the backends")
     with MachineLock(options.lock, progress, pool.wait_until_idle).building():
-        found = capabilities.take(pool, options.backends, options.device, options.options)
+        found = capabilities.take(pool, options.backends, options.device, options.options, progress.waiting)
         if any(info.libraries or info.reads != "module" for info in found.backends.values() if not info.unavailable):
             pool.preload([Interpreter(options.configs[0].threads, libraries=(DYNAMO,))])  # while the models load
     warnings = []

@@ -29,7 +29,7 @@ class Progress:
         """Its median call so far. This comes between rounds."""
 
     def waiting(self, message: str) -> None:
-        """Another run has the machine."""
+        """Why it must wait: another run has the machine, or something is being downloaded."""
         print(f"torchderby: {message}", file=sys.stderr)
 
     def tick(self) -> None:

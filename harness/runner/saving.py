@@ -3,7 +3,7 @@
 import re
 import secrets
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -17,10 +17,12 @@ from harness.deploy import bundle
 from harness.deploy import folder as folders
 from harness.results.cache import Cache
 from harness.results.runs import Run
+from harness.runner import environments
 from harness.runner.options import backend_spec
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.run_options import DEFAULT_TIMEOUT_S
 from harness.runner.processes import Interpreter
+from harness.runner.progress import Progress
 from harness.runner.workers import Worker, WorkerPool
 
 
@@ -153,7 +155,11 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
     row, backend = _row(run, model, backend_name)
     if folder.is_dir() and any(folder.iterdir()):
         raise BadInput(f"{folder} is not empty, and nothing is overwritten; name a new folder")
-    with WorkerPool(row.threads, gpu_index=run.manifest.plan.gpu_index) as pool:
+    with WorkerPool(row.threads, cache=cache, gpu_index=run.manifest.plan.gpu_index) as pool:
+        if backend.version:
+            with pool.start(pool.scratch / "packages.log") as worker:
+                python = environments.python_of(pool, worker, backend, row.device, Progress().waiting)
+            backend = replace(backend, python=python)
         worker = pool.start(pool.scratch / "save.log", interpreter=Interpreter(row.threads, backend.python))
         info = _describe(worker, row, backend)
         deployment = _deployment(info, row)

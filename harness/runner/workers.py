@@ -20,7 +20,7 @@ import psutil
 from harness.core import protocol, records
 from harness.core.errors import Failure, Stage
 from harness.core.protocol import Envelope, Reply, Request, Response, Role
-from harness.results.cache import BACKENDS
+from harness.results.cache import BACKENDS, Cache
 from harness.runner import disks, machine, scratch
 from harness.runner.processes import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
 from harness.runner.scratch import Scratch
@@ -66,6 +66,7 @@ class WorkerPool(Scratch):
         self._tick, self._folder, self.threads = tick, folder, threads
         self.preloads_libraries = False  # an import may start CUDA, which no fork survives
         self.disks = [self.scratch, *filter(None, [cache])]
+        self.environments = Cache(cache, tick) if cache else None  # it holds those that workers run in
         self.gpu_index = gpu_index
         self.memory_limit_mb: float | None = None
         self.spare: dict[Worker, float] = {}  # idle workers that may be ended for their memory, and how much that is
@@ -95,6 +96,8 @@ class WorkerPool(Scratch):
                 worker.close()
             self.launcher.close()
             self._next_launcher.close()
+            if self.environments:
+                self.environments.release()
         finally:
             super().__exit__()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness.backends import needs
 from harness.core import digest
 from harness.core.errors import BadInput, first_few
 from harness.core.model_spec import WITH_EXAMPLE
@@ -177,6 +178,8 @@ class DatasetCheck:
 
     def _match_boxes(self, workload: Workload, given: Labels) -> str:
         """Store a detector's labels, and return the rule by which they were matched to its classes."""
+        if lacking := needs.module("pycocotools", ["pycocotools"]):
+            raise BadInput(f"mAP cannot be scored, since {lacking}")
         categories, rule = labels.categories_of_classes(given, self._names(workload), len(workload.names or ()))
         if not workload.names:
             self._require_ids(workload, given)

@@ -37,7 +37,8 @@ class Generation(Runnable, WithFallback):
         self._prefill, self._step = self.graphs = prefill, step
         self._logits = np.empty((0, 0, 0), np.float32)
         self.first_token_ns: list[int] = []
-        self.fallback = next((one.fallback for one in self.graphs if isinstance(one, WithFallback)), None)
+        fallbacks = (one.fallback for one in self.graphs if isinstance(one, WithFallback))
+        self.fallback = next(filter(None, fallbacks), None)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = trees.tensors((inputs, kwargs))
@@ -63,7 +64,10 @@ class Generation(Runnable, WithFallback):
         return step
 
     def note(self) -> str | None:
-        return " ".join(dict.fromkeys(filter(None, (one.note() for one in self.graphs)))) or None
+        notes = {name: graph.note() for name, graph in zip(decoding.GRAPHS, self.graphs, strict=True)}
+        if len(set(notes.values())) == 1:
+            return self._step.note()
+        return " ".join(f"For the {name}: {note}" for name, note in notes.items() if note)
 
     # These three count for the whole process.
     def compilations(self) -> int:

@@ -61,13 +61,15 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
     device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
     if request.external and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
         return BackendInfo(unavailable="Its Python has no torch of its own; install the one to be timed there.")
-    if reason := backend.unavailable(device):
+    exporter = needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
+    if reason := backend.unavailable(device) or exporter:
         return BackendInfo(unavailable=reason, reads=backend.reads, refusals=refusals)
+    quantiser = None if request.external else needs.module("onnxruntime", ["onnxruntime"])
     declined = [
         protocol.Declined(precision=precision, dynamic=dynamic, reason=reason)
         for precision in PRECISIONS
         for dynamic in (False, True)
-        if (reason := backend.declines(device, precision, dynamic))
+        if (reason := backend.declines(device, precision, dynamic) or (quantiser if precision == "int8" else None))
     ]
     return BackendInfo(
         version=backend.version(),
@@ -143,16 +145,21 @@ class Service:
 
     @answer.register
     def _describe_backend(self, request: protocol.DescribeBackend) -> BackendInfo:
+        backend = None
         try:
-            info = _describe(_backend(request.backend), request)
+            info = _describe(backend := _backend(request.backend), request)
             return _for_file(info, file) if (file := request.backend.onnx_file) else info
         except ModuleNotFoundError as error:
             if not registry.is_absent(request.backend.name, error):
                 raise
-            lacking = f"{error.name} is not installed"
             if request.external:
-                lacking = f"Its Python cannot run it ({one_line(error)})"
-            return BackendInfo(unavailable=f"{lacking}; install what is lacking.")
+                return BackendInfo(unavailable=f"Its Python cannot run it ({one_line(error)}); install that there.")
+            packages = backend.packages(request.device) if backend else []
+            return BackendInfo(unavailable=needs.install(str(error.name), packages or [str(error.name)]))
+
+    @answer.register
+    def _list_packages(self, request: protocol.ListPackages) -> protocol.Packages:
+        return protocol.Packages(registry.create(request.backend).packages(request.device))
 
     @answer.register
     def _load_model(self, request: protocol.LoadModel) -> protocol.ModelInfo:

@@ -31,15 +31,16 @@ def greedy(kind, folder, prompt):
 def test_a_causal_model_is_timed_and_its_saved_folder_generates(sandbox):
     model = save_generator(sandbox.folder / "llama", "LlamaForCausalLM")
     sandbox.write("prompts.txt", "\n".join(text for text, _ in sentences(12)))
-    arguments = model, *SETTING, "--batch=2", "--data=prompts.txt", "--quick"
+    arguments = model, *SETTING, "--data=prompts.txt", "--quick"
     _, rows = sandbox.race("run", *arguments, backends=["inductor", "onnxruntime", "openvino", "tvm"])
     assert rows.pop(("hf:llama", "tvm"))["cause"] == "tvm-symbolic-size"
     for row in rows.values():
         assert (row["status"], row["dims"], row["task"]) == ("ok", "length=16,new_tokens=5", "generate")
         assert 0 < row["first_token_ms"] < row["latency_ms"]
-        assert row["tokens_per_s"] > 1e3 * 2 * 4 / row["latency_ms"]
+        assert row["tokens_per_s"] > 1e3 * 4 / row["latency_ms"]
         assert row["speedup"] > 0
     assert rows["hf:llama", "inductor"]["graph_breaks"] == rows["hf:llama", "inductor"]["recompilations"] == 0
+    assert "Attention and norms are fused" in rows["hf:llama", "onnxruntime"]["note"]
     for backend in ("onnxruntime", "eager"):
         ran = saved_script(sandbox, "hf:llama", backend, "cat dog soup", "rice " * 20)
         assert json.loads(ran.stdout)["tokens"] == greedy("LlamaForCausalLM", sandbox.folder / "llama", "cat dog soup")
@@ -54,7 +55,7 @@ def test_sound_is_transcribed_by_an_encoder_and_a_decoder(sandbox):
     (sandbox.folder / "sounds").mkdir()
     for pitch in (1, 2, 3):
         soundfile.write(sandbox.folder / "sounds" / f"{pitch}.wav", np.sin(pitch * np.arange(6000) / 9), 8000)
-    arguments = model, "--task=generate", "--new-tokens=4", "--data=sounds"
+    arguments = model, "--task=generate", "--new-tokens=4", "--batch=2", "--data=sounds"
     _, rows = sandbox.race("check", *arguments, backends=["onnxruntime", "openvino"])
     assert [row["status"] for row in rows.values()] == ["ok"] * 3
     ran = saved_script(sandbox, "hf:whisper", "openvino", sandbox.folder / "sounds" / "2.wav")

@@ -61,3 +61,15 @@ def test_a_dynamic_build_is_explained_with_all_its_shapes(fake_runs):
 def test_a_success_comes_with_the_next_step(fake_runs, changes, typed, wanted):
     run = fake_runs.add(**changes)
     assert advised(run, f"torchderby {typed}") == [wanted.format(id=run.id)]
+
+
+@pytest.mark.parametrize(
+    ("new_version", "now", "suggested"),
+    [("2.15.0+cu130", 15, True), ("2.15.0", "wrong", True), ("2.15.0", 10, False), ("2.14.1", 15, False)],
+)
+def test_compare_suggests_bisect_for_a_regression_with_another_version(fake_runs, command, new_version, now, suggested):
+    fake_runs.add(rows={"inductor": {"version": "2.14.1+cu130"}})
+    fake_runs.add({"inductor": now}, rows={"inductor": {"version": new_version}})
+    out = command("compare", "previous", "latest", status=int(now != 10)).out
+    assert ("torchderby bisect net.py --backend inductor --good 2.14.1 --bad 2.15.0\n" in out) == suggested
+    assert ("bisect" in out.replace(str(fake_runs.results), "")) == suggested

@@ -22,10 +22,13 @@ class CoreMl(Backend):
     def version(self) -> str:
         return metadata.version("coremltools")
 
+    def packages(self, device: str) -> list[str]:
+        return ["coremltools"]
+
     def unavailable(self, device: str) -> str | None:
         if device != "cpu":
             return "Core ML converts from the CPU; pass --device cpu."
-        return needs.extra("coremltools", "coreml")
+        return needs.module("coremltools", self.packages(device))
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return None if precision in ("fp32", "fp16") else "Core ML's programs are in fp32 or fp16."

@@ -135,6 +135,9 @@ class InTorch(Backend):
     def version(self) -> str:
         return str(torch.__version__)
 
+    def packages(self, device: str) -> list[str]:
+        return ["torch", "torchvision"]
+
     def unavailable(self, device: str) -> str | None:
         return needs.gpu(device)
 

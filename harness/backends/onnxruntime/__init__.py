@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -13,7 +14,7 @@ import torch
 
 from harness.backends import cuda_graphs, needs
 from harness.backends.export.graph import input_name, position_of
-from harness.backends.onnxruntime import runtime
+from harness.backends.onnxruntime import fusion, runtime
 from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer, Recipe
 from harness.core.backend import (
     Backend,
@@ -77,6 +78,19 @@ def _optimise(source: Path, settings: Settings, folder: Path) -> Sequence[Any]:
     return list(onnx.load(folder / _OPTIMISED, load_external_data=False).graph.node)
 
 
+def _optimise_fused(source: Path, settings: Settings, folder: Path) -> str:
+    """Returns the row's note. A gap in those rewrites must not be reported as ONNX Runtime failing."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            fusion.write(source, fused := Path(scratch, source.name))
+            _optimise(fused, settings, folder)
+    except Exception:
+        traceback.print_exc()
+        _optimise(source, settings, folder)
+        return "It does without transformers' fusions, which fail on this graph."
+    return fusion.NOTE
+
+
 def _on_the_cpu(nodes: Sequence[Any]) -> list[str]:
     """The operators for which values are copied to the host or from it, in a graph that was placed on a GPU."""
     copied = {name for node in nodes if node.op_type == "MemcpyToHost" for name in node.output}
@@ -111,6 +125,8 @@ class _Runnable(runtime.Session, Runnable, Profiled, OnGpu, WithFallback):
         handle = None if self._stream is None else self._stream.cuda_stream
         super().__init__(folder, runtime.read_recipe(folder), settings.device, settings.threads, handle)
         self.fallback = cuda_graphs.fallback(settings) if self._recipe.cuda_graph else None
+        if fusion.NOTE in self._recipe.notes:
+            self.fallback = fusion.FALLBACK
         self._positions = {name: position_of(name) for name in self._input_names if settings.chained}
 
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -207,6 +223,9 @@ class OnnxRuntime(Backend):
     def version(self) -> str:
         return str(runtime.library().__version__)
 
+    def packages(self, device: str) -> list[str]:
+        return ["onnxruntime-gpu" if device == "cuda" else "onnxruntime"]
+
     def unavailable(self, device: str) -> str | None:
         if lacking := needs.gpu(device):
             return lacking
@@ -228,7 +247,7 @@ class OnnxRuntime(Backend):
             return "--precision sets that"
         if option.startswith((*_CONFIG_ENTRIES, _FOR_CUDA)):
             return None
-        known = {cuda_graphs.OPTION: bool} | _SWITCHES
+        known = {cuda_graphs.OPTION: bool, fusion.OPTION: bool} | _SWITCHES
         found = needs.option(option, value, known)
         return found if option in known else f"{found}, {', '.join(f'{one}*' for one in _CONFIG_ENTRIES)} and cuda.*"
 
@@ -237,6 +256,9 @@ class OnnxRuntime(Backend):
             with tempfile.TemporaryDirectory() as scratch:
                 recipe = _recipe_for_cuda(source.name, _optimise(source, settings, Path(scratch)), settings)
             _copy_model(source, folder)
+        elif fusion.wanted(settings):
+            recipe = _recipe(_OPTIMISED, settings, optimise=False)
+            recipe.notes.append(_optimise_fused(source, settings, folder))
         else:
             nodes = _optimise(source, settings, folder)
             recipe = _recipe(_OPTIMISED, settings, optimise=False)

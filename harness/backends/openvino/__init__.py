@@ -78,10 +78,13 @@ class OpenVino(Backend):
     def version(self) -> str:
         return str(runtime.library().__version__).partition("-")[0]
 
+    def packages(self, device: str) -> list[str]:
+        return ["openvino"]
+
     def unavailable(self, device: str) -> str | None:
         if device != "cpu":
             return "OpenVINO does not run on NVIDIA GPUs; pass --device cpu."
-        return needs.extra("openvino", "openvino")
+        return needs.module("openvino", self.packages(device))
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         if precision in ("fp16", "bf16"):

@@ -88,13 +88,16 @@ class TensorRT(Backend):
     def version(self) -> str:
         return str(_tensorrt().__version__)
 
+    def packages(self, device: str) -> list[str]:
+        return ["tensorrt<12"]
+
     def unavailable(self, device: str) -> str | None:
         # Without a driver, TensorRT's objects segfault when they are freed, so ask torch first.
         if lacking := needs.gpu("cuda"):
             return f"TensorRT runs only on a GPU. {lacking}"
         if device != "cuda":
             return "TensorRT runs only on a GPU; pass --device cuda."
-        return needs.extra("tensorrt", "tensorrt")
+        return needs.module("tensorrt", self.packages(device))
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return needs.precision(device, precision, _PRECISIONS)
@@ -124,8 +127,11 @@ class BuildOnly(Backend):
     def version(self) -> str:
         return f"RTX {import_module(_RTX).__version__}"
 
+    def packages(self, device: str) -> list[str]:
+        return ["tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu13-libs"]
+
     def unavailable(self, device: str) -> str | None:
-        return needs.gpu(device) or needs.extra(_RTX, "tensorrt-rtx")
+        return needs.gpu(device) or needs.module(_RTX, self.packages(device))
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         if precision == "int8" and device == "cpu":

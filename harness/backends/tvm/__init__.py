@@ -1,7 +1,6 @@
 """Apache TVM, from ONNX through Relax. The artefact is a shared library."""
 
 import functools
-import importlib.util
 import json
 import math
 import os
@@ -138,6 +137,9 @@ class Tvm(Backend):
 
         return str(tvm.__version__)
 
+    def packages(self, device: str) -> list[str]:
+        return ["apache-tvm<0.28", "apache-tvm-ffi<=0.1.14.post1"]  # pyproject.toml has the reasons
+
     def unavailable(self, device: str) -> str | None:
         if lacking := needs.gpu(device) or needs.cxx():  # the compiler links the library
             return lacking
@@ -206,9 +208,7 @@ class Tuned(Tvm):
     def unavailable(self, device: str) -> str | None:
         if device != "cpu":
             return "Tuning is set up only for the CPU; on a GPU, use 'tvm'."
-        if importlib.util.find_spec("xgboost") is None:
-            return "MetaSchedule needs xgboost; install torchderby's 'tuning' extra."
-        return super().unavailable(device)
+        return needs.module("xgboost", ["xgboost-cpu"]) or super().unavailable(device)
 
     def refuses(self, option: str, value: Any) -> str | None:
         return needs.option(option, value, {"budget_s": float})

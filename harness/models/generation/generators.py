@@ -17,6 +17,8 @@ def _cache(tensors: Tensors = ()) -> Any:
 
     cache = cache_utils.DynamicCache()
     for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
+        if keys.shape[2] != values.shape[2]:  # which also tells an exporter that they are one length
+            raise ValueError("the cache has more keys than values, or fewer")
         layer = cache_utils.DynamicLayer()
         layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys, values

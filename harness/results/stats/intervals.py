@@ -177,12 +177,13 @@ def by_trial(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
     return list(trials.values())
 
 
-def speedup(baseline: Iterable[Sample], backend: Iterable[Sample]) -> Speedup | None:
+def speedup(baseline: Iterable[Sample], backend: Iterable[Sample], tail: float = 0.025) -> Speedup | None:
+    """`tail` is the chance that the truth lies beyond one given end of the interval."""
     theirs, ours = turns(baseline), turns(backend)
     ratios = {turn: float(np.median(theirs[turn]) - np.median(ours[turn])) for turn in theirs.keys() & ours.keys()}
     if not ratios:
         return None
-    return estimate(by_trial(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio()
+    return estimate(by_trial(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio(tail)
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:

@@ -11,9 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
 from harness.backends import registry
 from harness.core.errors import BadInput, unknown
 from harness.core.paths import path_from
+from harness.core.rows import recipe_of
 from harness.models import spec
 from harness.runner.options import values
 
@@ -66,12 +69,18 @@ class BackendSpec:
     recipe: str  # its name in the registry
     file: str | None = None  # the user's FILE.py, or their ONNX file for the recipe to run
     python: str | None = None  # the interpreter that it runs in, if that is not ours
+    version: str | None = None  # of its compiler, if it is to run in an environment that is made for that
     by_name: bool = False  # the user asked for it, and did not just get the defaults
     slowdown: float = 0.0  # the share that `calibrate` adds to each measured time
 
     def is_meant_by(self, option: str) -> bool:
         """Whether BACKEND.NAME is for this backend. BACKEND is one recipe, or a compiler with all of its recipes."""
         return not self.file and option.partition(".")[0] in (self.recipe, self.recipe.partition(":")[0])
+
+    @property
+    def argument(self) -> str:
+        """As --backend takes it."""
+        return f"{self.recipe}@{self.python}" if self.python else self.file or self.name
 
     @staticmethod
     def plain(name: str) -> "BackendSpec":
@@ -88,6 +97,14 @@ def _in_other_python(recipe: str, where: str, base: Path) -> BackendSpec:
     return BackendSpec(f"{recipe}@{name or 'system'}", recipe, python=str(Path(python).absolute()), by_name=True)
 
 
+def _at_version(recipe: str, text: str) -> BackendSpec:
+    try:
+        version = str(Version(text))
+    except InvalidVersion as error:
+        raise BadInput(f"{text!r} is no version of {recipe}; give an exact one, such as 1.24.1") from error
+    return BackendSpec(f"{recipe}=={version}", recipe, version=version, by_name=True)
+
+
 def parse(argument: str, base: Path = Path()) -> BackendSpec:
     if argument.lower().endswith(".py"):
         path = spec.require_function(argument, "compile", "(module, example_inputs)", base)
@@ -95,10 +112,12 @@ def parse(argument: str, base: Path = Path()) -> BackendSpec:
     if argument.lower().endswith(".onnx"):
         path = Path(values.existing("--backend", argument, base))
         return BackendSpec(path.name, "onnxruntime", str(path), by_name=True)
-    recipe, at, where = argument.partition("@")
+    recipe = recipe_of(argument)
     if recipe not in registry.names():
         raise unknown("backend", recipe, registry.names())
-    return _in_other_python(recipe, where, base) if at else BackendSpec(recipe, recipe, by_name=True)
+    if (rest := argument.removeprefix(recipe)).startswith("@"):
+        return _in_other_python(recipe, rest[1:], base)
+    return _at_version(recipe, rest[2:]) if rest else BackendSpec(recipe, recipe, by_name=True)
 
 
 def check(label: str, value: object, base: Path) -> list[BackendSpec]:

@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT_S = float(schema.OPTIONS["timeout"].default)
 class RunOptions(schema.RunFields):
     """All that a run was asked to do. Its base class has the options that hold for the whole run."""
 
-    kind: str  # run, check, explain or calibrate
+    kind: str  # run, check, explain, calibrate or bisect
     configs: tuple[ModelConfig, ...]
     gpu_index: int | None  # the N of --device cuda:N
     folder: Path  # the workers' working directory
@@ -102,6 +102,8 @@ def make(*, kind: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
         raise BadInput("--max-latency cannot go with --quick, whose times are of small inputs and few calls")
     if "on" not in given:
         checked["on_each"] = False
-    if "budget" not in given:
+    if "budget" not in given and kind == "bisect":
+        checked["budget_s"] = schema.BISECT_BUDGET_S
+    elif "budget" not in given:
         checked["budget_s"] = schema.RESOLVE_BUDGET_S if "resolve" in given else schema.DEFAULT_BUDGET_S
     return RunOptions(kind=kind, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=given, **checked)

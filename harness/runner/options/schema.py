@@ -1,4 +1,4 @@
-"""Every option of `run`, `check`, `explain` and `calibrate`, each declared once, as a field.
+"""Every option of `run`, `check`, `explain`, `calibrate` and `bisect`, each declared once, as a field.
 
 A field gives the flag, the keyword of `harness.run`, the key of a suite file, what `--resume` stores and compares, and
 a row of docs/reference/commands.md. To add an option, add a field here, and run `python -m tools.commands_page`.
@@ -41,10 +41,12 @@ from harness.runner.options.values import Name
 
 RESUMABLE = ("run", "check")
 _TIMED = ("run", "calibrate")
-_NOT_CALIBRATE = ("run", "check", "explain")
+_SEVERAL_MODELS = ("run", "check", "explain")
+_NOT_BISECT = (*_SEVERAL_MODELS, "calibrate")
 
 DEFAULT_BUDGET_S = 90.0
 RESOLVE_BUDGET_S = 600.0
+BISECT_BUDGET_S = 20.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,7 @@ class SelectionFields:
         values.text,
         metavar="SUITE",
         accepts=Name,
-        commands=_NOT_CALIBRATE,
+        commands=_SEVERAL_MODELS,
     )
     slowdown: float = option(
         "slow one copy of the backend by this much, to see whether that is detected",
@@ -199,8 +201,9 @@ class LoaderFields:
 @dataclass(frozen=True, kw_only=True)
 class ConfigFields:
     backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline is the first
-        "run this backend: a name from 'torchderby list', NAME@PYTHON for the one in another environment, your own "
-        "FILE.py, or a FILE.onnx to check against the model; repeat it for several",
+        "run this backend: a name from 'torchderby list', NAME==VERSION for a release that is then downloaded, "
+        "NAME@PYTHON for the one in another environment, your own FILE.py, "
+        "or a FILE.onnx to check against the model; repeat it for several",
         backend_spec.check,
         flag="--backend",
         metavar="B",
@@ -273,6 +276,7 @@ class RunFields:
     quick: bool = option(
         "use small pictures and time only briefly, which gives no verdict on speed",
         values.switch,
+        commands=_NOT_BISECT,
         accepts=bool,
         default=False,
     )
@@ -308,8 +312,9 @@ class RunFields:
         name="budget",
         metavar="SECONDS",
         accepts=float,
-        default_text=f"{DEFAULT_BUDGET_S:g}, or {RESOLVE_BUDGET_S:g} with --resolve",
-        commands=_TIMED,
+        default_text=f"{DEFAULT_BUDGET_S:g}, or {RESOLVE_BUDGET_S:g} with --resolve; for bisect, "
+        f"{BISECT_BUDGET_S:g} in a step's first look",
+        commands=(*_TIMED, "bisect"),
     )
     timeout_s: float = option(
         "fail a backend whose export, build or other stage takes longer than this",
@@ -346,6 +351,7 @@ class RunFields:
         metavar="DIR",
         accepts=Name,
         default="reports",
+        commands=_NOT_BISECT,
         has_paths=True,
         may_change_on_resume=True,
     )
@@ -387,7 +393,7 @@ class RunFields:
         values.address,
         group=CLUSTER,
         metavar="ADDRESS",
-        commands=_NOT_CALIBRATE,
+        commands=_SEVERAL_MODELS,
         may_change_on_resume=True,
     )
     on_each: bool = option(
@@ -397,7 +403,7 @@ class RunFields:
         name="on",
         metavar="WHERE",
         default_text="once",
-        commands=_NOT_CALIBRATE,
+        commands=_SEVERAL_MODELS,
     )
 
 

@@ -1,0 +1,25 @@
+"""For generation: ONNX Runtime's own operators for attention with a cache, rotary embeddings and norms.
+
+Its optimiser does not find these in an exported graph, and transformers has the rewrites that do.
+"""
+
+from pathlib import Path
+
+from harness.core.backend import Fallback, Settings
+
+OPTION = "fuse_attention"
+NOTE = "Attention and norms are fused by transformers' rewrites for ONNX Runtime."
+FALLBACK = Fallback({OPTION: False}, "It failed verification with transformers' fusions, so it does without.")
+
+
+def wanted(settings: Settings) -> bool:
+    usual = settings.chained and (settings.device, settings.precision) == ("cpu", "fp32")
+    return usual and bool(settings.options.get(OPTION, True))
+
+
+def write(source: Path, target: Path) -> None:
+    from onnxscript import ir
+    from transformers.exporters.onnxruntime_fusions import fuse_for_onnxruntime
+
+    fuse_for_onnxruntime(model := ir.load(source), "cpu")
+    ir.save(model, target, external_data=f"{target.name}.data")
