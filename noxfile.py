@@ -30,6 +30,7 @@ UV_VARIABLES = {
     "cert": "SSL_CERT_FILE",
     "proxy": "ALL_PROXY",
 }
+ON_EACH_BACKEND = ("tests/backends/test_compilers.py", "tests/deploy", "tests/cli/test_generate.py")
 IN_PAIRS = ("--numprocesses=2", "--dist=loadgroup")
 
 
@@ -150,6 +151,26 @@ def slow_tests(session: nox.Session) -> None:
     codes = [0, 5] if session.posargs else [0]  # a choice of tests may leave one of the two parts empty
     _pytest(session, "timed", success_codes=codes)
     _pytest(session, "slow and not timed", *IN_PAIRS, success_codes=codes)
+
+
+@nox.session(name="torch-range")
+@nox.parametrize("torch", ["torch==2.11.0", "torch"], ids=["oldest", "newest"])
+def torch_range(session: nox.Session, torch: str) -> None:
+    """Install beside that torch, without the lock, and run the quick tests and those of each backend there."""
+    _install(session)
+    folder, settings = ROOT / ".nox" / "torch-range", _pip_settings(session)
+    _run(session, "uv", "venv", "--clear", "--python", sys.executable, str(folder))
+    install = ("uv", "pip", "install", "--quiet", "--python", str(folder), "--compile-bytecode")
+    version = (str(folder / "bin" / "python"), "-c", "import torch; print(torch.__version__)")
+    _run(session, *install, torch, "numpy", env=settings)
+    before = session.run(*version, external=True, silent=True)
+    _run(session, *install, "--editable", ".[dev]", env=settings)
+    if (after := session.run(*version, external=True, silent=True)) != before:
+        session.error(f"installing replaced torch {before} by {after}")
+    session.env["OMP_WAIT_POLICY"] = "PASSIVE"
+    chosen = [("-m", f"{EVERYDAY} and not slow"), ("-m", f"{EVERYDAY} and slow", *ON_EACH_BACKEND)]
+    for arguments in [session.posargs] if session.posargs else chosen:
+        _run(session, "pytest", *IN_PAIRS, *arguments, environment=folder)
 
 
 @nox.session

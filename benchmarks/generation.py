@@ -112,8 +112,7 @@ def _loop_share(generation: Generation) -> float:
 
         return call
 
-    for graph in generation.graphs:
-        vars(graph)["advance"] = clocked(graph.advance)
+    generation.graphs = list(map(clocked, generation.graphs))
     shares = []
     for _ in range(5):
         inside.clear()

@@ -18,6 +18,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from harness.backends import needs
 from harness.cli.main import main
 from tests.fake_runs import FakeRuns
 from tools import preloaded
@@ -42,6 +43,8 @@ def build():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if (item.get_closest_marker("torchscript") or "torchscript" in item.name) and (lacking := needs.torchscript()):
+        pytest.skip(lacking)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -81,6 +81,12 @@ def module(name: str, requirements: Sequence[str]) -> str | None:
     return None if find_spec(name) else install(name, requirements)
 
 
+def torchscript() -> str | None:
+    if hasattr(torch.jit, "trace"):
+        return None
+    return f"PyTorch {torch.__version__} no longer has TorchScript; it needs 2.15 or earlier."
+
+
 def cxx() -> str | None:
     compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if shutil.which(compiler):

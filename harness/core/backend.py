@@ -20,7 +20,7 @@ class Settings:
     Each entry of `shapes` holds the shape of every input tensor of one call. If there are several, one build must serve
     them all, and the first is the one to optimise for. `integers` has the values that each small integer input takes,
     by its position and with the example's first, since a compiler may need them to plan shapes. A `chained`
-    build is run by `Runnable.advance`.
+    build is a graph of a generation, whose outputs are the next call's inputs.
     """
 
     device: str
@@ -59,20 +59,6 @@ class Runnable(ABC):
     @abstractmethod
     def effective(self) -> Mapping[str, Any]:
         """The settings that the runtime says it uses, by their names in `Settings`."""
-
-    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """For generation: run once on these NumPy `inputs`, followed by `state`, which earlier calls returned.
-
-        Returns the first output as a NumPy array, and the others as the new state, which the next call must not
-        overwrite. This default copies the state, so a runtime should hand on its own buffers instead.
-        """
-        import torch
-
-        device = self.effective().get("device", "cpu")
-        self.bind((*(torch.tensor(array, device=device) for array in inputs), *state), {})
-        self()
-        first, *others = (torch.as_tensor(output) for output in self.outputs())
-        return first.numpy(force=True), [output.to(device, copy=True) for output in others]
 
     def note(self) -> str | None:
         """A sentence about this build that readers of its row should see."""
@@ -113,6 +99,17 @@ class Profiled(ABC):
     @abstractmethod
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
         """The steps of each of that many calls on the bound inputs. Afterwards it need not be fit for timing."""
+
+
+class Chained(ABC):
+    """A runnable that keeps a generation's cache in its own buffers. For any other, each step copies the cache."""
+
+    @abstractmethod
+    def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """Run once on these NumPy `inputs`, followed by `state`, which this or the other graph has returned.
+
+        Returns the first output as a NumPy array, and the others as they are. The next call must not overwrite those.
+        """
 
 
 class OnGpu(ABC):

@@ -32,7 +32,7 @@ def _generating(runtime: Any, folder: Path) -> Callable[[dict[str, torch.Tensor]
 
     def model(inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
         *prompt, tokens = (tensor.numpy() for tensor in inputs.values())
-        return {"logits": np.stack([logits for logits, _ in decoding.decode(prefill, step, prompt, tokens.T)], 1)}
+        return {"logits": np.stack([logits for logits, _ in decoding.decode(prefill, step, prompt, list(tokens.T))], 1)}
 
     return model
 

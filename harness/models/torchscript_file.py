@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from harness.backends import needs
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 from harness.data import pickles, synthetic, tensor_files
@@ -36,6 +37,9 @@ def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[to
 
 
 def load(context: LoadContext) -> Workload:
+    if lacking := needs.torchscript():
+        raise BadInput(lacking)
+
     def module() -> torch.nn.Module:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             loaded: torch.nn.Module = torch.jit.load(context.spec.file, map_location="cpu")

@@ -45,7 +45,7 @@ def _make(folder: Path, requirements: Sequence[str], say: Callable[[str], None])
     """uv's downloads are dropped afterwards, so that nothing outside our cache grows."""
     started, downloads = time.monotonic(), folder / "downloads"
     _uv("venv", "--python", sys.executable, "--allow-existing", "--cache-dir", downloads, folder)
-    install = "pip", "install", "--python", folder, "--cache-dir", downloads, *requirements
+    install = "pip", "install", "--python", str(folder), "--cache-dir", str(downloads), *requirements
     planned = re.findall(r"^ \+ (\S+)", _uv(*install, "--dry-run"), re.MULTILINE)
     say(f"For {requirements[0]}, uv will download {', '.join(planned)}")
     _uv(*install, "--compile-bytecode")

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from harness.backends.export import files
 from harness.core import decoding
-from harness.core.backend import Backend, Runnable, Settings, Shapes, WithFallback
+from harness.core.backend import Backend, Chained, Runnable, Settings, Shapes, WithFallback
 from harness.core.tensors import trees
 from harness.deploy.bundle import INTERFACE
 from harness.models.generation import graphs
@@ -27,17 +28,27 @@ def _read_shapes(folder: Path) -> list[Shapes]:
     return [tuple(map(tuple, call)) for call in json.loads((folder / _SHAPES).read_bytes())]
 
 
+def _copying(runnable: Runnable, device: str, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+    runnable.bind((*(torch.tensor(array, device=device) for array in inputs), *state), {})
+    runnable()
+    first, *others = (torch.as_tensor(output) for output in runnable.outputs())
+    return first.numpy(force=True), [output.to(device, copy=True) for output in others]
+
+
 class Generation(Runnable, WithFallback):
     """A call is a whole generation. Each step takes its argmax, and is then fed the token that was bound.
 
     `first_token_ns` gets an entry for each call.
     """
 
-    def __init__(self, prefill: Runnable, step: Runnable) -> None:
-        self._prefill, self._step = self.graphs = prefill, step
+    def __init__(self, prefill: Runnable, step: Runnable, device: str) -> None:
+        self._runnables, self._step = (prefill, step), step
+        self.graphs: list[decoding.Graph] = [
+            one.advance if isinstance(one, Chained) else partial(_copying, one, device) for one in self._runnables
+        ]
         self._logits = np.empty((0, 0, 0), np.float32)
         self.first_token_ns: list[int] = []
-        fallbacks = (one.fallback for one in self.graphs if isinstance(one, WithFallback))
+        fallbacks = (one.fallback for one in self._runnables if isinstance(one, WithFallback))
         self.fallback = next(filter(None, fallbacks), None)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -46,8 +57,8 @@ class Generation(Runnable, WithFallback):
     def __call__(self) -> None:
         started = time.perf_counter_ns()
         *prompt, tokens = (tensor.numpy(force=True) for tensor in self._inputs)
-        steps = decoding.decode(self._prefill.advance, self._step.advance, prompt, tokens.T)
-        for number, (logits, _) in enumerate(steps):
+        prefill, step = self.graphs
+        for number, (logits, _) in enumerate(decoding.decode(prefill, step, prompt, list(tokens.T))):
             if not number:
                 self.first_token_ns.append(time.perf_counter_ns() - started)
                 if self._logits.shape != (shape := (*tokens.shape, logits.shape[-1])):
@@ -58,13 +69,15 @@ class Generation(Runnable, WithFallback):
         return {"logits": self._logits}
 
     def effective(self) -> Mapping[str, Any]:
-        prefill, step = (one.effective() for one in self.graphs)
+        prefill, step = (one.effective() for one in self._runnables)
         if prefill != step:
             raise RuntimeError(f"the runtime reads back {prefill} for the prefill, and {step} for a step")
         return step
 
     def note(self) -> str | None:
-        notes = {name: graph.note() for name, graph in zip(decoding.GRAPHS, self.graphs, strict=True)}
+        notes = {name: graph.note() for name, graph in zip(decoding.GRAPHS, self._runnables, strict=True)}
+        if not isinstance(self._step, Chained):
+            notes[decoding.STEP] = f"Its cache is copied each time. {notes[decoding.STEP] or ''}".strip()
         if len(set(notes.values())) == 1:
             return self._step.note()
         return " ".join(f"For the {name}: {note}" for name, note in notes.items() if note)
@@ -114,7 +127,7 @@ class Generating(Backend):
                 runnable.bind(trees.map_tensors(torch.clone, own_source.inputs), {})
                 runnable()
                 runnable.outputs()
-        return Generation(*loaded)
+        return Generation(loaded[0], loaded[1], settings.device)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         for name in decoding.GRAPHS:

@@ -59,7 +59,8 @@ def _builds(backend: Backend) -> bool:
 
 def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
     device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
-    if request.external and backend.reads != "onnx" and str(Path(torch.__file__).parents[1]) not in sys.path:
+    times_torch = backend.reads != "onnx" and backend.packages(device)[:1] in ([], ["torch"])
+    if request.external and times_torch and str(Path(torch.__file__).parents[1]) not in sys.path:
         return BackendInfo(unavailable="Its Python has no torch of its own; install the one to be timed there.")
     exporter = needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
     if reason := backend.unavailable(device) or exporter:

@@ -43,10 +43,9 @@ def test_inductor_keeps_our_nms_out_of_cuda_graphs():
 def test_inductors_reason_to_skip_a_graph_is_recorded():
     from torch._inductor import cudagraph_utils
 
-    skips, node = inductor._SkippedGraphs(), torch.fx.Graph().placeholder("x")
-    node.meta["stack_trace"] = 'File "net.py", line 3, in forward'
+    skips = inductor._SkippedGraphs()
     cudagraph_utils.log_cudagraph_skip_and_bump_counter(
-        cudagraph_utils.check_multiple_devices_or_any_cpu_nodes({torch.device("cuda", n): node for n in (0, 1)})
+        cudagraph_utils.format_default_skip_message("multiple devices: cuda:0, cuda:1")
     )
     assert skips.cause.startswith("multiple devices")
     assert not inductor._replays_graph(lambda: None)

@@ -92,9 +92,9 @@ def test_options():
     assert Tvm().refuses("budget_s", 5)
 
 
-def test_tuning_without_xgboost_names_the_extra(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    assert "install torchderby's 'tuning' extra" in Tuned().unavailable("cpu")
+def test_tuning_without_xgboost_names_the_command(monkeypatch):
+    monkeypatch.setattr("harness.backends.needs.find_spec", lambda _: None)
+    assert Tuned().unavailable("cpu").endswith("pip install xgboost-cpu")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -80,10 +80,9 @@ def test_it_runs_from_a_git_url_with_nothing_but_torch(tmp_path):
         subprocess.run([*git, *words], check=True)
     without = ["^onnx", "tvm", "^asv", "pycocotools", "^uv", "torchvision"]
     program = installed_beside(tmp_path, f"git+{source.as_uri()}", without)
-    backends = (f"--backend={name}" for name in ("onnxruntime", "openvino", "torchscript", "onnxruntime==1.30.0"))
+    backends = (f"--backend={name}" for name in ("onnxruntime", "openvino", "onnxruntime==1.30.0"))
     assert statuses(program, tmp_path, "run", "tiny.py", "--quick", *backends) == {
         "eager": "ok",
-        "torchscript": "ok",
         "onnxruntime": "onnxruntime is not installed; add it with: pip install onnxruntime",
         "openvino": "onnxscript is not installed; add it with: pip install onnxscript",
         "onnxruntime==1.30.0": "Another version needs uv, which is not installed; pip install uv.",

@@ -102,23 +102,34 @@ def test_a_planted_fault_is_found_at_its_steps(backends_for, kind, plant, place)
     assert place in found.reason
 
 
-def test_a_runnable_that_reuses_its_buffers_generates_through_the_default_advance(backends_for):
-    class Reusing(TorchRunnable):
-        advance = Runnable.advance
+def test_a_runnable_that_reuses_its_buffers_generates_with_a_copied_cache(backends_for):
+    class Reusing(Runnable):
+        def __init__(self, module):
+            self.module, self.result = module, ()
 
+        def bind(self, inputs, kwargs):
+            self.inputs = inputs
+
+        @torch.no_grad()
         def __call__(self):
-            with torch.no_grad():
-                for old in self._result or ():
-                    old.zero_()
-            super().__call__()
+            for old in self.result:
+                old.zero_()
+            self.result = self.module(*self.inputs)
+
+        def outputs(self):
+            return self.result
+
+        def effective(self):
+            return {}
 
     class Plain(Backend):
         version = None
 
         def load(self, source, settings, folder):
-            return Reusing(source.module, settings, torch.no_grad)
+            return Reusing(source.module)
 
-    assert verdict(backends_for, generating("T5ForConditionalGeneration"), Plain()).status == "ok"
+    found = verdict(backends_for, generating("T5ForConditionalGeneration"), Plain())
+    assert (found.status, found.notes[0]) == ("ok", "For the step: Its cache is copied each time.")
 
 
 def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp_path):

@@ -67,6 +67,7 @@ def test_huge_neighbours_hide_nothing(backends_for, count):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.long, torch.bool])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.torchscript
 def test_a_mask_of_ones_gets_zeros(backends_for, dtype):
     def attend(self, x, mask):
         scores = x @ self.key(x).mT / 4

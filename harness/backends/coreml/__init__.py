@@ -76,6 +76,9 @@ class FromTrace(CoreMl):
 
     reads = "module"
 
+    def unavailable(self, device: str) -> str | None:
+        return needs.torchscript() or super().unavailable(device)
+
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return None if precision == "fp32" and not dynamic else "A trace is converted only in fp32, for one shape."
 

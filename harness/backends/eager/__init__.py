@@ -11,7 +11,7 @@ import torch
 from harness.backends import needs
 from harness.backends.eager import profiler, runtime
 from harness.core import private_api
-from harness.core.backend import Backend, Deployment, OnGpu, Profiled, Runnable, Settings, Step
+from harness.core.backend import Backend, Chained, Deployment, OnGpu, Profiled, Runnable, Settings, Step
 from harness.core.errors import one_line
 from harness.core.tensors import trees
 from harness.core.workload import Workload
@@ -27,7 +27,7 @@ def _emulation_note(device: str, precision: str) -> str | None:
     return f"This CPU has no {kind} arithmetic, so PyTorch emulates it, and the time says nothing about one that has."
 
 
-class TorchRunnable(Runnable, Profiled, OnGpu):
+class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
     """Anything that is called like the module."""
 
     def __init__(

@@ -18,6 +18,7 @@ from harness.backends.onnxruntime import fusion, runtime
 from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer, Recipe
 from harness.core.backend import (
     Backend,
+    Chained,
     Deployment,
     OnGpu,
     Profiled,
@@ -118,7 +119,7 @@ def _buffer(tensor: torch.Tensor) -> Buffer:
     return Buffer(tensor.data_ptr(), torch.empty(0, dtype=tensor.dtype).numpy().dtype, tuple(tensor.shape))
 
 
-class _Runnable(runtime.Session, Runnable, Profiled, OnGpu, WithFallback):
+class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._settings = settings
         self._stream = torch.cuda.Stream() if settings.device == "cuda" else None

@@ -8,7 +8,7 @@ from typing import Any
 from harness.backends import needs
 from harness.backends.export.graph import input_name, position_of
 from harness.backends.openvino import runtime
-from harness.core.backend import Backend, Deployment, Profiled, Reproduction, Runnable, Settings, Step
+from harness.core.backend import Backend, Chained, Deployment, Profiled, Reproduction, Runnable, Settings, Step
 
 _SET_BY_FLAGS = {"INFERENCE_NUM_THREADS": "--threads", "INFERENCE_PRECISION_HINT": "--precision"}
 
@@ -24,7 +24,7 @@ def _properties(settings: Settings) -> dict[str, Any]:
     }
 
 
-class _Runnable(runtime.InferRequest, Runnable, Profiled):
+class _Runnable(runtime.InferRequest, Runnable, Chained, Profiled):
     def __init__(self, settings: Settings, folder: Path) -> None:
         super().__init__(folder / runtime.MODEL, _properties(settings))
         self._precision = settings.precision

@@ -24,6 +24,9 @@ class _Scripted(TorchRunnable):
 class TorchScript(InTorch):
     times_kernels = False
 
+    def unavailable(self, device: str) -> str | None:
+        return needs.torchscript() or super().unavailable(device)
+
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return needs.precision(device, precision, ("fp32", "tf32", "fp16", "bf16"))
 

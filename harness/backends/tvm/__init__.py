@@ -14,6 +14,7 @@ from harness.backends import cuda_graphs, needs
 from harness.backends.tvm import runtime
 from harness.core.backend import (
     Backend,
+    Chained,
     Deployment,
     Fallback,
     OnGpu,
@@ -74,7 +75,7 @@ def _for_cuda(source: Path, target: Any, settings: Settings) -> Any:
     return built._replace(notes=[cuda_graphs.give_up(settings, "there is no CUDA graph", cause)])
 
 
-class _Runnable(runtime.Machine, Runnable, Profiled, OnGpu, WithFallback):
+class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
         tvm = runtime.import_tvm(settings.threads)
         super().__init__(tvm, tvm.runtime.load_module(str(folder / runtime.LIBRARY)), settings.device)
