@@ -40,7 +40,7 @@ def generator(kind):
     torch.manual_seed(0)
     common = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 4}
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"num_key_value_heads": 2, "max_position_embeddings": 64, "initializer_range": 0.2}
+    sizes |= {"head_dim": 16, "num_key_value_heads": 2, "max_position_embeddings": 64, "initializer_range": 0.2}
     halves = {"d_model": 32, "decoder_start_token_id": 2, "init_std": 0.2}
     for half in ("encoder", "decoder"):
         halves |= {f"{half}_layers": 1, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 32}
