@@ -27,6 +27,7 @@ nav:
   - How to:
       - docs/how-to/own-model.md
       - docs/how-to/text.md
+      - docs/how-to/generation.md
       - docs/how-to/accuracy.md
       - docs/how-to/text-accuracy.md
       - docs/how-to/onnx-file.md
@@ -56,8 +57,10 @@ nav:
       - docs/reference/verification.md
       - docs/reference/precisions.md
       - docs/reference/shapes.md
+      - docs/reference/generation.md
       - docs/reference/timing.md
       - docs/reference/compare.md
+      - docs/reference/versions.md
       - docs/reference/explain.md
       - docs/reference/site.md
       - docs/reference/resources.md

@@ -138,6 +138,7 @@ def main() -> None:
         for name in arguments.backend or others:
             ours, theirs = _ours(job, name), others[name](job)
             ours()
+            print(ours.note() or "", file=sys.stderr)
             pairs = zip(ours.outputs()["logits"][0].argmax(1), theirs(), strict=True)
             same = sum(one == other for one, other in pairs)
             ratio = _ratio(ours, theirs, arguments.rounds)

@@ -9,7 +9,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,11 @@ def torchvision_without_download() -> Iterator[None]:
         replaced("torch.nn:Module.load_state_dict", lambda *_, **__: None),
     ):
         yield
+
+
+def without_maskless_attention() -> AbstractContextManager[None]:
+    """Within this, ONNX Script does not fuse grouped-query attention, since its rule for that drops a padding mask."""
+    return replaced("onnxscript.rewriter.ort_fusions._core:fuse_gqa", lambda *_, **__: 0)
 
 
 def watch_safetensors(opened: Callable[[Any], None]) -> None:

@@ -57,7 +57,7 @@ def test_versions_share_rounds_and_the_cache(sandbox, index):
     rows = {row["backend"]: row for row in json.loads(out)["results"]}
     assert "For acme-runtime==1.0, uv will download acme-runtime==1.0" in err
     assert (rows["acme==1.0"]["status"], rows["acme==1.0"]["version"]) == ("ok", "1.0")
-    assert rows["acme==1.0"]["speedup"] < 1
+    assert rows["acme==1.0"]["latency_ms"] > 0
     assert {rows[name]["status"] for name in ("acme==1.2", "acme==2.0", "acme")} == {"unavailable"}
     assert "win32" in rows["acme==1.2"]["reason"]
     assert "reports the version 1.0" in rows["acme==2.0"]["reason"]

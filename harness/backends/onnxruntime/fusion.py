@@ -5,6 +5,7 @@ Its optimiser does not find these in an exported graph, and transformers has the
 
 from pathlib import Path
 
+from harness.core import private_api
 from harness.core.backend import Fallback, Settings
 
 OPTION = "fuse_attention"
@@ -21,5 +22,6 @@ def write(source: Path, target: Path) -> None:
     from onnxscript import ir
     from transformers.exporters.onnxruntime_fusions import fuse_for_onnxruntime
 
-    fuse_for_onnxruntime(model := ir.load(source), "cpu")
+    with private_api.without_maskless_attention():
+        fuse_for_onnxruntime(model := ir.load(source), "cpu")
     ir.save(model, target, external_data=f"{target.name}.data")
