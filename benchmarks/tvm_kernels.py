@@ -26,7 +26,7 @@ from tvm import relax, tirx
 import suites
 from harness import Workload
 from harness.backends.export import files
-from harness.backends.tvm import compiler
+from harness.backends.tvm import compiler, stock
 from harness.backends.tvm.kernels import graph, lowering
 from harness.backends.tvm.kernels.tiles import Convolution, Sums, Tile
 from harness.backends.tvm.kernels.writer import Writer, index
@@ -100,7 +100,7 @@ def profile(name: str, target: tvm.target.Target, top: int) -> None:
     workload = _workload(name)
     with tempfile.TemporaryDirectory() as folder:
         files.write(workload, "onnx", Path(folder))
-        module = compiler.imported(files.path_of("onnx", Path(folder)))
+        module = stock.imported(files.path_of("onnx", Path(folder)))
     with target:
         fused = graph.fused_kernels(module)
         kernels = compiler.kernels(fused, compiler.cpu_of(target), {})
@@ -134,7 +134,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ |= {"TVM_NUM_THREADS": str(arguments.threads), "TVM_BIND_THREADS": "0"}
     for name in arguments.models:
-        profile(name, compiler.host(arguments.threads), arguments.top)
+        profile(name, stock.host(arguments.threads), arguments.top)
 
 
 if __name__ == "__main__":

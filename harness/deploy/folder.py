@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -21,7 +21,8 @@ _HEAD = 1 << 22  # bytes of a saved module, whose pickle comes before its tensor
 def model_libraries(folder: Path) -> list[str]:
     """The libraries of models that the folder's code and pickles mention."""
     code = b""
-    for path in (path for path in folder.iterdir() if path.suffix in (".py", ".pkl") or path.name in _PICKLES):
+    files = [*folder.iterdir(), *folder.glob(f"*/{MODULE}")]
+    for path in (path for path in files if path.suffix in (".py", ".pkl") or path.name in _PICKLES):
         with path.open("rb") as file:
             head = file.read(_HEAD)
         code += b"".join(re.findall(rb"^ *(?:from|import) .*", head, re.MULTILINE)) if path.suffix == ".py" else head
@@ -33,6 +34,12 @@ def requirements(names: Iterable[str], installed: Mapping[str, str], substitutes
     """The text of a requirements.txt that pins those of `names` that are installed."""
     versions = {substitutes.get(name, name): installed[name].partition("+")[0] for name in names if name in installed}
     return "".join(f"{name}=={version}\n" for name, version in sorted(versions.items()))
+
+
+def in_other_python(installed: Mapping[str, str], packages: Sequence[str], version: str | None) -> dict[str, str]:
+    """Of another Python, a run knows only the version of the compiler, which is the first of its `packages`."""
+    compiler, *companions = packages or ["torch"]
+    return {name: one for name, one in installed.items() if name not in companions} | {compiler: str(version)}
 
 
 def _run_script(bundle: Bundle, with_torch: bool) -> str:

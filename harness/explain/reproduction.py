@@ -11,7 +11,7 @@ import jinja2
 from harness.core.backend import Reproduction
 from harness.core.diagnosis import Part
 from harness.core.rows import Row
-from harness.deploy.folder import model_libraries, requirements
+from harness.deploy.folder import in_other_python, model_libraries, requirements
 from harness.explain import failure_match
 from harness.explain.fault_reducer import FaultReducer, Subgraph
 from harness.runner.cases import Case
@@ -84,6 +84,8 @@ def assemble(
         if ran.status == 1 and re.search(r"^(The fault is there|Timeout \()", ran.output, re.MULTILINE):
             needed = ["numpy", "torch", *tool.packages, *model_libraries(folder)]
             output = "\n".join(ran.output.strip().splitlines()[-_OUTPUT_LINES:])
+            if case.backend.python and tool is not _EXPORTER:
+                packages = in_other_python(packages, tool.packages, row.version)
             return requirements(needed, packages, substitutes={}), output
     return None
 

@@ -36,7 +36,7 @@ def _uv(*arguments: str | Path, text: str = "") -> str:
     done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     if done.returncode:
         cause = re.sub(r"(?s)^.*?(×|error:)", "", done.stderr).partition("hint:")[0]
-        cause = " ".join(re.sub(r"[│├╰─▶]", "", cause).split())[:_LONGEST_CAUSE]
+        cause = " ".join(re.sub(r"[│├╰─▶]", "", cause).split()).replace(" cause:", ":")[:_LONGEST_CAUSE]
         raise NotInstalled(f"uv cannot install it: {cause}")
     return done.stdout + done.stderr
 

@@ -112,15 +112,6 @@ def _bundle(reference: Path, row: Row, deployment: Deployment) -> bundle.Bundle:
     return packed
 
 
-def _versions(run: Run, row: Row, backend: BackendSpec, deployment: Deployment) -> dict[str, str]:
-    """Of the packages that the row ran with. Of another Python, the run knows only the compiler's version."""
-    if not backend.python:
-        return run.manifest.packages
-    compiler, *companions = deployment.packages or ["torch"]
-    ours = {name: version for name, version in run.manifest.packages.items() if name not in companions}
-    return ours | {compiler: str(row.version)}
-
-
 def _not_saved(row: Row, reason: str) -> RuntimeError:
     return RuntimeError(f"the copy of {row.title} on {row.backend} did not pass, so nothing was saved: {reason}")
 
@@ -170,7 +161,9 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         build_keys = model.cache.builds if model.cache else {}
         artefact = _cached(cache, build_keys.get(row.backend), row) if info.builds else None
         packed = _bundle(reference, row, deployment)
-        versions = _versions(run, row, backend, deployment)
+        versions = run.manifest.packages
+        if backend.python:
+            versions = folders.in_other_python(versions, deployment.packages, row.version)
 
         draft = (folder if folder.is_dir() else folder.parent) / f".saving-{secrets.token_hex(4)}"
         try:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import traceback
 from collections.abc import Callable
@@ -105,7 +106,10 @@ class SubgraphRunner:
             for name in ("harness", "suites"):
                 Path(stubs, f"{name}.py").write_text("raise ImportError('a reproduction must do without torchderby')")
             environment = {name: value for name, value in os.environ.items() if name != "TORCH_LOGS"}
-            environment |= {"PYTHONPATH": stubs, "PYTHONDONTWRITEBYTECODE": "1"}
+            path = [stubs]
+            if (lent := str(Path(torch.__file__).parents[1])) not in sys.path:  # to a compiler's own environment
+                path += [sysconfig.get_path("purelib"), lent]
+            environment |= {"PYTHONPATH": os.pathsep.join(path), "PYTHONDONTWRITEBYTECODE": "1"}
             how: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
             ran = subprocess.run([sys.executable, "repro.py"], cwd=folder, env=environment, check=False, **how)
         return protocol.ScriptResult(status=ran.returncode, output=decoding.plain(ran.stdout).replace(f"{folder}/", ""))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 from tvm import relax
 
-from harness.backends.tvm import compiler
+from harness.backends.tvm import compiler, stock
 from harness.backends.tvm.kernels import graph, lowering
 from harness.backends.tvm.kernels.writer import Cpu
 
@@ -97,8 +97,8 @@ def assert_equals_torch(executable, module, picture):
 
 
 def kernels_of(path):
-    with compiler.host(2):
-        fused = graph.fused_kernels(compiler.imported(path))
+    with stock.host(2):
+        fused = graph.fused_kernels(stock.imported(path))
     return compiler.kernels(fused, CPUS[0], {})
 
 
@@ -125,14 +125,14 @@ def pyramid(tmp_path_factory):
 def test_kernels_equal_torch(zoo, cpu, monkeypatch):
     module, picture, path = zoo
     monkeypatch.setattr(compiler, "cpu_of", lambda _: cpu)
-    executable, notes, _ = compiler.build(path, compiler.host(2))
+    executable, notes, _ = compiler.build(path, stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, picture)
 
 
 def test_one_build_serves_every_batch_and_size(pyramid):
     module, path = pyramid
-    executable, notes, _ = compiler.build(path, compiler.host(2), [((2, 3, 64, 80),)])
+    executable, notes, _ = compiler.build(path, stock.host(2), [((2, 3, 64, 80),)])
     assert ["same tiled" in note for note in notes] == [True]
     for batch, height, width in [(2, 64, 80), (1, 37, 91), (5, 3, 2), (1, 1, 1)]:
         assert_equals_torch(executable, module, torch.randn(batch, 3, height, width))
@@ -159,7 +159,7 @@ def test_what_no_rule_matches_is_still_parallel_and_vectorised(zoo):
 def test_attention_after_a_convolution(tmp_path):
     attention = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
     module, picture = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention), torch.randn(2, 3, 16, 16)
-    executable, notes, _ = compiler.build(exported(module, picture, tmp_path), compiler.host(2))
+    executable, notes, _ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, picture)
 
@@ -168,7 +168,7 @@ def test_attention_after_a_convolution(tmp_path):
 def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, part, name, said):
     module, picture = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU()), torch.randn(1, 3, 9, 8)
     monkeypatch.setattr(part, name, lambda *_: 1 / 0)
-    executable, [note], _ = compiler.build(exported(module, picture, tmp_path), compiler.host(2))
+    executable, [note], _ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
     assert said in note
     assert "ZeroDivisionError" in note
     assert_equals_torch(executable, module, picture)
@@ -182,5 +182,5 @@ def test_a_gpu_target_gets_cuda_kernels(tmp_path):
         nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.ReLU6(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5)
     )
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
-    built = compiler.stock(exported(module, torch.randn(1, 3, 8, 8), tmp_path), target)
+    built = stock.build(exported(module, torch.randn(1, 3, 8, 8), tmp_path), target)
     assert "__global__" in built.executable.mod.imports[0].imports[0].inspect_source()

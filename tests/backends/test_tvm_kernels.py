@@ -6,7 +6,7 @@ import torch
 import tvm
 from tvm import te, tirx, topi
 
-from harness.backends.tvm import compiler
+from harness.backends.tvm import compiler, stock
 from harness.backends.tvm.kernels import lowering, operators, tiles
 from harness.backends.tvm.kernels.operators import Window
 from harness.backends.tvm.kernels.writer import Cpu, index
@@ -41,7 +41,7 @@ def run(tensors, cpu, arrays, shape, sizes=None):
     if lowered.kernel:
         arrays[lowered.weights] = lowered.kernel.pack(arrays[lowered.weights])
     result = tvm.runtime.tensor(np.full(shape, np.nan, np.float32))
-    library = compiler.machine_code(tvm.IRModule({"main": lowered.function}), compiler.host(2))
+    library = compiler.machine_code(tvm.IRModule({"main": lowered.function}), stock.host(2))
     library.jit()["main"](*map(tvm.runtime.tensor, arrays), result)
     return lowered.kernel, result.numpy()
 

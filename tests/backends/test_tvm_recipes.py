@@ -9,7 +9,7 @@ from tvm.s_tir import meta_schedule
 
 from harness import Workload
 from harness.backends.export import files
-from harness.backends.tvm import Stock, Tuned, Tvm, compiler, runtime, tuning
+from harness.backends.tvm import Stock, Tuned, Tvm, runtime, stock, tuning
 from harness.core.backend import Settings
 
 needs_xgboost = pytest.mark.skipif(importlib.util.find_spec("xgboost") is None, reason="needs the 'tuning' extra")
@@ -82,7 +82,7 @@ def test_a_real_search_fills_the_cache_and_a_later_build_uses_it(model, tmp_path
 def test_only_a_clear_and_steady_gain_counts(monkeypatch, times, replaced):
     clocks = {"theirs": iter(times).__next__, "ours": lambda: 1.0}
     monkeypatch.setattr(tuning, "_timer", lambda name, _: clocks[name])
-    assert tuning._clearly_faster("theirs", "ours", compiler.host(2)) == replaced
+    assert tuning._clearly_faster("theirs", "ours", stock.host(2)) == replaced
 
 
 def test_options():

@@ -368,10 +368,10 @@ def tvm_operator():
 def tvm_int32_limit():
     from torchvision.ops import nms
 
-    from harness.backends.tvm import compiler
+    from harness.backends.tvm import stock
 
     to_onnx(lambda x: nms(x[:, :4], x[:, 4], 0.5), torch.rand(6, 5))
-    compiler.stock(Path("model.onnx"), compiler.host(1))
+    stock.build(Path("model.onnx"), stock.host(1))
 
 
 @provokes

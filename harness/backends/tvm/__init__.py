@@ -25,6 +25,7 @@ from harness.core.backend import (
     Step,
     WithFallback,
 )
+from harness.core.errors import UnsupportedVersion
 from harness.core.rows import STOCK_TVM
 
 _PACKAGES = ["apache-tvm", "apache-tvm-ffi"]
@@ -58,15 +59,24 @@ def _fallback(kinds: list[str], settings: Settings) -> Fallback | None:
     return None
 
 
+def _our_compiler(tvm: Any) -> Any:
+    try:
+        from harness.backends.tvm import compiler
+    except (AttributeError, ImportError) as error:
+        refusal = f"torchderby's kernels do not support TVM {tvm.__version__} ({error}); tvm:stock does without them."
+        raise UnsupportedVersion(refusal) from error
+    return compiler
+
+
 def _for_cuda(source: Path, target: Any, settings: Settings) -> Any:
     import tvm
 
-    from harness.backends.tvm import compiler
+    from harness.backends.tvm import stock
 
     os.environ |= _CUDA_ENVIRONMENT
     os.environ["PATH"] += f"{os.pathsep}{Path(needs.nvcc() or '').parent}"
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": cuda_graphs.wanted(settings)}):
-        built = compiler.stock(source, target)
+        built = stock.build(source, target)
     if "vm.builtin.cuda_graph.run_or_capture" in built.executable.as_text():
         return built._replace(kinds=[_GRAPHS])
     if not cuda_graphs.wanted(settings):
@@ -165,15 +175,16 @@ class Tvm(Backend):
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = runtime.import_tvm(settings.threads)
-        from harness.backends.tvm import compiler
+        from harness.backends.tvm import stock
 
         if settings.device == "cuda":
             built = _for_cuda(source, tvm.target.Target.from_device(tvm.cuda()), settings)
         elif not settings.options.get("kernels", self._our_kernels):
-            built = compiler.stock(source, compiler.host(settings.threads))
+            built = stock.build(source, stock.host(settings.threads))
         else:
-            target, winograd = compiler.host(settings.threads), settings.options.get("winograd", True)
-            built = compiler.build(source, target, settings.shapes, self._improver(target, settings, folder), winograd)
+            target, winograd = stock.host(settings.threads), settings.options.get("winograd", True)
+            build = _our_compiler(tvm).build
+            built = build(source, target, settings.shapes, self._improver(target, settings, folder), winograd)
         built.executable.export_library(str(folder / runtime.LIBRARY))
         (folder / _NOTE).write_text(" ".join(built.notes), encoding="utf-8")
         (folder / _KERNELS).write_text(json.dumps(built.kinds))

@@ -1,19 +1,18 @@
-"""An ONNX file to a TVM executable."""
+"""An ONNX file to a TVM executable with our kernels."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import onnx
 import tvm
-from tvm import relax, s_tir, tirx
-from tvm.relax.frontend.onnx import from_onnx
+from tvm import s_tir, tirx
 from tvm.target import Target, codegen
 
 from harness.backends.tvm.kernels import graph, lowering
 from harness.backends.tvm.kernels.lowering import Lowered
 from harness.backends.tvm.kernels.writer import Cpu
+from harness.backends.tvm.stock import BuiltLibrary, imported
 from harness.core.backend import Shapes
 from harness.core.rows import STOCK_TVM
 
@@ -28,18 +27,6 @@ _ATTEMPTS = (
     ),
     (graph.plain_kernels, f"Our schedules failed on this model, so {STOCK_TVM} after all"),
 )
-
-
-class BuiltLibrary(NamedTuple):
-    """`notes` are what a reader of the results should know. `kinds` are those of our kernels that it holds."""
-
-    executable: relax.VMExecutable
-    notes: list[str]
-    kinds: list[str]
-
-
-def host(threads: int) -> Target:
-    return Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu(), "num-cores": threads})
 
 
 def cpu_of(target: Target) -> Cpu:
@@ -78,10 +65,6 @@ def machine_code(module: tvm.IRModule, target: Target) -> Any:
     return tvm.compile(module, target, tir_pipeline=_PIPELINE)
 
 
-def imported(model: Path) -> tvm.IRModule:
-    return relax.transform.DecomposeOpsForInference()(from_onnx(onnx.load(model)))
-
-
 def usual_sizes(module: tvm.IRModule, shapes: Shapes) -> dict[str, int]:
     """What each symbolic size is when the inputs have these shapes."""
     return {
@@ -98,11 +81,6 @@ def kernels(fused: tvm.IRModule, cpu: Cpu, sizes: Mapping[str, int], winograd: b
         if isinstance(function, tirx.PrimFunc) and (lowered := lowering.lower(function, cpu, sizes, winograd)):
             found[name.name_hint] = lowered
     return found
-
-
-def stock(model: Path, target: Target) -> BuiltLibrary:
-    """With TVM's defaults: DLight's schedules on a GPU, and none on a CPU."""
-    return BuiltLibrary(tvm.compile(imported(model), target), [], [])
 
 
 def build(
