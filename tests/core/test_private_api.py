@@ -40,6 +40,11 @@ USES = [
 ]
 OTHER_LIBRARIES = [
     ("torchvision_without_download", lambda use: use().__enter__(), "torchvision.models:WeightsEnum"),
+    (
+        "without_maskless_attention",
+        lambda use: use().__enter__(),
+        "onnxscript.rewriter.ort_fusions._core:fuse_gqa",
+    ),
     ("watch_safetensors", lambda use: use(print), "safetensors.torch:safe_open"),
     ("replace_asv_step_solver", lambda use: use(print), "asv.step_detect:solve_potts_autogamma"),
 ]
