@@ -59,7 +59,7 @@ def test_versions_share_rounds_and_the_cache(sandbox, index):
     assert (rows["acme==1.0"]["status"], rows["acme==1.0"]["version"]) == ("ok", "1.0")
     assert rows["acme==1.0"]["latency_ms"] > 0
     assert {rows[name]["status"] for name in ("acme==1.2", "acme==2.0", "acme")} == {"unavailable"}
-    assert "win32" in rows["acme==1.2"]["reason"]
+    assert "no wheels with a matching platform tag" in rows["acme==1.2"]["reason"]
     assert "reports the version 1.0" in rows["acme==2.0"]["reason"]
     assert rows["acme"]["reason"].endswith("add it with: pip install acme-runtime")
     listed = json.loads(sandbox.call("cache", "--json")[0])["entries"]

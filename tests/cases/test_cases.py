@@ -26,8 +26,8 @@ def test_each_backend_gets_its_true_status(rows, name):
 
 
 def test_a_wrong_row_says_where_and_how_far(rows):
-    row = rows["frame_queue_shift"]["inductor"]
-    assert "all in [2:4, :, :, :]" in row["reason"]
+    row = rows["bilinear_fractional_scale"]["tvm"]
+    assert "at [0, 0, 4, 2] where the reference has" in row["reason"] and "98 of 98 values are off" in row["reason"]
     assert f"error {row['error']:.1e}, allowed {row['error_budget']:.1e}" in row["reason"]
 
 

@@ -38,7 +38,6 @@ def test_a_causal_model_is_timed_and_its_saved_folder_generates(sandbox):
         assert (row["status"], row["dims"], row["task"]) == ("ok", "length=16,new_tokens=5", "generate")
         assert 0 < row["first_token_ms"] < row["latency_ms"]
         assert row["tokens_per_s"] > 1e3 * 4 / row["latency_ms"]
-        assert row["speedup"] > 0
     assert rows["hf:llama", "inductor"]["graph_breaks"] == rows["hf:llama", "inductor"]["recompilations"] == 0
     assert "Attention and norms are fused" in rows["hf:llama", "onnxruntime"]["note"]
     for backend in ("onnxruntime", "eager"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+import torch
 
 from harness.causes import known
 
@@ -39,6 +40,8 @@ def case(name):
 
 @pytest.mark.parametrize("backend", FAULTS)
 def test_who_where_and_why(explained, sandbox, backend):
+    if backend == "inductor" and torch.__version__ >= (2, 15):
+        pytest.skip("torch 2.15 has fixed this fault")
     rows = explained(*map(case, FAULTS[backend]), backends=[backend])
     for name, (blame, culprit, operator, cause, code) in FAULTS[backend].items():
         row = rows[name, backend]
