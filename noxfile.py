@@ -164,7 +164,7 @@ def torch_range(session: nox.Session, torch: str) -> None:
     version = (str(folder / "bin" / "python"), "-c", "import torch; print(torch.__version__)")
     _run(session, *install, torch, "numpy", env=settings)
     before = session.run(*version, external=True, silent=True)
-    _run(session, *install, "--editable", ".[dev]", env=settings)
+    _run(session, *install, "--editable", ".[checks]", env=settings)
     if (after := session.run(*version, external=True, silent=True)) != before:
         session.error(f"installing replaced torch {before} by {after}")
     session.env["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -1,14 +1,13 @@
 """Where a model's time goes in the `tvm` backend, kernel by kernel, and how near it comes to this machine's peak.
 
-    python -m benchmarks.tvm_kernels MODEL... [--threads N] [--top N]
+    python -m benchmarks.tvm_kernels MODEL... [--threads N] [--top N] [--cpu NAME]
 
-A MODEL is a built-in name, or one of torchvision's classifiers, which gets random weights. The operations counted are
-those of convolutions and products with constant weights, done directly, so Winograd's method can exceed the peak.
+A MODEL is a built-in name, one of torchvision's classifiers, which gets random weights, or an ONNX file of one shape.
+The operations counted are those of convolutions and products, done directly, so Winograd's method can exceed the peak.
 """
 
 import argparse
 import collections
-import math
 import os
 import statistics
 import tempfile
@@ -26,8 +25,8 @@ from tvm import relax, tirx
 import suites
 from harness import Workload
 from harness.backends.export import files
-from harness.backends.tvm import compiler, stock
-from harness.backends.tvm.kernels import graph, lowering
+from harness.backends.tvm import compiler, importing, runtime, stock
+from harness.backends.tvm.kernels import graph, lowering, weights
 from harness.backends.tvm.kernels.tiles import Convolution, Sums, Tile
 from harness.backends.tvm.kernels.writer import Writer, index
 from suites import catalog
@@ -37,10 +36,26 @@ _PEAK_STEPS = 10_000_000
 _PEAK_SUMS = 12  # independent, and so enough to keep two units busy for the four or five cycles that each takes
 
 
-def _workload(name: str) -> Workload:
-    if name in torchvision.models.list_models(torchvision.models) and name not in catalog.MODELS:
-        return Workload(module=torchvision.models.get_model(name).eval(), inputs=(torch.randn(1, 3, 224, 224),))
-    return suites.load(name)
+def _imported(name: str) -> tvm.IRModule:
+    if name.endswith(".onnx"):
+        return importing.imported(Path(name))[0]
+    if name in catalog.MODELS:
+        workload = suites.load(name)
+    else:
+        workload = Workload(module=torchvision.models.get_model(name).eval(), inputs=(torch.randn(1, 3, 224, 224),))
+    with tempfile.TemporaryDirectory() as folder:
+        files.write(workload, "onnx", Path(folder))
+        return importing.imported(files.path_of("onnx", Path(folder)))[0]
+
+
+def _input(kind: relax.TensorType) -> Any:
+    """Noise, or ones for tokens and masks."""
+    shape = [int(side) for side in kind.shape]
+    return (
+        np.random.default_rng(0).standard_normal(shape, np.float32)
+        if kind.dtype == "float32"
+        else np.ones(shape, str(kind.dtype))
+    )
 
 
 def _seconds(call: Callable[[], object]) -> list[float]:
@@ -73,9 +88,10 @@ def peak_gflops(target: tvm.target.Target) -> float:
     return 2 * floats * _PEAK_STEPS * cpu.threads / min(_seconds(lambda: loop(zeros))) / 1e9
 
 
-def _operations(conv: Convolution) -> int:
-    depth = 1 if conv.window.depthwise else sum(conv.depths)
-    return int(2 * conv.pixels * conv.channels * depth * math.prod(conv.window.size))
+def _described(conv: Convolution) -> str:
+    size, shape = ("×".join(map(str, sides)) for sides in (conv.window.size or [1], conv.shape))
+    groups = f" in {conv.window.groups} groups" if conv.window.groups > 1 else ""
+    return f"{size}/{max(conv.window.strides, default=1)}, {sum(conv.depths) * conv.window.groups} to {shape}{groups}"
 
 
 def _times(machine: relax.VirtualMachine, call: Callable[[], object]) -> dict[str, list[float]]:
@@ -97,29 +113,26 @@ def _times(machine: relax.VirtualMachine, call: Callable[[], object]) -> dict[st
 
 
 def profile(name: str, target: tvm.target.Target, top: int) -> None:
-    workload = _workload(name)
-    with tempfile.TemporaryDirectory() as folder:
-        files.write(workload, "onnx", Path(folder))
-        module = stock.imported(files.path_of("onnx", Path(folder)))
+    module = _imported(name)
     with target:
         fused = graph.fused_kernels(module)
         kernels = compiler.kernels(fused, compiler.cpu_of(target), {})
-        machine = relax.VirtualMachine(compiler.machine_code(lowering.install(fused, kernels), target), tvm.cpu())
-    inputs = [tvm.runtime.tensor(tensor.numpy()) for tensor in workload.inputs]
-
-    def call() -> object:
-        return machine["main"](*inputs)
-
+        installed, arrays = weights.detach(lowering.install(fused, kernels))
+        executable = compiler.machine_code(installed, target)
+    with tempfile.TemporaryDirectory() as folder:
+        executable.export_library(str(Path(folder, runtime.LIBRARY)))
+        runtime.write_weights(Path(folder), arrays)
+        call = runtime.Machine(tvm, Path(folder), "cpu")
+    call.bind_tensors([tvm.runtime.tensor(_input(parameter.ty)) for parameter in module["main"].params])
     whole_s, peak = statistics.median(_seconds(call)), peak_gflops(target)
-    times, lines, total = _times(machine, call), [], 0
+    times, lines, total = _times(call._machine, call), [], 0
     for kernel_name, spans in sorted(times.items(), key=lambda item: -sum(item[1])):
         rate, what = "", kernel_name
-        if kernel_name in kernels and (kernel := kernels[kernel_name].kernel):
-            conv = kernel.conv
-            total += (operations := _operations(conv) * len(spans))
+        if (lowered := kernels.get(kernel_name)) and lowered.operations:
+            total += (operations := lowered.operations * len(spans))
             rate = f"{operations / sum(spans) / 1e9:.0f}"
-            size, shape = ("×".join(map(str, sides)) for sides in (conv.window.size, conv.shape))
-            what = f"{type(kernel).__name__.lower()} {size}/{conv.window.strides[0]}, {sum(conv.depths)} to {shape}"
+            if lowered.kernel:
+                what = f"{type(lowered.kernel).__name__.lower()} {_described(lowered.kernel.conv)}"
         lines.append(f"{sum(spans) * 1e3:9.3f} {len(spans):5} {rate:>8}  {what}")
     rate = f"{total / whole_s / 1e9:.0f} GFLOP/s; the measured peak is {peak:.0f}"
     print(f"{name}: {total / 1e9:.2f} GFLOP in {whole_s * 1e3:.2f} ms, {rate}")
@@ -131,10 +144,11 @@ def main() -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--top", type=int, help="show only so many kernels")
+    parser.add_argument("--cpu", help="build for this CPU of LLVM's, such as haswell for AVX2 (default: this one)")
     arguments = parser.parse_args()
     os.environ |= {"TVM_NUM_THREADS": str(arguments.threads), "TVM_BIND_THREADS": "0"}
     for name in arguments.models:
-        profile(name, stock.host(arguments.threads), arguments.top)
+        profile(name, stock.host(arguments.threads, arguments.cpu), arguments.top)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from harness.results.run_index import RunIndex
 from harness.results.stats import intervals
 from suites import catalog
 
-RUNTIMES = ("eager", "inductor", "onnxruntime", "openvino", "torchscript", "tvm")
+RUNTIMES = ("eager", "executorch", "inductor", "onnxruntime", "openvino", "torchscript", "tvm")
 _HALF_WIDTH = 0.03
 
 

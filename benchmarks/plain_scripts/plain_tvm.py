@@ -8,19 +8,17 @@ import torch
 from torch.utils import _pytree
 from tuning import exported, keep_memory
 
-from harness import Settings
-from harness.backends.tvm import Tvm
+from harness.backends.tvm import compile_model
 
 
 def compile(module: torch.nn.Module, example_inputs: Any) -> Callable[..., Any]:
     keep_memory()
-    path, nesting = exported(module, example_inputs)
-    if not (library := path.with_suffix("") / "model.so").exists():
-        library.parent.mkdir(exist_ok=True)
-        Tvm().build(path, Settings(device="cpu", threads=torch.get_num_threads()), library.parent)
     os.environ |= {"TVM_NUM_THREADS": str(torch.get_num_threads()), "TVM_BIND_THREADS": "1"}
     import tvm.relax
 
+    path, nesting = exported(module, example_inputs)
+    if not (library := path.with_suffix(".so")).exists():
+        compile_model(path, torch.get_num_threads()).export_library(str(library))
     main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
 
     def run(pictures: torch.Tensor) -> Any:

@@ -19,10 +19,14 @@ def keep_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def exported(module: torch.nn.Module, example_inputs: Any) -> tuple[Path, Any]:
-    """The ONNX file, which later processes find again, and the nesting of the model's output."""
+def stored(module: torch.nn.Module, example_inputs: Any, suffix: str) -> Path:
+    """The name of a file that later processes find again."""
     name = hashlib.sha256(repr((module, example_inputs[0].shape)).encode()).hexdigest()[:12]
-    path = Path(tempfile.gettempdir(), f"{name}.onnx")
-    if not path.exists():
+    return Path(tempfile.gettempdir(), name + suffix)
+
+
+def exported(module: torch.nn.Module, example_inputs: Any) -> tuple[Path, Any]:
+    """The ONNX file, and the nesting of the model's output."""
+    if not (path := stored(module, example_inputs, ".onnx")).exists():
         torch.onnx.export(module, example_inputs, path, verbose=False)
     return path, _pytree.tree_structure(module(*example_inputs))

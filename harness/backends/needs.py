@@ -21,7 +21,7 @@ _USUAL_TOOLKIT = "/usr/local/cuda"
 _AMPERE = (8, 0)  # the first compute capability with tf32 and bf16
 _PRECISION_REASONS = {
     "amp": "Mixed precision is PyTorch's autocast, which its file does not carry; use fp16 or bf16.",
-    "int8": "int8 is a quantised ONNX graph, which it does not run in integers here.",
+    "int8": "It does not run a quantised graph in integers here.",
 }
 _OPTION_KINDS = {bool: "true or false", int: "a whole number, 0 or more", float: "a number above 0", str: "text"}
 

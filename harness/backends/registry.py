@@ -8,6 +8,7 @@ from types import FrameType
 from harness.core.backend import Backend
 
 DEFAULT = ("eager", "inductor", "onnxruntime", "tensorrt", "tvm")
+_FOR_COMPARISON = ("onnxruntime:unoptimised", "tvm:stock")  # they are slow on purpose
 _GROUP = "torchderby.backends"
 
 
@@ -19,14 +20,19 @@ def names() -> list[str]:
     return sorted(_entries().names, key=lambda name: (name not in DEFAULT, name))
 
 
+def contenders() -> list[str]:
+    """What `--backend all` stands for."""
+    return [name for name in names() if name not in _FOR_COMPARISON]
+
+
 @cache  # reports ask for each row, and each look-up reads all installed packages' metadata
 def is_built_in(name: str) -> bool:
     return any(entry.module.startswith("harness.backends.") for entry in _entries().select(name=name))
 
 
-def create(name: str) -> Backend:
+def create(name: str, precision: str = "fp32") -> Backend:
     backend: Backend = _entries()[name].load()()
-    return backend
+    return backend.at_int8() if precision == "int8" else backend
 
 
 def is_absent(name: str, error: ModuleNotFoundError) -> bool:

@@ -203,6 +203,10 @@ class Backend(ABC):
         """Why it cannot honestly run at this precision, or with one build for several shapes. None if it can."""
         return None if precision == "fp32" else "It runs only in fp32."
 
+    def at_int8(self) -> "Backend":
+        """What takes its place at int8, for a backend that then reads another form or builds in another way."""
+        return self
+
     def refuses(self, option: str, value: Any) -> str | None:
         """What is wrong with this entry for `Settings.options`, or None. Asked even if the backend cannot run here."""
         return "it takes no options"

@@ -143,6 +143,7 @@ class BackendInfo:
     declined: list[Declined] = field(default_factory=list)
     refusals: list[str | None] = field(default_factory=list)
     reproduction: Reproduction | None = None
+    at_int8: "BackendInfo | None" = None  # if another takes its place there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -397,6 +398,7 @@ class DescribeDeployment(Request[DeploymentInfo]):
     stage = "load"
     backend: str
     device: str
+    precision: str
 
 
 @dataclass(frozen=True)

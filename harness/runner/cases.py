@@ -9,7 +9,7 @@ from typing import Any
 from harness.core import digest
 from harness.core.backend import Fallback, Settings
 from harness.core.errors import Failure
-from harness.core.model_spec import ModelSpec
+from harness.core.model_spec import GENERATE, ModelSpec
 from harness.core.protocol import BackendInfo, BackendSource, JobSpec, ModelInfo
 from harness.core.rows import ONNX_BASELINE, STAND_IN, Row
 from harness.runner.capabilities import Capabilities
@@ -153,7 +153,7 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
     if backend.recipe == ONNX_BASELINE and precision == model.info.precision:
         return None  # it runs the file as it is
     for declined in info.declined:
-        if (declined.precision, declined.dynamic) == (precision, model.spec.dynamic):
+        if (declined.precision, declined.dynamic) == (precision, model.spec.dynamic or model.info.task == GENERATE):
             return declined.reason
     return None if model.stands_in_for else model.info.cannot_run
 
@@ -185,7 +185,9 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
 def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Case:
     backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
     info = installed = capabilities.backends[backend.name]
-    if not installed.unavailable and (reason := _why_not(model, backend, installed)):
+    if model.settings.precision == "int8":
+        info = installed.at_int8 or installed
+    if not info.unavailable and (reason := _why_not(model, backend, info)):
         info = BackendInfo(unavailable=reason)
     options = capabilities.options_for(backend, model.config.options)
     shown = {name: Path(value).name if names_a_file(name) else value for name, value in options.items()}
@@ -216,15 +218,18 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
 
 
 def cases_of(model: Model, capabilities: Capabilities) -> list[Case]:
-    """The baseline first. If it lacks this precision and another backend has it, it runs in fp32 too."""
+    """The baseline first. It runs in fp32 too if it lacks a precision that another backend has, and for int8.
+
+    Its own int8 is a recipe that may fail or lose accuracy like any other.
+    """
     cases = [
         _case(model, backend, capabilities)
         for backend in model.config.backends
         if backend.by_name or _can_read(model, capabilities.backends[backend.name])
     ]
-    baseline, *others = cases
-    others_run = any(case.info.runs and not case.info.unavailable for case in others)
-    if baseline.info.unavailable and model.info.precision == "fp32" and others_run:
+    baseline, any_runs = cases[0], any(case.info.runs and not case.info.unavailable for case in cases)
+    unfit = baseline.info.unavailable or model.settings.precision == "int8"
+    if unfit and model.info.precision == "fp32" and any_runs:
         stand_in = _case(model.in_fp32(), baseline.backend, capabilities)
         if not stand_in.info.unavailable:
             return [stand_in, *cases]

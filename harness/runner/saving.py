@@ -133,7 +133,9 @@ def _verify(
 
 def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
     try:
-        return worker.call(DescribeDeployment(backend=backend.recipe, device=row.device), DEFAULT_TIMEOUT_S)
+        return worker.call(
+            DescribeDeployment(backend=backend.recipe, device=row.device, precision=row.precision), DEFAULT_TIMEOUT_S
+        )
     except Failure as failure:
         raise RuntimeError(f"{row.backend} cannot be loaded, so nothing was saved: {failure.reason}") from failure
 

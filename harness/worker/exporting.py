@@ -34,13 +34,18 @@ def _calls_of(graph: str, job: Job, workload: Workload) -> Iterator[Sequence[tor
 def _write_one(workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]) -> None:
     form = request.form
     already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
-    if settings.precision != "int8" or form != "onnx" or already_int8:
+    if settings.precision != "int8" or already_int8:
         files.write(workload, form, request.folder, settings.shapes)
         return
     with tempfile.TemporaryDirectory() as floats:
         files.write(workload, form, Path(floats), settings.shapes)
         source, target = files.path_of(form, Path(floats)), files.path_of(form, request.folder)
-        quantising.quantise(source, target, calibration(), settings.device, request.dynamic_int8)
+        if form == "onnx":
+            quantising.quantise(source, target, calibration(), settings.device, request.dynamic_int8)
+        else:
+            from harness.backends.export import torch_quantising  # which needs torchao
+
+            torch_quantising.quantise(source, target, calibration())
 
 
 def write(job: Job, workload: Workload, request: Export) -> None:

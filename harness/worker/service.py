@@ -32,8 +32,10 @@ from harness.worker.generation import Generating
 from harness.worker.loaded_backend import LoadedBackend
 
 
-def _backend(source: protocol.BackendSource) -> Backend:
-    return Script(Path(source.file)) if source.file and not source.onnx_file else registry.create(source.name)
+def _backend(source: protocol.BackendSource, precision: str = "fp32") -> Backend:
+    if source.file and not source.onnx_file:
+        return Script(Path(source.file))
+    return registry.create(source.name, precision)
 
 
 def _for(job: Job, backend: Backend) -> Backend:
@@ -65,7 +67,8 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
     exporter = needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
     if reason := backend.unavailable(device) or exporter:
         return BackendInfo(unavailable=reason, reads=backend.reads, refusals=refusals)
-    quantiser = None if request.external else needs.module("onnxruntime", ["onnxruntime"])
+    package = "onnxruntime" if backend.reads == "onnx" else "torchao"
+    quantiser = None if request.external else needs.module(package, [package])
     declined = [
         protocol.Declined(precision=precision, dynamic=dynamic, reason=reason)
         for precision in PRECISIONS
@@ -86,6 +89,7 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         declined=declined,
         refusals=refusals,
         reproduction=backend.reproduction(device),
+        at_int8=None if (other := backend.at_int8()) is backend else _describe(other, replace(request, options=[])),
     )
 
 
@@ -193,7 +197,7 @@ class Service:
     @answer.register
     def _build(self, request: protocol.Build) -> Cost:
         job = Job.of(request.job)
-        backend = _for(job, registry.create(request.backend))
+        backend = _for(job, registry.create(request.backend, job.settings.precision))
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         source = _source(job, backend, request.export)
         started = time.perf_counter()
@@ -205,7 +209,7 @@ class Service:
         if request.build is None:
             self._enter("compile")
         job = Job.of(request.job)
-        backend = _for(job, _backend(request.backend))
+        backend = _for(job, _backend(request.backend, job.settings.precision))
         source = _source(job, backend, request.export)
         self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)
         return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb, fallback=self._loaded.fallback)
@@ -245,13 +249,13 @@ class Service:
 
     @answer.register
     def _describe_deployment(self, request: protocol.DescribeDeployment) -> protocol.DeploymentInfo:
-        backend = registry.create(request.backend)
+        backend = registry.create(request.backend, request.precision)
         deployment = backend.deployment(request.device)
         return protocol.DeploymentInfo(deployment=deployment, reads=backend.reads, builds=_builds(backend))
 
     @answer.register
     def _verify_bundle(self, request: protocol.VerifyBundle) -> protocol.BundleCheck:
-        backend = registry.create(request.backend)
+        backend = registry.create(request.backend, request.settings.precision)
         if bundle.Bundle.read(bundle.folder_in(request.reference)).generation:
             backend = Generating(backend)
         return protocol.BundleCheck(

@@ -3,6 +3,8 @@
 import collections
 import copy
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 import tvm
@@ -10,13 +12,13 @@ from torch import nn
 from torch.export import Dim
 from tvm import relax
 
-from harness.backends.tvm import compiler, stock
+from harness.backends.tvm import compile_model, compiler, importing, stock
 from harness.backends.tvm.kernels import graph, lowering
 from harness.backends.tvm.kernels.writer import Cpu
 
 pytestmark = pytest.mark.slow
 
-CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3)]
+CPUS = [Cpu(16, 32, 2, 2**18), Cpu(8, 16, 3, 2**16)]
 
 
 class Zoo(nn.Module):
@@ -84,7 +86,7 @@ class Pyramid(nn.Module):
 @torch.no_grad()
 def exported(module, example, folder, **options):
     torch.onnx.export(module.eval(), (example,), folder / "model.onnx", verbose=False, **options)
-    return folder / "model.onnx"
+    return importing.imported(folder / "model.onnx")[0]
 
 
 @torch.no_grad()
@@ -96,9 +98,9 @@ def assert_equals_torch(executable, module, picture):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max())
 
 
-def kernels_of(path):
+def kernels_of(imported):
     with stock.host(2):
-        fused = graph.fused_kernels(stock.imported(path))
+        fused = graph.fused_kernels(imported)
     return compiler.kernels(fused, CPUS[0], {})
 
 
@@ -123,16 +125,16 @@ def pyramid(tmp_path_factory):
 
 @pytest.mark.parametrize("cpu", CPUS, ids=str)
 def test_kernels_equal_torch(zoo, cpu, monkeypatch):
-    module, picture, path = zoo
+    module, picture, imported = zoo
     monkeypatch.setattr(compiler, "cpu_of", lambda _: cpu)
-    executable, notes, _ = compiler.build(path, stock.host(2))
+    executable, notes, *_ = compiler.build(imported, stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, picture)
 
 
 def test_one_build_serves_every_batch_and_size(pyramid):
-    module, path = pyramid
-    executable, notes, _ = compiler.build(path, stock.host(2), [((2, 3, 64, 80),)])
+    module, imported = pyramid
+    executable, notes, *_ = compiler.build(imported, stock.host(2), [((2, 3, 64, 80),)])
     assert ["same tiled" in note for note in notes] == [True]
     for batch, height, width in [(2, 64, 80), (1, 37, 91), (5, 3, 2), (1, 1, 1)]:
         assert_equals_torch(executable, module, torch.randn(batch, 3, height, width))
@@ -141,7 +143,7 @@ def test_one_build_serves_every_batch_and_size(pyramid):
 def test_a_detectors_parts_stay_channels_last_and_get_their_kernels(pyramid):
     kernels = kernels_of(pyramid[1])
     kinds = collections.Counter(type(one.kernel).__name__ for one in kernels.values() if one.kernel)
-    assert kinds == {"Direct": 3, "Winograd": 1, "Depthwise": 1}
+    assert kinds == {"Direct": 3, "Winograd": 1, "Grouped": 1}
     assert sum("transpose" in name for name in kernels) == 2  # on the way in, and on the way out
     assert any("moments" in name for name in kernels)
     assert not any("concat" in name for name in kernels)
@@ -149,17 +151,87 @@ def test_a_detectors_parts_stay_channels_last_and_get_their_kernels(pyramid):
     assert all("T.vectorized" in script and "T.exp" not in script and "T.sigmoid" not in script for script in scripts)
 
 
-def test_what_no_rule_matches_is_still_parallel_and_vectorised(zoo):
+def test_every_product_gets_register_tiles(zoo):
     kernels = kernels_of(zoo[2])
-    general = [one.function.script() for name, one in kernels.items() if "conv2d" in name or "matmul" in name]
-    assert len(general) == 4  # two grouped convolutions, a transposed one, and a product of two activations
-    assert all("T.parallel" in script and "T.vectorized" in script for script in general)
+    assert not [name for name in kernels if "conv2d" in name or "matmul" in name]
+    assert all(one.operations for name, one in kernels.items() if "convolution" in name or "product" in name)
+
+
+def test_the_public_function_takes_a_file_or_a_module_and_builds_for_another_cpu(tmp_path):
+    module, picture = nn.Sequential(nn.Conv1d(32, 64, 5, groups=2), nn.GELU()), torch.randn(1, 32, 19)
+    imported = exported(module, picture, tmp_path)
+    for model, cpu in ((str(tmp_path / "model.onnx"), "generic"), (imported, None)):
+        compile_model(model, threads=2, cpu=cpu).export_library(str(library := tmp_path / f"{cpu}.so"))
+        assert b"convolution" in library.read_bytes()
+        assert_equals_torch(tvm.runtime.load_module(str(library)), module, picture)
+
+
+class Recurs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(6, 5, num_layers=2, bidirectional=True, batch_first=True)
+        self.gru = nn.GRU(10, 7, bidirectional=True, bias=False)
+
+    def forward(self, x):
+        steps, (last, cell) = self.lstm(x)
+        return last, cell, *self.gru(steps)
+
+
+def test_recurrent_layers_are_unrolled_and_the_row_says_so(tmp_path):
+    module, sequences = Recurs(), torch.randn(3, 4, 6)
+    executable, notes, *_ = compiler.build(exported(module, sequences, tmp_path), stock.host(2))
+    assert notes == []
+    assert_equals_torch(executable, module, sequences)
+    assert importing.imported(tmp_path / "model.onnx")[1] == [
+        f"TVM's importer has no {kind}, so torchderby unrolled its steps." for kind in ("LSTM", "GRU")
+    ]
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_unrolling_keeps_what_other_exporters_write(kind, gates):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 20]>
+        main (float[5, 2, 3] x, float[1, {4 * gates}, 3] w, float[1, {4 * gates}, 4] r, float[1, {8 * gates}] b)
+        => (float[5, 1, 2, 4] y, float[1, 2, 4] h)
+        {{ y, h = {kind}<hidden_size = 4, direction = "reverse">(x, w, r, b) }}""")
+    feed = {
+        one.name: torch.randn([d.dim_value for d in one.type.tensor_type.shape.dim]).numpy()
+        for one in model.graph.input
+    }
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    assert [kind in note for note in importing.rewrite(model)] == [True]
+    got = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    torch.testing.assert_close(got, expected)
+
+
+class Picks(nn.Module):
+    def forward(self, x):
+        return x.gather(1, x[..., 0].argmax(1)[:, None, None].expand(-1, -1, 4))
+
+
+def test_a_tensor_with_a_free_batch_is_expanded(tmp_path):
+    imported = exported(Picks(), torch.randn(2, 5, 4), tmp_path, dynamic_shapes=[{0: Dim.DYNAMIC}])
+    assert_equals_torch(compiler.build(imported, stock.host(2)).executable, Picks(), torch.randn(3, 5, 4))
+
+
+def test_a_slice_with_bounds_that_are_inputs_keeps_the_graph_rules():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        main (float[9, 2] x, int64[1] start, int64[1] end) => (float[n, 4] y)
+        <float[2, 4] w = {1, 2, 3, 4, 5, 6, 7, 8}>
+        { z = MatMul(x, w) \n part = Slice(z, start, end) \n y = Relu(part) }""")
+    executable, notes, kinds, _ = compiler.build(stock.imported(model), stock.host(2))
+    assert (notes, kinds) == ([], ["Loops", "Direct"])
+    x, main = torch.randn(9, 2), relax.VirtualMachine(executable, tvm.cpu())["main"]
+    for start, end in [(2, 7), (-3, 100)]:
+        got = main(*(tvm.runtime.tensor(one.numpy()) for one in (x, torch.tensor([start]), torch.tensor([end]))))
+        torch.testing.assert_close(
+            torch.from_numpy(got.numpy()), (x @ torch.arange(1.0, 9).view(2, 4))[start:end].relu()
+        )
 
 
 def test_attention_after_a_convolution(tmp_path):
     attention = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
     module, picture = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention), torch.randn(2, 3, 16, 16)
-    executable, notes, _ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
+    executable, notes, *_ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, picture)
 
@@ -168,7 +240,7 @@ def test_attention_after_a_convolution(tmp_path):
 def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, part, name, said):
     module, picture = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU()), torch.randn(1, 3, 9, 8)
     monkeypatch.setattr(part, name, lambda *_: 1 / 0)
-    executable, [note], _ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
+    executable, [note], *_ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
     assert said in note
     assert "ZeroDivisionError" in note
     assert_equals_torch(executable, module, picture)

@@ -11,27 +11,33 @@ from harness.backends.tvm.kernels import lowering, operators, tiles
 from harness.backends.tvm.kernels.operators import Window
 from harness.backends.tvm.kernels.writer import Cpu, index
 
-CPUS = [Cpu(16, 32, 2), Cpu(8, 16, 3), Cpu(4, 32, 1)]
-SAME = Window((3, 3), padding=(1, 1, 1, 1))
+CPUS = [Cpu(16, 32, 2, 2**18), Cpu(8, 16, 3, 2**16), Cpu(4, 32, 1, 2**20)]
+
+
+def window(size=(1, 1), strides=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1), groups=1):
+    return Window(size, strides, padding, dilation, groups)
+
+
+SAME = window((3, 3), padding=(1, 1, 1, 1))
 EPS = np.finfo(np.float32).eps
 
 # The kernel that should be chosen; batch, height and width; each source's channels; the result's; the window.
 CONVOLUTIONS = {
-    "one pixel": ("Direct", (1, 1, 1), [67], 131, Window()),
-    "fewer pixels than a tile": ("Direct", (1, 1, 5), [16], 3, Window()),
-    "deep": ("Direct", (1, 13, 7), [1536], 96, Window()),
-    "deep and prime": ("Direct", (1, 5, 5), [1031], 70, Window()),
-    "joined": ("Direct", (2, 9, 11), [24, 7, 600], 40, Window()),
+    "one pixel": ("Direct", (1, 1, 1), [67], 131, window()),
+    "fewer pixels than a tile": ("Direct", (1, 1, 5), [16], 3, window()),
+    "deep": ("Direct", (1, 13, 7), [1536], 96, window()),
+    "deep and prime": ("Direct", (1, 5, 5), [1031], 70, window()),
+    "joined": ("Direct", (2, 9, 11), [24, 7, 600], 40, window()),
     "joined and padded": ("Direct", (1, 9, 11), [16, 5], 33, SAME),
-    "strided": ("Direct", (2, 15, 12), [130], 65, Window((3, 3), (2, 2), (0, 1, 1, 0))),
-    "dilated": ("Direct", (1, 11, 13), [9], 17, Window((3, 2), (1, 3), (4, 0, 4, 0), (4, 2))),
-    "patches": ("Direct", (2, 21, 18), [3], 20, Window((4, 4), (4, 4))),
+    "strided": ("Direct", (2, 15, 12), [130], 65, window((3, 3), (2, 2), (0, 1, 1, 0))),
+    "dilated": ("Direct", (1, 11, 13), [9], 17, window((3, 2), (1, 3), (4, 0, 4, 0), (4, 2))),
+    "patches": ("Direct", (2, 21, 18), [3], 20, window((4, 4), (4, 4))),
     "winograd": ("Winograd", (2, 37, 29), [48], 85, SAME),
-    "winograd unpadded": ("Winograd", (1, 41, 43), [64], 64, Window((3, 3))),
+    "winograd unpadded": ("Winograd", (1, 41, 43), [64], 64, window((3, 3))),
     "winograd small": ("Winograd", (1, 13, 14), [256], 256, SAME),
-    "depthwise": ("Depthwise", (2, 9, 47), [37], 37, Window((3, 3), padding=(1, 1, 1, 1), depthwise=True)),
-    "depthwise strided": ("Depthwise", (1, 13, 31), [48], 48, Window((5, 5), (2, 2), (1, 1, 2, 2), depthwise=True)),
-    "depthwise dilated": ("Depthwise", (1, 5, 3), [3], 3, Window((7, 3), (1, 1), (3, 4, 3, 4), (1, 4), True)),
+    "depthwise": ("Grouped", (2, 9, 47), [37], 37, window((3, 3), padding=(1, 1, 1, 1), groups=37)),
+    "depthwise strided": ("Grouped", (1, 13, 31), [48], 48, window((5, 5), (2, 2), (1, 1, 2, 2), groups=48)),
+    "depthwise dilated": ("Grouped", (1, 5, 3), [3], 3, window((7, 3), (1, 1), (3, 4, 3, 4), (1, 4), 3)),
 }
 
 
@@ -54,10 +60,10 @@ def check_convolution(case, cpu, symbolic):
     kind, pixels, depths, channels, window = CONVOLUTIONS[case]
     torch.manual_seed(0)
     sources = [torch.randn(*pixels, depth) for depth in depths]
-    weights = torch.randn(*window.size, 1 if window.depthwise else sum(depths), channels)
+    weights = torch.randn(*window.size, sum(depths) // window.groups, channels)
     top, left, bottom, right = window.padding
     padded = torch.nn.functional.pad(torch.cat(sources, 3).permute(0, 3, 1, 2), (left, right, top, bottom))
-    geometry = (window.strides, 0, window.dilation, channels if window.depthwise else 1)
+    geometry = (window.strides, 0, window.dilation, window.groups)
     sums = torch.conv2d(padded.double(), weights.permute(3, 2, 0, 1).double(), None, *geometry).permute(0, 2, 3, 1)
     bias, residual = torch.randn(channels), torch.randn(sums.shape)
 

@@ -154,6 +154,11 @@ class Eager(InTorch):
     def refuses(self, option: str, value: Any) -> str | None:
         return needs.option(option, value, {"channels_last": bool})
 
+    def at_int8(self) -> Backend:
+        from harness.backends.torchao import EagerInt8  # which imports this module
+
+        return EagerInt8() if type(self) is Eager else self
+
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         convolves = any(isinstance(layer, runtime.CONVOLUTIONS) for layer in source.module.modules())
         if convolves and settings.options.get("channels_last", self._channels_last):

@@ -91,7 +91,7 @@ class _Graph:
         return found
 
 
-def _saturates(device: str) -> bool:
+def saturates(device: str) -> bool:
     """Without VNNI, x86 adds pairs of products in 16 bits, which overflow unless the weights keep to 7."""
     features = torch.cpu.get_capabilities()
     return (
@@ -112,7 +112,7 @@ def _dynamically(model: Any, graph: _Graph, target: Path) -> None:
         op_types_to_quantize=["MatMul", "LSTM"],  # it turns each Gemm into a MatMul first
         nodes_to_exclude=graph.with_outliers(),
         per_channel=True,
-        reduce_range=_saturates("cpu"),
+        reduce_range=saturates("cpu"),
         weight_type=quantization.QuantType.QInt8,
     )
 
@@ -143,7 +143,7 @@ def _statically(model: Any, graph: _Graph, target: Path, calls: Iterable[Sequenc
         op_types_to_quantize=[*_HEAVY, *_BETWEEN],
         nodes_to_quantize=[node.name for node in chosen],
         per_channel=True,
-        reduce_range=_saturates(device),
+        reduce_range=saturates(device),
         activation_type=quantization.QuantType.QInt8 if on_gpu else quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
         extra_options={"ActivationSymmetric": on_gpu, "QuantizeBias": not on_gpu},

@@ -18,7 +18,7 @@ from harness.backends import cuda_graphs, needs
 from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.inductor import aot_runtime, configuration, runtime
 from harness.core import private_api
-from harness.core.backend import Deployment, Reproduction, Runnable, Settings, Step, WithFallback
+from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step, WithFallback
 from harness.core.protocol import DYNAMO
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
@@ -122,6 +122,11 @@ class Inductor(InTorch):
     def refuses(self, option: str, value: Any) -> str | None:
         return configuration.refusal(option, value)
 
+    def at_int8(self) -> Backend:
+        from harness.backends.torchao import InductorInt8  # which imports this module
+
+        return InductorInt8() if type(self) is Inductor else self
+
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
         arguments = source.inputs, source.kwargs
         example = trees.tensors(arguments)
@@ -146,7 +151,7 @@ class Inductor(InTorch):
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(runtime.__file__), loads_module=True)
 
-    def reproduction(self, device: str) -> Reproduction:
+    def reproduction(self, device: str) -> Reproduction | None:
         """Inductor's defaults make the simpler bug report, so the options that we turn on are tried after them."""
         last_option = "cpp_wrapper" if device == "cpu" else configuration.GRAPHS
         return Reproduction(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from harness.core.backend import (
     Reproduction,
     Runnable,
     Settings,
+    Shapes,
     Step,
     WithFallback,
 )
@@ -68,7 +70,27 @@ def _our_compiler(tvm: Any) -> Any:
     return compiler
 
 
-def _for_cuda(source: Path, target: Any, settings: Settings) -> Any:
+def compile_model(model: Any, threads: int, shapes: Shapes = (), cpu: str | None = None) -> Any:
+    """Compile an ONNX file, or a Relax module with constant weights, with torchderby's kernels.
+
+    The result holds the weights, and is for `relax.VirtualMachine` or `export_library`. Symbolic sizes are planned for
+    the inputs' `shapes`. `cpu` is LLVM's name for the kind of CPU, by default this one.
+    """
+    import tvm.relax
+
+    from harness.backends.tvm import importing, stock
+
+    if isinstance(model, tvm.IRModule):
+        module, notes = tvm.relax.transform.DecomposeOpsForInference()(model), []
+    else:
+        module, notes = importing.imported(Path(model))
+    built = _our_compiler(tvm).build(module, stock.host(threads, cpu), [shapes] if shapes else [])
+    for note in (*notes, *built.notes):
+        logging.getLogger(__name__).warning(note)
+    return built.executable
+
+
+def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
     import tvm
 
     from harness.backends.tvm import stock
@@ -76,7 +98,7 @@ def _for_cuda(source: Path, target: Any, settings: Settings) -> Any:
     os.environ |= _CUDA_ENVIRONMENT
     os.environ["PATH"] += f"{os.pathsep}{Path(needs.nvcc() or '').parent}"
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": cuda_graphs.wanted(settings)}):
-        built = stock.build(source, target)
+        built = stock.build(module, target)
     if "vm.builtin.cuda_graph.run_or_capture" in built.executable.as_text():
         return built._replace(kinds=[_GRAPHS])
     if not cuda_graphs.wanted(settings):
@@ -87,8 +109,7 @@ def _for_cuda(source: Path, target: Any, settings: Settings) -> Any:
 
 class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
-        tvm = runtime.import_tvm(settings.threads)
-        super().__init__(tvm, tvm.runtime.load_module(str(folder / runtime.LIBRARY)), settings.device)
+        super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
         self._note = (folder / _NOTE).read_text(encoding="utf-8")
         self._kinds = json.loads((folder / _KERNELS).read_bytes())
         self.fallback = _fallback(self._kinds, settings)
@@ -173,20 +194,29 @@ class Tvm(Backend):
     def note(self, device: str) -> str | None:
         return _DLIGHT if device == "cuda" else self._cpu_schedules
 
+    def _imported(self, source: Path) -> tuple[Any, list[str]]:
+        from harness.backends.tvm import importing
+
+        return importing.imported(source)
+
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = runtime.import_tvm(settings.threads)
         from harness.backends.tvm import stock
 
+        module, notes = self._imported(source)
         if settings.device == "cuda":
-            built = _for_cuda(source, tvm.target.Target.from_device(tvm.cuda()), settings)
+            built = _for_cuda(module, tvm.target.Target.from_device(tvm.cuda()), settings)
         elif not settings.options.get("kernels", self._our_kernels):
-            built = stock.build(source, stock.host(settings.threads))
+            built = stock.build(module, stock.host(settings.threads))
         else:
             target, winograd = stock.host(settings.threads), settings.options.get("winograd", True)
             build = _our_compiler(tvm).build
-            built = build(source, target, settings.shapes, self._improver(target, settings, folder), winograd)
+            built = build(
+                module, target, settings.shapes, self._improver(target, settings, folder), winograd, detached=True
+            )
         built.executable.export_library(str(folder / runtime.LIBRARY))
-        (folder / _NOTE).write_text(" ".join(built.notes), encoding="utf-8")
+        runtime.write_weights(folder, built.weights)
+        (folder / _NOTE).write_text(" ".join([*notes, *built.notes]), encoding="utf-8")
         (folder / _KERNELS).write_text(json.dumps(built.kinds))
 
     def _improver(self, target: Any, settings: Settings, folder: Path) -> Any:
@@ -211,6 +241,13 @@ class Tvm(Backend):
 class Stock(Tvm):
     _cpu_schedules = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
     _our_kernels = False
+
+    def _imported(self, source: Path) -> tuple[Any, list[str]]:
+        import onnx
+
+        from harness.backends.tvm import stock
+
+        return stock.imported(onnx.load(source)), []
 
 
 class Tuned(Tvm):

@@ -1,18 +1,18 @@
-"""An ONNX file to a TVM executable with our kernels."""
+"""A Relax module to a TVM executable with our kernels."""
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+import torch
 import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target, codegen
 
-from harness.backends.tvm.kernels import graph, lowering
+from harness.backends.tvm.kernels import graph, lowering, weights
 from harness.backends.tvm.kernels.lowering import Lowered
 from harness.backends.tvm.kernels.writer import Cpu
-from harness.backends.tvm.stock import BuiltLibrary, imported
+from harness.backends.tvm.stock import BuiltLibrary
 from harness.core.backend import Shapes
 from harness.core.rows import STOCK_TVM
 
@@ -20,6 +20,7 @@ from harness.core.rows import STOCK_TVM
 Improve = Callable[[tvm.IRModule, Mapping[str, Lowered]], tuple[dict[str, Lowered], str]]
 
 _PIPELINE = "torchderby"
+_USUAL_CACHE = 2**20  # bytes, where the CPU does not tell
 _ATTEMPTS = (
     (
         graph.fused_kernels,
@@ -30,11 +31,13 @@ _ATTEMPTS = (
 
 
 def cpu_of(target: Target) -> Cpu:
+    """With this machine's cache."""
     threads = int(target.attrs["num-cores"])
+    cache = (torch.cpu.get_capabilities().get("l2_cache_size") or _USUAL_CACHE) // 4
     for feature, lanes, registers in (("avx512f", 16, 32), ("avx", 8, 16), ("neon", 4, 32)):
         if codegen.target_has_features(feature, target):
-            return Cpu(lanes, registers, threads)
-    return Cpu(4, 16, threads)
+            return Cpu(lanes, registers, threads, cache)
+    return Cpu(4, 16, threads, cache)
 
 
 def _pipeline() -> tuple[Any, ...]:
@@ -84,20 +87,26 @@ def kernels(fused: tvm.IRModule, cpu: Cpu, sizes: Mapping[str, int], winograd: b
 
 
 def build(
-    model: Path, target: Target, shapes: Sequence[Shapes] = (), improve: Improve | None = None, winograd: bool = True
+    module: tvm.IRModule,
+    target: Target,
+    shapes: Sequence[Shapes] = (),
+    improve: Improve | None = None,
+    winograd: bool = True,
+    detached: bool = False,
 ) -> BuiltLibrary:
-    """For a CPU, planned for the first of `shapes`.
+    """For a CPU, planned for the first of `shapes`. If `detached`, the large weights stay outside the executable.
 
     A gap in our rules must not be reported as TVM failing, so each attempt that fails gives way to a plainer one.
     """
-    module = imported(model)
     sizes, notes = usual_sizes(module, shapes[0] if shapes else ()), []
     for prepare, otherwise in _ATTEMPTS:
         try:
             with target:
                 fused = prepare(module)
                 ours = kernels(fused, cpu_of(target), sizes, winograd)
-                executable = machine_code(lowering.install(fused, ours), target)
+                installed = lowering.install(fused, ours)
+                installed, arrays = weights.detach(installed) if detached else (installed, [])
+                executable = machine_code(installed, target)
         except Exception as error:
             notes = [f"{otherwise} ({type(error).__name__}: {textwrap.shorten(str(error), 120)})."]
             continue
@@ -107,7 +116,7 @@ def build(
             faster, note = improve(fused, ours)
             notes.append(note)
             if faster:
-                executable = machine_code(lowering.install(fused, ours | faster), target)
+                executable, arrays = machine_code(lowering.install(fused, ours | faster), target), []
         tiled = {type(one.kernel).__name__ for one in ours.values() if one.kernel}
-        return BuiltLibrary(executable, notes, ["Loops", *sorted(tiled)])
+        return BuiltLibrary(executable, notes, ["Loops", *sorted(tiled)], arrays)
     return BuiltLibrary(tvm.compile(module, target), notes, [])

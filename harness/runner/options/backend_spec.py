@@ -60,6 +60,7 @@ def check_options(label: str, value: object, base: Path) -> dict[str, Any]:
     return found
 
 
+ALL = "all"
 _GENERIC_NAMES = ("venv", ".venv", "env", ".env")  # such an environment is named after its parent folder
 
 
@@ -70,7 +71,7 @@ class BackendSpec:
     file: str | None = None  # the user's FILE.py, or their ONNX file for the recipe to run
     python: str | None = None  # the interpreter that it runs in, if that is not ours
     version: str | None = None  # of its compiler, if it is to run in an environment that is made for that
-    by_name: bool = False  # the user asked for it, and did not just get the defaults
+    by_name: bool = False  # the user asked for it, and did not just get the defaults or all
     slowdown: float = 0.0  # the share that `calibrate` adds to each measured time
 
     def is_meant_by(self, option: str) -> bool:
@@ -121,7 +122,9 @@ def parse(argument: str, base: Path = Path()) -> BackendSpec:
 
 
 def check(label: str, value: object, base: Path) -> list[BackendSpec]:
-    return [parse(values.text(label, item), base) for item in values.as_list(value)]
+    arguments = [values.text(label, item) for item in values.as_list(value)]
+    named = [parse(argument, base) for argument in arguments if argument != ALL]
+    return named + [BackendSpec.plain(name) for name in registry.contenders() if ALL in arguments]
 
 
 def require_distinct(kind: str, names: Sequence[str]) -> None:
@@ -132,7 +135,8 @@ def require_distinct(kind: str, names: Sequence[str]) -> None:
 
 def with_baseline(named: Sequence[BackendSpec], baseline: str) -> tuple[BackendSpec, ...]:
     """The baseline, and then those that were named, or else the defaults."""
-    chosen = list(dict.fromkeys(named)) or [BackendSpec.plain(name) for name in registry.DEFAULT]
+    once = [one for one in dict.fromkeys(named) if one.by_name or replace(one, by_name=True) not in named]
+    chosen = once or [BackendSpec.plain(name) for name in registry.DEFAULT]
     first = next((one for one in chosen if one.name == baseline and not one.file), BackendSpec.plain(baseline))
     return first, *(one for one in chosen if one != first)
 

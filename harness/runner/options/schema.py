@@ -203,7 +203,7 @@ class ConfigFields:
     backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline is the first
         "run this backend: a name from 'torchderby list', NAME==VERSION for a release that is then downloaded, "
         "NAME@PYTHON for the one in another environment, your own FILE.py, "
-        "or a FILE.onnx to check against the model; repeat it for several",
+        "or a FILE.onnx to check against the model; repeat it for several, or give 'all' for whatever is installed",
         backend_spec.check,
         flag="--backend",
         metavar="B",

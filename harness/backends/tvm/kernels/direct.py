@@ -16,19 +16,21 @@ from harness.backends.tvm.kernels.writer import (
     Index,
     Writer,
     address,
+    divide,
     largest_divisor,
     least,
     pick,
     pieces,
+    ravel,
     unravel,
 )
 
-# In floats. The weights of one pass, which every tile of a block then finds in the cache.
-_PASS = 16 * 1024
-# Weights up to this size stay in a core's second-level cache beside the pixels that pass through it.
-_RESIDENT = 64 * 1024
-# The input of one block, which stays in that cache while larger weights pass through it.
-_BLOCK = 64 * 1024
+# Shares of the second-level cache. The weights of one pass, which every tile of a block then finds there:
+_PASS = 1 / 16
+# Weights up to this size stay there beside the pixels that pass through it.
+_RESIDENT = 1 / 4
+# The input of one block, which stays there while larger weights pass through it.
+_BLOCK = 1 / 4
 _FEWEST_TILES, _MOST_TILES = 8, 24  # in a block
 
 
@@ -61,36 +63,38 @@ class Direct:
     def __init__(self, code: Writer, conv: Convolution) -> None:
         self.conv, window, cpu = conv, conv.window, code.cpu
         pixels = code.usual(conv.pixels)
-        self._tile = tile = min(tiles.candidates(cpu), key=lambda tile: tile.cycles(cpu, pixels, conv.channels))
-        self._panels = pieces(conv.channels, tile.width)
+        self._tile = tile = min(tiles.candidates(cpu), key=lambda tile: tile.cycles(cpu, pixels, conv.members))
+        self._panels = window.groups * pieces(conv.members, tile.width)
         # Where nothing comes between the taps of a row, they are one long run.
-        self._run = window.size[1] if window.dilation[1] == 1 and not any(window.padding[1::2]) else 1
-        self._sweeps = [self._sweep(depth) for depth in conv.depths]
+        gaps = window.pointwise or window.groups > 1 or window.dilation[-1] > 1 or any(window.pads(-1))
+        self._run = 1 if gaps else window.size[-1]
+        self._sweeps = [self._sweep(depth, int(_PASS * cpu.cache) // tile.width) for depth in conv.depths]
         self._steps = sum(sweep.taps * sweep.depth for sweep in self._sweeps)
         self._single_pass = sum(sweep.passes for sweep in self._sweeps) == 1
 
         weights, count = self._steps * conv.channels, pieces(pixels, tile.rows)
-        read = sum(conv.depths) * min(math.prod(window.size), math.prod(window.strides))  # new floats for each pixel
-        fitting = _BLOCK // (read * tile.rows) if weights > _RESIDENT else 0
+        # The new floats for each pixel.
+        read = window.groups * sum(conv.depths) * min(math.prod(window.size), math.prod(window.strides))
+        resident = weights <= _RESIDENT * cpu.cache
+        fitting = 0 if resident else int(_BLOCK * cpu.cache) // (read * tile.rows)
         blocks = pieces(count, min(max(fitting, _FEWEST_TILES), _MOST_TILES))
         # Weights that the tiles soon use up, or cannot keep in the cache, are prefetched one pass ahead.
-        self._streams = weights > _RESIDENT or count < _FEWEST_TILES**2
+        self._streams = not resident or count < _FEWEST_TILES**2
         # The threads share out whichever is larger, weights or input, and each reads all of the other.
         self._by_panel = weights > pixels * read and self._panels % cpu.threads == 0
         if not self._by_panel and (blocks > 1 or self._panels % cpu.threads):
             blocks = pieces(blocks, cpu.threads) * cpu.threads
         self._block = pieces(count, blocks)
 
-    def _sweep(self, channels: int) -> _Sweep:
+    def _sweep(self, channels: int, limit: int) -> _Sweep:
         taps, depth = math.prod(self.conv.window.size) // self._run, channels * self._run
-        limit = _PASS // self._tile.width
         part = largest_divisor(depth, limit)
         part = part if part > limit // 4 else depth
         return _Sweep(taps, depth, largest_divisor(taps, limit // depth), part)
 
     @property
     def packing(self) -> Hashable:
-        return Direct, self._tile.width, self._run, *self.conv.depths
+        return Direct, self._tile.width, self._run, self.conv.window.groups, *self.conv.depths
 
     @property
     def size(self) -> int:
@@ -98,10 +102,10 @@ class Direct:
 
     def pack(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
         """Source by source in each panel. Then come zeros, which a tap in the padding reads in place of a pixel."""
-        parts = np.split(weights, list(itertools.accumulate(self.conv.depths[:-1])), axis=2)
+        parts = np.split(weights, list(itertools.accumulate(self.conv.depths[:-1])), axis=-2)
         matrix = np.concatenate([part.reshape(-1, self.conv.channels) for part in parts])
-        panels = tiles.panels(matrix, self._tile.width)
-        return np.pad(panels, (0, self.size - len(panels)))
+        panels = [tiles.panels(part, self._tile.width) for part in np.split(matrix, self.conv.window.groups, axis=1)]
+        return np.concatenate([*panels, np.zeros(self.size - sum(map(len, panels)), np.float32)])
 
     def write(self, code: Writer, weights: Buffer) -> None:
         tile, count = self._tile, code.let(pieces(self.conv.pixels, self._tile.rows))
@@ -139,7 +143,7 @@ class Direct:
         even = isinstance(pixels, int) and pixels % tile.rows == 0
         for row in code.loop(tile.rows if even else least(tile.rows, pixels - first)):
             place = slot + (first - self._base(first) + row) * tile.width
-            self.conv.finish(code, first + row, panel * tile.width, tile.width, partial, place)
+            self.conv.epilogue.finish(code, first + row, panel, tile.width, partial, place)
 
     def _pass(
         self, code: Writer, sweep: _Sweep, source: Buffer, turn: Index, place: _Place, weights: Buffer, start: Index
@@ -147,18 +151,20 @@ class Direct:
         conv, tile = self.conv, self._tile
         steps = sweep.pass_taps * sweep.pass_depth
         start = code.let(start + turn * steps * tile.width)
-        group, part = unravel(turn, [sweep.taps // sweep.pass_taps, sweep.depth // sweep.pass_depth])
+        batch, part = unravel(turn, [sweep.taps // sweep.pass_taps, sweep.depth // sweep.pass_depth])
+        groups, offset = conv.window.groups, part * sweep.pass_depth
+        if groups > 1:
+            offset = code.let(offset + divide(place.panel, self._panels // groups)[0] * sweep.depth)
         base = code.let(self._base(place.first))
         fits = isinstance(conv.pixels, int) and conv.pixels >= tile.rows
         pixels = [base + row if fits else least(base + row, conv.pixels - 1) for row in range(tile.rows)]
         places = [] if conv.window.pointwise else [[*map(code.let, unravel(p, conv.shape[:-1]))] for p in pixels]
         sums = Sums(code, tile)
         for tap in code.loop(sweep.pass_taps):
-            offset = part * sweep.pass_depth
             if conv.window.pointwise:
-                rows = [code.view(address(source, pixel * sweep.depth + offset)) for pixel in pixels]
+                rows = [code.view(address(source, pixel * groups * sweep.depth + offset)) for pixel in pixels]
             else:
-                tap_number = group * sweep.pass_taps + tap
+                tap_number = batch * sweep.pass_taps + tap
                 rows = [self._row(code, sweep, source, at, tap_number, offset, weights) for at in places]
             for k in self._along_depth(code, sweep, place):
                 step = tap * sweep.pass_depth + k
@@ -171,7 +177,7 @@ class Direct:
     def _along_depth(self, code: Writer, sweep: _Sweep, place: _Place) -> Iterator[Index]:
         """A shallow product with a residual would wait for memory in its epilogue, so it fetches that on the way."""
         conv, tile = self.conv, self._tile
-        fetches = conv.epilogue.residuals and self._single_pass and conv.window.pointwise
+        fetches = conv.epilogue.residuals and self._single_pass and conv.window.pointwise and conv.window.groups == 1
         stretches = largest_divisor(sweep.pass_depth, 8) if fetches else 1
         rows, length = pieces(tile.rows, stretches), sweep.pass_depth // stretches
         for stretch in code.loop(stretches):
@@ -185,10 +191,10 @@ class Direct:
         self, code: Writer, sweep: _Sweep, source: Buffer, at: list[Index], tap: Index, offset: Index, weights: Buffer
     ) -> Buffer:
         """What one tap of one output pixel reads."""
-        window, (_, height, width, _), depth = self.conv.window, self.conv.input, sweep.depth // self._run
-        taps = unravel(tap, [window.size[0], window.size[1] // self._run])
-        y, x = (window.reach(axis, at[1 + axis], taps[axis]) for axis in (0, 1))
-        pointer = address(source, ((at[0] * height + y) * width + x) * depth + offset)
-        checks = [self.conv.inside(axis, place) for axis, place in enumerate((y, x)) if any(window.padding[axis::2])]
+        window, depth = self.conv.window, self.conv.window.groups * sweep.depth // self._run
+        taps = unravel(tap, [*window.size[:-1], window.size[-1] // self._run])
+        places = [window.reach(axis, at[1 + axis], one) for axis, one in enumerate(taps)]
+        pointer = address(source, ravel([at[0], *places], self.conv.input[:-1]) * depth + offset)
+        checks = [self.conv.inside(axis, place) for axis, place in enumerate(places) if any(window.pads(axis))]
         zeros = address(weights, self._panels * self._steps * self._tile.width)
         return code.view(pick(tirx.all(*checks), pointer, zeros) if checks else pointer)

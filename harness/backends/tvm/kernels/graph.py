@@ -5,19 +5,11 @@ import re
 
 import numpy as np
 import tvm
-from numpy.typing import NDArray
 from tvm import relax
 
 from harness.backends.tvm.kernels import layout, operators
-from harness.backends.tvm.kernels.operators import Window
-from harness.backends.tvm.kernels.rewriting import constant, float_shape, producer, rewrite
-from harness.backends.tvm.kernels.writer import Index, index
-
-_FUSES_ITS_EPILOGUE = 4  # TVM's kOutEWiseFusable
-# With fewer input channels, as in a picture, checking each tap for padding costs more than a padded copy.
-_FEW_CHANNELS = 8
-# Each part of a concatenation gets its own copy of the inner loop.
-_MOST_SOURCES = 8
+from harness.backends.tvm.kernels.products import Products
+from harness.backends.tvm.kernels.rewriting import FUSES_ITS_EPILOGUE, float_shape, own, rewrite
 
 
 def _restore_clip(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
@@ -28,6 +20,11 @@ def _restore_clip(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     if lowered is None or len(call.args[1].fields) != 2:
         return None
     return getattr(relax.op, lowered[1])(*call.args[1].fields)
+
+
+def _lower_dynamic_slice(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+    """A slice with bounds that come at run time has no shape until it is lowered, and FoldConstant would fail on it."""
+    return call.op.get_attr("FLegalize")(builder, call) if call.op.name == "relax.dynamic_strided_slice" else None
 
 
 def _fold_in_numpy(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
@@ -49,74 +46,19 @@ def _fold_in_numpy(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None
     return relax.const(np.array(folded, order="C"), str(call.ty.dtype))
 
 
-def _sources(builder: relax.BlockBuilder, data: relax.Expr) -> list[relax.Expr]:
-    """The parts of a concatenation of channels, which a convolution can read where they lie. Otherwise just `data`."""
-    joined = producer(builder, data, "concat")
-    if joined is None or joined.attrs.axis not in (-1, data.ty.ndim - 1) or not isinstance(joined.args[0], relax.Tuple):
-        return [data]
-    parts = [source for part in joined.args[0].fields for source in _sources(builder, part)]
-    known = all((shape := float_shape(part)) and isinstance(shape[-1], int) for part in parts)
-    return parts if known and len(parts) == len(set(parts)) <= _MOST_SOURCES else [data]
-
-
-class _Products:
-    """Turns convolutions and matrix products with constant weights into `operators.convolution`."""
-
-    def __init__(self) -> None:
-        self._weights: dict[relax.Expr, relax.Expr] = {}  # shared weights stay shared
-
-    def __call__(self, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
-        rule = {"relax.nn.conv2d": self._conv2d, "relax.matmul": self._matmul}.get(call.op.name)
-        if rule is None or not all(map(float_shape, call.args)) or not (shape := float_shape(call)):
-            return None
-        weights, data = constant(call.args[1]), float_shape(call.args[0])
-        if weights is None or not data:
-            return None
-        depth = data[-1 if call.op.name == "relax.matmul" else 1]
-        return rule(builder, call, weights, shape) if isinstance(depth, int) else None
-
-    def _conv2d(
-        self, builder: relax.BlockBuilder, call: relax.Call, weights: NDArray[np.float32], shape: list[Index]
-    ) -> relax.Expr | None:
-        attrs, (channels, depth, *size) = call.attrs, weights.shape
-        depthwise = attrs.groups == channels > depth == 1
-        if (attrs.data_layout, attrs.kernel_layout) != ("NCHW", "OIHW") or not (depthwise or attrs.groups == 1):
-            return None
-        strides, padding, dilation = (list(map(int, part)) for part in (attrs.strides, attrs.padding, attrs.dilation))
-        data = layout.channels_last(builder, call.args[0])
-        if not depthwise and depth < _FEW_CHANNELS and any(padding):
-            top, left, bottom, right = padding
-            data, padding = builder.emit(relax.op.nn.pad(data, [0, 0, top, bottom, left, right, 0, 0])), [0] * 4
-        window = Window(size, strides, padding, dilation, depthwise)
-        sources = [data] if depthwise else _sources(builder, data)
-        hwio = self._shared(call.args[1], weights.transpose(2, 3, 1, 0))
-        return layout.channels_first(builder, _call(builder, window, sources, hwio, [shape[0], *shape[2:], channels]))
-
-    def _matmul(
-        self, builder: relax.BlockBuilder, call: relax.Call, weights: NDArray[np.float32], shape: list[Index]
-    ) -> relax.Expr | None:
-        if weights.ndim != 2:
-            return None
-        hwio = self._shared(call.args[1], weights[None, None])
-        return _call(builder, Window(), _sources(builder, call.args[0]), hwio, shape)
-
-    def _shared(self, original: relax.Expr, values: NDArray[np.float32]) -> relax.Expr:
-        if original not in self._weights:
-            self._weights[original] = relax.const(np.ascontiguousarray(values))
-        return self._weights[original]
-
-
-def _call(
-    builder: relax.BlockBuilder, window: Window, sources: list[relax.Expr], weights: relax.Expr, shape: list[Index]
-) -> relax.Expr:
-    return builder.call_te(
-        functools.partial(operators.convolution, window),
-        sources,
-        weights,
-        [index(side) for side in shape],
-        primfunc_name_hint="depthwise" if window.depthwise else "convolution",
-        primfunc_attrs={"op_pattern": _FUSES_ITS_EPILOGUE},
-    )
+def _by_rows(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+    """Softmax and layer norm along the last axes, in the form that `rows` needs."""
+    if call.op.name not in ("relax.nn.softmax", "relax.nn.layer_norm") or not all(map(float_shape, call.args)):
+        return None
+    rank, attrs = call.ty.ndim, call.attrs
+    if call.op.name == "relax.nn.softmax":
+        last = rank > 1 and attrs.axis % rank == rank - 1
+        return own(builder, "softmax", FUSES_ITS_EPILOGUE, operators.softmax, *call.args) if last else None
+    axes = [int(axis) % rank for axis in attrs.axes]
+    if not axes[0] or axes != list(range(axes[0], rank)) or not (attrs.center and attrs.scale):
+        return None
+    definition = functools.partial(operators.layer_norm, attrs.epsilon)
+    return own(builder, "layer_norm", FUSES_ITS_EPILOGUE, definition, *call.args)
 
 
 def plain_kernels(module: tvm.IRModule) -> tvm.IRModule:
@@ -128,8 +70,8 @@ def plain_kernels(module: tvm.IRModule) -> tvm.IRModule:
 def fused_kernels(module: tvm.IRModule) -> tvm.IRModule:
     """Likewise, but channels last, with our own operators, and fused."""
     passes = relax.transform
-    module = passes.FoldConstant()(rewrite(module, _restore_clip, _fold_in_numpy))
-    module = rewrite(module, _Products(), layout.merge_transposes, layout.sink_transposes, layout.group_norm)
+    module = passes.FoldConstant()(rewrite(module, _restore_clip, _lower_dynamic_slice, _fold_in_numpy))
+    module = rewrite(module, Products(), _by_rows, layout.merge_transposes, layout.sink_transposes, layout.group_norm)
     module = plain_kernels(passes.DeadCodeElimination()(passes.CanonicalizeBindings()(module)))
     return tvm.transform.Sequential(
         [

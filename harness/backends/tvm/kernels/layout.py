@@ -1,6 +1,7 @@
-"""Keep tensors channels-last between convolutions, by moving each transpose back to NCHW past whatever reads it."""
+"""Keep tensors channels-last between convolutions, by moving each transpose back past whatever reads it."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +10,9 @@ import tvm_ffi
 from tvm import relax
 
 from harness.backends.tvm.kernels import operators
-from harness.backends.tvm.kernels.rewriting import constant, float_shape, producer
+from harness.backends.tvm.kernels.rewriting import OPAQUE, constant, float_shape, own, producer
 from harness.backends.tvm.kernels.writer import index
 
-_TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
-_OPAQUE = 8  # TVM's kOpaque: fuses with nothing
 _ELEMENTWISE = frozenset(
     f"relax.{name}"
     for names in (
@@ -30,34 +29,41 @@ def _axes(call: relax.Call) -> list[int]:
     return list(range(count))[::-1] if call.attrs.axes is None else [int(axis) % count for axis in call.attrs.axes]
 
 
+def _to_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
 def _behind(builder: relax.BlockBuilder, expr: relax.Expr) -> relax.Expr | None:
-    """The NHWC tensor of which this is a transpose, if there is one."""
+    """The channels-last tensor of which this is a transpose, if there is one."""
     call = producer(builder, expr, "permute_dims")
-    return call.args[0] if call is not None and _axes(call) == _TO_FIRST else None
+    return call.args[0] if call is not None and call.ty.ndim > 2 and _axes(call) == _to_first(call.ty.ndim) else None
 
 
-def channels_last(builder: relax.BlockBuilder, expr: relax.Expr) -> relax.Expr:
-    """An NCHW tensor, or one that broadcasts to that, as NHWC."""
-    missing = list(range(4 - expr.ty.ndim))
-    if (source := _behind(builder, expr)) is not None:
+def channels_last(builder: relax.BlockBuilder, expr: relax.Expr, rank: int | None = None) -> relax.Expr:
+    """A channels-first tensor, or one that broadcasts to such a tensor of this rank, with its channels last."""
+    rank = rank or expr.ty.ndim
+    missing, axes = list(range(rank - expr.ty.ndim)), [0, *range(2, rank), 1]
+    if not missing and (source := _behind(builder, expr)) is not None:
         return source
     if expr.ty.ndim == 0:
         return expr
     if (values := constant(expr)) is not None:
-        return relax.const(np.ascontiguousarray(np.expand_dims(values, missing).transpose(_TO_LAST)), values.dtype.name)
-    return builder.emit(relax.op.permute_dims(relax.op.expand_dims(expr, missing) if missing else expr, _TO_LAST))
+        return relax.const(np.ascontiguousarray(np.expand_dims(values, missing).transpose(axes)), values.dtype.name)
+    return builder.emit(relax.op.permute_dims(relax.op.expand_dims(expr, missing) if missing else expr, axes))
 
 
 def channels_first(builder: relax.BlockBuilder, expr: relax.Expr) -> relax.Expr:
-    return relax.op.permute_dims(builder.emit(expr), _TO_FIRST)
+    value = builder.emit(expr)
+    return relax.op.permute_dims(value, _to_first(value.ty.ndim))
 
 
-def _moved(axes: Sequence[int]) -> list[int]:
-    return [_TO_FIRST[int(axis)] for axis in axes]
+def _moved(axes: Sequence[int], rank: int) -> list[int]:
+    return [_to_first(rank)[int(axis)] for axis in axes]
 
 
-def _in_nhwc(call: relax.Call) -> tvm.ir.Attrs:
-    layouts = {name: "NHWC" for name in ("layout", "out_layout") if hasattr(call.attrs, name)}
+def _with_channels_last(call: relax.Call) -> tvm.ir.Attrs:
+    layout = f"N{call.attrs.layout[2:]}C"
+    layouts = {name: layout for name in ("layout", "out_layout") if hasattr(call.attrs, name)}
     kind = type(call.attrs).__tvm_ffi_type_info__
     return tvm.ir.make_node(
         kind.type_key, **{field.name: getattr(call.attrs, field.name) for field in kind.fields} | layouts
@@ -77,20 +83,22 @@ def sink_transposes(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr
         return _sink_many(builder, call)
     if not call.args or (data := _behind(builder, call.args[0])) is None:
         return None
-    match name.removeprefix("relax."):
-        case "nn.max_pool2d" | "nn.avg_pool2d" | "image.resize2d" if attrs.layout == "NCHW":
-            return channels_first(builder, relax.Call(call.op, [data, *call.args[1:]], _in_nhwc(call)))
-        case "mean" | "sum" | "max" | "min" if attrs.axis is not None:
-            axes = _moved(attrs.axis)
-            reduced = getattr(relax.op, name.removeprefix("relax."))(data, axes, attrs.keepdims)
+    rank, name = data.ty.ndim, name.removeprefix("relax.")
+    if re.fullmatch(r"nn\.(max|avg)_pool\dd|image\.resize2d", name) and attrs.layout.startswith("NC"):
+        return channels_first(builder, relax.Call(call.op, [data, *call.args[1:]], _with_channels_last(call)))
+    match name:
+        case "mean" | "sum" | "max" | "min" | "variance" if attrs.axis is not None:
+            axes = _moved(attrs.axis, rank)
+            reduced = getattr(relax.op, name)(data, axes, attrs.keepdims)
             if attrs.keepdims:
                 return channels_first(builder, reduced)
-            return reduced if 3 in axes or {1, 2} <= set(axes) else None  # what is left is in the right order
+            in_order = rank - 1 in axes or set(range(1, rank - 1)) <= set(axes)  # is what is left
+            return reduced if in_order else None
         case "strided_slice" if isinstance(call.args[1], relax.Tuple):
-            axes = relax.Tuple([index(axis) for axis in _moved(call.args[1].fields)])
+            axes = relax.Tuple([index(axis) for axis in _moved(call.args[1].fields, rank)])
             return channels_first(builder, relax.Call(call.op, [data, axes, *call.args[2:]], attrs))
         case "split" if isinstance(call.ty, tvm.ir.TupleType):
-            parts = builder.emit(relax.op.split(data, attrs.indices_or_sections, *_moved([attrs.axis])))
+            parts = builder.emit(relax.op.split(data, attrs.indices_or_sections, *_moved([attrs.axis], rank)))
             return relax.Tuple([channels_first(builder, parts[part]) for part in range(len(call.ty.fields))])
     return None
 
@@ -100,15 +108,17 @@ def _sink_many(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | No
     if joins and (not isinstance(call.args[0], relax.Tuple) or call.attrs.axis is None):
         return None
     operands = call.args[0].fields if joins else call.args
-    if call.ty.ndim != 4 or all(_behind(builder, operand) is None for operand in operands):
+    rank = call.ty.ndim
+    if all(_behind(builder, operand) is None or operand.ty.ndim != rank for operand in operands):
         return None
-    moved = [channels_last(builder, one) if isinstance(one.ty, relax.TensorType) else one for one in operands]
-    result = relax.op.concat(moved, *_moved([call.attrs.axis])) if joins else relax.Call(call.op, moved, call.attrs)
-    return channels_first(builder, result)
+    moved = [channels_last(builder, one, rank) if isinstance(one.ty, relax.TensorType) else one for one in operands]
+    if joins:
+        return channels_first(builder, relax.op.concat(moved, *_moved([call.attrs.axis], rank)))
+    return channels_first(builder, relax.Call(call.op, moved, call.attrs))
 
 
 def group_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
-    """PyTorch exports a group norm as an instance norm between two reshapes, which would need NCHW."""
+    """PyTorch exports a group norm as an instance norm between two reshapes, which would need channels first."""
 
     def operand(expr: relax.Expr | None, name: str, other: float | None = None) -> relax.Expr | None:
         """The first operand of `expr`, if that is a call of `name` whose second is `other` throughout."""
@@ -146,5 +156,5 @@ def group_norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | No
     if not tvm_ffi.structural_equal([call.ty.shape, index(split[0])], [source.ty.shape, index(shape[0])]):
         return None
     definition = functools.partial(operators.group_moments, split[1], epsilon.item())
-    moments = builder.emit_te(definition, data, primfunc_name_hint="moments", primfunc_attrs={"op_pattern": _OPAQUE})
+    moments = builder.emit(own(builder, "moments", OPAQUE, definition, data))
     return channels_first(builder, relax.op.multiply(relax.op.subtract(data, moments[0]), moments[1]))

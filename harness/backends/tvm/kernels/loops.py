@@ -21,6 +21,18 @@ def axes(block: s_tir.SBlock, kind: int | None = None) -> dict[Expr, Index]:
     return {axis.var: plain(axis.dom.extent) for axis in block.iter_vars if kind in (None, axis.iter_type)}
 
 
+def follow(indices: Sequence[Expr], extents: Places) -> bool:
+    """Whether these indices are just these axes, in order."""
+    return len(indices) == len(extents) and all(
+        at.same_as(variable) or (isinstance(extent, int) and extent == 1)
+        for at, (variable, extent) in zip(indices, extents.items(), strict=True)
+    )
+
+
+def worth_threads(code: Writer, block: s_tir.SBlock, passes: int = 1) -> bool:
+    return passes * code.usual(math.prod(axes(block).values())) >= _WORTH_THREADS
+
+
 def _uses(node: Expr, variable: Expr) -> bool:
     return any(variable.same_as(found) for found in find(node, tvm.ir.Var))
 
@@ -65,7 +77,7 @@ def _nest(code: Writer, extents: Places) -> Iterator[Places]:
         yield from ({variable: place, **rest} for rest in _nest(code, dict(inner)))
 
 
-def _unravel(code: Writer, task: Index, extents: list[Index]) -> list[Index]:
+def places_of(code: Writer, task: Index, extents: list[Index]) -> list[Index]:
     if not all(isinstance(extent, int) for extent in extents):
         return [code.let(place) for place in unravel(task, extents)]
     # In this form TVM can cancel the divisions against those of a reshape.
@@ -79,7 +91,7 @@ def _outer(code: Writer, extents: Places, threaded: bool) -> Iterator[Places]:
         if code.usual(math.prod(shared.values())) < 16 * code.cpu.threads:
             shared[variable] = extent
     for task in code.parallel(math.prod(shared.values())):
-        places = dict(zip(shared, _unravel(code, task, list(shared.values())), strict=True))
+        places = dict(zip(shared, places_of(code, task, list(shared.values())), strict=True))
         inner = {variable: extent for variable, extent in extents.items() if variable not in shared}
         yield from (places | rest for rest in _nest(code, inner))
 
@@ -175,10 +187,11 @@ class _Reduction:
         self._save(places, code.load(totals, 0, 1))
 
 
-def write(code: Writer, block: s_tir.SBlock) -> None:
+def write(code: Writer, block: s_tir.SBlock, alone: bool = False) -> None:
+    """`alone` keeps it to the thread that reaches it."""
     every = axes(block)
     units = {variable: 0 for variable, extent in every.items() if isinstance(extent, int) and extent == 1}
-    threaded = code.usual(math.prod(every.values())) >= _WORTH_THREADS
+    threaded = not alone and worth_threads(code, block)
     spatial = {v: extent for v, extent in axes(block, tirx.IterVar.DataPar).items() if v not in units}
     spatial = spatial or {tirx.Var("only", "int64"): 1}
     reduced = axes(block, tirx.IterVar.CommReduce)

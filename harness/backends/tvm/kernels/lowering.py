@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
@@ -12,10 +12,10 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
-from harness.backends.tvm.kernels import loops, maths, winograd
-from harness.backends.tvm.kernels.depthwise import Depthwise
+from harness.backends.tvm.kernels import grouped, loops, maths, rows, winograd
+from harness.backends.tvm.kernels.batched import Batched
 from harness.backends.tvm.kernels.direct import Direct
-from harness.backends.tvm.kernels.operators import GATHERED, SUMS, Window
+from harness.backends.tvm.kernels.operators import GATHERED, POWERS, PRODUCT, SUMS, Window
 from harness.backends.tvm.kernels.rewriting import constant, rewrite
 from harness.backends.tvm.kernels.tiles import Convolution, Epilogue, Kernel
 from harness.backends.tvm.kernels.writer import (
@@ -42,6 +42,7 @@ class Lowered:
     function: tirx.PrimFunc
     kernel: Kernel | None = None
     weights: int = 0
+    operations: Index = 0  # the multiplications and additions of its product, if it has one, done directly
 
 
 def _plain_block(nest: tirx.Stmt) -> s_tir.SBlock | None:
@@ -97,7 +98,7 @@ def _inlined(function: tirx.PrimFunc, code: Writer) -> tirx.PrimFunc:
 
     for handle in sch.get_child_blocks(sch.get_sblock("root")):
         block, readers = sch.get(handle), [sch.get(reader) for reader in sch.get_consumers(handle)]
-        if block.name_hint == GATHERED or block.init is not None or not readers:
+        if block.name_hint in (GATHERED, POWERS) or block.init is not None or not readers:
             continue
         if max(map(steps, readers)) <= steps(block) or _pads_whole_pixels(block):
             with contextlib.suppress(ScheduleError):  # TVM refuses, for one, a block that is also an output
@@ -108,17 +109,14 @@ def _inlined(function: tirx.PrimFunc, code: Writer) -> tirx.PrimFunc:
 def _in_step(block: s_tir.SBlock, buffer: Buffer, indices: list[Expr]) -> bool:
     """Whether the block goes through all of this buffer in order."""
     extents = loops.axes(block)
-    return tvm_ffi.structural_equal(list(buffer.shape), [index(extent) for extent in extents.values()]) and all(
-        at.same_as(variable) or (isinstance(extent, int) and extent == 1)
-        for at, (variable, extent) in zip(indices, extents.items(), strict=True)
-    )
+    same = tvm_ffi.structural_equal(list(buffer.shape), [index(extent) for extent in extents.values()])
+    return bool(same) and loops.follow(indices, extents)
 
 
-def _follower(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], sums: Buffer) -> s_tir.SBlock | None:
-    """The block that alone reads a convolution's sums, if it does so element by element."""
-    readers = [
-        block for block in blocks if block.name_hint != SUMS and any(r.source.same_as(sums) for r in block.reads)
-    ]
+def _follower(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], product: s_tir.SBlock) -> s_tir.SBlock | None:
+    """The block that alone reads a product's sums, if it does so element by element."""
+    sums, others = product.body.buffer, (block for block in blocks if not block.same_as(product))
+    readers = [block for block in others if any(region.source.same_as(sums) for region in block.reads)]
     if len(readers) != 1 or sums in set(function.params):
         return None
     store = (block := readers[0]).body
@@ -129,10 +127,10 @@ def _follower(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], sums: Buffer)
     return block if fits else None
 
 
-def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None) -> Epilogue:
-    if block is None:
-        return Epilogue(code.flat(sums), [], lambda _pixel, _channel, total: total)
+def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None, groups: int = 1) -> Epilogue:
     *pixels, channels = code.shape(sums)
+    if block is None:
+        return Epilogue(code.flat(sums), [], lambda _pixel, _channel, total: total, channels, groups)
     # What is read in step, such as a residual, needs no coordinates, and so no divisions.
     loads = [load for load in find(block.body, tvm.ir.TensorLoad) if not load.source.same_as(sums)]
     flat = {load.source: code.flat(load.source) for load in loads if _in_step(block, load.source, load.indices)}
@@ -147,13 +145,49 @@ def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None) -> Epilogu
         coordinates = dict(zip(loops.axes(block), [*unravel(pixel, pixels), channel], strict=True))
         return substitute(tvm_ffi.structural_map(block.body.value, (tvm.ir.TensorLoad, read)), coordinates)
 
-    return Epilogue(code.flat(block.body.buffer), list(flat.values()), value)
+    return Epilogue(code.flat(block.body.buffer), list(flat.values()), value, channels, groups)
 
 
-def _kernel(code: Writer, conv: Convolution, with_winograd: bool) -> Kernel:
-    if conv.window.depthwise:
-        return Depthwise(code, conv)
+def _convolution(
+    code: Writer, gathered: s_tir.SBlock, product: s_tir.SBlock, follower: s_tir.SBlock | None, with_winograd: bool
+) -> Kernel:
+    sums, sources = product.body.buffer, [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
+    window = Window(**json.loads(product.annotations["window"]))
+    epilogue = _epilogue(code, sums, follower, window.groups)
+    conv = Convolution(sources, window, code.shape(sources[0]), code.shape(sums), epilogue)
+    if grouped.suits(code.cpu, conv):
+        return grouped.Grouped(code, conv)
     return (winograd.choose(code, conv) if with_winograd else None) or Direct(code, conv)
+
+
+def _block_by_block(code: Writer, function: tirx.PrimFunc, blocks: list[s_tir.SBlock], with_winograd: bool) -> Lowered:
+    """Write the blocks in turn. The result's function has its final parameters, but not yet that body."""
+    named = {block.name_hint: block for block in blocks}
+    product, gathered = named.get(SUMS, named.get(PRODUCT)), named.get(GATHERED)
+    follower = None if product is None else _follower(function, blocks, product)
+    absorbed = [block for block in (gathered, None if follower is None else product) if block is not None]
+    for buffer in function.body.block.alloc_buffers:
+        if not any(block.body.buffer.same_as(buffer) for block in absorbed):
+            code.emit(tirx.AllocBuffer(buffer))
+
+    lowered = Lowered(function)
+    for block in (block for block in blocks if not any(map(block.same_as, absorbed))):
+        if product is None or not block.same_as(product if follower is None else follower):
+            loops.write(code, block)
+            continue
+        sums, left, right = (load.source for load in find(product.body, tvm.ir.TensorLoad))
+        if gathered is None:
+            batched = Batched(code, left, right, code.shape(sums), _epilogue(code, sums, follower))
+            batched.write(code)
+            lowered = Lowered(function, operations=batched.operations)
+            continue
+        kernel, parameters = _convolution(code, gathered, product, follower, with_winograd), list(function.params)
+        position = next(place for place, parameter in enumerate(parameters) if parameter.same_as(right))
+        parameters[position] = tirx.decl_buffer([index(kernel.size)], "float32", "packed", layout=None)
+        kernel.write(code, parameters[position])
+        packed = tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
+        lowered = Lowered(packed, kernel, position, kernel.conv.operations)
+    return lowered
 
 
 def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int], with_winograd: bool = True) -> Lowered | None:
@@ -164,33 +198,13 @@ def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int], with_wino
     function = _inlined(function, code)
     if (blocks := _blocks(function)) is None:
         return None
-    named = {block.name_hint: block for block in blocks}
-    product, gathered, follower, absent = named.get(SUMS), named.get(GATHERED), None, set()
-    if product is not None and gathered is not None:
-        follower = _follower(function, blocks, product.body.buffer)
-        absent = {gathered.body.buffer} | (set() if follower is None else {product.body.buffer})
-    for buffer in function.body.block.alloc_buffers:
-        if buffer not in absent:
-            code.emit(tirx.AllocBuffer(buffer))
-
-    parameters, kernel, position = list(function.params), None, 0
-    for block in blocks:
-        if gathered is not None and product is not None and block.same_as(product if follower is None else follower):
-            sums, weights = product.body.buffer, find(product.body, tvm.ir.TensorLoad)[-1].source
-            sources = [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
-            window = Window(**json.loads(product.annotations["window"]))
-            conv = Convolution(
-                sources, window, code.shape(sources[0]), code.shape(sums), _epilogue(code, sums, follower)
-            )
-            kernel = _kernel(code, conv, with_winograd)
-            position = next(place for place, parameter in enumerate(parameters) if parameter.same_as(weights))
-            parameters[position] = tirx.decl_buffer([index(kernel.size)], "float32", "packed", layout=None)
-            kernel.write(code, parameters[position])
-        elif block.name_hint not in (SUMS, GATHERED):
-            loops.write(code, block)
+    if count := rows.leading_axes(blocks):
+        rows.write(code, blocks, count, function.body.block.alloc_buffers)
+        lowered = Lowered(function)
+    else:
+        lowered = _block_by_block(code, function, blocks, with_winograd)
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", maths.expand(code.body())))
-    written = tirx.PrimFunc(parameters, root, function.ret_type, function.attrs)
-    return Lowered(written.with_attr(WRITTEN, True), kernel, position)
+    return replace(lowered, function=lowered.function.with_body(root).with_attr(WRITTEN, True))
 
 
 def install(module: tvm.IRModule, kernels: Mapping[str, Lowered]) -> tvm.IRModule:
@@ -198,7 +212,7 @@ def install(module: tvm.IRModule, kernels: Mapping[str, Lowered]) -> tvm.IRModul
     packed: dict[tuple[relax.Expr, Hashable], relax.Expr] = {}  # shared weights stay shared
     names: dict[str, tvm.ir.GlobalVar] = {}
 
-    def replace(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+    def swap(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
         if call.op.name != "relax.call_tir":
             return None
         name = call.args[0].name_hint
@@ -214,4 +228,4 @@ def install(module: tvm.IRModule, kernels: Mapping[str, Lowered]) -> tvm.IRModul
             arguments[lowered.weights] = packed[key]
         return relax.Call(call.op, [names[name], relax.Tuple(arguments), *call.args[2:]], call.attrs, call.ty_args)
 
-    return relax.transform.DeadCodeElimination()(rewrite(module, replace))
+    return relax.transform.DeadCodeElimination()(rewrite(module, swap))

@@ -11,6 +11,8 @@ from tvm import relax
 from harness.backends.tvm.kernels.writer import Index, plain
 
 Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]
+# TVM's patterns of fusion: kInjective, kOutEWiseFusable and kOpaque.
+INJECTIVE, FUSES_ITS_EPILOGUE, OPAQUE = 2, 4, 8
 
 
 def rewrite(module: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
@@ -34,6 +36,11 @@ def rewrite(module: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     rewriter = Rewriter(module)
     rewriter.builder_.update_func(module.get_global_var("main"), rewriter.visit_expr(module["main"]))
     return rewriter.builder_.get()
+
+
+def own(builder: relax.BlockBuilder, name: str, pattern: int, definition: Any, *arguments: Any) -> relax.Expr:
+    """A call of one of our `operators`."""
+    return builder.call_te(definition, *arguments, primfunc_name_hint=name, primfunc_attrs={"op_pattern": pattern})
 
 
 def producer(builder: relax.BlockBuilder, expr: relax.Expr, name: str) -> relax.Call | None:

@@ -1,7 +1,7 @@
 """What the convolution kernels share: the convolution to compute, and the register tile of a matrix product."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,20 +10,51 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from harness.backends.tvm.kernels.operators import Window
-from harness.backends.tvm.kernels.writer import Buffer, Cpu, Expr, Index, Writer, index, pieces, shape_of
+from harness.backends.tvm.kernels.writer import Buffer, Cpu, Expr, Index, Writer, divide, index, pieces, shape_of
 
 LINE = 16  # floats in a cache line
 # Each row of a tile may need its own pointer, and x86 has few registers for those.
 _MOST_ROWS = 8
 
 
+def spans(code: Writer, panel: Index, width: int, channels: Index) -> Iterator[tuple[Index, int]]:
+    """The vectors that cover a panel up to the last channel: each one's offset and lanes."""
+    lanes = code.cpu.lanes
+    even = isinstance(channels, int) and channels % width == 0
+    for whole in code.either(even or panel < divide(channels, width)[0]):
+        if whole:  # as one wide vector, the steps of several activations interleave and hide each other's latency
+            yield 0, width
+        elif isinstance(channels, int):
+            last, rest = channels % width, channels % lanes
+            yield from ((offset, count) for offset, count in [(0, last - rest), (last - rest, rest)] if count)
+        else:
+            vectors, rest = map(code.let, divide(channels - panel * width, lanes))
+            yield from ((vector * lanes, lanes) for vector in code.loop(vectors))
+            yield from ((vectors * lanes + lane, 1) for lane in code.loop(rest))
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """What is fused after a convolution. Pixels count on through the batch, and the buffers are flat."""
+    """What is fused after a product. Pixels count on through the batch, and the buffers are flat."""
 
     result: Buffer
     residuals: Sequence[Buffer]
     value: Callable[[Index, Index, Expr], Expr]  # from the pixel, the channel and the sum
+    channels: Index
+    groups: int = 1
+
+    def finish_vector(self, code: Writer, pixel: Index, first: Index, lanes: int, sums: Buffer, start: Index) -> None:
+        """Store the results for these channels of a pixel, whose sums lie in `sums` from `start` on."""
+        for lane in code.lanes(lanes):
+            value = self.value(pixel, first + lane, code.load(sums, start + lane, 1))
+            code.store(self.result, pixel * self.channels + first + lane, value)
+
+    def finish(self, code: Writer, pixel: Index, panel: Index, width: int, sums: Buffer, start: Index) -> None:
+        """Likewise for a whole panel. Each group starts a new one, so its last may reach beyond its channels."""
+        members = self.channels // self.groups
+        group, panel = divide(panel, pieces(members, width)) if self.groups > 1 else (0, panel)
+        for offset, lanes in spans(code, panel, width, members):
+            self.finish_vector(code, pixel, group * members + panel * width + offset, lanes, sums, start + offset)
 
 
 @dataclass(frozen=True)
@@ -45,32 +76,27 @@ class Convolution:
         return int(self.shape[-1])
 
     @property
+    def members(self) -> int:
+        """The channels of one group's result."""
+        return self.channels // self.window.groups
+
+    @property
     def depths(self) -> list[int]:
-        return [shape_of(source)[-1] for source in self.sources]
+        """The channels that one group reads of each source."""
+        return [shape_of(source)[-1] // self.window.groups for source in self.sources]
+
+    @property
+    def operations(self) -> Index:
+        return 2 * self.pixels * self.channels * sum(self.depths) * math.prod(self.window.size)
 
     def inside(self, axis: int, place: Index) -> Expr | bool:
-        """Whether this row or column is in the input, and not in its padding."""
-        side = self.input[1 + axis]
+        """Whether this place along an axis is in the input, and not in its padding."""
+        side = self.input[1:-1][axis]
         if isinstance(place, int) and isinstance(side, int):
             return 0 <= place < side
         if isinstance(place, int):
             return False if place < 0 else side > place
         return tirx.all(place >= 0, place < side)
-
-    def finish_vector(self, code: Writer, pixel: Index, first: Index, lanes: int, sums: Buffer, start: Index) -> None:
-        """Store the results for these channels of a pixel, whose sums lie in `sums` from `start` on."""
-        for lane in code.lanes(lanes):
-            value = self.epilogue.value(pixel, first + lane, code.load(sums, start + lane, 1))
-            code.store(self.epilogue.result, pixel * self.channels + first + lane, value)
-
-    def finish(self, code: Writer, pixel: Index, first: Index, width: int, sums: Buffer, start: Index) -> None:
-        """Likewise for a whole panel, which may reach beyond the last channel."""
-        last, rest = self.channels % width, self.channels % code.cpu.lanes
-        for whole in code.either(last == 0 or first + width <= self.channels):
-            # As one wide vector, the steps of several activations interleave and hide each other's latency.
-            for offset, lanes in [(0, width)] if whole else [(0, last - rest), (last - rest, rest)]:
-                if lanes:
-                    self.finish_vector(code, pixel, first + offset, lanes, sums, start + offset)
 
 
 class Kernel(Protocol):
@@ -87,7 +113,7 @@ class Kernel(Protocol):
         """Of the packed weights."""
 
     def pack(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
-        """HWIO weights, flat and in the order in which the kernel reads them."""
+        """Weights of (*taps, depth, channels), flat and in the order in which the kernel reads them."""
 
     def write(self, code: Writer, weights: Buffer) -> None: ...
 

@@ -30,9 +30,8 @@ from harness.backends.tvm.kernels.writer import (
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # Floats of weights per cycle that a core gets from beyond its own caches.
 _BANDWIDTH = 1.5
-# Cycles to transform one vector, when the scratch memory is in the cache. That doubles as it outgrows `_CACHED` floats.
+# Cycles to transform one vector, when the scratch memory is in the cache. That doubles as it grows to twice the cache.
 _TRANSFORM = 5
-_CACHED = 512 * 1024
 _MOST_PATCHES = 64
 # The estimates are rough, and the direct method rounds less.
 _CLEARLY = 0.9
@@ -77,7 +76,7 @@ def _cycles(code: Writer, conv: Convolution, plan: _Plan, count: int) -> float:
     cpu, depth, width = code.cpu, conv.depths[0], plan.panels * plan.tile.width
     weights, scratch = plan.points * depth * width, plan.points * plan.patches * (depth + width)
     products = plan.points * depth * plan.tile.cycles(cpu, plan.patches, width)
-    transforms = scratch / cpu.lanes * _TRANSFORM * (1 + min(scratch / _CACHED, 1))
+    transforms = scratch / cpu.lanes * _TRANSFORM * (1 + min(scratch / (2 * cpu.cache), 1))
     tasks = pieces(pieces(count, plan.patches) * pieces(conv.channels, width), cpu.threads)
     memory = weights / _BANDWIDTH
     return float(tasks * (max(products, memory) + min(products, memory) / 4 + transforms))
@@ -88,7 +87,7 @@ def choose(code: Writer, conv: Convolution) -> "Winograd | None":
     window, cpu = conv.window, code.cpu
     if [*window.size, *window.strides, *window.dilation] != [3, 3, 1, 1, 1, 1] or len(conv.sources) > 1:
         return None
-    if conv.depths[0] % cpu.lanes:
+    if conv.depths[0] % cpu.lanes or window.groups > 1:
         return None
     costs = {}
     for side, tile in itertools.product(_POINTS, tiles.candidates(cpu)):
@@ -209,6 +208,5 @@ class Winograd:
             for y in code.loop(least(side, rows - place[1] * side)):
                 for x in code.loop(least(side, columns - place[2] * side)):
                     pixel = (place[0] * rows + place[1] * side + y) * columns + place[2] * side + x
-                    conv.finish(
-                        code, pixel, (group * plan.panels + panel) * width, width, results, (y * side + x) * width
-                    )
+                    start = (y * side + x) * width
+                    conv.epilogue.finish(code, pixel, group * plan.panels + panel, width, results, start)

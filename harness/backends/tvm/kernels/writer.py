@@ -17,11 +17,15 @@ Buffer = Any  # a TIR variable of a buffer's type
 
 @dataclass(frozen=True)
 class Cpu:
-    """What the kernels are written for: float32 lanes in a vector, vector registers, and threads."""
+    """What the kernels are written for: float32 lanes in a vector, vector registers, and threads.
+
+    `cache` is the number of floats in a core's second-level cache.
+    """
 
     lanes: int
     registers: int
     threads: int
+    cache: int
 
 
 # Stands in for a size that depends on the data, when a kernel is planned.
@@ -42,6 +46,13 @@ def shape_of(buffer: Buffer) -> list[Index]:
 
 def least(one: Index, other: Index) -> Index:
     return min(one, other) if isinstance(one, int) and isinstance(other, int) else tirx.min(index(one), index(other))
+
+
+def every(conditions: Sequence[Expr | bool]) -> Expr | bool:
+    if any(condition is False for condition in conditions):
+        return False
+    unknown = [condition for condition in conditions if condition is not True]
+    return tirx.all(*unknown) if unknown else True
 
 
 def largest_divisor(count: int, limit: int) -> int:
@@ -65,6 +76,13 @@ def unravel(position: Index, shape: Sequence[Index]) -> list[Index]:
         position, place = divide(position, side)
         places.append(place)
     return [position, *reversed(places)][: len(shape)]
+
+
+def ravel(places: Sequence[Index], shape: Sequence[Index]) -> Index:
+    position = 0
+    for place, side in zip(places, shape, strict=True):
+        position = position * side + place
+    return position
 
 
 def substitute(node: Any, values: Mapping[Expr, Index]) -> Any:
@@ -169,11 +187,11 @@ class Writer:
         """Memory on the stack. LLVM keeps it in registers if every index is a constant."""
         return self._allocate(count, dtype, {"disable_lower_builtin": tirx.const(1, "int32")})
 
-    def heap(self, count: int) -> Buffer:
+    def heap(self, count: Index) -> Buffer:
         """Memory from the thread's own pool."""
         return self._allocate(count, "float32", {})
 
-    def _allocate(self, count: int, dtype: str, annotations: dict[str, Expr]) -> Buffer:
+    def _allocate(self, count: Index, dtype: str, annotations: dict[str, Expr]) -> Buffer:
         buffer = tirx.decl_buffer([index(count)], dtype, "scratch", layout=None)
         self.emit(tirx.AllocBuffer(buffer, annotations))
         return buffer

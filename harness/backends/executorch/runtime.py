@@ -1,0 +1,41 @@
+"""Run an ExecuTorch program, on the CPU."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PROGRAM = "model.pte"
+
+
+def bindings() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # that they are experimental
+        from executorch.extension.pybindings import portable_lib
+    return portable_lib
+
+
+def lowered(program: torch.export.ExportedProgram) -> Any:
+    """With every operator that XNNPACK takes handed to it."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+
+
+def threads_in_use() -> int:
+    return int(bindings()._threadpool_get_thread_count())
+
+
+def function_of(program: Path | bytes, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    if threads != threads_in_use():  # a new pool would leave the programs that are loaded already without one
+        bindings()._unsafe_reset_threadpool(threads)
+    from executorch.runtime import Runtime
+
+    loaded = Runtime.get().load_program(program)
+    return lambda inputs: loaded.load_method("forward").execute(inputs)
+
+
+def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    return function_of(folder / "artefact" / PROGRAM, threads)

@@ -1,0 +1,43 @@
+"""Run a program that torchao has quantised to int8, on an x86 CPU: operator by operator, or through torch.compile."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PROGRAM, RECIPE = "model.pt2", "recipe.json"
+
+
+def quantised(folder: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    """The module, which computes in floats until it is lowered or compiled, and its example."""
+    # The first has the operators that quantise, and the second tells Inductor how to fuse them with the layers.
+    import torch.ao.quantization.fx._decomposed
+    import torchao.quantization.pt2e.quantizer.x86_inductor_quantizer  # noqa: F401
+
+    program = torch.export.load(folder / PROGRAM)
+    return program.module(), program.example_inputs[0]
+
+
+def lowered(folder: Path) -> Any:
+    """The module with oneDNN's integer operators."""
+    from torchao.quantization.pt2e.lowering import lower_pt2e_quantized_to_x86
+
+    with torch.no_grad():
+        return lower_pt2e_quantized_to_x86(*quantised(folder))
+
+
+def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    artefact = folder.absolute() / "artefact"
+    if (artefact / RECIPE).exists():
+        from torch._inductor import config
+
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(artefact)
+        config.cpp_cache_precompile_headers = bool(shutil.which("openssl"))  # which Inductor runs to hash them
+        module = torch.compile(quantised(artefact)[0], options=json.loads((artefact / RECIPE).read_bytes())["options"])
+    else:
+        module = lowered(artefact)
+    return torch.no_grad()(lambda inputs: module(*inputs))
