@@ -10,52 +10,58 @@ from onnx import helper, numpy_helper
 
 from harness.backends.tvm import recurrent, stock
 
-_EXPAND = "TVM's importer cannot expand a tensor of a free size, so torchderby wrote that as a broadcast."
+
+class _Rewriter:
+    """Each rule gives the nodes that stand for one, and why; or no nodes, if that one can stay."""
+
+    def __init__(self, model: Any) -> None:
+        graph = model.graph if model.graph.value_info else onnx.shape_inference.infer_shapes(model).graph
+        self._types = {one.name: one.type.tensor_type for one in (*graph.input, *graph.value_info, *graph.output)}
+        self._opset = next(one.version for one in model.opset_import if one.domain in ("", "ai.onnx"))
+        written = (node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value")
+        self._constants = {node.output[0]: node.attribute[0].t for node in written}
+        self._constants |= {tensor.name: tensor for tensor in graph.initializer}
+
+    def _shape(self, name: str) -> list[int]:
+        """With 0 for a free size."""
+        return [side.dim_value for side in self._types[name].shape.dim] if name in self._types else []
+
+    def expand(self, node: Any) -> tuple[list[Any], str]:
+        (data, shape), everywhere, nodes = node.input, f"{node.output[0]}.everywhere", []
+        if 0 in self._shape(data) and shape in self._constants:
+            truths = numpy_helper.from_array(np.ones(numpy_helper.to_array(self._constants[shape]), bool))
+            nodes.append(helper.make_node("Constant", [], [everywhere], value=truths))
+            nodes.append(helper.make_node("Where", [everywhere, data, data], node.output))
+        return nodes, "TVM's importer cannot expand a tensor of a free size, so torchderby wrote that as a broadcast."
+
+    def equal(self, node: Any) -> tuple[list[Any], str]:
+        differ, nodes = f"{node.output[0]}.differ", []
+        if any(name in self._types and self._types[name].elem_type == onnx.TensorProto.BOOL for name in node.input):
+            nodes = [helper.make_node("Xor", node.input, [differ]), helper.make_node("Not", [differ], node.output)]
+        return nodes, "TVM cannot compare booleans, so torchderby wrote that with Xor."
+
+    def unroll(self, node: Any) -> tuple[list[Any], str]:
+        length, *_ = self._shape(node.input[0]) or [0]
+        note = f"TVM's importer has no {node.op_type}, so torchderby unrolled its steps."
+        return recurrent.unrolled(node, length, self._opset), note
 
 
-def _shapes(model: Any) -> dict[str, list[int]]:
-    """Those that are known. A free size is 0."""
-    graph = model.graph
-    if not graph.value_info:
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    kinds = {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
-    return {name: [side.dim_value for side in kind.shape.dim] for name, kind in kinds.items() if kind.HasField("shape")}
-
-
-def _broadcast(expand: Any, shape: Any) -> list[Any]:
-    data, everywhere = expand.input[0], f"{expand.output[0]}.everywhere"
-    truths = numpy_helper.from_array(np.ones(numpy_helper.to_array(shape), bool))
-    constant = helper.make_node("Constant", [], [everywhere], value=truths)
-    return [constant, helper.make_node("Where", [everywhere, data, data], expand.output)]
+_RULES = {"Expand": _Rewriter.expand, "Equal": _Rewriter.equal} | dict.fromkeys(recurrent.GATES, _Rewriter.unroll)
 
 
 def rewrite(model: Any) -> list[str]:
     """Change the model, and return a sentence on each kind of change."""
-    graph = model.graph
-    if not any(node.op_type in ("Expand", *recurrent.GATES) for node in graph.node):
+    if not any(node.op_type in _RULES for node in model.graph.node):
         return []
-    opset = next(one.version for one in model.opset_import if one.domain in ("", "ai.onnx"))
-    shapes, constants = _shapes(model), {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {
-        node.output[0]: node.attribute[0].t
-        for node in graph.node
-        if node.op_type == "Constant" and node.attribute[0].name == "value"
-    }
-    nodes, notes = [], []
-    for node in graph.node:
-        shape = shapes.get(node.input[0], []) if node.input else []
-        if node.op_type == "Expand" and 0 in shape and node.input[1] in constants:
-            nodes += _broadcast(node, constants[node.input[1]])
-            notes.append(_EXPAND)
-        elif node.op_type in recurrent.GATES and shape and (steps := recurrent.unrolled(node, shape[0], opset)):
-            nodes += steps
-            notes.append(f"TVM's importer has no {node.op_type}, so torchderby unrolled its steps.")
-        else:
-            nodes.append(node)
-    if notes:
-        del graph.node[:]
-        graph.node.extend(nodes)
-    return list(dict.fromkeys(notes))
+    rewriter, nodes, notes = _Rewriter(model), [], []
+    for node in model.graph.node:
+        others, note = _RULES[node.op_type](rewriter, node) if node.op_type in _RULES else ([], "")
+        nodes += others or [node]
+        if others and note not in notes:
+            notes.append(note)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return notes
 
 
 def imported(file: Path) -> tuple[tvm.IRModule, list[str]]:

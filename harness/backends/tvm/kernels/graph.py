@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from harness.backends.tvm.kernels import layout, operators
 from harness.backends.tvm.kernels.products import Products
@@ -20,6 +20,15 @@ def _restore_clip(_: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     if lowered is None or len(call.args[1].fields) != 2:
         return None
     return getattr(relax.op, lowered[1])(*call.args[1].fields)
+
+
+def _lower_nms(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
+    """TVM's lowering forgets that the result has three columns, and then cannot lower what reads it."""
+    if call.op.name != "relax.vision.all_class_non_max_suppression" or call.attrs.output_format != "onnx":
+        return None
+    places, count = call.op.get_attr("FLegalize")(builder, call).fields
+    kind = relax.TensorType([tirx.Var("selected", "int64"), 3], "int64")
+    return relax.Tuple([builder.match_cast(places, kind), count])
 
 
 def _lower_dynamic_slice(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
@@ -70,7 +79,9 @@ def plain_kernels(module: tvm.IRModule) -> tvm.IRModule:
 def fused_kernels(module: tvm.IRModule) -> tvm.IRModule:
     """Likewise, but channels last, with our own operators, and fused."""
     passes = relax.transform
-    module = passes.FoldConstant()(rewrite(module, _restore_clip, _lower_dynamic_slice, _fold_in_numpy))
+    module = passes.FoldConstant()(
+        rewrite(rewrite(module, _lower_nms), _restore_clip, _lower_dynamic_slice, _fold_in_numpy)
+    )
     module = rewrite(module, Products(), _by_rows, layout.merge_transposes, layout.sink_transposes, layout.group_norm)
     module = plain_kernels(passes.DeadCodeElimination()(passes.CanonicalizeBindings()(module)))
     return tvm.transform.Sequential(
