@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -109,6 +110,8 @@ def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
 
 class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
+        with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB="1"):  # the compiler would count as the model's memory
+            import tvm  # noqa: F401
         super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
         self._note = (folder / _NOTE).read_text(encoding="utf-8")
         self._kinds = json.loads((folder / _KERNELS).read_bytes())

@@ -20,7 +20,7 @@ def import_tvm(threads: int) -> Any:
     os.environ["TVM_NUM_THREADS"] = str(threads)
     os.environ["TVM_BIND_THREADS"] = "0"  # it would pin threads to the first cores, whatever the process may use
     import tvm
-    import tvm.relax
+    import tvm.runtime.vm
 
     return tvm
 
@@ -58,7 +58,7 @@ class Machine:
         if isinstance(executable, Path):
             self._weights = list(map(tvm.runtime.from_dlpack, _read_weights(executable)))
             executable = tvm.runtime.load_module(str(executable / LIBRARY))
-        self._machine = tvm.relax.VirtualMachine(executable, self._device)
+        self._machine = tvm.runtime.vm.VirtualMachine(executable, self._device)
         self._main = self._machine["main"]
         self._result: Any = None
 

@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from harness.backends.tvm.kernels import layout, operators
+from harness.backends.tvm.kernels import layout, operators, reshapes
 from harness.backends.tvm.kernels.products import Products
 from harness.backends.tvm.kernels.rewriting import FUSES_ITS_EPILOGUE, float_shape, own, rewrite
 
@@ -82,6 +82,7 @@ def fused_kernels(module: tvm.IRModule) -> tvm.IRModule:
     module = passes.FoldConstant()(
         rewrite(rewrite(module, _lower_nms), _restore_clip, _lower_dynamic_slice, _fold_in_numpy)
     )
+    module = rewrite(module, reshapes.simplify, reshapes.sink)
     module = rewrite(module, Products(), _by_rows, layout.merge_transposes, layout.sink_transposes, layout.group_norm)
     module = plain_kernels(passes.DeadCodeElimination()(passes.CanonicalizeBindings()(module)))
     return tvm.transform.Sequential(

@@ -13,7 +13,7 @@ from harness.backends.tvm.kernels import operators
 from harness.backends.tvm.kernels.rewriting import OPAQUE, constant, float_shape, own, producer
 from harness.backends.tvm.kernels.writer import index
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     f"relax.{name}"
     for names in (
         "abs add clip divide erf exp log maximum minimum multiply negative power rsqrt sigmoid sqrt subtract tanh",
@@ -24,7 +24,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def _axes(call: relax.Call) -> list[int]:
+def axes_of(call: relax.Call) -> list[int]:
     count = call.args[0].ty.ndim
     return list(range(count))[::-1] if call.attrs.axes is None else [int(axis) % count for axis in call.attrs.axes]
 
@@ -36,7 +36,7 @@ def _to_first(rank: int) -> list[int]:
 def _behind(builder: relax.BlockBuilder, expr: relax.Expr) -> relax.Expr | None:
     """The channels-last tensor of which this is a transpose, if there is one."""
     call = producer(builder, expr, "permute_dims")
-    return call.args[0] if call is not None and call.ty.ndim > 2 and _axes(call) == _to_first(call.ty.ndim) else None
+    return call.args[0] if call is not None and call.ty.ndim > 2 and axes_of(call) == _to_first(call.ty.ndim) else None
 
 
 def channels_last(builder: relax.BlockBuilder, expr: relax.Expr, rank: int | None = None) -> relax.Expr:
@@ -73,13 +73,13 @@ def _with_channels_last(call: relax.Call) -> tvm.ir.Attrs:
 def merge_transposes(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     if call.op.name != "relax.permute_dims" or (first := producer(builder, call.args[0], "permute_dims")) is None:
         return None
-    axes = [_axes(first)[axis] for axis in _axes(call)]
+    axes = [axes_of(first)[axis] for axis in axes_of(call)]
     return first.args[0] if axes == sorted(axes) else relax.op.permute_dims(first.args[0], axes)
 
 
 def sink_transposes(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:
     name, attrs = call.op.name, call.attrs
-    if name in _ELEMENTWISE or name == "relax.concat":
+    if name in ELEMENTWISE or name == "relax.concat":
         return _sink_many(builder, call)
     if not call.args or (data := _behind(builder, call.args[0])) is None:
         return None

@@ -84,7 +84,7 @@ def places_of(code: Writer, task: Index, extents: list[Index]) -> list[Index]:
     return [task // math.prod(extents[axis + 1 :]) % extent for axis, extent in enumerate(extents)]
 
 
-def _outer(code: Writer, extents: Places, threaded: bool) -> Iterator[Places]:
+def outer(code: Writer, extents: Places, threaded: bool) -> Iterator[Places]:
     """Loops over these axes, of which as few are fused as give all threads an even share."""
     shared: Places = {}
     for variable, extent in extents.items() if threaded else ():
@@ -100,15 +100,15 @@ def _spread(
     code: Writer, body: tirx.Stmt, extents: Places, width: int, threaded: bool
 ) -> Iterator[tuple[Places, Expr, int]]:
     """Loops over vectors along the last axis. Gives the first element's place, that axis, and the vector's width."""
-    *outer, (last, extent) = extents.items()
+    *before, (last, extent) = extents.items()
     segments = _segments(body, last, extent)
-    if not threaded or len(segments) > 1 or code.usual(math.prod(dict(outer).values())) >= 4 * code.cpu.threads:
-        for places in _outer(code, dict(outer), threaded):
+    if not threaded or len(segments) > 1 or code.usual(math.prod(dict(before).values())) >= 4 * code.cpu.threads:
+        for places in outer(code, dict(before), threaded):
             for first, length in segments:
                 for start, count in _vectors(code, length, width):
                     yield places | {last: first + start}, last, count
         return
-    for places in _outer(code, dict(outer) | {last: pieces(extent, width)}, threaded):
+    for places in outer(code, dict(before) | {last: pieces(extent, width)}, threaded):
         even = isinstance(extent, int) and extent % width == 0
         for whole in code.either(even or places[last] < extent // width):
             for start, count in [(places[last] * width, width)] if whole else _rest(code, extent, width):
@@ -175,10 +175,10 @@ class _Reduction:
 
     def along(self, places: Places) -> None:
         """One result, to which every lane contributes."""
-        code, (*outer, (last, extent)) = self._code, self._reduced.items()
+        code, (*before, (last, extent)) = self._code, self._reduced.items()
         width = code.cpu.lanes * (_IN_FLIGHT if code.usual(extent) >= 2 * _IN_FLIGHT * code.cpu.lanes else 1)
         totals = self._totals(width)
-        for rest in _nest(code, dict(outer)):
+        for rest in _nest(code, dict(before)):
             for start, count in _vectors(code, extent, width):
                 for lane in code.lanes(count):
                     self._fold(totals, lane, substitute(self._term, places | rest | {last: start + lane}))
@@ -203,12 +203,12 @@ def write(code: Writer, block: s_tir.SBlock, alone: bool = False) -> None:
             for lane in code.lanes(width):
                 code.emit(substitute(body, places | {last: places[last] + lane}))
     elif not _Reduction.fits(body):  # such as an argmax
-        for places in _outer(code, spatial, threaded):
+        for places in outer(code, spatial, threaded):
             code.emit(substitute(block.init, units | places))
             for rest in _nest(code, reduced):
                 code.emit(substitute(body, places | rest))
     elif (reduction := _Reduction(code, block, body, reduced)).runs_along_memory(list(spatial)[-1]):
-        for places in _outer(code, spatial, threaded):
+        for places in outer(code, spatial, threaded):
             reduction.along(places)
     else:
         fixed = isinstance(list(spatial.values())[-1], int)

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
-from harness.backends.tvm.kernels import grouped, loops, maths, rows, winograd
+from harness.backends.tvm.kernels import grouped, loops, maths, rows, transposes, winograd
 from harness.backends.tvm.kernels.batched import Batched
 from harness.backends.tvm.kernels.direct import Direct
 from harness.backends.tvm.kernels.operators import GATHERED, POWERS, PRODUCT, SUMS, Window
@@ -173,7 +173,10 @@ def _block_by_block(code: Writer, function: tirx.PrimFunc, blocks: list[s_tir.SB
     lowered = Lowered(function)
     for block in (block for block in blocks if not any(map(block.same_as, absorbed))):
         if product is None or not block.same_as(product if follower is None else follower):
-            loops.write(code, block)
+            if (along := transposes.read_axis(code, block)) is not None:
+                transposes.write(code, block, along)
+            else:
+                loops.write(code, block)
             continue
         sums, left, right = (load.source for load in find(product.body, tvm.ir.TensorLoad))
         if gathered is None:

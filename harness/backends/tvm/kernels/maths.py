@@ -106,6 +106,11 @@ def _power(x: Expr, exponent: Expr) -> Expr | None:
     return None
 
 
+def _is_nan(x: Expr) -> Expr:
+    """By its bits, since TVM's own is not vectorised, and would simplify `x != x` away."""
+    return tirx.reinterpret("uint32", x) << tirx.const(1, "uint32") > tirx.const(0xFF000000, "uint32")
+
+
 def expand(statement: tirx.Stmt) -> tirx.Stmt:
     """Replace the calls of these functions on float32. Do this last: the result must not be copied."""
     rules: dict[str, Callable[..., Expr | None]] = {
@@ -114,11 +119,12 @@ def expand(statement: tirx.Stmt) -> tirx.Stmt:
         "tirx.tanh": _tanh,
         "tirx.erf": _erf,
         "tirx.pow": _power,
+        "tirx.isnan": _is_nan,
     }
 
     def replace(call: Expr) -> Expr:
         rule = rules.get(getattr(call.op, "name", ""))
-        replacement = rule(*call.args) if rule and call.ty.dtype == "float32" else None
+        replacement = rule(*call.args) if rule and call.args[0].ty.dtype == "float32" else None
         return call if replacement is None else replacement
 
     return tvm_ffi.structural_map(statement, (tvm.ir.Call, replace))

@@ -73,7 +73,7 @@ def _count(conv: Convolution, side: int) -> list[Index]:
 
 
 def _cycles(code: Writer, conv: Convolution, plan: _Plan, count: int) -> float:
-    cpu, depth, width = code.cpu, conv.depths[0], plan.panels * plan.tile.width
+    cpu, depth, width = code.cpu, sum(conv.depths), plan.panels * plan.tile.width
     weights, scratch = plan.points * depth * width, plan.points * plan.patches * (depth + width)
     products = plan.points * depth * plan.tile.cycles(cpu, plan.patches, width)
     transforms = scratch / cpu.lanes * _TRANSFORM * (1 + min(scratch / (2 * cpu.cache), 1))
@@ -85,9 +85,9 @@ def _cycles(code: Writer, conv: Convolution, plan: _Plan, count: int) -> float:
 def choose(code: Writer, conv: Convolution) -> "Winograd | None":
     """The best plan, if the method applies and is clearly faster than the direct one."""
     window, cpu = conv.window, code.cpu
-    if [*window.size, *window.strides, *window.dilation] != [3, 3, 1, 1, 1, 1] or len(conv.sources) > 1:
+    if [*window.size, *window.strides, *window.dilation] != [3, 3, 1, 1, 1, 1] or window.groups > 1:
         return None
-    if conv.depths[0] % cpu.lanes or window.groups > 1:
+    if any(depth % cpu.lanes for depth in conv.depths):
         return None
     costs = {}
     for side, tile in itertools.product(_POINTS, tiles.candidates(cpu)):
@@ -99,12 +99,12 @@ def choose(code: Writer, conv: Convolution) -> "Winograd | None":
             costs[plan] = _cycles(code, conv, plan, count)
     pixels, best = code.usual(conv.pixels), min(costs, key=costs.__getitem__)
     step = min(tile.cycles(cpu, pixels, conv.channels) for tile in tiles.candidates(cpu))
-    return Winograd(conv, best) if costs[best] < _CLEARLY * 9 * conv.depths[0] * step / cpu.threads else None
+    return Winograd(conv, best) if costs[best] < _CLEARLY * 9 * sum(conv.depths) * step / cpu.threads else None
 
 
 class Winograd:
     def __init__(self, conv: Convolution, plan: _Plan) -> None:
-        self.conv, self._plan, self._depth = conv, plan, conv.depths[0]
+        self.conv, self._plan, self._depth = conv, plan, sum(conv.depths)
         self._data, self._weights, self._result = _matrices(plan.side)
         self._groups = pieces(conv.channels, plan.panels * plan.tile.width)
         # One line more between the points, which would otherwise all fall into one set of the cache.
@@ -130,7 +130,8 @@ class Winograd:
     def write(self, code: Writer, weights: Buffer) -> None:
         plan, grid = self._plan, _count(self.conv, self._plan.side)
         count = code.let(math.prod(grid))
-        blocks, source = code.let(pieces(count, plan.patches)), code.flat(self.conv.sources[0])
+        blocks, depths = code.let(pieces(count, plan.patches)), self.conv.depths
+        sources = [code.flat(source) for source in self.conv.sources]
         for task in code.parallel(blocks * self._groups):
             group, block = map(code.let, unravel(task, [self._groups, blocks]))
             first = block * plan.patches
@@ -139,16 +140,24 @@ class Winograd:
             inputs, products = code.heap(plan.points * self._in_stride), code.heap(plan.points * self._out_stride)
             for patch in code.loop(members * plan.tile.rows):  # the last is repeated, to fill the last tile
                 place = [*map(code.let, unravel(least(first + patch, count - 1), grid))]
-                self._transform_input(code, source, place, weights, inputs, patch * self._depth)
+                for source, depth, before in zip(sources, depths, itertools.accumulate([0, *depths]), strict=False):
+                    self._transform_input(code, source, depth, place, weights, inputs, patch * self._depth + before)
             self._multiply(code, inputs, members, weights, group, products)
             for patch in code.loop(present):
                 self._transform_result(code, products, patch, [*map(code.let, unravel(first + patch, grid))], group)
 
     def _transform_input(
-        self, code: Writer, source: Buffer, place: list[Index], weights: Buffer, inputs: Buffer, start: Index
+        self,
+        code: Writer,
+        source: Buffer,
+        depth: int,
+        place: list[Index],
+        weights: Buffer,
+        inputs: Buffer,
+        start: Index,
     ) -> None:
         conv, size, lanes = self.conv, self._plan.side + 2, code.cpu.lanes
-        _, height, width, depth = conv.input
+        _, height, width, _ = conv.input
         top, left = (code.let(place[1 + axis] * self._plan.side - conv.window.padding[axis]) for axis in (0, 1))
         corner = code.let(((place[0] * height + top) * width + left) * depth)
         zeros = address(weights, shape_of(weights)[0] - depth)
