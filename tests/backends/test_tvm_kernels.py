@@ -35,6 +35,8 @@ CONVOLUTIONS = {
     "winograd": ("Winograd", (2, 37, 29), [48], 85, SAME),
     "winograd unpadded": ("Winograd", (1, 41, 43), [64], 64, window((3, 3))),
     "winograd small": ("Winograd", (1, 13, 14), [256], 256, SAME),
+    "winograd joined": ("Winograd", (1, 30, 33), [16, 48], 70, SAME),
+    "winograd large": ("Winograd", (1, 37, 41), [192], 250, SAME),
     "depthwise": ("Grouped", (2, 9, 47), [37], 37, window((3, 3), padding=(1, 1, 1, 1), groups=37)),
     "depthwise strided": ("Grouped", (1, 13, 31), [48], 48, window((5, 5), (2, 2), (1, 1, 2, 2), groups=48)),
     "depthwise dilated": ("Grouped", (1, 5, 3), [3], 3, window((7, 3), (1, 1), (3, 4, 3, 4), (1, 4), 3)),

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from harness.backends.tvm.kernels import tiles
+from harness.backends.tvm.kernels.direct import Direct
 from harness.backends.tvm.kernels.tiles import LINE, Convolution, Sums, Tile
 from harness.backends.tvm.kernels.writer import (
     Buffer,
@@ -33,6 +34,10 @@ _BANDWIDTH = 1.5
 # Cycles to transform one vector, when the scratch memory is in the cache. That doubles as it grows to twice the cache.
 _TRANSFORM = 5
 _MOST_PATCHES = 64
+# Transformed weights are up to four times as large. Beyond this many floats, a layer with more than one block of patches
+# transforms them in each call. Either way, each float then counts as so many cycles: for that work, or for its memory.
+_LARGE = 2**20
+_LARGE_CYCLES = 0.7
 # The estimates are rough, and the direct method rounds less.
 _CLEARLY = 0.9
 
@@ -78,8 +83,9 @@ def _cycles(code: Writer, conv: Convolution, plan: _Plan, count: int) -> float:
     products = plan.points * depth * plan.tile.cycles(cpu, plan.patches, width)
     transforms = scratch / cpu.lanes * _TRANSFORM * (1 + min(scratch / (2 * cpu.cache), 1))
     tasks = pieces(pieces(count, plan.patches) * pieces(conv.channels, width), cpu.threads)
-    memory = weights / _BANDWIDTH
-    return float(tasks * (max(products, memory) + min(products, memory) / 4 + transforms))
+    memory, floats = weights / _BANDWIDTH, plan.points * depth * conv.channels
+    for_size = floats * _LARGE_CYCLES if floats > _LARGE else 0
+    return float(tasks * (max(products, memory) + min(products, memory) / 4 + transforms) + for_size)
 
 
 def choose(code: Writer, conv: Convolution) -> "Winograd | None":
@@ -99,36 +105,59 @@ def choose(code: Writer, conv: Convolution) -> "Winograd | None":
             costs[plan] = _cycles(code, conv, plan, count)
     pixels, best = code.usual(conv.pixels), min(costs, key=costs.__getitem__)
     step = min(tile.cycles(cpu, pixels, conv.channels) for tile in tiles.candidates(cpu))
-    return Winograd(conv, best) if costs[best] < _CLEARLY * 9 * sum(conv.depths) * step / cpu.threads else None
+    return Winograd(code, conv, best) if costs[best] < _CLEARLY * 9 * sum(conv.depths) * step / cpu.threads else None
 
 
 class Winograd:
-    def __init__(self, conv: Convolution, plan: _Plan) -> None:
+    def __init__(self, code: Writer, conv: Convolution, plan: _Plan) -> None:
         self.conv, self._plan, self._depth = conv, plan, sum(conv.depths)
         self._data, self._weights, self._result = _matrices(plan.side)
         self._groups = pieces(conv.channels, plan.panels * plan.tile.width)
         # One line more between the points, which would otherwise all fall into one set of the cache.
         self._in_stride = plan.patches * self._depth + LINE
         self._out_stride = plan.patches * plan.panels * plan.tile.width + LINE
+        self._transformed = self._groups * plan.points * plan.panels * plan.tile.width * self._depth
+        patches = code.usual(math.prod(_count(conv, plan.side)))
+        self._stored = self._transformed <= _LARGE or patches <= _MOST_PATCHES
 
     @property
     def packing(self) -> Hashable:
+        if not self._stored:
+            return Direct, self._plan.tile.width, 1, 1, self._depth
         return Winograd, self._plan.side, self._plan.tile.width, self._plan.panels
 
     @property
     def size(self) -> int:
-        return int((self._groups * self._plan.points * self._plan.panels * self._plan.tile.width + 1) * self._depth)
+        return int((self._transformed if self._stored else self._transformed // self._plan.points * 9) + self._depth)
 
     def pack(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
-        """(group, point, panel, depth, width), and then zeros for the padding."""
+        """(group, point, panel, depth, width) if they are stored transformed, and then zeros for the padding."""
         plan = self._plan
-        transformed = (np.kron(self._weights, self._weights) @ weights.reshape(9, -1)).astype(np.float32)
-        panels = tiles.panels(transformed.reshape(-1, self.conv.channels), plan.tile.width)
-        ordered = panels.reshape(self._groups, plan.panels, plan.points, -1).transpose(0, 2, 1, 3)
-        return np.concatenate([ordered.ravel(), np.zeros(self._depth, np.float32)])
+        if self._stored:
+            weights = (np.kron(self._weights, self._weights) @ weights.reshape(9, -1)).astype(np.float32)
+        panels = tiles.panels(weights.reshape(-1, self.conv.channels), plan.tile.width)
+        if self._stored:
+            panels = panels.reshape(self._groups, plan.panels, plan.points, -1).transpose(0, 2, 1, 3).ravel()
+        return np.concatenate([panels, np.zeros(self._depth, np.float32)])
+
+    def _transform_weights(self, code: Writer, weights: Buffer) -> Buffer:
+        plan, size, floats = self._plan, self._plan.side + 2, self._depth * self._plan.tile.width
+        transformed = code.heap(self._transformed)
+        for task in code.parallel(self._groups * plan.panels):
+            group, panel = map(code.let, unravel(task, [self._groups, plan.panels]))
+            for y in range(size):  # a row of points at a time, or their stores would all fall into one set of the cache
+                for vector in code.loop(floats // code.cpu.lanes):
+                    at = vector * code.cpu.lanes
+                    taps = [code.load(weights, (task * 9 + tap) * floats + at) for tap in range(9)]
+                    row = [_combine(code, self._weights[y], taps[x::3]) for x in range(3)]
+                    for x in range(size):
+                        start = ((group * plan.points + y * size + x) * plan.panels + panel) * floats
+                        code.store(transformed, start + at, _combine(code, self._weights[x], row))
+        return transformed
 
     def write(self, code: Writer, weights: Buffer) -> None:
         plan, grid = self._plan, _count(self.conv, self._plan.side)
+        transformed = weights if self._stored else self._transform_weights(code, weights)
         count = code.let(math.prod(grid))
         blocks, depths = code.let(pieces(count, plan.patches)), self.conv.depths
         sources = [code.flat(source) for source in self.conv.sources]
@@ -142,7 +171,7 @@ class Winograd:
                 place = [*map(code.let, unravel(least(first + patch, count - 1), grid))]
                 for source, depth, before in zip(sources, depths, itertools.accumulate([0, *depths]), strict=False):
                     self._transform_input(code, source, depth, place, weights, inputs, patch * self._depth + before)
-            self._multiply(code, inputs, members, weights, group, products)
+            self._multiply(code, inputs, members, transformed, group, products)
             for patch in code.loop(present):
                 self._transform_result(code, products, patch, [*map(code.let, unravel(first + patch, grid))], group)
 
