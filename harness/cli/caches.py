@@ -60,8 +60,6 @@ def manage(as_json: bool, action: str, cache: str | None, cache_limit: str | Non
     lines.append(f"{folder} holds {_count(items)}, and its limit is {_size(limit_mb)}.")
     if action != "show" and total_mb > (limit_mb if action == "prune" else 0):
         lines.append("What is left is in use by a run.")
-    if searches_mb := store.backends_mb():
-        lines.append(f"Another {_size(searches_mb)} in backends/ is what searches have found, and is never pruned.")
     for line in lines:
         console.print(plain(line), soft_wrap=True)
     return 0

@@ -133,7 +133,7 @@ class Row:
 
     @property
     def has_our_kernels(self) -> bool:
-        ours = recipe_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"
+        ours = recipe_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"  # stored runs may have both
         return ours and STOCK_TVM not in (self.note or "")
 
     @property

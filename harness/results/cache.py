@@ -25,7 +25,6 @@ _MANIFEST = "manifest.json"
 _KEY = re.compile(r"(reference|onnx|exported|build|environment)-[0-9a-f]{32}")
 _WITHIN = re.compile(r"[0-9a-f]{8}(\.use)?|manifest\.json|\..*\.draft")
 _POLL_S = 0.1
-BACKENDS = "backends"  # for what outlasts one build, such as a search's findings
 
 
 @dataclass(frozen=True)
@@ -214,9 +213,6 @@ class Cache:
                     )
             found.append(item)
         return sorted(found, key=lambda item: item.used)
-
-    def backends_mb(self) -> float:
-        return _size_mb(self._root / BACKENDS)
 
     def prune(self, limit_mb: float) -> list[Item]:
         """Remove what was never finished, and the longest unused until the rest fits. What is in use stays."""

@@ -11,7 +11,7 @@ from harness.core.backend import Fallback, Settings
 from harness.core.errors import Failure
 from harness.core.model_spec import GENERATE, ModelSpec
 from harness.core.protocol import BackendInfo, BackendSource, JobSpec, ModelInfo
-from harness.core.rows import ONNX_BASELINE, STAND_IN, Row
+from harness.core.rows import BASELINE, ONNX_BASELINE, STAND_IN, Row
 from harness.runner.capabilities import Capabilities
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.model_config import ModelConfig
@@ -152,6 +152,8 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
         return "The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither."
     if backend.recipe == ONNX_BASELINE and precision == model.info.precision:
         return None  # it runs the file as it is
+    if backend.implied and precision == "int8" and backend.recipe == BASELINE:
+        return f"It is only the baseline here; for its own int8, add --backend {BASELINE}."
     for declined in info.declined:
         if (declined.precision, declined.dynamic) == (precision, model.spec.dynamic or model.info.task == GENERATE):
             return declined.reason

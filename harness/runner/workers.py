@@ -20,7 +20,7 @@ import psutil
 from harness.core import protocol, records
 from harness.core.errors import Failure, Stage
 from harness.core.protocol import Envelope, Reply, Request, Response, Role
-from harness.results.cache import BACKENDS, Cache
+from harness.results.cache import Cache
 from harness.runner import disks, machine, scratch
 from harness.runner.processes import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
 from harness.runner.scratch import Scratch
@@ -82,7 +82,6 @@ class WorkerPool(Scratch):
             "PYTHONFAULTHANDLER": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
-            **({"TORCHDERBY_BACKEND_CACHE": str(cache / BACKENDS)} if cache else {}),
             **({} if gpu_index is None else {_VISIBLE_GPUS: _visible_gpu(gpu_index)}),
         }
         self._workers: set[Worker] = set()

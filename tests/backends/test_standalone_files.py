@@ -48,6 +48,7 @@ def test_the_timed_call_is_the_runtime_files_own(name):
     [
         "coreml",
         "coreml:traced",
+        "executorch",
         "inductor",
         "inductor:aot",
         "onnxruntime",

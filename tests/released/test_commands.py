@@ -66,7 +66,6 @@ def test_each_command_has_its_flags(torchderby, name):
         "run resnet50 --precision fp32,int8 --int8-budget 2% --images . --backend onnxruntime --backend openvino",
         "run yolov7 --classes 13 --dynamic --batch 1,6,12 --size 512x512,640x640 --end-to-end --score 0.35 --iou 0.65"
         " --max-boxes 100 --quick",
-        "run resnet50 --backend tvm:tuned --option tvm:tuned.budget_s=600",
         "run tiny.py --option eager.channels_last=false --option inductor.cpp_wrapper=false",
         f"run tiny.py --backend onnxruntime --backend onnxruntime@{shlex.quote(sys.executable)}",
         "check yolov7 --backend tensorrt:build --backend coreml",

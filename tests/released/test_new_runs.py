@@ -93,7 +93,7 @@ def test_list(user):
     backends = {backend["name"]: backend for backend in answer["backends"]}
     assert backends.keys() >= {
         *("eager", "inductor", "inductor:max-autotune", "inductor:reduce-overhead", "inductor:aot", "onnxruntime"),
-        *("onnxruntime:unoptimised", "openvino", "tensorrt", "torchscript", "tvm", "tvm:tuned", "tvm:stock"),
+        *("onnxruntime:unoptimised", "openvino", "tensorrt", "torchscript", "tvm", "tvm:stock"),
         *("tensorrt:build", "coreml", "coreml:traced"),
     }
     assert backends["acme"].items() >= {"available": True, "version": "1.0", "reason": None}.items()

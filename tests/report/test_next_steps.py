@@ -33,9 +33,9 @@ def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
         ("tvm@next", "run net.py --backend tvm --backend tvm@~/next", "explain net.py --backend 'tvm@~/next'"),
         ("tvm", "run --suite all.toml --batch 4,1", "explain --suite all.toml --batch 1 --backend tvm"),
         (
-            "tvm:tuned",
+            "tvm:stock",
             "run net.py --option inductor.freezing=false --option tvm.cuda_graph=false",
-            "explain net.py --option tvm.cuda_graph=false --backend tvm:tuned",
+            "explain net.py --option tvm.cuda_graph=false --backend tvm:stock",
         ),
     ],
 )

@@ -24,10 +24,18 @@ def quantised(folder: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
 
 def lowered(folder: Path) -> Any:
     """The module with oneDNN's integer operators."""
-    from torchao.quantization.pt2e.lowering import lower_pt2e_quantized_to_x86
+    from torchao.quantization.pt2e import lowering
 
+    (module, example), aten = quantised(folder), torch.ops.aten
     with torch.no_grad():
-        return lower_pt2e_quantized_to_x86(*quantised(folder))
+        fused = lowering.lower_pt2e_quantized_to_x86(module, example)
+        # A view fails on what is now channels last, and keeps a linear layer on three axes from being fused.
+        for node in fused.graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+        lowering.freezing_passes(fused, example)
+        lowering.constant_fold(fused)
+    return fused
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:

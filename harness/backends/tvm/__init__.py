@@ -1,6 +1,5 @@
 """Apache TVM, from ONNX through Relax. The artefact is a shared library."""
 
-import functools
 import json
 import logging
 import math
@@ -37,7 +36,6 @@ _CUDA_ENVIRONMENT = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MAT
 _NOTE = "note.txt"
 _KERNELS = "kernels.json"  # what the artefact holds of our choosing: kinds of kernels, or CUDA graphs
 _GRAPHS = "CUDA graphs"
-_BUDGET_S = 300
 _OURS = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
 _DLIGHT = "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
 _DECLINED = {
@@ -213,17 +211,11 @@ class Tvm(Backend):
             built = stock.build(module, stock.host(settings.threads))
         else:
             target, winograd = stock.host(settings.threads), settings.options.get("winograd", True)
-            build = _our_compiler(tvm).build
-            built = build(
-                module, target, settings.shapes, self._improver(target, settings, folder), winograd, detached=True
-            )
+            built = _our_compiler(tvm).build(module, target, settings.shapes, winograd, detached=True)
         built.executable.export_library(str(folder / runtime.LIBRARY))
         runtime.write_weights(folder, built.weights)
         (folder / _NOTE).write_text(" ".join([*notes, *built.notes]), encoding="utf-8")
         (folder / _KERNELS).write_text(json.dumps(built.kinds))
-
-    def _improver(self, target: Any, settings: Settings, folder: Path) -> Any:
-        return None
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(folder, settings)
@@ -251,22 +243,3 @@ class Stock(Tvm):
         from harness.backends.tvm import stock
 
         return stock.imported(onnx.load(source)), []
-
-
-class Tuned(Tvm):
-    _cpu_schedules = "The CPU schedules are torchderby's, except where MetaSchedule found a clearly faster one."
-    times_kernels = True
-
-    def unavailable(self, device: str) -> str | None:
-        if device != "cpu":
-            return "Tuning is set up only for the CPU; on a GPU, use 'tvm'."
-        return needs.module("xgboost", ["xgboost-cpu"]) or super().unavailable(device)
-
-    def refuses(self, option: str, value: Any) -> str | None:
-        return needs.option(option, value, {"budget_s": float})
-
-    def _improver(self, target: Any, settings: Settings, folder: Path) -> Any:
-        from harness.backends.tvm import tuning
-
-        budget_s = settings.options.get("budget_s", _BUDGET_S)
-        return functools.partial(tuning.faster_kernels, target=target, folder=folder / "tuning", budget_s=budget_s)

@@ -1,7 +1,7 @@
 """A Relax module to a TVM executable with our kernels."""
 
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,6 @@ from harness.backends.tvm.kernels.writer import Cpu
 from harness.backends.tvm.stock import BuiltLibrary
 from harness.core.backend import Shapes
 from harness.core.rows import STOCK_TVM
-
-# Takes the fused model and our kernels for it, and gives better ones with a sentence about them.
-Improve = Callable[[tvm.IRModule, Mapping[str, Lowered]], tuple[dict[str, Lowered], str]]
 
 _PIPELINE = "torchderby"
 _USUAL_CACHE = 2**20  # bytes, where the CPU does not tell
@@ -90,7 +87,6 @@ def build(
     module: tvm.IRModule,
     target: Target,
     shapes: Sequence[Shapes] = (),
-    improve: Improve | None = None,
     winograd: bool = True,
     detached: bool = False,
 ) -> BuiltLibrary:
@@ -112,11 +108,6 @@ def build(
             continue
         if sizes and not notes:
             notes.append("Symbolic sizes get the same tiled, parallel kernels, planned for the first shape.")
-        if improve is not None:
-            faster, note = improve(fused, ours)
-            notes.append(note)
-            if faster:
-                executable, arrays = machine_code(lowering.install(fused, ours | faster), target), []
         tiled = {type(one.kernel).__name__ for one in ours.values() if one.kernel}
         return BuiltLibrary(executable, notes, ["Loops", *sorted(tiled)], arrays)
     return BuiltLibrary(tvm.compile(module, target), notes, [])

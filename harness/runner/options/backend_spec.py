@@ -72,6 +72,7 @@ class BackendSpec:
     python: str | None = None  # the interpreter that it runs in, if that is not ours
     version: str | None = None  # of its compiler, if it is to run in an environment that is made for that
     by_name: bool = False  # the user asked for it, and did not just get the defaults or all
+    implied: bool = False  # it is there only since a run needs a baseline
     slowdown: float = 0.0  # the share that `calibrate` adds to each measured time
 
     def is_meant_by(self, option: str) -> bool:
@@ -137,7 +138,8 @@ def with_baseline(named: Sequence[BackendSpec], baseline: str) -> tuple[BackendS
     """The baseline, and then those that were named, or else the defaults."""
     once = [one for one in dict.fromkeys(named) if one.by_name or replace(one, by_name=True) not in named]
     chosen = once or [BackendSpec.plain(name) for name in registry.DEFAULT]
-    first = next((one for one in chosen if one.name == baseline and not one.file), BackendSpec.plain(baseline))
+    implied = BackendSpec(baseline, baseline, implied=True)
+    first = next((one for one in chosen if one.name == baseline and not one.file), implied)
     return first, *(one for one in chosen if one != first)
 
 

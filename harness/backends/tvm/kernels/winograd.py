@@ -34,7 +34,7 @@ _BANDWIDTH = 1.5
 # Cycles to transform one vector, when the scratch memory is in the cache. That doubles as it grows to twice the cache.
 _TRANSFORM = 5
 _MOST_PATCHES = 64
-# Transformed weights are up to four times as large. Beyond this many floats, a layer with more than one block of patches
+# Transformed weights are up to four times as large. Beyond this many floats, a layer with several blocks of patches
 # transforms them in each call. Either way, each float then counts as so many cycles: for that work, or for its memory.
 _LARGE = 2**20
 _LARGE_CYCLES = 0.7
