@@ -26,7 +26,7 @@ import suites
 from harness import Workload
 from harness.backends.export import files
 from harness.backends.tvm import compiler, importing, runtime, stock
-from harness.backends.tvm.kernels import graph, lowering, weights
+from harness.backends.tvm.kernels import graph, lowering, memory, weights
 from harness.backends.tvm.kernels.tiles import Convolution, Sums, Tile
 from harness.backends.tvm.kernels.writer import Writer, index
 from suites import catalog
@@ -118,7 +118,7 @@ def profile(name: str, target: tvm.target.Target, top: int) -> None:
         fused = graph.fused_kernels(module)
         kernels = compiler.kernels(fused, compiler.cpu_of(target), {})
         installed, arrays = weights.detach(lowering.install(fused, kernels))
-        executable = compiler.machine_code(installed, target)
+        executable = compiler.machine_code(memory.plan(installed), target)
     with tempfile.TemporaryDirectory() as folder:
         executable.export_library(str(Path(folder, runtime.LIBRARY)))
         runtime.write_weights(Path(folder), arrays)

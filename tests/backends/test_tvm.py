@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 
 import onnx
 import onnxruntime
@@ -13,7 +14,7 @@ from torch.export import Dim
 from tvm import relax
 
 from harness.backends.tvm import compile_model, compiler, importing, stock
-from harness.backends.tvm.kernels import graph, lowering
+from harness.backends.tvm.kernels import graph, lowering, memory
 from harness.backends.tvm.kernels.writer import Cpu
 
 pytestmark = pytest.mark.slow
@@ -226,6 +227,15 @@ def test_a_slice_with_bounds_that_are_inputs_keeps_the_graph_rules():
         torch.testing.assert_close(
             torch.from_numpy(got.numpy()), (x @ torch.arange(1.0, 9).view(2, 4))[start:end].relu()
         )
+
+
+def test_tensors_share_buffers_and_the_largest_choose_first(tmp_path):
+    widths = [64, 16, 16, 64, 64, 16, 1]
+    module = nn.Sequential(*(nn.Conv2d(a, b, 3, padding=1) for a, b in zip([16, *widths], widths, strict=False)))
+    with stock.host(2):
+        planned = memory.plan(graph.fused_kernels(exported(module, torch.randn(1, 16, 8, 8), tmp_path)))
+    sizes = re.findall(r"alloc_storage\(R.shape\(\[(\d+)", planned["main"].script())
+    assert [int(size) // (4 * 8 * 8) for size in sizes] == [64, 64, 16]
 
 
 def test_attention_after_a_convolution(tmp_path):

@@ -143,3 +143,11 @@ def test_the_parent_imports_no_compiler():
         " print(*{'torch', 'tvm', 'onnxruntime'} & {*sys.modules})"
     )
     assert not subprocess.check_output([sys.executable, "-c", code]).strip()
+
+
+def test_all_stands_for_every_backend_but_those_that_are_slow_on_purpose():
+    backends = run_options.make(**DEFAULTS | {"backends": ["tvm", "all"]}).configs[0].backends
+    names = [one.name for one in backends]
+    assert names[:2] == ["eager", "tvm"] and len(names) == len(set(names))
+    assert {"executorch", "openvino", "inductor:aot"} < set(names) and "tvm:stock" not in names
+    assert [one.name for one in backends if one.by_name] == ["tvm"]  # so the others may be unavailable

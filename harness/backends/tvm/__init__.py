@@ -79,8 +79,9 @@ def compile_model(model: Any, threads: int, shapes: Shapes = (), cpu: str | None
 
     from harness.backends.tvm import importing, stock
 
+    notes: list[str] = []
     if isinstance(model, tvm.IRModule):
-        module, notes = tvm.relax.transform.DecomposeOpsForInference()(model), []
+        module = tvm.relax.transform.DecomposeOpsForInference()(model)
     else:
         module, notes = importing.imported(Path(model))
     built = _our_compiler(tvm).build(module, stock.host(threads, cpu), [shapes] if shapes else [])

@@ -9,7 +9,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target, codegen
 
-from harness.backends.tvm.kernels import graph, lowering, weights
+from harness.backends.tvm.kernels import graph, lowering, memory, weights
 from harness.backends.tvm.kernels.lowering import Lowered
 from harness.backends.tvm.kernels.writer import Cpu
 from harness.backends.tvm.stock import BuiltLibrary
@@ -102,7 +102,7 @@ def build(
                 ours = kernels(fused, cpu_of(target), sizes, winograd)
                 installed = lowering.install(fused, ours)
                 installed, arrays = weights.detach(installed) if detached else (installed, [])
-                executable = machine_code(installed, target)
+                executable = machine_code(memory.plan(installed), target)
         except Exception as error:
             notes = [f"{otherwise} ({type(error).__name__}: {textwrap.shorten(str(error), 120)})."]
             continue

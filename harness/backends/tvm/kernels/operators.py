@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 
 from tvm import te, tirx
 
-from harness.backends.tvm.kernels.writer import Expr, Index, divide, pieces, plain
+from harness.backends.tvm.kernels.writer import Expr, Index, divide, index, pieces, plain
 
 # Block names, by which `lowering` finds its way in a fused kernel.
 GATHERED = "gathered_input"
@@ -149,7 +149,7 @@ def softmax(data: te.Tensor) -> te.Tensor:
 
 def layer_norm(epsilon: float, data: te.Tensor, gain: te.Tensor, bias: te.Tensor) -> te.Tensor:
     """Over the last axes, which are those of `gain`."""
-    leading, count = len(data.shape) - len(gain.shape), math.prod(gain.shape).astype("float32")
+    leading, count = len(data.shape) - len(gain.shape), index(math.prod(gain.shape)).astype("float32")
     rows, (j, k) = list(data.shape)[:leading], ([te.reduce_axis((0, side)) for side in gain.shape] for _ in range(2))
     total = te.compute(rows, lambda *row: te.sum(data(*row, *j), axis=j), name="total", attrs={ROW_AXES: leading})
     mean = te.compute(rows, lambda *row: total(*row) / count, name="mean")
