@@ -30,6 +30,7 @@ UV_VARIABLES = {
     "cert": "SSL_CERT_FILE",
     "proxy": "ALL_PROXY",
 }
+AS_PIP_DOES = ("--index-strategy=unsafe-best-match", "--compile-bytecode")
 ON_EACH_BACKEND = ("tests/backends/test_compilers.py", "tests/deploy", "tests/cli/test_generate.py")
 IN_PAIRS = ("--numprocesses=2", "--dist=loadgroup")
 
@@ -60,9 +61,8 @@ def _install(session: nox.Session, extra: str | None = None) -> None:
     if not (ENVIRONMENT / "bin" / "pip").exists():
         session.run(sys.executable, "-m", "venv", "--clear", str(ENVIRONMENT), external=True)
     _run(session, "python", "-m", "pip", "install", "--quiet", "--constraint", str(LOCK), "uv", stdout=sys.stderr)
-    how = ("--python", str(ENVIRONMENT), "--index-strategy=unsafe-best-match", "--compile-bytecode")  # as pip does
     what = ("--editable", f".[{extra}]" if extra else ".", "--constraint", LOCK.name)
-    _run(session, "uv", "pip", "install", *how, *what, env=_pip_settings(session))
+    _run(session, "uv", "pip", "install", "--python", str(ENVIRONMENT), *AS_PIP_DOES, *what, env=_pip_settings(session))
     for name in ("base", extra or "base"):
         (ENVIRONMENT / f"installed-{name}").write_text(wanted)
 
@@ -160,7 +160,7 @@ def torch_range(session: nox.Session, torch: str) -> None:
     _install(session)
     folder, settings = ROOT / ".nox" / "torch-range", _pip_settings(session)
     _run(session, "uv", "venv", "--clear", "--python", sys.executable, str(folder))
-    install = ("uv", "pip", "install", "--quiet", "--python", str(folder), "--compile-bytecode")
+    install = ("uv", "pip", "install", "--quiet", "--python", str(folder), *AS_PIP_DOES)
     version = (str(folder / "bin" / "python"), "-c", "import torch; print(torch.__version__)")
     _run(session, *install, torch, "numpy", env=settings)
     before = session.run(*version, external=True, silent=True)

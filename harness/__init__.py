@@ -5,11 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from harness.api import check, plot, run, save
+    from harness.backends.tvm import compile_for_tvm
     from harness.core.backend import Backend, Runnable, Settings
     from harness.core.errors import BadInput, CheckFailed
     from harness.core.workload import Workload
 
-__all__ = ["Backend", "BadInput", "CheckFailed", "Runnable", "Settings", "Workload", "check", "plot", "run", "save"]
+__all__ = [
+    "Backend",
+    "BadInput",
+    "CheckFailed",
+    "Runnable",
+    "Settings",
+    "Workload",
+    "check",
+    "compile_for_tvm",
+    "plot",
+    "run",
+    "save",
+]
 
 _HOMES = {
     "Backend": "core.backend",
@@ -19,6 +32,7 @@ _HOMES = {
     "Settings": "core.backend",
     "Workload": "core.workload",
     "check": "api",
+    "compile_for_tvm": "backends.tvm",
     "plot": "api",
     "run": "api",
     "save": "api",

@@ -26,8 +26,11 @@ def _call(backend: str, threads: int, saved: str, onnx: str, artefact: str) -> C
         os.environ["TVM_NUM_THREADS"] = str(threads)
         import tvm.relax
 
+        from harness.backends.tvm import runtime
+
         machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(Path(artefact, "model.so"))), tvm.cpu())
-        return partial(machine["main"], tvm.runtime.tensor(picture.numpy()))
+        weights = map(tvm.runtime.from_dlpack, runtime._read_weights(Path(artefact)))
+        return partial(machine["main"], tvm.runtime.tensor(picture.numpy()), *weights)
     if backend == "inductor":
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = artefact
         from torch._inductor import config

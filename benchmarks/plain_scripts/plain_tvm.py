@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree
 from tuning import exported, keep_memory
 
-from harness.backends.tvm import compile_model
+from harness import compile_for_tvm
 
 
 def compile(module: torch.nn.Module, example_inputs: Any) -> Callable[..., Any]:
@@ -18,7 +18,7 @@ def compile(module: torch.nn.Module, example_inputs: Any) -> Callable[..., Any]:
 
     path, nesting = exported(module, example_inputs)
     if not (library := path.with_suffix(".so")).exists():
-        compile_model(path, torch.get_num_threads()).export_library(str(library))
+        compile_for_tvm(path, torch.get_num_threads()).export_library(str(library))
     main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
 
     def run(pictures: torch.Tensor) -> Any:

@@ -13,7 +13,8 @@ from torch import nn
 from torch.export import Dim
 from tvm import relax
 
-from harness.backends.tvm import compile_model, compiler, importing, stock
+from harness import compile_for_tvm
+from harness.backends.tvm import compiler, importing, stock
 from harness.backends.tvm.kernels import graph, lowering, memory
 from harness.backends.tvm.kernels.writer import Cpu
 
@@ -162,7 +163,7 @@ def test_the_public_function_takes_a_file_or_a_module_and_builds_for_another_cpu
     module, picture = nn.Sequential(nn.Conv1d(32, 64, 5, groups=2), nn.GELU()), torch.randn(1, 32, 19)
     imported = exported(module, picture, tmp_path)
     for model, cpu in ((str(tmp_path / "model.onnx"), "generic"), (imported, None)):
-        compile_model(model, threads=2, cpu=cpu).export_library(str(library := tmp_path / f"{cpu}.so"))
+        compile_for_tvm(model, threads=2, cpu=cpu).export_library(str(library := tmp_path / f"{cpu}.so"))
         assert b"convolution" in library.read_bytes()
         assert_equals_torch(tvm.runtime.load_module(str(library)), module, picture)
 

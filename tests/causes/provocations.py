@@ -371,7 +371,7 @@ def tvm_int32_limit():
     from harness.backends.tvm import stock
 
     to_onnx(lambda x: nms(x[:, :4], x[:, 4], 0.5), torch.rand(6, 5))
-    stock.build(Path("model.onnx"), stock.host(1))
+    stock.build(stock.imported(onnx.load("model.onnx")), stock.host(1))
 
 
 @provokes

@@ -69,7 +69,7 @@ def _our_compiler(tvm: Any) -> Any:
     return compiler
 
 
-def compile_model(model: Any, threads: int, shapes: Shapes = (), cpu: str | None = None) -> Any:
+def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | None = None) -> Any:
     """Compile an ONNX file, or a Relax module with constant weights, with torchderby's kernels.
 
     The result holds the weights, and is for `relax.VirtualMachine` or `export_library`. Symbolic sizes are planned for
