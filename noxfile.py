@@ -162,7 +162,7 @@ def torch_range(session: nox.Session, torch: str) -> None:
     _run(session, "uv", "venv", "--clear", "--python", sys.executable, str(folder))
     install = ("uv", "pip", "install", "--quiet", "--python", str(folder), *AS_PIP_DOES)
     version = (str(folder / "bin" / "python"), "-c", "import torch; print(torch.__version__)")
-    _run(session, *install, torch, "numpy", env=settings)
+    _run(session, *install, torch, "torchvision", env=settings)
     before = session.run(*version, external=True, silent=True)
     _run(session, *install, "--editable", ".[checks]", env=settings)
     if (after := session.run(*version, external=True, silent=True)) != before:
