@@ -139,7 +139,7 @@ def test_tvm_compiles_for_cuda_without_fast_math_and_with_graphs(tmp_path, monke
     import tvm
     from tvm.support import nvcc
 
-    from harness.backends.tvm import _for_cuda
+    from harness.backends.tvm import _for_cuda, importing
 
     class Net(nn.Sequential):
         def forward(self, x):
@@ -151,7 +151,7 @@ def test_tvm_compiles_for_cuda_without_fast_math_and_with_graphs(tmp_path, monke
     module = Net(*(nn.Conv2d(2, 2, 3, padding=1) for _ in range(4))).eval()
     files.write(Workload(module=module, inputs=(torch.rand(1, 2, 4, 4),)), "onnx", tmp_path)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
-    built = _for_cuda(tmp_path / "model.onnx", target, CUDA)
+    built = _for_cuda(importing.imported(tmp_path / "model.onnx")[0], target, CUDA)
     source = built.executable.mod.imports[0].imports[0].inspect_source()
     with target:
         nvcc.tvm_callback_cuda_compile(source)

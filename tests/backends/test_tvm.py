@@ -205,6 +205,28 @@ def test_unrolling_keeps_what_other_exporters_write(kind, gates):
     torch.testing.assert_close(got, expected)
 
 
+class Sounds(nn.Module):
+    """The rules on one and three axes, and transposes of sizes that divide by nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv1d(2, 36, 5, 2, 2), nn.GroupNorm(4, 36), nn.GELU(), nn.MaxPool1d(2))
+        self.up = nn.Sequential(nn.AvgPool1d(3, 1, 1), nn.InstanceNorm1d(36), nn.ConvTranspose1d(36, 18, 4, 2, 1))
+        self.clips = nn.Sequential(nn.Conv3d(2, 20, 3, padding=1), nn.MaxPool3d(2), nn.Conv3d(20, 5, 1))
+
+    def forward(self, x):
+        features = self.stem(x)
+        masked = torch.where(features.mT.flip(1) > 0, features.mT, -1.0)
+        return self.up(features), masked.contiguous(), masked.mT @ masked, self.clips(x.view(2, 2, 4, 5, 7))
+
+
+def test_other_numbers_of_axes(tmp_path):
+    module, sounds = Sounds(), torch.randn(2, 2, 140)
+    executable, notes, *_ = compiler.build(exported(module, sounds, tmp_path), stock.host(2))
+    assert notes == []
+    assert_equals_torch(executable, module, sounds)
+
+
 class Picks(nn.Module):
     def forward(self, x):
         return x.gather(1, x[..., 0].argmax(1)[:, None, None].expand(-1, -1, 4))

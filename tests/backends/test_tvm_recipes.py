@@ -41,13 +41,24 @@ def test_a_recipe_runs_and_says_whose_schedules_it_has(model, tmp_path, backend,
     assert whose in backend.note("cpu")
 
 
-def test_the_weights_lie_beside_the_library_and_a_worker_loads_no_compiler(model, tmp_path):
-    built(Tvm(), model, tmp_path)
+class Largest(nn.Module):
+    def forward(self, x):
+        return x.topk(2)[0]
+
+
+@pytest.mark.parametrize("sorts", [False, True])
+def test_the_weights_lie_beside_the_library_and_a_worker_loads_the_compiler_only_to_sort(model, tmp_path, sorts):
+    module = nn.Sequential(model[0].module, Largest() if sorts else nn.Identity()).eval()
+    files.write(workload := Workload(module=module, inputs=model[0].inputs), "onnx", tmp_path)
+    built(Tvm(), (workload, tmp_path / "model.onnx"), tmp_path)
     assert (tmp_path / "artefact" / runtime.WEIGHTS).stat().st_size >= 4 * (5 * 101 * 9 + 101 * 45)
     probe = f"""
-import sys, pathlib, harness, harness.backends.tvm as ours
-ours.Tvm().load(None, harness.Settings(device="cpu", threads=1), pathlib.Path({str(tmp_path / "artefact")!r}))
-assert "tvm" in sys.modules and "tvm.relax" not in sys.modules"""
+import sys, pathlib, torch, harness, harness.backends.tvm as ours
+settings = harness.Settings(device="cpu", threads=1)
+loaded = ours.Tvm().load(None, settings, pathlib.Path({str(tmp_path / "artefact")!r}))
+loaded.bind((torch.ones(1, 5, 9, 9),), {{}})
+loaded()
+assert ("tvm.relax" in sys.modules) == {sorts}"""
     subprocess.run([sys.executable, "-c", probe], check=True)
 
 

@@ -109,11 +109,13 @@ def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
 
 class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallback):
     def __init__(self, folder: Path, settings: Settings) -> None:
-        with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB="1"):  # the compiler would count as the model's memory
-            import tvm  # noqa: F401
-        super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
         self._note = (folder / _NOTE).read_text(encoding="utf-8")
         self._kinds = json.loads((folder / _KERNELS).read_bytes())
+        # The compiler would count as the model's memory. Without it TVM loads neither its sorts nor CUDA.
+        lean = "Loops" in self._kinds and b"tvm.contrib." not in (folder / runtime.LIBRARY).read_bytes()
+        with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB=str(int(lean))):
+            import tvm  # noqa: F401
+        super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
         self.fallback = _fallback(self._kinds, settings)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
