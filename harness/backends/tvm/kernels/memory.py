@@ -60,7 +60,8 @@ def plan(module: tvm.IRModule) -> tvm.IRModule:
     if any(isinstance(step.value, relax.If) for step in steps):
         return module
     lives, device = _lives(steps, main.body.body), tirx.const(0, "int64")
-    builder, storages = relax.BlockBuilder(), {}
+    builder = relax.BlockBuilder()
+    storages: dict[relax.Var, relax.Var] = {}
     with builder.function("main", main.params, dict(main.attrs), pure=main.is_pure):
         for tensors in _shared(lives):
             storage = relax.op.memory.alloc_storage(
