@@ -77,7 +77,8 @@ def test_onnx_files_are_matched_by_name_and_each_is_judged_at_its_own_precision(
     for name, (gain, inputs) in files.items():
         path = sandbox.folder / f"{name}.onnx"
         torch.onnx.export(Reordered(gain), example, path, input_names=inputs, output_names=["clean"], dynamo=False)
-    quantization.quantize_dynamic(sandbox.folder / "good.onnx", sandbox.folder / "small.onnx")
+    # With all 8 bits, the sums overflow on x86 without VNNI, and the file is then wrong.
+    quantization.quantize_dynamic(sandbox.folder / "good.onnx", sandbox.folder / "small.onnx", reduce_range=True)
     np.savez(sandbox.folder / "data.npz", signal=torch.randn(20, 16), noise=torch.randn(20, 16))
 
     backends = [f"--backend={name}.onnx" for name in ("good", "stale", "small")]

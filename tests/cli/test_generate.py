@@ -32,13 +32,15 @@ def test_a_causal_model_is_timed_and_its_saved_folder_generates(sandbox):
     model = save_generator(sandbox.folder / "llama", "LlamaForCausalLM")
     sandbox.write("prompts.txt", "\n".join(text for text, _ in sentences(12)))
     arguments = model, *SETTING, "--data=prompts.txt", "--quick"
-    _, rows = sandbox.race("run", *arguments, backends=["inductor", "onnxruntime", "openvino", "tvm"])
+    compiled = ["inductor"] if torch.__version__ >= "2.12" else []  # 2.11 writes invalid C++ for this model
+    _, rows = sandbox.race("run", *arguments, backends=[*compiled, "onnxruntime", "openvino", "tvm"])
     assert rows.pop(("hf:llama", "tvm"))["cause"] == "tvm-symbolic-size"
     for row in rows.values():
         assert (row["status"], row["dims"], row["task"]) == ("ok", "length=16,new_tokens=5", "generate")
         assert 0 < row["first_token_ms"] < row["latency_ms"]
         assert row["tokens_per_s"] > 1e3 * 4 / row["latency_ms"]
-    assert rows["hf:llama", "inductor"]["graph_breaks"] == rows["hf:llama", "inductor"]["recompilations"] == 0
+    for backend in compiled:
+        assert rows["hf:llama", backend]["graph_breaks"] == rows["hf:llama", backend]["recompilations"] == 0
     assert "Attention and norms are fused" in rows["hf:llama", "onnxruntime"]["note"]
     for backend in ("onnxruntime", "eager"):
         ran = saved_script(sandbox, "hf:llama", backend, "cat dog soup", "rice " * 20)
