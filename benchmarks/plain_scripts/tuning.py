@@ -30,3 +30,16 @@ def exported(module: torch.nn.Module, example_inputs: Any) -> tuple[Path, Any]:
     if not (path := stored(module, example_inputs, ".onnx")).exists():
         torch.onnx.export(module, example_inputs, path, verbose=False)
     return path, _pytree.tree_structure(module(*example_inputs))
+
+
+def quantised(module: torch.nn.Module, example_inputs: Any) -> torch.nn.Module:
+    """By torchao for x86, with ranges from the example."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    if not (path := stored(module, example_inputs, ".pt2")).exists():
+        quantiser = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+        observed = prepare_pt2e(torch.export.export(module, example_inputs).module(), quantiser)
+        observed(*example_inputs)
+        torch.export.save(torch.export.export(convert_pt2e(observed), example_inputs), path)
+    return torch.export.load(path).module()
