@@ -106,6 +106,22 @@ def test_hugging_faces_keywords_and_output_classes_work(sandbox, load_job, photo
         load_job("hf:vit", weights="part.pt")
 
 
+def test_a_published_model_may_lack_only_tensors_that_inference_does_not_read(sandbox, load_job):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    network = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes, conv_dim=[8] * 7)).eval()
+    for folder, lacking in {"usual": "wav2vec2.masked_spec_embed", "broken": "lm_head.bias"}.items():
+        network.save_pretrained(folder, state_dict={k: v for k, v in network.state_dict().items() if k != lacking})
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    job, info = load_job("hf:usual")
+    workload = job.fresh_workload()
+    torch.testing.assert_close(workload.module(**workload.kwargs).logits, network(**workload.kwargs).logits)
+    assert "Its weights lack wav2vec2.masked_spec_embed, which it does not read." in info.remarks
+    with pytest.raises(BadInput, match=r"1 missing \(lm_head\.bias"):
+        load_job("hf:broken")
+
+
 @pytest.mark.parametrize(
     ("steps", "mode", "expected"),
     [

@@ -13,8 +13,9 @@ import torch
 import transformers
 from PIL import Image
 
-from harness.core.errors import BadInput
+from harness.core.errors import BadInput, first_few
 from harness.core.model_spec import GENERATE
+from harness.core.tensors import trees
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
 from harness.data import pictures, weights
@@ -30,17 +31,36 @@ _POOLING = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 _NEEDS_CONFIG = "name a folder that holds it; with that, --weights synthetic needs no download"
 
 
-def _require_all_weights(report: dict[str, Any], context: LoadContext) -> None:
+def _require_fit(problems: dict[str, list[str]], context: LoadContext) -> None:
+    if mismatch := weights.describe_mismatch(problems):
+        raise BadInput(f"the tensors in {context.spec.weights or 'its weights'} do not fit it: {mismatch}")
+
+
+def _missing_weights(report: dict[str, Any], context: LoadContext) -> list[str]:
+    """Those that only training may read. Any other mismatch is refused."""
     wrong = [f"{key} is {tuple(found)}, not {tuple(shape)}" for key, found, shape in sorted(report["mismatched_keys"])]
     missing, unused = (
         sorted(key for key in report[kind] if not key.endswith(weights.COUNTER))
         for kind in ("missing_keys", "unexpected_keys")
     )
-    problems = {"missing": missing, "of the wrong shape": wrong, "unexpected": unused if context.checkpoint else []}
-    if mismatch := weights.describe_mismatch(problems):
-        raise BadInput(f"the tensors in {context.spec.weights or 'its weights'} do not fit it: {mismatch}")
+    if wrong or context.checkpoint or context.spec.task == GENERATE:
+        unexpected = unused if context.checkpoint else []
+        _require_fit({"missing": missing, "of the wrong shape": wrong, "unexpected": unexpected}, context)
     if unused:
         context.remarks.append(f"{len(unused)} tensors of its weights are not used, such as {unused[0]}.")
+    return missing
+
+
+@torch.no_grad()
+def _remove_unread(missing: list[str], network: Any, kwargs: dict[str, Any], context: LoadContext) -> None:
+    """They are deleted if no output depends on them, so that an input which does read one raises an error."""
+    tensors = [network.state_dict()[key] for key in missing]
+    floats = [tensor.fill_(torch.nan) for tensor in tensors if tensor.is_floating_point()]
+    if len(floats) < len(tensors) or any(output.isnan().any() for output in trees.tensors(network(**kwargs))):
+        _require_fit({"missing": missing}, context)
+    for owner, _, name in (key.rpartition(".") for key in missing):
+        delattr(network.get_submodule(owner), name)
+    context.remarks.append(f"Its weights lack {first_few(missing)}, which it does not read.")
 
 
 def _state(kind: Any, config: Any, checkpoint: Checkpoint) -> State:
@@ -52,7 +72,8 @@ def _state(kind: Any, config: Any, checkpoint: Checkpoint) -> State:
         return weights.choose(checkpoint, weights.largest(checkpoint))
 
 
-def _network(context: LoadContext) -> Any:
+def _network(context: LoadContext) -> tuple[Any, list[str]]:
+    """With the names of the tensors that its weights lack."""
     target, classes = context.spec.target, zoo.classes_asked(context)
     with zoo.fetching("its config.json", _NEEDS_CONFIG):
         config = transformers.AutoConfig.from_pretrained(target, trust_remote_code=False)
@@ -63,7 +84,7 @@ def _network(context: LoadContext) -> Any:
     )
     kind = kind or transformers.MODEL_MAPPING[type(config)]
     if not context.pretrained and not context.checkpoint:
-        return kind(config).float().eval()
+        return kind(config).float().eval(), []
     source = {"state_dict": _state(kind, config, context.checkpoint)} if context.checkpoint else {}
     with zoo.fetching("its weights"):
         network, report = kind.from_pretrained(
@@ -74,8 +95,7 @@ def _network(context: LoadContext) -> Any:
             output_loading_info=True,
             **source,
         )
-    _require_all_weights(report, context)
-    return network.eval()
+    return network.eval(), _missing_weights(report, context)
 
 
 def _processed(picture: Image.Image, processor: Any, keys: Sequence[str], **options: Any) -> list[torch.Tensor]:
@@ -196,7 +216,7 @@ def _class_names(network: Any) -> list[str] | None:
 
 
 def load(context: LoadContext) -> Workload:
-    network = _network(context)
+    network, missing = _network(context)
     config, main = network.config, network.main_input_name
     accepted = list(inspect.signature(network.forward).parameters)
     workload = Workload(module=network, inputs=())
@@ -220,4 +240,6 @@ def load(context: LoadContext) -> Workload:
         )
     if "use_cache" in accepted:
         kwargs["use_cache"] = False
+    if missing:
+        _remove_unread(missing, network, kwargs, context)
     return replace(workload, kwargs=kwargs, axes=named, names=_class_names(network))
