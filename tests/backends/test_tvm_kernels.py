@@ -93,6 +93,14 @@ def test_convolutions_of_symbolic_size(case):
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=str)
+def test_large_weights_on_a_small_map_do_not_grow_fourfold(cpu):
+    data, weights = placeholder(1, 20, 20, 512), placeholder(3, 3, 512, 1024)
+    result = operators.convolution(SAME, [data], weights, placeholder(1, 20, 20, 1024).shape)
+    kernel = lowering.lower(te.create_prim_func([data, weights, result]), cpu, {}).kernel
+    assert kernel.size < 2 * 9 * 512 * 1024
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
 def test_tiles_fit_the_registers(cpu):
     assert all((tile.rows + 1) * tile.width // cpu.lanes < cpu.registers for tile in tiles.candidates(cpu))
 

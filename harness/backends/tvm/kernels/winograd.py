@@ -35,9 +35,10 @@ _BANDWIDTH = 1.5
 _TRANSFORM = 5
 _MOST_PATCHES = 64
 # Transformed weights are up to four times as large. Beyond this many floats, a layer with several blocks of patches
-# transforms them in each call. Either way, each float then counts as so many cycles: for that work, or for its memory.
+# transforms them in each call. Either way, each vector then counts as so many cycles: for that work, or for its memory.
 _LARGE = 2**20
-_LARGE_CYCLES = 0.7
+_LARGE_CYCLES = 11.2
+_MOST_FLOATS = 2**23  # of one layer's transformed weights
 # The estimates are rough, and the direct method rounds less.
 _CLEARLY = 0.9
 
@@ -84,7 +85,9 @@ def _cycles(code: Writer, conv: Convolution, plan: _Plan, count: int) -> float:
     transforms = scratch / cpu.lanes * _TRANSFORM * (1 + min(scratch / (2 * cpu.cache), 1))
     tasks = pieces(pieces(count, plan.patches) * pieces(conv.channels, width), cpu.threads)
     memory, floats = weights / _BANDWIDTH, plan.points * depth * conv.channels
-    for_size = floats * _LARGE_CYCLES if floats > _LARGE else 0
+    if floats > _MOST_FLOATS:
+        return math.inf
+    for_size = floats / cpu.lanes * _LARGE_CYCLES if floats > _LARGE else 0
     return float(tasks * (max(products, memory) + min(products, memory) / 4 + transforms) + for_size)
 
 
