@@ -48,6 +48,5 @@ def decoder() -> tuple[nn.Module, Tensor]:
 def dilated() -> tuple[nn.Module, Tensor]:
     """1-D convolutions alone."""
     steps = [nn.Sequential(nn.Conv1d(128, 128, 3, 1, 2**step, 2**step), nn.ReLU()) for step in range(8)]
-    return _with_signal(nn.Sequential(nn.Conv1d(1, 128, 9, 4, 4), *steps, nn.Conv1d(128, 1, 1))), torch.randn(
-        1, 1, 16000
-    )
+    network = nn.Sequential(nn.Conv1d(1, 128, 9, 4, 4), *steps, nn.Conv1d(128, 1, 1))
+    return _with_signal(network), torch.randn(1, 1, 16000)
