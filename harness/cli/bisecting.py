@@ -5,12 +5,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from rich.console import Console
-
 from harness.bisection import candidates
 from harness.bisection.search import Search
 from harness.bisection.stored_runs import StoredRuns
-from harness.cli.display import print_json, short_path, warn
+from harness.cli.display import print_json, short_path, table_console, warn
 from harness.cli.live import LiveProgress
 from harness.core import records
 from harness.core.errors import BadInput
@@ -48,7 +46,7 @@ def bisect(
         first_bad = next(one for one in backends if one.name == found.first_bad)
         explain = next_steps.explain_backend(words, first_bad.argument)
         lines.append(f"To find the cause: {explain}")
-    terminal.show_bisection(found, lines, Console(stderr=as_json))
+    terminal.show_bisection(found, lines, table_console(as_json))
     if as_json:
         print_json(**asdict(found), skipped=found.skipped, folder=str(short_path(runs.folder)), explain=explain)
     return 0 if found.change else 1

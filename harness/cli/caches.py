@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from harness.cli.display import print_json
+from harness.cli.display import print_json, table_console
 from harness.report import cells
 from harness.report.terminal import plain
 from harness.results.cache import Cache, Item
@@ -53,7 +52,7 @@ def manage(as_json: bool, action: str, cache: str | None, cache_limit: str | Non
         removed_keys = [item.key for item in removed]
         print_json(folder=str(folder), size_mb=total_mb, limit_mb=limit_mb, entries=entries, removed=removed_keys)
         return 0
-    console = Console()
+    console = table_console()
     if items:
         console.print(_table(items), "")
     lines = [] if action == "show" else [f"Removed {_count(removed)}."]

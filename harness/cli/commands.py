@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from harness import launch
-from harness.cli.display import print_json, short_path, stored_runs, warn
+from harness.cli.display import print_json, short_path, stored_runs, table_console, warn
 from harness.cli.live import LiveProgress
 from harness.core.errors import BadInput
 from harness.core.paths import path_from
@@ -44,7 +44,7 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
     words = (run.manifest.command or command) if prepared.resumed else command
-    _show([run], Console(stderr=as_json), links, next_steps.advice(run, words) if run.manifest.finished else ())
+    _show([run], table_console(as_json), links, next_steps.advice(run, words) if run.manifest.finished else ())
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
         if run.manifest.plan.max_latency_ms:
@@ -77,7 +77,7 @@ def report(
     if as_json:
         print_json(runs=[run.id for run in found], report=str(path), figures=drawn)
     else:
-        _show(found, Console(), [f"Report: {path}", *(f"Figure: {file}" for file in drawn)])
+        _show(found, table_console(), [f"Report: {path}", *(f"Figure: {file}" for file in drawn)])
     return 0
 
 

@@ -3,9 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from rich.console import Console
-
-from harness.cli.display import print_json, short_path, stored_runs, warn
+from harness.cli.display import print_json, short_path, stored_runs, table_console, warn
 from harness.core.errors import BadInput, HarnessError
 from harness.report import changes, page, public, terminal
 from harness.report import markdown as markdown_report
@@ -16,8 +14,6 @@ from harness.results.privacy import Scrubber
 from harness.results.run_index import RunIndex, RunSummary
 from harness.results.runs import Run
 from harness.runner.options import values
-
-_LOG_WIDTH = 200  # columns, when the output is not a terminal
 
 
 def _previous(index: RunIndex, new: Run) -> tuple[Run, dict[previous.Key, Run]]:
@@ -94,5 +90,5 @@ def compare(
     elif markdown:
         print(markdown_report.of(found))
     else:
-        terminal.show_changes(found, Console(width=None if sys.stdout.isatty() else _LOG_WIDTH))
+        terminal.show_changes(found, table_console())
     return found.exit_status

@@ -10,6 +10,14 @@ from harness.core.paths import path_from
 from harness.report import terminal
 from harness.results.run_index import RunIndex
 
+_LOG_WIDTH = 200
+
+
+def table_console(stderr: bool = False) -> Console:
+    """In a file or a pipe, a row stays on one line."""
+    console = Console(stderr=stderr)
+    return console if console.is_terminal else Console(stderr=stderr, width=_LOG_WIDTH)
+
 
 def print_json(**content: Any) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))

@@ -175,7 +175,8 @@ def _settle(run: Run, command: _Command) -> str | None:
     budget_s = max(_SPARE * _timed_s(run, title) * (one.half_width / goal) ** 2 for title, one in wide)
     budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_BUDGET_S)
     command = command.setting("--resolve", f"{100 * goal:.2g}%").setting("--budget", f"{budget_s:.0f}")
-    return f"To settle what is unclear, on the same builds: {command.text('run')}"
+    limit = f"up to {budget_s / 60:,.0f} min for each model"
+    return f"To settle what is unclear, on the same builds and in {limit}: {command.text('run')}"
 
 
 def _folder_flags(command: _Command, *flags: str) -> list[str]:

@@ -23,6 +23,8 @@ def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
     (command,) = advised(run, "torchderby run 'my net.py' --budget 5 --resolve=9% --backend tvm")
     same, _, budget = command.rpartition(" --budget ")
     assert same == "run 'my net.py' --backend tvm --resolve 2.3%" and int(budget) >= 600
+    (line,) = next_steps.advice(run, ["torchderby", "run", "a.py"])
+    assert f"in up to {int(budget) // 60} min for each model" in line
 
 
 @pytest.mark.parametrize(

@@ -156,3 +156,9 @@ def test_a_log_is_plain_text_and_opens_at_the_error(tmp_path):
     assert shown.startswith("fine\n" * 6 + "<mark>ValueError: no such kernel</mark>\ncleaning up")
     assert "\x1b" not in next(path.parent.glob("logs/*")).read_text()
     assert "torchderby explain net --device cpu" in path.read_text()
+
+
+def test_a_row_stays_on_one_line_in_a_log(fake_runs, command):
+    fake_runs.add({"a-backend-with-a-very-long-name": 5})
+    lines = [line.split() for line in command("report").out.splitlines()]
+    assert any(line[:2] == ["a-backend-with-a-very-long-name", "ok"] and line[-1] == "100" for line in lines)
