@@ -39,7 +39,8 @@ def quantised(module: torch.nn.Module, example_inputs: Any) -> torch.nn.Module:
 
     if not (path := stored(module, example_inputs, ".pt2")).exists():
         quantiser = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-        observed = prepare_pt2e(torch.export.export(module, example_inputs).module(), quantiser)
+        graph = torch.export.export(module, example_inputs, strict=True).module()  # or a shared ReLU fails
+        observed = prepare_pt2e(graph, quantiser)
         observed(*example_inputs)
         torch.export.save(torch.export.export(convert_pt2e(observed), example_inputs), path)
     return torch.export.load(path).module()

@@ -46,10 +46,26 @@ class Encoder(nn.Module):
         return self.narrow(self.wide(x).relu())
 
 
+class Residual(nn.Module):
+    """It calls one ReLU twice, as ResNet does, and reshapes after its last layer, as a detector does."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 2, 1)
+        self.relu, self.pool = nn.ReLU(inplace=True), nn.MaxPool2d(2)
+
+    def forward(self, x):
+        y = self.second(self.relu(self.first(x)))
+        y += x
+        scores = self.pool(self.head(self.relu(y))).flatten(2)
+        return torch.cat([scores, scores.sigmoid()], 1)
+
+
 @pytest.mark.parametrize(
     ("module", "shape", "in_integers", "finds_ranges"),
     [
         (Encoder(), (2, 9, 32), 2, True),
+        (Residual(), (1, 8, 8, 8), 2, False),
         (nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1)), (1, 3, 9, 9), 2, False),
     ],
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,6 +17,14 @@ _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default)
 _LAYERS = (*_CONVOLUTIONS, _aten.linear.default)
 _PRODUCTS = (_aten.matmul.default, _aten.bmm.default, _aten.scaled_dot_product_attention.default)
 _RECURRENT = (_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn_relu.input)
+
+
+@dataclass
+class _InFloats(QuantizationAnnotation):
+    """Marks a node as done, so that the quantiser for x86 passes over it."""
+
+    _annotated: bool = True
+    _is_output_of_quantized_pattern: bool = False
 
 
 def _weights(layer: Node) -> Sequence[int]:
@@ -49,6 +58,14 @@ def _kept_in_floats(graph: Graph, layers: list[Node], static: bool) -> set[Node]
     return products if kept.issuperset(layers) else products | kept
 
 
+def _name_each_call(graph: Graph) -> None:
+    """The quantiser takes all nodes of one module for one layer, and fails if that module is called twice."""
+    for node in graph.nodes:
+        if stack := node.meta.get("nn_module_stack"):
+            key, (_, kind) = list(stack.items())[-1]
+            node.meta["nn_module_stack"] = {**stack, key: (node.name, kind)}
+
+
 @torch.no_grad()
 def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]]) -> None:
     program = torch.export.load(source)
@@ -58,9 +75,8 @@ def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]]
         raise ValueError("it has no convolution or linear layer, so int8 would change nothing")
     static = _suits_fixed_ranges(module.graph, layers)
     for node in _kept_in_floats(module.graph, layers, static):
-        node.meta["quantization_annotation"] = QuantizationAnnotation(
-            _annotated=True
-        )  # so the quantiser passes over it
+        node.meta["quantization_annotation"] = _InFloats()
+    _name_each_call(module.graph)
     recipe = x86_inductor_quantizer.get_default_x86_inductor_quantization_config(
         is_dynamic=not static, reduce_range=saturates("cpu")
     )

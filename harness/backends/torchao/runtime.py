@@ -22,6 +22,14 @@ def quantised(folder: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
     return program.module(), program.example_inputs[0]
 
 
+def _residuals_channels_last(graph: torch.fx.Graph) -> None:
+    """oneDNN requires that, and one that no convolution has made is not."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.onednn.qconv2d_pointwise.binary):
+        with graph.inserting_before(node):
+            residual = graph.call_method("contiguous", (node.args[6],), {"memory_format": torch.channels_last})
+        node.update_arg(6, residual)
+
+
 def lowered(folder: Path) -> Any:
     """The module with oneDNN's integer operators."""
     from torchao.quantization.pt2e import lowering
@@ -35,6 +43,8 @@ def lowered(folder: Path) -> Any:
                 node.target = aten.reshape.default
         lowering.freezing_passes(fused, example)
         lowering.constant_fold(fused)
+    _residuals_channels_last(fused.graph)
+    fused.recompile()
     return fused
 
 
