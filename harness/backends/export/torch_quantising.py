@@ -20,7 +20,7 @@ _RECURRENT = (_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn
 
 
 @dataclass
-class _InFloats(QuantizationAnnotation):
+class _InFloats(QuantizationAnnotation):  # type: ignore[misc]
     """Marks a node as done, so that the quantiser for x86 passes over it."""
 
     _annotated: bool = True
