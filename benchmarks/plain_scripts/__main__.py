@@ -36,9 +36,11 @@ def _ratio(stored: Sequence[runs.Run], model: str, runtime: str) -> intervals.Sp
     """Ours is this many times as fast as the script."""
     pooled: dict[str, list[Sample]] = {f"plain_{runtime}": [], _ours(runtime): []}
     for number, run in enumerate(stored):
-        pair = [row for row in run.rows if row.backend in pooled and row.precision == _precision(runtime)]
-        pair = [row for row in pair if row.model == model and row.latency_ms]
-        for row in pair if len(pair) == 2 else ():
+        rows = [row for row in run.rows if (row.model, row.precision) == (model, _precision(runtime))]
+        pair = [row for row in rows if row.backend in pooled and row.speedup]  # a spoilt timing has none
+        if len(pair) < len(pooled):
+            continue
+        for row in pair:
             pooled[row.backend] += [one._replace(process=1000 * number + one.process) for one in run.samples[row.case]]
     return intervals.speedup(*pooled.values())
 
