@@ -54,7 +54,8 @@ def _missing_weights(report: dict[str, Any], context: LoadContext) -> list[str]:
 @torch.no_grad()
 def _remove_unread(missing: list[str], network: Any, kwargs: dict[str, Any], context: LoadContext) -> None:
     """They are deleted if no output depends on them, so that an input which does read one raises an error."""
-    tensors = [network.state_dict()[key] for key in missing]
+    state = network.state_dict()
+    tensors = [state[key] for key in missing]
     floats = [tensor.fill_(torch.nan) for tensor in tensors if tensor.is_floating_point()]
     if len(floats) < len(tensors) or any(output.isnan().any() for output in trees.tensors(network(**kwargs))):
         _require_fit({"missing": missing}, context)
