@@ -202,6 +202,27 @@ def omit_addresses() -> None:
     codecache.write = write
 
 
+def cache_graphs_with_packed_weights() -> None:
+    """Let Inductor's graph cache hold a frozen graph whose weights oneDNN has packed, as it holds other frozen graphs.
+
+    It refuses because such weights cannot be pickled. But it never stores a frozen weight: its key has the type and the
+    shape, and the values come from the graph that is being compiled.
+    """
+    codecache, is_frozen = require("torch._inductor.codecache"), require("torch._inductor.codecache:is_frozen_param")
+    name = "torch._inductor.codecache:FxGraphCachePickler"
+    reduce = vars(codecache).setdefault("_original_reduce_tensor", require(f"{name}._reduce_tensor"))
+
+    def reduce_tensor(pickler: Any, tensor: Any) -> Any:
+        if tensor.is_mkldnn and is_frozen(tensor):
+            return str, (f"packed {tensor.dtype} {tensor.shape}",)
+        return reduce(pickler, tensor)
+
+    require(name)._reduce_tensor = reduce_tensor
+    if validator := getattr(codecache, "CacheabilityValidator", None):  # older releases refuse in the pickler alone
+        check = vars(codecache).setdefault("_original_check_tensor", validator.check_tensor)
+        validator.check_tensor = staticmethod(lambda tensor: None if is_frozen(tensor) else check(tensor))
+
+
 def cuda_graph_logger() -> logging.Logger:
     """The logger to which Inductor writes why it skips a CUDA graph."""
     return logging.getLogger(require("torch._inductor.cudagraph_utils").__name__)

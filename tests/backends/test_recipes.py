@@ -160,13 +160,18 @@ def test_graphs_with_the_same_code_share_a_wrapper_and_keep_their_own_weights(tm
             torch._dynamo.graph_break()
             return self[1](x)
 
-    module, x = Twice(nn.Linear(3, 3), nn.Linear(3, 3)).eval(), torch.randn(4, 3)
+    layers = (nn.Conv2d(16, 16, 3, padding=1, bias=False) for _ in range(2))  # whose weights oneDNN packs
+    module, x = Twice(*layers).eval(), torch.randn(1, 16, 8, 8).contiguous(memory_format=torch.channels_last)
     backend, settings, wanted = registry.create("inductor"), Settings(device="cpu", threads=1), module(x)
     backend.build(workload := Workload(module=module, inputs=(x,)), settings, tmp_path)
     built = set(tmp_path.rglob("*.so"))
     torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
     runnable = backend.load(workload, settings, tmp_path)
     runnable.bind((x,), {})
     runnable()
     torch.testing.assert_close(runnable.outputs(), wanted)
+    assert counters["inductor"]["mkldnn_conv_weight_pack_matcher_count"] == 2
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2
     assert set(tmp_path.rglob("*.so")) == built != set()

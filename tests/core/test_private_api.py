@@ -31,6 +31,7 @@ USES = [
     ("inductor_options", (), "torch._inductor.config"),
     ("precompile_headers", (True,), "torch._inductor.codecache:_precompile_header"),
     ("omit_addresses", (), "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
+    ("cache_graphs_with_packed_weights", (), "torch._inductor.codecache:FxGraphCachePickler"),
     ("cuda_graph_logger", (), "torch._inductor.cudagraph_utils"),
     ("compile_aot_package", (None, Path()), "torch._inductor:aoti_compile_and_package"),
     ("load_aot_package", (Path(),), "torch._C:_aoti"),

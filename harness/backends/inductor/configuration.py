@@ -58,6 +58,7 @@ def apply(config: Mapping[str, Any], cache: Path, building: bool) -> None:
     runtime.configure(config)
     private_api.precompile_headers(building)  # loading would spend seconds on them, although all is cached
     private_api.omit_addresses()
+    private_api.cache_graphs_with_packed_weights()
     private_api.forbid_eager_fallback()
 
 
