@@ -19,7 +19,7 @@ from harness.core.workload import Workload
 from harness.models.job import Job
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
-from harness.verify.reference import rounding, ties, unspecified
+from harness.verify.reference import rounding, ties, unspecified, widening
 from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -159,10 +159,8 @@ class ModelPair:
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job, self._once = job, once
         self.limits = limits_for(job.settings.precision, job.settings.device)
-        self._reference = job.plain().fresh_workload()
-        self._reference.module.double()
         self.eager = job.fresh_workload()
-        self._in_float64, self._started = True, False
+        self._in_float64, self._started, self._eager_has_run = True, False, False
         self.notes: dict[str, str] = {}
         self._saturating_file = False
         if isinstance(module := self.eager.module, OnnxGraph):
@@ -170,7 +168,19 @@ class ModelPair:
             kind = "float32" if module.precision == "fp32" else module.precision
             self.notes["reference"] = f"The reference is ONNX Runtime without optimisations, in {kind}."
 
+    @cached_property
+    def _reference(self) -> Workload:
+        """It is made at its first use, so that a call of eager can show which weights stay as they are."""
+        workload = self._job.plain().fresh_workload()
+        self._job.configure_torch()
+        if self._eager_has_run:
+            widening.to_float64(workload.module, self.eager.module)
+        else:
+            workload.module.double()
+        return workload
+
     def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
+        self._eager_has_run = True
         return run_model(self._job, self.eager, tensors, *contexts)
 
     @cached_property
