@@ -3,9 +3,10 @@
 import math
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness.core.model_spec import SYNTHETIC
 from harness.core.rows import Row, recipe_of
@@ -13,6 +14,10 @@ from harness.report import answers
 from harness.results import decision
 from harness.results.runs import Run
 from harness.runner.options import schema
+from suites import catalog
+
+if TYPE_CHECKING:
+    from harness.results.stats.intervals import Speedup
 
 _FLAGS = {option.flag: option for option in schema.OPTIONS.values()}
 _SPARE = 2  # times what the scatter so far suggests
@@ -102,14 +107,12 @@ def _names_model(word: str, row: Row) -> bool:
     return row.model in (word, Path(word).name, Path(file).stem + colon + function)
 
 
-def _narrowed(words: Sequence[str], row: Row) -> _Command:
-    """The run's command for this row alone. A model from a suite keeps the suite, for its settings."""
-    command = _Command.parse(words)
-    if own := [word for word in command.models if _names_model(word, row)]:
+def _for_model(command: _Command, row: Row) -> _Command:
+    """A model from a suite file keeps the suite, for its settings."""
+    listed = (catalog.SUITES.get(name, ()) for name in command.values("--suite") if name not in catalog.SUITE_FILES)
+    own = [word for word in command.models if _names_model(word, row)]
+    if own := own or [name for names in listed for name in names if name == row.model]:
         command = _Command(own, command.without("--suite").flags)
-    recipe = recipe_of(row.backend)
-    prefixes = (f"{recipe}.", f"{recipe.partition(':')[0]}.")
-    command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
     axes = {"--threads": row.threads, "--precision": row.precision}
     if not row.dynamic:
         axes |= {"--batch": row.batch or "", "--size": row.size or ""}
@@ -117,12 +120,26 @@ def _narrowed(words: Sequence[str], row: Row) -> _Command:
         if any(str(value) in listed.split(",") for listed in command.values(flag)):
             command = command.setting(flag, str(value))
     if not row.dynamic and row.dims:
+        has_batch = any(word.startswith("batch=") for word in command.values("--dim"))
         command = command.setting("--dim", *row.dims.split(","))
-        if row.batch and any(word.startswith("batch=") for word in _Command.parse(words).values("--dim")):
+        if row.batch and has_batch:
             command = command.setting("--batch", str(row.batch))
     if row.precision != "int8":
         command = command.without("--int8-budget")
-    return command.setting("--backend", *_backend_arguments(command, row))
+    return command
+
+
+def _for_backends(command: _Command, rows: Sequence[Row]) -> _Command:
+    recipes = [recipe_of(row.backend) for row in rows]
+    prefixes = tuple(f"{name}." for recipe in recipes for name in (recipe, recipe.partition(":")[0]))
+    command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
+    backends = dict.fromkeys(word for row in rows for word in _backend_arguments(command, row))
+    return command.setting("--backend", *backends)
+
+
+def _narrowed(words: Sequence[str], row: Row) -> _Command:
+    """The run's command for this row alone."""
+    return _for_backends(_for_model(_Command.parse(words), row), [row])
 
 
 def explain(words: Sequence[str], row: Row) -> str:
@@ -146,13 +163,16 @@ def bisect(words: Sequence[str], old: Row, new: Row) -> str | None:
     return f"{command.text('bisect')} --good {versions[0]} --bad {versions[1]}"
 
 
-def _unclear(run: Run) -> Iterator[tuple[str, float, float | None, float | None]]:
-    """The model, ratio and interval of each speed-up that is unclear, and of each tie with the fastest."""
+def _unclear(run: Run) -> Iterator[tuple[list[Row], "Speedup"]]:
+    """Each speed-up that is unclear and each such tie with the fastest, with its rows other than the baseline."""
+    from harness.results.stats.intervals import Speedup  # SciPy is slow to import
+
     for row in run.rows:
         if row.verdict == "unclear":
-            yield row.title, row.speedup or 1, row.speedup_low, row.speedup_high
-        if row.rank == 1 and row.vs_fastest:
-            yield row.title, row.vs_fastest, row.vs_fastest_low, row.vs_fastest_high
+            yield [row], Speedup(row.speedup or 1, row.speedup_low, row.speedup_high)
+        tie = Speedup(row.vs_fastest or 1, row.vs_fastest_low, row.vs_fastest_high)
+        if row.rank == 1 and tie.high and tie.verdict == "unclear":
+            yield [one for one in run.rows if one.title == row.title and one.rank == 1], tie
 
 
 def _timed_s(run: Run, title: str) -> float:
@@ -160,23 +180,30 @@ def _timed_s(run: Run, title: str) -> float:
     return (max(starts) - min(starts)) / 1e9
 
 
-def _settle(run: Run, command: _Command) -> str | None:
-    """None if no verdict is unclear. The builds are cached, so the command only verifies and times."""
-    if run.manifest.kind != "run" or not any(row.verdict for row in run.rows):
-        return None
-    from harness.results.stats.intervals import Speedup, width_to_settle  # SciPy is slow to import
+def _settling_line(run: Run, command: _Command, unclear: Sequence[tuple[list[Row], "Speedup"]]) -> str:
+    from harness.results.stats.intervals import width_to_settle
 
-    found = [(title, Speedup(ratio, low, high)) for title, ratio, low, high in _unclear(run)]
-    wide = [(title, one) for title, one in found if one.verdict == "unclear" and one.high]
-    if not wide:
-        withheld = any(one.high is None for _, one in found)
-        return f"To settle what is unclear, follow the warnings, then: {command.text('run')}" if withheld else None
-    goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in wide)
-    budget_s = max(_SPARE * _timed_s(run, title) * (one.half_width / goal) ** 2 for title, one in wide)
+    goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in unclear)
+    budget_s = max(_SPARE * _timed_s(run, rows[0].title) * (one.half_width / goal) ** 2 for rows, one in unclear)
     budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_BUDGET_S)
+    command = _for_backends(command, [row for rows, _ in unclear for row in rows])
     command = command.setting("--resolve", f"{100 * goal:.2g}%").setting("--budget", f"{budget_s:.0f}")
-    limit = f"up to {budget_s / 60:,.0f} min for each model"
+    limit = f"up to {budget_s / 60:,.0f} min{'' if command.models else ' for each model'}"
     return f"To settle what is unclear, on the same builds and in {limit}: {command.text('run')}"
+
+
+def _settle(run: Run, command: _Command) -> list[str]:
+    """A command for each model that has an unclear verdict. The builds are cached, so it only verifies and times."""
+    if run.manifest.kind != "run" or not any(row.verdict for row in run.rows):
+        return []
+    unclear = list(_unclear(run))
+    by_command = defaultdict(list)
+    for rows, found in unclear:
+        if found.high:
+            by_command[_for_model(command, rows[0]).text("run")].append((rows, found))
+    if unclear and not by_command:
+        return [f"To settle what is unclear, follow the warnings, then: {command.text('run')}"]
+    return [_settling_line(run, _Command.parse(shlex.split(text)), found) for text, found in by_command.items()]
 
 
 def _folder_flags(command: _Command, *flags: str) -> list[str]:
@@ -216,6 +243,5 @@ def advice(run: Run, words: Sequence[str]) -> list[str]:
             lines.append(f"To find the cause: {explain(words, faulty[0])}")
         else:
             lines.append(f"To check a fix: {command.text('check')}")
-    if settling := _settle(run, command):
-        lines.append(settling)
+    lines += _settle(run, command)
     return lines or [_after_success(run, command)]

@@ -24,7 +24,19 @@ def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
     same, _, budget = command.rpartition(" --budget ")
     assert same == "run 'my net.py' --backend tvm --resolve 2.3%" and int(budget) >= 600
     (line,) = next_steps.advice(run, ["torchderby", "run", "a.py"])
-    assert f"in up to {int(budget) // 60} min for each model" in line
+    assert f"in up to {int(budget) // 60} min: " in line
+
+
+def test_only_the_models_and_backends_that_are_in_doubt_are_timed_again(fake_runs):
+    run = fake_runs.add({"tvm": 15}, model="fcos")
+    other = fake_runs.add({"tvm": 10, "openvino": 15}, model="yolov7")
+    tie = {"rank": 1, "vs_fastest": 0.98, "vs_fastest_low": 0.93, "vs_fastest_high": 1.03}
+    run.rows += [replace(row, **tie) if row.backend == "tvm" else row for row in other.rows]
+    run.samples.update(other.samples)
+    (command,) = advised(run, "torchderby run --suite detection --option openvino.a=1 --option tvm.b=2")
+    assert command.startswith("run yolov7 --option tvm.b=2 --backend inductor --backend tvm --resolve ")
+    (command,) = advised(run, "torchderby run --suite all.toml")
+    assert command.startswith("run --suite all.toml --backend inductor --backend tvm --resolve ")
 
 
 @pytest.mark.parametrize(
