@@ -24,6 +24,7 @@ from harness.runner.timing_plan import IMPORT_S, TimingPlan
 from harness.runner.workers import Worker, WorkerPool
 
 _USABLE = 0.85  # of the memory that is left
+_WARM_UP_CALLS = 2
 _RETRIES = 2  # of one trial's rounds
 _PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
 _HINT = 0.02  # a trend with this chance is worth another try
@@ -43,6 +44,11 @@ class _Timed:
     def __post_init__(self) -> None:
         self.case, self.process = self.verified.case, self.verified.process
         self.id, self.call_s = self.case.row.case, self.verified.verification.call_s
+
+    @property
+    def loads_slowly(self) -> bool:
+        """Whether it takes long on one core before its calls, as Inductor does to trace the model."""
+        return self.verified.start_s - _WARM_UP_CALLS * self.call_s > IMPORT_S
 
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
@@ -140,7 +146,7 @@ class TimingLoop:
         interpreters = [one.case.interpreter() for one in _active(cases)]
         self._pool.next_trial()
         self._pool.preload(interpreters)
-        loads_slowly = any(one.verified.start_s > IMPORT_S for one in cases)
+        loads_slowly = any(one.loads_slowly for one in cases)
         self._preloaded = loads_slowly or (more and not self._preloaded)
         if self._preloaded:
             self._pool.preload(interpreters, next_trial=True)
@@ -189,7 +195,7 @@ class TimingLoop:
         """One trial of the cases that are in memory together."""
         stopped = [one for one in group if not one.process.worker]
         self._shuffler.shuffle(stopped)  # so that none is always the first fork
-        stopped.sort(key=lambda one: one.verified.start_s <= IMPORT_S)  # the slow ones begin at once
+        stopped.sort(key=lambda one: not one.loads_slowly)  # the slow ones begin at once
         at_once = 1 if self._groups_warning else machine.thread_budget()
         self._each([one for one in stopped if one.case.shares_machine], self._start, at_once)
         if self._cases[0] in group:
