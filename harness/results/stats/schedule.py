@@ -86,7 +86,8 @@ def pilot(costs: Costs, budget_s: float, quick: bool) -> list[int]:
         return [2] * MIN_TRIALS
     # Kalibera and Jones's number of rounds, which gives the most precision for the time.
     best = _ROUND_TO_PROCESS * math.sqrt(costs.start_s / costs.round_s)
-    rounds = _clamp(min(best, (budget_s / MIN_TRIALS - costs.start_s / 2) / costs.round_s), _PILOT_ROUNDS)
+    left_s = budget_s - (MIN_TRIALS - 1) * costs.start_s  # the first trial's workers are running already
+    rounds = _clamp(min(best, left_s / (MIN_TRIALS * costs.round_s)), _PILOT_ROUNDS)
     return [rounds] * _clamp(min(_PILOT_S, budget_s) / costs.of([rounds]), _PILOT_TRIALS)
 
 

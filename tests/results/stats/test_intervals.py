@@ -167,6 +167,11 @@ def test_every_pilot_spans_three_trials(calls_s, start_s, budget_s, quick):
     assert min(stage) >= 2
 
 
+def test_a_pilot_of_a_slow_model_fits_its_budget():
+    costs = schedule.Costs(start_s=20, round_s=4)
+    assert schedule.pilot(costs, budget_s=90, quick=False) == [4, 4, 4]
+
+
 def test_only_quick_calls_are_warmed_before_each_turn():
     assert schedule.turn_for(0.016).warm_s > 0
     assert schedule.turn_for(3) == schedule.Turn(0, 1)
