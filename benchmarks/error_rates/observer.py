@@ -63,6 +63,7 @@ def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int,
             verified.process.stop()
             pool.next_trial()
             verified.process.start()
+            verified.process.load()
             verified.process.warm_up(verified.verification.deferred)
             bare.stdout.readline()
             bare.send_signal(signal.SIGSTOP)

@@ -30,6 +30,7 @@ def profile(verified: Verified, gpu: Gpu | None) -> list[Step] | str:
     try:
         if not process.worker:
             process.start()
+            process.load()
             process.warm_up(verified.verification.deferred)
         steps = process.call(Profile(folder_of(verified.artefacts.export))).steps
     except Failure as failure:

@@ -73,6 +73,5 @@ class BackendProcess:
             raise
 
     def warm_up(self, deferred: bool) -> None:
-        """Make a worker that has just started ready for timing."""
-        self.load()
+        """Make a worker that has just loaded ready for timing."""
         self.call(WarmUp(deferred))

@@ -50,6 +50,16 @@ class _Timed:
         """Whether it takes long on one core before its calls, as Inductor does to trace the model."""
         return self.verified.start_s - _WARM_UP_CALLS * self.call_s > IMPORT_S
 
+    def load(self) -> None:
+        """Start a worker. One that loads slowly warms up too, since Inductor traces in its first call."""
+        self.process.start()
+        self.process.load()
+        if self.loads_slowly:
+            self.warm_up()
+
+    def warm_up(self) -> None:
+        self.process.warm_up(self.verified.verification.deferred)
+
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
         if not (self.first_token_ns and samples):
@@ -187,21 +197,22 @@ class TimingLoop:
                 one.active = False
                 self._store.add_late_fault(one.case, failure)
 
-    def _start(self, one: _Timed) -> None:
-        one.process.start()
-        one.process.warm_up(one.verified.verification.deferred)
-
-    def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
-        """One trial of the cases that are in memory together."""
+    def _start(self, group: Sequence[_Timed]) -> None:
+        """Workers load side by side, but warm up in turn: calls that share cores take many times as long."""
         stopped = [one for one in group if not one.process.worker]
         self._shuffler.shuffle(stopped)  # so that none is always the first fork
         stopped.sort(key=lambda one: not one.loads_slowly)  # the slow ones begin at once
         at_once = 1 if self._groups_warning else machine.thread_budget()
-        self._each([one for one in stopped if one.case.shares_machine], self._start, at_once)
+        self._each([one for one in stopped if one.case.shares_machine], _Timed.load, at_once)
         if self._cases[0] in group:
             self._control.start()
         self._pool.wait_until_idle()
-        self._each([one for one in stopped if not one.case.shares_machine], self._start)
+        self._each([one for one in stopped if not one.case.shares_machine], _Timed.load)
+        self._each([one for one in stopped if not one.loads_slowly], _Timed.warm_up)
+
+    def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
+        """One trial of the cases that are in memory together."""
+        self._start(group)
         self._time_until_settled(group, rounds)
         self._control.stop()
         self._each(group, self._recheck)

@@ -45,6 +45,7 @@ class Script:
     info: dict = field(default_factory=dict)
     fallback: object = None
     device_ms: float = 9.0
+    first_call_s: float = 0.1
 
     def __post_init__(self):
         self.ms = itertools.repeat(self.ms) if isinstance(self.ms, int | float) else iter(self.ms)
@@ -146,7 +147,7 @@ class FakeWorker:
             **{
                 "deferred": False,
                 "build_shape_s": 0,
-                "first_call_s": 0.1,
+                "first_call_s": self.script.first_call_s,
                 "call_s": 0.01,
                 "compile_s": 0.25,
                 "peak_mb": 300,

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from harness.core import protocol
 from harness.results.stats import schedule
 from harness.runner.gpu import Gpu
 
@@ -39,6 +40,15 @@ def test_rounds_that_are_bad_for_a_while_are_timed_again(fake, timed, times, com
     found = timed()
     row = found.rows["inductor"]
     assert (row.speedup, row.verdict, found.warnings) == (pytest.approx(2, rel=0.01), "faster", "")
+
+
+def test_others_warm_up_only_after_a_backend_that_traces(fake, timed):
+    fake.script("inductor", first_call_s=10)
+    timed("tvm")
+    steps = [(backend, type(request)) for backend, request in fake.sent(protocol.LoadBackend, protocol.WarmUp)]
+    for trial in (steps[3:9], steps[9:]):
+        assert set(trial[-2:]) == {("eager", protocol.WarmUp), ("tvm", protocol.WarmUp)}
+        assert ("inductor", protocol.WarmUp) in trial
 
 
 def test_load_that_stays_leaves_no_speed_up(fake, timed):
