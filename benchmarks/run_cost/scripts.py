@@ -32,12 +32,11 @@ def _pair(once: Once, step: str, folder: Path, model: Path, script: str, *argume
 
 def race(folder: Path, once: Once) -> Iterator[str]:
     model, arguments = model_file(folder / "resnet18.py", *_RESNET18), ("--backend=inductor", "--backend=onnxruntime")
-    cold, *cached = (
-        _pair(once, f"race-{number}", folder / "race", model, "plain_race.py", "run", *arguments)
-        for number in range(1 + _REPEATS)
-    )
-    yield _summary("ResNet-18 over the plain script, cold", [cold])
-    yield _summary("Cached", cached)
+    pairs: dict[str, list[list[dict[str, Any]]]] = {"cold": [], "cached": []}
+    for name in (f"race-{number}" for number in range(_REPEATS)):
+        for state, found in pairs.items():
+            found.append(_pair(once, f"{name}-{state}", folder / name, model, "plain_race.py", "run", *arguments))
+    yield from (_summary(f"ResNet-18 over the plain script, {state}", found) for state, found in pairs.items())
 
 
 def check(folder: Path, once: Once) -> Iterator[str]:
