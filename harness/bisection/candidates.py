@@ -13,22 +13,22 @@ from harness.runner.options.run_options import RunOptions
 from harness.runner.progress import Progress
 
 
-def _recipe(options: RunOptions) -> str:
+def _variant(options: RunOptions) -> str:
     if len({config.title for config in options.on("cpu").configs}) > 1:
         raise BadInput("bisect takes one case, so give one value for each of --batch, --size, --dim and the like")
     named = [one for one in options.backends if one.by_name]
-    if len(named) != 1 or named[0] != BackendSpec(named[0].recipe, named[0].recipe, by_name=True):
+    if len(named) != 1 or named[0] != BackendSpec(named[0].variant, named[0].variant, by_name=True):
         raise BadInput("bisect needs one --backend, by its name alone, such as --backend onnxruntime")
-    return named[0].recipe
+    return named[0].variant
 
 
-def _releases(options: RunOptions, recipe: str, ends: Sequence[Version], progress: Progress) -> list[Version]:
+def _releases(options: RunOptions, variant: str, ends: Sequence[Version], progress: Progress) -> list[Version]:
     progress.preparing("listing the releases")
     with pipeline.pool_for(options, progress) as pool:
         device = options.device or capabilities.take(pool, [], None).device
         with pool.start(pool.scratch / "packages.log") as worker:
             try:
-                requirement = environments.packages_of(worker, recipe, device)[0]
+                requirement = environments.packages_of(worker, variant, device)[0]
                 return environments.releases_between(requirement, min(ends), max(ends))
             except environments.NotInstalled as error:
                 raise BadInput(f"cannot list the releases from {min(ends)} to {max(ends)}: {error}") from error
@@ -37,15 +37,15 @@ def _releases(options: RunOptions, recipe: str, ends: Sequence[Version], progres
 def of(
     options: RunOptions, good: str | None, bad: str | None, pythons: Sequence[str], progress: Progress
 ) -> list[BackendSpec]:
-    recipe = _recipe(options)
+    variant = _variant(options)
     if len(pythons) > 1 and not good and not bad:
-        found = [backend_spec.parse(f"{recipe}@{python}") for python in pythons]
+        found = [backend_spec.parse(f"{variant}@{python}") for python in pythons]
         backend_spec.require_distinct("environment", [one.name for one in found])
         return found
     if pythons or not good or not bad:
         raise BadInput("bisect needs --good VERSION and --bad VERSION, or else --python for each of two or more")
-    ends = [Version(str(backend_spec.parse(f"{recipe}=={one}").version)) for one in (good, bad)]
+    ends = [Version(str(backend_spec.parse(f"{variant}=={one}").version)) for one in (good, bad)]
     if ends[0] == ends[1]:
         raise BadInput(f"--good and --bad are both {ends[0]}")
-    releases = sorted(_releases(options, recipe, ends, progress), reverse=ends[0] > ends[1])
-    return [backend_spec.parse(f"{recipe}=={release}") for release in releases]
+    releases = sorted(_releases(options, variant, ends, progress), reverse=ends[0] > ends[1])
+    return [backend_spec.parse(f"{variant}=={release}") for release in releases]

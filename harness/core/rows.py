@@ -133,7 +133,7 @@ class Row:
 
     @property
     def has_our_kernels(self) -> bool:
-        ours = recipe_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"  # stored runs may have both
+        ours = variant_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"  # stored runs may have both
         return ours and STOCK_TVM not in (self.note or "")
 
     @property
@@ -153,7 +153,7 @@ class Row:
         return label_of(self.backend, self.case)
 
 
-def recipe_of(backend: str) -> str:
+def variant_of(backend: str) -> str:
     """The backend's name in the registry, without its @PYTHON or ==VERSION."""
     return re.split("@|==", backend)[0]
 

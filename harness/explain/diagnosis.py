@@ -50,7 +50,7 @@ def _with_place(row: Row, reducer: FaultReducer) -> Row:
 
 def _with_cause_of_wrong_answer(row: Row, reducer: FaultReducer) -> Row:
     backend, parts = reducer.fault.case.backend, reducer.smallest.parts if reducer.smallest else []
-    who, why = "a script" if backend.file else backend.recipe, "The answer is wrong"
+    who, why = "a script" if backend.file else backend.variant, "The answer is wrong"
     if row.blame == "exporter":
         who, why = "the exporter", "The ONNX file itself gives another answer than PyTorch"
     text = f"wrong answer from {who}: {' '.join(part.detail for part in parts)}"

@@ -174,7 +174,7 @@ class FaultReducer:
         )
         if artefacts.export and case.info.reads == "onnx":
             # What brought ONNX Runtime down would do the same to our evaluation.
-            fatal = row.symptom in ("crash", "timeout") and case.backend.recipe.startswith("onnxruntime")
+            fatal = row.symptom in ("crash", "timeout") and case.backend.variant.startswith("onnxruntime")
             self._search_file(artefacts.export.folder, independent=fatal)
         else:
             self._search_modules("exported" if row.stage == "export" else "run")

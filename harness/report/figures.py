@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from harness.core.bisection import Bisection
 from harness.core.errors import BadInput
-from harness.core.rows import Row, Sample, recipe_of
+from harness.core.rows import Row, Sample, variant_of
 from harness.report import answers, cells, charts, sweeps
 from harness.report.ownership import FIGURE_MARK
 from harness.results.history import HistoryStep
@@ -213,12 +213,12 @@ def bisection(figure: Figure, found: Bisection) -> None:
         axes.set_ylabel("time over the good end (%), 95% interval")
     else:
         axes.set_yticks(range(len(statuses)), statuses)
-    recipe = recipe_of(found.candidates[0])
-    names = [_text(name.removeprefix(recipe).lstrip("=@"), _LONGEST_LABEL) for name in found.candidates]
+    variant = variant_of(found.candidates[0])
+    names = [_text(name.removeprefix(variant).lstrip("=@"), _LONGEST_LABEL) for name in found.candidates]
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
     axes.margins(y=0.2)
     axes.set_xlim(-0.5, len(names) + 0.1)
-    _title(axes, recipe, "the steps in their order; the change lies in the shaded range" if found.change else "")
+    _title(axes, variant, "the steps in their order; the change lies in the shaded range" if found.change else "")
 
 
 def to_file(draw: Callable[[Figure], None], extension: str) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from harness.core.model_spec import SYNTHETIC
-from harness.core.rows import Row, recipe_of
+from harness.core.rows import Row, variant_of
 from harness.report import answers
 from harness.results import decision
 from harness.results.runs import Run
@@ -94,12 +94,12 @@ def repeat(run: Run) -> str:
 
 def _backend_arguments(command: _Command, row: Row) -> list[str]:
     """How the row's backend was given. Other environments of one compiler cannot be told apart, so all are kept."""
-    recipe, at, _ = row.backend.partition("@")
+    variant, at, _ = row.backend.partition("@")
     given = command.values("--backend")
     if at:
-        return [word for word in given if word.startswith(f"{recipe}@")]
+        return [word for word in given if word.startswith(f"{variant}@")]
     files = [word for word in given if word.lower().endswith((".py", ".onnx"))]
-    return [word for word in files if recipe in (Path(word).name, Path(word).name[: -len(".py")])] or [recipe]
+    return [word for word in files if variant in (Path(word).name, Path(word).name[: -len(".py")])] or [variant]
 
 
 def _names_model(word: str, row: Row) -> bool:
@@ -130,8 +130,8 @@ def _for_model(command: _Command, row: Row) -> _Command:
 
 
 def _for_backends(command: _Command, rows: Sequence[Row]) -> _Command:
-    recipes = [recipe_of(row.backend) for row in rows]
-    prefixes = tuple(f"{name}." for recipe in recipes for name in (recipe, recipe.partition(":")[0]))
+    variants = [variant_of(row.backend) for row in rows]
+    prefixes = tuple(f"{name}." for variant in variants for name in (variant, variant.partition(":")[0]))
     command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
     backends = dict.fromkeys(word for row in rows for word in _backend_arguments(command, row))
     return command.setting("--backend", *backends)
@@ -156,7 +156,7 @@ def bisect(words: Sequence[str], old: Row, new: Row) -> str | None:
     versions = [(row.version or "").rpartition(" ")[2].partition("+")[0] for row in (old, new)]
     are_releases = all(re.fullmatch(r"[0-9.]+(post[0-9]+)?", version) for version in versions)
     command = _narrowed(words, new)
-    if not are_releases or versions[0] == versions[1] or command.values("--backend") != [recipe_of(new.backend)]:
+    if not are_releases or versions[0] == versions[1] or command.values("--backend") != [variant_of(new.backend)]:
         return None
     if not command.models:  # it is from a suite
         command = _Command([new.model], command.flags)

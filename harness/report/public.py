@@ -17,7 +17,7 @@ from harness.causes import decoding, known
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
 from harness.core.model_spec import SYNTHETIC, TASKS
-from harness.core.rows import STOCK_TVM, Row, Sample, recipe_of
+from harness.core.rows import STOCK_TVM, Row, Sample, variant_of
 from harness.results import runs
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
@@ -43,7 +43,7 @@ def ran_own_code(run: Run, row: Row) -> bool:
     if model is None or not model.summary:  # only built-in models have one
         return True
     is_script = any(backend.is_script for backend in plan.backends if backend.name == row.backend)
-    return is_script or not registry.is_built_in(recipe_of(row.backend))
+    return is_script or not registry.is_built_in(variant_of(row.backend))
 
 
 def saw_own_pictures(run: Run, row: Row) -> bool:

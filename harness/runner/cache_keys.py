@@ -43,4 +43,4 @@ def build(case: Case) -> str:
     files = [digest.of_sources([Path(value)]) for name, value in case.options.items() if names_a_file(name)]
     inputs = reference(model) if case.needs_integers else None
     options = case.options, case.fallback_options
-    return _key("build", model, case.backend.recipe, info.version, info.digest, options, files, inputs)
+    return _key("build", model, case.backend.variant, info.version, info.digest, options, files, inputs)

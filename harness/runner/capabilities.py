@@ -33,7 +33,7 @@ class Capabilities:
     pythons: dict[str, str] = field(default_factory=dict)  # of the environments that were made for NAME==VERSION
 
     def options_for(self, backend: BackendSpec, asked: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that are meant for this backend and that it takes. A recipe's own override its compiler's."""
+        """Those that are meant for this backend and that it takes. A variant's own override its compiler's."""
         refused = self.refusals[backend.name]
         return {
             name.partition(".")[2]: asked[name]
@@ -65,7 +65,7 @@ def _last_line(log: Path, failure: Failure) -> str:
 
 def _describe(worker: Worker, spec: BackendSpec, device: str, options: Options) -> BackendInfo:
     request = DescribeBackend(
-        backend=BackendSource(name=spec.recipe, file=spec.file),
+        backend=BackendSource(name=spec.variant, file=spec.file),
         device=device,
         external=spec.python is not None,
         options=[(name.partition(".")[2], value) for name, value in options],

@@ -92,7 +92,7 @@ class Case:
 
     @property
     def source(self) -> BackendSource:
-        return BackendSource(name=self.backend.recipe, file=self.backend.file)
+        return BackendSource(name=self.backend.variant, file=self.backend.file)
 
     @property
     def all_options(self) -> dict[str, Any]:
@@ -150,9 +150,9 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
         return "It needs the model's Python code, and cannot take TorchScript."
     if model.spec.end_to_end and not info.runs and info.reads != "onnx":
         return "The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither."
-    if backend.recipe == ONNX_BASELINE and precision == model.info.precision:
+    if backend.variant == ONNX_BASELINE and precision == model.info.precision:
         return None  # it runs the file as it is
-    if backend.implied and precision == "int8" and backend.recipe == BASELINE:
+    if backend.implied and precision == "int8" and backend.variant == BASELINE:
         return f"It is only the baseline here; for its own int8, add --backend {BASELINE}."
     for declined in info.declined:
         if (declined.precision, declined.dynamic) == (precision, model.spec.dynamic or model.info.task == GENERATE):
@@ -222,7 +222,7 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
 def cases_of(model: Model, capabilities: Capabilities) -> list[Case]:
     """The baseline first. It runs in fp32 too if it lacks a precision that another backend has, and for int8.
 
-    Its own int8 is a recipe that may fail or lose accuracy like any other.
+    Its own int8 may fail or lose accuracy like any other.
     """
     cases = [
         _case(model, backend, capabilities)

@@ -53,16 +53,16 @@ def _make(folder: Path, requirements: Sequence[str], say: Callable[[str], None])
     return BuildCost(time.monotonic() - started, 0.0)
 
 
-def packages_of(worker: Worker, recipe: str, device: str) -> list[str]:
+def packages_of(worker: Worker, variant: str, device: str) -> list[str]:
     """The requirements of the backend's compiler, with the one that has its version first."""
-    if not (packages := worker.call(ListPackages(backend=recipe, device=device), START_TIMEOUT_S).requirements):
-        raise NotInstalled(f"{recipe} names no package in Backend.packages; install it yourself, and use NAME@PYTHON.")
+    if not (packages := worker.call(ListPackages(backend=variant, device=device), START_TIMEOUT_S).requirements):
+        raise NotInstalled(f"{variant} names no package in Backend.packages; install it yourself, and use NAME@PYTHON.")
     return packages
 
 
 def python_of(pool: WorkerPool, worker: Worker, backend: BackendSpec, device: str, say: Callable[[str], None]) -> str:
     """That of the backend's version. It stays in the cache for as long as the pool lives."""
-    first, *others = packages_of(worker, backend.recipe, device)
+    first, *others = packages_of(worker, backend.variant, device)
     requirements = [f"{Requirement(first).name}=={backend.version}", *others]
     key = f"environment-{digest.of(requirements, sys.version, sys.base_prefix, sysconfig.get_platform())}"
     assert pool.environments is not None

@@ -121,7 +121,7 @@ def _verify(
 ) -> None:
     settings = Settings(device=row.device, threads=row.threads, precision=row.precision, options=row.options)
     request = VerifyBundle(
-        folder=folder, reference=reference, artefact=artefact, backend=backend.recipe, settings=settings
+        folder=folder, reference=reference, artefact=artefact, backend=backend.variant, settings=settings
     )
     try:
         fault = worker.call(request, DEFAULT_TIMEOUT_S).fault
@@ -134,7 +134,7 @@ def _verify(
 def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
     try:
         return worker.call(
-            DescribeDeployment(backend=backend.recipe, device=row.device, precision=row.precision), DEFAULT_TIMEOUT_S
+            DescribeDeployment(backend=backend.variant, device=row.device, precision=row.precision), DEFAULT_TIMEOUT_S
         )
     except Failure as failure:
         raise RuntimeError(f"{row.backend} cannot be loaded, so nothing was saved: {failure.reason}") from failure

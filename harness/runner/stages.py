@@ -128,7 +128,7 @@ class Stages:
             return protocol.Build(
                 job=model.job(case.all_options),
                 folder=folder,
-                backend=backend.recipe,
+                backend=backend.variant,
                 export=folder_of(export),
                 integers=case.needs_integers,
                 reference=folder_of(reference),

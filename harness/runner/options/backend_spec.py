@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from harness.backends import registry
 from harness.core.errors import BadInput, unknown
 from harness.core.paths import path_from
-from harness.core.rows import recipe_of
+from harness.core.rows import variant_of
 from harness.models import spec
 from harness.runner.options import values
 
@@ -67,8 +67,8 @@ _GENERIC_NAMES = ("venv", ".venv", "env", ".env")  # such an environment is name
 @dataclass(frozen=True)
 class BackendSpec:
     name: str
-    recipe: str  # its name in the registry
-    file: str | None = None  # the user's FILE.py, or their ONNX file for the recipe to run
+    variant: str  # its name in the registry
+    file: str | None = None  # the user's FILE.py, or their ONNX file for the variant to run
     python: str | None = None  # the interpreter that it runs in, if that is not ours
     version: str | None = None  # of its compiler, if it is to run in an environment that is made for that
     by_name: bool = False  # the user asked for it, and did not just get the defaults or all
@@ -76,35 +76,35 @@ class BackendSpec:
     slowdown: float = 0.0  # the share that `calibrate` adds to each measured time
 
     def is_meant_by(self, option: str) -> bool:
-        """Whether BACKEND.NAME is for this backend. BACKEND is one recipe, or a compiler with all of its recipes."""
-        return not self.file and option.partition(".")[0] in (self.recipe, self.recipe.partition(":")[0])
+        """Whether BACKEND.NAME is for this backend. BACKEND is one variant, or a compiler with all of its variants."""
+        return not self.file and option.partition(".")[0] in (self.variant, self.variant.partition(":")[0])
 
     @property
     def argument(self) -> str:
         """As --backend takes it."""
-        return f"{self.recipe}@{self.python}" if self.python else self.file or self.name
+        return f"{self.variant}@{self.python}" if self.python else self.file or self.name
 
     @staticmethod
     def plain(name: str) -> "BackendSpec":
         return BackendSpec(name, name)
 
 
-def _in_other_python(recipe: str, where: str, base: Path) -> BackendSpec:
+def _in_other_python(variant: str, where: str, base: Path) -> BackendSpec:
     path = path_from(where, base)  # a link must not be resolved, or its environment is lost
     python = shutil.which(path / "bin" / "python" if path.is_dir() else path) or shutil.which(where)
     if python is None:
-        raise BadInput(f"{recipe}@{where}: {where!r} is neither a Python that can be run nor an environment's folder")
+        raise BadInput(f"{variant}@{where}: {where!r} is neither a Python that can be run nor an environment's folder")
     home = Path(os.path.abspath(python)).parent.parent  # noqa: PTH100
     name = (home.parent if home.name in _GENERIC_NAMES else home).name
-    return BackendSpec(f"{recipe}@{name or 'system'}", recipe, python=str(Path(python).absolute()), by_name=True)
+    return BackendSpec(f"{variant}@{name or 'system'}", variant, python=str(Path(python).absolute()), by_name=True)
 
 
-def _at_version(recipe: str, text: str) -> BackendSpec:
+def _at_version(variant: str, text: str) -> BackendSpec:
     try:
         version = str(Version(text))
     except InvalidVersion as error:
-        raise BadInput(f"{text!r} is no version of {recipe}; give an exact one, such as 1.24.1") from error
-    return BackendSpec(f"{recipe}=={version}", recipe, version=version, by_name=True)
+        raise BadInput(f"{text!r} is no version of {variant}; give an exact one, such as 1.24.1") from error
+    return BackendSpec(f"{variant}=={version}", variant, version=version, by_name=True)
 
 
 def parse(argument: str, base: Path = Path()) -> BackendSpec:
@@ -114,12 +114,12 @@ def parse(argument: str, base: Path = Path()) -> BackendSpec:
     if argument.lower().endswith(".onnx"):
         path = Path(values.existing("--backend", argument, base))
         return BackendSpec(path.name, "onnxruntime", str(path), by_name=True)
-    recipe = recipe_of(argument)
-    if recipe not in registry.names():
-        raise unknown("backend", recipe, registry.names())
-    if (rest := argument.removeprefix(recipe)).startswith("@"):
-        return _in_other_python(recipe, rest[1:], base)
-    return _at_version(recipe, rest[2:]) if rest else BackendSpec(recipe, recipe, by_name=True)
+    variant = variant_of(argument)
+    if variant not in registry.names():
+        raise unknown("backend", variant, registry.names())
+    if (rest := argument.removeprefix(variant)).startswith("@"):
+        return _in_other_python(variant, rest[1:], base)
+    return _at_version(variant, rest[2:]) if rest else BackendSpec(variant, variant, by_name=True)
 
 
 def check(label: str, value: object, base: Path) -> list[BackendSpec]:

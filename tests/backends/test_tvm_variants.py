@@ -36,7 +36,7 @@ def built(backend, model, folder, **options):
 
 
 @pytest.mark.parametrize(("backend", "whose"), [(Tvm(), "torchderby's"), (Stock(), "TVM's own defaults")])
-def test_a_recipe_runs_and_says_whose_schedules_it_has(model, tmp_path, backend, whose):
+def test_a_variant_runs_and_says_whose_schedules_it_has(model, tmp_path, backend, whose):
     assert built(backend, model, tmp_path) is None
     assert whose in backend.note("cpu")
 

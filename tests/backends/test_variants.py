@@ -1,4 +1,4 @@
-"""The further recipes and their options, built and run for real in this process."""
+"""The further backends and their options, built and run for real in this process."""
 
 import json
 import shutil
@@ -49,7 +49,7 @@ def test_one_build_serves_both_shapes_and_runs_in_a_saved_folder(detector, tmp_p
 
 @pytest.mark.parametrize(("name", "artefact"), [("coreml", "model.mlpackage"), ("tensorrt:build", "model.engine")])
 @pytest.mark.filterwarnings("ignore")
-def test_a_build_only_recipe_builds_or_fails(tmp_path, name, artefact):
+def test_a_build_only_backend_builds_or_fails(tmp_path, name, artefact):
     backend = registry.create(name)
     workload = Workload(module=nn.Conv2d(3, 4, 3).eval(), inputs=(torch.randn(SHAPES[0][0]),))
     backend.build(source_for(backend, workload, tmp_path), SETTINGS, tmp_path)
