@@ -6,6 +6,7 @@ The command, `harness.run` and each node of a cluster all come through `execute`
 import os
 import random
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from harness.core.errors import Failure
 from harness.core.rows import Row
@@ -13,7 +14,7 @@ from harness.explain import diagnosis, slowness
 from harness.results.cache import Cache
 from harness.results.runs import Run
 from harness.runner import plan as planning
-from harness.runner import resume
+from harness.runner import recipe_search, resume
 from harness.runner.backend_process import Artefacts
 from harness.runner.cases import Case, Model
 from harness.runner.lock import MachineLock
@@ -21,6 +22,7 @@ from harness.runner.options.run_options import RunOptions
 from harness.runner.outcomes import Built, Failed, Outcome, Unavailable, Verified, shape_warnings
 from harness.runner.plan import LoadedPlan
 from harness.runner.progress import Progress
+from harness.runner.run_writer import RunWriter
 from harness.runner.stages import Stages
 from harness.runner.workers import WorkerPool
 
@@ -54,14 +56,16 @@ def execute(
                     stages.build_side_by_side(cases)
                 for case in cases:
                     with lock.building():
-                        outcomes.append(prepare(case, stages))
+                        outcomes.append(_with_best_recipe(case, stages, options.timed))
                         store.add(outcomes[-1], baseline=plan.cases[model][0])
                         _keep_or_stop_worker(outcomes, plan, pool)
                 if options.kind == "explain":
                     diagnosis.explain(outcomes, plan, pool, store, lock, progress)
-                if options.timed:
+                while options.timed and outcomes:
                     with lock.timing():
                         TimingLoop(plan, model, _correct(outcomes), pool, store, progress, shuffler).run()
+                    with lock.building():
+                        outcomes = _to_time_again(outcomes, plan.cases[model][0], stages, store)
                 _prune_cache(cache, plan, pending, lock)
             for warning in shape_warnings(store.run.rows):
                 store.warn(warning)
@@ -69,7 +73,7 @@ def execute(
 
 
 def prepare(case: Case, stages: Stages) -> Outcome:
-    """Take one model on one backend as far as a status."""
+    """Take one model on one backend, with one recipe, as far as a status."""
     made = Artefacts()
     if case.broken:
         return Failed(case, made, case.broken)
@@ -77,16 +81,40 @@ def prepare(case: Case, stages: Stages) -> Outcome:
         return Unavailable(case)
     try:
         made.reference = stages.reference(case)
-        made.export = stages.export(case)
+        made.add_export(stages.export(case))
         made.build = stages.build(case, made.export)
         if not case.info.runs:
             return Built(case, made)
-        outcome = stages.verify(case, made)
+        return stages.verify(case, made)
     except Failure as failure:
         return Failed(case, made, failure)
-    if outcome.fallback:  # the fault may lie in what we chose to add, which must not count against the compiler
-        return prepare(case.with_fallback(outcome.fallback), stages)
-    return outcome
+
+
+def _with_best_recipe(case: Case, stages: Stages, timed: bool) -> Outcome:
+    attempt = partial(prepare, stages=stages)
+    outcome = recipe_search.first_that_works(case, attempt)
+    return recipe_search.fastest(outcome, attempt) if timed else outcome
+
+
+def _to_time_again(outcomes: Sequence[Outcome], baseline: Case, stages: Stages, store: RunWriter) -> list[Outcome]:
+    """Give the plain recipe to each case that went wrong during timing. Returns the cases to time again, if any.
+
+    Speed-ups come from shared rounds, so the cases that were right are timed again too.
+    """
+    again, replaced = [], False
+    for outcome in outcomes:
+        row = store.row(outcome.case)
+        if plain := recipe_search.after_timing(outcome, row):
+            store.add(retried := prepare(plain, stages), baseline)
+            again.append(retried)
+            replaced |= bool(_correct([retried]))
+        elif row.is_timed:
+            again.append(outcome)
+    if not replaced:
+        return []
+    for outcome in again:
+        store.add(outcome, baseline)  # without the times that it had
+    return again
 
 
 def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:

@@ -1,13 +1,17 @@
-"""CUDA graphs are on by default. A model that cannot have them races without, unless the user asked for them."""
+"""CUDA graphs are part of each backend's first recipe. A model that cannot be captured runs without them."""
 
-from harness.core.backend import Fallback, Settings
+from harness.core.backend import Settings
 
 OPTION = "cuda_graph"
 
 
+def suit(settings: Settings) -> bool:
+    """Return whether a recipe should have them. A graph has fixed buffers, and those of a generation keep changing."""
+    return settings.device == "cuda" and not settings.chained
+
+
 def wanted(settings: Settings, option: str = OPTION) -> bool:
-    """A graph holds its buffers and their shapes, and those of chained calls change with each."""
-    return settings.device == "cuda" and bool(settings.options.get(option, not settings.chained))
+    return settings.device == "cuda" and settings.uses(option)
 
 
 def required(settings: Settings, option: str = OPTION) -> bool:
@@ -24,10 +28,3 @@ def give_up(settings: Settings, refusal: str, cause: str) -> str:
     if required(settings):
         raise RuntimeError(f"{refusal}, since {cause}")
     return without(cause)
-
-
-def fallback(settings: Settings, option: str = OPTION) -> Fallback | None:
-    """A capture that fails can leave its process unusable, so the backend starts again in another."""
-    if not wanted(settings, option) or required(settings, option):
-        return None
-    return Fallback({option: False}, without("it did not pass verification with them"))

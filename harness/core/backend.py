@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.core.recipes import PLAIN, Recipe
+
 Form = Literal["module", "exported", "onnx"]
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -20,7 +22,8 @@ class Settings:
     Each entry of `shapes` holds the shape of every input tensor of one call. If there are several, one build must serve
     them all, and the first is the one to optimise for. `integers` has the values that each small integer input takes,
     by its position and with the example's first, since a compiler may need them to plan shapes. A `chained`
-    build is a graph of a generation, whose outputs are the next call's inputs.
+    build is a graph of a generation, whose outputs are the next call's inputs. `options` are the user's, and `recipe`
+    is one of `Backend.recipes`.
     """
 
     device: str
@@ -30,6 +33,11 @@ class Settings:
     shapes: tuple[Shapes, ...] = ()
     integers: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
     chained: bool = False
+    recipe: Recipe = PLAIN
+
+    def uses(self, addition: str) -> bool:
+        """Return whether the recipe has this addition. An option of the same name overrides the recipe."""
+        return bool(self.options.get(addition, addition in self.recipe))
 
     def effective_precision(self, uses_tf32: bool) -> str:
         """For `Runnable.effective`. TF32 is a switch of the runtime, and other precisions are the model's own types."""
@@ -124,20 +132,6 @@ class OnGpu(ABC):
         """Whether its calls replay a CUDA graph, if that is known. Asked after verification, and it may make a call."""
 
 
-@dataclass(frozen=True)
-class Fallback:
-    """The `options` that make a simpler build, and the `note` that its row has in place of the backend's."""
-
-    options: dict[str, Any]
-    note: str
-
-
-class WithFallback:
-    """A runnable that is built again with simpler options if it fails verification."""
-
-    fallback: Fallback | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
     """What `torchderby save` needs to know about a backend.
@@ -162,15 +156,14 @@ class Reproduction:
     """What `torchderby explain` needs to write a script that shows a backend's fault without torchderby.
 
     `template` is Jinja source for a function `run(calls)`, which compiles the model, calls it on each list of tensors,
-    and returns the last outputs. Besides `variables` it gets `row`, `options`, `reads`, `runs` and `quoted`. The script
-    is tried with each of `option_sets` in turn, beneath the row's own options, until it shows the fault.
+    and returns the last outputs. Besides `variables` it gets `row`, `options`, `reads`, `runs` and `quoted`. It should
+    set the compiler up by the plain recipe, since a row is failed or wrong only with that recipe.
     """
 
     template: Path
     variables: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)  # to copy beside the script, by their names there
     option_files: dict[str, str] = field(default_factory=dict)  # options whose value is a file, and its name there
-    option_sets: list[dict[str, Any]] = field(default_factory=lambda: [{}])
     packages: list[str] = field(default_factory=list)  # besides NumPy and torch
 
 
@@ -186,6 +179,7 @@ class Backend(ABC):
     times_kernels: bool = True  # it may do so to choose among them, so nothing else runs while it builds or loads
     takes_torchscript: bool = True  # False if it reads a module, and can do nothing with one that is TorchScript
     libraries: tuple[str, ...] = ()  # slow imports of `load` that may be done before a fork, and before a model's code
+    may_be_slower: tuple[str, ...] = ()  # additions that slow some models down, so a run also times a build without
 
     @abstractmethod
     def version(self) -> str:
@@ -206,6 +200,13 @@ class Backend(ABC):
     def at_int8(self) -> "Backend":
         """What takes its place at int8, for a backend that then reads another form or builds in another way."""
         return self
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """Return the ways to set the compiler up, from the fastest to the plain one.
+
+        The list may depend on `settings.device`, `precision` and `chained`. A build is given one as `settings.recipe`.
+        """
+        return [PLAIN]
 
     def refuses(self, option: str, value: Any) -> str | None:
         """What is wrong with this entry for `Settings.options`, or None. Asked even if the backend cannot run here."""

@@ -34,32 +34,39 @@ class HarnessError(RuntimeError):
     """The machine or the cluster keeps a run from finishing. The message says what to do."""
 
 
-class UnsupportedVersion(Exception):
-    """A library lacks a private interface that we use. The row is `unavailable`, and its compiler is not blamed."""
+class CannotRun(Exception):
+    """A build has shown that the backend does not offer what was asked for. The row is `unavailable`, not `failed`."""
+
+
+class UnsupportedVersion(CannotRun):
+    """A library lacks a private interface that we use."""
 
 
 @dataclass(frozen=True)
 class ErrorReport:
-    """An exception, as it travels from a worker. `unsupported` marks an `UnsupportedVersion`."""
+    """An exception, as it travels from a worker. `unavailable` marks a `CannotRun`, and `unsupported` its subclass."""
 
     symptom: Symptom
     reason: str
     trace: str
-    unsupported: bool
+    unavailable: bool = False
+    unsupported: bool = False
 
     @staticmethod
     def of(error: BaseException) -> "ErrorReport":
         trace = "".join(traceback.format_exception(error))[:_LONGEST_TRACE]
         cause: BaseException | None = error
         while cause is not None:  # a compiler may have wrapped it
-            if isinstance(cause, UnsupportedVersion):
-                return ErrorReport("error", one_line(cause), trace, unsupported=True)
+            if isinstance(cause, CannotRun):
+                unsupported = isinstance(cause, UnsupportedVersion)
+                return ErrorReport("error", one_line(cause), trace, unavailable=True, unsupported=unsupported)
             cause = cause.__context__
         exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
-        return ErrorReport("out_of_memory" if exhausted else "error", one_line(error), trace, unsupported=False)
+        return ErrorReport("out_of_memory" if exhausted else "error", one_line(error), trace)
 
     def at(self, stage: Stage) -> "Failure":
         failure = Failure(stage, self.symptom, self.reason, self.trace)
+        failure.unavailable = self.unavailable
         failure.unsupported = self.unsupported
         return failure
 
@@ -73,6 +80,7 @@ class Failure(Exception):
         self.symptom = symptom
         self.reason = reason
         self.trace = trace or reason  # the whole traceback, if there is one
+        self.unavailable = False  # it is a `CannotRun`
         self.unsupported = False  # it is an `UnsupportedVersion`
         self.log: Path | None = None  # of the worker that failed
 
@@ -105,7 +113,7 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in strip_colour(str(error)).splitlines() if line.strip()]
     # A line that ends in a colon only introduces the next.
     message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
-    if isinstance(error, BadInput | HarnessError | UnsupportedVersion):
+    if isinstance(error, BadInput | HarnessError | CannotRun):
         return message
     if len(message) > _LONGEST_REASON:
         message = message[:_LONGEST_REASON] + "..."

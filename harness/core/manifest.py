@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from harness.core import digest
 
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 

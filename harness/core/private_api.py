@@ -8,7 +8,7 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -141,28 +141,19 @@ def recompilations() -> int:
     return int(sum(count - 1 for count in require("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER").values()))
 
 
-def clear_dynamo_counters() -> None:
-    require(_COUNTERS).clear()
+def reached_recompile_limit() -> bool:
+    return any("recompile limit" in reason.lower() for reason in require(_COUNTERS)["unimplemented"])
 
 
-def forbid_eager_fallback() -> None:
-    """Make Dynamo raise where it would warn and run eager: after a compiler's error, and at the recompile limit."""
+def forbid_eager_fallback(at_recompile_limit: bool) -> None:
+    """Make Dynamo raise after a compiler's error, and if asked at the recompile limit, where it would run eager."""
     config = _config("torch._dynamo.config", ("suppress_errors", "fail_on_recompile_limit_hit"))
     config.suppress_errors = False
-    config.fail_on_recompile_limit_hit = True
+    config.fail_on_recompile_limit_hit = at_recompile_limit
 
 
 def maybe_mark_dynamic(tensor: Any, axis: int) -> None:
     require("torch._dynamo:maybe_mark_dynamic")(tensor, axis)
-
-
-def is_dynamo_error(error: Exception) -> bool:
-    """Whether it was raised while compiling, by Dynamo or by the compiler that Dynamo called."""
-    return isinstance(error, require("torch._dynamo.exc:TorchDynamoException"))
-
-
-def is_inductor_error(error: Exception) -> bool:
-    return isinstance(error, require("torch._dynamo.exc:BackendCompilerFailed"))
 
 
 def require_inductor_options(names: Iterable[str]) -> None:
@@ -232,8 +223,10 @@ def compile_aot_package(program: Any, path: Path) -> None:
     require("torch._inductor:aoti_compile_and_package")(program, package_path=str(path))
 
 
-def load_aot_package(path: Path) -> Callable[..., Sequence[Any]]:
-    """A function of the input tensors. The documented loader first compiles probes of the CPU, for about 15 seconds."""
+def load_aot_package(path: Path, documented: bool) -> Any:
+    """Return a function of the input tensors. The `documented` loader first probes the CPU, for about 15 seconds."""
+    if documented:
+        return require("torch._inductor:aoti_load_package")(str(path))
     name = "torch._C:_aoti.AOTIModelPackageLoader"
     require(f"{name}.boxed_run")
     try:

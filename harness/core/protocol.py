@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
-from harness.core.backend import Deployment, Fallback, Form, Reproduction, Settings, Shapes, Step
+from harness.core.backend import Deployment, Form, Reproduction, Settings, Shapes, Step
 from harness.core.errors import ErrorReport, Stage
 from harness.core.manifest import TorchInfo
 from harness.core.model_spec import ModelSpec
+from harness.core.recipes import Recipe
 from harness.core.verdict import Verdict
 
 Reply = TypeVar("Reply")
@@ -125,6 +126,15 @@ class Declined:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecipeList:
+    """A backend's recipes at one precision, for a generation's graphs or for other models."""
+
+    precision: str
+    chained: bool
+    recipes: list[Recipe]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BackendInfo:
     """`refusals` has an entry for each option that was asked about. `digest` is a hash of the backend's code."""
 
@@ -141,6 +151,8 @@ class BackendInfo:
     libraries: list[str] = field(default_factory=list)
     digest: str | None = None
     declined: list[Declined] = field(default_factory=list)
+    recipes: list[RecipeList] = field(default_factory=list)
+    may_be_slower: list[str] = field(default_factory=list)
     refusals: list[str | None] = field(default_factory=list)
     reproduction: Reproduction | None = None
     at_int8: "BackendInfo | None" = None  # if another takes its place there
@@ -247,6 +259,7 @@ class Export(Request[Cost]):
     form: Form
     dynamic_int8: bool
     onnx_file: str | None = None  # the user's, which takes the export's place
+    plain: bool = False  # if not, the first of the exporter's recipes that works is used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,7 +282,6 @@ class Build(Request[Cost]):
 class LoadCost:
     seconds: float
     idle_mb: float
-    fallback: Fallback | None
 
 
 @dataclass(frozen=True, kw_only=True)

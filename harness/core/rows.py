@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from harness.core import recipes
 from harness.core.model_spec import GENERATE
 
 BASELINE = "eager"
@@ -14,7 +15,6 @@ PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
 UNTIMED = ("check", "explain")  # kinds of run
 YARDSTICK_VERSION = 1
-STOCK_TVM = "it has TVM's own scalar loops"  # in the note of a tvm row that does without our kernels
 UNSUPPORTED_VERSION = "unsupported-version"  # the `cause` of a row that an `UnsupportedVersion` made unavailable
 
 
@@ -36,6 +36,9 @@ class Row:
     machine: str
     platform: str | None = None
     version: str | None = None
+    recipe: str | None = None
+    export_recipe: str | None = None
+    dropped_recipes: str | None = None
 
     status: str
     stage: str | None = None
@@ -133,8 +136,8 @@ class Row:
 
     @property
     def has_our_kernels(self) -> bool:
-        ours = variant_of(self.backend) in ("tvm", "tvm:tuned") and self.device == "cpu"  # stored runs may have both
-        return ours and STOCK_TVM not in (self.note or "")
+        is_tvm = variant_of(self.backend).partition(":")[0] == "tvm"
+        return is_tvm and recipes.TVM_KERNELS in recipes.parse(self.recipe)
 
     @property
     def time_withheld(self) -> bool:

@@ -67,27 +67,26 @@ def assemble(
         symptom = subgraph.failure.symptom
         if symptom == "error":
             message = failure_match.telltale(subgraph.failure)
-    for options in tool.option_sets:
-        text = script(
-            tool,
-            row=row,
-            reads=case.info.reads,
-            runs=case.info.runs,
-            options=options | dict(row.options),
-            symptom=symptom,
-            message=message,
-            timeout_s=timeout_s,
-            has_file=subgraph.form == "file",
-        )
-        (folder / "repro.py").write_text(text, encoding="utf-8")
-        ran = reducer.call_runner(RunReproduction(folder), timeout_s + _START_S)
-        if ran.status == 1 and re.search(r"^(The fault is there|Timeout \()", ran.output, re.MULTILINE):
-            needed = ["numpy", "torch", *tool.packages, *model_libraries(folder)]
-            output = "\n".join(ran.output.strip().splitlines()[-_OUTPUT_LINES:])
-            if case.backend.python and tool is not _EXPORTER:
-                packages = in_other_python(packages, tool.packages, row.version)
-            return requirements(needed, packages, substitutes={}), output
-    return None
+    text = script(
+        tool,
+        row=row,
+        reads=case.info.reads,
+        runs=case.info.runs,
+        options=dict(row.options),
+        symptom=symptom,
+        message=message,
+        timeout_s=timeout_s,
+        has_file=subgraph.form == "file",
+    )
+    (folder / "repro.py").write_text(text, encoding="utf-8")
+    ran = reducer.call_runner(RunReproduction(folder), timeout_s + _START_S)
+    if ran.status != 1 or not re.search(r"^(The fault is there|Timeout \()", ran.output, re.MULTILINE):
+        return None
+    needed = ["numpy", "torch", *tool.packages, *model_libraries(folder)]
+    output = "\n".join(ran.output.strip().splitlines()[-_OUTPUT_LINES:])
+    if case.backend.python and tool is not _EXPORTER:
+        packages = in_other_python(packages, tool.packages, row.version)
+    return requirements(needed, packages, substitutes={}), output
 
 
 def report(row: Row, tool: Reproduction, parts: list[Part], pinned: str, output: str, **more: Any) -> str:

@@ -12,7 +12,7 @@ import torch
 from harness.core.errors import BadInput, one_line
 from harness.core.model_spec import GENERATE
 from harness.core.protocol import JobSpec
-from harness.core.tensors import fixed_size_nms, trees
+from harness.core.tensors import fixed_size_nms, tf32, trees
 from harness.core.workload import Workload
 from harness.models import mixed_precision, snapshot
 from suites import catalog
@@ -85,10 +85,8 @@ class Job(JobSpec):
 
     def configure_torch(self) -> None:
         """Set the number of threads, and allow TF32 only if it was asked for, whatever a model's file has set."""
-        tf32 = self.settings.precision == "tf32"
         torch.set_num_threads(self.settings.threads)
-        torch.set_float32_matmul_precision("high" if tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = tf32  # the newer `fp32_precision` makes torch.export raise
+        tf32.allow(self.settings.precision == "tf32")
         torch.backends.cudnn.benchmark = True  # the other runtimes search for their kernels too
 
     def fresh_workload(self) -> Workload:

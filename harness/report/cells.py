@@ -129,6 +129,10 @@ def _evidence(row: Row) -> Iterator[str]:
         yield f"graph breaks: {row.graph_breaks}"
     if row.recompilations is not None:
         yield f"recompilations: {row.recompilations}"
+    if row.recipe:
+        yield f"recipe: {row.recipe}"
+    if row.export_recipe:
+        yield f"export recipe: {row.export_recipe}"
     if row.options:
         yield f"options: {options(row)}"
 

@@ -18,8 +18,19 @@ _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "error": ("error", "{:.1e}".format),
     "graph_breaks": ("graph breaks", str),
 }
-_CHANGE_JSON = ("change", "ratio", "ratio_low", "ratio_high", "raw_ratio", "control", "reason", "expected", "old_run")
-_ROW_JSON = ("status", "reason", "latency_ms", "error_budget", *_COSTS)
+_CHANGE_JSON = (
+    "change",
+    "ratio",
+    "ratio_low",
+    "ratio_high",
+    "raw_ratio",
+    "control",
+    "reason",
+    "expected",
+    "old_run",
+    "recipe_changed",
+)
+_ROW_JSON = ("status", "reason", "latency_ms", "error_budget", "recipe", "export_recipe", *_COSTS)
 
 
 class Table(NamedTuple):
@@ -151,6 +162,14 @@ def _what_changed(change: Change) -> str | None:
     return f"is still {outcome}" if change.faulty else None
 
 
+def _recipe_changes(change: Change) -> Iterator[str]:
+    """Yield the ends of sentences that begin with the case's name."""
+    for field, label in (("recipe", "recipe"), ("export_recipe", "export recipe")) if change.recipe_changed else ():
+        before, after = getattr(change.old, field), getattr(change.new, field)
+        if before != after:
+            yield f"changed its {label} from {before} to {after}."
+
+
 def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
     """Sentences on the cases that changed, each with any link to torch's commits; then why others have no verdict."""
     name = names(comparison)
@@ -163,6 +182,7 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
             yield f"{name(change)} {what}", None
         elif change.reason and (change.change == "unclear" or change.unsupported):
             undecided.setdefault(change.reason, []).append(name(change))
+        yield from ((f"{name(change)} {sentence}", None) for sentence in _recipe_changes(change))
     yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided.items())
 
 

@@ -17,11 +17,11 @@ from harness.causes import decoding, known
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
 from harness.core.model_spec import SYNTHETIC, TASKS
-from harness.core.rows import STOCK_TVM, Row, Sample, variant_of
+from harness.core.rows import Row, Sample, variant_of
 from harness.results import runs
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
-from harness.runner.options import schema
+from harness.runner.options import backend_spec, schema
 
 _FILES = {one.flag: one.metavar for one in schema.OPTIONS.values() if one.has_paths and not one.repeats}
 _OUR_WORDS = ("The worker ", "It did not finish within ")  # for a crash, a lack of memory or a time-out
@@ -69,17 +69,15 @@ def _without_own_words(row: Row) -> Row:
     cause = known.causes().get(row.cause or "")
     why, fix = (_BLANK.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)
     note = _QUOTED.sub("", row.note) if row.note else None
-    if note and STOCK_TVM in str(row.note) and STOCK_TVM not in note:  # or it would be credited with our kernels
-        note += f" In the end {STOCK_TVM}."
     reason = _public_reason(row, row.reason) if row.reason else None
-    return replace(row, reason=reason, note=note, why=why, fix=fix, source_line=None)
+    return replace(row, reason=reason, note=note, why=why, fix=fix, source_line=None, dropped_recipes=None)
 
 
 def _public_row(run: Run, row: Row) -> Row:
     if ran_own_code(run, row):
         row = _without_own_words(row)
-    if row.reason and saw_own_pictures(run, row):
-        row = replace(row, reason=without_picture_names(row.reason))
+    if saw_own_pictures(run, row):
+        row = replace(row, reason=row.reason and without_picture_names(row.reason), dropped_recipes=None)
     return row
 
 
@@ -87,7 +85,7 @@ def _public_word(word: str) -> str:
     """Models and backends are named after their files, so those names stay, without their folders."""
     if word.lower().endswith(".toml"):
         return "SUITE.toml"
-    if "plugin_library=" in word:
+    if "=" in word and backend_spec.names_a_file(word.partition("=")[0]):
         return f"{word.partition('=')[0]}=FILE"
     if re.search(r"\.(py(:\w+)?|pt2|onnx|pt|pth|ts|torchscript)$", word, re.IGNORECASE):
         return PurePath(word).name

@@ -3,12 +3,14 @@
 Keys and columns that an older format lacks take their fields' defaults. The rest of what changed is here.
 """
 
+import json
+from dataclasses import replace
 from typing import Any
 
-from harness.core import records
+from harness.core import recipes, records
 from harness.core.errors import BadInput
 from harness.core.manifest import FORMAT_VERSION, Manifest
-from harness.core.rows import BASELINE, CHANNELS_LAST, Row
+from harness.core.rows import BASELINE, CHANNELS_LAST, Row, variant_of
 
 
 def require_readable(version: int) -> None:
@@ -26,6 +28,19 @@ def to_manifest(stored: dict[str, Any]) -> Manifest:
     for model in manifest.plan.models:
         model.pictures = model.pictures or model.weights  # before format 3, both were synthetic or neither was
     return manifest
+
+
+def to_row(manifest: Manifest, stored: dict[str, Any]) -> Row:
+    """Read one stored row. Before format 11 there was no `recipe`, and only the note said whose kernels TVM ran."""
+    row = Row(**stored | {"options": json.loads(stored["options"])})
+    if records_recipes(manifest) or row.device != "cpu" or variant_of(row.backend) not in ("tvm", "tvm:tuned"):
+        return row
+    is_stock = "it has TVM's own scalar loops" in (row.note or "")
+    return replace(row, recipe=recipes.PLAIN_NAME if is_stock else recipes.TVM_KERNELS)
+
+
+def records_recipes(manifest: Manifest) -> bool:
+    return manifest.format_version >= 11
 
 
 def present_backend(manifest: Manifest, row: Row) -> str:

@@ -230,7 +230,7 @@ def read(folder: Path) -> Run:
     manifest = read_manifest(folder)
     with _reading(folder / "cases.parquet"):
         items = _items(_open_table(folder / "cases.parquet"), Row)
-        return Run(folder, manifest, [Row(**item | {"options": json.loads(item["options"])}) for item in items])
+        return Run(folder, manifest, [migrations.to_row(manifest, item) for item in items])
 
 
 def rows_of_frame(frame: Any) -> list[Row]:

@@ -1,11 +1,14 @@
 """The worker in which a case's backend is loaded. It is replaced for each trial of timing."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.core import records
 from harness.core.errors import Failure
 from harness.core.protocol import LoadBackend, LoadCost, Reply, Request, WarmUp
+from harness.core.recipes import EXPORT_REPORT, ExportReport
 from harness.results.cache import Artefact
 from harness.runner.cases import Case
 from harness.runner.workers import Worker, WorkerPool
@@ -18,6 +21,12 @@ class Artefacts:
     reference: Artefact | None = None
     export: Artefact | None = None
     build: Artefact | None = None
+    export_report: ExportReport | None = None  # None also for an ONNX file of the user's, which no exporter wrote
+
+    def add_export(self, export: Artefact | None) -> None:
+        self.export = export
+        if export and (file := export.folder / EXPORT_REPORT).exists():
+            self.export_report = records.parse(ExportReport, json.loads(file.read_bytes()))
 
 
 def folder_of(artefact: Artefact | None) -> Path | None:

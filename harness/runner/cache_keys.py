@@ -35,12 +35,13 @@ def reference(model: Model) -> str:
 
 
 def export(case: Case) -> str:
-    return _key(case.info.reads, case.model.built_as, case.info.digest if case.source.onnx_file else case.dynamic_int8)
+    content = case.info.digest if case.source.onnx_file else case.dynamic_int8
+    return _key(case.info.reads, case.model.built_as, content, case.plain_export)
 
 
 def build(case: Case) -> str:
     model, info = case.model.built_as, case.info
     files = [digest.of_sources([Path(value)]) for name, value in case.options.items() if names_a_file(name)]
     inputs = reference(model) if case.needs_integers else None
-    options = case.options, case.fallback_options
+    options = case.options, case.recipe, case.plain_export
     return _key("build", model, case.backend.variant, info.version, info.digest, options, files, inputs)

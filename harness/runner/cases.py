@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from harness.core import digest
-from harness.core.backend import Fallback, Settings
+from harness.core.backend import Settings
 from harness.core.errors import Failure
 from harness.core.model_spec import GENERATE, ModelSpec
 from harness.core.protocol import BackendInfo, BackendSource, JobSpec, ModelInfo
+from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, ONNX_BASELINE, STAND_IN, Row
 from harness.runner.capabilities import Capabilities
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
@@ -57,8 +58,12 @@ class Model:
         """The model that its exports and builds are made from."""
         return self.shared_with or self
 
-    def job(self, options: dict[str, Any]) -> JobSpec:
-        settings = replace(self.settings, options=options)
+    @property
+    def has_free_axes(self) -> bool:
+        return self.spec.dynamic or self.info.task == GENERATE
+
+    def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> JobSpec:
+        settings = replace(self.settings, options=options, recipe=recipe)
         return JobSpec(self.spec, settings, self.folder, held_out=self.config.precision == "int8")
 
     def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
@@ -88,19 +93,18 @@ class Case:
     broken: Failure | None
     options: dict[str, Any]  # the user's
     row: Row  # with the fields that are known before any work
-    fallback_options: dict[str, Any] = field(default_factory=dict)  # ours, after a build that failed verification
+    recipes: list[Recipe]  # that it may be built with, from the fastest to the plain one
+    recipe: Recipe  # the one that it is built with now
+    plain_export: bool  # if not, it reads the export of the first recipe that works
+    dropped: tuple[str, ...] = ()  # a sentence on each recipe that was tried and not kept
 
     @property
     def source(self) -> BackendSource:
         return BackendSource(name=self.backend.variant, file=self.backend.file)
 
     @property
-    def all_options(self) -> dict[str, Any]:
-        return self.options | self.fallback_options
-
-    @property
     def job(self) -> JobSpec:
-        return self.model.job(self.all_options)
+        return self.model.job(self.options, self.recipe)
 
     @property
     def dynamic_int8(self) -> bool:
@@ -117,22 +121,22 @@ class Case:
         return interpreter if self.info.reads == "module" else replace(interpreter, libraries=())
 
     @property
-    def shares_machine(self) -> bool:
-        """Whether other work may run while it builds or loads. Any option might turn autotuning on."""
-        return self.model.settings.device == "cpu" and not self.info.times_kernels and not self.options
+    def times_kernels(self) -> bool:
+        """Whether it may time kernels on its device as it builds or loads, so that other work there would mislead it.
+
+        Any option might turn autotuning on. On a GPU, so may running the module: cuDNN and Triton both search.
+        """
+        searches = self.model.settings.device != "cpu" and self.info.reads != "onnx"
+        return self.info.times_kernels or bool(self.options) or searches
 
     @property
     def log(self) -> Path:
         """Of the workers that load the backend."""
-        return self.model.log(f"backend {self.backend.name}")
+        return self.model.log(f"backend {self.backend.name} {self.recipe} {self.plain_export}")
 
     @property
     def build_log(self) -> Path:
-        return self.model.built_as.log(f"build for {self.backend.name}")
-
-    def with_fallback(self, fallback: Fallback) -> "Case":
-        options = self.fallback_options | fallback.options
-        return replace(self, fallback_options=options, row=replace(self.row, note=fallback.note))
+        return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
 def _can_read(model: Model, info: BackendInfo) -> bool:
@@ -155,7 +159,7 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
     if backend.implied and precision == "int8" and backend.variant == BASELINE:
         return f"It is only the baseline here; for its own int8, add --backend {BASELINE}."
     for declined in info.declined:
-        if (declined.precision, declined.dynamic) == (precision, model.spec.dynamic or model.info.task == GENERATE):
+        if (declined.precision, declined.dynamic) == (precision, model.has_free_axes):
             return declined.reason
     return None if model.stands_in_for else model.info.cannot_run
 
@@ -182,6 +186,16 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
     if model.stands_in_for:
         parts.append(STAND_IN + model.stands_in_for)
     return "/".join(parts)
+
+
+def _recipes(model: Model, info: BackendInfo, options: dict[str, Any]) -> list[Recipe]:
+    """Return the backend's recipes for this model, without the additions that the user's options turn off."""
+    if model.config.recipe == PLAIN_NAME:
+        return [PLAIN]
+    wanted = model.settings.precision, model.info.task == GENERATE
+    offered = next((listed.recipes for listed in info.recipes if (listed.precision, listed.chained) == wanted), [])
+    allowed = (tuple(addition for addition in recipe if options.get(addition, True)) for recipe in offered)
+    return [*dict.fromkeys(filter(None, allowed)), PLAIN]
 
 
 def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Case:
@@ -216,7 +230,18 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
         tolerance=model.config.tolerance,
     )
     broken = capabilities.broken.get(backend.name)
-    return Case(model=model, backend=backend, info=info, broken=broken, options=options, row=row)
+    recipes = _recipes(model, info, options)
+    return Case(
+        model=model,
+        backend=backend,
+        info=info,
+        broken=broken,
+        options=options,
+        row=row,
+        recipes=recipes,
+        recipe=recipes[0],
+        plain_export=model.config.recipe == PLAIN_NAME,
+    )
 
 
 def cases_of(model: Model, capabilities: Capabilities) -> list[Case]:

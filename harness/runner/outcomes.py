@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.causes import reading
-from harness.core.backend import Fallback
+from harness.core import recipes
 from harness.core.errors import Failure
 from harness.core.protocol import LoadCost, Verification
 from harness.core.rows import UNSUPPORTED_VERSION, Row
@@ -20,12 +20,18 @@ class Unavailable:
 
 @dataclass(frozen=True)
 class Failed:
-    """`artefacts` has what was made before the failure. `fallback` is a plainer build that is worth trying."""
+    """`artefacts` has what was made before the failure."""
 
     case: Case
     artefacts: Artefacts
     failure: Failure
-    fallback: Fallback | None = None
+
+    @property
+    def reached_backend(self) -> bool:
+        """Whether the reference and the export were made, so that the backend's recipe may be at fault."""
+        info, made = self.case.info, self.artefacts
+        lacks_input = (info.runs and not made.reference) or (info.reads != "module" and not made.export)
+        return not self.case.broken and not lacks_input
 
 
 @dataclass(frozen=True)
@@ -49,18 +55,15 @@ class Verified:
     load_peak_mb: float  # of the worker with its compilers
     gpu_memory_mb: float | None
 
-    @property
-    def fallback(self) -> Fallback | None:
-        return self.load.fallback if self.verification.verdict.status == "wrong" else None
-
 
 Outcome = Unavailable | Failed | Built | Verified
 
 
 def with_failure(row: Row, failure: Failure) -> Row:
     row = replace(row, reason=failure.reason, error=None, error_budget=None)
-    if failure.unsupported:
-        return replace(row, status="unavailable", stage=None, cause=UNSUPPORTED_VERSION)
+    if failure.unavailable:
+        cause = UNSUPPORTED_VERSION if failure.unsupported else None
+        return replace(row, status="unavailable", stage=None, cause=cause)
     found = reading.cause_of(failure.trace)
     row = replace(row, status="failed", stage=failure.stage, symptom=failure.symptom)
     return replace(row, cause=found.cause, why=found.summary, fix=found.fix)
@@ -125,17 +128,35 @@ def _verified_row(outcome: Verified) -> Row:
     )
 
 
+def _with_recipes(row: Row, case: Case, artefacts: Artefacts) -> Row:
+    """Add the recipes that made the export and the build, and why any others were dropped."""
+    export, name = artefacts.export_report, recipes.name_of(case.recipe)
+    notes = [row.note, export.note if export else None]
+    if case.recipe != case.recipes[0] and row.status not in ("failed", "wrong", "unavailable"):
+        notes.append(f"It runs with the recipe {name} in place of {recipes.name_of(case.recipes[0])}.")
+    return replace(
+        row,
+        recipe=name,
+        export_recipe=recipes.name_of(export.recipe) if export else None,
+        dropped_recipes=" ".join([*(export.dropped if export else ()), *case.dropped]) or None,
+        note=" ".join(filter(None, notes)) or None,
+    )
+
+
 def row_of(outcome: Outcome) -> Row:
     row = outcome.case.row
     match outcome:
         case Unavailable():
             return replace(row, status="unavailable", reason=outcome.case.info.unavailable)
         case Failed():
-            return with_failure(row, outcome.failure)
+            row = with_failure(row, outcome.failure)
+            if not outcome.reached_backend:
+                return row
         case Built():
-            return _with_build_cost(replace(row, status="built"), outcome.artefacts)
+            row = _with_build_cost(replace(row, status="built"), outcome.artefacts)
         case Verified():
-            return _verified_row(outcome)
+            row = _verified_row(outcome)
+    return _with_recipes(row, outcome.case, outcome.artefacts)
 
 
 def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:

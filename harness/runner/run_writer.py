@@ -84,7 +84,7 @@ class RunWriter:
             row = self._with_drawing(row, outcome.verification.verdict)
             if accuracy := outcome.verification.verdict.accuracy:
                 row = self._with_metric_change(row, accuracy, baseline)
-            if case.fallback_options and (keys := self._planned(row.title).cache):  # for `save`
+            if case.dropped and case.info.builds and (keys := self._planned(row.title).cache):  # for `save`
                 keys.builds[row.backend] = cache_keys.build(case)
                 self.run.save_manifest()
         self._put_status(case, row, outcome.failure if isinstance(outcome, Failed) else None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 
+from harness.core import recipes
 from harness.core.backend import Deployment, Settings
 from harness.core.errors import BadInput, Failure
 from harness.core.manifest import PlannedModel
@@ -87,9 +88,12 @@ def _reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None
             "comes from a --quick run, which may shrink the model's input and proves no speed; run it without --quick"
         )
     build = attrgetter("model", "backend", "precision", "threads")
-    shapes = (other for other in run.rows if row.dynamic and build(other) == build(row))
+    shapes = [other for other in run.rows if row.dynamic and build(other) == build(row)]
     if bad := next((other for other in shapes if other.status != "ok"), None):
         return f"is one build with {bad.title}, where it is {bad.status}; run it without --dynamic"
+    made_by = attrgetter("recipe", "export_recipe")
+    if rebuilt := next((other for other in shapes if made_by(other) != made_by(row)), None):
+        return f"was built with another recipe than {rebuilt.title}, so neither build serves both; run it without --dynamic"
     return None
 
 
@@ -119,7 +123,10 @@ def _not_saved(row: Row, reason: str) -> RuntimeError:
 def _verify(
     worker: Worker, folder: Path, reference: Path, artefact: Path | None, row: Row, backend: BackendSpec
 ) -> None:
-    settings = Settings(device=row.device, threads=row.threads, precision=row.precision, options=row.options)
+    recipe = recipes.parse(row.recipe)
+    settings = Settings(
+        device=row.device, threads=row.threads, precision=row.precision, options=row.options, recipe=recipe
+    )
     request = VerifyBundle(
         folder=folder, reference=reference, artefact=artefact, backend=backend.variant, settings=settings
     )

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from harness.core import protocol
@@ -14,7 +14,7 @@ from harness.results.cache import Artefact, BuildCost, Cache
 from harness.runner import cache_keys, machine
 from harness.runner.backend_process import Artefacts, BackendProcess, folder_of
 from harness.runner.cases import Case, Model
-from harness.runner.outcomes import Failed, Verified
+from harness.runner.outcomes import Verified
 from harness.runner.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.processes import Interpreter
 from harness.runner.progress import Progress
@@ -105,6 +105,7 @@ class Stages:
                 form=form,
                 dynamic_int8=case.dynamic_int8,
                 onnx_file=case.source.onnx_file,
+                plain=case.plain_export,
             )
 
         return self._cached(
@@ -113,7 +114,7 @@ class Stages:
             request,
             doing="exporting",
             content=form,
-            log=model.log(f"export to {form}{' for int8' if case.dynamic_int8 else ''}{case.source.onnx_file or ''}"),
+            log=model.log(f"export {cache_keys.export(case)}"),
             timeout_s=self._timeout_s,
             interpreter=_exporter(case),
         )
@@ -126,7 +127,7 @@ class Stages:
 
         def request(folder: Path) -> protocol.Build:
             return protocol.Build(
-                job=model.job(case.all_options),
+                job=model.job(case.options, case.recipe),
                 folder=folder,
                 backend=backend.variant,
                 export=folder_of(export),
@@ -145,11 +146,11 @@ class Stages:
             interpreter=case.interpreter(building=True),
         )
 
-    def verify(self, case: Case, artefacts: Artefacts) -> Verified | Failed:
+    def verify(self, case: Case, artefacts: Artefacts) -> Verified:
         """The worker is left paused, to be timed first."""
         self._progress.step(case.row, "verifying")
         self._pool.wait_until_idle()  # its first call is timed
-        if self._timed and case.info.libraries and case.shares_machine and machine.thread_budget() > 1:
+        if self._timed and case.info.libraries and not case.info.times_kernels and machine.thread_budget() > 1:
             self._pool.preload([case.interpreter()], next_trial=True)  # it traces the model on one core
         key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
@@ -157,11 +158,7 @@ class Stages:
         worker = process.start()
         load = process.load()
         load_s = time.monotonic() - started
-        try:
-            found = process.call(protocol.Verify())
-        except Failure as failure:
-            hit_a_limit = failure.symptom in ("timeout", "out_of_memory")
-            return Failed(case, artefacts, failure, None if hit_a_limit else load.fallback)
+        found = process.call(protocol.Verify())
         gpu_memory_mb = self._gpu.taken_mb(worker.pid, free_mb) if self._gpu else None
         if found.verdict.status == "wrong":
             process.stop()
@@ -185,19 +182,25 @@ class Stages:
     def build_side_by_side(self, cases: Sequence[Case]) -> None:
         """Fill the cache, with a core for each export or build. The reference comes first, since it uses every core.
 
+        A build that times kernels has its device to itself: on a CPU it waits for its own stage, and on a GPU such
+        builds take turns beside the others, which only use the CPU.
+
         Failures are kept for when the stage is asked for, but what ran out of time or memory is then tried again alone.
         """
         cases = [case for case in cases if not case.broken and not case.info.unavailable]
         self._preload(cases)
-        builds = [case for case in cases if case.shares_machine and case.info.builds]
+        builds = [case for case in cases if case.info.builds and (self._gpu or not case.times_kernels)]
         need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in builds), default=_BUILD_MB)
         at_once = min(len(builds), machine.thread_budget(), int(machine.available_mb() / need_mb))
-        if at_once < 2:
+        if at_once < 2 or (self._gpu and self._gpu.exclusive):
             return
+        device = threading.Lock()
 
         def build(case: Case) -> None:
             with suppress(Failure):
-                self.build(case, self.export(case))
+                export = self.export(case)
+                with device if case.times_kernels else nullcontext():
+                    self.build(case, export)
 
         with suppress(Failure):
             for case in cases:

@@ -50,11 +50,19 @@ class _Timed:
         """Whether it takes long on one core before its calls, as Inductor does to trace the model."""
         return self.verified.start_s - _WARM_UP_CALLS * self.call_s > IMPORT_S
 
+    @property
+    def loads_beside_others(self) -> bool:
+        return not self.case.info.times_kernels and not self.case.options
+
+    @property
+    def warms_up_as_it_loads(self) -> bool:
+        """Inductor traces in its first call. On a GPU that call also searches for kernels, so it must run alone."""
+        return self.loads_slowly and self.case.row.device == "cpu"
+
     def load(self) -> None:
-        """Start a worker. One that loads slowly warms up too, since Inductor traces in its first call."""
         self.process.start()
         self.process.load()
-        if self.loads_slowly:
+        if self.warms_up_as_it_loads:
             self.warm_up()
 
     def warm_up(self) -> None:
@@ -203,12 +211,12 @@ class TimingLoop:
         self._shuffler.shuffle(stopped)  # so that none is always the first fork
         stopped.sort(key=lambda one: not one.loads_slowly)  # the slow ones begin at once
         at_once = 1 if self._groups_warning else machine.thread_budget()
-        self._each([one for one in stopped if one.case.shares_machine], _Timed.load, at_once)
+        self._each([one for one in stopped if one.loads_beside_others], _Timed.load, at_once)
         if self._cases[0] in group:
             self._control.start()
         self._pool.wait_until_idle()
-        self._each([one for one in stopped if not one.case.shares_machine], _Timed.load)
-        self._each([one for one in stopped if not one.loads_slowly], _Timed.warm_up)
+        self._each([one for one in stopped if not one.loads_beside_others], _Timed.load)
+        self._each([one for one in stopped if not one.warms_up_as_it_loads], _Timed.warm_up)
 
     def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
         """One trial of the cases that are in memory together."""

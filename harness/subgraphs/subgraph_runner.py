@@ -43,7 +43,9 @@ class SubgraphRunner:
         if backend.reads == "module":
             return workload
         self._enter("export")
-        files.write(workload, backend.reads, scratch, settings.shapes)
+        # A trace would hide the failure of the exporter that is being searched for.
+        recipes = files.recipes_for(workload, backend.reads, settings.shapes, may_trace=False)
+        files.write(workload, backend.reads, scratch, settings.shapes, recipes)
         return files.path_of(backend.reads, scratch)
 
     def _evaluate(self, file: Path, calls: Calls, independent: bool) -> list[Array]:

@@ -10,8 +10,10 @@ import torch
 
 from harness.backends.export import files, quantising
 from harness.backends.export.graph import OnnxGraph
+from harness.core import records
 from harness.core.backend import Settings
 from harness.core.protocol import Export
+from harness.core.recipes import EXPORT_REPORT, PLAIN, ExportReport
 from harness.core.workload import Workload
 from harness.models.generation import graphs
 from harness.models.job import Job
@@ -31,14 +33,17 @@ def _calls_of(graph: str, job: Job, workload: Workload) -> Iterator[Sequence[tor
         yield from graphs.run(workload, tensors)[1][graph]
 
 
-def _write_one(workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]) -> None:
-    form = request.form
+def _write_one(
+    workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]
+) -> ExportReport | None:
+    form, recipes = request.form, files.recipes_for(workload, request.form, settings.shapes)
+    if request.plain and PLAIN in recipes:
+        recipes = [PLAIN]
     already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
     if settings.precision != "int8" or already_int8:
-        files.write(workload, form, request.folder, settings.shapes)
-        return
+        return files.write(workload, form, request.folder, settings.shapes, recipes)
     with tempfile.TemporaryDirectory() as floats:
-        files.write(workload, form, Path(floats), settings.shapes)
+        report = files.write(workload, form, Path(floats), settings.shapes, recipes)
         source, target = files.path_of(form, Path(floats)), files.path_of(form, request.folder)
         if form == "onnx":
             quantising.quantise(source, target, calibration(), settings.device, request.dynamic_int8)
@@ -46,14 +51,22 @@ def _write_one(workload: Workload, settings: Settings, request: Export, calibrat
             from harness.backends.export import torch_quantising  # which needs torchao
 
             torch_quantising.quantise(source, target, calibration())
+    return report
 
 
-def write(job: Job, workload: Workload, request: Export) -> None:
-    if not job.generates:
-        _write_one(workload, job.settings, request, partial(_calibration, job, workload))
-        return
+def _write_graphs(job: Job, workload: Workload, request: Export) -> Iterator[ExportReport | None]:
     for name, graph in graphs.of(workload, job.settings.shapes).items():
         (folder := request.folder / name).mkdir()
         settings, calls = graphs.settings_for(job.settings, graph.shapes), partial(_calls_of, name, job, workload)
-        _write_one(graph.workload, settings, replace(request, folder=folder), calls)
+        yield _write_one(graph.workload, settings, replace(request, folder=folder), calls)
         generation.write_shapes(folder, graph.shapes)
+
+
+def write(job: Job, workload: Workload, request: Export) -> None:
+    """Of a generation's two graphs, the report is that of the one which needed more recipes."""
+    if job.generates:
+        reports = list(_write_graphs(job, workload, request))
+    else:
+        reports = [_write_one(workload, job.settings, request, partial(_calibration, job, workload))]
+    if report := max(filter(None, reports), key=lambda report: len(report.dropped), default=None):
+        (request.folder / EXPORT_REPORT).write_text(records.dumps(report))

@@ -12,7 +12,7 @@ import torch
 
 from harness.backends.export import files
 from harness.core import decoding
-from harness.core.backend import Backend, Chained, Runnable, Settings, Shapes, WithFallback
+from harness.core.backend import Backend, Chained, Runnable, Settings, Shapes
 from harness.core.tensors import trees
 from harness.deploy.bundle import INTERFACE
 from harness.models.generation import graphs
@@ -35,7 +35,7 @@ def _copying(runnable: Runnable, device: str, inputs: Sequence[Any], state: Sequ
     return first.numpy(force=True), [output.to(device, copy=True) for output in others]
 
 
-class Generation(Runnable, WithFallback):
+class Generation(Runnable):
     """A call is a whole generation. Each step takes its argmax, and is then fed the token that was bound.
 
     `first_token_ns` gets an entry for each call.
@@ -48,8 +48,6 @@ class Generation(Runnable, WithFallback):
         ]
         self._logits = np.empty((0, 0, 0), np.float32)
         self.first_token_ns: list[int] = []
-        fallbacks = (one.fallback for one in self._runnables if isinstance(one, WithFallback))
-        self.fallback = next(filter(None, fallbacks), None)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = trees.tensors((inputs, kwargs))

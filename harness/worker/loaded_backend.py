@@ -14,7 +14,7 @@ import torch
 from harness.backends.eager import ChannelsLast
 from harness.backends.export.files import GIVEN_OUTPUTS, INNER
 from harness.backends.script import Script
-from harness.core.backend import Backend, OnGpu, Profiled, Step, WithFallback
+from harness.core.backend import Backend, OnGpu, Profiled, Step
 from harness.core.errors import Stage, first_few
 from harness.core.protocol import Verification
 from harness.core.tensors import shapes, trees
@@ -81,7 +81,6 @@ class LoadedBackend:
         if watched and isinstance(self._runnable, ChannelsLast):
             self._runnable.afresh = lambda: job.fresh_workload().module
         self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
-        self.fallback = self._runnable.fallback if isinstance(self._runnable, WithFallback) else None
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0
         self._read_s = math.inf  # the quickest read of the outputs

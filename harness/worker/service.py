@@ -1,9 +1,12 @@
 """Answers the requests of `core.protocol`, with one method for each."""
 
 import inspect
+import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import singledispatchmethod
 from importlib import metadata
@@ -59,6 +62,13 @@ def _builds(backend: Backend) -> bool:
     return type(backend).build is not Backend.build
 
 
+def _recipes(backend: Backend, device: str) -> Iterator[protocol.RecipeList]:
+    for precision in PRECISIONS:
+        for chained in (False, True):
+            settings = Settings(device=device, threads=1, precision=precision, chained=chained)
+            yield protocol.RecipeList(precision=precision, chained=chained, recipes=backend.recipes(settings))
+
+
 def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
     device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
     times_torch = backend.reads != "onnx" and backend.packages(device)[:1] in ([], ["torch"])
@@ -87,6 +97,8 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         libraries=list(backend.libraries),
         digest=_code_digest(backend, request.external),
         declined=declined,
+        recipes=list(_recipes(backend, device)),
+        may_be_slower=list(backend.may_be_slower),
         refusals=refusals,
         reproduction=backend.reproduction(device),
         at_int8=None if (other := backend.at_int8()) is backend else _describe(other, replace(request, options=[])),
@@ -111,6 +123,16 @@ def _source(job: Job, backend: Backend, export: Path | None) -> Any:
         return job.fresh_workload()
     job.configure_torch()
     return files.path_of(backend.reads, export)
+
+
+@contextmanager
+def _export_for_build(export: Path | None, settings: Settings) -> Iterator[Path | None]:
+    """Give the plain recipe a private copy of the export, as it would have in a user's own script."""
+    if export is None or settings.recipe:
+        yield export
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield shutil.copytree(export, Path(scratch, "export"))
 
 
 def _with_integers(job: Job, reference: Path | None) -> Settings:
@@ -199,10 +221,11 @@ class Service:
         job = Job.of(request.job)
         backend = _for(job, registry.create(request.backend, job.settings.precision))
         settings = _with_integers(job, request.reference) if request.integers else job.settings
-        source = _source(job, backend, request.export)
-        started = time.perf_counter()
-        backend.build(source, settings, request.folder)
-        return self._cost(started)
+        with _export_for_build(request.export, settings) as export:
+            source = _source(job, backend, export)
+            started = time.perf_counter()
+            backend.build(source, settings, request.folder)
+            return self._cost(started)
 
     @answer.register
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:
@@ -212,7 +235,7 @@ class Service:
         backend = _for(job, _backend(request.backend, job.settings.precision))
         source = _source(job, backend, request.export)
         self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)
-        return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb, fallback=self._loaded.fallback)
+        return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb)
 
     @answer.register
     def _verify(self, request: protocol.Verify) -> protocol.Verification:

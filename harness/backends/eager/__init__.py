@@ -13,8 +13,15 @@ from harness.backends.eager import profiler, runtime
 from harness.core import private_api
 from harness.core.backend import Backend, Chained, Deployment, OnGpu, Profiled, Runnable, Settings, Step
 from harness.core.errors import one_line
-from harness.core.tensors import trees
+from harness.core.recipes import PLAIN, Recipe
+from harness.core.tensors import tf32, trees
 from harness.core.workload import Workload
+
+_INFERENCE_MODE = "inference_mode"
+
+
+def _mode_of(settings: Settings) -> Callable[[], AbstractContextManager[Any]]:
+    return torch.inference_mode if settings.uses(_INFERENCE_MODE) else torch.no_grad
 
 
 def _emulation_note(device: str, precision: str) -> str | None:
@@ -82,17 +89,20 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
         return private_api.graph_breaks() if self.compilations() else None
 
     def effective(self) -> Mapping[str, Any]:
-        uses_tf32 = torch.get_float32_matmul_precision() != "highest" or (
-            self._on_gpu and torch.backends.cudnn.allow_tf32
-        )
-        return {"threads": torch.get_num_threads(), "precision": self._settings.effective_precision(uses_tf32)}
+        reduced, precision = tf32.reduced_flags(self._settings.device), self._settings.precision
+        if reduced and precision != "tf32":
+            raise RuntimeError(
+                f"the backend has changed {' and '.join(reduced)}, but {precision} was asked for; "
+                "leave PyTorch's precision flags to --precision"
+            )
+        return {"threads": torch.get_num_threads(), "precision": self._settings.effective_precision(bool(reduced))}
 
 
 class ChannelsLast(TorchRunnable):
     """The module with its convolutions channels last, unless its first call at some shape raises in that layout."""
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
-        super().__init__(module, settings, torch.inference_mode)
+        super().__init__(module, settings, _mode_of(settings))
         self._module = module
         self._tried: set[tuple[torch.Size, ...]] = set()
         self._refusal: str | None = None
@@ -154,6 +164,10 @@ class Eager(InTorch):
     def refuses(self, option: str, value: Any) -> str | None:
         return needs.option(option, value, {"channels_last": bool})
 
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """A model that takes gradients inside `forward` cannot run in inference mode."""
+        return [(_INFERENCE_MODE,), PLAIN]
+
     def at_int8(self) -> Backend:
         from harness.backends.torchao import EagerInt8  # which imports this module
 
@@ -163,13 +177,14 @@ class Eager(InTorch):
         convolves = any(isinstance(layer, runtime.CONVOLUTIONS) for layer in source.module.modules())
         if convolves and settings.options.get("channels_last", self._channels_last):
             return ChannelsLast(source.module, settings)
-        return TorchRunnable(source.module, settings, torch.inference_mode)
+        return TorchRunnable(source.module, settings, _mode_of(settings))
 
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(runtime.__file__), loads_module=True)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        recipe = {"channels_last": settings.options.get("channels_last", self._channels_last)}
+        channels_last = settings.options.get("channels_last", self._channels_last)
+        recipe = {"channels_last": channels_last, _INFERENCE_MODE: settings.uses(_INFERENCE_MODE)}
         (folder / runtime.RECIPE).write_text(json.dumps(recipe))
 
 

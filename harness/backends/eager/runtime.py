@@ -21,15 +21,16 @@ def set_layout(module: torch.nn.Module, layout: torch.memory_format) -> None:
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
     module = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
-    if json.loads((folder / RECIPE).read_bytes())["channels_last"]:
+    recipe = json.loads((folder / RECIPE).read_bytes())
+    if recipe["channels_last"]:
         trial = torch.load(folder / "model.pt", weights_only=False)  # a copy, since a call may change its state
         set_layout(trial, torch.channels_last)
         with suppress(RuntimeError), torch.no_grad():  # some models assume the usual layout
             trial(*(tensor.to(device) for tensor in torch.load(folder / "example.pt")))
             set_layout(module, torch.channels_last)
 
-    @torch.inference_mode()
     def run(inputs: list[torch.Tensor]) -> Any:
-        return module(*inputs)
+        with torch.inference_mode() if recipe["inference_mode"] else torch.no_grad():
+            return module(*inputs)
 
     return run

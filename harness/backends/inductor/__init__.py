@@ -17,13 +17,16 @@ import torch
 from harness.backends import cuda_graphs, needs
 from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.inductor import aot_runtime, configuration, runtime
-from harness.core import private_api
-from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step, WithFallback
+from harness.backends.inductor.configuration import CPP_WRAPPER, FREEZING, GRAPHS
+from harness.core import private_api, recipes
+from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step
 from harness.core.protocol import DYNAMO
+from harness.core.recipes import Recipe
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
 
 _SKIPPED = re.compile(r"skipping cudagraphs (?:due to |for |because )?(.+?)(?:\.? Found from|\.?$)", re.MULTILINE)
+_AT_RECOMPILE_LIMIT = "Dynamo reached its recompile limit, so a part of the model runs in eager."
 
 
 class _SkippedGraphs(logging.Handler):
@@ -46,21 +49,12 @@ def _replays_graph(call: Callable[[], None]) -> bool:
     return bool(replay.called)
 
 
-class _Built(TorchRunnable):
-    def __init__(self, function: Callable[..., Any], settings: Settings, folder: Path) -> None:
-        super().__init__(function, settings, torch.no_grad)
-        self._folder = folder
-
-    def note(self) -> str | None:
-        return " ".join(filter(None, [*configuration.notes(self._folder), super().note()])) or None
-
-
-class _Compiled(_Built, WithFallback):
-    def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None, folder: Path) -> None:
-        super().__init__(torch.compile(module, mode=mode), settings, folder)
-        self._must_replay = mode == "reduce-overhead" or cuda_graphs.required(settings, configuration.GRAPHS)
-        self.fallback = None if self._must_replay else cuda_graphs.fallback(settings, configuration.GRAPHS)
-        self._skips = _SkippedGraphs() if cuda_graphs.wanted(settings, configuration.GRAPHS) else None
+class _Compiled(TorchRunnable):
+    def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None) -> None:
+        super().__init__(torch.compile(module, mode=mode), settings, torch.no_grad)
+        self._must_replay = mode == "reduce-overhead" or cuda_graphs.required(settings, GRAPHS)
+        captures = mode in ("reduce-overhead", "max-autotune") or cuda_graphs.wanted(settings, GRAPHS)
+        self._skips = _SkippedGraphs() if captures else None
         self._graph_note: str | None = None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -83,14 +77,15 @@ class _Compiled(_Built, WithFallback):
         return replayed
 
     def note(self) -> str | None:
-        return " ".join(filter(None, [super().note(), self._graph_note])) or None
+        at_limit = _AT_RECOMPILE_LIMIT if private_api.reached_recompile_limit() else None
+        return " ".join(filter(None, [super().note(), self._graph_note, at_limit])) or None
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
         """The profiler sees generated kernels only if they are compiled for it, and nothing that C++ calls."""
         torch.compiler.reset()
-        visible = {"cpp_wrapper": False, configuration.GRAPHS: False, "cpp.enable_kernel_profile": True}
+        visible = {CPP_WRAPPER: False, GRAPHS: False, "cpp.enable_kernel_profile": True}
         with tempfile.TemporaryDirectory() as cache:
-            configuration.apply(visible, Path(cache), building=True)
+            configuration.apply(visible, Path(cache), building=True, patched=bool(self._settings.recipe))
             self()
             return super().profile(calls, clock)
 
@@ -109,6 +104,18 @@ class Inductor(InTorch):
 
     def _mode(self, settings: Settings) -> str | None:
         return self.mode
+
+    def _options(self, settings: Settings) -> dict[str, Any]:
+        return configuration.chosen(settings)
+
+    def _configure(self, settings: Settings, cache: Path, building: bool) -> None:
+        configuration.apply(self._options(settings), cache, building=building, patched=bool(settings.recipe))
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """On a GPU the C++ wrapper would need the CUDA toolkit. The other modes have CUDA graphs of their own."""
+        if settings.device == "cpu":
+            return recipes.combinations([FREEZING, CPP_WRAPPER])
+        return recipes.combinations([GRAPHS, FREEZING] if cuda_graphs.suit(settings) and not self.mode else [FREEZING])
 
     def unavailable(self, device: str) -> str | None:
         if lacking := needs.gpu(device) or needs.cxx():
@@ -130,35 +137,28 @@ class Inductor(InTorch):
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
         arguments = source.inputs, source.kwargs
         example = trees.tensors(arguments)
-
-        def attempt() -> None:
-            configuration.apply(configuration.chosen(settings, folder), folder, building=True)
-            runnable = _Compiled(source.module, settings, self._mode(settings), folder)
-            others = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
-            for tensors in (example, *others):  # some shapes, such as a batch of one, get kernels of their own
-                runnable.bind(*trees.with_tensors(arguments, tensors))
-                runnable()
-                runnable.outputs()
-
-        configuration.build_with_retries(attempt, settings, folder)
-        recipe = {"mode": self._mode(settings), "options": configuration.chosen(settings, folder)}
+        self._configure(settings, folder, building=True)
+        runnable = _Compiled(source.module, settings, self._mode(settings))
+        others = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
+        for tensors in (example, *others):  # some shapes, such as a batch of one, get kernels of their own
+            runnable.bind(*trees.with_tensors(arguments, tensors))
+            runnable()
+            runnable.outputs()
+        recipe = {"mode": self._mode(settings), "options": self._options(settings)}
         (folder / runtime.RECIPE).write_text(json.dumps(recipe))  # for a saved folder's runtime
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
-        configuration.apply(configuration.chosen(settings, folder), folder, building=False)
-        return _Compiled(source.module, settings, self._mode(settings), folder)
+        self._configure(settings, folder, building=False)
+        return _Compiled(source.module, settings, self._mode(settings))
 
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(runtime.__file__), loads_module=True)
 
     def reproduction(self, device: str) -> Reproduction | None:
-        """Inductor's defaults make the simpler bug report, so the options that we turn on are tried after them."""
-        last_option = "cpp_wrapper" if device == "cpu" else configuration.GRAPHS
         return Reproduction(
             template=Path(__file__).with_name("reproduction.py.jinja"),
             variables={"mode": self.mode},
             files={"backend.py": Path(runtime.__file__)} if self.reads == "module" else {},
-            option_sets=[{}, {"freezing": True}, {"freezing": True, last_option: True}],
         )
 
 
@@ -167,14 +167,15 @@ class MaxAutotune(Inductor):
     times_kernels = True
 
     def _mode(self, settings: Settings) -> str:
-        return "max-autotune" if cuda_graphs.wanted(settings, configuration.GRAPHS) else "max-autotune-no-cudagraphs"
+        captures = settings.device == "cuda" and settings.options.get(GRAPHS, cuda_graphs.suit(settings))
+        return "max-autotune" if captures else "max-autotune-no-cudagraphs"
 
 
 class ReduceOverhead(Inductor):
     mode = "reduce-overhead"
 
     def refuses(self, option: str, value: Any) -> str | None:
-        return "it always has CUDA graphs" if option == configuration.GRAPHS else super().refuses(option, value)
+        return "it always has CUDA graphs" if option == GRAPHS else super().refuses(option, value)
 
     def unavailable(self, device: str) -> str | None:
         if device != "cuda":
@@ -190,19 +191,20 @@ class AheadOfTime(Inductor):
         return super().unavailable(device) or needs.cuda_toolkit(device)
 
     def refuses(self, option: str, value: Any) -> str | None:
-        return "a package has no CUDA graphs" if option == configuration.GRAPHS else super().refuses(option, value)
+        return "a package has no CUDA graphs" if option == GRAPHS else super().refuses(option, value)
 
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return recipes.combinations([FREEZING])
+
+    @torch.no_grad()
     def build(self, source: Any, settings: Settings, folder: Path) -> None:
-        @torch.no_grad()
-        def attempt() -> None:
-            with tempfile.TemporaryDirectory() as cache:
-                configuration.apply(configuration.chosen(settings, folder, packaged=True), Path(cache), building=True)
-                private_api.compile_aot_package(torch.export.load(source), folder / aot_runtime.PACKAGE)
-
-        configuration.build_with_retries(attempt, settings, folder, packaged=True)
+        with tempfile.TemporaryDirectory() as cache:
+            self._configure(settings, Path(cache), building=True)
+            private_api.compile_aot_package(torch.export.load(source), folder / aot_runtime.PACKAGE)
 
     def load(self, source: Any, settings: Settings, folder: Path) -> Runnable:
-        return _Built(private_api.load_aot_package(folder / aot_runtime.PACKAGE), settings, folder)
+        package = private_api.load_aot_package(folder / aot_runtime.PACKAGE, documented=not settings.recipe)
+        return TorchRunnable(package, settings, torch.no_grad)
 
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(aot_runtime.__file__))

@@ -1,9 +1,8 @@
-"""ONNX Runtime. For a CPU the artefact is the fully optimised graph, and for a GPU the graph as it came."""
+"""ONNX Runtime. The artefact is the graph as it came, or with the addition `saved_graph` the optimised one."""
 
 import json
 import shutil
 import tempfile
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -15,7 +14,7 @@ import torch
 from harness.backends import cuda_graphs, needs
 from harness.backends.export.graph import input_name, position_of
 from harness.backends.onnxruntime import fusion, runtime
-from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer, Recipe
+from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer, SessionSetup
 from harness.core.backend import (
     Backend,
     Chained,
@@ -26,15 +25,18 @@ from harness.core.backend import (
     Runnable,
     Settings,
     Step,
-    WithFallback,
 )
+from harness.core.errors import CannotRun, one_line
+from harness.core.recipes import EXPORT_REPORT, PLAIN, Recipe, combinations
 
 _OPTIMISED = "optimised.onnx"
 _PACKAGES = ["onnxruntime", "onnxruntime-gpu"]
+_CURAND = "nvidia-curand"  # the CUDA provider links it, and torch does not install it
 _SWITCHES = {"enable_cpu_mem_arena": bool, "enable_mem_pattern": bool, "enable_mem_reuse": bool}
 _CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")
 _FOR_CUDA = "cuda."
-_ON_TENSOR_CORES = ("tf32", "fp16", "bf16")  # whose convolutions are channels last
+_SAVED_GRAPH, _CHANNELS_LAST = "saved_graph", "cuda.prefer_nhwc"  # additions of its recipes
+_ON_TENSOR_CORES = ("tf32", "fp16")  # whose convolutions are channels last; that layout has no kernels for bf16
 _DATA_DEPENDENT = ("If", "Loop", "Scan", "NonZero", "Compress", "NonMaxSuppression")
 _IN_INTEGERS = (
     *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "ConvInteger"),
@@ -42,18 +44,18 @@ _IN_INTEGERS = (
 )
 
 
-def _recipe(file: str, settings: Settings, optimise: bool) -> Recipe:
+def _recipe(file: str, settings: Settings, optimise: bool) -> SessionSetup:
     """The options, sorted by where ONNX Runtime takes them."""
     if settings.device != "cuda" and any(name.startswith("cuda") and on for name, on in settings.options.items()):
         raise ValueError("its CUDA options would change nothing on a CPU; leave them out, or pass --device cuda")
     texts = {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.options.items()}
-    cuda = {"prefer_nhwc": str(int(optimise and settings.precision in _ON_TENSOR_CORES))}
+    cuda = {"prefer_nhwc": str(int(settings.uses(_CHANNELS_LAST)))}
     cuda |= {name.removeprefix(_FOR_CUDA): text for name, text in texts.items() if name.startswith(_FOR_CUDA)}
     cuda |= {"use_tf32": str(int(settings.precision == "tf32"))}
     entries = {name: text for name, text in texts.items() if name.startswith(_CONFIG_ENTRIES)}
-    if settings.chained:  # or the threads of one session would spin on the cores that the next needs
+    if settings.chained and settings.recipe:  # or one session's threads would spin on the cores that the next needs
         entries.setdefault("session.force_spinning_stop", "1")
-    return Recipe(
+    return SessionSetup(
         file=file,
         optimise=optimise,
         switches={name: value for name, value in settings.options.items() if name in _SWITCHES},
@@ -62,7 +64,7 @@ def _recipe(file: str, settings: Settings, optimise: bool) -> Recipe:
     )
 
 
-def _write_recipe(recipe: Recipe, folder: Path) -> None:
+def _write_recipe(recipe: SessionSetup, folder: Path) -> None:
     (folder / runtime.RECIPE).write_text(json.dumps(asdict(recipe)))
 
 
@@ -79,17 +81,29 @@ def _optimise(source: Path, settings: Settings, folder: Path) -> Sequence[Any]:
     return list(onnx.load(folder / _OPTIMISED, load_external_data=False).graph.node)
 
 
-def _optimise_fused(source: Path, settings: Settings, folder: Path) -> str:
-    """Returns the row's note. A gap in those rewrites must not be reported as ONNX Runtime failing."""
+def _require_session(source: Path, settings: Settings) -> None:
+    """Open the graph as it came. Many operators have no kernel for bf16, which is a limit and not a failure."""
+    recipe = _recipe(source.name, settings, optimise=True)
+    try:
+        runtime.create_session(
+            source.parent, recipe, settings.device, settings.threads, runtime.library().SessionOptions()
+        )
+    except Exception as error:
+        if settings.precision == "bf16" and "NOT_IMPLEMENTED" in str(error):
+            raise CannotRun(
+                f"ONNX Runtime lacks a bf16 kernel for this model ({one_line(error)}); use fp16."
+            ) from error
+        raise
+
+
+def _planned_nodes(source: Path, settings: Settings) -> Sequence[Any] | None:
+    """Return the nodes that a session would run, or None if it works but cannot write its optimised graph."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            fusion.write(source, fused := Path(scratch, source.name))
-            _optimise(fused, settings, folder)
+            return _optimise(source, settings, Path(scratch))
     except Exception:
-        traceback.print_exc()
-        _optimise(source, settings, folder)
-        return "It does without transformers' fusions, which fail on this graph."
-    return fusion.NOTE
+        _require_session(source, settings)
+        return None
 
 
 def _on_the_cpu(nodes: Sequence[Any]) -> list[str]:
@@ -100,7 +114,7 @@ def _on_the_cpu(nodes: Sequence[Any]) -> list[str]:
     return sorted({kind for kind in beside if not kind.startswith("Memcpy")})
 
 
-def _recipe_for_cuda(file: str, nodes: Sequence[Any], settings: Settings) -> Recipe:
+def _recipe_for_cuda(file: str, nodes: Sequence[Any], settings: Settings) -> SessionSetup:
     on_cpu, captures = _on_the_cpu(nodes), cuda_graphs.wanted(settings)
     notes = [f"ONNX Runtime leaves the GPU for {', '.join(on_cpu)}."] if on_cpu else []
     if captures and (on_cpu or any(node.op_type in _DATA_DEPENDENT for node in nodes)):
@@ -119,15 +133,12 @@ def _buffer(tensor: torch.Tensor) -> Buffer:
     return Buffer(tensor.data_ptr(), torch.empty(0, dtype=tensor.dtype).numpy().dtype, tuple(tensor.shape))
 
 
-class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu, WithFallback):
+class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._settings = settings
         self._stream = torch.cuda.Stream() if settings.device == "cuda" else None
         handle = None if self._stream is None else self._stream.cuda_stream
         super().__init__(folder, runtime.read_recipe(folder), settings.device, settings.threads, handle)
-        self.fallback = cuda_graphs.fallback(settings) if self._recipe.cuda_graph else None
-        if fusion.NOTE in self._recipe.notes:
-            self.fallback = fusion.FALLBACK
         self._positions = {name: position_of(name) for name in self._input_names if settings.chained}
 
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -188,7 +199,8 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu, WithFallbac
 
 def _copy_model(source: Path, folder: Path) -> None:
     for file in filter(Path.is_file, source.parent.iterdir()):  # with its external weights
-        shutil.copyfile(file, folder / file.name)
+        if file.name != EXPORT_REPORT:
+            shutil.copyfile(file, folder / file.name)
 
 
 def _require_integers(nodes: Sequence[Any]) -> None:
@@ -220,12 +232,14 @@ class OnnxRuntime(Backend):
     reads = "onnx"
     times_kernels = False
     dynamic_int8 = True
+    may_be_slower = (_CHANNELS_LAST,)
 
     def version(self) -> str:
         return str(runtime.library().__version__)
 
     def packages(self, device: str) -> list[str]:
-        return ["onnxruntime-gpu" if device == "cuda" else "onnxruntime"]
+        """A release may be built for another CUDA than torch is, so its extras bring the libraries that it links."""
+        return ["onnxruntime-gpu[cuda,cudnn]" if device == "cuda" else "onnxruntime"]
 
     def unavailable(self, device: str) -> str | None:
         if lacking := needs.gpu(device):
@@ -252,27 +266,46 @@ class OnnxRuntime(Backend):
         found = needs.option(option, value, known)
         return found if option in known else f"{found}, {', '.join(f'{one}*' for one in _CONFIG_ENTRIES)} and cuda.*"
 
-    def build(self, source: Path, settings: Settings, folder: Path) -> None:
-        if settings.device == "cuda":  # the optimised graph holds its placement, and is not meant to be loaded again
-            with tempfile.TemporaryDirectory() as scratch:
-                recipe = _recipe_for_cuda(source.name, _optimise(source, settings, Path(scratch)), settings)
-            _copy_model(source, folder)
-        elif fusion.wanted(settings):
-            recipe = _recipe(_OPTIMISED, settings, optimise=False)
-            recipe.notes.append(_optimise_fused(source, settings, folder))
-        else:
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        """On a GPU the optimised graph holds its placement, and is not meant to be loaded again."""
+        if settings.device == "cpu":
+            return combinations([fusion.OPTION, _SAVED_GRAPH] if fusion.suits(settings) else [_SAVED_GRAPH])
+        graphs = [cuda_graphs.OPTION] if cuda_graphs.suit(settings) else []
+        return combinations([*graphs, _CHANNELS_LAST] if settings.precision in _ON_TENSOR_CORES else graphs)
+
+    def _build_from(self, source: Path, settings: Settings, folder: Path) -> SessionSetup:
+        nodes: Sequence[Any] | None = None
+        if settings.uses(_SAVED_GRAPH):
             nodes = _optimise(source, settings, folder)
-            recipe = _recipe(_OPTIMISED, settings, optimise=False)
-            if settings.precision == "int8":
-                _require_integers(nodes)
-        _write_recipe(recipe, folder)
+            setup = _recipe(_OPTIMISED, settings, optimise=False)
+        elif settings.device == "cuda":
+            setup = _recipe_for_cuda(source.name, _planned_nodes(source, settings) or (), settings)
+        else:
+            nodes = _planned_nodes(source, settings)
+            setup = _recipe(source.name, settings, optimise=True)
+        if settings.precision == "int8" and nodes is not None:
+            _require_integers(nodes)
+        if not settings.uses(_SAVED_GRAPH):
+            _copy_model(source, folder)
+        return setup
+
+    def build(self, source: Path, settings: Settings, folder: Path) -> None:
+        if fusion.suits(settings) and settings.uses(fusion.OPTION):
+            with tempfile.TemporaryDirectory() as scratch:
+                fusion.write(source, fused := Path(scratch, source.name))
+                setup = self._build_from(fused, settings, folder)
+            setup.notes.append(fusion.NOTE)
+        else:
+            setup = self._build_from(source, settings, folder)
+        _write_recipe(setup, folder)
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(folder, settings)
 
     def deployment(self, device: str) -> Deployment:
         substitutes = {"onnxruntime-gpu": "onnxruntime"} if device == "cpu" else {}  # a twentieth of the size
-        return Deployment(runtime=Path(runtime.__file__), packages=_PACKAGES, substitutes=substitutes)
+        packages = [*_PACKAGES, _CURAND] if device == "cuda" else _PACKAGES
+        return Deployment(runtime=Path(runtime.__file__), packages=packages, substitutes=substitutes)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         """Put the model's names into the ONNX file, which people open with their own code."""
@@ -295,6 +328,9 @@ class Unoptimised(OnnxRuntime):
 
     def refuses(self, option: str, value: Any) -> str | None:
         return "it takes no options"
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return [PLAIN]
 
     def note(self, device: str) -> str | None:
         return "This is ONNX Runtime with its graph optimisations off."

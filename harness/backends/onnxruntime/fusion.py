@@ -6,16 +6,14 @@ Its optimiser does not find these in an exported graph, and transformers has the
 from pathlib import Path
 
 from harness.core import private_api
-from harness.core.backend import Fallback, Settings
+from harness.core.backend import Settings
 
 OPTION = "fuse_attention"
 NOTE = "Attention and norms are fused by transformers' rewrites for ONNX Runtime."
-FALLBACK = Fallback({OPTION: False}, "It failed verification with transformers' fusions, so it does without.")
 
 
-def wanted(settings: Settings) -> bool:
-    usual = settings.chained and (settings.device, settings.precision) == ("cpu", "fp32")
-    return usual and bool(settings.options.get(OPTION, True))
+def suits(settings: Settings) -> bool:
+    return settings.chained and (settings.device, settings.precision) == ("cpu", "fp32")
 
 
 def write(source: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SessionSetup:
     """How to make a session for `file`."""
 
     file: str
@@ -39,13 +39,15 @@ def library() -> Any:
     return onnxruntime
 
 
-def read_recipe(folder: Path) -> Recipe:
-    return Recipe(**json.loads((folder / RECIPE).read_bytes()))
+def read_recipe(folder: Path) -> SessionSetup:
+    return SessionSetup(**json.loads((folder / RECIPE).read_bytes()))
 
 
-def create_session(folder: Path, recipe: Recipe, device: str, threads: int, options: Any) -> Any:
+def create_session(folder: Path, recipe: SessionSetup, device: str, threads: int, options: Any) -> Any:
     """An `InferenceSession`. `options` is a `SessionOptions`, to which the recipe's are added."""
     provider, levels = PROVIDERS[device], library().GraphOptimizationLevel
+    if device == "cuda":
+        library().preload_dlls()  # the provider finds CUDA's libraries in pip's packages only if they are loaded
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if recipe.optimise else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     for name, value in recipe.switches.items():
@@ -73,7 +75,9 @@ class Session:
     `stream` is the handle of a CUDA stream for its kernels.
     """
 
-    def __init__(self, folder: Path, recipe: Recipe, device: str, threads: int, stream: int | None = None) -> None:
+    def __init__(
+        self, folder: Path, recipe: SessionSetup, device: str, threads: int, stream: int | None = None
+    ) -> None:
         self._folder, self._recipe, self._device, self._threads = folder, recipe, device, threads
         self._stream_handle = stream
         self._open(library().SessionOptions(), recipe.cuda_graph)
@@ -141,8 +145,6 @@ class Session:
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[Any]], list[Any]]:
-    if device == "cuda":
-        library().preload_dlls()
     session = Session(folder / "artefact", read_recipe(folder / "artefact"), device, threads)
     listed = json.loads((folder / "interface.json").read_bytes())["inputs"]
     return lambda inputs: session.run({one["name"]: inputs[one["position"]] for one in listed})

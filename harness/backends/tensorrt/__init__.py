@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from harness.backends import cuda_graphs, needs
 from harness.backends.tensorrt import building, network, runtime
@@ -19,11 +20,19 @@ from harness.core.backend import (
     Runnable,
     Settings,
     Step,
-    WithFallback,
 )
+from harness.core.recipes import Recipe, combinations
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
-_BUILD_OPTIONS = {"workspace_mb": int, "optimization_level": int, "max_aux_streams": int, "plugin_library": str}
+_BUILD_OPTIONS = {
+    "workspace_mb": int,
+    "optimization_level": int,
+    "max_aux_streams": int,
+    "plugin_library": str,
+    "timing_cache": str,
+}
+_DISTRIBUTIONS = ["tensorrt", "tensorrt-cu12", "tensorrt-cu13"]  # any of them may be the one that is installed
+_OLDEST = "10.3"
 _RTX = "tensorrt_rtx_bindings"
 
 
@@ -43,14 +52,13 @@ def _reproduction(library: str, packages: list[str]) -> Reproduction:
     )
 
 
-class _Runnable(runtime.Engine, Runnable, Profiled, OnGpu, WithFallback):
+class _Runnable(runtime.Engine, Runnable, Profiled, OnGpu):
     def __init__(self, trt: Any, folder: Path, settings: Settings) -> None:
         recipe = json.loads((folder / runtime.RECIPE).read_bytes())
         logger = runtime.create_logger(trt)
         runtime.register_plugins(trt, logger, folder)
         super().__init__(trt, logger, (folder / runtime.ENGINE).read_bytes(), settings.device, recipe["cuda_graph"])
         self._notes = recipe["notes"]
-        self.fallback = cuda_graphs.fallback(settings) if self._captures else None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.bind_tensors(inputs)
@@ -97,7 +105,14 @@ class TensorRT(Backend):
             return f"TensorRT runs only on a GPU. {lacking}"
         if device != "cuda":
             return "TensorRT runs only on a GPU; pass --device cuda."
-        return needs.module("tensorrt", self.packages(device))
+        if lacking := needs.module("tensorrt", self.packages(device)):
+            return lacking
+        if Version(self.version()) < Version(_OLDEST):
+            return f"TensorRT {self.version()} is installed, and torchderby needs {_OLDEST} or later; upgrade it."
+        return None
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return combinations([cuda_graphs.OPTION] if cuda_graphs.suit(settings) else [])
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         return needs.precision(device, precision, _PRECISIONS)
@@ -112,10 +127,10 @@ class TensorRT(Backend):
         return _Runnable(_tensorrt(), folder, settings)
 
     def deployment(self, device: str) -> Deployment:
-        return Deployment(runtime=Path(runtime.__file__), packages=["tensorrt"])
+        return Deployment(runtime=Path(runtime.__file__), packages=_DISTRIBUTIONS)
 
     def reproduction(self, device: str) -> Reproduction:
-        return _reproduction("tensorrt", ["tensorrt"])
+        return _reproduction("tensorrt", _DISTRIBUTIONS)
 
 
 class BuildOnly(Backend):

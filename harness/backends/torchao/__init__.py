@@ -11,8 +11,10 @@ import torch
 from harness.backends import needs
 from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.inductor import Inductor
+from harness.backends.inductor.configuration import CPP_WRAPPER, FREEZING
 from harness.backends.torchao import runtime
 from harness.core.backend import Deployment, Form, Reproduction, Runnable, Settings
+from harness.core.recipes import PLAIN, Recipe
 from harness.core.workload import Workload
 
 _IN_INTEGERS = re.compile(r"qconv|qlinear")  # oneDNN's operators
@@ -52,6 +54,14 @@ class EagerInt8(_Quantised):
 
 
 class InductorInt8(_Quantised, Inductor):
+    """Inductor finds its integer kernels only in a frozen graph, so even the plain recipe freezes."""
+
+    def _options(self, settings: Settings) -> dict[str, Any]:
+        return {FREEZING: True} | super()._options(settings)
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return [(CPP_WRAPPER,), PLAIN]
+
     def _workload(self, folder: Path) -> Workload:
         module, example = runtime.quantised(folder)
         return Workload(module=module, inputs=example)

@@ -1,4 +1,4 @@
-"""TorchScript: traced, frozen and optimised for inference. The artefact is the frozen module."""
+"""TorchScript: traced, frozen and optimised for inference. The plain recipe only traces."""
 
 import warnings
 from collections.abc import Mapping
@@ -12,8 +12,11 @@ from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.export.files import Flat
 from harness.backends.torchscript import runtime
 from harness.core.backend import Deployment, Reproduction, Runnable, Settings
+from harness.core.recipes import PLAIN, Recipe
 from harness.core.tensors import trees
 from harness.core.workload import Workload
+
+_FREEZING = "freezing"
 
 
 class _Scripted(TorchRunnable):
@@ -33,22 +36,26 @@ class TorchScript(InTorch):
     def note(self, device: str) -> str | None:
         return "PyTorch has deprecated TorchScript."
 
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return [(_FREEZING,), PLAIN]
+
     @torch.no_grad()
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
         example = tuple(tensor.clone() for tensor in trees.tensors((source.inputs, source.kwargs)))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             traced = torch.jit.trace(Flat(source).eval(), example, check_trace=False)
-            torch.jit.save(torch.jit.freeze(traced), folder / runtime.FROZEN)
+            if settings.uses(_FREEZING):
+                torch.jit.save(torch.jit.freeze(traced), folder / runtime.FROZEN)
+            else:
+                torch.jit.save(traced, folder / runtime.TRACED)
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            module = runtime.load_frozen(folder / runtime.FROZEN)
+            module = runtime.load_module(folder)
         return _Scripted(module, settings, torch.no_grad)
 
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(runtime.__file__))
 
     def reproduction(self, device: str) -> Reproduction:
-        return Reproduction(
-            template=Path(__file__).with_name("reproduction.py.jinja"), files={"backend.py": Path(runtime.__file__)}
-        )
+        return Reproduction(template=Path(__file__).with_name("reproduction.py.jinja"))

@@ -17,7 +17,6 @@ from harness.core.backend import (
     Backend,
     Chained,
     Deployment,
-    Fallback,
     OnGpu,
     Profiled,
     Reproduction,
@@ -25,10 +24,9 @@ from harness.core.backend import (
     Settings,
     Shapes,
     Step,
-    WithFallback,
 )
-from harness.core.errors import UnsupportedVersion
-from harness.core.rows import STOCK_TVM
+from harness.core.errors import UnsupportedVersion, one_line
+from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, combinations, name_of
 
 _PACKAGES = ["apache-tvm", "apache-tvm-ffi"]
 # Through nvcc, since TVM's default, NVRTC, always gets --use_fast_math, which is not fp32.
@@ -37,27 +35,22 @@ _NOTE = "note.txt"
 _KERNELS = "kernels.json"  # what the artefact holds of our choosing: kinds of kernels, or CUDA graphs
 _GRAPHS = "CUDA graphs"
 _OURS = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
+_SCALAR = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
 _DLIGHT = "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
+# The additions of its recipes: our rewrites of the ONNX graph, and for our kernels, fusion and Winograd's method.
+_REWRITES, _FUSION, _WINOGRAD = "rewrites", "fusion", "winograd"
+_CPU_RECIPES: list[Recipe] = [
+    (_REWRITES, TVM_KERNELS, _FUSION, _WINOGRAD),
+    (_REWRITES, TVM_KERNELS, _FUSION),
+    (_REWRITES, TVM_KERNELS),
+    (_REWRITES,),
+    PLAIN,
+]
 _DECLINED = {
     "tf32": "TVM's default kernels do not use TF32, so this would be fp32.",
     "amp": "amp is PyTorch's autocast, which TVM does not have.",
     "int8": "TVM would run the quantised graph in floats, rounding between the layers.",
 }
-
-
-def _fallback(kinds: list[str], settings: Settings) -> Fallback | None:
-    if _GRAPHS in kinds:
-        without_graphs = cuda_graphs.fallback(settings)
-        if without_graphs is None:
-            return None
-        return Fallback(without_graphs.options, f"{_DLIGHT} {without_graphs.note}")
-    if "Winograd" in kinds:
-        return Fallback(
-            {"winograd": False}, f"{_OURS} It failed verification with Winograd's method, so it does without."
-        )
-    if kinds:
-        return Fallback({"kernels": False}, f"It failed verification with our kernels, so {STOCK_TVM}.")
-    return None
 
 
 def _our_compiler(tvm: Any) -> Any:
@@ -67,6 +60,28 @@ def _our_compiler(tvm: Any) -> Any:
         refusal = f"torchderby's kernels do not support TVM {tvm.__version__} ({error}); tvm:stock does without them."
         raise UnsupportedVersion(refusal) from error
     return compiler
+
+
+def _imported(source: Path, recipe: Recipe) -> tuple[Any, list[str]]:
+    """Return the Relax module, and a sentence on each kind of rewrite that it got."""
+    import onnx
+
+    from harness.backends.tvm import importing, stock
+
+    return importing.imported(source) if _REWRITES in recipe else (stock.imported(onnx.load(source)), [])
+
+
+def _for_cpu(module: Any, target: Any, shapes: Sequence[Shapes], recipe: Recipe, detached: bool) -> Any:
+    import tvm
+
+    from harness.backends.tvm import stock
+
+    if TVM_KERNELS not in recipe:
+        return stock.build(module, target)
+    compiler = _our_compiler(tvm)
+    return compiler.build(
+        module, target, shapes, fuse=_FUSION in recipe, winograd=_WINOGRAD in recipe, detached=detached
+    )
 
 
 def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | None = None) -> Any:
@@ -84,7 +99,17 @@ def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | No
         module = tvm.relax.transform.DecomposeOpsForInference()(model)
     else:
         module, notes = importing.imported(Path(model))
-    built = _our_compiler(tvm).build(module, stock.host(threads, cpu), [shapes] if shapes else [])
+    target, served = stock.host(threads, cpu), [shapes] if shapes else []
+    for recipe in (recipe for recipe in _CPU_RECIPES if TVM_KERNELS in recipe):
+        try:
+            built = _for_cpu(module, target, served, recipe, detached=False)
+            break
+        except UnsupportedVersion:
+            raise
+        except Exception as error:
+            notes.append(f"The recipe {name_of(recipe)} failed on this model ({one_line(error)}).")
+    else:
+        built = stock.build(module, target)._replace(notes=[_SCALAR])
     for note in (*notes, *built.notes):
         logging.getLogger(__name__).warning(note)
     return built.executable
@@ -107,7 +132,7 @@ def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
     return built._replace(notes=[cuda_graphs.give_up(settings, "there is no CUDA graph", cause)])
 
 
-class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallback):
+class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._note = (folder / _NOTE).read_text(encoding="utf-8")
         self._kinds = json.loads((folder / _KERNELS).read_bytes())
@@ -116,7 +141,6 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallbac
         with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB=str(int(lean))):
             import tvm  # noqa: F401
         super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
-        self.fallback = _fallback(self._kinds, settings)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.bind_tensors([self._tvm.runtime.from_dlpack(tensor) for tensor in inputs])
@@ -159,14 +183,12 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu, WithFallbac
         return {"threads": self._tvm.runtime.num_threads()}
 
     def note(self) -> str | None:
-        return self._note or None
+        return self._note
 
 
 class Tvm(Backend):
     reads = "onnx"
     times_kernels = False
-    _our_kernels = True
-    _cpu_schedules = _OURS
 
     def version(self) -> str:
         import tvm
@@ -195,29 +217,26 @@ class Tvm(Backend):
             return f"On a CPU, TVM would store {precision} but compute in fp32."
         return _DECLINED.get(precision, f"TVM is not built in {precision} here.")
 
-    def note(self, device: str) -> str | None:
-        return _DLIGHT if device == "cuda" else self._cpu_schedules
-
-    def _imported(self, source: Path) -> tuple[Any, list[str]]:
-        from harness.backends.tvm import importing
-
-        return importing.imported(source)
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        if settings.device == "cpu":
+            return _CPU_RECIPES
+        graphs: list[Recipe] = [(_REWRITES, cuda_graphs.OPTION)] if cuda_graphs.suit(settings) else []
+        return [*graphs, *combinations([_REWRITES])]
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = runtime.import_tvm(settings.threads)
         from harness.backends.tvm import stock
 
-        module, notes = self._imported(source)
+        module, notes = _imported(source, settings.recipe)
         if settings.device == "cuda":
             built = _for_cuda(module, tvm.target.Target.from_device(tvm.cuda()), settings)
-        elif not settings.options.get("kernels", self._our_kernels):
-            built = stock.build(module, stock.host(settings.threads))
+            schedules = _DLIGHT
         else:
-            target, winograd = stock.host(settings.threads), settings.options.get("winograd", True)
-            built = _our_compiler(tvm).build(module, target, settings.shapes, winograd, detached=True)
+            built = _for_cpu(module, stock.host(settings.threads), settings.shapes, settings.recipe, detached=True)
+            schedules = _OURS if TVM_KERNELS in settings.recipe else _SCALAR
         built.executable.export_library(str(folder / runtime.LIBRARY))
         runtime.write_weights(folder, built.weights)
-        (folder / _NOTE).write_text(" ".join([*notes, *built.notes]), encoding="utf-8")
+        (folder / _NOTE).write_text(" ".join([*notes, *built.notes, schedules]), encoding="utf-8")
         (folder / _KERNELS).write_text(json.dumps(built.kinds))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
@@ -237,12 +256,7 @@ class Tvm(Backend):
 
 
 class Stock(Tvm):
-    _cpu_schedules = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
-    _our_kernels = False
+    """TVM with the plain recipe alone, so that one run can show it beside our kernels."""
 
-    def _imported(self, source: Path) -> tuple[Any, list[str]]:
-        import onnx
-
-        from harness.backends.tvm import stock
-
-        return stock.imported(onnx.load(source)), []
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return [PLAIN]

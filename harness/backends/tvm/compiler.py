@@ -1,6 +1,5 @@
 """A Relax module to a TVM executable with our kernels."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,17 +13,9 @@ from harness.backends.tvm.kernels.lowering import Lowered
 from harness.backends.tvm.kernels.writer import Cpu
 from harness.backends.tvm.stock import BuiltLibrary
 from harness.core.backend import Shapes
-from harness.core.rows import STOCK_TVM
 
 _PIPELINE = "torchderby"
 _USUAL_CACHE = 2**20  # bytes, where the CPU does not tell
-_ATTEMPTS = (
-    (
-        graph.fused_kernels,
-        "Our graph rules failed on this model, so its kernels are unfused and have only general loops",
-    ),
-    (graph.plain_kernels, f"Our schedules failed on this model, so {STOCK_TVM} after all"),
-)
 
 
 def cpu_of(target: Target) -> Cpu:
@@ -87,27 +78,23 @@ def build(
     module: tvm.IRModule,
     target: Target,
     shapes: Sequence[Shapes] = (),
+    *,
+    fuse: bool = True,
     winograd: bool = True,
     detached: bool = False,
 ) -> BuiltLibrary:
-    """For a CPU, planned for the first of `shapes`. If `detached`, the large weights stay outside the executable.
-
-    A gap in our rules must not be reported as TVM failing, so each attempt that fails gives way to a plainer one.
-    """
-    sizes, notes = usual_sizes(module, shapes[0] if shapes else ()), []
-    for prepare, otherwise in _ATTEMPTS:
-        try:
-            with target:
-                fused = prepare(module)
-                ours = kernels(fused, cpu_of(target), sizes, winograd)
-                installed = lowering.install(fused, ours)
-                installed, arrays = weights.detach(installed) if detached else (installed, [])
-                executable = machine_code(memory.plan(installed), target)
-        except Exception as error:
-            notes = [f"{otherwise} ({type(error).__name__}: {textwrap.shorten(str(error), 120)})."]
-            continue
-        if sizes and not notes:
-            notes.append("Symbolic sizes get the same tiled, parallel kernels, planned for the first shape.")
-        tiled = {type(one.kernel).__name__ for one in ours.values() if one.kernel}
-        return BuiltLibrary(executable, notes, ["Loops", *sorted(tiled)], arrays)
-    return BuiltLibrary(tvm.compile(module, target), notes, [])
+    """For a CPU, planned for the first of `shapes`. If `detached`, the large weights stay outside the executable."""
+    sizes = usual_sizes(module, shapes[0] if shapes else ())
+    with target:
+        prepared = graph.fused_kernels(module) if fuse else graph.plain_kernels(module)
+        ours = kernels(prepared, cpu_of(target), sizes, winograd)
+        installed = lowering.install(prepared, ours)
+        installed, arrays = weights.detach(installed) if detached else (installed, [])
+        executable = machine_code(memory.plan(installed), target)
+    notes = []
+    if not fuse:
+        notes.append("Its kernels are unfused, and have only general loops.")
+    elif sizes:
+        notes.append("Symbolic sizes get the same tiled, parallel kernels, planned for the first shape.")
+    tiled = {type(one.kernel).__name__ for one in ours.values() if one.kernel}
+    return BuiltLibrary(executable, notes, ["Loops", *sorted(tiled)], arrays)

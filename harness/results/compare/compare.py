@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from harness.core.rows import CHANNELS_LAST, Row, yardstick_parts
+from harness.results import migrations
 from harness.results.compare import differences
 from harness.results.compare.expected import Expected
 from harness.results.compare.outcome import (
@@ -128,6 +129,13 @@ def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
     return change
 
 
+def _recipe_changed(old: Row, new: Row) -> bool:
+    """A row that is failed or wrong always has the plain recipe, so only working rows can show a change."""
+    if not all(row.is_timed or row.status == "built" for row in (old, new)):
+        return False
+    return (old.recipe, old.export_recipe) != (new.recipe, new.export_recipe)
+
+
 def _incomparable(old: Run, new: Run, before: Row, after: Row) -> _TimeChange | None:
     """Why the times of these two correct rows cannot be compared, if so."""
     if differences.hardware(old, new) or before.machine != after.machine:
@@ -228,6 +236,8 @@ def _run_pairs(old: Run, new: Run, earlier: Mapping[Key, Run], expected: Expecte
     pairs: dict[tuple[str, str], _RunPair] = {}
     for source, before, after in _matched_rows(old, new, earlier):
         change = replace(_by_status(before, after, expected), old_run=source.id if before else None)
+        if before and after and all(migrations.records_recipes(run.manifest) for run in (source, new)):
+            change = replace(change, recipe_changed=_recipe_changed(before, after))
         old_part, new_part = _part(source, before, change.row.machine), _part(new, after, change.row.machine)
         pair = pairs.setdefault((old_part.id, new_part.id), _RunPair(old_part, new_part, {}))
         pair.changes[change.row.case] = change

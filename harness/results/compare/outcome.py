@@ -42,6 +42,7 @@ class Change:
     control: str | None = None
     origin: Origin | None = None
     old_run: str | None = None  # the id of the run that `old` is from
+    recipe_changed: bool = False  # the backend's recipe or the exporter's
 
     @property
     def row(self) -> Row:

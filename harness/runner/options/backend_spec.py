@@ -23,7 +23,7 @@ from harness.runner.options import values
 
 def names_a_file(option: str) -> bool:
     """Whether the value of this BACKEND.NAME is the path of one of the user's files."""
-    return option.rpartition(".")[2] == "plugin_library"
+    return option.rpartition(".")[2] in ("plugin_library", "timing_cache")
 
 
 def _literal(text: str) -> Any:

@@ -23,6 +23,7 @@ from platformdirs import user_cache_path
 from harness.backends import registry
 from harness.core.errors import did_you_mean
 from harness.core.model_spec import DEFAULT_NEW_TOKENS, TASKS
+from harness.core.recipes import PLAIN_NAME
 from harness.core.rows import PRECISIONS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
@@ -223,6 +224,12 @@ class ConfigFields:
         repeats=lambda value: [f"{name}={one}" for name, one in backend_spec.option_pairs(value)],
         has_paths=True,
     )
+    recipe: str = option(
+        "with plain, set each compiler up as its own documentation does, without torchderby's additions",
+        partial(values.one_of, choices=("best", PLAIN_NAME)),
+        metavar="best|plain",
+        default="best",
+    )
     threads: int = option(
         "give every backend this many CPU threads; with a list, run each",
         partial(values.count, most=1024),
@@ -233,7 +240,7 @@ class ConfigFields:
     )
     precision: str | None = option(  # None until the device is known
         f"build in this precision: {', '.join(PRECISIONS)}; with a list, run each",
-        values.precision,
+        partial(values.one_of, choices=PRECISIONS),
         metavar="P",
         default_text="fp32; on CUDA, fp32,tf32,fp16",
         axis=str,

@@ -6,7 +6,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from typing import Any
 from harness.core.errors import BadInput, did_you_mean
 from harness.core.model_spec import SYNTHETIC, TASKS
 from harness.core.paths import path_from
-from harness.core.rows import PRECISIONS
 from harness.models import spec
 
 Name = str | os.PathLike[str]
@@ -91,9 +90,9 @@ def milliseconds(label: str, value: object) -> float:
     return float(found[1]) * {"s": 1e3, "us": 1e-3, "µs": 1e-3}.get(found[2], 1.0)
 
 
-def precision(label: str, value: object) -> str:
-    if (name := str(value).strip().lower()) not in PRECISIONS:
-        raise BadInput(f"{label} {value!r} is not one of {', '.join(PRECISIONS)}")
+def one_of(label: str, value: object, choices: Sequence[str]) -> str:
+    if (name := str(value).strip().lower()) not in choices:
+        raise BadInput(f"{label} {value!r} is not one of {', '.join(choices)}")
     return name
 
 

@@ -1,0 +1,45 @@
+"""Recipes: the ways in which torchderby sets up a compiler or the exporter.
+
+A recipe lists what torchderby adds to the set-up that the tool's own documentation shows first. The plain recipe adds
+nothing, so a failure with it is the tool's own.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Recipe = tuple[str, ...]
+
+PLAIN: Recipe = ()
+PLAIN_NAME = "plain"
+TVM_KERNELS = "kernels"  # the addition that gives TVM our CPU kernels
+TRACING: Recipe = ("tracing",)  # PyTorch's older ONNX exporter
+EXPORT_REPORT = "export.json"  # beside an export, its `ExportReport`
+
+
+def name_of(recipe: Recipe) -> str:
+    """Return the recipe as a row stores it, such as `freezing+cpp_wrapper`."""
+    return "+".join(recipe) or PLAIN_NAME
+
+
+def parse(name: str | None) -> Recipe:
+    """Return the recipe that a row names."""
+    return PLAIN if name in (None, PLAIN_NAME) else tuple(str(name).split("+"))
+
+
+def combinations(additions: Sequence[str]) -> list[Recipe]:
+    """Return every choice among independent additions, from all of them to the plain recipe. Earlier ones stay longer."""
+    return [recipe for count in range(len(additions), -1, -1) for recipe in itertools.combinations(additions, count)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport:
+    """Which recipe wrote an export, with a sentence on each recipe that failed before it.
+
+    A backend that fails on this export is blamed only if the export `is_plainest`, or if it fails on the plain one too.
+    """
+
+    recipe: Recipe
+    is_plainest: bool
+    dropped: list[str]
+    note: str | None = None
