@@ -161,6 +161,7 @@ def shared_sandbox(tmp_path_factory):
 def nvml(monkeypatch):
     """A stand-in for the driver of an idle GPU with the UUID "a". A test may change its state."""
     state = SimpleNamespace(handles={"GPU-a": "card"}, processes=[], utilisation=0, reasons=0, mode=0, free=70e9)
+    state.clocks = {}
     clocks = {pynvml.NVML_CLOCK_SM: 1980, pynvml.NVML_CLOCK_MEM: 2619}
 
     def by_uuid(uuid):
@@ -175,7 +176,8 @@ def nvml(monkeypatch):
         "nvmlDeviceGetComputeMode": lambda _: state.mode,
         "nvmlDeviceGetEnforcedPowerLimit": lambda _: 700_000,
         "nvmlDeviceGetMaxClockInfo": lambda _, kind: clocks[kind],
-        "nvmlDeviceGetClockInfo": lambda _, kind: clocks[kind],
+        "nvmlDeviceGetDefaultApplicationsClock": lambda _, kind: clocks[kind],
+        "nvmlDeviceGetClockInfo": lambda _, kind: (clocks | state.clocks)[kind],
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: state.reasons,
         "nvmlDeviceGetUtilizationRates": lambda _: pynvml.c_nvmlUtilization_t(gpu=state.utilisation),
         "nvmlDeviceGetMemoryInfo": lambda _: pynvml.c_nvmlMemory_t(total=int(80e9), free=int(state.free)),
@@ -191,12 +193,12 @@ def nvml(monkeypatch):
 
 
 @pytest.fixture
-def own_inductor(monkeypatch):
+def own_inductor(monkeypatch, tmp_path):
     """Inductor's settings are the process's, which a worker has to itself."""
     from torch._inductor import codecache, config
 
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        monkeypatch.setenv(name, "")
+        monkeypatch.setenv(name, str(tmp_path / "inductor"))
     monkeypatch.setattr(codecache, "_precompile_header", codecache._precompile_header)
     usual = {"freezing": False, "cpp_wrapper": False, "triton.cudagraphs": False}
     with config.patch(usual), torch._dynamo.config.patch(fail_on_recompile_limit_hit=False):

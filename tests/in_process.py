@@ -1,6 +1,7 @@
 """Fixtures that verify a model in this process, without a worker."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,10 @@ from harness.verify.reference import build_reference
 from harness.worker import load_model
 from harness.worker.loaded_backend import LoadedBackend
 from harness.worker.service import Service
+
+
+def with_first_recipe(backend, settings):
+    return replace(settings, recipe=backend.recipes(settings)[0])
 
 
 @pytest.fixture
@@ -57,9 +62,10 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
                         Export(job=job, folder=exports, form=backend.reads, dynamic_int8=False)
                     )
                 source = path
-            backend.build(source, settings, folder)
+            built = replace(job, settings=with_first_recipe(backend, settings))
+            backend.build(source, built.settings, folder)
             source = job.fresh_workload() if backend.reads == "module" else source
-            return LoadedBackend(job, backend, source, folder, tmp_path, lambda stage: None)
+            return LoadedBackend(built, backend, source, folder, tmp_path, lambda stage: None)
 
         return load
 

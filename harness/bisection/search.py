@@ -14,6 +14,8 @@ LOOKS = 4  # at most, for one pair. Each gets an equal share of the 5% chance of
 _TAIL = 0.025 / LOOKS
 _RIGHT = ("ok", "built")
 _FAULTY = ("wrong", "failed")
+# Causes of a failure that show a release built for another CUDA than this machine has, and not a fault of the release.
+_OTHER_CUDA = ("ort-provider", "ort-provider-dll", "cuda-library-missing", "trt-library-missing", "cuda-driver-old")
 
 Timed = tuple[Row, Sequence[Sample]]  # without samples if its timing is known to be bad
 
@@ -38,6 +40,10 @@ def _slower(low: float, high: float) -> str | None:
     """By the verdict that a run would give."""
     verdict = Speedup(1 / high, 1 / high, 1 / low).verdict
     return {"slower": "bad", "unclear": None}.get(verdict, "good")
+
+
+def _is_faulty(row: Row) -> bool:
+    return row.status in _FAULTY and row.cause not in _OTHER_CUDA
 
 
 class Search:
@@ -74,7 +80,7 @@ class Search:
     def _by_status(self, place: int, ends: Step) -> Step:
         """One that fails where the bad end is wrong, or the reverse, tells nothing about that fault."""
         (row,) = self._runs.check([place])
-        side = "good" if row.status in _RIGHT else "bad" if row.status == ends.status else "skipped"
+        side = "good" if row.status in _RIGHT else "bad" if _is_faulty(row) and row.status == ends.status else "skipped"
         return _step(self._names[place], row, side)
 
     def _ends(self) -> Step:
@@ -84,7 +90,7 @@ class Search:
         self._steps[0] = _step(self._names[0], good, "good" if good.status in _RIGHT else "skipped")
         if good.status == bad.status == "ok":
             self._steps[last] = self._timed(0, last, _slower)
-        elif good.status in _RIGHT and bad.status in _FAULTY:
+        elif good.status in _RIGHT and _is_faulty(bad):
             self._steps[last] = _step(self._names[last], bad, "bad")
         else:
             self._steps[last] = _step(self._names[last], bad, "good" if bad.status in _RIGHT else "skipped")

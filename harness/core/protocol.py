@@ -83,6 +83,13 @@ class JobSpec:
     settings: Settings
     folder: Path
     held_out: bool
+    inner_precision: str | None = None  # as in `ModelInfo`
+
+    @property
+    def judged_precision(self) -> str:
+        """Return the precision whose rounding is allowed: the job's, or the model's own if that is coarser."""
+        finer = {"fp16": ("fp32", "tf32"), "bf16": ("fp32", "tf32", "fp16", "amp")}.get(str(self.inner_precision), ())
+        return str(self.inner_precision) if self.settings.precision in finer else self.settings.precision
 
     @property
     def snapshot_file(self) -> Path:
@@ -201,6 +208,9 @@ class ModelInfo:
     takes_integers: bool
     has_torchscript: bool = False
     saved_in: str | None = None  # the precision of its weights, if that is half
+    inner_precision: str | None = (
+        None  # the half precision in which it runs layers by itself, as under its own autocast
+    )
     task: str | None = None
     misfits: dict[str, str] = field(default_factory=dict)  # why an ONNX file cannot take its shapes, by the file
     cache_digest: str  # of all that decides its exports and builds

@@ -28,7 +28,7 @@ def parse(name: str | None) -> Recipe:
 
 
 def combinations(additions: Sequence[str]) -> list[Recipe]:
-    """Return every choice among independent additions, from all of them to the plain recipe. Earlier ones stay longer."""
+    """Return every choice among independent additions, from all of them to none. The last is dropped first."""
     return [recipe for count in range(len(additions), -1, -1) for recipe in itertools.combinations(additions, count)]
 
 

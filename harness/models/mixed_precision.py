@@ -30,6 +30,10 @@ class Tail(TypedDict):
     weights: list[str]
 
 
+def _is_layer(operator: Any) -> bool:
+    return operator.overloadpacket.__name__ in _LAYER_OPERATORS or "attention" in operator.__name__
+
+
 class _OriginTracker(Mode):
     """Follows each tensor back to the nearest layers and weights, and notes those that feed another layer."""
 
@@ -51,13 +55,30 @@ class _OriginTracker(Mode):
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         result, origins = func(*args, **kwargs), self.origins((args, kwargs))
-        if func.overloadpacket.__name__ in _LAYER_OPERATORS or "attention" in func.__name__:
+        if _is_layer(func):
             self.inner |= origins
             origins = set()
         self.mark(result, origins)
         if private_api.schema_of(func).is_mutable and (base := private_api.view_base(args[0])) is not None:
             self.mark(base, origins | self.origins(base))
         return result
+
+
+class HalfProducts(Mode):
+    """Notes the coarsest half `precision` in which an fp32 model runs its layers, as under its own autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._types: set[torch.dtype] = set()
+
+    @property
+    def precision(self) -> str | None:
+        return next((name for name in ("bf16", "fp16") if _TYPES[name] in self._types), None)
+
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        if _is_layer(func):
+            self._types.update(tensor.dtype for tensor in trees.tensors(args))
+        return func(*args, **kwargs)
 
 
 @torch.no_grad()

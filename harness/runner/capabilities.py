@@ -119,7 +119,6 @@ def take(
     except Failure as failure:
         raise RuntimeError(f"a worker cannot start PyTorch: {_last_line(log, failure)}") from failure
     torch = environment.torch
-    pool.preloads_libraries = not torch.gpu and not torch.unusable_gpu
     if pool.gpu_index is not None and not torch.gpu:
         cause = torch.unusable_gpu or "PyTorch sees no such GPU; they are counted from 0."
         raise BadInput(f"--device cuda:{pool.gpu_index}: {cause.removesuffix('.')}")

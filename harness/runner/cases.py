@@ -64,7 +64,13 @@ class Model:
 
     def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> JobSpec:
         settings = replace(self.settings, options=options, recipe=recipe)
-        return JobSpec(self.spec, settings, self.folder, held_out=self.config.precision == "int8")
+        return JobSpec(
+            self.spec,
+            settings,
+            self.folder,
+            held_out=self.config.precision == "int8",
+            inner_precision=self.info.inner_precision,
+        )
 
     def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
         """For a worker that restores this model, and needs these libraries too."""

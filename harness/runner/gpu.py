@@ -17,11 +17,14 @@ from harness.core.manifest import GpuReadings, GpuSettings
 from harness.runner.workers import Worker
 
 _MB = 1e6
+# A healthy card under load sits at its power limit: an H100 ran at 75% of its clock in a plain loop of products.
+_POWER_CAP, _COLLAPSED = "its power limit", "a collapsed clock"
+_COLLAPSED_CLOCK = 0.5  # of the clock that the card is specified to hold
 _THROTTLES = {
-    pynvml.nvmlClocksThrottleReasonSwPowerCap: "its power limit",
     pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "its power supply",
     pynvml.nvmlClocksThrottleReasonSwThermalSlowdown | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown: "heat",
     pynvml.nvmlClocksThrottleReasonHwSlowdown: "a hardware slowdown",
+    pynvml.nvmlClocksThrottleReasonSwPowerCap: _POWER_CAP,  # last, since it often comes with one of the others
 }
 _COMPUTE_MODES = {
     pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
@@ -85,7 +88,14 @@ class Gpu:
     def throttle(self) -> str | None:
         """What holds its clocks down now, other than idleness or a setting."""
         reasons = self._of_card(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
-        return next((name for mask, name in _THROTTLES.items() if reasons & mask), None)
+        cause = next((name for mask, name in _THROTTLES.items() if reasons & mask), None)
+        return _COLLAPSED if cause == _POWER_CAP and self._clock_has_collapsed() else cause
+
+    def _clock_has_collapsed(self) -> bool:
+        usual = self._of_card(pynvml.nvmlDeviceGetDefaultApplicationsClock, pynvml.NVML_CLOCK_SM)
+        usual = usual or self._of_card(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
+        clocks = self.clocks_mhz()
+        return bool(usual and clocks and clocks[0] < _COLLAPSED_CLOCK * usual)
 
     def utilisation(self) -> float:
         """The share of the last moments in which a kernel ran."""
@@ -155,9 +165,13 @@ class GpuConditions:
         """The share of the turns that each cause held back."""
         return {cause: count / self.throttles.total() for cause, count in self.throttles.most_common() if cause}
 
+    def _faults(self) -> dict[str, float]:
+        """Return the shares of the causes that a healthy card does not have."""
+        return {cause: share for cause, share in self._throttled().items() if cause != _POWER_CAP}
+
     @property
     def heavy(self) -> bool:
-        return bool(self.others or self.others_busy) or sum(self._throttled().values()) > _THROTTLED
+        return bool(self.others or self.others_busy) or sum(self._faults().values()) > _THROTTLED
 
     def describe(self) -> GpuReadings:
         sm, memory = [clocks[0] for clocks in self.clocks], [clocks[1] for clocks in self.clocks]
@@ -175,8 +189,13 @@ class GpuConditions:
             yield f"other processes were using the GPU, {self.others} at most, {remedy}"
         elif self.others_busy:
             yield f"other programs kept the GPU {self.others_busy:.0%} busy, {remedy}"
-        if (share := sum((throttled := self._throttled()).values())) > _THROTTLED:
+        if (share := sum((throttled := self._faults()).values())) > _THROTTLED:
             yield (
                 f"the GPU was throttled by {' and '.join(throttled)} in {share:.0%} of the turns, so no speed-up is "
                 "given; cool it, or lock its clock at a speed that it can hold (nvidia-smi --lock-gpu-clocks)."
+            )
+        if (share := self._throttled().get(_POWER_CAP, 0.0)) > _THROTTLED:
+            yield (
+                f"the GPU was at its power limit in {share:.0%} of the turns, which is normal under load. Turns are "
+                "short, so a program that keeps the GPU busy may be slower than these times."
             )

@@ -119,7 +119,7 @@ def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
 
 
 def after_timing(outcome: Outcome, row: Row) -> Case | None:
-    """Return the plain case to prepare and time instead, if this one verified and then failed or was wrong in timing."""
+    """Return the plain case to try instead, if this one passed verification and then went wrong during timing."""
     if not _works(outcome) or row.status not in ("failed", "wrong") or (case := _plain_case(outcome)) is None:
         return None
     return replace(case, dropped=(*case.dropped, _why_dropped(row, " during timing")))

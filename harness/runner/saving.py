@@ -93,7 +93,7 @@ def _reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None
         return f"is one build with {bad.title}, where it is {bad.status}; run it without --dynamic"
     made_by = attrgetter("recipe", "export_recipe")
     if rebuilt := next((other for other in shapes if made_by(other) != made_by(row)), None):
-        return f"was built with another recipe than {rebuilt.title}, so neither build serves both; run it without --dynamic"
+        return f"has another recipe than {rebuilt.title}, so no one build serves both; run it without --dynamic"
     return None
 
 

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -64,7 +63,6 @@ class WorkerPool(Scratch):
     ) -> None:
         super().__init__()
         self._tick, self._folder, self.threads = tick, folder, threads
-        self.preloads_libraries = False  # an import may start CUDA, which no fork survives
         self.disks = [self.scratch, *filter(None, [cache])]
         self.environments = Cache(cache, tick) if cache else None  # it holds those that workers run in
         self.gpu_index = gpu_index
@@ -109,18 +107,14 @@ class WorkerPool(Scratch):
             raise _Cancelled
         self._tick()
 
-    def _allowed(self, interpreter: Interpreter | None) -> Interpreter:
-        interpreter = interpreter or Interpreter(self.threads)
-        return interpreter if self.preloads_libraries else replace(interpreter, libraries=())
-
     def start(self, log: Path, role: Role = "backend", interpreter: Interpreter | None = None) -> "Worker":
         """By default it has the pool's number of threads, and runs in this Python."""
-        return Worker(self, log, role, self._allowed(interpreter))
+        return Worker(self, log, role, interpreter or Interpreter(self.threads))
 
     def preload(self, interpreters: Iterable[Interpreter], next_trial: bool = False) -> None:
         """Begin the imports of these fork servers in the background."""
         for interpreter in interpreters:
-            (self._next_launcher if next_trial else self.launcher).server(self._allowed(interpreter))
+            (self._next_launcher if next_trial else self.launcher).server(interpreter)
 
     def wait_until_idle(self) -> None:
         """Until no fork server is importing, so that something can be timed."""

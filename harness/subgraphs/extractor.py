@@ -109,7 +109,7 @@ class Extractor:
         except Exception:  # not every operator has float64
             exact = eager
         answer = {path: ReferenceOutput(values) for path, values in exact.items()}
-        budgets = judge.budgets_for([(answer, eager)], limits_for(job.settings.precision, job.settings.device))
+        budgets = judge.budgets_for([(answer, eager)], limits_for(job.judged_precision, job.settings.device))
         subgraph_files.save_expected(folder, list(exact.values()), [max(budgets[path], least) for path in exact])
 
     def _write(self, form: str, parts: Sequence[int], path: Path) -> list[Part]:

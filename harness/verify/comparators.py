@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 def _choose(job: Job, reference: Reference, tolerance: float | None) -> str:
     """The name of the job's comparator."""
-    precision = job.settings.precision
+    precision = job.judged_precision
     if precision == "fp32":
         return "end-to-end" if job.spec.end_to_end else "values"
     if precision == "int8":
@@ -200,7 +200,7 @@ class Comparator:
         elif not found.compared and verdict.status != "wrong":
             verdict.notes.append("Nothing was detected, so no boxes were compared; the outputs before NMS decided.")
         verdict.drawing = detections.drawing(self.job, self.reference, found, wrong=verdict.status == "wrong")
-        if self.job.settings.precision != "fp32" and not found.first_faults:
+        if self.job.judged_precision != "fp32" and not found.first_faults:
             verdict.boxes = box_counts(found.compared, found.drift)
         elif found.excused:
             verdict.notes.append(f"{found.excused} boxes differ only by a threshold, which is allowed.")

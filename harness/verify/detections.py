@@ -88,7 +88,7 @@ def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping
         for place, picture in enumerate(pictures):
             total.add(boxes.compare_dense(*picture), index, place)
             total.add_found(picture[0], picture[1], index, place)
-            if job.settings.precision != "fp32":
+            if job.judged_precision != "fp32":
                 total.drift.update(fault.kind for fault in boxes.drift(*picture[:2]).faults)
     total.postprocess_ms = 1e3 * statistics.median(detect.durations_s)
     return total

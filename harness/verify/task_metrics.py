@@ -174,7 +174,7 @@ class TaskComparator(Comparator):
     def _judge_other_outputs(self, calls: Sequence[Call]) -> Verdict | None:
         """Compares by value the outputs that the task does not use. None if they are right."""
         has_tolerance = self._stored.tolerance is not None
-        ceiling = limits_for(self.job.settings.precision, self.job.settings.device).ceiling
+        ceiling = limits_for(self.job.judged_precision, self.job.settings.device).ceiling
         verdict = None
         for call in calls:
             answer, budgets = self.reference.answer(call.input), self.reference.budgets[call.input]

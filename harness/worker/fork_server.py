@@ -9,6 +9,7 @@ import gc
 import json
 import os
 import socket
+import sys
 import tempfile
 import threading
 from contextlib import suppress
@@ -18,6 +19,24 @@ import psutil
 
 from harness.core import records
 from harness.core.protocol import MARK, Fork
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+def _cuda_has_started() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+def _import_for_forks(library: str) -> None:
+    """No fork survives CUDA, so the server ends if the import starts it. Its workers then start as new Pythons."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking whether there is a GPU does not
+    import_module(library)
+    if _cuda_has_started():
+        sys.exit(f"importing {library} started CUDA")
 
 
 def _private_mb() -> float:
@@ -82,4 +101,4 @@ def serve(channel: socket.socket) -> tuple[socket.socket, str, float]:
         _take_over(order, log, environment)
         if order.library is None:
             return channel, order.role, imported_mb
-        import_module(order.library)
+        _import_for_forks(order.library)

@@ -56,6 +56,17 @@ def _libraries(environment: Mapping[str, str], path: tuple[str, ...]) -> list[st
     return [name for name in _SLOW_IMPORTS if str(getattr(sys.modules.get(name), "__file__", "")).startswith(path)]
 
 
+def _require_dense_inputs(workload: Workload) -> None:
+    """Test inputs are made by changing the example's values in place, and exported files take only dense tensors."""
+    for _, path, leaf in inputs.arguments_of(workload):
+        if isinstance(leaf, torch.Tensor) and (leaf.layout != torch.strided or leaf.is_nested):
+            kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
+            raise BadInput(
+                f"its input {path} is a {kind} tensor, and only dense inputs can be verified; "
+                "pass dense tensors, and make that one from them inside forward"
+            )
+
+
 def _batch_and_size(workload: Workload, named: axes.Names) -> tuple[int | None, str | None]:
     example = inputs.example_of(workload)
     shapes = [tuple(one.shape) for one in example]
@@ -106,11 +117,11 @@ def _repeatable() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before[2])
 
 
-def _computation(job: Job) -> str:
+def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
     """A hash of what the model and its post-processing do on the example, and of what they give."""
     workload = job.fresh_workload()
     try:
-        with _repeatable(), OpTrace() as trace:
+        with _repeatable(), OpTrace() as trace, products:
             output = workload.module(*workload.inputs, **workload.kwargs)
             found = workload.postprocess(output) if workload.postprocess else None
         return digest.of(trace.digest(), fingerprint.of_values([arrays.to_arrays(output), found]))
@@ -176,6 +187,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     read = fingerprint.watch_reading()
     with torch.enable_grad():  # a user's build() may train
         workload = snapshot.on_device(loading.load(context), "cpu")
+    _require_dense_inputs(workload)
     workload, saved_in, in_fp32 = half_weights.widened(workload)
     named_axes = context.axes or axes.of(workload, find_batch=False)
     if shared_with:
@@ -229,7 +241,12 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         _try_end_to_end(replace(asked, settings=job.settings))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
     del workload, output
-    cannot_run, computation = _try_precision(asked, precision, in_fp32), _computation(job)
+    cannot_run, products = _try_precision(asked, precision, in_fp32), mixed_precision.HalfProducts()
+    computation = _computation(job, products)
+    if replace(asked, inner_precision=products.precision).judged_precision != asked.settings.precision:
+        notes.append(
+            f"The model itself computes in {products.precision}, as under autocast, so it is judged at that precision."
+        )
 
     sources = fingerprint.of_sources(watched)
     code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
@@ -245,6 +262,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         takes_integers=bool(integers([example])),
         has_torchscript=has_torchscript,
         saved_in=saved_in,
+        inner_precision=products.precision,
         task=task,
         misfits=misfits,
         cache_digest=digest.of(values, sources, code, computation),

@@ -1,6 +1,7 @@
 """Answers the requests of `core.protocol`, with one method for each."""
 
 import inspect
+import re
 import shutil
 import sys
 import tempfile
@@ -62,6 +63,16 @@ def _builds(backend: Backend) -> bool:
     return type(backend).build is not Backend.build
 
 
+def _lent_compiler(backend: Backend, device: str) -> str | None:
+    """In a Python that the user named, return the compiler's package if it would be borrowed from our environment."""
+    default = [] if backend.reads == "onnx" else ["torch"]
+    for requirement in backend.packages(device)[:1] or default:
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if any(metadata.distributions(name=name)) and str(metadata.distribution(name).locate_file("")) not in sys.path:
+            return name
+    return None
+
+
 def _recipes(backend: Backend, device: str) -> Iterator[protocol.RecipeList]:
     for precision in PRECISIONS:
         for chained in (False, True):
@@ -71,9 +82,8 @@ def _recipes(backend: Backend, device: str) -> Iterator[protocol.RecipeList]:
 
 def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
     device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
-    times_torch = backend.reads != "onnx" and backend.packages(device)[:1] in ([], ["torch"])
-    if request.external and times_torch and str(Path(torch.__file__).parents[1]) not in sys.path:
-        return BackendInfo(unavailable="Its Python has no torch of its own; install the one to be timed there.")
+    if request.external and (lent := _lent_compiler(backend, device)):
+        return BackendInfo(unavailable=f"Its Python has no {lent} of its own; install the one to be timed there.")
     exporter = needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
     if reason := backend.unavailable(device) or exporter:
         return BackendInfo(unavailable=reason, reads=backend.reads, refusals=refusals)

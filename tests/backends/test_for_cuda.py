@@ -1,5 +1,6 @@
 """What the backends do for a GPU, as far as that shows without one."""
 
+import itertools
 import json
 import os
 import re
@@ -18,18 +19,29 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import cuda_graphs, inductor, needs, onnxruntime, registry
 from harness.backends.export import files
-from harness.backends.inductor import configuration
+from harness.core.rows import PRECISIONS
 from harness.core.tensors import fixed_size_nms
+from tests.in_process import with_first_recipe
 
 CUDA = Settings(device="cuda", threads=1)
+WITH_GRAPHS = replace(CUDA, recipe=("cuda_graph",))
 
 
-def test_graphs_are_the_default_and_give_way_only_then(tmp_path):
-    asked, refused = (replace(CUDA, options={"cuda_graph": on}) for on in (True, False))
-    assert [cuda_graphs.wanted(one) for one in (CUDA, asked, refused, replace(CUDA, device="cpu"))] == [1, 1, 0, 0]
-    assert cuda_graphs.fallback(CUDA).options == {"cuda_graph": False}
-    assert cuda_graphs.fallback(asked) is cuda_graphs.fallback(refused) is None
-    assert configuration.chosen(CUDA, tmp_path)["triton.cudagraphs"]
+@pytest.mark.parametrize("name", registry.names())
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_list_of_recipes_ends_in_the_plain_one(name, device):
+    for precision, chained in itertools.product(PRECISIONS, (False, True)):
+        settings = Settings(device=device, threads=1, precision=precision, chained=chained)
+        recipes = registry.create(name, precision).recipes(settings)
+        assert (recipes[-1], len(recipes)) == ((), len(set(recipes)))
+
+
+@pytest.mark.parametrize("name", ["inductor", "onnxruntime", "tensorrt", "tvm"])
+def test_graphs_are_in_the_first_recipe_and_an_option_overrides_that(name):
+    backend, option = registry.create(name), "triton.cudagraphs" if name == "inductor" else "cuda_graph"
+    first, chained = (with_first_recipe(backend, replace(CUDA, chained=chained)) for chained in (False, True))
+    asked, refused = replace(CUDA, options={option: True}), replace(first, options={option: False})
+    assert [cuda_graphs.wanted(one, option) for one in (first, asked, refused, chained, CUDA)] == [1, 1, 0, 0, 0]
 
 
 def test_inductor_keeps_our_nms_out_of_cuda_graphs():
@@ -51,9 +63,9 @@ def test_inductors_reason_to_skip_a_graph_is_recorded():
     assert not inductor._replays_graph(lambda: None)
 
 
-@pytest.mark.parametrize(("precision", "nhwc"), [("fp32", "0"), ("tf32", "1"), ("fp16", "1")])
-def test_onnxruntime_is_channels_last_on_tensor_cores(precision, nhwc):
-    settings = replace(CUDA, precision=precision)
+@pytest.mark.parametrize(("precision", "nhwc"), [("fp32", "0"), ("tf32", "1"), ("fp16", "1"), ("bf16", "0")])
+def test_onnxruntime_is_channels_last_where_it_has_kernels_for_tensor_cores(precision, nhwc):
+    settings = with_first_recipe(onnxruntime.OnnxRuntime(), replace(CUDA, precision=precision))
     assert onnxruntime._recipe("model.onnx", settings, optimise=True).provider["prefer_nhwc"] == nhwc
     chosen = replace(settings, options={"cuda.prefer_nhwc": False})
     assert onnxruntime._recipe("model.onnx", chosen, optimise=True).provider["prefer_nhwc"] == "0"
@@ -70,7 +82,7 @@ def test_onnxruntime_keeps_the_users_graph_and_names_what_leaves_the_gpu(tmp_pat
     monkeypatch.setattr(onnxruntime, "_optimise", lambda *_: placed)
     files.write(Workload(module=nn.Linear(2, 2).eval(), inputs=(torch.ones(2),)), "onnx", tmp_path)
     (built := tmp_path / "built").mkdir()
-    onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", CUDA, built)
+    onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", WITH_GRAPHS, built)
     recipe = json.loads((built / "recipe.json").read_bytes())
     assert onnx.load(built / recipe["file"]) == onnx.load(tmp_path / "model.onnx")
     assert (recipe["optimise"], recipe["cuda_graph"]) == (True, False)
@@ -120,6 +132,7 @@ def test_onnxruntime_gets_our_stream_and_captures_again_only_for_other_tensors(t
     session = Mock(get_providers=lambda: ["CUDAExecutionProvider"], get_outputs=lambda: [SimpleNamespace(name="y")])
     session.get_inputs.return_value = [SimpleNamespace(name="input_0")]
     monkeypatch.setattr(onnxruntime.runtime.library(), "InferenceSession", create := Mock(return_value=session))
+    monkeypatch.setattr(onnxruntime.runtime.library(), "preload_dlls", preload := Mock())
     monkeypatch.setattr(torch.cuda, "Stream", lambda: SimpleNamespace(cuda_stream=7))
     runnable = onnxruntime.OnnxRuntime().load(None, CUDA, two_shapes)
     options = {"use_tf32": "0", "enable_cuda_graph": "1", "user_compute_stream": "7"}
@@ -131,7 +144,7 @@ def test_onnxruntime_gets_our_stream_and_captures_again_only_for_other_tensors(t
     graph_ids = [call.args[1].get_run_config_entry("gpu_graph_id") for call in session.run_with_iobinding.mock_calls]
     assert graph_ids == ["1", "1", "2"]
     session.io_binding().bind_input.assert_called_with("input_0", "cuda", 0, np.float32, (2,), second.data_ptr())
-    assert runnable.fallback.options == {"cuda_graph": False}
+    assert preload.called
 
 
 @pytest.mark.skipif(not needs.nvcc(), reason="needs the CUDA toolkit")
@@ -151,7 +164,7 @@ def test_tvm_compiles_for_cuda_without_fast_math_and_with_graphs(tmp_path, monke
     module = Net(*(nn.Conv2d(2, 2, 3, padding=1) for _ in range(4))).eval()
     files.write(Workload(module=module, inputs=(torch.rand(1, 2, 4, 4),)), "onnx", tmp_path)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
-    built = _for_cuda(importing.imported(tmp_path / "model.onnx")[0], target, CUDA)
+    built = _for_cuda(importing.imported(tmp_path / "model.onnx")[0], target, WITH_GRAPHS)
     source = built.executable.mod.imports[0].imports[0].inspect_source()
     with target:
         nvcc.tvm_callback_cuda_compile(source)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 from tvm import relax
 
+import harness
 from harness import compile_for_tvm
 from harness.backends.tvm import compiler, importing, stock
 from harness.backends.tvm.kernels import graph, lowering, memory
@@ -270,12 +271,12 @@ def test_attention_after_a_convolution(tmp_path):
 
 
 @pytest.mark.parametrize(("part", "name", "said"), [(graph, "rewrite", "unfused"), (lowering, "lower", "TVM's own")])
-def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, part, name, said):
+def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, caplog, part, name, said):
     module, picture = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU()), torch.randn(1, 3, 9, 8)
     monkeypatch.setattr(part, name, lambda *_: 1 / 0)
-    executable, [note], *_ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
-    assert said in note
-    assert "ZeroDivisionError" in note
+    executable = harness.compile_for_tvm(exported(module, picture, tmp_path), threads=2)
+    assert said in caplog.text
+    assert "ZeroDivisionError" in caplog.text
     assert_equals_torch(executable, module, picture)
 
 

@@ -9,6 +9,7 @@ from harness import Workload
 from harness.backends.export import files
 from harness.backends.tvm import Stock, Tvm, runtime
 from harness.core.backend import Settings
+from tests.in_process import with_first_recipe
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def model(tmp_path_factory):
 def built(backend, model, folder, **options):
     """Checks the result, here and as a saved folder loads it, and gives the note."""
     (workload, path), artefact = model, folder / "artefact"
-    settings = Settings(device="cpu", threads=2, options=options)
+    settings = with_first_recipe(backend, Settings(device="cpu", threads=2, options=options))
     artefact.mkdir(parents=True)
     backend.build(path, settings, artefact)
     runnable = backend.load(path, settings, artefact)
@@ -37,8 +38,7 @@ def built(backend, model, folder, **options):
 
 @pytest.mark.parametrize(("backend", "whose"), [(Tvm(), "torchderby's"), (Stock(), "TVM's own defaults")])
 def test_a_variant_runs_and_says_whose_schedules_it_has(model, tmp_path, backend, whose):
-    assert built(backend, model, tmp_path) is None
-    assert whose in backend.note("cpu")
+    assert whose in built(backend, model, tmp_path)
 
 
 class Largest(nn.Module):

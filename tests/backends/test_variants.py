@@ -13,7 +13,9 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files
+from harness.core import private_api
 from harness.deploy import runtime
+from tests.in_process import with_first_recipe
 
 SHAPES = (((2, 3, 32, 32),), ((1, 3, 16, 24),))
 SETTINGS = Settings(device="cpu", threads=torch.get_num_threads(), shapes=SHAPES)
@@ -32,8 +34,8 @@ def test_one_build_serves_both_shapes_and_runs_in_a_saved_folder(detector, tmp_p
     backend = registry.create(name)
     source = source_for(backend, detector, tmp_path)
     (built := tmp_path / "artefact").mkdir()
-    backend.build(source, SETTINGS, built)
-    runnable = backend.load(source, SETTINGS, built)
+    backend.build(source, settings := with_first_recipe(backend, SETTINGS), built)
+    runnable = backend.load(source, settings, built)
     for (shape,) in SHAPES:
         runnable.bind((picture := torch.randn(shape),), {})
         runnable()
@@ -133,15 +135,17 @@ def test_eager_runs_channels_last_if_the_model_can(views):
 
 
 @pytest.mark.slow
-def test_inductor_races_without_a_cpp_wrapper_that_fails(tmp_path, own_inductor, monkeypatch):
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-
-    monkeypatch.setattr(CppWrapperCpu, "write_header", None)
+def test_inductors_plain_recipe_changes_nothing_in_torch(tmp_path, own_inductor, monkeypatch):
+    for patch in ("precompile_headers", "omit_addresses", "cache_graphs_with_packed_weights"):
+        monkeypatch.delattr(private_api, patch)
     backend, settings = registry.create("inductor"), Settings(device="cpu", threads=1)
-    workload = Workload(module=torch.nn.Linear(3, 2).eval(), inputs=(torch.randn(4, 3),))
-    backend.build(workload, settings, tmp_path)
-    assert json.loads((tmp_path / "recipe.json").read_text())["options"] == {"freezing": True, "cpp_wrapper": False}
-    assert backend.load(workload, settings, tmp_path).note().startswith("The C++ wrapper is off")
+    before = private_api.inductor_options()
+    backend.build(Workload(module=torch.nn.Linear(3, 2).eval(), inputs=(torch.randn(4, 3),)), settings, tmp_path)
+    assert json.loads((tmp_path / "recipe.json").read_text())["options"] == {}
+    assert {name for name, value in private_api.inductor_options().items() if value != before[name]} <= {
+        "cpp_cache_precompile_headers"  # which is off on a machine without openssl
+    }
+    assert not torch._dynamo.config.fail_on_recompile_limit_hit
 
 
 @pytest.mark.slow
@@ -162,7 +166,8 @@ def test_graphs_with_the_same_code_share_a_wrapper_and_keep_their_own_weights(tm
 
     layers = (nn.Conv2d(16, 16, 3, padding=1, bias=False) for _ in range(2))  # whose weights oneDNN packs
     module, x = Twice(*layers).eval(), torch.randn(1, 16, 8, 8).contiguous(memory_format=torch.channels_last)
-    backend, settings, wanted = registry.create("inductor"), Settings(device="cpu", threads=1), module(x)
+    backend, wanted = registry.create("inductor"), module(x)
+    settings = with_first_recipe(backend, Settings(device="cpu", threads=1))
     backend.build(workload := Workload(module=module, inputs=(x,)), settings, tmp_path)
     built = set(tmp_path.rglob("*.so"))
     torch.compiler.reset()

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from harness import Settings
-from harness.core import private_api, protocol
+from harness.core import protocol
 from harness.core.errors import one_line
 from harness.core.model_spec import ModelSpec
 from harness.runner.cases import INPUTS
@@ -25,7 +25,7 @@ def folder():
 
 def as_new():
     torch.compiler.reset()
-    private_api.clear_dynamo_counters()
+    torch._dynamo.utils.counters.clear()
 
 
 def verdict(job, reference, backend):

@@ -11,6 +11,7 @@ from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files
 from harness.worker import stopwatch
+from tests.in_process import with_first_recipe
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def loaded(name, module, example, folder, **options):
     backend, workload = registry.create(name), Workload(module=module.eval().cuda(), inputs=(example.cuda(),))
     settings = Settings(device="cuda", threads=1, precision="tf32", options=options, shapes=((tuple(example.shape),),))
-    source = workload
+    settings, source = with_first_recipe(backend, settings), workload
     if backend.reads != "module":
         files.write(workload, backend.reads, folder)
         source = files.path_of(backend.reads, folder)

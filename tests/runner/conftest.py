@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import pipeline
-from harness.core import protocol, records
+from harness.core import protocol, recipes, records
 from harness.core.errors import Failure
 from harness.core.manifest import TorchInfo
 from harness.core.verdict import Verdict
@@ -43,7 +43,8 @@ class Script:
     rechecks: object = ()
     raises: dict = field(default_factory=dict)
     info: dict = field(default_factory=dict)
-    fallback: object = None
+    recipes: tuple = ()  # before the plain one
+    by_recipe: dict = field(default_factory=dict)  # the script that a recipe has instead, by its name
     device_ms: float = 9.0
     first_call_s: float = 0.1
 
@@ -66,6 +67,7 @@ class FakeWorker:
 
     def __init__(self, machine, log):
         self.machine, self.log, self.alive, self.backend = machine, log, True, None
+        self.recipe = None
         machine.clock.sleep(1)
 
     def __enter__(self):
@@ -88,12 +90,15 @@ class FakeWorker:
 
     @property
     def script(self):
-        return self.machine.scripts.get(self.backend) or Script()
+        script = self.machine.scripts.get(self.backend) or Script()
+        return script.by_recipe.get(self.recipe, script)
 
     def call(self, request, timeout_s):
         assert self.alive
         request, named = through_json(request), getattr(request, "backend", self.backend)
         self.backend = getattr(named, "name", named)
+        if job := getattr(request, "job", None):
+            self.recipe = recipes.name_of(job.settings.recipe)
         self.machine.requests.append((self.backend, request))
         if error := (self.script.raises | self.machine.raises).get(type(request)):
             self.close()
@@ -115,7 +120,9 @@ class FakeWorker:
     @answer.register
     def _(self, request: protocol.DescribeBackend):
         reads = "onnx" if self.backend in ("onnxruntime", "openvino", "tvm") else "module"
-        return replace(protocol.BackendInfo(version="1", reads=reads, builds=reads == "onnx"), **self.script.info)
+        listed = protocol.RecipeList(precision="fp32", chained=False, recipes=[*self.script.recipes, ()])
+        info = protocol.BackendInfo(version="1", reads=reads, builds=reads == "onnx", recipes=[listed])
+        return replace(info, **self.script.info)
 
     @answer.register
     def _(self, request: protocol.LoadModel):
@@ -132,12 +139,13 @@ class FakeWorker:
     @answer.register
     def _(self, request: protocol.BuildReference | protocol.Export | protocol.Build):
         (request.folder / "content").write_text("made")
+        if isinstance(request, protocol.Export) and self.machine.export_report and not request.plain:
+            (request.folder / recipes.EXPORT_REPORT).write_text(records.dumps(self.machine.export_report))
         return COST
 
     @answer.register
     def _(self, request: protocol.LoadBackend):
-        fallback = None if request.job.settings.options else self.script.fallback
-        return protocol.LoadCost(seconds=0.5, idle_mb=200.0, fallback=fallback)
+        return protocol.LoadCost(seconds=0.5, idle_mb=200.0)
 
     @answer.register
     def _(self, request: protocol.Verify):
@@ -192,9 +200,11 @@ class FakeMachine:
         self.folder, self.clock, self.noise = folder, Clock(), random.Random(0)
         self.scripts, self.raises, self.requests, self.workers = {}, {}, [], []
         self.gpu, self.packages, self.loads = False, {"torch": "2.0"}, iter(())
+        self.export_report = None
 
-    def script(self, backend, *arguments, **behaviour):
-        self.scripts[backend] = Script(*arguments, **behaviour)
+    def script(self, backend, *arguments, by_recipe=None, **behaviour):
+        others = {name: Script(**own) for name, own in (by_recipe or {}).items()}
+        self.scripts[backend] = Script(*arguments, by_recipe=others, **behaviour)
 
     def start(self, log, role="backend", interpreter=None):
         self.workers.append(FakeWorker(self, log))

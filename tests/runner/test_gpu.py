@@ -85,7 +85,7 @@ def test_another_user_is_noticed(nvml, monkeypatch, pids, utilisation, said):
     [
         ("GpuIdle", None),
         ("ApplicationsClocksSetting", None),
-        ("SwPowerCap", "its power limit"),
+        ("HwSlowdown", "a hardware slowdown"),
         ("HwThermalSlowdown", "heat"),
     ],
 )
@@ -94,6 +94,22 @@ def test_throttling_is_told_by_its_cause(nvml, reason, said):
     found = watched(gpu.Gpu("a", 0))
     assert (found.heavy, found.describe().throttled) == (bool(said), {said: 1.0} if said else {})
     assert found.describe().sm_mhz == [1980, 1980]
+
+
+@pytest.mark.parametrize(
+    ("mhz", "also", "cause", "withheld"),
+    [
+        (1485, 0, "its power limit", False),
+        (700, 0, "a collapsed clock", True),
+        (1485, pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, "heat", True),
+    ],
+)
+def test_the_power_limit_alone_is_reported_and_withholds_nothing(nvml, mhz, also, cause, withheld):
+    nvml.reasons, nvml.clocks = pynvml.nvmlClocksThrottleReasonSwPowerCap | also, {pynvml.NVML_CLOCK_SM: mhz}
+    found = watched(gpu.Gpu("a", 0))
+    assert (found.heavy, found.describe().throttled) == (withheld, {cause: 1.0})
+    (warning,) = found.warnings()
+    assert (cause in warning, "no speed-up" in warning) == (True, withheld)
 
 
 @pytest.mark.parametrize(("others", "ours", "heavy"), [(12, 1, False), (15.6, 1, True), (12, 8, True)])

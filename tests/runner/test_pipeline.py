@@ -7,7 +7,6 @@ import pytest
 
 from harness import BadInput
 from harness.core import protocol
-from harness.core.backend import Fallback
 from harness.core.errors import ErrorReport, UnsupportedVersion
 from harness.core.protocol import Build, BuildReference, Export, LoadBackend, LoadModel, TakeTurn, Verify
 from harness.results import runs
@@ -90,15 +89,6 @@ def test_what_is_wrong_gets_no_time_even_if_that_shows_only_after_timing(fake):
     assert statuses(found) == {"eager": "ok", "tvm": "wrong", "openvino": "wrong", "onnxruntime": "unverified"}
     assert [label for label, row in found.rows.items() if row.latency_ms] == ["eager", "onnxruntime"]
     assert "tvm" not in dict(fake.sent(TakeTurn))
-
-
-def test_a_wrong_build_is_made_again_without_what_we_added(fake):
-    fake.script("tvm", verdicts=["wrong"], fallback=Fallback({"kernels": False}, "It has plain loops."))
-    found = fake.run("tvm", kind="check")
-    row, builds = found.rows["tvm"], [request for _, request in fake.sent(Build)]
-    assert (row.status, row.note, row.options) == ("ok", "It has plain loops.", {})
-    assert [build.job.settings.options for build in builds] == [{}, {"kernels": False}]
-    assert runs.read(found.run.folder).manifest.plan.models[0].cache.builds["tvm"] == builds[1].folder.parent.name
 
 
 def test_a_backend_that_only_builds_or_cannot_run_is_never_loaded(fake):

@@ -28,7 +28,6 @@ def torch_address(worker):
 @pytest.fixture
 def pool():
     with WorkerPool(threads=1) as pool:
-        pool.preloads_libraries = True
         yield pool
 
 

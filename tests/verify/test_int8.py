@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -170,7 +171,7 @@ def test_the_qdq_graph_runs_in_integers_and_leaves_the_head_alone(detector, tmp_
         registry.create("tensorrt:build").build(path, settings, folder)
         assert (folder / "model.engine").stat().st_size
     else:
-        registry.create("onnxruntime").build(path, settings, folder)
+        registry.create("onnxruntime").build(path, replace(settings, recipe=("saved_graph",)), folder)
         kinds = [node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node]
         assert (kinds.count("QLinearConv"), kinds.count("Conv")) == (2, 1)
         registry.create("openvino").build(path, settings, folder)

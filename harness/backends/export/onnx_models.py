@@ -1,6 +1,8 @@
 """Read an ONNX file of the user's, and look into its graph."""
 
 import math
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,13 +49,34 @@ def _data_files(model: Any) -> Iterator[str]:
             yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 
 
+def _load_weights(model: Any, file: Path) -> None:
+    """ONNX refuses weights that are links, since a link could lead to any file of the user's.
+
+    Hugging Face's cache consists of links, so one is followed if it leads to the folder that holds the model itself.
+    """
+    paths = {name: file.parent / name for name in _data_files(model)}
+    linked = any(path.is_symlink() or (path.exists() and path.stat().st_nlink > 1) for path in paths.values())
+    if not linked or any(Path(name).is_absolute() or ".." in Path(name).parts for name in paths):
+        onnx.load_external_data_for_model(model, str(file.parent))
+        return
+    with tempfile.TemporaryDirectory() as copies:
+        for name, path in paths.items():
+            if not any(map(path.resolve().is_relative_to, (file.parent.resolve(), file.resolve().parent))):
+                raise BadInput(f"its weights, {name}, are a link to another folder than the model's; copy them there")
+            Path(copies, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, Path(copies, name))
+        onnx.load_external_data_for_model(model, copies)
+
+
 def read(file: Path, weights: bool) -> tuple[Any, list[Path]]:
     """The model, and the files of its external weights, which are read if `weights`."""
     try:
         model = onnx.load(file, format="protobuf", load_external_data=False)
         others = sorted(file.parent / name for name in set(_data_files(model)))
         if weights or not all(map(Path.exists, others)):
-            onnx.load_external_data_for_model(model, str(file.parent))
+            _load_weights(model, file)
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput(f"it is truncated, incomplete or no ONNX file ({one_line(error)})") from error
     if not inputs_of(model.graph) or not model.graph.output:

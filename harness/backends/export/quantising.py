@@ -79,6 +79,17 @@ class _Graph:
                     found.append(node)
         return found
 
+    def residual_sums(self) -> dict[str, int]:
+        """Return each sum of a convolution's result and an earlier activation, with the place of that result."""
+        made_at = {name: index for index, node in enumerate(self.nodes) for name in node.output}
+        found = {}
+        for node in self.nodes:
+            if node.op_type == "Add" and self._fixed.isdisjoint(node.input):
+                latest = max(node.input, key=lambda name: made_at.get(name, -1))
+                if latest in made_at and self.nodes[made_at[latest]].op_type in _CONVOLUTIONS:
+                    found[node.name] = list(node.input).index(latest)
+        return found
+
     def leading_to_a_layer(self) -> set[str]:
         """The nodes' names. The last layers, and the box decoding after them, are not among those."""
         needed: set[str] = set()
@@ -114,17 +125,44 @@ def _dynamically(model: Any, graph: _Graph, target: Path) -> None:
         per_channel=True,
         reduce_range=saturates("cpu"),
         weight_type=quantization.QuantType.QInt8,
+        use_external_data_format=True,  # one ONNX file holds 2 GB at most
     )
 
 
+def _feed_sums_in_floats(file: Path, sums: dict[str, int]) -> None:
+    """Bypass the Q and DQ nodes between each convolution and its residual sum, so that TensorRT can fuse the two."""
+    import onnx
+
+    model = onnx.load(file, load_external_data=False)
+    nodes = model.graph.node
+    maker = {name: node for node in nodes for name in node.output}
+    for node in (node for node in nodes if node.name in sums):
+        if (dequantise := maker[node.input[sums[node.name]]]).op_type == "DequantizeLinear":
+            node.input[sums[node.name]] = maker[dequantise.input[0]].input[0]
+    for kind in ("DequantizeLinear", "QuantizeLinear"):
+        read = {name for node in nodes for name in node.input} | {value.name for value in model.graph.output}
+        bypassed = {node.output[0] for node in nodes if node.op_type == kind} - read
+        for index in reversed([index for index, node in enumerate(nodes) if node.output[0] in bypassed]):
+            del nodes[index]
+    onnx.save(model, file)
+
+
 def _statically(model: Any, graph: _Graph, target: Path, calls: Iterable[Sequence[torch.Tensor]], device: str) -> None:
-    """Q and DQ nodes, with the ranges that the activations have in `calls`."""
+    """Q and DQ nodes, with the ranges that the activations have in `calls`.
+
+    TensorRT reads only signed activations around zero, and biases as floats. It fuses a layer with what follows only
+    if the layer's result is not quantised. So for a GPU, only the inputs of layers and the residual branches are.
+    """
     from onnxruntime import quantization
 
     inner = graph.leading_to_a_layer()
     chosen = [node for node in graph.activations() if node.name in inner]
     if not any(map(graph.has_weights, chosen)):
         chosen = list(filter(graph.has_weights, graph.nodes))
+    on_gpu = device == "cuda"
+    sums = graph.residual_sums() if on_gpu else {}
+    if on_gpu:
+        chosen = [node for node in chosen if graph.has_weights(node) or node.name in sums]
     used, feeds = {value.name for value in model.graph.input}, map(feed_of, calls)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -134,20 +172,27 @@ def _statically(model: Any, graph: _Graph, target: Path, calls: Iterable[Sequenc
                 return None
             return {name: values for name, values in feed.items() if name in used}
 
-    on_gpu = device == "cuda"  # TensorRT reads only signed activations around zero, and biases as floats
+    kinds = [*_HEAVY, "Add"] if on_gpu else [*_HEAVY, *_BETWEEN]
     quantization.quantize_static(
         model,
         target,
         Reader(),
         quant_format=quantization.QuantFormat.QDQ,
-        op_types_to_quantize=[*_HEAVY, *_BETWEEN],
+        op_types_to_quantize=kinds,
         nodes_to_quantize=[node.name for node in chosen],
         per_channel=True,
         reduce_range=saturates(device),
         activation_type=quantization.QuantType.QInt8 if on_gpu else quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
-        extra_options={"ActivationSymmetric": on_gpu, "QuantizeBias": not on_gpu},
+        use_external_data_format=True,
+        extra_options={
+            "ActivationSymmetric": on_gpu,
+            "QuantizeBias": not on_gpu,
+            "OpTypesToExcludeOutputQuantization": kinds if on_gpu else [],
+        },
     )
+    if sums:
+        _feed_sums_in_floats(target, sums)
 
 
 def quantise(

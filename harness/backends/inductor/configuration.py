@@ -27,7 +27,7 @@ def chosen(settings: Settings) -> dict[str, Any]:
 
 
 def apply(config: Mapping[str, Any], cache: Path, *, building: bool, patched: bool) -> None:
-    """Set Inductor up for this process. The plain recipe is not `patched`, so torch then behaves as it does for a user."""
+    """Set Inductor up for this process. The plain recipe is not `patched`, so that torch behaves as for a user."""
     runtime.use_cache(cache)
     private_api.require_inductor_options([*config, "cpp_cache_precompile_headers"])
     runtime.configure(config)

@@ -57,7 +57,8 @@ class _Runnable(runtime.Engine, Runnable, Profiled, OnGpu):
         recipe = json.loads((folder / runtime.RECIPE).read_bytes())
         logger = runtime.create_logger(trt)
         runtime.register_plugins(trt, logger, folder)
-        super().__init__(trt, logger, (folder / runtime.ENGINE).read_bytes(), settings.device, recipe["cuda_graph"])
+        plan = (folder / runtime.ENGINE).read_bytes()
+        super().__init__(trt, logger, plan, recipe["outputs"], settings.device, recipe["cuda_graph"])
         self._notes = recipe["notes"]
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -122,6 +123,8 @@ class TensorRT(Backend):
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         building.build_engine(_tensorrt(), source, settings, folder, strict=False)
+        if settings.precision == "int8":
+            building.require_integers(_tensorrt(), folder)
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(_tensorrt(), folder, settings)

@@ -38,6 +38,10 @@ class Network:
         layers = map(self._network.get_layer, range(self._network.num_layers))
         return [layer for layer in layers if layer.type.name in kinds]
 
+    def output_names(self) -> list[str]:
+        """Return them in the file's order, which an engine does not promise to keep."""
+        return [self._network.get_output(index).name for index in range(self._network.num_outputs)]
+
     def shape_inputs(self) -> set[str]:
         """The names of the inputs whose values decide shapes."""
         return {tensor.name for tensor in self._inputs if tensor.is_shape_tensor}

@@ -90,11 +90,15 @@ def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
 class Engine:
     """Either `run` it, or `bind_tensors` once and then call it and read its `outputs`.
 
-    `plan` is the serialised engine. With `captures`, calls replay a CUDA graph.
+    `plan` is the serialised engine. `output_names` gives the order of the outputs. With `captures`, calls
+    replay a CUDA graph.
     """
 
-    def __init__(self, trt: Any, logger: Any, plan: bytes, device: str, captures: bool) -> None:
+    def __init__(
+        self, trt: Any, logger: Any, plan: bytes, output_names: Sequence[str], device: str, captures: bool
+    ) -> None:
         self._trt, self._logger, self._device, self._captures = trt, logger, device, captures
+        self._output_names = output_names
         self._captured: list[tuple[int, torch.Size]] | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._run_inputs: list[torch.Tensor] = []
@@ -109,9 +113,9 @@ class Engine:
         if not succeeded:
             raise self._logger.failure(action)
 
-    def _names(self, mode: Any) -> list[str]:
+    def _input_names(self) -> list[str]:
         names = (self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors))
-        return [name for name in names if self._engine.get_tensor_mode(name) == mode]
+        return [name for name in names if self._engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT]
 
     def _place(self, name: str) -> str:
         return "cpu" if self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST else self._device
@@ -133,14 +137,14 @@ class Engine:
         if places == self._captured:  # a graph holds addresses and shapes, and serves while they stay
             return
         self._inputs = {f"input_{index}": tensor for index, tensor in enumerate(inputs)}
-        for name in self._names(self._trt.TensorIOMode.INPUT):
+        for name in self._input_names():
             tensor = self._inputs[name] = self._inputs[name].to(self._place(name))
             wanted = _DTYPES[self._engine.get_tensor_dtype(name).name]
             if tensor.dtype != wanted:  # it would read the same bytes as another type
                 raise TypeError(f"the engine takes {name} as {wanted}, and the model as {tensor.dtype}")
             self._require(self._context.set_input_shape(name, tuple(tensor.shape)), f"accept the shape of {name}")
             self._require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
-        self._outputs = [self._output(name) for name in self._names(self._trt.TensorIOMode.OUTPUT)]
+        self._outputs = [self._output(name) for name in self._output_names]
         if self._captures:
             self._capture()
             self._captured = places
@@ -184,5 +188,5 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
 
     artefact, logger = folder / "artefact", create_logger(trt)
     register_plugins(trt, logger, artefact)
-    captures = json.loads((artefact / RECIPE).read_bytes())["cuda_graph"]
-    return Engine(trt, logger, (artefact / ENGINE).read_bytes(), device, captures).run
+    recipe = json.loads((artefact / RECIPE).read_bytes())
+    return Engine(trt, logger, (artefact / ENGINE).read_bytes(), recipe["outputs"], device, recipe["cuda_graph"]).run

@@ -1,5 +1,6 @@
 """An ONNX file to a Relax module, with rewrites of what TVM's importer cannot take."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ import tvm
 from onnx import helper, numpy_helper
 
 from harness.backends.tvm import recurrent, stock
+
+_LARGEST_COUNT = 2**31 - 1
+_AVERAGING = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "ReduceMean", "GlobalAveragePool")
 
 
 class _Rewriter:
@@ -26,6 +30,11 @@ class _Rewriter:
         """With 0 for a free size."""
         return [side.dim_value for side in self._types[name].shape.dim] if name in self._types else []
 
+    def _element_type(self, name: str) -> int | None:
+        if name in self._constants:
+            return int(self._constants[name].data_type)
+        return int(self._types[name].elem_type) if name in self._types else None
+
     def expand(self, node: Any) -> tuple[list[Any], str]:
         (data, shape), everywhere, nodes = node.input, f"{node.output[0]}.everywhere", []
         if 0 in self._shape(data) and shape in self._constants:
@@ -36,9 +45,33 @@ class _Rewriter:
 
     def equal(self, node: Any) -> tuple[list[Any], str]:
         differ, nodes = f"{node.output[0]}.differ", []
-        if any(name in self._types and self._types[name].elem_type == onnx.TensorProto.BOOL for name in node.input):
+        if any(self._element_type(name) == onnx.TensorProto.BOOL for name in node.input):
             nodes = [helper.make_node("Xor", node.input, [differ]), helper.make_node("Not", [differ], node.output)]
         return nodes, "TVM cannot compare booleans, so torchderby wrote that with Xor."
+
+    def unlimited_nms(self, node: Any) -> tuple[list[Any], str]:
+        """The exporter writes "any number of boxes" as the largest 64-bit number."""
+        note = "TVM counts the boxes of NMS in 32 bits, so torchderby lowered the limit on their number to fit."
+        limit = self._constants.get(node.input[2]) if len(node.input) > 2 else None
+        if limit is None or (most := numpy_helper.to_array(limit)).max() <= _LARGEST_COUNT:
+            return [], note
+        limited, lowered = copy.deepcopy(node), numpy_helper.from_array(np.full_like(most, _LARGEST_COUNT))
+        limited.input[2] = f"{node.output[0]}.limit"
+        return [helper.make_node("Constant", [], [limited.input[2]], value=lowered), limited], note
+
+    def average_in_fp32(self, node: Any) -> tuple[list[Any], str]:
+        """TVM would add the values up in fp16, and divide by a count that fp16 may not hold."""
+        note = "TVM takes means in fp16, which overflows, so torchderby computes norms and means in fp32."
+        half, single = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+        if self._element_type(node.input[0]) != half or len(node.output) > 1:
+            return [], note
+        widened, casts = copy.deepcopy(node), []
+        for place, name in enumerate(node.input):
+            if self._element_type(name) == half:
+                widened.input[place] = f"{node.output[0]}.fp32_input_{place}"
+                casts.append(helper.make_node("Cast", [name], [widened.input[place]], to=single))
+        widened.output[0] = f"{node.output[0]}.fp32"
+        return [*casts, widened, helper.make_node("Cast", widened.output, node.output, to=half)], note
 
     def unroll(self, node: Any) -> tuple[list[Any], str]:
         length, *_ = self._shape(node.input[0]) or [0]
@@ -46,7 +79,9 @@ class _Rewriter:
         return recurrent.unrolled(node, length, self._opset), note
 
 
-_RULES = {"Expand": _Rewriter.expand, "Equal": _Rewriter.equal} | dict.fromkeys(recurrent.GATES, _Rewriter.unroll)
+_RULES = {"Expand": _Rewriter.expand, "Equal": _Rewriter.equal, "NonMaxSuppression": _Rewriter.unlimited_nms}
+_RULES |= dict.fromkeys(recurrent.GATES, _Rewriter.unroll)
+_RULES |= dict.fromkeys(_AVERAGING, _Rewriter.average_in_fp32)
 
 
 def rewrite(model: Any) -> list[str]:

@@ -41,9 +41,9 @@ def _picked(boxes: Tensor, rows: Tensor) -> Tensor:
 
 
 def _top(scores: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The best `limit` scores and their indices. Missing ones are `ABSENT`, with the last index."""
+    """The best `limit` scores and their indices. Missing ones are `ABSENT`, with the index 0."""
     best, places = torch.nn.functional.pad(scores, (0, limit), value=ABSENT).topk(limit)
-    return best, places.clamp(max=scores.shape[1] - 1)
+    return best, torch.where(best > ABSENT, places, 0)
 
 
 def _counted(boxes: Tensor, scores: Tensor, labels: Tensor) -> Fixed:

@@ -1,7 +1,7 @@
 """PyTorch's switches for computing float32 products at a lower precision, such as TF32.
 
-There are two sets: the older `allow_tf32` and the newer `fp32_precision`. PyTorch raises when an older one is read while
-the two disagree, and `torch.export` reads them. So `allow` sets both, and `reduced_flags` reads only the newer.
+There are two sets: the older `allow_tf32` and the newer `fp32_precision`. PyTorch raises when an older one is read
+while the two disagree, and `torch.export` reads them. So `allow` sets both, and `reduced_flags` reads only the newer.
 """
 
 from operator import attrgetter

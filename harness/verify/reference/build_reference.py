@@ -12,7 +12,7 @@ from harness.models.inputs import example_of
 from harness.models.job import Job
 from harness.verify import judge
 from harness.verify.large_arrays import kept
-from harness.verify.reference import timing_inputs
+from harness.verify.reference import convolutions, timing_inputs
 from harness.verify.reference.input_set import InputSet, index_limits
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, run_model
 from harness.verify.reference.stored import Reference
@@ -46,12 +46,15 @@ def _in_sequence(job: Job, samples: Sequence[InputSample]) -> list[InputSample] 
 
 
 def _budgets(
-    samples: Sequence[InputSample], noise: Mapping[str, float], tolerance: float | None
+    samples: Sequence[InputSample],
+    noise: Mapping[str, float],
+    transforms: Sequence[Mapping[str, float]],
+    tolerance: float | None,
 ) -> list[dict[str, float]]:
     """Each sample's budgets.
 
     An output gets its largest budget over all samples. An input that is out of range may be harder to compute than the
-    others, so its budget is not passed on to them.
+    others, so its budget is not passed on to them. `transforms` has what a GPU's convolutions may need.
     """
     own = [sample.budgets for sample in samples]
     shared = [budgets for sample, budgets in zip(samples, own, strict=True) if not sample.out_of_range] or own
@@ -61,7 +64,7 @@ def _budgets(
             return math.inf  # disagreement with one random answer proves nothing
         if tolerance is not None and not wanted.exact:
             return tolerance
-        return max(other.get(path, 0.0) for other in (budgets, noise, *shared))
+        return max(other.get(path, 0.0) for other in (budgets, noise, *transforms, *shared))
 
     return [
         {path: budget(path, wanted, budgets) for path, wanted in sample.answer.items()}
@@ -120,6 +123,11 @@ def _for_timing(found: InputSet, selected: Sequence[InputSample]) -> tuple[int, 
 
 def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
     """Store in `folder` a reference with up to `inputs` test inputs."""
+    with convolutions.with_direct_sums(job):
+        _compute(job, folder, inputs, tolerance)
+
+
+def _compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
     limits = index_limits(job)  # first, since it loads the model once more
     pair = ModelPair(job)
     before = kept(pair.run_eager(example_of(pair.eager)))
@@ -149,7 +157,8 @@ def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> Non
         )
 
     # Before the allowance, which would hide eager's error where it is large, and so shrink the budget elsewhere.
-    budgets = _budgets(selected, noise, tolerance)
+    transforms = [convolutions.budgets_for(pair, sample) for sample in selected[:2] if convolutions.applies(job)]
+    budgets = _budgets(selected, noise, transforms, tolerance)
     if not sequence and not noise:
         selected = pair.with_allowance(selected)
     input_problem = found.problem(selected)

@@ -158,7 +158,7 @@ class ModelPair:
 
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job, self._once = job, once
-        self.limits = limits_for(job.settings.precision, job.settings.device)
+        self.limits = limits_for(job.judged_precision, job.settings.device)
         self.eager = job.fresh_workload()
         self._in_float64, self._started, self._eager_has_run = True, False, False
         self.notes: dict[str, str] = {}
