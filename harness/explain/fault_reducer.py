@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from harness.causes import failure_match
 from harness.core.diagnosis import Part
 from harness.core.errors import Failure
 from harness.core.protocol import Reply, Request
 from harness.core.rows import Row
-from harness.explain import failure_match, search
+from harness.explain import search
 from harness.explain.search import Parts
 from harness.runner.backend_process import Artefacts, folder_of
 from harness.runner.cases import Case

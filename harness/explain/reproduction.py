@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
+from harness.causes import failure_match
 from harness.core.backend import Reproduction
 from harness.core.diagnosis import Part
 from harness.core.rows import Row
 from harness.deploy.folder import in_other_python, model_libraries, requirements
-from harness.explain import failure_match
 from harness.explain.fault_reducer import FaultReducer, Subgraph
 from harness.runner.cases import Case
 from harness.subgraphs.protocol import MakeStandalone, RunReproduction

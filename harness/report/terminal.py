@@ -130,7 +130,7 @@ def _show_model(run: Run, rows: list[Row], console: Console) -> None:
             say(f"{row.label}: {drift}.")
         if row.reason:
             say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
-        if row.dropped_recipes and row.status not in ("failed", "wrong"):
+        if row.dropped_recipes:
             say(f"{row.label}: {row.dropped_recipes}")
         _diagnosis(run, row, console)
 

@@ -6,8 +6,8 @@ way the fault is the compiler's, and no more is built. Otherwise the recipes bet
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
+from harness.causes import failure_match
 from harness.core.errors import Failure
 from harness.core.protocol import TakeTurn
 from harness.core.recipes import PLAIN, name_of
@@ -22,14 +22,15 @@ _CLEARLY_FASTER = 1.1  # a smaller gain could be noise, and the recipe would the
 _TURNS = 3
 
 
-class _Fault(NamedTuple):
-    status: str
-    stage: str | None
+def _is_faulty(row: Row) -> bool:
+    return row.status in ("failed", "wrong")
 
 
-def _fault(outcome: Outcome) -> _Fault | None:
-    row = row_of(outcome)
-    return _Fault(row.status, row.stage) if row.status in ("failed", "wrong") else None
+def _end_alike(first: Outcome, second: Outcome) -> bool:
+    """Return whether both fail with the same error, or both are wrong."""
+    if isinstance(first, Failed) and isinstance(second, Failed):
+        return failure_match.same(first.failure, second.failure)
+    return row_of(first).status == row_of(second).status
 
 
 def _works(outcome: Outcome) -> bool:
@@ -73,12 +74,12 @@ def _plain_case(outcome: Outcome) -> Case | None:
 def first_that_works(case: Case, prepare: Prepare) -> Outcome:
     """Return the outcome of the first recipe that works, or else that of the plain recipe."""
     first = prepare(case)
-    if _fault(first) is None or (plain_case := _plain_case(first)) is None:
+    if not _is_faulty(row_of(first)) or (plain_case := _plain_case(first)) is None:
         return first
-    reasons = [_why_dropped(row_of(first))]
     plain = prepare(plain_case)
-    if _fault(plain) == _fault(first):
-        return _with_dropped(plain, reasons)
+    if _end_alike(first, plain):
+        return plain
+    reasons = [_why_dropped(row_of(first))]
     others = [recipe for recipe in case.recipes[1:] if recipe != PLAIN or plain_case.plain_export != case.plain_export]
     for recipe in others:
         _stop(plain)
@@ -120,6 +121,6 @@ def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
 
 def after_timing(outcome: Outcome, row: Row) -> Case | None:
     """Return the plain case to try instead, if this one passed verification and then went wrong during timing."""
-    if not _works(outcome) or row.status not in ("failed", "wrong") or (case := _plain_case(outcome)) is None:
+    if not _works(outcome) or not _is_faulty(row) or (case := _plain_case(outcome)) is None:
         return None
     return replace(case, dropped=(*case.dropped, _why_dropped(row, " during timing")))

@@ -21,8 +21,9 @@ USES = [
     ("compiled_graphs", (), "torch._dynamo.utils:counters"),
     ("require_graph_counter", (), "torch._dynamo.output_graph"),
     ("graph_breaks", (), "torch._dynamo.utils:counters"),
+    ("reached_recompile_limit", (), "torch._dynamo.utils:counters"),
     ("recompilations", (), "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER"),
-    ("forbid_eager_fallback", (), "torch._dynamo.config"),
+    ("forbid_eager_fallback", (True,), "torch._dynamo.config"),
     ("maybe_mark_dynamic", (None, 0), "torch._dynamo:maybe_mark_dynamic"),
     ("require_inductor_options", ([],), "torch._inductor.config"),
     ("inductor_options", (), "torch._inductor.config"),
@@ -31,7 +32,7 @@ USES = [
     ("cache_graphs_with_packed_weights", (), "torch._inductor.codecache:FxGraphCachePickler"),
     ("cuda_graph_logger", (), "torch._inductor.cudagraph_utils"),
     ("compile_aot_package", (None, Path()), "torch._inductor:aoti_compile_and_package"),
-    ("load_aot_package", (Path(),), "torch._C:_aoti"),
+    ("load_aot_package", (Path(), False), "torch._C:_aoti"),
     ("dispatch_mode", (), "torch.utils._python_dispatch:TorchDispatchMode"),
     ("cast_operator", (), "torch:ops"),
     ("type_assertion_operator", (), "torch:ops"),
@@ -83,7 +84,7 @@ def test_a_missing_setting_is_named(monkeypatch):
         private_api.require_inductor_options(["freezing", "triton.renamed"])
     monkeypatch.setitem(sys.modules, "torch._dynamo.config", SimpleNamespace(__spec__=None, suppress_errors=False))
     with pytest.raises(UnsupportedVersion, match="fail_on_recompile_limit_hit"):
-        private_api.forbid_eager_fallback()
+        private_api.forbid_eager_fallback(True)
 
 
 def test_a_renamed_counter_is_not_taken_for_no_graph(monkeypatch):
@@ -96,7 +97,7 @@ def test_a_renamed_counter_is_not_taken_for_no_graph(monkeypatch):
 def test_a_loader_that_takes_other_arguments_is_unsupported(monkeypatch):
     monkeypatch.setattr(torch._C._aoti, "AOTIModelPackageLoader", type("Loader", (), {"boxed_run": None}))
     with pytest.raises(UnsupportedVersion, match="AOTIModelPackageLoader"):
-        private_api.load_aot_package(Path())
+        private_api.load_aot_package(Path(), documented=False)
 
 
 def test_a_library_that_is_not_installed_is_not_called_unsupported():
@@ -104,12 +105,11 @@ def test_a_library_that_is_not_installed_is_not_called_unsupported():
         private_api.require("not_installed._inner:name")
 
 
-def test_inductor_does_not_retry_such_a_build_with_plainer_settings(own_inductor, monkeypatch, tmp_path):
+def test_a_patch_that_does_not_fit_is_unsupported(own_inductor, monkeypatch, tmp_path):
     remove(monkeypatch, "torch._inductor.codecache:_precompile_header")
     workload = Workload(module=torch.nn.ReLU(), inputs=(torch.ones(2),))
     with pytest.raises(UnsupportedVersion):
-        registry.create("inductor").build(workload, Settings(device="cpu", threads=1), tmp_path)
-    assert not (tmp_path / "dropped.json").exists()
+        registry.create("inductor").build(workload, Settings(device="cpu", threads=1, recipe=("freezing",)), tmp_path)
 
 
 def test_importing_it_imports_no_torch():

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.causes import failure_match
 from harness.core.backend import Step
 from harness.core.errors import Failure
-from harness.explain import failure_match, search, slowness
+from harness.explain import search, slowness
 
 
 @given(st.integers(1, 2000), st.data())

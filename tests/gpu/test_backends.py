@@ -53,6 +53,17 @@ class Text(nn.Module):
         attended = nn.functional.scaled_dot_product_attention(q, k, v, (1 - mask[:, None, None].to(q.dtype)) * -1e4)
         return self.norm(attended.transpose(1, 2).flatten(2))
 
+class Autocasts(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cuda"):
+            return super().forward(x).float()
+
+def autocasts(): return Autocasts(64, 64).eval(), (torch.randn(4, 64),)
+def normed():
+    return nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(1, 8), nn.Conv2d(8, 4, 1)).eval(), (torch.randn(1, 3, 128, 128),)
+def wide(): return nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 16)).eval(), (torch.randn(1, 1024),)
+def pools():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)).eval(), (torch.randn(1, 3, 16, 16),)
 def overwrites(): return Overwrites(8, 8).eval(), (torch.randn(4, 8),)
 def sifts(): return Sifts(3, 4, 3).eval(), (torch.rand(1, 3, 16, 16),)
 def crops(): return Crops(3, 4, 1).eval(), (torch.randn(1, 3, 16, 16),)
@@ -77,13 +88,43 @@ def models(sandbox):
     return sandbox.write("net.py", MODELS)
 
 
-@each("inductor", "inductor:reduce-overhead", "onnxruntime", "tensorrt", "tvm")
+@each("inductor", "inductor:reduce-overhead", "onnxruntime", "tensorrt")
 def test_nms_inside_the_model(check, backend):
     row = all_ok(check(DETECTOR, "--end-to-end", f"--backend={backend}"))
     assert row.boxes_compared > 0
-    assert row.dropped_recipes is None or backend == "tvm"
+    assert row.dropped_recipes is None
     if backend.startswith("inductor"):
         assert row.cuda_graph  # around the NMS
+
+
+@each("tvm")
+def test_tvm_fails_on_nms_by_its_plain_recipe(check, backend):
+    """It has no GPU kernel for NMS, which tests/backends/test_for_cuda.py shows on that operator alone."""
+    row = check(DETECTOR, "--end-to-end", f"--backend={backend}").rows[-1]
+    assert (row.status, row.recipe) == ("failed", "plain")
+
+
+@each("onnxruntime", "tvm")
+def test_a_group_norm_over_many_values_in_half_precision(check, models, backend):
+    row = all_ok(check(f"{models}:normed", f"--backend={backend}", precision="fp16"))
+    assert row.dropped_recipes is None
+
+
+def test_both_readers_of_one_export_work_with_weights_of_a_real_size(check, models, need):
+    all_ok(check(f"{models}:wide", f"--backend={need('onnxruntime')}", f"--backend={need('tvm')}"))
+
+
+@each("onnxruntime")
+def test_onnxruntime_in_bf16_runs_or_says_what_it_lacks(check, models, backend):
+    run = check("tiny.py", f"{models}:pools", f"--backend={backend}", precision="bf16")
+    convolves, pools = (row for row in run.rows if row.backend == backend)
+    assert (convolves.status, pools.status) == ("ok", "unavailable"), (convolves.reason, pools.reason)
+    assert "MaxPool" in pools.reason
+
+
+@each("inductor")
+def test_a_models_own_autocast_is_judged_at_its_precision(check, models, backend):
+    assert "computes in fp16" in all_ok(check(f"{models}:autocasts", f"--backend={backend}")).note
 
 
 @each(*COMPILERS, "inductor:aot")

@@ -1,6 +1,9 @@
 """What a run on a real GPU measures, records and refuses."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -114,3 +117,11 @@ def test_explain_profiles_on_the_gpu(check, backend):
     found = json.loads(run.read_file(run.rows[-1].diagnosis))
     assert found.get("total_ms", 0) > 0, found
     assert found["baseline_ms"] > 0
+
+
+@pytest.mark.parametrize(("statement", "status"), [("torch.cuda.is_available()", 0), ("torch.cuda.init()", 1)])
+def test_a_fork_server_ends_only_if_an_import_starts_cuda(tmp_path, statement, status):
+    (tmp_path / "library.py").write_text(f"import torch\n{statement}")
+    probe = "import torch; from harness.worker import fork_server; fork_server._import_for_forks('library')"
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert subprocess.run([sys.executable, "-c", probe], env=os.environ | {"PYTHONPATH": path}).returncode == status

@@ -1,4 +1,4 @@
-"""Whether a subgraph fails in the same way as the whole model."""
+"""Whether two failures are the same: those of a subgraph and of its model, or those of two recipes."""
 
 import re
 
