@@ -51,13 +51,15 @@ def _wheel(folder: Path, version: str, tag: str = "py3-none-any", **behaviour: o
 
 
 def write(folder: Path, releases: Mapping[str, Mapping[str, object]]) -> dict[str, str]:
-    """Each release may have a wheel's `tag`, `passes`, `offset`, and a version that it `reports`.
+    """Each release may have a wheel's `tag`, `passes`, `offset`, and a version that it `reports`, or be `yanked`.
 
     Returns the environment variables with which torchderby has the backend `acme`, and uv this index alone.
     """
     (project := folder / "index" / "acme-runtime").mkdir(parents=True)
     wheels = [_wheel(project, version, **behaviour) for version, behaviour in releases.items()]
-    (project / "index.html").write_text("".join(f'<a href="{name}">{name}</a>\n' for name in wheels))
+    marks = [" data-yanked" if behaviour.get("yanked") else "" for behaviour in releases.values()]
+    links = (f'<a href="{name}"{mark}>{name}</a>\n' for name, mark in zip(wheels, marks, strict=True))
+    (project / "index.html").write_text("".join(links))
     (info := folder / "site" / "acme_backend-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-backend\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[torchderby.backends]\nacme = acme_backend:Acme\n")

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import subprocess
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -19,6 +21,7 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import cuda_graphs, inductor, needs, onnxruntime, registry
 from harness.backends.export import files
+from harness.core.errors import CannotRun
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import fixed_size_nms
 from tests.in_process import with_first_recipe
@@ -98,8 +101,9 @@ def test_onnxruntime_takes_an_output_of_another_size_in_each_call(tmp_path):
 
     x, settings = torch.tensor([1.0, -1.0, 1.0]), Settings(device="cpu", threads=1)
     files.write(Workload(module=Sifts(), inputs=(x,)), "onnx", tmp_path)
-    onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", settings, tmp_path)
-    runnable = onnxruntime.OnnxRuntime().load(None, settings, tmp_path)
+    (built := tmp_path / "built").mkdir()
+    onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", settings, built)
+    runnable = onnxruntime.OnnxRuntime().load(None, settings, built)
     runnable.bind((x,), {})
     for _ in range(2):
         x.neg_()
@@ -187,3 +191,71 @@ def test_the_toolkit_is_found_where_the_compilers_look(tmp_path, monkeypatch, pl
     reason = registry.create("inductor:aot").unavailable("cuda")
     assert reason is None if place else "CUDA toolkit" in reason
     assert registry.create("inductor").unavailable("cuda") is None
+
+
+def test_every_library_that_onnxruntimes_cuda_provider_links_is_installed():
+    provider = Path(onnxruntime.runtime.library().__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
+    if not provider.exists() or torch.version.cuda is None:
+        pytest.skip("needs the CUDA builds of ONNX Runtime and torch")
+    folders = os.pathsep.join(map(str, Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib")))
+    listed = subprocess.check_output(["ldd", provider], env=os.environ | {"LD_LIBRARY_PATH": folders}, text=True)
+    assert set(re.findall(r"(\S+) => not found", listed)) <= {"libcuda.so.1"}  # which is the driver's
+    assert "nvidia-curand" in onnxruntime.OnnxRuntime().deployment("cuda").packages
+
+
+@torch.no_grad()
+def test_a_bf16_export_is_valid_and_a_missing_kernel_is_no_failure(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2)).eval().bfloat16()
+    report = files.write(Workload(module=module, inputs=(torch.randn(1, 3, 8, 8).bfloat16(),)), "onnx", tmp_path)
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    assert report.recipe == ("weight_types",)
+    with pytest.raises(CannotRun, match="lacks a bf16 kernel"):  # as the CPU's provider does for both layers
+        onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", replace(CUDA, device="cpu", precision="bf16"), None)
+
+
+def for_an_h100(path, recipe):
+    import tvm
+
+    from harness.backends.tvm import _for_cuda, _imported
+
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
+    return _for_cuda(_imported(path, recipe)[0], target, replace(CUDA, recipe=recipe))
+
+
+def test_tvm_takes_means_over_more_values_than_fp16_can_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    module = nn.Sequential(nn.GroupNorm(1, 8), nn.AdaptiveAvgPool2d(1)).half().eval()
+    files.write(Workload(module=module, inputs=(torch.randn(1, 8, 300, 300).half(),)), "onnx", tmp_path)
+    with pytest.raises(ValueError, match="exceeds maximum of float16"):
+        for_an_h100(tmp_path / "model.onnx", ())
+    built = for_an_h100(tmp_path / "model.onnx", ("rewrites",))
+    assert "__global__" in built.executable.mod.imports[0].imports[0].inspect_source()
+
+
+@pytest.mark.parametrize(("layers", "kinds"), [(2, []), (4, ["CUDA graphs"])])
+def test_tvm_captures_only_kernels_between_the_first_and_the_last(tmp_path, monkeypatch, layers, kinds):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    module = nn.Sequential(*(nn.Conv2d(2, 2, 3, padding=1) for _ in range(layers))).eval()
+    files.write(Workload(module=module, inputs=(torch.rand(1, 2, 4, 4),)), "onnx", tmp_path)
+    assert for_an_h100(tmp_path / "model.onnx", ("cuda_graph",)).kinds == kinds
+
+
+def test_nms_without_a_limit_compiles_in_tvm_for_a_cpu_and_has_no_kernel_for_a_gpu(tmp_path, monkeypatch):
+    from harness.backends.tvm import _imported, stock
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        g (float[1,20,4] boxes, float[1,3,20] scores) => (int64[n,3] y)
+        <int64[1] most = {9223372036854775807}, float[1] iou = {0.5}>
+        { y = NonMaxSuppression(boxes, scores, most, iou) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match="exceeds range of int32"):
+        stock.build(_imported(path, ())[0], stock.host(1))
+    assert stock.build(_imported(path, ("rewrites",))[0], stock.host(1)).executable
+    with pytest.raises(Exception, match="used before its definition"):
+        for_an_h100(path, ("rewrites",))
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu", "xpu:0", "meta"])
+def test_a_device_whose_calls_would_not_be_waited_for_is_refused(sandbox, device):
+    assert "is not 'cpu', 'cuda' or 'cuda:N'" in sandbox.call("run", "tiny.py", f"--device={device}", status=2)[1]

@@ -1,6 +1,7 @@
 """Parsing, profiles and building run for real on TensorRT-RTX, which needs no GPU."""
 
 import ctypes
+import json
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -13,10 +14,12 @@ import torch
 from torch import nn
 
 from harness import Settings, Workload
+from harness.backends import needs
 from harness.backends.export import files
 from harness.backends.tensorrt import TensorRT, building, runtime
 from harness.backends.tensorrt.network import Network
 from harness.core.tensors import fixed_size_nms, shapes
+from harness.deploy.folder import requirements
 from harness.explain import reproduction
 from suites import catalog
 
@@ -104,7 +107,7 @@ def test_the_limit_of_its_nms_is_noted_and_nms_is_not_captured(trt, tmp_path, ca
     inputs = torch.rand(1, candidates, 4), torch.rand(1, 2, candidates)
     files.write(Workload(module=Suppresses(), inputs=inputs), "onnx", tmp_path)
     network = parsed(trt, tmp_path / "model.onnx")
-    recipe = building._recipe(trt, network, Settings(device="cuda", threads=1))
+    recipe = building._recipe(trt, network, Settings(device="cuda", threads=1, recipe=("cuda_graph",)))
     assert (recipe["cuda_graph"], "best 5,000 candidates" in recipe["notes"][0]) == (False, noted)
 
 
@@ -137,9 +140,12 @@ def test_a_users_library_is_loaded_kept_and_part_of_the_cache_key(sandbox, libra
 
 @pytest.fixture
 def stand_in(trt, library, tmp_path, monkeypatch):
-    """An engine with TensorRT's method names, which copies its input. It loads only once plug-ins are registered."""
+    """An engine with TensorRT's method names, which copies its input and lists its outputs out of order.
+
+    It loads only once plug-ins are registered.
+    """
     engine, context = (create_autospec(kind, instance=True) for kind in (trt.ICudaEngine, trt.IExecutionContext))
-    names, bound, modes = ["input_0", "fixed", "varying"], {}, trt.TensorIOMode
+    names, bound, modes = ["varying", "input_0", "fixed"], {}, trt.TensorIOMode
     engine.num_io_tensors, engine.get_tensor_name = 3, names.__getitem__
     engine.get_tensor_mode.side_effect = lambda name: modes.INPUT if "input" in name else modes.OUTPUT
     engine.get_tensor_location.side_effect = lambda name: trt.TensorLocation(name == "fixed")
@@ -165,7 +171,7 @@ def stand_in(trt, library, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     (folder := tmp_path / "artefact").mkdir()
     (folder / "model.engine").touch()
-    (folder / "recipe.json").write_text('{"cuda_graph": false, "notes": []}')
+    (folder / "recipe.json").write_text('{"cuda_graph": false, "outputs": ["fixed", "varying"], "notes": []}')
     library.rename(folder / "plugins.so")
     return context
 
@@ -185,14 +191,16 @@ def test_a_saved_folder_captures_a_graph_once_and_replays_it_on_new_values(stand
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: nullcontext())
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    (tmp_path / "artefact" / "recipe.json").write_text('{"cuda_graph": true, "notes": []}')
+    (tmp_path / "artefact" / "recipe.json").write_text(
+        '{"cuda_graph": true, "outputs": ["fixed", "varying"], "notes": []}'
+    )
     run = runtime.load(tmp_path, "cpu", 1)
     first, second = run([torch.arange(4.0)]), run([torch.ones(4)])
     assert [output.tolist() for output in (*first, *second)] == [[0, 1, 2, 3], [0, 1, 2], [1] * 4, [1] * 3]
     assert (stand_in.execute_async_v3.call_count, graph.replay.call_count) == (2, 2)  # a warm-up, and the capture
 
 
-def test_a_reproduction_builds_and_runs_the_engine(stand_in, dynamic, tmp_path, monkeypatch):
+def test_a_reproduction_builds_and_runs_the_engine(stand_in, tmp_path, monkeypatch):
     declared = TensorRT().reproduction("cpu")
     options = {"plugin_library": str(tmp_path / "artefact" / "plugins.so")}
     reproduction.copy_files(declared, options, tmp_path)
@@ -201,7 +209,48 @@ def test_a_reproduction_builds_and_runs_the_engine(stand_in, dynamic, tmp_path, 
     exec(reproduction.script(declared, row=row, options={}, **values), script := {})
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    onnx.save(onnx.load(dynamic), "model.onnx")
+    text = """<ir_version: 10, opset_import: ["": 20]>
+        g (float[1,3,4,4] input_0) => (float[1,3,4,4] fixed, float[1,3,4,4] varying) {
+            fixed = Relu(input_0)
+            varying = Neg(input_0)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
     outputs = script["run"]([[torch.arange(48.0).view(1, 3, 4, 4)]])
     del sys.modules["backend"], sys.modules["network"]
     assert [output.tolist() for output in outputs] == [[0, 1, 2, 3], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "datatype", "passes"),
+    [("CaskConvolution", "Int8", True), ("Reformat", "Int8", False), ("CaskConvolution", "Float", False)],
+)
+def test_an_int8_engine_needs_a_layer_that_computes_in_integers(trt, stand_in, tmp_path, kind, datatype, passes):
+    runtime.register_plugins(trt, runtime.create_logger(trt), tmp_path / "artefact")
+    inspector = create_autospec(trt.EngineInspector, instance=True)
+    layer = {"Name": "Int8 layer", "LayerType": kind, "Inputs": [{"Format/Datatype": datatype}]}
+    inspector.get_engine_information.return_value = json.dumps({"Layers": [layer]})
+    trt.Runtime(None).deserialize_cuda_engine(b"").create_engine_inspector.return_value = inspector
+    with nullcontext() if passes else pytest.raises(RuntimeError, match="would run in fp32"):
+        building.require_integers(trt, tmp_path / "artefact")
+
+
+@pytest.mark.parametrize(("version", "usable"), [("10.3.0", True), ("11.4.0.77", True), ("8.6.1", False)])
+def test_an_installed_tensorrt_is_used_and_listed_under_its_own_name(monkeypatch, version, usable):
+    monkeypatch.setattr(needs, "gpu", lambda _: None)
+    monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(__version__=version, __spec__=Mock()))
+    assert (TensorRT().unavailable("cuda") is None) == usable
+    listed = requirements(TensorRT().deployment("cuda").packages, {"tensorrt-cu12": version}, {})
+    assert listed == f"tensorrt-cu12=={version}\n"
+
+
+def test_a_build_starts_from_a_timing_cache_and_stores_its_own(trt, dynamic, tmp_path, monkeypatch):
+    (tmp_path / "earlier.cache").write_bytes(b"timings")
+    config = create_autospec(trt.IBuilderConfig, instance=True)
+    config.create_timing_cache.return_value.serialize.return_value = b"more timings"
+    monkeypatch.setattr(building.Network, "config", lambda *_: config)
+    monkeypatch.setattr(building.Network, "build", lambda *_: b"engine")
+    options = {"timing_cache": str(tmp_path / "earlier.cache")}
+    building.build_engine(trt, dynamic, settings(options=options), tmp_path, strict=False)
+    config.create_timing_cache.assert_called_once_with(b"timings")
+    assert config.set_timing_cache.call_args.args == (config.create_timing_cache.return_value,)
+    assert (tmp_path / "timing.cache").read_bytes() == b"more timings"

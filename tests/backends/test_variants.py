@@ -83,6 +83,7 @@ def test_options_reach_onnxruntime(tmp_path):
     backend = registry.create("onnxruntime")
     source = source_for(backend, Workload(module=nn.ReLU(), inputs=(torch.ones(2),)), tmp_path, ())
     settings = replace(SETTINGS, options={"session.intra_op.allow_spinning": False, "enable_mem_pattern": False})
+    settings = with_first_recipe(backend, settings)
     backend.build(source, settings, tmp_path)
     taken = backend.load(source, settings, tmp_path)._session.get_session_options()
     assert (taken.get_session_config_entry("session.intra_op.allow_spinning"), taken.enable_mem_pattern) == ("0", False)

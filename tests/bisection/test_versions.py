@@ -33,11 +33,31 @@ def test_releases_are_listed_in_order_for_any_platform(index, monkeypatch):
     assert list(map(str, found)) == ["1.1", "1.2", "1.10", "1.11", "2.0", "2.1"]
 
 
+@pytest.mark.parametrize("oldest", ["1.0+cu128", "1.1", "1.2rc1"], ids=["labelled", "yanked", "candidate"])
+def test_an_end_need_not_be_an_ordinary_release(tmp_path, monkeypatch, oldest):
+    releases = {"1.0+cu128": {}, "1.1": {"yanked": True}, "1.2rc1": {}, "1.2": {}, "1.3rc1": {}, "1.3": {}}
+    for name, value in local_index.write(tmp_path / "acme", releases).items():
+        monkeypatch.setenv(name, value)
+    found = environments.releases_between("acme-runtime", Version(oldest), Version("1.3"))
+    assert list(map(str, found)) == [oldest, "1.2", "1.3"]
+
+
+@pytest.mark.parametrize(("asked", "pinned"), [("11.4", "11.4.0.77"), ("11.5", "11.5"), ("12", "12")])
+def test_a_version_with_fewer_parts_than_the_releases_is_found_and_keeps_its_extras(
+    tmp_path, monkeypatch, asked, pinned
+):
+    for name, value in local_index.write(tmp_path, {"11.4.0.77": {}, "11.4.1.5": {}, "11.5": {}, "11.5.1": {}}).items():
+        monkeypatch.setenv(name, value)
+    assert environments._pinned("acme-runtime[cuda,cudnn]<13", asked) == f"acme-runtime[cuda,cudnn]=={pinned}"
+
+
 @pytest.mark.parametrize(
     ("reported", "wanted", "same"),
     [
         ("2.14.1+cu130", "2.14.1", True),
         ("2.14.1+cu130", "2.14.1+cpu", False),
+        ("11.4.0.77", "11.4", True),
+        ("11.40.0.1", "11.4", False),
         ("RTX 1.7.0", "1.7", True),
         ("0.27.0.post1", "0.27.0", False),
         ("2.15.0.dev1", "2.15.0", False),

@@ -60,7 +60,8 @@ class Autocasts(nn.Linear):
 
 def autocasts(): return Autocasts(64, 64).eval(), (torch.randn(4, 64),)
 def normed():
-    return nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(1, 8), nn.Conv2d(8, 4, 1)).eval(), (torch.randn(1, 3, 128, 128),)
+    layers = nn.Conv2d(3, 8, 1), nn.GroupNorm(1, 8), nn.Conv2d(8, 4, 1)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 3, 128, 128),)
 def wide(): return nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 16)).eval(), (torch.randn(1, 1024),)
 def pools():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)).eval(), (torch.randn(1, 3, 16, 16),)

@@ -82,7 +82,7 @@ def test_a_drift_that_all_share_is_no_warm_up(fake, timed):
     ("state", "said"),
     [
         ({}, None),
-        ({"reasons": 0x4}, "throttled by its power limit"),
+        ({"reasons": 0x40}, "throttled by heat"),
         ({"processes": [(pid, None) for pid in (97, 98, 99)]}, "other processes"),
     ],
 )

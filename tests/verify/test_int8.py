@@ -227,3 +227,44 @@ def test_the_recipe_suits_the_model_and_leaves_masks_in_floats(tmp_path, kind, d
     assert operator in {node.op_type for node in model.graph.node}
     (got,) = OnnxGraph(model.SerializeToString())(*example)
     assert torch.cosine_similarity(got, module(*example)).min() > 0.98
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.first, self.second, self.head = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(4))
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.head((self.second(self.first(x).relu()) + x).relu() * 0.5 + 1)
+
+
+def test_for_a_gpu_only_the_inputs_of_layers_and_residual_branches_are_quantised(tmp_path):
+    torch.manual_seed(0)
+    path = quantised(Workload(module=Residual().eval(), inputs=(torch.randn(1, 8, 8, 8),)), tmp_path, "cuda")
+    onnx.checker.check_model(path, full_check=True)
+    nodes = onnx.load(path).graph.node
+    made_by = {name: node.op_type for node in nodes for name in node.output}
+    sources = [(node.op_type, [made_by.get(name) for name in node.input]) for node in nodes]
+    quantised_layer = ("Conv", ["DequantizeLinear", "DequantizeLinear", None])  # whose bias stays a float
+    assert sources.count(quantised_layer) == 3
+    assert ("Add", ["Conv", "DequantizeLinear"]) in sources
+    assert [inputs[0] for kind, inputs in sources if kind == "QuantizeLinear"] == [None, "Relu", "Relu"]
+
+
+def test_a_transformers_int8_graph_for_a_gpu_builds_in_tensorrt(tmp_path):
+    pytest.importorskip("tensorrt_rtx_bindings")
+    layers = (nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(2))
+    path = quantised(Workload(module=nn.Sequential(*layers).eval(), inputs=(torch.randn(2, 16, 64),)), tmp_path, "cuda")
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(path).graph.node}
+    registry.create("tensorrt:build").build(path, Settings(device="cpu", threads=1, precision="int8"), tmp_path)
+    assert (tmp_path / "model.engine").stat().st_size
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(32, 32, 3), nn.LSTM(32, 32)], ids=["static", "dynamic"])
+def test_int8_weights_lie_beside_the_graph_which_holds_only_2_gb(tmp_path, layer):
+    example = torch.randn((1, 32, 8, 8) if isinstance(layer, nn.Conv2d) else (4, 1, 32))
+    graph = onnx.load(
+        quantised(Workload(module=layer.eval(), inputs=(example,)), tmp_path), load_external_data=False
+    ).graph
+    assert any(weight.external_data for weight in graph.initializer)
