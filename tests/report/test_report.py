@@ -58,7 +58,7 @@ CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
         ),
         ([EAGER, row("a", status="wrong"), row("b", status="failed")], "only eager is correct; a is wrong; b failed"),
         (
-            [EAGER, row("tvm", (1.5, 1.6, 1.7), rank=1), row("a", (2, 3, 4), "unclear")],
+            [EAGER, row("tvm", (1.5, 1.6, 1.7), rank=1, recipe="rewrites+kernels"), row("a", (2, 3, 4), "unclear")],
             "tvm with torchderby's kernels is fastest and correct, 1.60× eager (1.50 to 1.70); "
             "a is correct, but could not be timed",
         ),

@@ -44,7 +44,8 @@ def build():
 
 def test_a_build_that_our_winograd_kernel_makes_wrong_is_made_again_and_that_one_is_saved(sandbox):
     _, rows = sandbox.race("check", sandbox.write("net.py", INPAINTING), backends=["tvm"])
-    assert "failed verification with Winograd's method" in rows["net", "tvm"]["note"]
+    assert rows["net", "tvm"]["recipe"] == "rewrites+kernels+fusion"
+    assert rows["net", "tvm"]["dropped_recipes"].startswith("The recipe rewrites+kernels+fusion+winograd was wrong")
     assert (rows["net", "tvm"]["status"], rows["net", "tvm"]["options"]) == ("ok", {})
     sandbox.call("save", "latest", "net", "tvm", "kept")
     assert "Winograd" not in json.loads((sandbox.folder / "kept" / "artefact" / "kernels.json").read_text())

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.results import runs
+from tools import local_index
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +84,11 @@ def test_a_full_cache_is_not_blamed_on_a_compiler(sandbox, disk):
     shell(sandbox, "mount -o remount,size=500m disk")
     out, _ = sandbox.call("check", "--resume=latest", "--json")
     assert [row["status"] for row in json.loads(out)["results"]] == ["ok", "ok"]
+
+
+def test_a_full_disk_is_not_blamed_on_the_release_that_was_being_installed(sandbox, disk):
+    index = local_index.write(sandbox.folder / "acme", {"1.0": {}})
+    shell(sandbox, "head -c 8380000 /dev/zero > disk/ballast")
+    _, err = sandbox.call("check", "tiny.py", "--device=cpu", "--backend=acme==1.0", "--cache=disk", status=3, **index)
+    assert "there is no room to write" in err
+    assert not list(sandbox.folder.glob("results/*"))
