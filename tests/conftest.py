@@ -205,6 +205,7 @@ def own_inductor(monkeypatch, tmp_path):
         yield
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
+    torch._dynamo.utils.graph_break_reasons.clear()
 
 
 @pytest.fixture

@@ -133,7 +133,9 @@ def require_graph_counter() -> None:
 
 
 def graph_breaks() -> int:
-    return int(sum(require(_COUNTERS)["graph_break"].values()))
+    """Count the graphs that ended early and the frames that Dynamo gave up. Its own counter misses branches."""
+    frames = require(_COUNTERS)["frames"]
+    return len(require("torch._dynamo.utils:graph_break_reasons")) + int(frames["total"] - frames["ok"])
 
 
 def recompilations() -> int:

@@ -1,7 +1,7 @@
 """Rows as text, for the terminal and the page alike."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 
 from harness.core.manifest import PlannedModel
@@ -206,13 +206,17 @@ def footnotes(run: Run) -> list[str]:
         f"{row.backend} on {row.model} had the options {options(row)}." for row in run.rows if row.options
     )
     notes += dict.fromkeys(_model_notes(run.manifest.plan.models))
+    return [*notes, *shared_notes(run, lambda row: row.note)]
+
+
+def shared_notes(run: Run, text_of: Callable[[Row], str | None]) -> Iterator[str]:
+    """Yield each distinct text once, after the backends and models whose rows have it."""
     shared: dict[str, list[Row]] = {}
     for row in run.rows:
-        if row.note:
-            shared.setdefault(row.note, []).append(row)
-    for note, rows in shared.items():
+        if text := text_of(row):
+            shared.setdefault(text, []).append(row)
+    for text, rows in shared.items():
         one_title = len({row.title for row in rows}) == 1
         models = rows[0].title if one_title else ", ".join(dict.fromkeys(row.model for row in rows))
         backends = ", ".join(dict.fromkeys(row.label for row in rows))
-        notes.append(f"{backends} on {models}: {note}")
-    return notes
+        yield f"{backends} on {models}: {text}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from rich import box
 from rich.console import Console
@@ -130,8 +131,6 @@ def _show_model(run: Run, rows: list[Row], console: Console) -> None:
             say(f"{row.label}: {drift}.")
         if row.reason:
             say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
-        if row.dropped_recipes:
-            say(f"{row.label}: {row.dropped_recipes}")
         _diagnosis(run, row, console)
 
 
@@ -168,7 +167,7 @@ def show(run: Run, console: Console, heading: str | None = None) -> None:
     for rows in answers.by_model(run).values():
         if ran := [row for row in rows if row.status != "unavailable"]:
             _show_model(run, ran, console)
-    if notes := [*_unavailable(run), *cells.footnotes(run)]:
+    if notes := [*_unavailable(run), *cells.footnotes(run), *cells.shared_notes(run, attrgetter("dropped_recipes"))]:
         for line in ("", *notes):
             say(line, "dim")
     say("")

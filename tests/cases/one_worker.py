@@ -3,12 +3,14 @@
 import json
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 from harness import Settings
+from harness.backends import registry
 from harness.core import protocol
 from harness.core.errors import one_line
 from harness.core.model_spec import ModelSpec
@@ -31,6 +33,7 @@ def as_new():
 def verdict(job, reference, backend):
     export, build = folder() if backend in ("onnxruntime", "tvm") else None, folder()
     as_new()
+    torch._inductor.config.freezing = torch._inductor.config.cpp_wrapper = False
     if export:
         call(protocol.Export(job=job, folder=export, form="onnx", dynamic_int8=False))
     call(protocol.Build(job=job, folder=build, backend=backend, export=export, integers=False, reference=None))
@@ -48,11 +51,16 @@ def check(name):
     notes = call(protocol.LoadModel(job=job, shared_with=None)).notes
     call(protocol.BuildReference(job=job, folder=reference, inputs=INPUTS, tolerance=None, int8_budget=None))
     for backend in ("eager", "inductor", "onnxruntime", "tvm"):
-        try:
-            found = verdict(job, reference, backend)
-            yield backend, asdict(found) | {"note": " ".join(notes + found.notes)}
-        except Exception as error:
-            yield backend, {"status": "failed", "reason": one_line(error)}
+        first, *_, plain = registry.create(backend).recipes(job.settings)
+        for recipe in (first, plain):
+            try:
+                found = verdict(replace(job, settings=replace(job.settings, recipe=recipe)), reference, backend)
+                row = asdict(found) | {"note": " ".join(notes + found.notes), "recipe": list(recipe)}
+            except Exception as error:
+                row = {"status": "failed", "reason": one_line(error)}
+            if row["status"] == "ok":
+                break
+        yield backend, row
 
 
 (ROOT / "rows.json").write_text(json.dumps({name: dict(check(name)) for name in sys.argv[2:]}))

@@ -33,7 +33,7 @@ def test_a_wrong_row_says_where_and_how_far(rows):
 
 def test_changes_to_a_model_are_noted(rows):
     assert "switched to eval" in rows["forgot_eval"]["tvm"]["note"]
-    assert "Freezing is off" in rows["circular_conv"]["inductor"]["note"]
+    assert rows["circular_conv"]["inductor"]["recipe"] == []  # it fails with freezing
 
 
 def test_the_command_reports_the_exporters_faults(sandbox):

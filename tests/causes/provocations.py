@@ -235,6 +235,15 @@ def recompiled():
 
 
 @provokes
+def recompiled_by_freezing():
+    step = torch.compile(lambda layer, x: layer(x) + 1, backend="eager")
+    torch._logging.set_logs(recompiles=True)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        for _ in range(2):
+            step(nn.Linear(3, 3), torch.ones(3))
+
+
+@provokes
 def recompile_limit():
     with torch._dynamo.config.patch(recompile_limit=1):
         compiled(lambda x: x + 1, X, X[0])

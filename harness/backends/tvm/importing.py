@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from harness.backends.tvm import recurrent, stock
 
-_LARGEST_COUNT = 2**31 - 1
+_MOST_BOXES = 2**20  # that NMS keeps of one class, where the number of candidates depends on the data
 _AVERAGING = ("InstanceNormalization", "GroupNormalization", "LayerNormalization", "ReduceMean", "GlobalAveragePool")
 
 
@@ -51,11 +51,12 @@ class _Rewriter:
 
     def unlimited_nms(self, node: Any) -> tuple[list[Any], str]:
         """The exporter writes "any number of boxes" as the largest 64-bit number."""
-        note = "TVM counts the boxes of NMS in 32 bits, so torchderby lowered the limit on their number to fit."
+        *_, candidates = self._shape(node.input[1]) or [0]
+        note = "TVM sets memory aside for as many boxes as NMS may keep, so torchderby gave it a finite limit."
         limit = self._constants.get(node.input[2]) if len(node.input) > 2 else None
-        if limit is None or (most := numpy_helper.to_array(limit)).max() <= _LARGEST_COUNT:
+        if limit is None or (most := numpy_helper.to_array(limit)).max() < 2**31:
             return [], note
-        limited, lowered = copy.deepcopy(node), numpy_helper.from_array(np.full_like(most, _LARGEST_COUNT))
+        limited, lowered = copy.deepcopy(node), numpy_helper.from_array(np.full_like(most, candidates or _MOST_BOXES))
         limited.input[2] = f"{node.output[0]}.limit"
         return [helper.make_node("Constant", [], [limited.input[2]], value=lowered), limited], note
 
