@@ -52,6 +52,7 @@ nav:
       - docs/reference/models.md
       - docs/reference/data.md
       - docs/reference/backends.md
+      - docs/reference/recipes.md
       - docs/reference/tvm.md
       - docs/reference/gpu.md
       - docs/reference/verification.md

@@ -4,7 +4,8 @@ Compilers write their folder's path into what they build, so an entry is made in
 `KEY/manifest.json` names once it is finished. A process that makes or removes an entry locks `KEY.lock`. One that
 reads it holds a shared lock on `KEY/FOLDER.use`, which keeps it from being removed.
 
-Entries share no files, even equal ones: ONNX refuses weights that have a second hard link.
+References that hold the same weights, as in a sweep, share them by a hard link. What a compiler reads is never linked,
+since ONNX refuses weights that have a second link.
 """
 
 import json
@@ -71,7 +72,8 @@ def _size_mb(folder: Path) -> float:
     for root, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
-                total += Path(root, name).lstat().st_size
+                found = Path(root, name).lstat()
+                total += found.st_size // found.st_nlink  # references may share a file
     return total / 1e6
 
 
@@ -86,6 +88,7 @@ class Cache:
         """`tick` is called now and then while another process is making an entry that is wanted."""
         self._root, self._tick = root, tick
         self._held: dict[str, tuple[Artefact, int]] = {}  # with the descriptor of its shared lock
+        self._duplicates = files.Duplicates()
         self.unpruned_mb = 0.0  # what has been made since the last `prune`
 
     def __enter__(self) -> Self:
@@ -159,6 +162,8 @@ class Cache:
             listed = {}
             for file in [file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc"]:
                 size, checksum = file.stat().st_size, files.checksum(file) if checksums else ""
+                if checksums and key.startswith("reference-"):
+                    self._duplicates.link(file, checksum)
                 listed[str(file.relative_to(folder))] = size, checksum
                 self.unpruned_mb += size / 1e6
             listing = _Listing(folder.name, cost, listed, model, content)

@@ -123,8 +123,9 @@ class Stopwatch:
         self._runnable, self._arguments = runnable, arguments
         self._call: Callable[[], None] = runnable.__call__
         self.timed_calls = 0
-        self._live = trees.tensors(arguments)
-        self._bound = list(map(as_in_file, self._live)) if for_onnx else self._live
+        given = trees.tensors(arguments)
+        self._live = [tensor.detach() for tensor in given]  # writable even if the model asks for their gradients
+        self._bound = list(map(as_in_file, given)) if for_onnx else given
         self._pristine = [torch.empty_like(tensor) for tensor in self._live]
         self._on_gpu = any(tensor.is_cuda for tensor in self._live)
         self._changes: Changes | None = None

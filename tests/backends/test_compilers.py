@@ -73,13 +73,20 @@ def test_every_backend_is_right_and_timed(sandbox):
 
 
 @pytest.mark.slow
-def test_eager_in_disguise_is_a_failure(sandbox):
+def test_eager_in_disguise_is_a_failure_and_a_part_in_eager_is_noted(sandbox):
     sandbox.write("net.py", TROUBLE)
-    _, rows = sandbox.race("check", "net.py:hidden", "net.py:restless", backends=["inductor"], status=1)
-    for model, said in (("hidden", "no graph"), ("restless", "recompile")):
-        row = rows[f"net:{model}", "inductor"]
-        assert (row["status"], row["stage"]) == ("failed", "compile")
-        assert said in row["reason"].lower()
+    _, rows = sandbox.race(
+        "check",
+        "net.py:hidden",
+        "net.py:restless",
+        "--option=inductor.cpp_wrapper=false",
+        backends=["inductor"],
+        status=1,
+    )
+    hidden, restless = rows["net:hidden", "inductor"], rows["net:restless", "inductor"]
+    assert (hidden["status"], hidden["stage"], "no graph" in hidden["reason"]) == ("failed", "compile", True)
+    assert (restless["status"], restless["recipe"]) == ("ok", "plain")
+    assert "reached its recompile limit" in restless["note"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA provider that cannot load")

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from harness import Workload
-from harness.backends.export import files
+from harness.backends.export import files, free_axes
 from harness.backends.onnxruntime import runtime
 
 
@@ -17,7 +17,7 @@ def run(folder, *inputs):
 
 
 class Hourglass(nn.Module):
-    """Its sides must be multiples of the product of its factors."""
+    """Its sides must be multiples of twice the product of its factors."""
 
     def __init__(self, *factors):
         super().__init__()
@@ -25,6 +25,7 @@ class Hourglass(nn.Module):
 
     def forward(self, x):
         skips = []
+        x = functional.conv2d(x, x.new_ones(2, 2, 3, 3), None, 2, 1)
         for factor in self.factors:
             skips.append(x)
             x = torch.cat(
@@ -35,15 +36,15 @@ class Hourglass(nn.Module):
                 1,
             )
         for factor in reversed(self.factors):
-            x = torch.cat([functional.interpolate(x, scale_factor=factor), skips.pop()], 1)
+            x = torch.cat([skips.pop(), functional.interpolate(x, scale_factor=factor)], 1)
         return x
 
 
-@pytest.mark.parametrize(("factors", "sides", "between"), [((2, 2, 2), (64, 128), 96), ((3, 2, 2), (24, 60), 36)])
+@pytest.mark.parametrize(("factors", "sides", "between"), [((2, 2), (64, 128), 72), ((3, 2, 2), (48, 120), 72)])
 def test_a_network_whose_sides_are_multiples_of_a_stride_has_free_sides(tmp_path, factors, sides, between):
     module, shapes = Hourglass(*factors), [((1, 2, side, side),) for side in sides]
     report = files.write(Workload(module=module, inputs=(torch.rand(shapes[0][0]),)), "onnx", tmp_path, shapes)
-    assert report.is_plainest == ("stride" in report.recipe[-1])
+    assert (report.recipe, report.is_plainest, len(report.dropped)) == (("ranges", "usual_stride"), True, 2)
     for height, width in (sides, (between, sides[0])):
         x = torch.rand(1, 2, height, width)
         np.testing.assert_allclose(run(tmp_path, x), module(x), rtol=1e-5)
@@ -78,3 +79,10 @@ def test_what_does_not_export_is_traced_and_the_report_says_so(tmp_path):
 def test_no_trace_stands_in_for_a_branch_on_values_or_for_free_axes(tmp_path, module, shapes):
     with pytest.raises(Exception, match="data-dependent"):
         files.write(Workload(module=module, inputs=(torch.ones(4),)), "onnx", tmp_path, shapes)
+
+
+def test_a_stride_divides_every_length_and_leaves_the_batch_free():
+    shapes = [((2, 3, 128, 42),), ((4, 3, 256, 70),)]
+    found = [free_axes.strides(shapes, recipe) for recipe in free_axes.stride_recipes(shapes)]
+    assert found == [[{-4: 1, -2: 32, -1: 2}], [{-4: 1, -2: 128, -1: 14}]]
+    assert free_axes.stride_recipes([((2, 3),), ((4, 3),)]) == []

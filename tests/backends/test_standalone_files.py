@@ -74,7 +74,7 @@ def test_a_reproduction_finds_no_fault_in_a_model_that_works(tmp_path, name):
     script = reproduction.script(
         declared,
         row=SimpleNamespace(device="cpu", precision="fp32", threads=1, dynamic=False),
-        options=declared.option_sets[0],
+        options={},
         reads=backend.reads,
         runs=backend.runs,
         symptom="wrong" if backend.runs else "error",

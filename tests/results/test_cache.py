@@ -110,3 +110,14 @@ def test_only_our_entries_are_removed_and_others_cannot_read_them(tmp_path):
         file.write_text("mine")
     assert [item.key for item in ours.prune(0)] == [KEYS[0]]
     assert all(file.exists() for file in theirs)
+
+
+@pytest.mark.parametrize(("kind", "links"), [("reference", 2), ("onnx", 1), ("exported", 1), ("build", 1)])
+def test_only_files_that_no_compiler_reads_are_shared(tmp_path, kind, links):
+    def make(folder):
+        (folder / "weights").write_bytes(bytes(2 << 20))
+        return BuildCost(0.0, 0.0)
+
+    with Cache(tmp_path) as cache:
+        entries = [cache.fetch(f"{kind}-{digit * 32}", make) for digit in "01"]
+        assert [(entry.folder / "weights").stat().st_nlink for entry in entries] == [links] * 2

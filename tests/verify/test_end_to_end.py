@@ -146,8 +146,9 @@ def test_our_nms_is_the_same_in_onnx_at_every_shape(tmp_path):
     calls = [example(2, 40, 1), example(1, 3, 1), example(2, 90, 0.4), example(1, 200, 1)]
     settings = Settings(device="cpu", threads=1, shapes=tuple(tuple(one.shape for one in call) for call in calls))
     files.write(Workload(module=Suppresses(), inputs=calls[0]), "onnx", tmp_path, settings.shapes)
-    (backend := registry.create("onnxruntime")).build(tmp_path / "model.onnx", settings, tmp_path)
-    runnable = backend.load(None, settings, tmp_path)
+    (built := tmp_path / "built").mkdir()
+    (backend := registry.create("onnxruntime")).build(tmp_path / "model.onnx", settings, built)
+    runnable = backend.load(None, settings, built)
     for call in calls:
         runnable.bind(call, {})
         runnable()

@@ -38,10 +38,11 @@ class Baked(nn.Module):
         return x + torch.tensor(list(range(x.shape[3])))
 
 
-def test_a_grid_that_would_be_baked_in_fails_to_export(tmp_path):
+@pytest.mark.parametrize("form", ["onnx", "exported"])
+def test_a_grid_that_would_be_baked_in_fails_to_export(tmp_path, form):
     workload, shapes = Workload(module=Baked(), inputs=(torch.ones(1, 3, 8, 8),)), [((1, 3, 8, 8),), ((1, 3, 4, 4),)]
     with pytest.raises(Exception, match=r"static shape|specialized"):
-        files.write(workload, "onnx", tmp_path, shapes)
+        files.write(workload, form, tmp_path, shapes)
 
 
 @torch.no_grad()

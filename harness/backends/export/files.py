@@ -102,10 +102,14 @@ def _to_onnx(
         if type(error).__name__ == "TorchExportError" and error.__cause__:  # whose own message names no cause
             raise error.__cause__ from None
         raise
-    assert program is not None
+    assert program is not None and program.exported_program is not None
     for value, axes in zip(program.model.graph.inputs, varying(shapes), strict=False):
         if fixed := [axis for axis in axes if value.shape and value.shape.is_static(axis)]:
             raise ValueError(f"axis {fixed[0]} of {value.name} was specialized to a static shape, and should be free")
+    # A side that is declared as a multiple keeps its symbol even if the model has fixed it.
+    symbols = program.exported_program.range_constraints.values()
+    if len(shapes) > 1 and any(bounds.lower == bounds.upper for bounds in symbols):
+        raise ValueError("a side of an input was specialized to a static shape, and should be free")
     if free_axes.RANGES in recipe:
         _forget_shapes_after_recurrence(program.model.graph)
     program.optimize()
