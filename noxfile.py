@@ -218,7 +218,7 @@ def docs(session: nox.Session) -> None:
     source = ROOT / ".nox" / "manual-source"
     shutil.rmtree(source, ignore_errors=True)
     shown_runs = set(re.findall(r"\]\((reports/[^/]+)/", (ROOT / "README.md").read_text(encoding="utf-8")))
-    for folder in ("docs", *shown_runs):
+    for folder in ("docs", "gpu-runs", *shown_runs):
         shutil.copytree(ROOT / folder, source / folder)
     for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "LICENSE"):
         shutil.copyfile(ROOT / name, source / name)

@@ -33,7 +33,7 @@ def _lines(found: Sequence[Run]) -> Iterator[str]:
     yield from (_line("Backend", "Version", *precisions), "|---" * (2 + len(precisions)) + "|")
     for backend in _BACKENDS:
         own = [row for row in rows if row.backend == backend]
-        versions = ", ".join(dict.fromkeys(str(row.version) for row in own)) or "**never run**"
+        versions = ", ".join(dict.fromkeys(str(row.version) for row in own)) or "no stored run"
         yield _line(
             f"`{backend}`", versions, *(_cell([row for row in own if row.precision == one]) for one in precisions)
         )
@@ -41,7 +41,7 @@ def _lines(found: Sequence[Run]) -> Iterator[str]:
         yield from ("", _line("Run", "GPU", "Driver"), "|---|---|---|")
     for run in found:
         yield _line(
-            f"[{run.id}](../gpu-runs/{run.folder.name}/run.json)", run.manifest.machine.gpu, run.manifest.gpu.driver
+            f"[{run.id}](../../gpu-runs/{run.folder.name}/run.json)", run.manifest.machine.gpu, run.manifest.gpu.driver
         )
 
 

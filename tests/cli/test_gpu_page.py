@@ -13,7 +13,7 @@ def test_the_manual_claims_only_the_committed_runs():
 
 def test_only_rows_from_a_gpu_fill_the_table(tmp_path):
     run = runs.read(shutil.copytree(Path(__file__).parents[1] / "fixtures/runs/format-8", tmp_path / "run"))
-    assert "| `eager` | **never run** |" in gpu_table.page(tmp_path)
+    assert "| `eager` | no stored run |" in gpu_table.page(tmp_path)
     eager = run.rows[0]
     run.manifest.machine = replace(run.manifest.machine, gpu="A card")
     run.manifest.gpu = GpuSettings(
@@ -24,5 +24,5 @@ def test_only_rows_from_a_gpu_fill_the_table(tmp_path):
     page = gpu_table.page(tmp_path)
     assert f"| `eager` | {eager.version} | {eager.model} |" in page
     assert f"| {eager.model} (`failed`) |" in page
-    assert "| `onnxruntime` | **never run** |" in page
+    assert "| `onnxruntime` | no stored run |" in page
     assert "| A card | 580.1 |" in page
