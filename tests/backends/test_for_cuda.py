@@ -69,9 +69,9 @@ def test_inductors_reason_to_skip_a_graph_is_recorded():
 @pytest.mark.parametrize(("precision", "nhwc"), [("fp32", "0"), ("tf32", "1"), ("fp16", "1"), ("bf16", "0")])
 def test_onnxruntime_is_channels_last_where_it_has_kernels_for_tensor_cores(precision, nhwc):
     settings = with_first_recipe(onnxruntime.OnnxRuntime(), replace(CUDA, precision=precision))
-    assert onnxruntime._recipe("model.onnx", settings, optimise=True).provider["prefer_nhwc"] == nhwc
+    assert onnxruntime.building.setup_for("model.onnx", settings, optimise=True).provider["prefer_nhwc"] == nhwc
     chosen = replace(settings, options={"cuda.prefer_nhwc": False})
-    assert onnxruntime._recipe("model.onnx", chosen, optimise=True).provider["prefer_nhwc"] == "0"
+    assert onnxruntime.building.setup_for("model.onnx", chosen, optimise=True).provider["prefer_nhwc"] == "0"
 
 
 def test_onnxruntime_keeps_the_users_graph_and_names_what_leaves_the_gpu(tmp_path, monkeypatch):
@@ -82,7 +82,7 @@ def test_onnxruntime_keeps_the_users_graph_and_names_what_leaves_the_gpu(tmp_pat
         make_node("MemcpyFromHost", ["z_cpu"], ["z"]),
         make_node("Relu", ["z"], ["out"]),
     ]
-    monkeypatch.setattr(onnxruntime, "_optimise", lambda *_: placed)
+    monkeypatch.setattr(onnxruntime.building, "_optimise", lambda *_: onnx.helper.make_graph(placed, "placed", [], []))
     files.write(Workload(module=nn.Linear(2, 2).eval(), inputs=(torch.ones(2),)), "onnx", tmp_path)
     (built := tmp_path / "built").mkdir()
     onnxruntime.OnnxRuntime().build(tmp_path / "model.onnx", WITH_GRAPHS, built)
@@ -123,7 +123,7 @@ def two_shapes(tmp_path):
 
 def test_onnxruntime_keeps_one_graph_and_its_buffers_for_each_shape(two_shapes):
     """The CPU's provider ignores the graph's id, and takes the same bindings."""
-    session = onnxruntime.runtime.Session(two_shapes, onnxruntime.runtime.read_recipe(two_shapes), "cpu", 1)
+    session = onnxruntime.runtime.Session(two_shapes, onnxruntime.runtime.read_setup(two_shapes), "cpu", 1)
     graph_ids = []
     for value, length in enumerate((2, 3, 2)):
         (result,) = session.run({"input_0": np.full(length, value, np.float32), "unused": None})
@@ -259,3 +259,46 @@ def test_nms_without_a_limit_compiles_in_tvm_for_a_cpu_and_has_no_kernel_for_a_g
 @pytest.mark.parametrize("device", ["mps", "xpu", "xpu:0", "meta"])
 def test_a_device_whose_calls_would_not_be_waited_for_is_refused(sandbox, device):
     assert "is not 'cpu', 'cuda' or 'cuda:N'" in sandbox.call("run", "tiny.py", f"--device={device}", status=2)[1]
+
+
+@pytest.mark.parametrize(("precision", "allowed"), [("fp32", "0"), ("tf32", "1"), ("fp16", "1"), ("bf16", "1")])
+def test_onnxruntime_is_kept_off_the_tensor_cores_only_in_fp32(precision, allowed):
+    setup = onnxruntime.building.setup_for("model.onnx", replace(CUDA, precision=precision), optimise=True)
+    assert setup.provider["use_tf32"] == allowed
+
+
+def test_onnxruntime_leaves_a_constant_output_on_the_host_when_it_captures_a_graph(tmp_path):
+    class Sized(nn.Module):
+        def forward(self, x):
+            return x * 2, torch.tensor(list(x.shape))
+
+    files.write(Workload(module=Sized(), inputs=(torch.ones(2, 3),)), "onnx", tmp_path)
+    graph = onnxruntime.building._planned_graph(tmp_path / "model.onnx", replace(CUDA, device="cpu"))
+    setup = onnxruntime.building._for_cuda(onnxruntime.runtime.SessionSetup("model.onnx"), graph, WITH_GRAPHS)
+    assert (setup.cuda_graph, setup.host_outputs) == (True, [1])
+    doubled, size = onnxruntime.runtime.Session(tmp_path, setup, "cpu", 1).run({"input_0": np.ones((2, 3), np.float32)})
+    assert (doubled.sum(), size.tolist()) == (12, [2, 3])
+
+
+@torch.no_grad()
+def test_tvm_adds_up_fp16_products_in_fp32(tmp_path, monkeypatch):
+    from harness.backends.tvm import _imported, accumulation, runtime, stock
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv2d(512, 4, 3, 2, 1),
+        nn.ConvTranspose2d(4, 4, 2, 2),
+        nn.Flatten(2),
+        nn.Conv1d(4, 4, 3),
+        nn.Linear(14, 8),
+    )
+    module, x = nn.Sequential(*layers).half().eval(), torch.randn(1, 512, 4, 4).half()
+    files.write(Workload(module=module, inputs=(x,)), "onnx", tmp_path)
+    wanted, errors = module.double()(x.double()).numpy(), []
+    for change in (lambda imported: imported, accumulation.in_fp32):
+        built = stock.build(change(_imported(tmp_path / "model.onnx", ())[0]), stock.host(1, "haswell"))
+        (got,) = runtime.Machine(runtime.import_tvm(1), built.executable, "cpu").run([x.numpy()])
+        errors.append(np.abs(got - wanted).max())
+    assert errors[1] < errors[0] / 3
+    assert for_an_h100(tmp_path / "model.onnx", ("fp32_sums", "cuda_graph")).kinds == ["CUDA graphs"]

@@ -499,14 +499,6 @@ def coreml_rank():
 
 
 @provokes
-def coreml_numpy():
-    import coremltools
-
-    traced = torch.jit.trace(Of(lambda x: x.view(int(x.shape[0]) * x.shape[1] // 1, -1)), X)
-    in_coreml(traced, inputs=[coremltools.TensorType(shape=X.shape)])
-
-
-@provokes
 def coreml_slice_assignment():
     import coremltools
 

@@ -58,6 +58,11 @@ class Autocasts(nn.Linear):
         with torch.autocast("cuda"):
             return super().forward(x).float()
 
+class Sized(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x), torch.tensor(list(x.shape[2:]), device=x.device)
+
+def sized(): return Sized(3, 4, 3).eval(), (torch.randn(1, 3, 16, 16),)
 def autocasts(): return Autocasts(64, 64).eval(), (torch.randn(4, 64),)
 def normed():
     layers = nn.Conv2d(3, 8, 1), nn.GroupNorm(1, 8), nn.Conv2d(8, 4, 1)
@@ -109,6 +114,13 @@ def test_tvm_fails_on_nms_by_its_plain_recipe(check, backend):
 def test_a_group_norm_over_many_values_in_half_precision(check, models, backend):
     row = all_ok(check(f"{models}:normed", f"--backend={backend}", precision="fp16"))
     assert row.dropped_recipes is None
+
+
+@each("onnxruntime")
+def test_onnxruntime_captures_a_graph_beside_a_constant_output(check, sandbox, models, backend):
+    row = all_ok(check(f"{models}:sized", f"--backend={backend}"))
+    assert (row.cuda_graph, row.dropped_recipes) == (True, None)
+    sandbox.call("save", "latest", "net:sized", backend, "deploy")
 
 
 def test_both_readers_of_one_export_work_with_weights_of_a_real_size(check, models, need):

@@ -21,6 +21,8 @@ class SessionSetup:
     entries: dict[str, str] = field(default_factory=dict)  # its config entries
     provider: dict[str, str] = field(default_factory=dict)  # the execution provider's options
     cuda_graph: bool = False
+    # The places of constant outputs. They lie in host memory, and copying them to the GPU would stop a graph's capture.
+    host_outputs: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -39,23 +41,23 @@ def library() -> Any:
     return onnxruntime
 
 
-def read_recipe(folder: Path) -> SessionSetup:
+def read_setup(folder: Path) -> SessionSetup:
     return SessionSetup(**json.loads((folder / RECIPE).read_bytes()))
 
 
-def create_session(folder: Path, recipe: SessionSetup, device: str, threads: int, options: Any) -> Any:
-    """An `InferenceSession`. `options` is a `SessionOptions`, to which the recipe's are added."""
+def create_session(folder: Path, setup: SessionSetup, device: str, threads: int, options: Any) -> Any:
+    """An `InferenceSession`. `options` is a `SessionOptions`, to which the setup's are added."""
     provider, levels = PROVIDERS[device], library().GraphOptimizationLevel
     if device == "cuda":
         library().preload_dlls()  # the provider finds CUDA's libraries in pip's packages only if they are loaded
-    options.graph_optimization_level = levels.ORT_ENABLE_ALL if recipe.optimise else levels.ORT_DISABLE_ALL
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if setup.optimise else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
-    for name, value in recipe.switches.items():
+    for name, value in setup.switches.items():
         setattr(options, name, value)
-    for name, entry in recipe.entries.items():
+    for name, entry in setup.entries.items():
         options.add_session_config_entry(name, entry)
-    providers = [(provider, recipe.provider)]
-    session = library().InferenceSession(str(folder / recipe.file), options, providers=providers, enable_fallback=False)
+    providers = [(provider, setup.provider)]
+    session = library().InferenceSession(str(folder / setup.file), options, providers=providers, enable_fallback=False)
     # A provider that cannot load is replaced by the CPU's, whatever `enable_fallback` says.
     if (actual := session.get_providers()[0]) != provider:
         raise RuntimeError(f"ONNX Runtime could not load {provider}, and fell back to {actual}")
@@ -75,21 +77,19 @@ class Session:
     `stream` is the handle of a CUDA stream for its kernels.
     """
 
-    def __init__(
-        self, folder: Path, recipe: SessionSetup, device: str, threads: int, stream: int | None = None
-    ) -> None:
-        self._folder, self._recipe, self._device, self._threads = folder, recipe, device, threads
+    def __init__(self, folder: Path, setup: SessionSetup, device: str, threads: int, stream: int | None = None) -> None:
+        self._folder, self._setup, self._device, self._threads = folder, setup, device, threads
         self._stream_handle = stream
-        self._open(library().SessionOptions(), recipe.cuda_graph)
+        self._open(library().SessionOptions(), setup.cuda_graph)
 
     def _open(self, options: Any, captures: bool) -> None:
-        provider = dict(self._recipe.provider)
+        provider = dict(self._setup.provider)
         if self._device == "cuda":
             provider["enable_cuda_graph"] = str(int(captures))
         if self._stream_handle is not None:
             provider["user_compute_stream"] = str(self._stream_handle)
-        recipe = replace(self._recipe, provider=provider)
-        self._session = create_session(self._folder, recipe, self._device, self._threads, options)
+        setup = replace(self._setup, provider=provider)
+        self._session = create_session(self._folder, setup, self._device, self._threads, options)
         self._input_names = [argument.name for argument in self._session.get_inputs()]  # it drops unused ones
         self._captures = captures
         self._varying = [] if captures else _varying_outputs(self._session)
@@ -102,8 +102,8 @@ class Session:
         for name, buffer in buffers.items():
             binding.bind_input(name, self._device, 0, buffer.dtype, buffer.shape, buffer.address)
         # The first call allocates these on the device, and later ones write into the same buffers.
-        for result in self._session.get_outputs():
-            binding.bind_output(result.name, self._device)
+        for place, result in enumerate(self._session.get_outputs()):
+            binding.bind_output(result.name, "cpu" if place in self._setup.host_outputs else self._device)
         return binding
 
     def bind_buffers(self, buffers: Mapping[str, Buffer]) -> None:
@@ -145,6 +145,6 @@ class Session:
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[Any]], list[Any]]:
-    session = Session(folder / "artefact", read_recipe(folder / "artefact"), device, threads)
+    session = Session(folder / "artefact", read_setup(folder / "artefact"), device, threads)
     listed = json.loads((folder / "interface.json").read_bytes())["inputs"]
     return lambda inputs: session.run({one["name"]: inputs[one["position"]] for one in listed})

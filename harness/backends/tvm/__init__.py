@@ -26,7 +26,8 @@ from harness.core.backend import (
     Step,
 )
 from harness.core.errors import UnsupportedVersion, one_line
-from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, combinations, name_of
+from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, name_of
+from harness.core.recipes import combinations as combinations
 
 _PACKAGES = ["apache-tvm", "apache-tvm-ffi"]
 # Through nvcc, since TVM's default, NVRTC, always gets --use_fast_math, which is not fp32.
@@ -39,6 +40,7 @@ _SCALAR = "The schedules are TVM's own defaults, which on a CPU are scalar loops
 _DLIGHT = "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
 # The additions of its recipes: our rewrites of the ONNX graph, and for our kernels, fusion and Winograd's method.
 _REWRITES, _FUSION, _WINOGRAD = "rewrites", "fusion", "winograd"
+_FP32_SUMS = "fp32_sums"  # for a GPU in fp16
 _CPU_RECIPES: list[Recipe] = [
     (_REWRITES, TVM_KERNELS, _FUSION, _WINOGRAD),
     (_REWRITES, TVM_KERNELS, _FUSION),
@@ -120,6 +122,10 @@ def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
 
     from harness.backends.tvm import stock
 
+    if _FP32_SUMS in settings.recipe:
+        from harness.backends.tvm import accumulation
+
+        module = accumulation.in_fp32(module)
     os.environ |= _CUDA_ENVIRONMENT
     os.environ["PATH"] += f"{os.pathsep}{Path(needs.nvcc() or '').parent}"
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": cuda_graphs.wanted(settings)}):
@@ -220,8 +226,12 @@ class Tvm(Backend):
     def recipes(self, settings: Settings) -> list[Recipe]:
         if settings.device == "cpu":
             return _CPU_RECIPES
-        graphs: list[Recipe] = [(_REWRITES, cuda_graphs.OPTION)] if cuda_graphs.suit(settings) else []
-        return [*graphs, *combinations([_REWRITES])]
+        additions = [_REWRITES]
+        if settings.precision == "fp16":
+            additions.append(_FP32_SUMS)
+        if cuda_graphs.suit(settings):
+            additions.append(cuda_graphs.OPTION)
+        return [tuple(additions[:count]) for count in range(len(additions), -1, -1)]
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = runtime.import_tvm(settings.threads)

@@ -1,0 +1,29 @@
+"""Make a module in fp16 add up its products in fp32, as cuDNN and cuBLAS do. By default TVM adds in fp16."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from harness.backends.tvm.kernels import rewriting
+
+_CONVOLUTION = ("strides", "padding", "dilation", "groups", "data_layout", "kernel_layout", "out_layout")
+_PRODUCTS = {
+    "relax.matmul": (relax.op.matmul, ()),
+    "relax.nn.conv1d": (relax.op.nn.conv1d, _CONVOLUTION),
+    "relax.nn.conv2d": (relax.op.nn.conv2d, _CONVOLUTION),
+    "relax.nn.conv3d": (relax.op.nn.conv3d, _CONVOLUTION),
+    "relax.nn.conv2d_transpose": (relax.op.nn.conv2d_transpose, (*_CONVOLUTION, "output_padding")),
+}
+
+
+def _with_fp32_sum(builder: Any, call: Any) -> Any:
+    if call.op.name not in _PRODUCTS or call.ty.dtype != "float16":
+        return None
+    operator, attributes = _PRODUCTS[call.op.name]
+    widened = operator(*call.args, **{name: getattr(call.attrs, name) for name in attributes}, out_dtype="float32")
+    return relax.op.astype(builder.emit(widened), "float16")
+
+
+def in_fp32(module: tvm.IRModule) -> tvm.IRModule:
+    return rewriting.rewrite(module, _with_fp32_sum)
