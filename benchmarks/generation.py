@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,16 @@ _PAUSE_S = 0.3  # for the other side's threads to stop spinning
 
 
 def _ours(job: Job, name: str) -> Generation:
-    backend, workload, folder = Generating(registry.create(name)), job.fresh_workload(), job.folder / name
+    compiler, workload, folder = registry.create(name), job.fresh_workload(), job.folder / name
+    backend = Generating(compiler)
+    settings = replace(job.settings, recipe=compiler.recipes(replace(job.settings, chained=True))[0])
     folder.mkdir()
     source: Any = workload
     if backend.reads != "module":
         (export := job.folder / "export").mkdir()
         exporting.write(job, workload, Export(job=job, folder=export, form=backend.reads, dynamic_int8=False))
-        backend.build(source := files.path_of(backend.reads, export), job.settings, folder)
-    loaded = backend.load(source, job.settings, folder)
+        backend.build(source := files.path_of(backend.reads, export), settings, folder)
+    loaded = backend.load(source, settings, folder)
     assert isinstance(loaded, Generation)
     loaded.bind((), workload.kwargs)
     return loaded

@@ -64,13 +64,15 @@ def test_it_has_the_models_names_the_runs_allocator_and_only_what_it_needs(sandb
     assert "attention_mask" in (sandbox.folder / "openvino" / "artefact" / "model.xml").read_text()
 
 
-@pytest.mark.parametrize("said", ["synthetic weights", "--quick", "where it is wrong"])
+@pytest.mark.parametrize("said", ["synthetic weights", "--quick", "where it is wrong", "another recipe"])
 def test_what_nobody_would_deploy_is_refused_unless_forced(fake_runs, sandbox, said):
     kinds = {"synthetic weights": {"identity": {"weights": "synthetic"}}, "--quick": {"plan": {"quick": True}}}
     run = fake_runs.add(trials=3, rows={"inductor": {"dynamic": True}}, **kinds.get(said, {}))
     if "wrong" in said:
         run.put(replace(run.rows[1], case="other", heat="net, batch 9", status="wrong"))
-    assert len(runs.read(run.folder).rows) == 2 + ("wrong" in said)
+    if "recipe" in said:
+        run.put(replace(run.rows[1], case="other", heat="net, batch 9", recipe="freezing"))
+    assert len(runs.read(run.folder).rows) == 2 + (said not in kinds)
     saving = "save", "latest", "net", "inductor", "kept"
     assert said in sandbox.call(*saving, status=2)[1]
     assert "run it again" in sandbox.call(*saving, "--force", status=2)[1]  # a simulated run has no artefact

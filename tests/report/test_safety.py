@@ -74,7 +74,12 @@ def leaky(fake_runs):
         "mine": {"reason": "Denied: LEAK_message", "why": "Unknown: LEAK", "cause": "unknown", "log": "log"},
         "tvm": {"reason": "On LEAK 1.jpg, LEAK.png, output is 3 where the reference has 2.", "boxes_file": "boxes"},
         "openvino": {"reason": "The model itself cannot run in fp16: ValueError: LEAK"},
-        "inductor": {"note": "Freezing is off (Error: LEAK (a). b).", "source_line": "LEAK.py:3", "diagnosis": "why"},
+        "inductor": {
+            "note": "It runs channels first (Error: LEAK (a). b).",
+            "dropped_recipes": "It failed: LEAK.",
+            "source_line": "LEAK.py:3",
+            "diagnosis": "why",
+        },
     }
     fake_runs.add(trials=3)
     run = fake_runs.add(
