@@ -208,9 +208,7 @@ class ModelInfo:
     takes_integers: bool
     has_torchscript: bool = False
     saved_in: str | None = None  # the precision of its weights, if that is half
-    inner_precision: str | None = (
-        None  # the half precision in which it runs layers by itself, as under its own autocast
-    )
+    inner_precision: str | None = None  # the half precision in which it runs layers itself, as under autocast
     task: str | None = None
     misfits: dict[str, str] = field(default_factory=dict)  # why an ONNX file cannot take its shapes, by the file
     cache_digest: str  # of all that decides its exports and builds

@@ -130,6 +130,11 @@ class Row:
         return self.status in ("ok", "unverified")
 
     @property
+    def works(self) -> bool:
+        """Whether it was built, and nothing failed or was wrong."""
+        return self.is_timed or self.status == "built"
+
+    @property
     def can_be_explained(self) -> bool:
         """`explain` searches one forward pass."""
         return self.task != GENERATE

@@ -127,13 +127,18 @@ class Case:
         return interpreter if self.info.reads == "module" else replace(interpreter, libraries=())
 
     @property
+    def may_autotune(self) -> bool:
+        """Whether the compiler itself may time kernels. Any option might turn that on."""
+        return self.info.times_kernels or bool(self.options)
+
+    @property
     def times_kernels(self) -> bool:
         """Whether it may time kernels on its device as it builds or loads, so that other work there would mislead it.
 
-        Any option might turn autotuning on. On a GPU, so may running the module: cuDNN and Triton both search.
+        On a GPU, running the module may do so too: cuDNN and Triton both search.
         """
         searches = self.model.settings.device != "cpu" and self.info.reads != "onnx"
-        return self.info.times_kernels or bool(self.options) or searches
+        return self.may_autotune or searches
 
     @property
     def log(self) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from harness.causes import failure_match
 from harness.core.errors import Failure
 from harness.core.protocol import TakeTurn
-from harness.core.recipes import PLAIN, name_of
+from harness.core.recipes import PLAIN, PLAIN_NAME, name_of
 from harness.core.rows import Row
 from harness.results.stats import schedule
 from harness.runner.cases import Case
@@ -33,12 +33,8 @@ def _end_alike(first: Outcome, second: Outcome) -> bool:
     return row_of(first).status == row_of(second).status
 
 
-def _works(outcome: Outcome) -> bool:
-    return row_of(outcome).status in ("ok", "unverified", "built")
-
-
 def _why_dropped(row: Row, when: str = "") -> str:
-    export = f" on the export by {row.export_recipe}" if row.export_recipe not in (None, name_of(PLAIN)) else ""
+    export = f" on the export by {row.export_recipe}" if row.export_recipe not in (None, PLAIN_NAME) else ""
     ending = "was wrong" if row.status == "wrong" else f"failed at {row.stage}" if row.stage else "could not run"
     subject = f"The recipe {row.recipe}{export}" if row.recipe else "The export"
     return f"{subject} {ending}{when}: {str(row.reason).removesuffix('.')}."
@@ -74,19 +70,20 @@ def _plain_case(outcome: Outcome) -> Case | None:
 def first_that_works(case: Case, prepare: Prepare) -> Outcome:
     """Return the outcome of the first recipe that works, or else that of the plain recipe."""
     first = prepare(case)
-    if not _is_faulty(row_of(first)) or (plain_case := _plain_case(first)) is None:
+    first_row = row_of(first)
+    if not _is_faulty(first_row) or (plain_case := _plain_case(first)) is None:
         return first
     plain = prepare(plain_case)
     if _end_alike(first, plain):
         return plain
-    reasons = [_why_dropped(row_of(first))]
+    reasons = [_why_dropped(first_row)]
     others = [recipe for recipe in case.recipes[1:] if recipe != PLAIN or plain_case.plain_export != case.plain_export]
     for recipe in others:
         _stop(plain)
         outcome = prepare(replace(case, recipe=recipe))
-        if _works(outcome):
+        if (row := row_of(outcome)).works:
             return _with_dropped(outcome, reasons)
-        reasons.append(_why_dropped(row_of(outcome)))
+        reasons.append(_why_dropped(row))
     return _with_dropped(plain, reasons)
 
 
@@ -101,13 +98,13 @@ def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
     """If the recipe has an addition that slows some models down, also time a build without it, and keep the faster."""
     case = outcome.case
     recipe = tuple(name for name in case.recipe if name not in case.info.may_be_slower or name in case.options)
-    if recipe == case.recipe or not isinstance(outcome, Verified) or not _works(outcome):
+    if recipe == case.recipe or not isinstance(outcome, Verified) or not row_of(outcome).works:
         return outcome
     try:
         own_ms = _call_ms(outcome)
         _stop(outcome)
         rival = prepare(replace(case, recipe=recipe))
-        if not isinstance(rival, Verified) or not _works(rival):
+        if not isinstance(rival, Verified) or not row_of(rival).works:
             return outcome
         rival_ms = _call_ms(rival)
     except Failure:  # timing meets the same failure, and reports it
@@ -121,6 +118,6 @@ def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
 
 def after_timing(outcome: Outcome, row: Row) -> Case | None:
     """Return the plain case to try instead, if this one passed verification and then went wrong during timing."""
-    if not _works(outcome) or not _is_faulty(row) or (case := _plain_case(outcome)) is None:
+    if not row_of(outcome).works or not _is_faulty(row) or (case := _plain_case(outcome)) is None:
         return None
     return replace(case, dropped=(*case.dropped, _why_dropped(row, " during timing")))

@@ -52,7 +52,7 @@ class _Timed:
 
     @property
     def loads_beside_others(self) -> bool:
-        return not self.case.info.times_kernels and not self.case.options
+        return not self.case.may_autotune
 
     @property
     def warms_up_as_it_loads(self) -> bool:

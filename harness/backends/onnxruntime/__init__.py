@@ -14,7 +14,6 @@ from harness.backends.export.graph import input_name, position_of
 from harness.backends.onnxruntime import building, fusion, runtime
 from harness.backends.onnxruntime.building import CHANNELS_LAST, CONFIG_ENTRIES, FOR_CUDA, SAVED_GRAPH, SWITCHES
 from harness.backends.onnxruntime.runtime import PROVIDERS, Buffer
-from harness.backends.onnxruntime.runtime import SessionSetup as SessionSetup
 from harness.core.backend import (
     Backend,
     Chained,
@@ -26,9 +25,6 @@ from harness.core.backend import (
     Settings,
     Step,
 )
-from harness.core.errors import CannotRun as CannotRun
-from harness.core.errors import one_line as one_line
-from harness.core.recipes import EXPORT_REPORT as EXPORT_REPORT
 from harness.core.recipes import PLAIN, Recipe, combinations
 
 _PACKAGES = ["onnxruntime", "onnxruntime-gpu"]

@@ -27,7 +27,6 @@ from harness.core.backend import (
 )
 from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, name_of
-from harness.core.recipes import combinations as combinations
 
 _PACKAGES = ["apache-tvm", "apache-tvm-ffi"]
 # Through nvcc, since TVM's default, NVRTC, always gets --use_fast_math, which is not fp32.
@@ -41,18 +40,17 @@ _DLIGHT = "TVM's GPU schedules are its own untuned defaults (DLight), without cu
 # The additions of its recipes: our rewrites of the ONNX graph, and for our kernels, fusion and Winograd's method.
 _REWRITES, _FUSION, _WINOGRAD = "rewrites", "fusion", "winograd"
 _FP32_SUMS = "fp32_sums"  # for a GPU in fp16
-_CPU_RECIPES: list[Recipe] = [
-    (_REWRITES, TVM_KERNELS, _FUSION, _WINOGRAD),
-    (_REWRITES, TVM_KERNELS, _FUSION),
-    (_REWRITES, TVM_KERNELS),
-    (_REWRITES,),
-    PLAIN,
-]
+_CPU_ADDITIONS = (_REWRITES, TVM_KERNELS, _FUSION, _WINOGRAD)
 _DECLINED = {
     "tf32": "TVM's default kernels do not use TF32, so this would be fp32.",
     "amp": "amp is PyTorch's autocast, which TVM does not have.",
     "int8": "TVM would run the quantised graph in floats, rounding between the layers.",
 }
+
+
+def _prefixes(additions: Sequence[str]) -> list[Recipe]:
+    """Return the recipe with all additions, then each recipe that drops one more from the end."""
+    return [tuple(additions[:count]) for count in range(len(additions), -1, -1)]
 
 
 def _our_compiler(tvm: Any) -> Any:
@@ -102,7 +100,7 @@ def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | No
     else:
         module, notes = importing.imported(Path(model))
     target, served = stock.host(threads, cpu), [shapes] if shapes else []
-    for recipe in (recipe for recipe in _CPU_RECIPES if TVM_KERNELS in recipe):
+    for recipe in (recipe for recipe in _prefixes(_CPU_ADDITIONS) if TVM_KERNELS in recipe):
         try:
             built = _for_cpu(module, target, served, recipe, detached=False)
             break
@@ -225,13 +223,13 @@ class Tvm(Backend):
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         if settings.device == "cpu":
-            return _CPU_RECIPES
+            return _prefixes(_CPU_ADDITIONS)
         additions = [_REWRITES]
         if settings.precision == "fp16":
             additions.append(_FP32_SUMS)
         if cuda_graphs.suit(settings):
             additions.append(cuda_graphs.OPTION)
-        return [tuple(additions[:count]) for count in range(len(additions), -1, -1)]
+        return _prefixes(additions)
 
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         tvm = runtime.import_tvm(settings.threads)

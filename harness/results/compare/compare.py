@@ -131,9 +131,7 @@ def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
 
 def _recipe_changed(old: Row, new: Row) -> bool:
     """A row that is failed or wrong always has the plain recipe, so only working rows can show a change."""
-    if not all(row.is_timed or row.status == "built" for row in (old, new)):
-        return False
-    return (old.recipe, old.export_recipe) != (new.recipe, new.export_recipe)
+    return old.works and new.works and (old.recipe, old.export_recipe) != (new.recipe, new.export_recipe)
 
 
 def _incomparable(old: Run, new: Run, before: Row, after: Row) -> _TimeChange | None:
