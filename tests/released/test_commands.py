@@ -8,18 +8,20 @@ import sys
 import pytest
 
 SHARED = """--backend --option --device --threads --precision --batch --size --dynamic --end-to-end --int8-budget
---weights --classes --score --iou --max-boxes --images --labels --timeout --quick --inputs --tolerance --cache
---cache-limit --memory-limit --lock --results --reports --json"""
+--weights --classes --score --iou --max-boxes --images --labels --timeout --inputs --tolerance --cache
+--cache-limit --memory-limit --lock --results --json --data --dim --new-tokens --task"""
+MEASURING = f"{SHARED} --quick --reports"
 FLAGS = {
-    "run": f"{SHARED} --suite --cluster --on --resume --resolve --budget",
-    "check": f"{SHARED} --suite --cluster --on --resume",
-    "explain": f"{SHARED} --suite --cluster --on --log",
-    "calibrate": f"{SHARED} --slowdown --resolve --budget",
+    "run": f"{MEASURING} --suite --cluster --on --resume --resolve --budget --max-latency",
+    "check": f"{MEASURING} --suite --cluster --on --resume",
+    "explain": f"{MEASURING} --suite --cluster --on --log",
+    "calibrate": f"{MEASURING} --slowdown --resolve --budget",
+    "bisect": f"{SHARED} --good --bad --python --budget",
     "list": "--device --json",
-    "report": "--results --reports --json",
-    "compare": "--since --threshold --expected --markdown --results --reports --json",
-    "publish": "--results --reports --json",
-    "save": "--cache --results --json",
+    "report": "--figures --include-private --results --reports --json",
+    "compare": "--statuses-only --include-private --since --threshold --expected --markdown --results --reports --json",
+    "publish": "--include-private --results --reports --json",
+    "save": "--force --cache --results --json",
     "cache": "--cache --cache-limit --json",
 }
 # For each key of a suite file: a value that it takes, and one that it does not.
@@ -41,7 +43,11 @@ SUITE_KEYS = {
     "max_boxes": ("100", '"nonesuch"'),
     "images": ('"."', '"nonesuch"'),
     "labels": ('"."', '"nonesuch"'),
+    "data": ('"."', '"nonesuch"'),
+    "dims": ("{ batch = [1, 6] }", '"nonesuch"'),
+    "task": ('"detection"', '"nonesuch"'),
 }
+TASKS = "classification", "detection", "embedding", "segmentation", "regression"
 LOG = "starting\nRuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 
 
@@ -58,6 +64,15 @@ def test_each_command_has_its_flags(torchderby, name):
         "run --suite detection",
         "run --suite classification",
         "run --suite all",
+        "run --suite text",
+        "run --suite generation",
+        "run --suite gpu",
+        "run tiny.py --backend all",
+        "run tiny.py --backend eager:channels-last --backend executorch",
+        "run tiny.py --batch 1,4,16 --max-latency 20ms",
+        "run tiny.py --data . --dim length=16,256 --dim width=8 --dynamic",
+        "run tiny.py --task generate --new-tokens 8,32",
+        *(f"check tiny.py --task {task}" for task in TASKS),
         "run fcos yolov7 resnet50 proxylessnas fcos_bn monodle",
         "run tiny.py --backend onnxruntime --backend mine.py",
         "run tiny.py:build --inputs 20 --tolerance 1e-3 --threads 1,2 --timeout 60 --device cpu",
@@ -66,7 +81,7 @@ def test_each_command_has_its_flags(torchderby, name):
         "run resnet50 --precision fp32,int8 --int8-budget 2% --images . --backend onnxruntime --backend openvino",
         "run yolov7 --classes 13 --dynamic --batch 1,6,12 --size 512x512,640x640 --end-to-end --score 0.35 --iou 0.65"
         " --max-boxes 100 --quick",
-        "run tiny.py --option eager.channels_last=false --option inductor.cpp_wrapper=false",
+        "run tiny.py --option onnxruntime.fuse_attention=false --option inductor.cpp_wrapper=false",
         f"run tiny.py --backend onnxruntime --backend onnxruntime@{shlex.quote(sys.executable)}",
         "check yolov7 --backend tensorrt:build --backend coreml",
         "explain tiny.py --backend tvm",
@@ -97,13 +112,18 @@ def test_the_manuals_lines_are_accepted(torchderby, here, line):
         "compare nonesuch nonesuch",
         "save nonesuch tiny onnxruntime deploy",
         "cache nonesuch",
+        "bisect nonesuch --backend onnxruntime --good 1.24.1 --bad 1.32.0",
+        "bisect tiny.py --backend onnxruntime --python nonesuch --python nonesuch2",
+        "report --figures nonesuch",
+        "check tiny.py --backend nonesuch.onnx",
+        "check tiny.py --task nonesuch.py",
         *(
             f"run yolov7 {flag} nonesuch"
             for flag in (
                 *("--suite", "--backend", "--option", "--device", "--threads", "--precision", "--batch", "--size"),
                 *("--int8-budget", "--weights", "--classes", "--score", "--iou", "--max-boxes", "--images", "--labels"),
                 *("--timeout", "--inputs", "--tolerance", "--resolve", "--budget", "--cache-limit", "--memory-limit"),
-                *("--cluster", "--on"),
+                *("--cluster", "--on", "--data", "--dim", "--task", "--new-tokens", "--max-latency"),
             )
         ),
     ],
@@ -125,6 +145,31 @@ def test_suite_file_keys(torchderby, here, layout, key):
     for value, complaint in zip(SUITE_KEYS[key], ("occupied is not a folder", "nonesuch"), strict=True):
         (here / "suite.toml").write_text(layout.format(entry=f"{key} = {value}"))
         assert complaint in torchderby("run", "--suite", "suite.toml", "--results", "occupied", status=2).err
+
+
+def test_the_suite_file_key_for_new_tokens(torchderby, here):
+    (here / "occupied").touch()
+    for value, complaint in (("[8, 32]", "occupied is not a folder"), ('"nonesuch"', "nonesuch")):
+        (here / "suite.toml").write_text(f'task = "generate"\nnew_tokens = {value}\nmodels = ["tiny.py"]')
+        assert complaint in torchderby("run", "--suite", "suite.toml", "--results", "occupied", status=2).err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "explain tiny.py --task generate",
+        "run tiny.py --task generate --new-tokens 1",
+        "run tiny.py --new-tokens 8",
+        "run yolov7 --size 8193x32",
+        "run tiny.py --dim length=10000001",
+        "check tiny.py --max-latency 20ms",
+        "check tiny.py --resolve 2%",
+        "bisect tiny.py --backend onnxruntime",
+    ],
+)
+def test_what_the_manual_rules_out_exits_2_before_anything_is_stored(torchderby, here, line):
+    assert not torchderby(*line.split(), "--json", status=2).out
+    assert not list(here.glob("results/*/run.json"))
 
 
 def test_the_cache_and_its_limit(torchderby, here, monkeypatch):

@@ -21,10 +21,10 @@ DATA = Path(__file__).parent / "data"
 ROW = """model backend device precision threads batch size options dynamic end_to_end case heat machine platform version
 status stage symptom reason note log error error_budget tolerance inputs_compared boxes_compared boxes_missing
 boxes_extra boxes_moved boxes_relabelled boxes_file metric metric_value metric_change pictures latency_ms p90_ms p99_ms
-pictures_per_s host_latency_ms postprocess_ms baseline speedup speedup_low speedup_high verdict rank vs_fastest
+examples_per_s host_latency_ms postprocess_ms baseline speedup speedup_low speedup_high verdict rank vs_fastest
 vs_fastest_low vs_fastest_high noise_call noise_round noise_process build_s cached first_call_ms build_memory_mb
 run_memory_mb gpu_memory_mb graph_breaks recompilations cause why fix blame culprit operator source_line repro
-diagnosis"""
+diagnosis dims task metric_change_low metric_change_high first_token_ms tokens_per_s device_ms cuda_graph"""
 RUN = "format_version id kind started finished command plan seed warnings machine packages torch"
 MODEL = "digest inputs inputs_digest weights pictures options remarks named_backends cache"
 SUITE = """
@@ -87,14 +87,14 @@ def check(shared_sandbox, user):
 def test_list(user):
     answer = user("list", "--device", "cpu")
     assert answer["device"] == "cpu"
-    assert set(answer["suites"]) >= {"detection", "classification", "all", "pitfalls"}
+    assert set(answer["suites"]) >= {"detection", "classification", "all", "pitfalls", "text", "generation", "gpu"}
     models = {"fcos", "yolov7", "resnet50", "proxylessnas", "fcos_bn", "monodle"}
     assert {model["name"] for model in answer["models"]} >= models
     backends = {backend["name"]: backend for backend in answer["backends"]}
     assert backends.keys() >= {
         *("eager", "inductor", "inductor:max-autotune", "inductor:reduce-overhead", "inductor:aot", "onnxruntime"),
         *("onnxruntime:unoptimised", "openvino", "tensorrt", "torchscript", "tvm", "tvm:stock"),
-        *("tensorrt:build", "coreml", "coreml:traced"),
+        *("tensorrt:build", "coreml", "coreml:traced", "eager:channels-last", "executorch"),
     }
     assert backends["acme"].items() >= {"available": True, "version": "1.0", "reason": None}.items()
     absent = {"available": False, "version": None, "reason": "Acme's driver is missing; install it."}
@@ -107,7 +107,7 @@ def test_a_correct_row(run):
     assert row.items() >= (asked | {"options": {}, "dynamic": False, "end_to_end": False, "heat": None}).items()
     assert (row["status"], row["inputs_compared"], row["verdict"], row["rank"]) == ("ok", 2, None, None)
     assert row["error"] <= row["error_budget"] and row["boxes_compared"] > 0
-    assert row["pictures_per_s"] == pytest.approx(2 / row["latency_ms"] * 1000)
+    assert row["examples_per_s"] == pytest.approx(2 / row["latency_ms"] * 1000)
     assert all(row[name] > 0 for name in ("postprocess_ms", "first_call_ms", "build_s"))
     assert row["baseline"] == run.rows["eager"]["case"] and run.rows["eager"]["speedup"] == 1
     assert row["machine"] in row["platform"]

@@ -71,8 +71,10 @@ def test_compare(torchderby, released_run, next_night):
     assert answer.keys() >= {"old", "new", "threshold", "status_only", "warnings", "notes", "versions", "changes"}
     assert (answer["old"], answer["new"]) == (released_run, next_night)
     assert (answer["threshold"], answer["status_only"], answer["versions"]) == (0.1, False, {})
+    assert answer["obstacles"] == []
     changes = {change["backend"]: change for change in answer["changes"]}
     for change in changes.values():
+        assert change["old_run"] == released_run
         assert change.keys() >= set(CHANGE.split())
         assert change["old"] == change["new"] and change["new"].keys() >= set(SIDE.split())
     assert {name for name, change in changes.items() if change["expected"]} == {"refuses"}
