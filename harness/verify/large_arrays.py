@@ -11,28 +11,36 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-BLOCK = 1 << 15  # values, so that a block's temporary arrays stay in the CPU's cache
-_LARGE = 4 << 20  # bytes
+Array = NDArray[Any]
+
+BLOCK = 1 << 15  # values per block, few enough that a block's temporary arrays stay in the CPU's cache
+_MAX_BYTES_IN_MEMORY = 4 << 20  # `kept` moves larger outputs to a file
 
 
-def blocks(*arrays: ArrayLike, out: NDArray[Any] | None = None) -> Iterator[Any]:
-    """The arrays, broadcast together and flattened, a block of each at a time. Those of `out` come last."""
+def blocks(*arrays: ArrayLike, out: Array | None = None) -> Iterator[Any]:
+    """Broadcast and flatten the arrays, and yield a tuple with one block of each at a time.
+
+    If `out` is given, each tuple ends with a writable block of `out`.
+    """
     operands: list[Any] = [*arrays] if out is None else [*arrays, out]
-    access: list[Any] = [["readonly"] if place < len(arrays) else ["readwrite"] for place in range(len(operands))]
-    with np.nditer(operands, ["external_loop", "buffered", "zerosize_ok"], access, buffersize=BLOCK) as parts:
-        yield from parts
+    access: list[Any] = [["readonly"] if position < len(arrays) else ["readwrite"] for position in range(len(operands))]
+    with np.nditer(operands, ["external_loop", "buffered", "zerosize_ok"], access, buffersize=BLOCK) as iterator:
+        yield from iterator
 
 
 def blockwise(
     function: Callable[..., ArrayLike],
     *arrays: ArrayLike,
     dtype: DTypeLike = np.float64,
-    out: NDArray[Any] | None = None,
-) -> NDArray[Any]:
-    """`function(*arrays)`, for one that works value by value. The first array gives the shape, and may be `out`."""
+    out: Array | None = None,
+) -> Array:
+    """Return `function(*arrays)` for an elementwise function, computed one block at a time.
+
+    The result has the shape of the first array. It is written to `out` if that is given, which may be an input too.
+    """
     out = np.empty(np.shape(arrays[0]), dtype) if out is None else out
-    for *parts, result in blocks(*arrays, out=out):
-        result[...] = function(*parts)
+    for *input_blocks, output_block in blocks(*arrays, out=out):
+        output_block[...] = function(*input_blocks)
     return out
 
 
@@ -45,11 +53,12 @@ Value = TypeVar("Value", bound=_Sized)
 
 
 class _OnDisk(Mapping[str, Value]):
-    """Each value is read anew whenever it is asked for. The file lasts as long as this object."""
+    """A mapping that reads each value from a temporary file on every access. The file is deleted with this object."""
 
     def __init__(self, values: Mapping[str, Value]) -> None:
         descriptor, name = tempfile.mkstemp()
-        self._path, self._offsets = Path(name), dict[str, int]()
+        self._path = Path(name)
+        self._offsets: dict[str, int] = {}
         weakref.finalize(self, self._path.unlink, missing_ok=True)
         with os.fdopen(descriptor, "wb") as file:
             for key, value in values.items():
@@ -59,7 +68,7 @@ class _OnDisk(Mapping[str, Value]):
     def __getitem__(self, key: str) -> Value:
         with self._path.open("rb") as file:
             file.seek(self._offsets[key])
-            value: Value = pickle.load(file)  # this process wrote it
+            value: Value = pickle.load(file)  # safe to unpickle, since this process wrote the file
         return value
 
     def __contains__(self, key: object) -> bool:
@@ -73,5 +82,5 @@ class _OnDisk(Mapping[str, Value]):
 
 
 def kept(values: Mapping[str, Value]) -> Mapping[str, Value]:
-    """For outputs that are needed again later: in a temporary file, if they are large."""
-    return _OnDisk(values) if sum(value.nbytes for value in values.values()) > _LARGE else values
+    """Return a mapping that holds these outputs for later use. Large outputs are moved to a temporary file."""
+    return _OnDisk(values) if sum(value.nbytes for value in values.values()) > _MAX_BYTES_IN_MEMORY else values

@@ -1,181 +1,128 @@
-"""How far one output tensor lies from its reference, relative to the scale of each value. It imports no torch."""
+"""Compare one output tensor of a backend with its reference. This module does not import torch.
+
+A float output is correct if its error is within its error budget:
+
+    distance     = max(|result - reference| - allowance, 0) / scale      for each value
+    error        = the largest distance
+    error budget = max(10 * eager's own error, 32 roundings)             in fp32; see `limits_for`
+
+`scale.py` has the formula for the scale, and `reference/rounding.py` measures the allowance. A NaN or an infinity must
+be the same in both tensors. Values that PyTorch leaves unspecified have a distance of zero. Values that depend on a tie
+or a threshold are counted as excused, and do not add to the error. Integers and booleans must be equal.
+
+For example, both values here have a scale of 2 + 2, so the error is (0.5 - 0.1) / 4:
+
+    >>> reference = ReferenceOutput(np.array([2.0, -2.0]), allowance=np.array([0.1, 0.1]))
+    >>> round(tensor_diff(reference, np.array([2.5, -2.0])).error, 6)
+    0.1
+    >>> round(reference.budget(eager_error=1e-6), 6)
+    1e-05
+
+Each term has a test in tests/verify/test_tensors.py that fails without it:
+
+    the allowance                test_only_the_difference_beyond_the_allowance_counts
+    the scale                    test_rounding_passes_and_one_bad_value_fails_at_any_magnitude
+    the largest distance         test_one_bad_value_is_not_averaged_away
+    10 * eager's own error       test_the_error_budget_is_a_multiple_of_eagers_error_with_a_floor
+    32 roundings                 test_the_error_budget_is_a_multiple_of_eagers_error_with_a_floor
+    NaN and infinity             test_nan_and_infinity_must_sit_in_the_same_places
+    unspecified values           test_unspecified_values_are_not_compared
+    ties and thresholds          test_a_value_that_depends_on_a_tie_is_excused_and_counted
+    integers                     test_integers_must_match_exactly
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.verify.large_arrays import BLOCK, blocks, blockwise
+from harness.verify.large_arrays import Array as Array
+from harness.verify.large_arrays import blockwise
+from harness.verify.scale import magnitudes, median_magnitude, scale_of
 
-Array = NDArray[Any]
+# One "rounding" is the machine epsilon of a type, which is the relative gap between neighbouring numbers at 1.
+_FLOAT32_ROUNDING = 2.0**-23
+_FLOAT16_ROUNDING = 2.0**-10  # TF32 has the same ten bits of mantissa
+_BFLOAT16_ROUNDING = 2.0**-7
+_FLOAT16_SMALLEST_NORMAL = 2.0**-14
 
-_TINY = float(np.finfo(np.float32).tiny)
-_SMALLEST_SLICE = 16  # fewer values say little about their own size
-_SENTINEL = 100.0  # a mask's value is at least this large, and this many times the size of ordinary values
+# The multiples, floors and ceilings below are judgements. They are meant to lie above the differences between correct
+# runtimes, and below the faults that tests/verify/test_planted_faults.py plants.
 
-
-def magnitudes(values: Array) -> Array:
-    """The absolute values, with NaN and infinity as zero."""
-    return np.where(np.isfinite(values), np.abs(values), 0.0)
-
-
-def ordinary_size(values: Array) -> float:
-    """The median absolute value. A mask's values, such as -1e9, are left out even if they are the majority."""
-    size = magnitudes(values).ravel()
-    median = float(np.median(size)) if size.size else 0.0
-    if median >= _SENTINEL:
-        lower = size < median / _SENTINEL
-        if size[lower].any() and 10 * size[lower].max() < size[~lower].min():
-            return float(np.median(size[lower]))
-    return median
-
-
-def _peak(values: Array, counted: Array | bool = True) -> float:
-    return max(float(magnitudes(part).max(initial=_TINY, where=among)) for part, among in blocks(values, counted))
-
-
-def _by_slices(values: Array, counted: Array) -> list[Array]:
-    """The root mean square of all counted values, and for each axis, of those in each slice across it."""
-    peak = _peak(values, counted)
-    squares = blockwise(lambda part, among: np.square(np.where(among, magnitudes(part), 0.0) / peak), values, counted)
-    # Exact zeros come from a clamp. What passes it was rounded at the size of what went in.
-    clamped = counted & (values == 0)
-    overall = math.sqrt(squares.sum() / max(counted.sum(), 1))
-    typical = [np.asarray(overall)]
-    for axis in (axis for axis, length in enumerate(values.shape) if 1 < length <= values.size / _SMALLEST_SLICE):
-        others = tuple(other for other in range(values.ndim) if other != axis)
-        count = counted.sum(others, keepdims=True)
-        reliable = (count >= _SMALLEST_SLICE) & ~clamped.any(others, keepdims=True)
-        typical.append(np.where(reliable, np.sqrt(squares.sum(others, keepdims=True) / np.maximum(count, 1)), overall))
-    # Runtimes approximate sigmoid, tanh and erf to an absolute error, which is large beside values in the tails.
-    return [np.maximum(one * peak, max(0.1 * min(peak, 1.0), 1e-3 * overall * peak)) for one in typical]
-
-
-def _fill_from_neighbours(sizes: Array, missing: Array) -> None:
-    """Give each missing place the smaller of the nearest sizes before and after it in memory."""
-    sizes[missing] = np.inf
-    for step in (1, -1):
-        flat, known, last = sizes.reshape(-1)[::step], ~missing.reshape(-1)[::step], np.inf
-        for start in range(0, flat.size, BLOCK):
-            part, is_known = flat[start : start + BLOCK], known[start : start + BLOCK]
-            earlier = np.concatenate([[last], part[is_known]])
-            np.minimum(part, earlier[is_known.cumsum()], out=part)
-            last = earlier[-1]
-
-
-def _by_peers(values: Array, peak: float, computed_at: Array, counted: Array) -> Callable[[Array], Array]:
-    """Gives, for a size, the root mean square of the counted values that were not computed at a far larger one.
-
-    Each size rests on three draws, so by chance the least of n is the cube root of n below the usual one.
-    """
-    lowest, highest = (math.frexp(size)[1] for size in (computed_at.min(), computed_at.max()))
-    window = math.ceil(math.log2(max(values.size ** (1 / 3), 4)))
-    bands = highest - lowest + window + 1
-    squares, counts = np.zeros(bands), np.zeros(bands)
-    for part, sizes, among in blocks(values, computed_at, counted):
-        band = np.frexp(sizes)[1] - lowest
-        squares += np.bincount(band, np.square(magnitudes(part) / peak) * among, bands)
-        counts += np.bincount(band, among, bands)
-    by_band = peak * np.sqrt(squares.cumsum() / np.maximum(counts.cumsum(), 1))
-    return lambda sizes: by_band[np.frexp(sizes)[1] - lowest + window]
-
-
-def scale_of(values: Array, sensitivity: Array | None = None) -> Array:
-    """Each value's own size, plus a typical one, so that a value which happens to cancel is not judged by itself.
-
-    `sensitivity` is how far each value moves for a relative change in what it is computed from. It tells a value that
-    cancelled from one that is small, and is zero for a constant, such as a mask's -1e9. Constants and far larger
-    values never count towards the typical size.
-    """
-    nonzero = np.asarray(np.isfinite(values) & (values != 0))
-    if not nonzero.any():
-        return np.full(values.shape, _TINY)
-    moves = np.asarray(ordinary_size(values[nonzero])) if sensitivity is None else sensitivity
-    computed, peak = np.asarray(np.isfinite(values) & (moves > 0)), np.float64(_peak(values))
-    by_slices = _by_slices(values, np.asarray(computed | (values == 0)) if computed.any() else nonzero)
-    computed_at = blockwise(
-        lambda part, moved, among: magnitudes(part) + np.where(among, np.minimum(moved, peak), 0.0),
-        values,
-        moves,
-        computed,
-    )
-    if (zero := np.asarray(computed_at == 0)).any():
-        _fill_from_neighbours(computed_at, zero)
-    by_peers = _by_peers(values, peak, computed_at, computed)
-
-    def scale(part: Array, moved: Array, size: Array, is_zero: Array, *slices: Array) -> Array:
-        own = np.maximum(by_peers(size), np.where(is_zero, size, moved))
-        return np.asarray(magnitudes(part) + np.maximum(reduce(np.minimum, slices, own), _TINY))
-
-    return blockwise(scale, values, moves, computed_at, zero, *by_slices, out=computed_at)
-
-
-MULTIPLE = 10  # of eager's own error
-FLOOR = 32 * float(np.finfo(np.float32).eps)
-CEILING = 1e-3  # agreement within a looser float32 budget would prove little
-TIE_WIDTH = 1e-5  # values this close, relative to their size, tie: rounding through a network can put either first
+# The smallest float32 error budget, 3.8e-6. Eager can be exact by luck, as on a model with few operators.
+FLOOR = 32 * _FLOAT32_ROUNDING
+# The largest float32 error budget that verifies a row. It is about one rounding in float16, so agreement within a
+# looser error budget would not show that a backend computes in float32.
+CEILING = 1e-3
+# Two values tie if each is within this share of its `tie_scale` of a common value. It is about 80 roundings, which the
+# layers of a network can add up to, so a correct backend may put either value first.
+TIE_WIDTH = 1e-5
 
 
 class BudgetLimits(NamedTuple):
-    """A budget is `multiple` times eager's own error, and at least `floor`. Above `ceiling` it proves little."""
+    """The numbers that set the error budget at one precision."""
 
-    multiple: float = MULTIPLE
-    floor: float = FLOOR
-    ceiling: float = CEILING
-    rounding: float = 2.0**-23
-    smallest: float = 1e-30  # below this size, runtimes differ in what underflows
+    multiple: float  # the error budget as a multiple of eager's own error
+    floor: float  # the smallest error budget
+    ceiling: float  # the largest error budget with which a row counts as verified
+    rounding: float  # the machine epsilon
+    min_sensitivity: float = 1e-30  # below this magnitude, runtimes differ in which intermediate results underflow
 
     @property
     def step(self) -> float:
-        """A relative change that is far above one rounding, and still small."""
+        """Return the relative perturbation that measures sensitivity. It is far above one rounding, and far below 1."""
         return math.sqrt(self.rounding)
 
 
-FP32 = BudgetLimits()
-# Rounding to the narrow type dominates, and is much the same in every runtime, so a smaller multiple serves.
-_TEN_BITS = BudgetLimits(4, 2 * 2.0**-10, 0.1, 2.0**-10, 2.0**-14)
-_SEVEN_BITS = BudgetLimits(4, 2 * 2.0**-7, 0.5, 2.0**-7)
+# Another order of summation changes the rounding error by a small factor, so ten times eager's error leaves a margin.
+FP32 = BudgetLimits(multiple=10, floor=FLOOR, ceiling=CEILING, rounding=_FLOAT32_ROUNDING)
+# Rounding to the narrow type dominates the error, and is much the same in every runtime. So a smaller multiple will do.
+_FP16 = BudgetLimits(
+    multiple=4,
+    floor=2 * _FLOAT16_ROUNDING,
+    ceiling=0.1,
+    rounding=_FLOAT16_ROUNDING,
+    min_sensitivity=_FLOAT16_SMALLEST_NORMAL,
+)
+_BF16 = BudgetLimits(multiple=4, floor=2 * _BFLOAT16_ROUNDING, ceiling=0.5, rounding=_BFLOAT16_ROUNDING)
 
 
 def limits_for(precision: str, device: str) -> BudgetLimits:
-    mixed = _SEVEN_BITS if device == "cpu" else _TEN_BITS
-    return {"tf32": _TEN_BITS, "fp16": _TEN_BITS, "bf16": _SEVEN_BITS, "amp": mixed}.get(precision, FP32)
+    """Return the limits of the error budget at this precision. Autocast uses bfloat16 on a CPU and float16 on a GPU."""
+    autocast_limits = _BF16 if device == "cpu" else _FP16
+    return {"tf32": _FP16, "fp16": _FP16, "bf16": _BF16, "amp": autocast_limits}.get(precision, FP32)
 
 
 @dataclass(frozen=True)
 class TensorDiff:
-    """The worst error in one tensor. It is infinite where the two cannot be compared value by value."""
+    """The result of comparing one tensor with its reference."""
 
-    error: float
-    detail: str = ""
-    excused: int = 0  # values that differ, but depend on a tie or a threshold
-    explained: bool = True  # whether each of those is a value that breaking the tie another way gives
+    error: float  # infinite if the tensors cannot be compared value by value
+    detail: str = ""  # the rest of a sentence that begins with the output's name
+    excused: int = 0  # the number of values that differ, but depend on a tie or a threshold
+    explained: bool = True  # whether breaking the ties another way gave every excused value
 
 
 @dataclass(frozen=True)
 class ReferenceOutput:
-    """One output of the reference, and what a backend may do otherwise.
-
-    If it holds indices from a top-k, sort or argmax, `ranked` is the tensor that they index along `axis`.
-    """
+    """One output of the reference, with the ways in which a correct backend may differ from it."""
 
     values: Array
-    ranked: Array | None = None
-    axis: int = 0
-    allowance: Array | None = None  # how far each value may be off before that counts as error
-    tie_dependent: Array | None = None  # which values change when ties and thresholds fall another way
-    tie_values: Array | None = None  # what they then become, sorted
-    tie_sizes: Array | None = None  # the fewest and the most values that the output then has, if that changes too
-    sensitivity: Array | None = None  # see `scale_of`
-    unspecified: Array | None = None  # which values eager itself leaves open
+    ranked: Array | None = None  # if `values` are indices from a top-k, sort or argmax, the tensor that they index
+    axis: int = 0  # the axis of `ranked` that the indices run along
+    allowance: Array | None = None  # how far each value may be off before the difference counts as error
+    tie_dependent: Array | None = None  # a mask of the values that change when ties and thresholds fall another way
+    tie_values: Array | None = None  # every value that was seen in those places, sorted
+    tie_sizes: Array | None = None  # the fewest and the most values in the output, if ties change its shape
+    sensitivity: Array | None = None  # each value's sensitivity, as `scale.py` defines it
+    unspecified: Array | None = None  # a mask of the values that PyTorch does not specify
 
     @property
     def exact(self) -> bool:
-        """Whether it holds integers or booleans, which must match exactly."""
+        """Return whether the output holds integers or booleans, which must match exactly."""
         return self.values.dtype.kind != "f"
 
     @cached_property
@@ -183,7 +130,7 @@ class ReferenceOutput:
         return scale_of(self.values, self.sensitivity)
 
     def with_values(self, values: Array) -> "ReferenceOutput":
-        """A reference for the same output and input that holds other values, such as eager's own."""
+        """Return a reference for the same output and input that holds `values`, such as eager's result."""
         values = values.astype(np.float64) if values.dtype.kind == "f" else values
         if values.shape != self.values.shape:
             return ReferenceOutput(values)
@@ -194,115 +141,138 @@ class ReferenceOutput:
         return self.values.nbytes
 
     def budget(self, eager_error: float, limits: BudgetLimits = FP32) -> float:
+        """Return this output's error budget, given eager's own error on it."""
         return 0.0 if self.exact else max(limits.multiple * eager_error, limits.floor)
 
 
 def as_reference(outputs: Mapping[str, Array], answer: Mapping[str, ReferenceOutput]) -> dict[str, ReferenceOutput]:
-    """Make `outputs` the reference in place of `answer`, which is for the same input."""
+    """Return `outputs` as a reference that can replace `answer`, which is the reference for the same input."""
     return {path: answer.get(path, ReferenceOutput(values)).with_values(values) for path, values in outputs.items()}
 
 
-def sizes_of(values: Array) -> Array:
-    """The size that the width of a tie is relative to: each value's own, plus that of ordinary values."""
-    sizes: Array = magnitudes(values) + ordinary_size(values)
+def tie_scale(values: Array) -> Array:
+    """Return the size that `TIE_WIDTH` is relative to, which is each value's magnitude plus the median magnitude."""
+    sizes: Array = magnitudes(values) + median_magnitude(values)
     return sizes
-
-
-def _describe_worst(errors: Array, expected: Array, got: Array) -> str:
-    at = np.unravel_index(np.argmax(errors), errors.shape)
-    place = f" at {[int(index) for index in at]}" if at else ""
-    return f"is {got[at].item():.8g}{place} where the reference has {expected[at].item():.8g}"
-
-
-def _picks_ties(expected: ReferenceOutput, got: Array) -> Array:
-    """Which of these indices pick a value that ties with the one that the reference picked."""
-    ranked, axis = expected.ranked, expected.axis
-    if ranked is None or got.min() < 0 or got.max() >= ranked.shape[axis]:
-        return np.zeros(got.shape, dtype=bool)
-    shape = (*ranked.shape[:axis], -1, *ranked.shape[axis + 1 :])
-    theirs, ours = (indices.astype(np.int64).reshape(shape) for indices in (expected.values, got))
-    if (np.diff(np.sort(ours, axis), axis=axis) == 0).any():
-        return np.zeros(got.shape, dtype=bool)
-    allowed = 2 * TIE_WIDTH * np.take_along_axis(sizes_of(ranked), theirs, axis) if ranked.dtype.kind == "f" else 0
-    wanted, picked = (np.take_along_axis(ranked, indices, axis) for indices in (theirs, ours))
-    ties: Array = (wanted == picked) | (np.abs(wanted - picked) <= allowed)
-    return ties.reshape(got.shape)
-
-
-def _extent(beyond: Array) -> str:
-    """How many values are out, and the smallest block that holds them, written as an index."""
-    count = int(beyond.sum())
-    if beyond.size == 1 or not count:
-        return ""
-    spans = []
-    for axis, length in enumerate(beyond.shape):
-        hit = np.flatnonzero(beyond.any(tuple(other for other in range(beyond.ndim) if other != axis)))
-        first, last = hit[0], hit[-1]
-        spans.append(":" if last - first + 1 == length else f"{first}" if first == last else f"{first}:{last + 1}")
-    block = f", all in [{', '.join(spans)}]" if count > 1 and set(spans) != {":"} else ""
-    return f"; {count} of {beyond.size} values {'is' if count == 1 else 'are'} off{block}"
-
-
-def _is_among(tie_values: Array | None, got: Array, budget: float) -> bool:
-    """Whether each value of `got` is within budget of one of the sorted `tie_values`."""
-    if tie_values is None or not tie_values.size:
-        return not got.size
-    after = np.searchsorted(tie_values, got).clip(max=len(tie_values) - 1)
-    distance = np.minimum(np.abs(tie_values[after] - got), np.abs(tie_values[(after - 1).clip(min=0)] - got))
-    return bool((np.isin(got, tie_values) | (distance <= budget * (np.abs(got) + ordinary_size(tie_values)))).all())
-
-
-def _errors(got: Array, values: Array, scale: Array, allowance: Array, unspecified: Array) -> Array:
-    errors = np.maximum(np.abs(got - values) - allowance, 0) / scale
-    agree = (got == values) | unspecified | (np.isnan(got) & np.isnan(values))
-    return np.where(agree, 0.0, np.where(np.isnan(errors), np.inf, errors))
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def distances(expected: ReferenceOutput, got: Array) -> Array:
-    """Each value's distance from the reference, beyond its allowance and over its scale. Integers give 0 or 1."""
-    unspecified = False if expected.unspecified is None else expected.unspecified
-    if expected.exact:
-        return np.asarray(~((got == expected.values) | unspecified | _picks_ties(expected, got)), dtype=np.float32)
-    allowance = 0.0 if expected.allowance is None else expected.allowance
-    return blockwise(_errors, got, expected.values, expected.scale, allowance, unspecified, dtype=np.float32)
 
 
 @np.errstate(invalid="ignore")
 def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR) -> TensorDiff:
-    """For floats, the largest error relative to `ReferenceOutput.scale`. For integers, the share that differ."""
-    values = expected.values
-    budget = 0.0 if expected.exact else budget
+    """Compare a backend's tensor with the reference.
+
+    The error of floats is the largest of their `distances`, and the error of integers is the share that differ.
+    `budget` is the error budget. It decides which values are described as off and which are excused as ties.
+    """
+    if expected.exact:
+        budget = 0.0
     if (got.dtype.kind != "f") != expected.exact:
-        return TensorDiff(
-            math.inf, f"holds {got.dtype} where the reference holds {'integers' if expected.exact else 'floats'}"
-        )
-    if got.shape != values.shape:
-        if expected.tie_sizes is None or got.ndim != values.ndim:
-            return TensorDiff(math.inf, f"has shape {got.shape} where the reference has {values.shape}")
-        explained = expected.tie_sizes[0] <= got.size <= expected.tie_sizes[1] and _is_among(
-            expected.tie_values, got, budget
-        )
-        return TensorDiff(0.0, "has another length", max(got.size, values.size), bool(explained))
-    if not values.size:
+        expected_type = "integers" if expected.exact else "floats"
+        return TensorDiff(math.inf, f"holds {got.dtype} where the reference holds {expected_type}")
+    if got.shape != expected.values.shape:
+        return _shape_diff(expected, got, budget)
+    if not got.size:
         return TensorDiff(0.0)
+
     errors = distances(expected, got)
-    excused = np.asarray(False)
+    is_excused = np.asarray(False)
     if expected.tie_dependent is not None:
-        excused = np.asarray(expected.tie_dependent & (errors > min(budget, CEILING)))
-    explained = not excused.any() or _is_among(expected.tie_values, got[excused].astype(np.float64), budget)
-    np.copyto(errors, 0.0, where=excused)
-    detail = _describe_worst(errors, values, got) + _extent(np.asarray(errors > budget))
-    return TensorDiff(
-        float(errors.mean(dtype=float) if expected.exact else errors.max()), detail, int(excused.sum()), explained
-    )
+        is_excused = np.asarray(expected.tie_dependent & (errors > min(budget, CEILING)))
+    explained = not is_excused.any() or _are_tie_values(expected, got[is_excused].astype(np.float64), budget)
+    np.copyto(errors, 0.0, where=is_excused)
+
+    error = errors.mean(dtype=float) if expected.exact else errors.max()
+    detail = _describe_worst(errors, expected.values, got) + _describe_extent(np.asarray(errors > budget))
+    return TensorDiff(float(error), detail, int(is_excused.sum()), explained)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def distances(expected: ReferenceOutput, got: Array) -> Array:
+    """Return each value's distance from the reference, as the module's docstring defines it. Integers give 0 or 1."""
+    unspecified = False if expected.unspecified is None else expected.unspecified
+    if expected.exact:
+        agrees = (got == expected.values) | unspecified | _picks_tied_value(expected, got)
+        return np.asarray(~agrees, dtype=np.float32)
+    allowance = 0.0 if expected.allowance is None else expected.allowance
+    return blockwise(_float_distances, got, expected.values, expected.scale, allowance, unspecified, dtype=np.float32)
 
 
 def nearest_allowed(expected: ReferenceOutput, got: Array, budget: float) -> Array:
-    """`got`, with every value that is out of budget put back to the reference's."""
+    """Return `got` with the reference's value in place of every value that exceeds the error budget."""
     if got.shape != expected.values.shape:
         return expected.values if expected.tie_sizes is None else got
     if not got.size:
         return got
-    within = distances(expected, got) <= (0 if expected.exact else budget)
-    return np.where(within if expected.tie_dependent is None else within | expected.tie_dependent, got, expected.values)
+    is_allowed = distances(expected, got) <= (0 if expected.exact else budget)
+    if expected.tie_dependent is not None:
+        is_allowed = is_allowed | expected.tie_dependent
+    return np.where(is_allowed, got, expected.values)
+
+
+def _float_distances(got: Array, expected: Array, scale: Array, allowance: Array, unspecified: Array) -> Array:
+    distance = np.maximum(np.abs(got - expected) - allowance, 0) / scale
+    agrees = (got == expected) | unspecified | (np.isnan(got) & np.isnan(expected))
+    return np.where(agrees, 0.0, np.where(np.isnan(distance), np.inf, distance))
+
+
+def _shape_diff(expected: ReferenceOutput, got: Array, budget: float) -> TensorDiff:
+    """Compare tensors of different shapes. The difference is excused if ties change the shape of the reference too."""
+    if expected.tie_sizes is None or got.ndim != expected.values.ndim:
+        return TensorDiff(math.inf, f"has shape {got.shape} where the reference has {expected.values.shape}")
+    fewest, most = expected.tie_sizes
+    explained = fewest <= got.size <= most and _are_tie_values(expected, got, budget)
+    return TensorDiff(0.0, "has another length", max(got.size, expected.values.size), bool(explained))
+
+
+def _are_tie_values(expected: ReferenceOutput, got: Array, budget: float) -> bool:
+    """Return whether every value of `got` is within the error budget of some value in `expected.tie_values`."""
+    tie_values = expected.tie_values
+    if tie_values is None or not tie_values.size:
+        return not got.size
+    above = np.searchsorted(tie_values, got).clip(max=len(tie_values) - 1)
+    below = (above - 1).clip(min=0)
+    gap = np.minimum(np.abs(tie_values[above] - got), np.abs(tie_values[below] - got))
+    is_near = gap <= budget * (np.abs(got) + median_magnitude(tie_values))
+    return bool((np.isin(got, tie_values) | is_near).all())  # `isin` matches infinities, whose gap is NaN
+
+
+def _picks_tied_value(expected: ReferenceOutput, got: Array) -> Array:
+    """Return a mask of the indices in `got` that pick a value which ties with the value that the reference picked.
+
+    The mask is all false if any index is out of range, or is repeated along the ranked axis.
+    """
+    ranked = expected.ranked
+    axis = expected.axis
+    if ranked is None or got.min() < 0 or got.max() >= ranked.shape[axis]:
+        return np.zeros(got.shape, dtype=bool)
+    shape = (*ranked.shape[:axis], -1, *ranked.shape[axis + 1 :])  # restores the axis that an argmax drops
+    expected_indices = expected.values.astype(np.int64).reshape(shape)
+    got_indices = got.astype(np.int64).reshape(shape)
+    if (np.diff(np.sort(got_indices, axis), axis=axis) == 0).any():
+        return np.zeros(got.shape, dtype=bool)
+    # Each of the two values may move by the width of a tie, so they may lie twice that width apart.
+    is_float = ranked.dtype.kind == "f"
+    max_gap = 2 * TIE_WIDTH * np.take_along_axis(tie_scale(ranked), expected_indices, axis) if is_float else 0
+    expected_picks = np.take_along_axis(ranked, expected_indices, axis)
+    got_picks = np.take_along_axis(ranked, got_indices, axis)
+    is_tied: Array = (expected_picks == got_picks) | (np.abs(expected_picks - got_picks) <= max_gap)
+    return is_tied.reshape(got.shape)
+
+
+def _describe_worst(errors: Array, expected: Array, got: Array) -> str:
+    worst = np.unravel_index(np.argmax(errors), errors.shape)
+    location = f" at {[int(index) for index in worst]}" if worst else ""
+    return f"is {got[worst].item():.8g}{location} where the reference has {expected[worst].item():.8g}"
+
+
+def _describe_extent(is_off: Array) -> str:
+    """Return a clause that counts the values that are off, and gives the smallest index expression that holds them."""
+    count = int(is_off.sum())
+    if is_off.size == 1 or not count:
+        return ""
+    spans = []
+    for axis, length in enumerate(is_off.shape):
+        other_axes = tuple(index for index in range(is_off.ndim) if index != axis)
+        first, last = np.flatnonzero(is_off.any(other_axes))[[0, -1]]
+        spans.append(":" if last - first + 1 == length else f"{first}" if first == last else f"{first}:{last + 1}")
+    region = f", all in [{', '.join(spans)}]" if count > 1 and set(spans) != {":"} else ""
+    return f"; {count} of {is_off.size} values {'is' if count == 1 else 'are'} off{region}"

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from harness.verify import large_arrays, tensors
+from harness.verify import large_arrays, scale, tensors
 from harness.verify.tensors import ReferenceOutput
 
 
@@ -18,10 +18,10 @@ def rectified(shape):
 def test_the_scale_does_not_depend_on_the_size_of_a_block(monkeypatch):
     values, sensitivity = rectified((3, 20, 17))
     values[1], sensitivity[1] = 0, 0
-    whole = tensors.scale_of(values, sensitivity)
-    for module in (large_arrays, tensors):
+    whole = scale.scale_of(values, sensitivity)
+    for module in (large_arrays, scale):
         monkeypatch.setattr(module, "BLOCK", 7)
-    np.testing.assert_allclose(tensors.scale_of(values, sensitivity), whole, rtol=1e-12)
+    np.testing.assert_allclose(scale.scale_of(values, sensitivity), whole, rtol=1e-12)
 
 
 def test_a_comparison_takes_few_copies_of_an_output_and_finds_one_wrong_value():
@@ -30,12 +30,12 @@ def test_a_comparison_takes_few_copies_of_an_output_and_finds_one_wrong_value():
     got[0, 9, 500, 3] += 100
     tracemalloc.start()
     try:
-        found = tensors.tensor_diff(ReferenceOutput(values, sensitivity=sensitivity), got)
+        diff = tensors.tensor_diff(ReferenceOutput(values, sensitivity=sensitivity), got)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert "at [0, 9, 500, 3]" in found.detail
-    assert f"1 of {got.size} values is off" in found.detail
+    assert "at [0, 9, 500, 3]" in diff.detail
+    assert f"1 of {got.size} values is off" in diff.detail
     assert peak < 4 * got.nbytes
 
 

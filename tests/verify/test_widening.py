@@ -37,7 +37,7 @@ MODELS = {
 @pytest.mark.parametrize(("build", "widened_on_reading"), MODELS.values(), ids=MODELS)
 @torch.no_grad()
 def test_the_answer_is_that_of_the_model_in_float64(build, widened_on_reading, monkeypatch):
-    monkeypatch.setattr(widening, "_LARGE", 32)
+    monkeypatch.setattr(widening, "_MIN_LARGE_WEIGHT", 32)
     module, x = build().eval(), torch.randn(2, 4, 8)
     called, whole = copy.deepcopy(module), copy.deepcopy(module).double()
     called(x)

@@ -1,12 +1,15 @@
 """Estimate how far rounding can move each value of an output, by running eager with its arithmetic changed.
 
-The allowance covers operators that eager computes better than float32 demands, so that its own error gives no hint. A
-runtime may compute sigmoid as 0.5 + 0.5 tanh, which is right to a rounding at 1, but not to a rounding of a value in
-the tail; tanh and similar functions likewise near zero. It may add up a long sum in order, where eager adds in pairs.
-It may round the phases of a Fourier transform.
+A value's *allowance* is a difference that does not count as error. It covers operators that eager computes more
+exactly than other correct runtimes do, so that eager's own error would set too tight an error budget:
 
-The sensitivity is how far a value moves when what it is computed from moves a little. That is the size at which the
-value was rounded, whatever its own size.
+- A runtime may compute sigmoid as 0.5 + 0.5 * tanh(x / 2). The absolute error is then about one rounding at 1, which is
+  large beside a value in the tail. Approximations of tanh and similar functions have such an error near zero.
+- A runtime may add up a long sum in order, where eager adds in pairs.
+- A runtime may round the phases of a Fourier transform.
+
+A value's *sensitivity* is how far the value moves per unit of relative change in what it is computed from. It estimates
+the magnitude at which the value was rounded, which is far above the value's own magnitude if large terms cancelled.
 """
 
 import math
@@ -20,35 +23,36 @@ from torch import Tensor
 
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, name_of
 from harness.verify.large_arrays import blockwise
-from harness.verify.tensors import CEILING, Array, BudgetLimits, ReferenceOutput, magnitudes, ordinary_size
+from harness.verify.scale import magnitudes, median_magnitude, sigmoid_floor
+from harness.verify.tensors import CEILING, Array, BudgetLimits, ReferenceOutput
 
 _SATURATING = {"sigmoid", "tanh", "erf", "softplus", "elu", "expm1", "log1p"}
 _EPS = float(np.finfo(np.float32).eps)
 _SUMS = {"sum", "mean", "var", "std", "linalg_vector_norm"}
-_TRANSFORMS = {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
-_LONG = 1024  # terms
+_FFTS = {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
+_MIN_LONG_SUM = 1024  # the number of terms from which a sum gets an allowance
 
 
 def _raise_by(result: torch.Tensor, amount: float) -> None:
-    """Add `amount` to a saturating function's result, in place. A value that was at most 1 stays so."""
+    """Add `amount` to a saturating function's result, in place. No value rises past 1, and larger values are kept."""
     if result.is_floating_point():
         result.copy_(torch.where(result <= 1, (result + amount).clamp(max=1), result))
 
 
-def _transform_roundings(length: int) -> float:
-    """By how many roundings of the spectrum's typical size a bin may be off.
+def _fft_roundings(length: int) -> float:
+    """Return how far a bin of a Fourier transform may be off, in roundings of the spectrum's root mean square.
 
-    A power of two splits into sums of at most n terms. At other lengths a runtime works out each term's phase, which
-    reaches 2πn and is rounded at that size.
+    If the length n is a power of two, the transform splits into sums of at most n terms. At other lengths a runtime may
+    compute each term's phase directly. The phase reaches 2πn, and is rounded at that magnitude.
     """
     return 2 * math.sqrt(length) if length.bit_count() == 1 else 2 * math.pi * length
 
 
 class Shifted(Mode):
-    """Within this, each operator that needs an allowance gives a result that is too high by all of it.
+    """A dispatch mode that raises the result of each operator that needs an allowance by its largest permitted error.
 
-    `used` has the names of those that ran. A complex result moves away from zero, or if `turned`, at a right angle to
-    that.
+    `used` collects the names of the operators that were changed. A complex result moves away from zero, or at a right
+    angle to that direction if `turned` is true.
     """
 
     def __init__(self, turned: bool = False) -> None:
@@ -58,18 +62,21 @@ class Shifted(Mode):
 
     @property
     def transformed(self) -> bool:
-        return bool(self.used & _TRANSFORMS)
+        """Return whether a Fourier transform ran."""
+        return bool(self.used & _FFTS)
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        result, name = func(*args, **kwargs), name_of(func)
+        result = func(*args, **kwargs)
+        name = name_of(func)
         if name in _SATURATING and result.is_floating_point():
             _raise_by(result, 2 * _EPS)
-        elif name in _SUMS and result.is_floating_point() and args[0].numel() >= _LONG * result.numel() > 0:
+        elif name in _SUMS and result.is_floating_point() and args[0].numel() >= _MIN_LONG_SUM * result.numel() > 0:
+            # Adding n terms in order can be off by about sqrt(n) roundings of the sum of their magnitudes.
             size = func(args[0].abs(), *args[1:], **kwargs) if name in ("sum", "mean") else result
             result.add_(size.nan_to_num(0, 0, 0), alpha=_EPS * (args[0].numel() / result.numel()) ** 0.5)
-        elif name in _TRANSFORMS and result.numel():
+        elif name in _FFTS and result.numel():
             length = max(max(args[0].shape[axis], result.shape[axis]) for axis in args[1])
-            size = result.abs().square().mean(args[1], keepdim=True).sqrt() * _transform_roundings(length)
+            size = result.abs().square().mean(args[1], keepdim=True).sqrt() * _fft_roundings(length)
             direction = result.sgn() * (1j if self._turned else 1) if result.is_complex() else 1
             result.add_(size.nan_to_num(0, 0, 0) * direction, alpha=_EPS)
         else:
@@ -80,42 +87,52 @@ class Shifted(Mode):
 
 @np.errstate(invalid="ignore")
 def with_allowance(expected: ReferenceOutput, plain: Array | None, shifted: Sequence[Array | None]) -> ReferenceOutput:
-    """Allow each value the most that `Shifted` moved it from eager's `plain` output, up to the ceiling on budgets."""
+    """Return `expected` with an allowance for each value.
+
+    `plain` is eager's output, and `shifted` holds eager's outputs under `Shifted`. The allowance is the largest
+    difference between them, capped at `CEILING` times the value's scale.
+    """
     shape = expected.values.shape
-    alike = [one for one in shifted if one is not None and one.shape == shape]
-    if expected.exact or plain is None or plain.shape != shape or not alike:
+    comparable = [output for output in shifted if output is not None and output.shape == shape]
+    if expected.exact or plain is None or plain.shape != shape or not comparable:
         return expected
 
     def allowance(scale: Array, before: Array, *after: Array) -> Array:
-        moved = np.max([np.nan_to_num(np.abs(one - before), nan=0.0, posinf=0.0) for one in after], axis=0)
+        moved = np.max([np.nan_to_num(np.abs(block - before), nan=0.0, posinf=0.0) for block in after], axis=0)
         return np.asarray(np.minimum(moved, CEILING * scale))
 
     dtype = np.promote_types(plain.dtype, np.float32)
-    return replace(expected, allowance=blockwise(allowance, expected.scale, plain, *alike, dtype=dtype))
+    return replace(expected, allowance=blockwise(allowance, expected.scale, plain, *comparable, dtype=dtype))
 
 
-SENSITIVITY_DRAWS = 2
+SENSITIVITY_DRAWS = 2  # the number of runs under `Perturbed` for each input
 
-# Sums of products, each with the position of an operand.
+# Operators that sum products, each with the position of the operand that gets the noise.
 _PRODUCTS = {"convolution": 0, "mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1}
-# Where floats begin in a model whose inputs are whole numbers.
+# Operators that produce the first floats in a model whose inputs are integers. Their results get the noise.
 _SOURCES = EMBEDDINGS | {"index", "index_select", "gather", "div"}
-# Runtimes compute these to an absolute error, as they do the sigmoid inside them.
+# Operators that contain a sigmoid or a similar gate, and so have an absolute error as the saturating functions do.
 _GATED = {"silu", "gelu", "mish", "glu", "hardswish", "hardsigmoid", "log_sigmoid_forward", "mkldnn_rnn_layer"}
 _GATED |= {"_cudnn_rnn", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}
 
 
 def _is_float(value: Any) -> bool:
-    plain = isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided
-    return plain and (value.is_floating_point() or value.is_complex())
+    """Return whether the value is a dense tensor of real or complex floats."""
+    is_dense = isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided
+    return is_dense and (value.is_floating_point() or value.is_complex())
 
 
 class Perturbed(Mode):
-    """Within this, the model's arithmetic is off by about `step`, at random."""
+    """A dispatch mode that perturbs the model's arithmetic, so that the sensitivity of its outputs can be measured.
+
+    The operands of products get random relative noise with a standard deviation of `step`. The results of saturating
+    and gated functions are raised by `step`.
+    """
 
     def __init__(self, step: float, seed: int) -> None:
         super().__init__()
-        self._step, self._generator = step, torch.Generator().manual_seed(seed)
+        self._step = step
+        self._generator = torch.Generator().manual_seed(seed)
 
     def _scaled(self, tensor: Tensor) -> Tensor:
         # Drawing a factor for every value of a feature map would take longer than the convolution.
@@ -124,13 +141,14 @@ class Perturbed(Mode):
         return tensor * factors.to(tensor.device, tensor.dtype)
 
     def moved(self, tensor: Tensor) -> Tensor:
-        """The tensor with random relative noise. Whole numbers stay, since they may be indices or a mask."""
+        """Return the tensor with random relative noise. Whole numbers are kept, since they may be indices or a mask."""
         if not _is_float(tensor):
             return tensor
         return torch.where(tensor.real == tensor.real.round(), tensor, self._scaled(tensor))
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        name, args = name_of(func), list(args)
+        name = name_of(func)
+        args = list(args)
         if name in _PRODUCTS and _is_float(args[_PRODUCTS[name]]):
             args[_PRODUCTS[name]] = self._scaled(args[_PRODUCTS[name]])
         result = func(*args, **kwargs)
@@ -146,9 +164,11 @@ class Perturbed(Mode):
 def estimate_sensitivity(
     exact: Array, eager: Array | None, perturbed: Sequence[Array | None], limits: BudgetLimits
 ) -> Array | None:
-    """Each value's sensitivity, from eager's own error and from what `Perturbed` did to eager.
+    """Return each value's sensitivity, or None if the output holds no floats or has another shape in eager.
 
-    Returns None for an output that holds no floats, or whose shape differs in eager.
+    `exact` is the reference's output, and `perturbed` holds eager's outputs under `Perturbed`. The sensitivity is the
+    largest of these estimates: eager's own error over one rounding, and the effect of each perturbation over its step.
+    If a perturbed run is missing, no sensitivity is below the output's median nonzero magnitude.
     """
     if exact.dtype.kind != "f" or eager is None or eager.shape != exact.shape:
         return None
@@ -156,20 +176,24 @@ def estimate_sensitivity(
     def distance(first: Array, second: Array) -> Array:
         return np.where(first == second, 0.0, np.nan_to_num(np.abs(first.astype(np.float64) - second), nan=np.inf))
 
-    draws = [one for one in perturbed if one is not None and one.shape == exact.shape]
-    least = ordinary_size(exact[exact != 0]) if len(draws) < SENSITIVITY_DRAWS else 0.0
+    draws = [output for output in perturbed if output is not None and output.shape == exact.shape]
+    floor = median_magnitude(exact[exact != 0]) if len(draws) < SENSITIVITY_DRAWS else 0.0
 
-    def sensitivity(wanted: Array, own: Array, *drawn: Array) -> Array:
-        found = np.maximum(distance(wanted, own) / limits.rounding, least)
-        for draw in drawn:
-            found = np.maximum(found, distance(own, draw) / limits.step)
-        return np.where(found > 0, np.maximum(found, limits.smallest), 0.0)
+    def sensitivity(exact_block: Array, eager_block: Array, *draw_blocks: Array) -> Array:
+        estimate = np.maximum(distance(exact_block, eager_block) / limits.rounding, floor)
+        for draw_block in draw_blocks:
+            estimate = np.maximum(estimate, distance(eager_block, draw_block) / limits.step)
+        return np.where(estimate > 0, np.maximum(estimate, limits.min_sensitivity), 0.0)
 
     return blockwise(sensitivity, exact, eager, *draws, dtype=np.promote_types(eager.dtype, np.float32))
 
 
 def with_absolute_error(exact: Array, sensitivity: Array) -> Array:
-    """Raise the sensitivity of small values, for an ONNX file with sigmoids: any may lie in the tail of one."""
+    """Return the sensitivity, raised for small values so that it admits the absolute error of a sigmoid.
+
+    This is for an ONNX file that contains a sigmoid or a similar function. `Perturbed` cannot reach into the file to
+    show which values come from that function, so any small value might lie in its tail.
+    """
     size = magnitudes(exact)
-    least = 0.1 * min(float(size.max(initial=0.0, where=sensitivity > 0)), 1.0)
-    return np.where(size < least, np.maximum(sensitivity, least), sensitivity)
+    floor = sigmoid_floor(float(size.max(initial=0.0, where=sensitivity > 0)))
+    return np.where(size < floor, np.maximum(sensitivity, floor), sensitivity)
