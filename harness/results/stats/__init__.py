@@ -1,1 +1,1 @@
-"""Timed calls to estimates and intervals. Its functions are pure: they use no file and no clock."""
+"""Turn timed calls into estimates and confidence intervals. The functions here use no files and no clock."""

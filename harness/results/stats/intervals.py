@@ -1,6 +1,11 @@
-"""Speed-ups with intervals, from rounds in which both backends were timed.
+"""Estimate speed-ups and their confidence intervals, from rounds in which both backends were timed.
 
 A trial is one set of worker processes. In each of its rounds, every backend has a turn of one or more calls.
+
+1. Each round gives the log ratio of the two backends' median calls.
+2. Each trial gives the Huber mean of its rounds.
+3. The estimate is the mean of the trials, weighted by the inverse of their variances.
+4. The confidence interval is Student's t over the trials, or over the rounds if that is wider.
 """
 
 import math
@@ -15,36 +20,43 @@ from scipy import special
 
 from harness.core.rows import Sample
 
-MIN_TRIALS = 3
-_HUBER = 1.0  # standard deviations; 90% as efficient as the mean where there are no bursts
-_STEPS = 12
-_QUARTILE = 0.6745  # of a standard normal
-_NEGLIGIBLE = 0.01
-_SAME = 0.03
-# A change is found nine times in ten if it lies 1.28 standard errors beyond the 1.96 that the interval spans.
-_FOR_POWER = (1.96 + 1.28) / 1.96
-# With fewer calls than these, a percentile rests on the slowest half-dozen or less.
-_CALLS_FOR = {90: 64, 99: 662}
+MIN_TRIALS = 3  # the fewest trials that give a confidence interval
+# The Huber mean clips residuals at this many standard deviations. On normal data it is 90% as efficient as the mean.
+_HUBER_THRESHOLD = 1.0
+_HUBER_ITERATIONS = 12
+_MIN_UNCLIPPED_SHARE = 0.5  # bounds the divisor in the Huber mean's variance, which is unstable with few rounds
+_NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal distribution
+_MIN_VARIANCE = 1e-18  # keeps inverse-variance weights finite when the timings have no noise
+_MIN_EFFECT = 0.01  # `faster` and `slower` need the whole confidence interval to lie further than this from 1
+_EQUIVALENCE_MARGIN = 0.03  # `same` needs the whole confidence interval to lie within this of 1
+# The effect that is detected with 90% power, in half-widths of a 95% confidence interval. 1.96 and 1.28 are the 97.5%
+# and 90% quantiles of the standard normal distribution.
+_HALF_WIDTHS_FOR_POWER = (1.96 + 1.28) / 1.96
+# The fewest calls for each percentile. With fewer, the percentile would rest on the slowest six calls or so.
+_MIN_CALLS_FOR_PERCENTILE = {90: 64, 99: 662}
 
-Turns = dict[tuple[int, int], list[float]]
+Turns = dict[tuple[int, int], list[float]]  # the log times of each turn's calls, by trial and round
 
 
 @dataclass(frozen=True)
 class Noise:
-    """Where a round's log ratio gets its scatter from, as standard deviations whose squares add up."""
+    """The variance components of a round's log ratio, each given as a standard deviation."""
 
-    call: float
-    round: float
-    process: float
+    call: float  # from the differences between the calls within a turn
+    round: float  # from the differences between the rounds within a trial
+    process: float  # from the differences between trials, each of which has new processes
 
     def variance(self, rounds: int) -> float:
-        """Of the mean of one trial."""
-        return self.process**2 + (self.call**2 + self.round**2) / rounds + 1e-18
+        """Return the variance of the mean of a trial that has this many rounds."""
+        return self.process**2 + (self.call**2 + self.round**2) / rounds + _MIN_VARIANCE
 
 
 @dataclass(frozen=True)
 class Speedup:
-    """The baseline's time over a backend's. There is no interval before `MIN_TRIALS` have run."""
+    """The ratio of the baseline's time to a backend's, with its confidence interval from `low` to `high`.
+
+    With fewer than `MIN_TRIALS` trials, only `ratio` is set.
+    """
 
     ratio: float
     low: float | None = None
@@ -53,16 +65,18 @@ class Speedup:
 
     @property
     def verdict(self) -> str:
+        """Return "faster", "slower", "same" or "unclear", according to where the confidence interval lies."""
         if self.low is None or self.high is None:
             return "unclear"
-        if self.low > 1 + _NEGLIGIBLE:
+        if self.low > 1 + _MIN_EFFECT:
             return "faster"
-        if self.high < 1 - _NEGLIGIBLE:
+        if self.high < 1 - _MIN_EFFECT:
             return "slower"
-        return "same" if self.low >= 1 - _SAME and self.high <= 1 + _SAME else "unclear"
+        return "same" if self.low >= 1 - _EQUIVALENCE_MARGIN and self.high <= 1 + _EQUIVALENCE_MARGIN else "unclear"
 
     @property
     def half_width(self) -> float:
+        """Return the relative half-width of the confidence interval, or infinity if there is no interval."""
         return math.inf if self.high is None else self.high / self.ratio - 1
 
 
@@ -70,22 +84,30 @@ class Variance(NamedTuple):
     """The variance of an estimate, and its degrees of freedom."""
 
     variance: float
-    freedom: float
+    degrees_of_freedom: float
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A log ratio, with what the trials say of its variance, and what the rounds alone say."""
+    """An estimated log ratio.
+
+    `variances` holds two estimates of the variance of `centre`. The first comes from the differences between trials,
+    and the second from the differences between rounds. It is empty with fewer than `MIN_TRIALS` trials.
+    """
 
     centre: float
     variances: tuple[Variance, ...] = ()
     noise: Noise | None = None
 
     def half_width(self, tail: float = 0.025) -> float:
-        """A few trials can agree by chance, so it is never narrower than the rounds alone would make it."""
-        return max(half_width(math.sqrt(one.variance), one.freedom, tail) for one in self.variances)
+        """Return the half-width of the confidence interval that leaves a probability of `tail` beyond each end.
+
+        A few trials can agree by chance, so the result is the larger of the half-widths from the two variances.
+        """
+        return max(half_width(math.sqrt(variance), degrees, tail) for variance, degrees in self.variances)
 
     def as_ratio(self, tail: float = 0.025) -> Speedup:
+        """Convert the log ratio and its confidence interval to a plain ratio."""
         if not self.variances:
             return Speedup(math.exp(self.centre))
         half = self.half_width(tail)
@@ -93,84 +115,100 @@ class Estimate:
 
 
 def smallest_change(half_width: float) -> float:
-    """The slowdown that intervals of this half-width call `slower` nine times in ten."""
-    return float((1 + half_width) ** _FOR_POWER / (1 - _NEGLIGIBLE) - 1)
+    """Return the smallest slowdown that a confidence interval of this half-width calls `slower` with 90% power."""
+    return float((1 + half_width) ** _HALF_WIDTHS_FOR_POWER / (1 - _MIN_EFFECT) - 1)
 
 
 def width_to_settle(ratio: float) -> float:
-    """The half-width at which this true ratio gets a verdict other than `unclear` nine times in ten."""
+    """Return the half-width at which this true ratio gets a verdict other than `unclear` nine times in ten."""
     distance = abs(math.log(ratio))
-    return max(distance - _NEGLIGIBLE, _SAME - distance) / _FOR_POWER
+    return max(distance - _MIN_EFFECT, _EQUIVALENCE_MARGIN - distance) / _HALF_WIDTHS_FOR_POWER
 
 
 def turns(samples: Iterable[Sample]) -> Turns:
-    """The log of each call's time, by trial and round."""
+    """Return the log of each call's time, by trial and round."""
     calls = defaultdict(list)
     for sample in samples:
         calls[sample.process, sample.round].append(math.log(max(sample.duration_ns, 1)))
     return dict(calls)
 
 
-def half_width(standard_error: float, freedom: float, tail: float = 0.025) -> float:
-    return float(special.stdtrit(freedom, 1 - tail)) * standard_error
+def half_width(standard_error: float, degrees_of_freedom: float, tail: float = 0.025) -> float:
+    """Return the half-width of the Student's t confidence interval that leaves `tail` beyond each end."""
+    return float(special.stdtrit(degrees_of_freedom, 1 - tail)) * standard_error
 
 
-def _deviation(steps: ArrayLike) -> float:
-    """The standard deviation of values, robustly, from the steps between successive ones."""
-    return float(np.median(np.abs(steps)) / _QUARTILE / math.sqrt(2))
+def _robust_sd(differences: ArrayLike) -> float:
+    """Estimate the standard deviation of a series from the median absolute difference between successive values."""
+    return float(np.median(np.abs(differences)) / _NORMAL_MAD / math.sqrt(2))
 
 
-def _locate(groups: Sequence[Sequence[float]]) -> tuple[list[float], float]:
-    """Each group's Huber mean, and the variance of one value as far as it reaches such a mean.
+def _huber_means(trials: Sequence[Sequence[float]]) -> tuple[list[float], float]:
+    """Return each trial's Huber mean, and the effective variance of a round.
 
-    This limits the effect of a burst of load. The groups share one scale, since each has too few rounds for its own.
+    The effective variance, divided by a trial's number of rounds, is the variance of that trial's Huber mean. The Huber
+    mean limits the effect of a burst of load. All trials share one scale, since each has too few rounds for its own.
     """
-    steps = np.concatenate([np.diff(group) for group in groups])
-    reach = _HUBER * _deviation(steps) if steps.any() else 0.0
-    means, pulls = [], []
-    for group in map(np.asarray, groups):
-        mean = float(np.median(group))
-        for _ in range(_STEPS):
-            mean += float((group - mean).clip(-reach, reach).mean())
+    differences = np.concatenate([np.diff(trial) for trial in trials])
+    limit = _HUBER_THRESHOLD * _robust_sd(differences) if differences.any() else 0.0
+    means = []
+    residuals_by_trial = []
+    for trial in map(np.asarray, trials):
+        mean = float(np.median(trial))
+        for _ in range(_HUBER_ITERATIONS):
+            mean += float((trial - mean).clip(-limit, limit).mean())
         means.append(mean)
-        pulls.append((group - mean).clip(-reach, reach))
-    pull = np.concatenate(pulls)
-    if not reach:
+        residuals_by_trial.append((trial - mean).clip(-limit, limit))
+    residuals = np.concatenate(residuals_by_trial)
+    if not limit:
         return means, 0.0
-    return means, float((pull**2).sum() / len(steps) / max(np.mean(np.abs(pull) < reach), 0.5) ** 2)
+    # This is the asymptotic variance of an M-estimator. The number of differences equals the degrees of freedom.
+    unclipped_share = max(np.mean(np.abs(residuals) < limit), _MIN_UNCLIPPED_SHARE)
+    return means, float((residuals**2).sum() / len(differences) / unclipped_share**2)
 
 
 def _median_variance(calls: Turns) -> float:
-    """What the scatter of single calls adds to the median of a turn. Unknown, so 0, for turns of one call."""
+    """Return the variance that the differences between calls add to a turn's median, or 0 if turns have one call."""
     count = np.median([len(turn) for turn in calls.values()])
-    steps = [step for turn in calls.values() for step in np.diff(turn)]
-    if not steps:
+    differences = [difference for turn in calls.values() for difference in np.diff(turn)]
+    if not differences:
         return 0.0
-    return float((math.pi / 2 if count > 2 else 1) * _deviation(steps) ** 2 / count)
+    # The median of normal values has pi / 2 times the variance of their mean. The median of two values is their mean.
+    return float((math.pi / 2 if count > 2 else 1) * _robust_sd(differences) ** 2 / count)
 
 
-def estimate(trials: Sequence[Sequence[float]], call_variance: float = 0.0, trim: float = 0.0) -> Estimate:
-    """Speed differs from process to process, so each trial counts as one observation, however many its rounds.
+def estimate(trials: Sequence[Sequence[float]], call_variance: float = 0.0, winsorised_share: float = 0.0) -> Estimate:
+    """Estimate a log ratio from `trials`, each of which lists the log ratios of its rounds.
 
-    A share `trim` of the trials at each end is winsorised, with Yuen's correction of the variance.
+    Speed differs from process to process, so each trial counts as one observation, however many rounds it has.
+    `call_variance` is the part of a round's variance that comes from the differences between calls. The lowest and the
+    highest `winsorised_share` of the trials are winsorised, with Yuen's correction of the variance.
     """
-    means, within = _locate(trials)
+    means, within_variance = _huber_means(trials)
     if len(means) < MIN_TRIALS:
         return Estimate(float(np.mean(means)))
-    cut = int(trim * len(means))
-    means, kept = np.clip(means, sorted(means)[cut], sorted(means)[-1 - cut]).tolist(), len(means) - 2 * cut
-    call = min(call_variance, within)
-    process = np.var(means, ddof=1) - within * np.mean([1 / len(rounds) for rounds in trials])
-    noise = Noise(math.sqrt(call), math.sqrt(within - call), math.sqrt(max(process, 0.0)))
+    cut = int(winsorised_share * len(means))
+    means = np.clip(means, sorted(means)[cut], sorted(means)[-1 - cut]).tolist()
+    kept = len(means) - 2 * cut
+    call_component = min(call_variance, within_variance)
+    # The variance component of processes is the variance between trials, minus the part that their rounds explain.
+    process_component = np.var(means, ddof=1) - within_variance * np.mean([1 / len(rounds) for rounds in trials])
+    noise = Noise(
+        math.sqrt(call_component), math.sqrt(within_variance - call_component), math.sqrt(max(process_component, 0.0))
+    )
     weights = [1 / noise.variance(len(rounds)) for rounds in trials]
     centre = float(np.average(means, weights=weights))
-    spread = float(np.average((np.array(means) - centre) ** 2, weights=weights)) * len(means) / kept / (kept - 1)
-    rounds = sum(map(len, trials))
-    variances = Variance(spread, kept - 1), Variance(within / rounds, max(rounds - len(means), 1))
-    return Estimate(centre, variances, noise)
+    centre_variance = (
+        float(np.average((np.array(means) - centre) ** 2, weights=weights)) * len(means) / kept / (kept - 1)
+    )
+    round_count = sum(map(len, trials))
+    from_trials = Variance(centre_variance, kept - 1)
+    from_rounds = Variance(within_variance / round_count, max(round_count - len(means), 1))
+    return Estimate(centre, (from_trials, from_rounds), noise)
 
 
 def by_trial(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
+    """Group values that are keyed by (trial, round) into a list for each trial, in the order of the rounds."""
     trials = defaultdict(list)
     for turn in sorted(values):
         trials[turn[0]].append(values[turn])
@@ -178,16 +216,24 @@ def by_trial(values: Mapping[tuple[int, int], float]) -> list[list[float]]:
 
 
 def speedup(baseline: Iterable[Sample], backend: Iterable[Sample], tail: float = 0.025) -> Speedup | None:
-    """`tail` is the chance that the truth lies beyond one given end of the interval."""
-    theirs, ours = turns(baseline), turns(backend)
-    ratios = {turn: float(np.median(theirs[turn]) - np.median(ours[turn])) for turn in theirs.keys() & ours.keys()}
-    if not ratios:
+    """Return the backend's speed-up over the baseline, or None if they were never timed in the same round.
+
+    `tail` is the probability beyond each end of the confidence interval, so the default gives a 95% interval.
+    """
+    baseline_turns = turns(baseline)
+    backend_turns = turns(backend)
+    log_ratios = {
+        turn: float(np.median(baseline_turns[turn]) - np.median(backend_turns[turn]))
+        for turn in baseline_turns.keys() & backend_turns.keys()
+    }
+    if not log_ratios:
         return None
-    return estimate(by_trial(ratios), _median_variance(theirs) + _median_variance(ours)).as_ratio(tail)
+    call_variance = _median_variance(baseline_turns) + _median_variance(backend_turns)
+    return estimate(by_trial(log_ratios), call_variance).as_ratio(tail)
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:
-    """A percentile of the calls, if there are enough of them to tell."""
-    if len(samples) < _CALLS_FOR.get(percent, 1):
+    """Return a percentile of the calls' times, or None if there are too few calls to estimate it."""
+    if len(samples) < _MIN_CALLS_FOR_PERCENTILE.get(percent, 1):
         return None
     return float(np.percentile([sample.duration_ns for sample in samples], percent)) / 1e6

@@ -1,19 +1,20 @@
-"""Splits backends that do not fit in memory together into random groups."""
+"""Split backends that do not fit in memory together into random groups."""
 
 import random
 from collections.abc import Iterator, Sequence
 
-Need = Sequence[float]  # of each kind of memory
+Need = Sequence[float]  # an amount for each type of memory, such as the host's and the GPU's
 
 
 def _fit(needs: Sequence[Need], limits: Need) -> bool:
-    return all(sum(need[kind] for need in needs) <= most for kind, most in enumerate(limits))
+    return all(sum(need[memory] for need in needs) <= limit for memory, limit in enumerate(limits))
 
 
 def random_groups(needs: Sequence[Need], limits: Need, shuffler: random.Random) -> Iterator[list[list[int]]]:
-    """For one trial after another, the groups in their order, each as indices into `needs`.
+    """Yield the groups of each trial without end, in the order in which they run. A group lists indices into `needs`.
 
-    Groups and order are random, and every second trial reverses the order, so that a drift favours no backend.
+    The groups are packed first-fit from a random order. Every second trial repeats the groups of the trial before it in
+    reverse order, so that a drift in the machine's speed favours no backend.
     """
     while True:
         groups: list[list[int]] = []

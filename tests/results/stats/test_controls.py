@@ -25,8 +25,8 @@ def alarms(pairs, **new):
     random, count = np.random.default_rng(0), 0
     for _ in range(pairs):
         old = {name: value for name, value in new.items() if name != "slowdown"}
-        found = controls.change(simulated(random, **old), simulated(random, **new)).as_ratio(0.01 / 2)
-        count += found.ratio > 1.05 and found.low > 1
+        change = controls.change(simulated(random, **old), simulated(random, **new)).as_ratio(0.01 / 2)
+        count += change.ratio > 1.05 and change.low > 1
     return count / pairs
 
 

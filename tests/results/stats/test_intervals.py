@@ -44,14 +44,14 @@ class Machine:
 
     def measure(self, ratio, goal=schedule.NARROW, budget_s=90):
         """Stage after stage, as a run does."""
-        baseline, other, done, stage = [], [], [], schedule.pilot(COSTS, budget_s, quick=False)
+        baseline, backend, done, stage = [], [], [], schedule.pilot(COSTS, budget_s, quick=False)
         while stage:
             first, second = self.time((1, ratio), stage)
-            baseline, other, done = baseline + first, other + second, done + stage
-            found = speedup(baseline, other)
-            stage = schedule.follow_up([(found, goal)], done, COSTS, budget_s - COSTS.of(done))
+            baseline, backend, done = baseline + first, backend + second, done + stage
+            estimate = speedup(baseline, backend)
+            stage = schedule.follow_up([(estimate, goal)], done, COSTS, budget_s - COSTS.of(done))
         assert COSTS.of(done) <= budget_s
-        return found
+        return estimate
 
 
 MACHINES = {
@@ -69,25 +69,25 @@ def test_false_alarms_and_power_are_as_designed(kind):
         [Machine(seed, **MACHINES[kind]).measure(ratio) for seed in seeds]
         for ratio, seeds in ((1, range(200)), (1 / 1.05, range(200, 300)))
     )
-    assert np.mean([one.verdict in ("faster", "slower") for one in alike]) <= 0.05
-    assert np.mean([one.low <= 1 <= one.high for one in alike]) >= 0.92  # 95%, less two standard errors
-    assert np.mean([one.verdict == "slower" for one in slowed]) >= 0.85  # 90%, likewise
-    assert not [one for one in slowed if one.verdict in ("faster", "same")]
+    assert np.mean([result.verdict in ("faster", "slower") for result in alike]) <= 0.05
+    assert np.mean([result.low <= 1 <= result.high for result in alike]) >= 0.92  # 95%, less two standard errors
+    assert np.mean([result.verdict == "slower" for result in slowed]) >= 0.85  # 90%, likewise
+    assert not [result for result in slowed if result.verdict in ("faster", "same")]
 
 
 @settings(max_examples=8)
 @given(st.floats(0, 0.5), st.floats(0, 0.4), st.floats(0, 0.2), st.floats(0.2, 5))
 def test_no_machine_makes_the_interval_lie(drift, bursts, process, ratio):
-    found = [speedup(*Machine(seed, drift, bursts, process).time((1, ratio), [8, 8, 8, 20])) for seed in range(100)]
-    assert sum(one.low <= ratio <= one.high for one in found) >= 88
+    results = [speedup(*Machine(seed, drift, bursts, process).time((1, ratio), [8, 8, 8, 20])) for seed in range(100)]
+    assert sum(result.low <= ratio <= result.high for result in results) >= 88
 
 
 def test_the_scatter_is_traced_to_its_level():
     for level, truth in (("call", 0.095), ("turn", 0.14), ("process", 0.14)):
         machine = Machine(0, **{"call": 0.001, "turn": 0.001, level: 0.1})
-        found = vars(speedup(*machine.time((1, 1), [20] * 40)).noise)
-        assert found.pop({"turn": "round"}.get(level, level)) == pytest.approx(truth, rel=0.2)
-        assert max(found.values()) < truth / 2
+        components = vars(speedup(*machine.time((1, 1), [20] * 40)).noise)
+        assert components.pop({"turn": "round"}.get(level, level)) == pytest.approx(truth, rel=0.2)
+        assert max(components.values()) < truth / 2
 
 
 def test_time_is_spent_where_the_scatter_is():
@@ -115,8 +115,8 @@ def test_swapping_the_sides_inverts_the_interval(seed):
 
 
 def test_too_few_trials_give_no_interval():
-    found = speedup(*Machine(0).time((1, 2), [8, 8]))
-    assert (found.low, found.high, found.verdict) == (None, None, "unclear")
+    result = speedup(*Machine(0).time((1, 2), [8, 8]))
+    assert (result.low, result.high, result.verdict) == (None, None, "unclear")
     assert speedup([], []) is None
 
 
@@ -137,8 +137,8 @@ def test_drift_is_told_from_noise():
         (steady,) = Machine(seed, **MACHINES["all"] | {"drift": 0.05}).time((1,), [8] * 5)
         assert (drift.across_run(steady), drift.within_processes(steady)) == (None, None)
     (steady,) = Machine(0).time((1,), [8] * 5)
-    heating = [one._replace(duration_ns=one.duration_ns * 1.3 ** (one.round / 39)) for one in steady]
-    leaking = [one._replace(duration_ns=one.duration_ns * 1.3 ** (one.round % 8 / 7)) for one in steady]
+    heating = [call._replace(duration_ns=call.duration_ns * 1.3 ** (call.round / 39)) for call in steady]
+    leaking = [call._replace(duration_ns=call.duration_ns * 1.3 ** (call.round % 8 / 7)) for call in steady]
     assert (drift.across_run(heating), drift.within_processes(heating)) == (pytest.approx(0.3, abs=0.04), None)
     assert (drift.across_run(leaking), drift.within_processes(leaking)) == (None, pytest.approx(0.3, abs=0.04))
 

@@ -12,10 +12,10 @@ from harness.results.stats import intervals, memory_groups
 @given(st.lists(st.tuples(st.floats(0, 12), st.floats(0, 6)), min_size=1, max_size=8))
 def test_each_runs_once_in_a_trial_and_company_fits(needs):
     for groups in itertools.islice(memory_groups.random_groups(needs, (10, 5), random.Random(0)), 4):
-        assert sorted(one for group in groups for one in group) == list(range(len(needs)))
+        assert sorted(index for group in groups for index in group) == list(range(len(needs)))
         for group in (group for group in groups if len(group) > 1):
-            assert sum(needs[one][0] for one in group) <= 10 + 1e-9
-            assert sum(needs[one][1] for one in group) <= 5 + 1e-9
+            assert sum(needs[index][0] for index in group) <= 10 + 1e-9
+            assert sum(needs[index][1] for index in group) <= 5 + 1e-9
 
 
 def test_all_that_fit_share_their_rounds():
