@@ -1,1 +1,1 @@
-"""`torchderby bisect`: the version of a compiler at which a case became wrong, failed or slower."""
+"""`torchderby bisect` finds the version of a compiler at which a case became wrong, began to fail or slowed down."""

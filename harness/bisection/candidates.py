@@ -1,4 +1,4 @@
-"""The versions that a bisection may try, from the good end to the bad."""
+"""List the versions that a bisection may try, from the good end to the bad end."""
 
 from collections.abc import Sequence
 
@@ -14,15 +14,17 @@ from harness.runner.progress import Progress
 
 
 def _variant(options: RunOptions) -> str:
+    """Return the name of the backend to bisect. Raise `BadInput` unless the options describe exactly one case."""
     if len({config.title for config in options.on("cpu").configs}) > 1:
         raise BadInput("bisect takes one case, so give one value for each of --batch, --size, --dim and the like")
-    named = [one for one in options.backends if one.by_name]
+    named = [backend for backend in options.backends if backend.by_name]
     if len(named) != 1 or named[0] != BackendSpec(named[0].variant, named[0].variant, by_name=True):
         raise BadInput("bisect needs one --backend, by its name alone, such as --backend onnxruntime")
     return named[0].variant
 
 
 def _releases(options: RunOptions, variant: str, ends: Sequence[Version], progress: Progress) -> list[Version]:
+    """Return the releases of the backend's main package that lie between the two ends."""
     progress.preparing("listing the releases")
     with pipeline.pool_for(options, progress) as pool:
         device = options.device or capabilities.take(pool, [], None).device
@@ -37,15 +39,21 @@ def _releases(options: RunOptions, variant: str, ends: Sequence[Version], progre
 def of(
     options: RunOptions, good: str | None, bad: str | None, pythons: Sequence[str], progress: Progress
 ) -> list[BackendSpec]:
+    """Return the candidates in order from good to bad.
+
+    They are either the releases from `good` to `bad`, or the Python environments in the order that the user gave.
+    """
     variant = _variant(options)
     if len(pythons) > 1 and not good and not bad:
-        found = [backend_spec.parse(f"{variant}@{python}") for python in pythons]
-        backend_spec.require_distinct("environment", [one.name for one in found])
-        return found
+        candidates = [backend_spec.parse(f"{variant}@{python}") for python in pythons]
+        backend_spec.require_distinct("environment", [candidate.name for candidate in candidates])
+        return candidates
     if pythons or not good or not bad:
-        raise BadInput("bisect needs --good VERSION and --bad VERSION, or else --python for each of two or more")
-    ends = [Version(str(backend_spec.parse(f"{variant}=={one}").version)) for one in (good, bad)]
+        raise BadInput(
+            "bisect needs --good VERSION and --bad VERSION, or else --python for each of two or more environments"
+        )
+    ends = [Version(str(backend_spec.parse(f"{variant}=={end}").version)) for end in (good, bad)]
     if ends[0] == ends[1]:
-        raise BadInput(f"--good and --bad are both {ends[0]}")
+        raise BadInput(f"--good and --bad are both {ends[0]}; give two different versions")
     releases = sorted(_releases(options, variant, ends, progress), reverse=ends[0] > ends[1])
     return [backend_spec.parse(f"{variant}=={release}") for release in releases]

@@ -1,4 +1,4 @@
-"""What to deploy under --max-latency: the correct row with the most throughput among those whose p90 fits."""
+"""Choose what to deploy under --max-latency: the correct row with the most throughput whose p90 is within the limit."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,16 +6,17 @@ from typing import Any
 from harness.core.rows import Row
 from harness.results.runs import Run
 
-_CLOSE = 0.05  # rows of a sweep were timed at different moments, so a smaller lead may be the machine's
+# The rows of a sweep are timed at different moments, so a smaller lead in throughput may be due to the machine.
+_MIN_CLEAR_LEAD = 0.05
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`tail_ms` is the row's p90. With too few calls for one, it is the slowest of `calls`."""
+    """A correct, timed row that could be deployed."""
 
     row: Row
-    tail_ms: float
-    calls: int
+    tail_ms: float  # the row's p90, or its slowest call if there are too few calls for a p90
+    calls: int  # the number of timed calls
 
     @property
     def throughput(self) -> float:
@@ -24,7 +25,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Decision:
-    """For one model at one size of input. `candidates` are its correct, timed rows, the most throughput first."""
+    """The choice for one model at one input size. `candidates` is sorted by throughput, highest first."""
 
     model: str
     size: str | None
@@ -34,7 +35,8 @@ class Decision:
 
     @property
     def fitting(self) -> list[Candidate]:
-        return [one for one in self.candidates if one.tail_ms <= self.limit_ms]
+        """Return the candidates whose tail latency is within the limit."""
+        return [candidate for candidate in self.candidates if candidate.tail_ms <= self.limit_ms]
 
     @property
     def best(self) -> Candidate | None:
@@ -42,16 +44,16 @@ class Decision:
 
     @property
     def close(self) -> list[Candidate]:
-        """The others that fit, and have nearly as much throughput."""
-        least = (1 - _CLOSE) * self.best.throughput if self.best else 0
-        return [one for one in self.fitting[1:] if one.throughput >= least]
+        """Return the other candidates within the limit that have nearly as much throughput as the best."""
+        min_throughput = (1 - _MIN_CLEAR_LEAD) * self.best.throughput if self.best else 0
+        return [candidate for candidate in self.fitting[1:] if candidate.throughput >= min_throughput]
 
     def as_json(self) -> dict[str, Any]:
-        found = {"model": self.model, "size": self.size, "dims": self.dims, "max_latency_ms": self.limit_ms}
-        chosen = ("case", "backend", "precision", "batch", "threads")
-        found |= {name: getattr(self.best.row, name) if self.best else None for name in chosen}
+        fields = {"model": self.model, "size": self.size, "dims": self.dims, "max_latency_ms": self.limit_ms}
+        row_fields = ("case", "backend", "precision", "batch", "threads")
+        fields |= {name: getattr(self.best.row, name) if self.best else None for name in row_fields}
         figures = (self.best.tail_ms, self.best.throughput) if self.best else (None, None)
-        return found | dict(zip(("p90_ms", "examples_per_s"), figures, strict=True))
+        return fields | dict(zip(("p90_ms", "examples_per_s"), figures, strict=True))
 
 
 def _candidate(run: Run, row: Row) -> Candidate:
@@ -60,17 +62,23 @@ def _candidate(run: Run, row: Row) -> Candidate:
 
 
 def of(run: Run) -> list[Decision]:
-    """One for each model and size of input, since a smaller input is less work and not a better choice."""
+    """Return a decision for each model and input size, or none if the run is unfinished or has no --max-latency.
+
+    Input sizes do not compete with each other, since a smaller input is less work and not a better choice.
+    """
     if (limit_ms := run.manifest.plan.max_latency_ms) is None or not run.manifest.finished:
         return []
     groups: dict[tuple[str, str | None, str | None], list[Candidate]] = {}
     for row in run.rows:
-        own = groups.setdefault((row.model, row.size, row.dims), [])
+        candidates = groups.setdefault((row.model, row.size, row.dims), [])
         if row.status == "ok" and row.latency_ms:
-            own.append(_candidate(run, row))
-    return [Decision(*key, limit_ms, sorted(own, key=lambda one: -one.throughput)) for key, own in groups.items()]
+            candidates.append(_candidate(run, row))
+    return [
+        Decision(*key, limit_ms, sorted(candidates, key=lambda candidate: -candidate.throughput))
+        for key, candidates in groups.items()
+    ]
 
 
 def of_parts(run: Run) -> list[Decision]:
-    """Those of every platform, if it ran on a cluster."""
-    return [one for part in run.parts for one in of(part)]
+    """Return the decisions of every part of the run. A run on a cluster has a part for each platform."""
+    return [decision for part in run.parts for decision in of(part)]

@@ -1,4 +1,4 @@
-"""Atomic writes, and file locks that end with their process."""
+"""Write files atomically, share duplicate files, and take file locks that end with their process."""
 
 import fcntl
 import hashlib
@@ -7,8 +7,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-DRAFTS = ".*.draft"  # what a process that is killed in `write_atomically` leaves
-_LARGE = 1 << 20  # bytes
+DRAFTS = ".*.draft"  # a glob for the temporary files that are left if a process is killed in `write_atomically`
+_MIN_LINKED_BYTES = 1 << 20  # smaller duplicates are not worth a hard link
 
 
 def _bytes(content: bytes | str) -> bytes:
@@ -16,6 +16,7 @@ def _bytes(content: bytes | str) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Write the file through a temporary file and a rename, so that no reader sees it half written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
@@ -32,6 +33,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def write_if_changed(path: Path, content: bytes | str) -> bool:
+    """Write the file atomically unless it already has this content. Return whether it was written."""
     if path.is_file() and path.read_bytes() == _bytes(content):
         return False
     write_atomically(path, content)
@@ -44,26 +46,30 @@ def checksum(path: Path) -> str:
 
 
 class Duplicates:
-    """Makes large files with the same content one file on disk. None of them may be written to afterwards."""
+    """Replaces large files that have the same content by hard links. A linked file must not be changed afterwards."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Path] = {}  # by checksum
+        self._latest: dict[str, Path] = {}  # the last file seen with each checksum
 
     def link(self, path: Path, checksum: str) -> None:
-        if path.stat().st_size < _LARGE:
+        """Replace the file by a hard link to an earlier file with this checksum, if there is such a file."""
+        if path.stat().st_size < _MIN_LINKED_BYTES:
             return
         if earlier := self._latest.get(checksum):
             draft = path.with_name(f".{path.name}.draft")
-            with suppress(OSError):  # the earlier one is gone, or the file system has no links
+            with suppress(OSError):  # the earlier file is gone, or the file system has no hard links
                 draft.hardlink_to(earlier)
                 draft.replace(path)
         self._latest[checksum] = path
 
 
 def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int:
-    """A descriptor that holds the lock until it is closed. Without `wait`, raises `BlockingIOError` if it is taken.
+    """Lock the file, and return a descriptor that holds the lock until it is closed.
 
-    The cache needs shared locks whose holder may delete the file. filelock's are SQLite databases, which must stay.
+    If `wait` is false and the lock is taken, raise `BlockingIOError`.
+
+    The `filelock` package is not used, because the cache needs shared locks whose holder may delete the lock file. That
+    package's shared locks are SQLite databases, which must not be deleted.
     """
     operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     if not wait:
@@ -75,6 +81,6 @@ def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int:
         except BaseException:
             os.close(descriptor)
             raise
-        if os.fstat(descriptor).st_nlink:  # or the last holder deleted it while we waited
+        if os.fstat(descriptor).st_nlink:  # zero if the last holder deleted the file while we waited; then try again
             return descriptor
         os.close(descriptor)

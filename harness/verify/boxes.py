@@ -11,20 +11,21 @@ from harness.verify.tensors import Array
 
 Detections = Mapping[str, Array]
 
-_SAME_BOX_IOU = 0.99  # rounding moves a box by far less
-_MOVED_IOU = 0.3  # with less overlap it is another box
-_STILL = 1e-5  # of the largest coordinate
-_SAME_OBJECT_IOU = 0.5  # as for mAP: with this much overlap, a box finds the same object
-_UNMOVED_IOU = 0.9
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+# Boxes with at least this intersection over union (IoU) are the same box. Rounding moves a box by far less.
+_SAME_BOX_IOU = 0.99
+_MOVED_IOU = 0.3  # with a lower IoU, a box counts as a different box instead of a moved box
+_MAX_CORNER_SHIFT = 1e-5  # how far the corners of equal boxes may differ, as a share of the largest coordinate
+_SAME_OBJECT_IOU = 0.5  # at a reduced precision, boxes with this IoU show the same object, as in mAP
+_UNMOVED_IOU = 0.9  # at a reduced precision, a matched box with a lower IoU counts as moved
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # the relative error that float32 post-processing may add
 
 
 @dataclass(frozen=True)
 class BoxDiff:
-    """How one picture's detections differ from the reference's."""
+    """The differences between a backend's detections in one image and the reference's."""
 
-    compared: int
-    excused: int
+    compared: int  # the number of the reference's boxes that were compared
+    excused: int  # the number of boxes that differ only because a permitted error crossed a threshold
     faults: list[BoxFault]
     budget_share: float = 0.0  # the largest difference, as a share of what was allowed
 
@@ -35,12 +36,14 @@ def _corners(detections: Detections) -> Array:
 
 @np.errstate(invalid="ignore", divide="ignore")
 def _overlaps(first: Array, second: Array) -> Array:
-    """The IoU of each box of `first` with each of `second`."""
+    """Return the matrix of IoUs between the boxes of `first` and the boxes of `second`."""
     a, b = first[:, None], second[None]
-    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0).prod(-1)
-    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared
-    # A box without area overlaps nothing, not even itself.
-    return np.where(np.isclose(a, b, rtol=1e-4, atol=0, equal_nan=True).all(-1), 1.0, np.nan_to_num(shared / union))
+    intersection = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(min=0).prod(-1)
+    union = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - intersection
+    # A box without area has no IoU even with itself, so boxes with nearly equal corners are given an IoU of 1.
+    return np.where(
+        np.isclose(a, b, rtol=1e-4, atol=0, equal_nan=True).all(-1), 1.0, np.nan_to_num(intersection / union)
+    )
 
 
 def _same_class(first: Detections, second: Detections) -> Array:
@@ -49,103 +52,129 @@ def _same_class(first: Detections, second: Detections) -> Array:
 
 
 def _pairs(weight: Array) -> list[tuple[int, int]]:
-    """The one-to-one matching with the largest total weight. Pairs of weight zero are left out."""
+    """Return the one-to-one matching with the largest total weight, without the pairs of weight zero."""
     return [(i, j) for i, j in zip(*linear_sum_assignment(weight, maximize=True), strict=True) if weight[i, j] > 0]
 
 
-def _matches(first: Detections, second: Detections, least: float) -> dict[int, int]:
+def _matches(first: Detections, second: Detections, min_iou: float) -> dict[int, int]:
+    """Match boxes of the same class whose IoU is at least `min_iou`. Map indices of `first` to those of `second`."""
     overlaps = _overlaps(_corners(first), _corners(second))
-    return dict(_pairs(overlaps * (_same_class(first, second) & (overlaps >= least))))
+    return dict(_pairs(overlaps * (_same_class(first, second) & (overlaps >= min_iou))))
 
 
-def _fault(kind: str, wanted: Detections, i: int | None, got: Detections, j: int | None) -> BoxFault:
-    before = (None, None) if i is None else (_corners(wanted)[i].tolist(), int(wanted["labels"].flat[i]))
-    after = (None, None) if j is None else (_corners(got)[j].tolist(), int(got["labels"].flat[j]))
-    return BoxFault(kind, *before, *after)
+def _fault(kind: str, expected: Detections, i: int | None, got: Detections, j: int | None) -> BoxFault:
+    """Return the fault between box `i` of `expected` and box `j` of `got`. An index is None if that side has no box."""
+    expected_box = (None, None) if i is None else (_corners(expected)[i].tolist(), int(expected["labels"].flat[i]))
+    got_box = (None, None) if j is None else (_corners(got)[j].tolist(), int(got["labels"].flat[j]))
+    return BoxFault(kind, *expected_box, *got_box)
 
 
 @np.errstate(invalid="ignore")
-def _faults(wanted: Detections, got: Detections) -> list[BoxFault]:
-    """The differences. Equal boxes are paired first, then those that differ only in class, then only in place."""
-    theirs, ours = _corners(wanted), _corners(got)
-    overlaps, same_class = _overlaps(theirs, ours), _same_class(wanted, got)
-    reach = _STILL * np.abs(theirs).max(-1, initial=0.0)[:, None, None]
-    still = np.isclose(theirs[:, None], ours[None], rtol=0, atol=np.nan_to_num(reach, posinf=0), equal_nan=True).all(-1)
+def _faults(expected: Detections, got: Detections) -> list[BoxFault]:
+    """Return the differences between two lists of detections.
+
+    Equal boxes are paired first, then boxes that differ only in class, and then boxes that differ only in position.
+    The boxes that remain are missing or extra.
+    """
+    expected_corners = _corners(expected)
+    got_corners = _corners(got)
+    overlaps = _overlaps(expected_corners, got_corners)
+    same_class = _same_class(expected, got)
+    max_shift = np.nan_to_num(
+        _MAX_CORNER_SHIFT * np.abs(expected_corners).max(-1, initial=0.0)[:, None, None], posinf=0
+    )
+    same_corners = np.isclose(expected_corners[:, None], got_corners[None], rtol=0, atol=max_shift, equal_nan=True).all(
+        -1
+    )
     weights = {
-        None: still & same_class,
+        None: same_corners & same_class,
         "relabelled": overlaps * (~same_class & (overlaps >= _SAME_BOX_IOU)),
         "moved": overlaps * (same_class & (overlaps >= _MOVED_IOU)),
     }
-    lost, new = np.ones(len(theirs), dtype=bool), np.ones(len(ours), dtype=bool)
+    is_missing = np.ones(len(expected_corners), dtype=bool)
+    is_extra = np.ones(len(got_corners), dtype=bool)
     faults = []
     for kind, weight in weights.items():
-        for i, j in _pairs(weight * np.outer(lost, new)):
-            lost[i] = new[j] = False
+        for i, j in _pairs(weight * np.outer(is_missing, is_extra)):
+            is_missing[i] = is_extra[j] = False
             if kind:
-                faults.append(_fault(kind, wanted, i, got, j))
-    missing = [_fault("missing", wanted, int(i), got, None) for i in np.flatnonzero(lost)]
-    return [*missing, *(_fault("extra", wanted, None, got, int(j)) for j in np.flatnonzero(new)), *faults]
+                faults.append(_fault(kind, expected, i, got, j))
+    missing = [_fault("missing", expected, int(i), got, None) for i in np.flatnonzero(is_missing)]
+    return [*missing, *(_fault("extra", expected, None, got, int(j)) for j in np.flatnonzero(is_extra)), *faults]
 
 
 def compare_dense(reference: Detections, got: Detections, allowed: Detections) -> BoxDiff:
-    """Compare one picture's detections.
+    """Compare one image's detections, for a backend whose dense outputs (those before post-processing) are known.
 
-    `allowed` are the detections from those of the backend's dense values that lie within budget. Where they differ
-    from the reference, an error within budget has crossed a threshold (score, overlap or count), and that is excused.
+    `allowed` holds the detections from the backend's dense outputs, after every value beyond the error budget has been
+    replaced by the reference's. Where `allowed` differs from the reference, a permitted error has crossed a threshold
+    on the score, the overlap or the count, and the difference is excused. Where `got` differs from `allowed`, the
+    difference is a fault.
     """
     same = _same_class(reference, allowed) & (_overlaps(_corners(reference), _corners(allowed)) >= _SAME_BOX_IOU)
     matched = len(_pairs(same))
     return BoxDiff(same.shape[0], sum(same.shape) - 2 * matched, _faults(allowed, got))
 
 
-def drift(wanted: Detections, got: Detections) -> BoxDiff:
-    """Compare one picture's detections at a reduced precision, with nothing excused."""
-    matched, overlaps = _matches(wanted, got, _SAME_OBJECT_IOU), _overlaps(_corners(wanted), _corners(got))
-    missing = [_fault("missing", wanted, i, got, None) for i in range(overlaps.shape[0]) if i not in matched]
-    extra = [_fault("extra", wanted, None, got, j) for j in sorted({*range(overlaps.shape[1])} - {*matched.values()})]
-    moved = [_fault("moved", wanted, i, got, j) for i, j in matched.items() if overlaps[i, j] < _UNMOVED_IOU]
+def drift(expected: Detections, got: Detections) -> BoxDiff:
+    """Compare one image's detections at a reduced precision, with nothing excused."""
+    matched = _matches(expected, got, _SAME_OBJECT_IOU)
+    overlaps = _overlaps(_corners(expected), _corners(got))
+    missing = [_fault("missing", expected, i, got, None) for i in range(overlaps.shape[0]) if i not in matched]
+    extra = [_fault("extra", expected, None, got, j) for j in sorted({*range(overlaps.shape[1])} - {*matched.values()})]
+    moved = [_fault("moved", expected, i, got, j) for i, j in matched.items() if overlaps[i, j] < _UNMOVED_IOU]
     return BoxDiff(overlaps.shape[0], 0, [*missing, *extra, *moved])
 
 
-def _figures(detections: Detections) -> Array:
-    """A row for each box, with its four corners and its score."""
+def _corners_and_scores(detections: Detections) -> Array:
+    """Return a row for each box, which holds its four coordinates and its score."""
     return np.column_stack([_corners(detections), detections["scores"]])
+
+
+def _subset(detections: Detections, indices: list[int]) -> Detections:
+    return {key: values[indices] for key, values in detections.items()}
 
 
 @np.errstate(invalid="ignore")
 def compare_end_to_end(reference: Detections, draws: Sequence[Detections], got: Detections) -> BoxDiff:
-    """Compare one picture's detections when the backend's dense values cannot be seen.
+    """Compare one image's detections, for a backend that returns only its final boxes.
 
-    `draws` are the detections from the reference's dense values, each moved up or down by its whole budget. A box that
-    is in all of them must be there, with corners and score within their spread. One that is in some may be.
+    Each of `draws` holds the detections from the reference's dense outputs, after every value has been moved up or down
+    by its whole error budget. A box of the reference that appears in every draw is required. The backend must return
+    it, with corners and a score that deviate no more than they do in the draws. Any other box that appears in the
+    reference or in a draw is optional.
     """
-    wanted, found = _figures(reference), _matches(reference, got, _SAME_BOX_IOU)
-    certain, spread = set(range(len(wanted))), np.zeros_like(wanted)
-    unmatched = {*range(len(got["scores"]))} - {*found.values()}
+    expected_rows = _corners_and_scores(reference)
+    matches = _matches(reference, got, _SAME_BOX_IOU)
+    unmatched = sorted({*range(len(got["scores"]))} - {*matches.values()})  # indices of the backend's other boxes
+
+    required = set(range(len(expected_rows)))
     unexplained = set(unmatched)
+    deviations = np.zeros_like(expected_rows)
     for draw in draws:
-        same, figures = _matches(reference, draw, _SAME_BOX_IOU), _figures(draw)
-        certain &= same.keys()
-        for i, j in same.items():
-            spread[i] = np.maximum(spread[i], np.abs(figures[j] - wanted[i]))
-        new = [j for j in range(len(figures)) if j not in same.values()]
-        order, others = sorted(unmatched), {key: values[new] for key, values in draw.items()}
-        mine = {key: values[order] for key, values in got.items()}
-        unexplained -= {order[j] for j in _matches(mine, others, _SAME_BOX_IOU)}
-    # In a near corner, a centre's move and a size's can cancel. In the far one they then add up.
-    spread[:, :4] = np.tile(np.maximum(spread[:, :2], spread[:, 2:4]), 2)
-    largest = np.abs(wanted[:, :4]).max(-1, initial=0.0, keepdims=True)
-    allowed = spread + _ROUNDING * np.column_stack([largest.repeat(4, 1), np.ones(len(wanted))])
-    ours = _figures(got)
-    shares = {
-        i: np.nan_to_num(np.abs(ours[j] - wanted[i]) / allowed[i], nan=np.inf) for i, j in found.items() if i in certain
+        draw_matches = _matches(reference, draw, _SAME_BOX_IOU)
+        draw_rows = _corners_and_scores(draw)
+        required &= draw_matches.keys()
+        for i, j in draw_matches.items():
+            deviations[i] = np.maximum(deviations[i], np.abs(draw_rows[j] - expected_rows[i]))
+        new_in_draw = _subset(draw, [j for j in range(len(draw_rows)) if j not in draw_matches.values()])
+        unexplained -= {unmatched[j] for j in _matches(_subset(got, unmatched), new_in_draw, _SAME_BOX_IOU)}
+
+    # A shift of a box's centre and a change of its size can cancel in one corner, and then add up in the opposite
+    # corner. So both corners are allowed the larger of their two deviations.
+    deviations[:, :4] = np.tile(np.maximum(deviations[:, :2], deviations[:, 2:4]), 2)
+    largest_coordinate = np.abs(expected_rows[:, :4]).max(-1, initial=0.0, keepdims=True)
+    allowed = deviations + _ROUNDING * np.column_stack([largest_coordinate.repeat(4, 1), np.ones(len(expected_rows))])
+    got_rows = _corners_and_scores(got)
+    budget_shares = {
+        i: np.nan_to_num(np.abs(got_rows[j] - expected_rows[i]) / allowed[i], nan=np.inf)
+        for i, j in matches.items()
+        if i in required
     }
-    rest = {key: values[sorted(certain - found.keys())] for key, values in reference.items()}
-    faults = _faults(rest, {key: values[sorted(unexplained)] for key, values in got.items()})
-    faults += [
-        _fault("moved", reference, i, got, found[i]) for i, budget_share in shares.items() if budget_share[:4].max() > 1
-    ]
-    excused = len(wanted) - len(certain | found.keys()) + len(unmatched - unexplained)
-    return BoxDiff(
-        len(certain), excused, faults, max((float(budget_share.max()) for budget_share in shares.values()), default=0.0)
-    )
+
+    faults = _faults(_subset(reference, sorted(required - matches.keys())), _subset(got, sorted(unexplained)))
+    moved = [i for i, shares in budget_shares.items() if shares[:4].max() > 1]
+    faults += [_fault("moved", reference, i, got, matches[i]) for i in moved]
+    excused = len(expected_rows) - len(required | matches.keys()) + len(unmatched) - len(unexplained)
+    largest_share = max((float(shares.max()) for shares in budget_shares.values()), default=0.0)
+    return BoxDiff(len(required), excused, faults, largest_share)

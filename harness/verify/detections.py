@@ -1,4 +1,4 @@
-"""Compare a detector's boxes with the reference's over all inputs, and choose a picture for the report to draw."""
+"""Compare a detector's boxes with the reference's over all inputs, and choose an image for the report to draw."""
 
 import base64
 import io
@@ -19,19 +19,25 @@ from harness.verify import arrays, boxes
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array, nearest_allowed
 
-_FAULTY_SIDE, _CORRECT_SIDE = 800, 400  # the most pixels of the stored picture
-_MOST_FAULTS, _MOST_CORRECT = 600, 12  # boxes that are drawn
-# What outputs of the wrong form raise in post-processing.
+# The longest side of the stored image, and the most boxes that are drawn on it, for a wrong row and for any other row.
+_WRONG_SIDE_PX = 800
+_CORRECT_SIDE_PX = 400
+_MAX_DRAWN_FAULTS = 600
+_MAX_DRAWN_CORRECT = 12
+# The exceptions that post-processing raises when the outputs have the wrong structure or shape.
 POSTPROCESS_ERRORS = (KeyError, IndexError, ValueError, RuntimeError, TypeError)
 
 
 @dataclass
 class BoxTotals:
-    """Counts of boxes over all inputs.
+    """The results of comparing boxes, summed over all inputs.
 
-    `first_faults` holds the index of an input, the place of a picture in its batch, and that picture's faults.
-    `first_found` has the same for the first picture with any box, and the reference's and the backend's boxes in it.
-    `drift` counts every difference, excused or not, since the budget of a reduced precision excuses much.
+    `counts` holds the number of faults of each type. `drift` counts every difference, whether excused or not, since the
+    error budget of a reduced precision excuses many.
+
+    `first_faults` and `first_boxes` each begin with the index of an input and the position of an image in its batch.
+    `first_faults` is for the first image with a fault, and ends with its faults. `first_boxes` is for the first image
+    in which the reference has a box, and ends with the reference's and the backend's detections.
     """
 
     compared: int = 0
@@ -39,95 +45,113 @@ class BoxTotals:
     counts: Counter[str] = field(default_factory=Counter)
     drift: Counter[str] = field(default_factory=Counter)
     first_faults: tuple[int, int, list[BoxFault]] | None = None
-    first_found: tuple[int, int, boxes.Detections, boxes.Detections] | None = None
+    first_boxes: tuple[int, int, boxes.Detections, boxes.Detections] | None = None
     postprocess_ms: float | None = None
 
-    def add(self, diff: boxes.BoxDiff, index: int, place: int) -> None:
+    def add(self, diff: boxes.BoxDiff, index: int, position: int) -> None:
         self.compared += diff.compared
         self.excused += diff.excused
         self.counts.update(fault.kind for fault in diff.faults)
         if diff.faults and self.first_faults is None:
-            self.first_faults = index, place, diff.faults
+            self.first_faults = index, position, diff.faults
 
-    def add_found(self, wanted: boxes.Detections, got: boxes.Detections, index: int, place: int) -> None:
-        if self.first_found is None and len(wanted["scores"]):
-            self.first_found = index, place, wanted, got
+    def add_found(self, expected: boxes.Detections, got: boxes.Detections, index: int, position: int) -> None:
+        """Keep this image's detections for the drawing, if it is the first image in which the reference has a box."""
+        if self.first_boxes is None and len(expected["scores"]):
+            self.first_boxes = index, position, expected, got
 
     def sentence(self) -> str:
+        """Return the text for a wrong row's reason, which counts the faults and describes the first fault."""
         assert self.first_faults is not None
         counts = ", ".join(f"{self.counts[kind]} {kind}" for kind in BOX_FAULTS if self.counts[kind])
-        return f"Of {self.compared} boxes over all inputs: {counts}. For one, {self.first_faults[2][0]}."
+        return f"Of {self.compared} boxes over all inputs: {counts}. For example, {self.first_faults[2][0]}."
 
 
 class Detector:
-    """Post-processes a call's outputs into each picture's boxes, and records how long that takes."""
+    """A callable that post-processes a model's outputs into each image's detections, and records how long it takes."""
 
     def __init__(self, job: Job) -> None:
-        self._postprocess, self._layout = job.fresh_workload().postprocess or as_found, job.layout()
+        self._postprocess = job.fresh_workload().postprocess or as_found
+        self._layout = job.layout()
         self.durations_s: list[float] = []
 
     def __call__(self, values: Mapping[str, Array]) -> list[dict[str, Array]]:
         output = arrays.into_layout(self._layout, values)
         started = time.perf_counter()
-        found = arrays.to_detections(self._postprocess(output))
+        detections = arrays.to_detections(self._postprocess(output))
         self.durations_s.append(time.perf_counter() - started)
-        return found
+        return detections
 
 
 def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping[str, Array]]]) -> BoxTotals:
-    """`outputs` has the index of each call's input, and what the backend returned."""
-    total, detect = BoxTotals(), Detector(job)
+    """Compare the boxes from a backend's dense outputs with the reference's boxes, and return the totals.
+
+    `outputs` holds a pair for each call: the index of the input, and what the backend returned.
+    """
+    total = BoxTotals()
+    detect = Detector(job)
     for index, got in outputs:
-        answer, budgets = reference.answer(index), reference.budgets[index]
-        wanted = detect({path: expected.values for path, expected in answer.items()})
+        answer = reference.answer(index)
+        budgets = reference.budgets[index]
+        expected_detections = detect({path: expected.values for path, expected in answer.items()})
         try:
             allowed = {path: nearest_allowed(answer[path], got[path], budgets[path]) for path in answer}
-            pictures = list(zip(wanted, detect(got), detect(allowed), strict=True))
+            per_image = list(zip(expected_detections, detect(got), detect(allowed), strict=True))
         except POSTPROCESS_ERRORS:
-            continue  # outputs that do not even fit the post-processing are wrong already
-        for place, picture in enumerate(pictures):
-            total.add(boxes.compare_dense(*picture), index, place)
-            total.add_found(picture[0], picture[1], index, place)
+            continue  # the comparison of tensors already reports outputs that cannot be post-processed
+        for position, (expected_boxes, got_boxes, allowed_boxes) in enumerate(per_image):
+            total.add(boxes.compare_dense(expected_boxes, got_boxes, allowed_boxes), index, position)
+            total.add_found(expected_boxes, got_boxes, index, position)
             if job.judged_precision != "fp32":
-                total.drift.update(fault.kind for fault in boxes.drift(*picture[:2]).faults)
+                total.drift.update(fault.kind for fault in boxes.drift(expected_boxes, got_boxes).faults)
     total.postprocess_ms = 1e3 * statistics.median(detect.durations_s)
     return total
 
 
-def _picture(tensors: Sequence[torch.Tensor], place: int) -> Image.Image | None:
-    """An input picture, in grey and at full contrast, since the order and the scale of its channels are unknown."""
-    pictures = [one for tensor in tensors if tensor.ndim in (3, 4) for one in tensor.reshape(-1, *tensor.shape[-3:])]
-    if place >= len(pictures):
+def _input_image(tensors: Sequence[torch.Tensor], position: int) -> Image.Image | None:
+    """Return the input image at this position in the batch, or None if there is no such image.
+
+    The image is grey and at full contrast, since the order and the scale of its channels are unknown.
+    """
+    images = [image for tensor in tensors if tensor.ndim in (3, 4) for image in tensor.reshape(-1, *tensor.shape[-3:])]
+    if position >= len(images):
         return None
-    picture = pictures[place].float().nan_to_num(0, 0, 0)
-    grey = picture.mean(-1 if picture.shape[-1] <= 4 < picture.shape[0] else 0)
+    pixels = images[position].float().nan_to_num(0, 0, 0)
+    grey = pixels.mean(-1 if pixels.shape[-1] <= 4 < pixels.shape[0] else 0)
     return Image.fromarray((255 * (grey - grey.min()) / (grey.max() - grey.min() + 1e-30)).byte().numpy())
 
 
-def _background(reference: Reference, index: int, place: int, longest_side: int) -> BoxDrawing:
+def _background(reference: Reference, index: int, position: int, longest_side: int) -> BoxDrawing:
+    """Return a drawing that holds a thumbnail of an input image, and no boxes yet."""
     size = jpeg = None
-    if picture := _picture(reference.inputs(index), place):
-        size = picture.size
-        picture.thumbnail((longest_side, longest_side))
-        picture.save(file := io.BytesIO(), "JPEG", quality=70)
+    if image := _input_image(reference.inputs(index), position):
+        size = image.size
+        image.thumbnail((longest_side, longest_side))
+        image.save(file := io.BytesIO(), "JPEG", quality=70)
         jpeg = base64.b64encode(file.getvalue()).decode()
-    return BoxDrawing(input=reference.descriptions[index], picture=place, size=size, jpeg=jpeg, faults=[])
+    return BoxDrawing(input=reference.descriptions[index], picture=position, size=size, jpeg=jpeg, faults=[])
 
 
-def _best(found: boxes.Detections) -> list[Detection]:
-    columns = found["boxes"].reshape(-1, 4).tolist(), found["labels"].ravel(), found["scores"].ravel()
-    every = [Detection(corners, int(label), float(score)) for corners, label, score in zip(*columns, strict=True)]
-    finite = [one for one in every if np.isfinite([*one.corners, one.score]).all()]
-    return sorted(finite, key=lambda one: -one.score)[:_MOST_CORRECT]
+def _top_detections(detections: boxes.Detections) -> list[Detection]:
+    """Return the highest-scoring detections whose corners and score are finite."""
+    columns = detections["boxes"].reshape(-1, 4).tolist(), detections["labels"].ravel(), detections["scores"].ravel()
+    all_boxes = [Detection(corners, int(label), float(score)) for corners, label, score in zip(*columns, strict=True)]
+    finite = [box for box in all_boxes if np.isfinite([*box.corners, box.score]).all()]
+    return sorted(finite, key=lambda box: -box.score)[:_MAX_DRAWN_CORRECT]
 
 
 def drawing(job: Job, reference: Reference, total: BoxTotals, wrong: bool) -> BoxDrawing | None:
-    """What the report draws: a wrong row's first faults, or another's best boxes if the picture is not the user's."""
+    """Return what the report draws for this row, or None if there is nothing to draw.
+
+    A wrong row shows the first image that has faults. Any other row shows its highest-scoring boxes, but only on a
+    synthetic input, so that the user's own images are not stored without need.
+    """
     if wrong and total.first_faults:
-        index, place, faults = total.first_faults
+        index, position, faults = total.first_faults
         drawable = [fault for fault in faults if np.isfinite([*(fault.wanted or ()), *(fault.got or ())]).all()]
-        return replace(_background(reference, index, place, _FAULTY_SIDE), faults=drawable[:_MOST_FAULTS])
-    if wrong or not total.first_found or not job.spec.has_synthetic_inputs:
+        return replace(_background(reference, index, position, _WRONG_SIDE_PX), faults=drawable[:_MAX_DRAWN_FAULTS])
+    if wrong or not total.first_boxes or not job.spec.has_synthetic_inputs:
         return None
-    index, place, wanted, got = total.first_found
-    return replace(_background(reference, index, place, _CORRECT_SIDE), wanted=_best(wanted), got=_best(got))
+    index, position, expected, got = total.first_boxes
+    background = _background(reference, index, position, _CORRECT_SIDE_PX)
+    return replace(background, wanted=_top_detections(expected), got=_top_detections(got))

@@ -40,11 +40,11 @@ def test_a_damaged_entry_is_made_again(tmp_path, name, damaged):
 
 
 def test_what_one_run_discards_another_can_go_on_reading(tmp_path):
-    one, other = Cache(tmp_path), Cache(tmp_path)
-    read = one.fetch("key", make)
-    other.fetch("key", pytest.fail)
-    other.discard("key")
-    assert not other.fetch("key", make).reused
+    reader, discarder = Cache(tmp_path), Cache(tmp_path)
+    read = reader.fetch("key", make)
+    discarder.fetch("key", pytest.fail)
+    discarder.discard("key")
+    assert not discarder.fetch("key", make).reused
     assert (read.folder / "model").read_text() == "weights"
 
 

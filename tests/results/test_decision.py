@@ -1,4 +1,4 @@
-"""--max-latency."""
+"""The choice of a row under --max-latency."""
 
 from dataclasses import replace
 
@@ -44,6 +44,6 @@ def test_each_length_gets_the_correct_row_with_the_most_throughput_whose_p90_fit
 
 def test_without_a_p90_the_slowest_call_must_fit(fake_runs):
     run = fake_runs.add(trials=3, plan={"max_latency_ms": 1000})
-    (found,) = decision.of(run)
-    assert found.best.row.p90_ms is None
-    assert found.best.tail_ms == max(call.duration_ns for call in run.samples[found.best.row.case]) / 1e6
+    (choice,) = decision.of(run)
+    assert choice.best.row.p90_ms is None
+    assert choice.best.tail_ms == max(call.duration_ns for call in run.samples[choice.best.row.case]) / 1e6

@@ -14,32 +14,34 @@ EMBEDDINGS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 
 
 def name_of(func: Any) -> str:
-    """An operator's name, which is the same for its in-place form."""
+    """Return an operator's name. The in-place form has the same name, so `add_` gives "add"."""
     return str(getattr(func, "overloadpacket", func).__name__).removesuffix("_")
 
 
 def arguments_of(func: Any, args: Any, kwargs: Arguments) -> Arguments:
-    """An operator's arguments by name, with their defaults."""
-    given = {parameter.name: parameter.default_value for parameter in private_api.schema_of(func).arguments}
-    return given | dict(zip(given, args, strict=False)) | kwargs
+    """Return the arguments of an operator call by name, with defaults filled in."""
+    defaults = {parameter.name: parameter.default_value for parameter in private_api.schema_of(func).arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 class Mode(private_api.dispatch_mode()):  # type: ignore[misc]
-    """A context in which each operator goes through `call`.
+    """The base class of our dispatch modes. While a mode is active, every PyTorch operator goes through its `call`.
 
-    An operator with graphs inside, such as `torch.cond`, goes through `call_nested`.
+    A higher-order operator, such as `torch.cond`, goes through `call_nested` instead.
     """
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        if "torch._dynamo" in sys.modules:  # the model may be compiled, and our code must not be
+        if "torch._dynamo" in sys.modules:  # the model may be compiled, and Dynamo must not trace the mode
             self.__dict__["__torch_dispatch__"] = MethodType(torch.compiler.disable(Mode.__torch_dispatch__), self)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch would import Dynamo to do what `__init__` does, which takes seconds
+        # If this were true, PyTorch would import Dynamo, which takes seconds. `__init__` hides the mode from Dynamo
+        # only when Dynamo is already imported.
+        return False
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         raise NotImplementedError

@@ -1,7 +1,8 @@
-"""PyTorch's switches for computing float32 products at a lower precision, such as TF32.
+"""Set and read PyTorch's flags for computing float32 products at a lower precision, such as TF32.
 
-There are two sets: the older `allow_tf32` and the newer `fp32_precision`. PyTorch raises when an older one is read
-while the two disagree, and `torch.export` reads them. So `allow` sets both, and `reduced_flags` reads only the newer.
+There are two sets of flags: the older `allow_tf32` and the newer `fp32_precision`. PyTorch raises an error when an
+older flag is read while the two sets disagree, and `torch.export` reads the older flags. So `allow` sets both sets, and
+`reduced_flags` reads only the newer set.
 """
 
 from operator import attrgetter
@@ -9,7 +10,7 @@ from operator import attrgetter
 import torch
 
 _FLAGS = {"cuda": ("cuda.matmul", "cudnn.conv", "cudnn.rnn"), "cpu": ("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")}
-_PARENTS = ("cudnn", "mkldnn")
+_PARENTS = ("cudnn", "mkldnn")  # each has a flag of its own, which the flags below it inherit
 
 
 def allow(allowed: bool) -> None:

@@ -1,4 +1,4 @@
-"""A detector's thresholds: those of its postprocess, those at which its mAP is scored, and that figure's name."""
+"""Read and set a detector's thresholds, choose the thresholds at which its mAP is scored, and name that metric."""
 
 import inspect
 from dataclasses import dataclass, replace
@@ -7,27 +7,28 @@ from typing import Any
 
 from harness.core.workload import Workload
 
-LOW_SCORE = 0.001
-COCO_BOXES = 100
-WEAK_SCORE = 0.1  # papers score at 0.05 or less, where a detector finds boxes below this
+LOW_SCORE = 0.001  # a score threshold that is low enough to compare the mAP with any paper's
+COCO_BOXES = 100  # the number of boxes per image that COCO's mAP counts
+# Papers use a score threshold of 0.05 or less, at which a detector returns some boxes that score below this value.
+WEAK_SCORE = 0.1
 
-THRESHOLD_NAMES = ("score", "iou", "max_boxes")  # those that flags set
-Thresholds = dict[str, Any]  # keywords of a postprocess
+THRESHOLD_NAMES = ("score", "iou", "max_boxes")  # the thresholds that command-line flags can set
+Thresholds = dict[str, Any]  # keyword arguments of a postprocess function
 
-_WORDS = {"score": "score {:g}", "iou": "NMS {:g}", "max_boxes": "{:g} boxes"}
+_FORMATS = {"score": "score {:g}", "iou": "NMS {:g}", "max_boxes": "{:g} boxes"}
 
 
 def thresholds_of(workload: Workload) -> Thresholds:
-    """The thresholds that the workload's postprocess has as parameters, with their defaults."""
+    """Return the thresholds that the workload's postprocess has as parameters, with their defaults."""
     if workload.postprocess is None:
         return {}
     parameters = inspect.signature(workload.postprocess).parameters
-    named = (parameters[name] for name in THRESHOLD_NAMES if name in parameters)
-    return {one.name: one.default for one in named if one.default is not one.empty}
+    thresholds = (parameters[name] for name in THRESHOLD_NAMES if name in parameters)
+    return {parameter.name: parameter.default for parameter in thresholds if parameter.default is not parameter.empty}
 
 
 def with_thresholds(workload: Workload, thresholds: Thresholds) -> Workload:
-    """The workload with these keywords bound to its postprocess, if it has one."""
+    """Return the workload with these thresholds bound to its postprocess. Without a postprocess, it is unchanged."""
     if workload.postprocess is None or not thresholds:
         return workload
     return replace(workload, postprocess=partial(workload.postprocess, **thresholds))
@@ -35,22 +36,18 @@ def with_thresholds(workload: Workload, thresholds: Thresholds) -> Workload:
 
 def _describe(thresholds: Thresholds) -> str:
     return ", ".join(
-        words.format(thresholds[name]) for name, words in _WORDS.items() if thresholds.get(name) is not None
+        template.format(thresholds[name]) for name, template in _FORMATS.items() if thresholds.get(name) is not None
     )
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How a detector's mAP is scored.
+    """The thresholds that decide how a detector's mAP is scored."""
 
-    `timed` are the thresholds of verification and timing, as far as they are known, and `given` are those among them
-    that the user set. `published` are the changes that give the figure in papers, or None if that cannot be had.
-    `lacks_weak_boxes` says that they bring out no weak box, as when the module has a threshold of its own.
-    """
-
-    timed: Thresholds
-    given: Thresholds
-    published: Thresholds | None
+    timed: Thresholds  # the thresholds of verification and timing, as far as they are known
+    given: Thresholds  # the subset of `timed` that the user set
+    published: Thresholds | None  # the changes that give the mAP of papers, or None if the score cannot be lowered
+    # Whether no box scored below `WEAK_SCORE` even with those changes, as when the module applies its own threshold.
     lacks_weak_boxes: bool = False
 
     @property
@@ -58,12 +55,16 @@ class Evaluation:
         return self.lacks_weak_boxes or (self.published is None and "score" not in self.given)
 
     def changes(self, end_to_end: bool) -> Thresholds:
-        """The keywords to bind to the postprocess for scoring. An end-to-end model has its thresholds built in."""
+        """Return the thresholds to change for scoring.
+
+        Thresholds that the user set are kept. An end-to-end model has its thresholds built in, so none can change.
+        """
         return {name: value for name, value in (self.published or {}).items() if not (end_to_end or name in self.given)}
 
     def _differences(self, end_to_end: bool) -> Thresholds:
-        """The thresholds in use that keep the figure from being compared with a paper's."""
-        published, used = self.published or {}, self.timed | self.changes(end_to_end)
+        """Return the thresholds in use that keep the mAP from being comparable with a paper's."""
+        published = self.published or {}
+        used = self.timed | self.changes(end_to_end)
         agrees = {
             "score": lambda value: value <= max(published.get("score", 0), LOW_SCORE),
             "iou": lambda value: value == published.get("iou"),
@@ -73,25 +74,31 @@ class Evaluation:
         return {name: value for name, value in compared.items() if not agrees[name](value)}
 
     def metric(self, end_to_end: bool) -> str:
-        """The figure's name. Only the figure that papers give is called plain mAP."""
+        """Return the metric's name. It is plain "mAP" only if the metric is scored as papers score it."""
         if self._score_is_unknown:
             return "mAP at the model's own threshold"
         departures = self._differences(end_to_end)
         return f"mAP at {_describe(departures)}" if departures else "mAP"
 
     def remark(self, end_to_end: bool) -> str:
-        """A sentence for the report that says how the figure is scored."""
-        metric, changes = self.metric(end_to_end), self.changes(end_to_end)
+        """Return a sentence for the report that says how the metric is scored."""
+        metric = self.metric(end_to_end)
+        changes = self.changes(end_to_end)
         if metric == "mAP":
-            used, timed = _describe(self.timed | changes), _describe(self.timed)
-            said = f"mAP is scored as papers score it, at {used or 'the thresholds that the model is evaluated with'}"
-            return f"{said}; verification and timing use {timed}." if timed and timed != used else f"{said}."
+            used = _describe(self.timed | changes)
+            timed = _describe(self.timed)
+            sentence = (
+                f"mAP is scored as papers score it, at {used or 'the thresholds that the model is evaluated with'}"
+            )
+            return f"{sentence}; verification and timing use {timed}." if timed and timed != used else f"{sentence}."
         if self.lacks_weak_boxes:
-            cause = f"it keeps no box that scores below {WEAK_SCORE:g}, even with its postprocess's `score` lowered"
+            cause = (
+                f"the model keeps no box that scores below {WEAK_SCORE:g}, even with its postprocess's `score` lowered"
+            )
         elif self._score_is_unknown:
-            cause = "that cannot be lowered from outside; a postprocess with a `score` parameter allows it"
+            cause = "that threshold cannot be lowered unless the postprocess has a `score` parameter"
         elif self._differences(False) == self._differences(end_to_end):
-            cause = "that was asked for"
+            cause = "that setting was asked for"
         else:
             cause = "--end-to-end builds the thresholds into the model"
         return f"The figure is {metric}, since {cause}. It cannot be compared with a paper's mAP."

@@ -1,4 +1,4 @@
-"""Nested inputs and outputs, taken apart by path and put together again."""
+"""Walk and rebuild nested inputs and outputs. Each leaf has a path, such as `output['boxes'][0]`."""
 
 import copy
 import dataclasses
@@ -10,14 +10,14 @@ import torch
 
 
 def is_cache(value: Any) -> bool:
-    """Whether it is a cache of keys and values from transformers, or a layer of one."""
+    """Return whether the value is a key-value cache from transformers, or a layer of such a cache."""
     return type(value).__module__ == "transformers.cache_utils"
 
 
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """A copy of `tree` in which each leaf is `change(path, leaf)`."""
+    """Return a copy of `tree` in which each leaf is replaced by `change(path, leaf)`."""
     if isinstance(tree, Mapping):
-        # torch.compile traces this inside our wrappers, and copying a plain dict would break its graph.
+        # torch.compile traces this function inside our wrappers, and `copy.copy` of a plain dict would break the graph.
         mapping = copy.copy(tree) if isinstance(tree, dict) and type(tree) is not dict else {}
         for key, value in tree.items():
             mapping[key] = map_leaves(change, value, f"{path}[{key!r}]")
@@ -29,7 +29,7 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
         names = list(vars(tree))
     elif is_cache(tree):
         parts = vars(tree).items()
-        names = [name for name, one in parts if name == "layers" or isinstance(one, torch.Tensor) or is_cache(one)]
+        names = [name for name, part in parts if name == "layers" or isinstance(part, torch.Tensor) or is_cache(part)]
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         names = [field.name for field in dataclasses.fields(tree)]
     else:
@@ -41,10 +41,10 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
 
 
 def leaves(tree: Any, root: str = "") -> dict[str, Any]:
-    """Every leaf by its path, in order."""
-    found: dict[str, Any] = {}
-    map_leaves(found.setdefault, tree, root)
-    return found
+    """Return every leaf by its path, in order."""
+    by_path: dict[str, Any] = {}
+    map_leaves(by_path.setdefault, tree, root)
+    return by_path
 
 
 def tensors(tree: Any) -> list[torch.Tensor]:
@@ -56,11 +56,11 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 
 def with_tensors(tree: Any, values: Sequence[Any]) -> Any:
-    """`tree` with its tensors replaced by `values`, in order."""
+    """Return a copy of `tree` with its tensors replaced by `values`, in order."""
     remaining = iter(values)
     return map_tensors(lambda _: next(remaining), tree)
 
 
 def results(output: Any) -> dict[str, Any]:
-    """The leaves of a model's output that hold numbers, by path."""
+    """Return the leaves of a model's output by path, leaving out strings and None."""
     return {path: leaf for path, leaf in leaves(output, "output").items() if not isinstance(leaf, str | None)}
