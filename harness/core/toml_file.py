@@ -1,8 +1,9 @@
-"""Reads a TOML file that the user wrote."""
+"""Read a TOML file that the user wrote."""
 
 import tomllib
 from typing import Any
 
+from harness.core import text_files
 from harness.core.errors import BadInput
 from harness.core.paths import path_from
 
@@ -10,7 +11,7 @@ _LIMIT_BYTES = 4 << 20
 
 
 def read(name: str, role: str) -> dict[str, Any]:
-    """`role` comes before the file's name in an error, as in "the suite" or "--expected"."""
+    """Return the file's content. An error puts `role`, such as "the suite" or "--expected", before the file name."""
     try:
         with path_from(name).open("rb") as file:
             data = file.read(_LIMIT_BYTES + 1)
@@ -18,9 +19,8 @@ def read(name: str, role: str) -> dict[str, Any]:
         raise BadInput(f"cannot read {role} {name}: {error.strerror}") from error
     if len(data) > _LIMIT_BYTES:
         raise BadInput(f"{role} {name} is beyond the limit of {_LIMIT_BYTES >> 20} MB")
+    text = text_files.decode(data, f"{role} {name}")
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{role} {name} is not in UTF-8; save it as UTF-8") from error
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{role} {name} is not TOML: {error}") from error

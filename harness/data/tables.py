@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.core import text_files
 from harness.core.errors import BadInput, first_few, one_line
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
@@ -25,13 +26,9 @@ _DELIMITERS = ",;\t|"
 
 def read_text(path: Path) -> str:
     try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
+        return text_files.decode(path.read_bytes(), str(path))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise BadInput(f"{path}, line {line}, is not in UTF-8; save the file as UTF-8") from error
 
 
 def lines(path: Path) -> dict[int, str]:

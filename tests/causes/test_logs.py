@@ -52,6 +52,8 @@ FORMS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16, then utf-8": lambda text: "[W:onnxruntime] ".encode("utf-16-le") + text.encode(),
+    "one bad byte": lambda text: b"\xff" + text.encode(),
     "big-endian": lambda text: text.encode("utf-16-be"),
     "powershell, no-break spaces": lambda text: text.replace(" ", "\xa0").encode("utf-16"),
     "utf-32": lambda text: text.encode("utf-32"),

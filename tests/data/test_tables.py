@@ -22,6 +22,7 @@ def labelled(path):
         ("a.CSV", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", CLEAN.replace("\n", "\r").encode()),
         ("a.csv", CLEAN.encode("utf-16")),
+        ("a.csv", f"\ufeff{CLEAN}".encode("utf-16-be")),
         ("a.csv", 'sep=;\nReviews, 2026\n\n Sentence ;Label;\na café, too;good;\n;;\n"the ""cat""";bad;'.encode()),
         ("a.csv", ',label,text\n0,good,"a café, too"\n1,bad,"the ""cat"""\n'.encode()),
         ("a.tsv", 'sentence\tlabel\na café, too\tgood\nthe "cat"\tbad\n'.encode()),
@@ -33,6 +34,13 @@ def test_a_table_as_it_is_saved_gives_the_clean_rows(tmp_path, name, content):
     assert labelled(tmp_path / name) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["a", "é", "猫", "кот", "5 €", "scraped \ufffd text"])
+def test_a_short_text_is_read_exactly(tmp_path, text, encoding):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert tables.texts(path) == {"line 1": text}
+
+
 def test_a_text_file_has_a_text_on_each_line(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("one\r\n\r\n two\u2028too \r\n".encode("utf-8-sig"))
     assert tables.texts(path) == {"line 1": "one", "line 3": "two\u2028too"}
@@ -42,6 +50,9 @@ def test_a_text_file_has_a_text_on_each_line(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", CLEAN.encode("cp1252"), "line 2, is not in UTF-8"),
+        ("a.txt", "tea\ncafé".encode("cp1252"), "line 2, is not in UTF-8"),
+        ("a.txt", "tea\n".encode("utf-16-le"), "line 1, holds a null character"),
+        ("a.txt", "tea\n".encode("utf-32"), "line 1, holds a null character"),
         ("a.csv", b"body,stars\nfine,3\n", "no column 'text', 'file' or 'label', only 'body', 'stars'"),
         ("a.csv", b"text,sentence,label\na,b,c\n", "may be 'text' or 'sentence'"),
         ("a.csv", b"text,label\nfine, really,good\n", "line 2, has 3 cells for 2 columns"),

@@ -57,14 +57,14 @@ def test_a_flag_overrides_the_file(read):
     }
 
 
-def test_a_bom_and_crlf_change_nothing(read):
-    assert read(SUITE.replace("\n", "\r\n"), "utf-8-sig") == read(SUITE)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_change_nothing(read, encoding):
+    assert read(SUITE.replace("\n", "\r\n"), encoding) == read(SUITE)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_another_encoding_is_refused_with_the_remedy(read, encoding):
-    with pytest.raises(BadInput, match=r"release\.toml is not in UTF-8; save it as UTF-8"):
-        read(SUITE.replace("parts", "pièces"), encoding)
+def test_another_encoding_is_refused_with_the_remedy(read):
+    with pytest.raises(BadInput, match=r"release\.toml, line \d+, is not in UTF-8; save the file as UTF-8"):
+        read(SUITE.replace("parts", "pièces"), "cp1252")
 
 
 def test_a_huge_file_is_refused(read):
