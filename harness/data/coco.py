@@ -3,18 +3,17 @@
 import json
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unicodedata import normalize
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from harness.core.errors import BadInput
+from harness.data import path_matching
 from harness.data.image_folder import ImageFolder
+from harness.data.path_matching import Match, Parts, PathIndex
 
 Box = dict[str, Any]
-Parts = tuple[str, ...]  # of a path
 
 _SPLIT = re.compile(r"(train|val|test)(?:id|idation|ing)?[-_]?\d*", re.IGNORECASE)
 _FORM = "COCO has x, y, width and height in pixels"
@@ -93,16 +92,11 @@ def _file_name(image: dict[str, Any]) -> str:
     return name
 
 
-def _parts(path: str) -> Parts:
-    """A path's parts, in one Unicode form, since macOS spells accents another way."""
-    return tuple(part for part in re.split(r"[/\\]", normalize("NFC", path)) if part not in ("", "."))
-
-
-def _readings(stated: str) -> list[Parts]:
-    """The ways to read a `file_name`: as a path, and as a URL. Label Studio has the path in the URL's query."""
-    url = urlsplit(stated)
-    paths = [stated, unquote(stated.strip()), *parse_qs(url.query).get("d", ()), unquote(url.path)]
-    return [parts for parts in map(_parts, paths) if parts]
+def _possible_paths(file_name: str) -> list[Parts]:
+    """Return what a `file_name` means as a path and as a URL. Label Studio puts the path in the URL's query."""
+    url = urlsplit(file_name)
+    paths = [file_name, unquote(file_name.strip()), *parse_qs(url.query).get("d", ()), unquote(url.path)]
+    return [path_matching.split(path) for path in paths]
 
 
 def split_of(folder: str) -> str | None:
@@ -115,45 +109,32 @@ def _splits(folders: Parts) -> set[str]:
     return {split for split in map(split_of, folders) if split}
 
 
-class _Finder:
-    """Matches a `file_name` to a picture if one path is the end of the other."""
+def _find_image(file_name: str, index: PathIndex) -> Match | None:
+    match = next(filter(None, map(index.find, _possible_paths(file_name))), None)
+    if match and len(match.names) > 1:
+        first, second = match.names[:2]
+        raise BadInput(f"its {file_name} may be {first} or {second}; give --images the one folder it means")
+    return match
 
-    def __init__(self, images: ImageFolder) -> None:
-        self._home = _parts(str(images.folder.resolve()))
-        self._whole = {_parts(name): name for name in images.sizes}
-        self._ends = defaultdict(list)
-        for parts, name in self._whole.items():
-            for start in range(1, len(parts)):
-                self._ends[parts[start:]].append(name)
 
-    def _one(self, stated: str) -> tuple[str, Parts] | None:
-        """The picture, and the folders of the stated path that lie above our folder."""
-        for parts in _readings(stated):
-            if parts not in self._whole and (names := self._ends.get(parts)):
-                if len(names) > 1:
-                    raise BadInput(
-                        f"its {stated} may be {names[0]} or {names[1]}; give --images the one folder it means"
-                    )
-                return names[0], ()
-            for start in range(len(parts)):
-                if name := self._whole.get(parts[start:]):
-                    return name, parts[:start]
-        return None
+def _match_images(file_names: Sequence[str], images: ImageFolder) -> list[str | None]:
+    """Return the name of the image in the folder for each `file_name`, or None where the folder lacks the image.
 
-    def names(self, stated: Sequence[str]) -> list[str | None]:
-        """The picture for each stated path, or None.
+    Extra leading folders may come from another machine, so they are ignored. The exceptions are folders that name
+    another split (`val` against `train`) or a sibling of the image folder.
+    """
+    index = PathIndex((path_matching.split(name), name) for name in images.sizes)
+    matches = [_find_image(file_name, index) for file_name in file_names]
+    folder = path_matching.split(str(images.folder.resolve()))
+    folder_splits = _splits(folder[-2:])
+    folder_is_named = any(match and match.extra_folders[-1:] == folder[-1:] for match in matches)
 
-        Folders above ours may be another machine's, and are ignored unless they name another split or a sibling folder.
-        """
-        found = list(map(self._one, stated))
-        named_here = any(one and one[1][-1:] == self._home[-1:] for one in found)
+    def is_elsewhere(extra_folders: Parts) -> bool:
+        splits = _splits(extra_folders[-2:])
+        is_sibling = folder_is_named and extra_folders[-1:] not in ((), folder[-1:])
+        return is_sibling or bool(splits and folder_splits and splits.isdisjoint(folder_splits))
 
-        def elsewhere(above: Parts) -> bool:
-            theirs, ours = _splits(above[-2:]), _splits(self._home[-2:])
-            sibling = named_here and above[-1:] not in ((), self._home[-1:])
-            return sibling or bool(theirs and ours and theirs.isdisjoint(ours))
-
-        return [one[0] if one and not elsewhere(one[1]) else None for one in found]
+    return [match.names[0] if match and not is_elsewhere(match.extra_folders) else None for match in matches]
 
 
 def _require_pixels(truth: dict[str, list[Box]], images: ImageFolder) -> None:
@@ -177,7 +158,7 @@ def read(path: Path, images: ImageFolder) -> Annotations:
     boxes, empty = _boxes(content, categories)
     stated = [_file_name(image) for image in content["images"]]
     truth, absent = {}, []
-    for image, name in zip(content["images"], _Finder(images).names(stated), strict=True):
+    for image, name in zip(content["images"], _match_images(stated, images), strict=True):
         if name is None:
             absent.append(image["file_name"])
             continue

@@ -2,34 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from unicodedata import normalize
 
 from harness.core.errors import BadInput
-from harness.data import tables
+from harness.data import path_matching, tables
 from harness.data.labels import Labels
+from harness.data.path_matching import Parts, PathIndex
 
 
-def _path_key(name: str) -> tuple[str, ...]:
-    return PurePosixPath(normalize("NFC", name).replace("\\", "/")).parts
+def _paths_of(name: str) -> set[Parts]:
+    """Return the paths by which a table may refer to an example: its file, with and without the extension."""
+    parts = path_matching.split(name.removesuffix("[0]"))
+    return {parts, (*parts[:-1], PurePosixPath(parts[-1]).stem)}
 
 
-def _by_file(files: Mapping[int, str], names: Sequence[str], path: Path) -> dict[int, str]:
-    """One path must be the end of the other. The extension may be left out."""
-    by_last: dict[str, list[tuple[tuple[str, ...], str]]] = {}
-    for name in names:
-        *folders, last = _path_key(name.removesuffix("[0]"))
-        for spelling in {last, PurePosixPath(last).stem}:
-            by_last.setdefault(spelling, []).append((tuple(folders), name))
-    found = {}
+def _match_files(files: Mapping[int, str], names: Sequence[str], path: Path) -> dict[int, str]:
+    """Return the example that each row's file refers to, by line number. A row that matches nothing is left out."""
+    index = PathIndex((parts, name) for name in names for parts in _paths_of(name))
+    name_by_line = {}
     for line, file in files.items():
-        *folders, last = _path_key(file) or ("",)
-        near = by_last.get(last, [])
-        fitting = [name for own, name in near if all(map(str.__eq__, reversed(own), reversed(folders)))]
-        if len(fitting) > 1:
-            raise BadInput(f"{path}, line {line}: {file!r} may be {fitting[0]} or {fitting[1]}; add its folder")
-        if fitting:
-            found[line] = fitting[0]
-    return found
+        if match := index.find(path_matching.split(file)):
+            if len(match.names) > 1:
+                first, second = match.names[:2]
+                raise BadInput(f"{path}, line {line}: {file!r} may be {first} or {second}; add its folder")
+            name_by_line[line] = match.names[0]
+    return name_by_line
 
 
 def _matches(
@@ -44,7 +40,7 @@ def _matches(
         pairs = [(line, by_text[text].pop(0)) for line, text in column.items() if by_text.get(text)]
         return pairs, {line: f"line {line}" for line, text in column.items() if text}
     if table.has("file"):
-        return list(_by_file(table.column("file"), names, table.path).items()), table.column("file")
+        return list(_match_files(table.column("file"), names, table.path).items()), table.column("file")
     if len({name.rpartition("[")[0] if name.endswith("]") else name for name in names}) > 1 and not texts:
         raise BadInput(f"{table.path} needs a column 'file', to say which file each label is for")
     if len(table.rows) != len(names):

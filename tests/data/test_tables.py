@@ -76,6 +76,11 @@ def test_labels_find_their_files_by_the_end_of_the_path(tmp_path):
         label_tables.read(path, ["a/2.png", "b/2.png"], None)
 
 
+def test_a_whole_path_wins_over_the_end_of_a_longer_path(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("file,label\n1.jpg,cat\nold/1.jpg,dog\n")
+    assert label_tables.read(path, ["1.jpg", "old/1.jpg"], None).truth == {"1.jpg": "cat", "old/1.jpg": "dog"}
+
+
 def test_labels_go_by_order_only_within_one_file_of_as_many_examples(tmp_path):
     (path := tmp_path / "labels.csv").write_text("label\n1\n0\n")
     assert label_tables.read(path, ["a.npz[0]", "a.npz[1]"], None).truth == {"a.npz[0]": "1", "a.npz[1]": "0"}
