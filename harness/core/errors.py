@@ -11,7 +11,6 @@ from typing import Any, Literal
 Stage = Literal["export", "compile", "load", "run", "verify"]
 Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
 
-_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z])")
 _LONGEST_REASON = 400
 _LONGEST_TRACE = 200_000
 _MOST_NAMED = 5
@@ -98,7 +97,12 @@ def first_few(names: Sequence[str]) -> str:
 
 
 def strip_colour(text: str) -> str:
-    return _COLOUR.sub("", text)
+    """Remove terminal escape sequences, such as colours, cursor movements and links."""
+    if "\x1b" not in text:
+        return text
+    import wcwidth  # Every process imports this module, and few need wcwidth's large tables.
+
+    return wcwidth.strip_sequences(text)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:

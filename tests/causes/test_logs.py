@@ -49,6 +49,8 @@ def stamped(text):
 FORMS = {
     "plain": str.encode,
     "colours": lambda text: text.replace("must", "\x1b[1;31mmust\x1b[0m").encode(),
+    "colours reset by tput": lambda text: text.replace("must", "\x1b[1mmust\x1b(B\x1b[m").encode(),
+    "links": lambda text: text.replace("must", "\x1b]8;;https://example.org\x07must\x1b]8;;\x07").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
