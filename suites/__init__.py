@@ -1,4 +1,4 @@
-"""The built-in models, one module or package each. They import only `harness.core` and `harness.data`.
+"""The built-in models, each in its own module or package. Of the harness, they import only `core` and `data`.
 
 `load` is the only public name. The harness finds the models through `catalog`.
 """
@@ -13,11 +13,12 @@ __all__ = ["load"]
 
 
 def load(name: str, weights: str | os.PathLike[str] | None = None) -> Workload:
-    """A built-in model in eval mode, with a synthetic picture of its usual size.
+    """Return a built-in model in eval mode, with a synthetic image of its usual size as the example input.
 
-    `weights` is a file that `--weights` would take. Without it the weights are synthetic.
+    `weights` is any file that `--weights` accepts. Without it, the weights are synthetic.
     """
     if weights is None:
         return catalog.build(name)
-    checkpoints = importlib.import_module("harness.data.checkpoints")  # it needs torch, and `catalog` must not
+    # `checkpoints` imports torch, which importing `suites.catalog` must not do.
+    checkpoints = importlib.import_module("harness.data.checkpoints")
     return catalog.build(name, weights=checkpoints.read(weights))

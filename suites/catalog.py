@@ -1,4 +1,4 @@
-"""Which models exist. Importing this imports no model, and not torch."""
+"""List the built-in models and suites. Importing this module imports neither a model nor torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What a model is built for. `thresholds` has those of `score`, `iou` and `max_boxes` that were asked for."""
+    """The settings with which a built-in model is built.
+
+    `thresholds` holds whichever of `score`, `iou` and `max_boxes` the user set.
+    """
 
     size: tuple[int, int]
     batch: int = 1
@@ -30,17 +33,17 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What is known of a model without importing it.
+    """What is known about a built-in model without importing it.
 
-    `code` names the function in `suites` that takes `BuildOptions`, by default `NAME.build`. `evaluation` has the
-    keywords of its postprocess with which upstream scores mAP.
+    `code` names the function in `suites` that builds the model from `BuildOptions`, by default `NAME.build`.
+    `evaluation` holds the keyword arguments of the model's postprocess with which its authors measure mAP.
     """
 
     summary: str
     size: tuple[int, int]
     quick_size: tuple[int, int]
     code: str | None = None
-    takes_thresholds: bool = False  # its module then has a `batched_postprocess`, for --end-to-end
+    takes_thresholds: bool = False  # If true, the model's module has a `batched_postprocess`, for --end-to-end.
     evaluation: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -48,7 +51,7 @@ def _pitfall(name: str, summary: str, size: tuple[int, int], quick_size: tuple[i
     return {name: ModelInfo(summary, size, quick_size, f"pitfalls.{name}")}
 
 
-# detectron2 evaluates at 0.2, since its score is the square root of the one that the paper thresholds at 0.05.
+# detectron2 evaluates at 0.2, since its score is the square root of the score that the paper thresholds at 0.05.
 _FCOS = partial(
     ModelInfo,
     size=(800, 1199),
@@ -80,28 +83,28 @@ SUITES: dict[str, tuple[str, ...]] = {
     "classification": ("resnet50", "proxylessnas"),
     "all": ("fcos", "yolov7", "resnet50", "proxylessnas"),
 }
-# The suites whose models have settings of their own.
+# These suites are defined in files, since each of their models has its own settings.
 SUITE_FILES = {name: Path(__file__).with_name(f"{name}.toml") for name in ("text", "generation", "pitfalls", "gpu")}
 SUITES |= {
-    name: tuple(dict.fromkeys(one["model"] for one in tomllib.loads(file.read_text(encoding="utf-8"))["models"]))
+    name: tuple(dict.fromkeys(entry["model"] for entry in tomllib.loads(file.read_text(encoding="utf-8"))["models"]))
     for name, file in SUITE_FILES.items()
 }
-DEFAULT_MODEL = "proxylessnas"  # what is run when no model is named
+DEFAULT_MODEL = "proxylessnas"  # the model that runs when the user names none
 
 
 def _function(model: str, name: str | None = None) -> Any:
-    """A function of the model's module, by default the one that builds it."""
+    """Import the model's module and return its function `name`, by default the function that builds the model."""
     module, builder = (MODELS[model].code or f"{model}.build").rsplit(".", 1)
     return getattr(import_module(f"suites.{module}"), name or builder)
 
 
 def batched_selection(name: str) -> Callable[..., Any] | None:
-    """A detector's post-processing for a whole batch, as `fixed_size_nms.end_to_end` takes it."""
+    """Return a detector's batched post-processing, for `fixed_size_nms.end_to_end`, or None if the model has none."""
     return _function(name, "batched_postprocess") if MODELS[name].takes_thresholds else None
 
 
 def build(name: str, size: tuple[int, int] | None = None, **options: Any) -> Workload:
-    """`options` are the other fields of `BuildOptions`."""
+    """Build the named model, by default at its usual size. `options` are the other fields of `BuildOptions`."""
     if name not in MODELS:
         raise unknown("model", name, MODELS)
     workload: Workload = _function(name)(BuildOptions(size or MODELS[name].size, **options))

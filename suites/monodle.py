@@ -1,4 +1,4 @@
-"""MonoDLE (arXiv 2103.16237), a 3D detector for single pictures: DLA-34 and seven heads, with upstream's keys."""
+"""MonoDLE (arXiv 2103.16237), a monocular 3D detector with DLA-34 and seven heads, using upstream's key names."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -19,7 +19,9 @@ SCALES = synthetic.WeightScales(
 )
 
 _HEADS = {"offset_2d": 2, "size_2d": 2, "depth": 2, "offset_3d": 2, "size_3d": 3, "heading": 24}
-_STRIDE, _PAD_TO, _PEAKS = 4, 32, 50
+_STRIDE = 4
+_PAD_TO = 32
+_PEAKS = 50  # the maximum number of detections in an image
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -51,7 +53,10 @@ class Block(nn.Module):
 
 
 class Pair(nn.Module):
-    """Two blocks, joined with the `extra` channels. One that widens also halves the size."""
+    """Two residual blocks, whose outputs are concatenated with `extra` more channels and mixed by a convolution.
+
+    A pair that changes the number of channels also halves the height and width.
+    """
 
     def __init__(self, inputs: int, outputs: int, extra: int = 0) -> None:
         super().__init__()
@@ -70,7 +75,7 @@ class TwoPairs(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.tree1, self.tree2 = Pair(inputs, outputs), Pair(outputs, outputs, inputs + outputs)
-        self.project = _projection(inputs, outputs)  # checkpoints have it, and upstream discards its result
+        self.project = _projection(inputs, outputs)  # This layer never runs, but checkpoints hold its weights.
 
     def forward(self, x: Tensor) -> Tensor:
         first = self.tree1(x)
@@ -84,7 +89,7 @@ class Backbone(nn.Module):
         self.base_layer, self.level0, self.level1 = _level(3, 16, 7), _level(16, 16, 3), _level(16, 32, 3, 2)
         self.level2, self.level3 = Pair(32, 64), TwoPairs(64, 128)
         self.level4, self.level5 = TwoPairs(128, 256), Pair(256, 512, 256)
-        self.fc = nn.Conv2d(512, 1000, 1)  # checkpoints have it, and it never runs
+        self.fc = nn.Conv2d(512, 1000, 1)  # This layer never runs, but checkpoints hold its weights.
 
     def forward(self, x: Tensor) -> list[Tensor]:
         level2 = self.level2(self.level1(self.level0(self.base_layer(x))))
@@ -94,7 +99,10 @@ class Backbone(nn.Module):
 
 
 class Merges(nn.Module):
-    """Merges coarser maps into a fine one, one after the other, and returns that with each step's result."""
+    """Upsamples coarser feature maps and merges them into a fine map, step by step.
+
+    It returns the fine map, followed by the result of each step.
+    """
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
@@ -112,7 +120,7 @@ class Merges(nn.Module):
 
 
 class MonoDLE(nn.Module):
-    """Normalised RGB pictures to each head's raw map, at a quarter of their size once that is padded."""
+    """Takes normalised RGB images, and returns each head's raw map at a quarter of the padded input size."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -122,9 +130,9 @@ class MonoDLE(nn.Module):
             self.add_module(name, nn.Sequential(nn.Conv2d(64, 256, 3, padding=1), nn.ReLU(), nn.Conv2d(256, width, 1)))
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
-        below, beside = (-side % _PAD_TO for side in pictures.shape[2:])
-        if below or beside:
-            pictures = functional.pad(pictures, (0, beside, 0, below))
+        pad_bottom, pad_right = (-side % _PAD_TO for side in pictures.shape[2:])
+        if pad_bottom or pad_right:
+            pictures = functional.pad(pictures, (0, pad_right, 0, pad_bottom))
         *finer, coarsest = self.backbone(pictures)
         merged = [coarsest]
         for merges, fine in zip(self.neck.values(), reversed(finer), strict=True):
@@ -133,26 +141,29 @@ class MonoDLE(nn.Module):
 
 
 def postprocess(output: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """The 2D boxes of the best peaks. Placing them in 3D needs the camera's matrix, and is left to the caller."""
+    """Return the 2D boxes of the highest peaks in each image's heatmap.
+
+    Placing the boxes in 3D needs the camera's matrix, and is left to the caller.
+    """
     heat = output["heatmap"].sigmoid().clamp(1e-4, 1 - 1e-4)
     peaks = torch.where(heat == functional.max_pool2d(heat, 3, 1, 1), heat, 0)
-    found = []
-    for picture, values in enumerate(peaks):
+    results = []
+    for index, values in enumerate(peaks):
         best, places = values.flatten().topk(min(_PEAKS, values.numel()))
         labels, rows, columns = torch.unravel_index(places[best >= 0.2], values.shape)
-        offset, size, depth = (output[name][picture, :, rows, columns].T for name in ("offset_2d", "size_2d", "depth"))
+        offset, size, depth = (output[name][index, :, rows, columns].T for name in ("offset_2d", "size_2d", "depth"))
         centres = torch.stack([columns, rows], dim=1) + offset
         boxes = _STRIDE * torch.cat([centres - size / 2, centres + size / 2], dim=1)
-        found.append({"boxes": boxes, "scores": best[best >= 0.2] * (-depth[:, 1]).exp(), "labels": labels})
-    return found
+        results.append({"boxes": boxes, "scores": best[best >= 0.2] * (-depth[:, 1]).exp(), "labels": labels})
+    return results
 
 
-def _warped(picture: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
-    """Scaled to the input's width and centred, on black."""
-    scale = picture.width / size[1]
-    top = (size[0] - picture.height / scale) / 2
+def _warped(image: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
+    """Scale the image to the input's width, centre it on black, and normalise it. Return the tensor and its frame."""
+    scale = image.width / size[1]
+    top = (size[0] - image.height / scale) / 2
     warp = (scale, 0, 0, 0, scale, -top * scale)
-    canvas = picture.transform(size[::-1], Image.Transform.AFFINE, warp, Image.Resampling.BILINEAR)
+    canvas = image.transform(size[::-1], Image.Transform.AFFINE, warp, Image.Resampling.BILINEAR)
     return pictures.stretched(canvas, size, _MEAN, _STD), (0, top, size[1], size[0] - top)
 
 

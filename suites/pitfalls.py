@@ -1,4 +1,4 @@
-"""Small models that reproduce public bug reports, most with a fixed form. The manual describes each."""
+"""Small models that reproduce public bug reports. Most have a corrected form too. The manual describes each model."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,7 +25,10 @@ def _stem(*widths: int) -> list[nn.Module]:
 
 
 class BakedDecoder(nn.Module):
-    """It keeps the grid of its last call, which a trace takes for a constant, and assigns to slices."""
+    """A YOLO box decoder with two pitfalls.
+
+    It caches the grid of its last call, which a trace records as a constant, and it assigns to slices in place.
+    """
 
     grid: Tensor | None = None
 
@@ -39,6 +42,8 @@ class BakedDecoder(nn.Module):
 
 
 class FreshDecoder(nn.Module):
+    """The corrected decoder, which computes its grid on every call and assigns to no slice."""
+
     def forward(self, raw: Tensor) -> Tensor:
         values = raw.sigmoid()
         ones = torch.ones_like(values[:, :1])
@@ -48,11 +53,12 @@ class FreshDecoder(nn.Module):
 
 
 class YoloHead(nn.Module):
-    exports_by_tracing = True  # its ONNX file comes from the older, tracing exporter
+    exports_by_tracing = True  # The ONNX file comes from the older, tracing exporter.
 
     def __init__(self, classes: int, fixed: bool) -> None:
         super().__init__()
-        self.stem, self.predict = nn.Sequential(*_stem(8, 16, 32)), nn.Conv2d(32, 5 + classes, 1)
+        self.stem = nn.Sequential(*_stem(8, 16, 32))
+        self.predict = nn.Conv2d(32, 5 + classes, 1)
         self.decode = FreshDecoder() if fixed else BakedDecoder()
 
     def forward(self, pictures: Tensor) -> Tensor:
@@ -61,7 +67,7 @@ class YoloHead(nn.Module):
 
 
 class ConfigList(Sequence[str]):
-    """Stands for a config library's list, in code that Dynamo is told to skip."""
+    """Imitates a config library's list. Dynamo is told to skip its membership test, which breaks the graph."""
 
     def __init__(self, *items: str) -> None:
         self._items = items
@@ -87,31 +93,38 @@ class Stage(nn.Module):
 
 
 class PaddedBackbone(nn.Module):
+    """A backbone that breaks Dynamo's graph twice, unless it is `fixed`.
+
+    It computes its padding in a tensor, and it looks names up in a `ConfigList`.
+    """
+
     def __init__(self, classes: int, fixed: bool) -> None:
         super().__init__()
         self.stages = nn.ModuleDict({"stem": Stage(3, 16), "res2": Stage(16, classes)})
-        self.wanted = ("stem", "res2") if fixed else ConfigList("stem", "res2")
+        self.output_names = ("stem", "res2") if fixed else ConfigList("stem", "res2")
         self.fixed = fixed
 
-    def padded(self, pictures: Tensor) -> Tensor:
-        sides = pictures.shape[2:]
-        below, beside = (-side % 32 for side in sides) if self.fixed else map(int, -torch.tensor(sides) % 32)
-        return functional.pad(pictures, (0, beside, 0, below))
+    def padded(self, images: Tensor) -> Tensor:
+        sides = images.shape[2:]
+        pad_bottom, pad_right = (-side % 32 for side in sides) if self.fixed else map(int, -torch.tensor(sides) % 32)
+        return functional.pad(images, (0, pad_right, 0, pad_bottom))
 
     def features(self, x: Tensor) -> dict[str, Tensor]:
-        found = {}
+        outputs = {}
         for name, stage in self.stages.items():
             x = stage(x)
-            if name in self.wanted:
-                found[name] = x
-        return found
+            if name in self.output_names:
+                outputs[name] = x
+        return outputs
 
     def forward(self, pictures: Tensor) -> dict[str, Tensor]:
         return self.features(self.padded(pictures))
 
 
 class ViewedProxylessNAS(proxylessnas.ProxylessNAS):
-    exports_by_tracing = True  # its ONNX file comes from the older, tracing exporter
+    """ProxylessNAS that flattens with `view(size(0), -1)`, which is exported as a computation on shapes."""
+
+    exports_by_tracing = True  # The ONNX file comes from the older, tracing exporter.
 
     def forward(self, pictures: Tensor) -> Tensor:
         features = self.feature_mix_layer(self.blocks(self.first_conv(pictures)))
@@ -120,20 +133,20 @@ class ViewedProxylessNAS(proxylessnas.ProxylessNAS):
         return logits
 
 
-def _small(make: Callable[..., nn.Module], options: BuildOptions, fixed: bool) -> Workload:
+def _build_small(make: Callable[..., nn.Module], options: BuildOptions, fixed: bool) -> Workload:
     if options.weights:
         raise BadInput("it only shows a pitfall, and takes no weights")
     module = weights.filled(partial(make, fixed=fixed), options.classes or 13, options, SCALES)
     example = synthetic.imagenet_pictures(SCALES.seed, options.batch, options.size)
     with torch.no_grad():
-        module(example)  # export scripts make such a dry run, and that is what fills a cache
+        module(example)  # Export scripts make such a dry run, which fills the decoder's cached grid.
     return Workload(module=module, inputs=(example,))
 
 
-yolo_head = partial(_small, YoloHead, fixed=False)
-yolo_head_fixed = partial(_small, YoloHead, fixed=True)
-fcos_padding = partial(_small, PaddedBackbone, fixed=False)
-fcos_padding_fixed = partial(_small, PaddedBackbone, fixed=True)
+yolo_head = partial(_build_small, YoloHead, fixed=False)
+yolo_head_fixed = partial(_build_small, YoloHead, fixed=True)
+fcos_padding = partial(_build_small, PaddedBackbone, fixed=False)
+fcos_padding_fixed = partial(_build_small, PaddedBackbone, fixed=True)
 
 
 def proxylessnas_view(options: BuildOptions) -> Workload:

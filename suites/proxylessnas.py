@@ -11,7 +11,8 @@ from suites.catalog import BuildOptions
 
 SCALES = synthetic.WeightScales(seed=1, gains={"point_linear": 0.8, "^classifier": 1.0})
 
-# Inner width, output width, kernel and stride of each block. The search emptied two, which keep their numbers.
+# The inner width, output width, kernel size and stride of each block. None marks a block that the architecture search
+# removed. It stays as an identity, so that the later blocks keep their indices in checkpoints.
 _BLOCKS = (
     (40, 24, 3, 1),
     (144, 32, 3, 2),

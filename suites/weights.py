@@ -18,33 +18,38 @@ Net = TypeVar("Net", bound=nn.Module)
 
 
 def blank(make: Callable[[int], Net], classes: int) -> Net:
-    """A network without values, which spares initialising weights that are about to be replaced."""
+    """Build the network on the meta device, which avoids initialising weights that are about to be replaced."""
     with torch.device("meta"):
         return make(classes).eval()
 
 
 def assign(network: Net, state: State) -> Net:
-    """Give a `blank` network these tensors."""
+    """Load these tensors into a network from `blank`, and return the network."""
     counters = {key: torch.tensor(0) for key in network.state_dict() if key.endswith(COUNTER)}
     network.load_state_dict(state | counters, assign=True)
     return network
 
 
-def names(make: Callable[[int], Net], options: BuildOptions, usual: Callable[[], list[str]]) -> list[str]:
-    """The class names: as many as the checkpoint has classes, or as were asked for."""
+def names(make: Callable[[int], Net], options: BuildOptions, default_names: Callable[[], list[str]]) -> list[str]:
+    """Return a name for each class. The checkpoint or `options.classes` decides how many classes there are.
+
+    The names come from the checkpoint or from `default_names`. If neither has that many names, indices are used.
+    """
     if options.weights is None:
-        return weights.names_for(options.classes or len(usual()), usual())
+        return weights.names_for(options.classes or len(default_names()), default_names())
     classes = weights.classes_in(options.weights, lambda count: blank(make, count), options.classes)
-    return weights.names_for(classes or len(usual()), options.weights.names, usual())
+    return weights.names_for(classes or len(default_names()), options.weights.names, default_names())
 
 
 def imagenet() -> list[str]:
+    """Return the names of ImageNet's 1,000 classes."""
     from torchvision.models import ResNet50_Weights
 
     return list(ResNet50_Weights.DEFAULT.meta["categories"])
 
 
 def coco() -> list[str]:
+    """Return the names of COCO's 80 classes."""
     from torchvision.models.detection import FCOS_ResNet50_FPN_Weights
 
     return [name for name in FCOS_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:] if name != "N/A"]
@@ -57,7 +62,7 @@ def filled(
     scales: WeightScales,
     ignore: weights.IsIgnored | None = None,
 ) -> Net:
-    """The network with the weights of `options`, or with synthetic ones."""
+    """Build the network with the weights of `options`, or with synthetic weights if `options` has none."""
     network = blank(make, classes)
     if options.weights is None:
         return assign(network, synthetic.weights(scales, weights.shapes_of(network.state_dict())))
@@ -65,11 +70,11 @@ def filled(
 
 
 def classifier(make: Callable[[int], Net], options: BuildOptions, scales: WeightScales) -> Workload:
-    """The workload of an ImageNet classifier."""
-    known = names(make, options, imagenet)
+    """Return the workload of an ImageNet classifier. `make` builds the network for a number of classes."""
+    class_names = names(make, options, imagenet)
     return Workload(
-        module=filled(make, len(known), options, scales),
+        module=filled(make, len(class_names), options, scales),
         inputs=(synthetic.imagenet_pictures(scales.seed, options.batch, options.size),),
         preprocess=partial(pictures.cropped, size=options.size),
-        names=known,
+        names=class_names,
     )

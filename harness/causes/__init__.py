@@ -1,4 +1,4 @@
-"""Finds the known causes of failures in an error message or a log. It imports only `harness.core`.
+"""Find the known causes of failures in an error message or a log. This package imports only `harness.core`.
 
 The causes themselves are data, in catalogue/.
 """

@@ -1,4 +1,4 @@
-"""`explain --log`: what a log from anywhere says."""
+"""The command `explain --log`, which lists the failures in a log from any program."""
 
 import json
 import sys
@@ -19,21 +19,25 @@ def _read(name: str) -> reading.Reading:
 
 
 def explain(as_json: bool, name: str) -> int:
-    found = _read(name)
+    """Print the findings of the log file `name`, or of standard input for "-". Return the exit status."""
+    result = _read(name)
     if as_json:
-        print(json.dumps(asdict(found), indent=1))
+        print(json.dumps(asdict(result), indent=1))
         return 0
-    for one in found.findings:
+    for finding in result.findings:
         lines = {
-            "Log": one.message[:300],
-            "At": one.place,
-            "Why": one.summary if one.source else None,
-            "Fix": one.fix,
-            "See": one.source,
+            "Log": finding.message[:300],
+            "At": finding.place,
+            "Why": finding.summary if finding.source else None,
+            "Fix": finding.fix,
+            "See": finding.source,
         }
-        print(f"Line {one.line}: {one.cause}" + (f" ({one.tool})" if one.tool not in (None, "any") else ""))
+        print(
+            f"Line {finding.line}: {finding.cause}"
+            + (f" ({finding.tool})" if finding.tool not in (None, "any") else "")
+        )
         print(*(f"  {label + ':':<5}{printable(text)}" for label, text in lines.items() if text), "", sep="\n")
-    count = len(found.findings)
+    count = len(result.findings)
     summary = {0: "No failure was found in this log.", 1: "1 finding."}.get(count, f"{count} findings.")
-    print(summary, *found.notes)
+    print(summary, *result.notes)
     return 0

@@ -1,4 +1,4 @@
-"""What can go wrong, and how to say it in one line."""
+"""The project's exceptions, and helpers that word their messages."""
 
 import difflib
 import re
@@ -11,9 +11,9 @@ from typing import Any, Literal
 Stage = Literal["export", "compile", "load", "run", "verify"]
 Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
 
-_LONGEST_REASON = 400
-_LONGEST_TRACE = 200_000
-_MOST_NAMED = 5
+_MAX_REASON_CHARACTERS = 400
+_MAX_TRACE_CHARACTERS = 200_000
+_MAX_LISTED_NAMES = 5
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate memory|bad_alloc|OutOfMemory", re.IGNORECASE)
 
 
@@ -22,7 +22,10 @@ class BadInput(ValueError):
 
 
 class CheckFailed(AssertionError):
-    """`harness.check` found a backend that fails, is wrong or cannot be verified. `rows` has all the results."""
+    """Raised by `harness.check` when a backend fails, is wrong or cannot be verified.
+
+    `rows` holds the results of all backends.
+    """
 
     def __init__(self, message: str, rows: Any = None) -> None:
         super().__init__(message)
@@ -34,7 +37,10 @@ class HarnessError(RuntimeError):
 
 
 class CannotRun(Exception):
-    """A build has shown that the backend does not offer what was asked for. The row is `unavailable`, not `failed`."""
+    """Raised when a build shows that the backend does not support the request.
+
+    The row's status is then `unavailable`, not `failed`.
+    """
 
 
 class UnsupportedVersion(CannotRun):
@@ -43,27 +49,28 @@ class UnsupportedVersion(CannotRun):
 
 @dataclass(frozen=True)
 class ErrorReport:
-    """An exception, as it travels from a worker. `unavailable` marks a `CannotRun`, and `unsupported` its subclass."""
+    """An exception in a form that a worker can send to the parent."""
 
     symptom: Symptom
     reason: str
     trace: str
-    unavailable: bool = False
-    unsupported: bool = False
+    unavailable: bool = False  # whether the exception was a `CannotRun`
+    unsupported: bool = False  # whether the exception was an `UnsupportedVersion`
 
     @staticmethod
     def of(error: BaseException) -> "ErrorReport":
-        trace = "".join(traceback.format_exception(error))[:_LONGEST_TRACE]
+        trace = "".join(traceback.format_exception(error))[:_MAX_TRACE_CHARACTERS]
         cause: BaseException | None = error
-        while cause is not None:  # a compiler may have wrapped it
+        while cause is not None:  # A compiler may have wrapped our exception in its own.
             if isinstance(cause, CannotRun):
                 unsupported = isinstance(cause, UnsupportedVersion)
                 return ErrorReport("error", one_line(cause), trace, unavailable=True, unsupported=unsupported)
             cause = cause.__context__
-        exhausted = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
-        return ErrorReport("out_of_memory" if exhausted else "error", one_line(error), trace)
+        out_of_memory = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
+        return ErrorReport("out_of_memory" if out_of_memory else "error", one_line(error), trace)
 
     def at(self, stage: Stage) -> "Failure":
+        """Return this error as a `Failure` of the given stage."""
         failure = Failure(stage, self.symptom, self.reason, self.trace)
         failure.unavailable = self.unavailable
         failure.unsupported = self.unsupported
@@ -71,28 +78,29 @@ class ErrorReport:
 
 
 class Failure(Exception):
-    """A stage that did not finish. For a backend this is a result, and costs one row."""
+    """A stage that did not finish. When a backend fails, only its row is marked as failed, and the run continues."""
 
     def __init__(self, stage: Stage, symptom: Symptom, reason: str, trace: str | None = None) -> None:
         super().__init__(reason)
         self.stage = stage
         self.symptom = symptom
         self.reason = reason
-        self.trace = trace or reason  # the whole traceback, if there is one
-        self.unavailable = False  # it is a `CannotRun`
-        self.unsupported = False  # it is an `UnsupportedVersion`
-        self.log: Path | None = None  # of the worker that failed
+        self.trace = trace or reason  # the whole traceback, or the reason if there is no traceback
+        self.unavailable = False  # whether the cause was a `CannotRun`
+        self.unsupported = False  # whether the cause was an `UnsupportedVersion`
+        self.log: Path | None = None  # the log file of the worker that failed
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str | None:
-    """The question to ask about a misspelt name, if one of `known` is close to it."""
-    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
-    return f"did you mean {close[0]!r}?" if close else None
+def did_you_mean(name: str, valid_names: Iterable[str]) -> str | None:
+    """Return "did you mean ...?" with the valid name closest to a misspelt `name`, or None if no name is close."""
+    closest = difflib.get_close_matches(name.lower(), list(valid_names), n=1, cutoff=0.5)
+    return f"did you mean {closest[0]!r}?" if closest else None
 
 
 def first_few(names: Sequence[str]) -> str:
-    """A list for a message: the first names, and how many more there are."""
-    listed, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    """Join the first few names for a message, and say how many more there are."""
+    listed = ", ".join(names[:_MAX_LISTED_NAMES])
+    more = len(names) - _MAX_LISTED_NAMES
     return f"{listed} and {more} more" if more > 0 else listed
 
 
@@ -105,20 +113,23 @@ def strip_colour(text: str) -> str:
     return wcwidth.strip_sequences(text)
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
-    """The error for a name that is not among `known`, with the nearest one that is."""
-    question = did_you_mean(name, known)
+def unknown(noun: str, name: str, valid_names: Iterable[str]) -> BadInput:
+    """Return the error for an unknown name, with the closest valid name as a hint.
+
+    `noun` says what the name was meant to identify, such as "model".
+    """
+    question = did_you_mean(name, valid_names)
     hint = f": {question}" if question else "."
-    return BadInput(f"unknown {kind} {name!r}{hint} 'torchderby list' shows all.")
+    return BadInput(f"unknown {noun} {name!r}{hint} 'torchderby list' shows all.")
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
+    """Return the first line of an exception's message, preceded by its type unless the exception is ours."""
     lines = [line.strip() for line in strip_colour(str(error)).splitlines() if line.strip()]
-    # A line that ends in a colon only introduces the next.
+    # A line that ends in a colon only introduces the next line, so both are kept.
     message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
     if isinstance(error, BadInput | HarnessError | CannotRun):
         return message
-    if len(message) > _LONGEST_REASON:
-        message = message[:_LONGEST_REASON] + "..."
+    if len(message) > _MAX_REASON_CHARACTERS:
+        message = message[:_MAX_REASON_CHARACTERS] + "..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,4 +1,4 @@
-"""Where our own packages are, and how a user's path is read."""
+"""Locate our own packages, and resolve the paths that a user gives."""
 
 import os
 from pathlib import Path
@@ -8,4 +8,6 @@ PACKAGES = (ROOT / "harness", ROOT / "suites")
 
 
 def path_from(argument: str, base: Path = Path()) -> Path:
-    return (base / os.path.expanduser(argument)).absolute()  # noqa: PTH111  # Path's raises for ~nobody
+    """Return the argument as an absolute path, with `~` expanded. A relative path starts from `base`."""
+    # Path.expanduser would raise an error for `~name` if no such user exists.
+    return (base / os.path.expanduser(argument)).absolute()  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back, for all that crosses a process or is stored."""
+"""Convert dataclasses to JSON and back, for data that is stored or sent between processes."""
 
 import json
 import os
@@ -13,18 +13,18 @@ Record = TypeVar("Record")
 _CONFIG = dacite.Config(cast=[tuple, Path])
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else os.fspath(value)
 
 
 def dumps(value: Any, **options: Any) -> str:
-    """`json.dumps`, which here also takes dataclasses and paths."""
-    return json.dumps(value, default=_plain, **options)
+    """Serialise like `json.dumps`, but also accept dataclasses and paths."""
+    return json.dumps(value, default=_to_json_value, **options)
 
 
-def parse(kind: type[Record], fields: dict[str, Any]) -> Record:
-    """Raises `ValueError`, which names the field, if one is missing or has the wrong type."""
+def parse(record_type: type[Record], fields: dict[str, Any]) -> Record:
+    """Build a dataclass from parsed JSON. Raise `ValueError`, naming the field, if a field is missing or mistyped."""
     try:
-        return dacite.from_dict(kind, fields, _CONFIG)
+        return dacite.from_dict(record_type, fields, _CONFIG)
     except dacite.DaciteError as error:
         raise ValueError(str(error)) from error

@@ -1,4 +1,4 @@
-"""Pickle objects together with their code, for a process that cannot import it."""
+"""Import the user's scripts, and pickle objects together with their code for a process that cannot import that code."""
 
 import builtins
 import os
@@ -18,45 +18,50 @@ from harness.core.paths import PACKAGES
 
 
 def _origin(name: str, folders: list[str] | None = None) -> Path | None:
-    """The file, or for a package without one the folder, that this top-level name leads to."""
-    found = PathFinder.find_spec(name, folders)
-    place = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
-    return Path(place).resolve() if place else None
+    """Return the file that importing this top-level name would load, or the folder of a namespace package."""
+    spec = PathFinder.find_spec(name, folders)
+    location = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+    return Path(location).resolve() if location else None
 
 
-def _keep_apart(script: str, folder: Path) -> bool:
-    """Have a script and its neighbours import each other under other names, where another folder has the usual ones.
+def _isolate_clashing_modules(script: str, folder: Path) -> bool:
+    """Make a script import its own neighbours, even where another folder of the user's has modules of the same names.
 
-    Returns whether any name was taken, as when a model and a backend each have a utils.py.
+    For example, a model and a backend may each have a utils.py. When the script or a neighbour imports such a name, the
+    import is redirected into a private package for the script's folder. Return whether any name clashed.
     """
     names = {path.stem for path in folder.iterdir() if path.stem.isidentifier()} - {"__pycache__"}
-    ours = {name: origin for name in names if (origin := _origin(name, [str(folder)]))}
-    others = {name: origin for name in ours if (origin := _origin(name)) and origin != ours[name]}
-    taken = {name for name, origin in others.items() if not str(origin).startswith(_installed())}
-    if not taken:
+    neighbours = {name: origin for name in names if (origin := _origin(name, [str(folder)]))}
+    shadowing = {name: origin for name in neighbours if (origin := _origin(name)) and origin != neighbours[name]}
+    clashing = {name for name, origin in shadowing.items() if not str(origin).startswith(_installed_folders())}
+    if not clashing:
         return False
     package = sys.modules[f"{script}_folder"] = ModuleType(f"{script}_folder")
     package.__path__ = [str(folder)]
-    importers, usual = {script, package.__name__, *ours} - taken, builtins.__import__
+    importers = {script, package.__name__, *neighbours} - clashing
+    original_import = builtins.__import__
 
     def redirected(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        importer = (globals or {}).get("__name__", "") if not level and name.partition(".")[0] in taken else ""
+        importer = (globals or {}).get("__name__", "") if not level and name.partition(".")[0] in clashing else ""
         if importer.partition(".")[0] in importers:
-            return usual(name, {"__package__": package.__name__}, locals, fromlist, 1)
-        return usual(name, globals, locals, fromlist, level)
+            return original_import(name, {"__package__": package.__name__}, locals, fromlist, 1)
+        return original_import(name, globals, locals, fromlist, level)
 
     builtins.__import__ = redirected
     return True
 
 
 def import_file(path: Path, role: str) -> ModuleType:
-    """Run the file once per process, as a module that can import its neighbours and that pickle can find."""
+    """Run the file once per process, as a module that can import its neighbours and that pickle can find.
+
+    `role` says what the file defines, such as "backend". A process holds a single module for each role.
+    """
     name = f"_torchderby_{role}"
     if name not in sys.modules:
-        # Bytecode is judged fresh by size and whole seconds, so a quick edit could be answered by the old code.
+        # Python validates cached bytecode by file size and whole seconds, so after a quick edit it could run old code.
         sys.dont_write_bytecode = True
-        second = role == "backend" and _keep_apart(name, path.parent)
-        sys.path.insert(len(sys.path) if second else 0, str(path.parent))
+        has_clashes = role == "backend" and _isolate_clashing_modules(name, path.parent)
+        sys.path.insert(len(sys.path) if has_clashes else 0, str(path.parent))
         sys.argv = [str(path)]
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
@@ -64,18 +69,21 @@ def import_file(path: Path, role: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _installed() -> tuple[str, ...]:
+def _installed_folders() -> tuple[str, ...]:
+    """Return the path prefixes of the standard library, the installed packages and our own packages."""
     folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of an environment beneath ours
+    folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of a base environment
     return tuple(f"{folder}{os.sep}" for folder in (*folders, *PACKAGES))
 
 
 def is_own(file: str) -> bool:
-    return not file.startswith(_installed()) and os.path.isfile(file)  # noqa: PTH113  # never raises
+    """Return whether the file exists and is the user's code, rather than part of Python, a library or torchderby."""
+    return not file.startswith(_installed_folders()) and os.path.isfile(file)  # noqa: PTH113  # Path's can raise.
 
 
 def own_modules() -> dict[str, ModuleType]:
-    installed = _installed()
+    """Return the imported modules that are the user's code, by name. The main module is left out."""
+    installed = _installed_folders()
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {
         name: sys.modules[name]
@@ -86,14 +94,17 @@ def own_modules() -> dict[str, ModuleType]:
 
 @contextmanager
 def with_own_code(*packages: ModuleType) -> Iterator[None]:
-    """Within this, cloudpickle writes out what the user's modules and these packages define, not just its name."""
+    """Make cloudpickle store the classes and functions of the user's modules and of `packages` by value.
+
+    By default it stores only their names, which a process without those modules cannot resolve.
+    """
     modules = [*packages, *(module for name, module in own_modules().items() if module.__name__ == name)]
-    known = cloudpickle.list_registry_pickle_by_value()
-    added = {module.__name__: module for module in modules if module.__name__ not in known}
+    already_registered = cloudpickle.list_registry_pickle_by_value()
+    added = {module.__name__: module for module in modules if module.__name__ not in already_registered}
     try:
         for module in added.values():
             cloudpickle.register_pickle_by_value(module)
         yield
     finally:
-        for name in cloudpickle.list_registry_pickle_by_value() - known:
+        for name in cloudpickle.list_registry_pickle_by_value() - already_registered:
             cloudpickle.unregister_pickle_by_value(added[name])

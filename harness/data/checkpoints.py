@@ -13,15 +13,16 @@ from harness.data import pickles
 
 State = dict[str, torch.Tensor]
 
-_DEEPEST = 4
-_NAMES = ("names", "class_names", "classes", "class_to_idx")  # where training scripts keep the classes' names
+_MAX_DEPTH = 4
+_CLASS_NAME_KEYS = ("names", "class_names", "classes", "class_to_idx")  # as training scripts save them
 
 
 @dataclass
 class Checkpoint:
-    """`states` has each set of tensors, by the keys that lead to it. `names` are the classes', if the file has them.
+    """The content of a weights file, which may hold several sets of weights.
 
-    Which set is used depends on the model. Once that is known, `note` says which it was.
+    `states` maps the dotted keys that lead to each set to its tensors. `names` holds the class names, if the file has
+    them. The model decides which set is used, and `weights.choose` then describes that choice in `note`.
     """
 
     file: str
@@ -34,53 +35,60 @@ class Checkpoint:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    """Return the attributes of a pickled object, or an empty dict for any other value."""
     return value.state if isinstance(value, pickles.Record) and isinstance(value.state, dict) else {}
 
 
 def _module_state(module: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The state dict of a module that was pickled whole."""
-    parts = _attributes(module)
-    transient = parts.get("_non_persistent_buffers_set", ())
-    if isinstance(transient, pickles.Record):  # old protocols write a set as a call
+    """Yield the entries of the state dict of a module that was pickled whole."""
+    attributes = _attributes(module)
+    transient = attributes.get("_non_persistent_buffers_set", ())
+    if isinstance(transient, pickles.Record):  # Old pickle protocols write a set as a call.
         transient = [name for names in transient.arguments for name in names]
-    for name, value in (*parts["_parameters"].items(), *parts["_buffers"].items()):
+    for name, value in (*attributes["_parameters"].items(), *attributes["_buffers"].items()):
         if name not in transient and (tensor := pickles.tensor_of(value)) is not None:
             yield prefix + name, tensor
-    for name, child in parts["_modules"].items():
+    for name, child in attributes["_modules"].items():
         if child is not None:
             yield from _module_state(child, f"{prefix}{name}.")
 
 
-def _parts(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, State, dict[str, Any]]]:
-    """Each module and container: the keys that lead to it, its tensors, and all that it holds."""
-    if not isinstance(content, dict | list | tuple) or len(path) > _DEEPEST or id(content) in seen:
+def _containers(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, State, dict[str, Any]]]:
+    """Yield the dotted keys, the tensors and all the entries of each module, dict, list or tuple in `content`.
+
+    An optimizer's state is skipped.
+    """
+    if not isinstance(content, dict | list | tuple) or len(path) > _MAX_DEPTH or id(content) in seen:
         return
     seen.add(id(content))
     if "_modules" in (attributes := _attributes(content)):
         yield ".".join(path), dict(_module_state(content)), attributes
         return
     items = (content or attributes).items() if isinstance(content, dict) else enumerate(content)
-    held = {str(key): value for key, value in items if isinstance(key, str | int) and "optimizer" not in str(key)}
-    state = {key: tensor for key, value in held.items() if (tensor := pickles.tensor_of(value)) is not None}
-    yield ".".join(path), state, held
-    for key, value in held.items():
+    entries = {str(key): value for key, value in items if isinstance(key, str | int) and "optimizer" not in str(key)}
+    state = {key: tensor for key, value in entries.items() if (tensor := pickles.tensor_of(value)) is not None}
+    yield ".".join(path), state, entries
+    for key, value in entries.items():
         if key not in state:
-            yield from _parts(value, (*path, key), seen)
+            yield from _containers(value, (*path, key), seen)
 
 
-def _names(given: Any) -> list[str] | None:
-    """From a list of names, or a dict from numbers to names or from names to numbers."""
-    if isinstance(given, dict):
-        if all(isinstance(number, int) for number in given.values()):
-            given = {number: name for name, number in given.items()}
-        given = [given.get(number, given.get(str(number))) for number in range(len(given))]
-    if isinstance(given, list | tuple) and given and all(isinstance(name, str) for name in given):
-        return list(given)
+def _class_names(saved: Any) -> list[str] | None:
+    """Return the class names from a list, or from a dict that maps indices to names or names to indices.
+
+    Return None for any other value.
+    """
+    if isinstance(saved, dict):
+        if all(isinstance(number, int) for number in saved.values()):
+            saved = {number: name for name, number in saved.items()}
+        saved = [saved.get(number, saved.get(str(number))) for number in range(len(saved))]
+    if isinstance(saved, list | tuple) and saved and all(isinstance(name, str) for name in saved):
+        return list(saved)
     return None
 
 
-def _content(path: Path) -> tuple[dict[str, State], list[str] | None]:
-    """The file's sets of tensors, and its class names."""
+def _read_content(path: Path) -> tuple[dict[str, State], list[str] | None]:
+    """Return the file's sets of tensors, and its class names."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
@@ -89,22 +97,25 @@ def _content(path: Path) -> tuple[dict[str, State], list[str] | None]:
         from safetensors.torch import load_file
 
         return {"": load_file(path)}, None
-    parts = list(_parts(pickles.load(path), (), set()))
-    if not (states := {place: state for place, state, _ in parts if state}):
-        raise BadInput("it holds no tensors (objects that can run code are never made)")
+    containers = list(_containers(pickles.load(path), (), set()))
+    if not (states := {place: state for place, state, _ in containers if state}):
+        raise BadInput("it holds no tensors (objects that can run code are never loaded)")
     if "state_dict" in states and "steps" in states.get("ema_state_dict", ()):
-        del states["ema_state_dict"]  # MMEngine swaps the two as it saves, so the average is in `state_dict`
-    return states, next(filter(None, (_names(held.get(key)) for _, _, held in parts for key in _NAMES)), None)
+        del states["ema_state_dict"]  # MMEngine swaps the two as it saves, so the average is in `state_dict`.
+    return states, next(
+        filter(None, (_class_names(entries.get(key)) for _, _, entries in containers for key in _CLASS_NAME_KEYS)), None
+    )
 
 
 def read(file: str | os.PathLike[str]) -> Checkpoint:
+    """Read a weights file without running any code from it. Raise `BadInput` if it cannot be read."""
     try:
-        return Checkpoint(os.fspath(file), *_content(Path(file).expanduser()))
+        return Checkpoint(os.fspath(file), *_read_content(Path(file).expanduser()))
     except BadInput as error:
         raise BadInput(f"cannot read weights from {file}: {error}") from error
     except OSError as error:
         raise BadInput(f"cannot read weights from {file}: {error.strerror or error}") from error
     except Exception as error:
         raise BadInput(
-            f"cannot read weights from {file}: it is truncated, damaged or no weights file ({one_line(error)})"
+            f"cannot read weights from {file}: it is truncated, damaged or not a weights file ({one_line(error)})"
         ) from error

@@ -1,4 +1,4 @@
-"""Find the files of --data or --images, and what kind of examples they hold. It needs no model."""
+"""Find the files of --data or --images, and their modality: images, tensors, sounds or texts. This needs no model."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,46 +13,52 @@ _SUFFIXES = {
     "sounds": (".wav", ".flac", ".ogg", ".mp3"),
     "texts": (".txt", *tables.SUFFIXES),
 }
-_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_MODALITIES = {suffix: modality for modality, suffixes in _SUFFIXES.items() for suffix in suffixes}
 
 
 @dataclass(frozen=True)
 class DataFiles:
-    """`files` are paths from `folder`, and `other_files` are of no use. Only pictures have `sizes`."""
+    """The files that hold a user's examples. Their paths are relative to `folder`."""
 
-    kind: str  # pictures, tensors, sounds or texts
+    kind: str  # the modality: "pictures", "tensors", "sounds" or "texts"
     folder: Path
     files: list[str]
-    other_files: list[str]
+    other_files: list[str]  # the files that are skipped
     is_one_file: bool = False
-    pictures: image_folder.ImageFolder | None = None
+    pictures: image_folder.ImageFolder | None = None  # the images and their sizes, if the examples are images
 
 
-def _pictures(folder: Path) -> DataFiles:
-    found = image_folder.read(folder)
-    return DataFiles("pictures", folder, list(found.sizes), found.other_files, pictures=found)
+def _image_files(folder: Path) -> DataFiles:
+    images = image_folder.read(folder)
+    return DataFiles("pictures", folder, list(images.sizes), images.other_files, pictures=images)
 
 
 def find(path: Path, only_pictures: bool) -> DataFiles:
-    """A folder holds the kind that most of its files have. Texts count last, since they may be notes or labels."""
+    """Return the data files at `path`, which is a file or a folder.
+
+    A folder has the modality of most of its files. Texts count only if there is nothing else, since text files may be
+    notes or labels.
+    """
     if only_pictures:
-        return _pictures(path)
-    known = ", ".join(_KINDS)
+        return _image_files(path)
+    suffixes = ", ".join(_MODALITIES)
     if not path.is_dir():
-        if (kind := _KINDS.get(path.suffix.lower())) == "pictures":
-            raise BadInput(f"{path} is one picture; give its folder")
-        if kind is None:
-            raise BadInput(f"--data {path} is of no known kind; it takes a folder, or one of {known}")
-        return DataFiles(kind, path.parent, [path.name], [], is_one_file=True)
+        if (modality := _MODALITIES.get(path.suffix.lower())) == "pictures":
+            raise BadInput(f"{path} is a single image; give its folder")
+        if modality is None:
+            raise BadInput(
+                f"--data {path} has an unknown file type; give a folder, or a file that ends in one of {suffixes}"
+            )
+        return DataFiles(modality, path.parent, [path.name], [], is_one_file=True)
     names = [file.relative_to(path).as_posix() for file in image_folder.files_in(path) if file.name[0] != "."]
-    kinds = {name: _KINDS.get(Path(name).suffix.lower()) for name in names}
-    counts = Counter(kind for kind in kinds.values() if kind)
+    modalities = {name: _MODALITIES.get(Path(name).suffix.lower()) for name in names}
+    counts = Counter(modality for modality in modalities.values() if modality)
     if not counts:
-        raise BadInput(f"{path} holds no file of a known kind: {known}; --images takes pictures of any name")
-    kind = max(counts, key=lambda one: (one != "texts", counts[one]))
-    if kind == "pictures":
-        return _pictures(path)
-    files = [name for name in names if kinds[name] == kind]
-    if kind == "texts":  # each .txt file is one example, and a table beside them has their labels
+        raise BadInput(f"{path} holds no file of a known type: {suffixes}; --images takes images of any name")
+    modality = max(counts, key=lambda candidate: (candidate != "texts", counts[candidate]))
+    if modality == "pictures":
+        return _image_files(path)
+    files = [name for name in names if modalities[name] == modality]
+    if modality == "texts":  # Each .txt file is an example, and a table beside such files holds their labels.
         files = [name for name in files if name.lower().endswith(".txt")] or files
-    return DataFiles(kind, path, files, sorted(set(names) - set(files)))
+    return DataFiles(modality, path, files, sorted(set(names) - set(files)))

@@ -1,4 +1,4 @@
-"""Labels from a CSV or JSONL file, matched to the examples by their text, their file's name or their order."""
+"""Read labels from a CSV or JSONL file, and match them to the examples by text, by file name or by order."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -28,10 +28,10 @@ def _match_files(files: Mapping[int, str], names: Sequence[str], path: Path) -> 
     return name_by_line
 
 
-def _matches(
+def _match_rows(
     table: tables.Table, names: Sequence[str], texts: Mapping[str, str] | None
 ) -> tuple[list[tuple[int, str]], dict[int, str]]:
-    """Pairs of a row's line and an example's name; and what to call each row."""
+    """Return pairs of a row's line number and its example's name, and a description of each row for messages."""
     if texts and table.has("text"):
         by_text: dict[str, list[str]] = {}
         for name, text in texts.items():
@@ -45,15 +45,20 @@ def _matches(
         raise BadInput(f"{table.path} needs a column 'file', to say which file each label is for")
     if len(table.rows) != len(names):
         raise BadInput(
-            f"{table.path} has {len(table.rows):,} rows for {len(names):,} examples, and no column to join on"
+            f"{table.path} has {len(table.rows):,} rows for {len(names):,} examples, and no column to join on; "
+            "give it a row for each example, or add a column 'text' or 'file'"
         )
     return list(zip(table.rows, names, strict=True)), {}
 
 
 def read(path: Path, names: Sequence[str], texts: Mapping[str, str] | None) -> Labels:
-    """`texts` has each example's text, if they are texts."""
+    """Return the labels of the examples called `names`.
+
+    If the examples are texts, `texts` maps each name to its text.
+    """
     table = tables.read(path)
-    values, (pairs, called) = table.column("label"), _matches(table, names, texts)
+    values = table.column("label")
+    pairs, descriptions = _match_rows(table, names, texts)
     truth: dict[str, str] = {}
     for line, name in pairs:
         if values[line] and truth.setdefault(name, values[line]) != values[line]:
@@ -61,4 +66,6 @@ def read(path: Path, names: Sequence[str], texts: Mapping[str, str] | None) -> L
     if not truth:
         raise BadInput(f"{path} has no label for any of the examples, such as {names[0]}")
     matched = {line for line, _ in pairs}
-    return Labels(path, truth, absent=[name for line, name in called.items() if line not in matched], noun="label")
+    return Labels(
+        path, truth, absent=[name for line, name in descriptions.items() if line not in matched], noun="label"
+    )

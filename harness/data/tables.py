@@ -1,4 +1,4 @@
-"""Texts and labels from .txt, CSV and JSONL files, as people save them."""
+"""Read texts and labels from .txt, CSV and JSONL files, in the forms in which people and spreadsheets save them."""
 
 import csv
 import io
@@ -14,17 +14,17 @@ from harness.core import text_files
 from harness.core.errors import BadInput, first_few, one_line
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-# The names that a column of each kind may have.
+# The headings that a column may have, by the column's role.
 COLUMNS = {
     "text": ("text", "texts", "sentence", "sentences", "review", "content", "prompt", "query", "document", "input"),
     "label": ("label", "labels", "class", "target", "category", "sentiment", "y"),
     "file": ("file", "filename", "filepath", "path", "image", "picture", "audio"),
 }
-_HEADER_WITHIN = 20  # rows; a title may stand above it
+_HEADER_SEARCH_LINES = 20  # A title may stand above the header.
 _DELIMITERS = ",;\t|"
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return text_files.decode(path.read_bytes(), str(path))
     except OSError as error:
@@ -32,46 +32,56 @@ def read_text(path: Path) -> str:
 
 
 def lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by their number."""
-    numbered = enumerate(io.StringIO(read_text(path), newline=None), 1)
+    """Return the file's lines that are not blank, stripped, by line number."""
+    numbered = enumerate(io.StringIO(_read_text(path), newline=None), 1)
     return {number: line.strip() for number, line in numbered if line.strip()}
 
 
-def _kind_of(heading: str) -> str | None:
-    plain = re.sub(r"[\s_-]+", "", heading).casefold()
-    return next((kind for kind, names in COLUMNS.items() if plain in names), None)
+def _role_of(heading: str) -> str | None:
+    """Return the key in `COLUMNS` that this heading stands for, or None for an unknown heading."""
+    normalised = re.sub(r"[\s_-]+", "", heading).casefold()
+    return next((role for role, names in COLUMNS.items() if normalised in names), None)
 
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` are by the number of their first line. A value that is missing is ""."""
+    """The content of a CSV or JSONL file. `rows` is keyed by the number of the line on which each row starts."""
 
     path: Path
     headings: list[str]
     rows: dict[int, dict[str, str]]
 
-    def has(self, kind: str) -> bool:
-        return kind in map(_kind_of, self.headings)
+    def has(self, role: str) -> bool:
+        """Return whether the table has a column for this role: "text", "label" or "file"."""
+        return role in map(_role_of, self.headings)
 
-    def column(self, kind: str) -> dict[int, str]:
-        """The values of its one column of this kind."""
-        found = [heading for heading in self.headings if _kind_of(heading) == kind]
-        if len(found) > 1:
-            raise BadInput(f"the {kind}s of {self.path} may be {' or '.join(map(repr, found))}; rename all but one")
-        if not found:
-            raise _no_column(self.path, self.headings, repr(kind))
-        return {number: row.get(found[0], "") for number, row in self.rows.items()}
+    def column(self, role: str) -> dict[int, str]:
+        """Return the values of the column for this role, by line number. A missing value is an empty string.
+
+        Raise `BadInput` unless exactly one column has the role.
+        """
+        matching = [heading for heading in self.headings if _role_of(heading) == role]
+        if len(matching) > 1:
+            raise BadInput(f"the {role}s of {self.path} may be {' or '.join(map(repr, matching))}; rename all but one")
+        if not matching:
+            raise _no_column_error(self.path, self.headings, repr(role))
+        return {number: row.get(matching[0], "") for number, row in self.rows.items()}
 
 
-def _no_column(path: Path, headings: Sequence[str], wanted: str) -> BadInput:
+def _no_column_error(path: Path, headings: Sequence[str], expected: str) -> BadInput:
     return BadInput(
-        f"{path} has no column {wanted}, only {first_few([repr(one[:40]) for one in headings])}; name one so"
+        f"{path} has no column {expected}, only {first_few([repr(heading[:40]) for heading in headings])}; "
+        "give a column that name"
     )
 
 
 def _records(text: str, delimiter: str, path: Path, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """With `strict`, a quote that is left open is refused. Otherwise it would swallow the rows after it."""
-    source, start = io.StringIO(text, newline=None), 1
+    """Yield the line number and the stripped cells of each CSV record that is not blank.
+
+    With `strict`, an unclosed quote raises `BadInput`. Without it, the quoted cell takes in all the following rows.
+    """
+    source = io.StringIO(text, newline=None)
+    start = 1
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for record in reader:
@@ -82,24 +92,24 @@ def _records(text: str, delimiter: str, path: Path, strict: bool = False) -> Ite
         raise BadInput(f"cannot read {path} from line {start} on: {error}; is a quote left open?") from error
 
 
-def _header(text: str, path: Path) -> tuple[str, int, list[str]]:
-    """The delimiter, line and cells of the row that names the most known columns. The first such row counts."""
-    head = "\n".join(text.splitlines()[:_HEADER_WITHIN])
+def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
+    """Return the delimiter, line number and cells of the header, which is the first row with the most known columns."""
+    head = "\n".join(text.splitlines()[:_HEADER_SEARCH_LINES])
     rows = [(delimiter, *record) for delimiter in _DELIMITERS for record in _records(head, delimiter, path)]
     if not rows:
         raise BadInput(f"{path} is empty")
-    best = max(rows, key=lambda row: (len(set(filter(None, map(_kind_of, row[2])))), -row[1]))
-    if not any(map(_kind_of, best[2])):
-        raise _no_column(path, best[2], "'text', 'file' or 'label'")
+    best = max(rows, key=lambda row: (len(set(filter(None, map(_role_of, row[2])))), -row[1]))
+    if not any(map(_role_of, best[2])):
+        raise _no_column_error(path, best[2], "'text', 'file' or 'label'")
     return best
 
 
 def _from_csv(path: Path) -> Table:
-    text = read_text(path)
-    delimiter, first, headings = _header(text, path)
+    text = _read_text(path)
+    delimiter, header_line, headings = _find_header(text, path)
     rows = {}
     for number, cells in _records(text, delimiter, path, strict=True):
-        if number <= first or cells == headings:
+        if number <= header_line or cells == headings:
             continue
         if any(cells[len(headings) :]):
             raise BadInput(
@@ -111,7 +121,8 @@ def _from_csv(path: Path) -> Table:
 
 
 def _cell(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # as pandas has a missing value
+    """Return a JSON value as the text of a cell."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a missing value as NaN.
         return ""
     return value.strip() if isinstance(value, str) else json.dumps(value)
 
@@ -138,8 +149,8 @@ def read(path: Path) -> Table:
 
 
 def texts(path: Path) -> dict[str, str]:
-    """Those of a .txt file or of a table, by a name such as "line 3"."""
-    found = lines(path) if path.suffix.lower() == ".txt" else read(path).column("text")
-    if not any(found.values()):
+    """Return the texts of a .txt file or of a table's text column, keyed by names such as "line 3"."""
+    text_by_line = lines(path) if path.suffix.lower() == ".txt" else read(path).column("text")
+    if not any(text_by_line.values()):
         raise BadInput(f"{path} holds no text")
-    return {f"line {number}": text for number, text in found.items() if text}
+    return {f"line {number}": text for number, text in text_by_line.items() if text}

@@ -1,4 +1,4 @@
-"""Texts to a model's inputs, and its outputs to embeddings. A saved model gets a copy of this file."""
+"""Turn texts into a model's inputs, and its outputs into embeddings. A saved model gets a copy of this file."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def tokenised(tokenizer: Callable[..., Any], texts: Sequence[str], least: int, most: int) -> dict[str, NDArray[Any]]:
-    """Cut to `most` tokens, and padded to the longest text or to `least`."""
+    """Tokenise the texts, cut them to `most` tokens, and pad them to the longest text or to at least `least` tokens."""
     longest = max(map(len, tokenizer(list(texts), truncation=True, max_length=most)["input_ids"]))
     options = {"padding": "max_length", "truncation": True, "max_length": max(longest, least), "return_tensors": "np"}
     encoded = dict(tokenizer(list(texts), **options))
@@ -17,7 +17,11 @@ def tokenised(tokenizer: Callable[..., Any], texts: Sequence[str], least: int, m
 
 
 def embeddings(output: NDArray[Any], mask: NDArray[Any] | None, pooling: str, normalize: bool) -> NDArray[Any]:
-    """One vector for each example. Of (examples, tokens, features) it is the mean without padding, or the first."""
+    """Return a vector for each example, scaled to unit length if `normalize` is set.
+
+    An output of shape (examples, tokens, features) is pooled: "cls" takes the first token, and any other `pooling`
+    takes the mean of the tokens that are not padding. An output of another rank is flattened.
+    """
     if output.ndim != 3:
         vectors = output.reshape(len(output), -1)
     elif pooling == "cls":

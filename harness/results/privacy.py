@@ -1,4 +1,4 @@
-"""Keep a machine's folders, its user's name and its secrets out of what is stored and shown, since runs get shared."""
+"""Remove a machine's folders, user name and secrets from text that is stored or shown, since users share their runs."""
 
 import getpass
 import os
@@ -15,15 +15,17 @@ from typing import Any
 from harness.core.paths import ROOT
 from harness.core.rows import Row
 
-_PROSE = ("reason", "note", "dropped_recipes", "why", "fix", "source_line")
+_FREE_TEXT_FIELDS = ("reason", "note", "dropped_recipes", "why", "fix", "source_line")
 _SECRET_NAME = (
     r"(?:[A-Z0-9]+_)*[A-Z0-9]*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIAL|KEY|AUTH|COOKIE)S?(?:_[A-Z0-9]+)*"
 )
-_SHORTEST_SECRET = 6  # "true" or "1" would match everywhere
-# Accounts that name nobody, and are also words in compilers' messages.
-_ROLES = frozenset(("root", "user", "admin", "runner", "ci", "test", "build", "dev", "python", "torch", "tvm", "ray"))
-# Folders and secrets of another machine, in a run that was copied in.
-_FOREIGN = (
+_SHORTEST_SECRET = 6  # Shorter values, such as "true" or "1", would match everywhere.
+# These account names identify no person, and also occur as ordinary words in compilers' messages.
+_GENERIC_ACCOUNTS = frozenset(
+    ("root", "user", "admin", "runner", "ci", "test", "build", "dev", "python", "torch", "tvm", "ray")
+)
+# These rules recognise home folders and secrets by their form, so they also cover a run from another machine.
+_GENERAL_RULES = (
     (r"(?:(?<![\w-])/(?:home|Users)/[^/\s'\":]+|(?<![\w.-])/root\b|\b[A-Z]:\\Users\\[^\\\s'\"]+)", "~"),
     (r"(?<=://)[^/\s@]+@", "[secret]@"),
     (rf"""(\b{_SECRET_NAME}(?:=|['"]: ?)['"]?)[^\s'"]+""", r"\1[secret]"),
@@ -31,6 +33,7 @@ _FOREIGN = (
 
 
 def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
+    """Yield pairs of a regular expression and its replacement, in the order in which they must be applied."""
     secrets = [value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name.upper())]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -39,19 +42,22 @@ def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
     if home:
         yield rf"(?<![\w-]){home}(?![\w/-])", "~"
     libraries = [sysconfig.get_path("stdlib"), *(entry for entry in sys.path if entry.endswith("-packages"))]
-    known = {*folders, *map(Path, libraries), ROOT, Path.cwd(), Path.home(), Path(tempfile.gettempdir())}
-    prefixes = sorted((str(folder) for folder in known if folder != folder.parent), key=len, reverse=True)
+    private_folders = {*folders, *map(Path, libraries), ROOT, Path.cwd(), Path.home(), Path(tempfile.gettempdir())}
+    prefixes = sorted((str(folder) for folder in private_folders if folder != folder.parent), key=len, reverse=True)
     yield rf"(?<![\w./-])(?:{'|'.join(map(re.escape, prefixes))})[/\\]", ""
-    if home:  # within a longer path or an address
+    if home:  # The home folder may also appear inside a longer path or a URL.
         yield rf"(?<![\w-]){home}(?=/)", "~"
-    yield from _FOREIGN
-    with suppress(KeyError, OSError):  # an account may have no name
-        if (user := getpass.getuser()) not in _ROLES and len(user) > 2:
+    yield from _GENERAL_RULES
+    with suppress(KeyError, OSError):  # An account may have no name.
+        if (user := getpass.getuser()) not in _GENERIC_ACCOUNTS and len(user) > 2:
             yield rf"(?<![^\W_]){re.escape(user)}(?![^\W_])", "[user]"
 
 
 class Scrubber:
-    """Paths are cut down to what lies below these folders, the libraries, or the working or home folder."""
+    """Removes secrets, the user's name and private folders from text.
+
+    A path loses its prefix if it lies in any of `folders`, in a library, or in the working, home or temporary folder.
+    """
 
     def __init__(self, folders: Iterable[Path] = ()) -> None:
         self._rules = [(re.compile(pattern), replacement) for pattern, replacement in _rules(folders)]
@@ -62,7 +68,7 @@ class Scrubber:
         return text.encode(errors="replace").decode()
 
     def within(self, value: Any) -> Any:
-        """Every string in what JSON can hold."""
+        """Return a copy of a JSON value with every string scrubbed, except the keys of dicts."""
         if isinstance(value, dict):
             return {key: self.within(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -70,11 +76,15 @@ class Scrubber:
         return self(value) if isinstance(value, str) else value
 
     def row(self, row: Row) -> Row:
-        return replace(row, **{name: self.within(getattr(row, name)) for name in _PROSE})
+        """Return a copy of the row with its free-text fields scrubbed."""
+        return replace(row, **{name: self.within(getattr(row, name)) for name in _FREE_TEXT_FIELDS})
 
 
 def portable(argument: str) -> str:
-    """A command-line argument, with an absolute path made relative to the working folder or cut to its name."""
+    """Return a command-line argument without the folders of this machine.
+
+    An absolute path becomes relative to the working folder. If it lies elsewhere, only its last part is kept.
+    """
     flag, equals, value = argument.partition("=") if argument.startswith("--") else ("", "", argument)
     path = Path(value)
     if not path.is_absolute():

@@ -35,6 +35,8 @@ _MEAN_BGR = (103.530, 116.280, 123.675)
 
 
 class FrozenNorm(nn.Module):
+    """Batch norm whose statistics, scale and shift are all fixed buffers."""
+
     weight: Tensor
     bias: Tensor
     running_mean: Tensor
@@ -60,7 +62,7 @@ class NormedConv(nn.Conv2d):
 
 
 class Bottleneck(nn.Module):
-    """Unlike torchvision's, this block has its stride on the first 1×1 convolution."""
+    """A ResNet bottleneck block. Unlike torchvision's, it has its stride on the first 1×1 convolution."""
 
     def __init__(self, inputs: int, inner: int, stride: int) -> None:
         super().__init__()
@@ -85,6 +87,8 @@ def _conv3(outputs: int = 256, stride: int = 1) -> nn.Module:
 
 
 class Pyramid(nn.Module):
+    """ResNet-50 with a feature pyramid, which returns the five levels P3 to P7."""
+
     def __init__(self) -> None:
         super().__init__()
         self.fpn_lateral3, self.fpn_output3 = nn.Conv2d(512, 256, 1), _conv3()
@@ -115,7 +119,7 @@ class Pyramid(nn.Module):
 
 
 class LevelNorm(nn.Module):
-    """Batch norm with statistics for each level, and one scale and shift for all."""
+    """Batch norm with separate statistics for each pyramid level, and a scale and shift that all levels share."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -140,7 +144,7 @@ class Tower(nn.Sequential):
 
 
 class Head(nn.Module):
-    """One level's features to its decoded boxes and scores, a row for each cell."""
+    """Predicts decoded boxes and class scores from a pyramid level's features, with a row for each cell."""
 
     def __init__(self, classes: int, batch_norm: bool) -> None:
         super().__init__()
@@ -148,19 +152,24 @@ class Head(nn.Module):
         self.cls_score, self.bbox_pred, self.ctrness = _conv3(classes), _conv3(4), _conv3(1)
 
     def forward(self, features: Tensor, level: int) -> tuple[Tensor, Tensor]:
-        located, named = self.bbox_subnet(features, level), self.cls_subnet(features, level)
-        logits, reach, centreness = (
+        box_features = self.bbox_subnet(features, level)
+        class_features = self.cls_subnet(features, level)
+        logits, distances, centreness = (
             output.permute(0, 2, 3, 1).flatten(1, 2)
-            for output in (self.cls_score(named), self.bbox_pred(located), self.ctrness(located))
+            for output in (self.cls_score(class_features), self.bbox_pred(box_features), self.ctrness(box_features))
         )
         centres = detections.cells(features).flatten(0, 1) + 0.5
-        reach = reach.relu()
-        boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1) * STRIDES[level]
+        distances = distances.relu()
+        boxes = torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=-1) * STRIDES[level]
         return boxes, (logits.sigmoid() * centreness.sigmoid()).sqrt()
 
 
 class FCOS(nn.Module):
-    """BGR pictures in 0..255 to `boxes` (N, cells, 4), `scores` (N, cells, classes) and their `size` (H, W)."""
+    """The detector without its thresholds and NMS. It takes BGR images with values from 0 to 255.
+
+    It returns `boxes` of shape (N, cells, 4), `scores` of shape (N, cells, classes), and the images' height and width
+    as `size`.
+    """
 
     mean: Tensor
 
@@ -182,11 +191,11 @@ class FCOS(nn.Module):
 
 
 def batched_postprocess(
-    output: Mapping[str, Tensor], pictures: Tensor, score: float, iou: float, max_boxes: int
+    output: Mapping[str, Tensor], images: Tensor, score: float, iou: float, max_boxes: int
 ) -> fixed_size_nms.Fixed:
-    """What `postprocess` does, for a whole batch and in a form that compilers take."""
+    """Select boxes as `postprocess` does, but for a whole batch and with fixed shapes, so that compilers accept it."""
     candidates = fixed_size_nms.best_by_level(
-        output["scores"], cells_per_level(*pictures.shape[2:]), CANDIDATES_PER_LEVEL
+        output["scores"], cells_per_level(*images.shape[2:]), CANDIDATES_PER_LEVEL
     )
     boxes, scores, labels = fixed_size_nms.suppressed(output["boxes"], candidates, score, iou, max_boxes)
     boxes = boxes.clamp(min=0).minimum(output["size"].flip(0).repeat(2).to(boxes.dtype))
@@ -195,13 +204,17 @@ def batched_postprocess(
 
 
 def _is_same_constant(key: str, value: Tensor) -> bool:
-    """Older releases of detectron2 saved these constants, and ours are the same."""
+    """Return whether the tensor is a pixel mean or deviation equal to ours.
+
+    Older releases of detectron2 saved these.
+    """
     constant = {"pixel_mean": _MEAN_BGR, "pixel_std": (1.0, 1.0, 1.0)}.get(key)
     return constant is not None and value.numel() == 3 and value.flatten().float().allclose(torch.tensor(constant))
 
 
 def build(options: BuildOptions, batch_norm: bool = False) -> Workload:
-    make, scales = partial(FCOS, batch_norm=batch_norm), SCALES_BN if batch_norm else SCALES
+    make = partial(FCOS, batch_norm=batch_norm)
+    scales = SCALES_BN if batch_norm else SCALES
     names = weights.names(make, options, weights.coco)
     return Workload(
         module=weights.filled(make, len(names), options, scales, ignore=_is_same_constant),

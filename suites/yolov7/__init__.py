@@ -1,4 +1,4 @@
-"""YOLOv7 as a workload."""
+"""Build YOLOv7 as a workload, from synthetic weights or from a checkpoint in the fused or the training form."""
 
 import re
 from functools import partial
@@ -24,19 +24,19 @@ SCALES = synthetic.WeightScales(
     bias_centres={r"\.ia\.": 0.0, r"\.im\.": 1.0, r"^model\.105\.": -2.5, r"\.rbr_": 0.5, "": 1.0},
     zero_sum=r"^model\.(?!0\.)",
 )
-# Sends a few hundred candidates into NMS at full size, as a photograph does.
+# This shift sends a few hundred candidates into NMS at full size, as a photograph does.
 _OBJECTNESS_SHIFT = -1.0
-# Makes boxes large enough to overlap, so that NMS has some to remove.
+# This shift makes boxes large enough to overlap, so that NMS has some to remove.
 _BOX_SHIFT = 3.5
 
-# Upstream's other networks, by the number of their detect layer. Those with an auxiliary head have two.
+# Upstream's other networks, by the index of their detect layer. An auxiliary head gives w6 a second index.
 _VARIANTS = {77: "tiny", 121: "x", 118: "w6", 122: "w6"}
 
 
 def synthetic_state(
     network: YOLOv7, scales: synthetic.WeightScales = SCALES, objectness_shift: float = _OBJECTNESS_SHIFT
 ) -> State:
-    """Weights in the training form."""
+    """Return synthetic weights in the training form, which `fuse` converts for the network."""
     state = synthetic.weights(scales, training_shapes(network))
     state[f"{DETECT}.anchor_grid"] = torch.tensor(ANCHORS, dtype=torch.float32).view(3, 1, 3, 1, 1, 2)
     for level in range(3):
@@ -60,8 +60,8 @@ def _is_fused(state: State) -> bool:
 
 
 def _checked(network: YOLOv7, state: State) -> State:
-    """The state, if it has all of the network's tensors, either fused or in the training form."""
-    # `anchors` is `anchor_grid` again, in strides; only training reads it.
+    """Return the tensors to load. Raise `WeightsMismatch` unless they fit the network's fused or training form."""
+    # `anchors` repeats `anchor_grid` in units of the stride, and only training reads it.
     state = {key: value for key, value in state.items() if key != f"{DETECT}.anchors"}
     if _is_fused(state):
         # Upstream's fusion folds the implicit vectors in, but leaves them in the file.
@@ -80,7 +80,7 @@ def _fused_state(network: YOLOv7, checkpoint: Checkpoint) -> State:
 
 
 def batched_postprocess(output: Tensor, _: Tensor, score: float, iou: float, max_boxes: int) -> fixed_size_nms.Fixed:
-    """What `postprocess` does, for a whole batch and in a form that compilers take."""
+    """Select boxes as `postprocess` does, but for a whole batch and with fixed shapes, so that compilers accept it."""
     objectness, classes = output[..., 4:5], output[..., 5:]
     scores = classes * objectness if classes.shape[2] > 1 else objectness
     best = scores.argmax(dim=2, keepdim=True) == torch.arange(scores.shape[2], device=scores.device)

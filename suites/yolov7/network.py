@@ -25,7 +25,7 @@ class Conv(nn.Module):
 
 
 class Rep(nn.Module):
-    """A 3×3 and a 1×1 branch in training, merged into one kernel."""
+    """A 3×3 convolution into which the 3×3 and 1×1 branches of the training form have been merged."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class PyramidPool(nn.Module):
 
 
 class Detect(nn.Module):
-    """Three levels of features to a row per anchor and cell: centre, size, objectness and classes."""
+    """Decodes three levels of features into a row for each anchor and cell: centre, size, objectness and classes."""
 
     anchor_grid: Tensor
 
@@ -77,7 +77,11 @@ class Detect(nn.Module):
 
 
 class _Wiring:
-    """Numbers layers as they are added. Each method returns the number of its last layer; the picture is -1."""
+    """Builds the network as a numbered list of layers, and records the layers that each layer reads from.
+
+    Each method takes layer numbers as its sources, and returns the number of the last layer that it added. The input
+    image has the number -1.
+    """
 
     def __init__(self) -> None:
         self.layers: list[nn.Module] = []
@@ -98,7 +102,10 @@ class _Wiring:
         return self.add(Concat(), sum(self.widths[source] for source in sources), *sources)
 
     def aggregate(self, source: int, width: int, inner: int, outputs: int, every: int) -> int:
-        """Two 1×1 branches, four 3×3 convolutions after the second, and a join of every `every`-th of those."""
+        """Add an ELAN block: two 1×1 branches, of which the second continues through four 3×3 convolutions.
+
+        The block concatenates the first branch with the outputs along the second, taken in steps of `every`.
+        """
         side = self.conv(source, width)
         chain = [self.conv(source, width)]
         for _ in range(4):
@@ -106,11 +113,13 @@ class _Wiring:
         return self.conv(self.concat(*chain[::-every], side), outputs)
 
     def halve(self, source: int, width: int, *skips: int) -> int:
+        """Add a block that halves the resolution by pooling and by striding, and joins both results with `skips`."""
         pooled = self.conv(self.add(nn.MaxPool2d(2), self.widths[source], source), width)
         strided = self.conv(self.conv(source, width), width, 3, 2)
         return self.concat(strided, pooled, *skips)
 
     def double(self, source: int, width: int, skip: int) -> int:
+        """Add a block that doubles the resolution, and joins the result with the finer layer `skip`."""
         enlarged = self.add(nn.Upsample(scale_factor=2), width, self.conv(source, width))
         return self.concat(self.conv(skip, width), enlarged)
 
@@ -137,7 +146,10 @@ def _wire(classes: int) -> _Wiring:
 
 
 class YOLOv7(nn.Module):
-    """RGB pictures in 0..1 to (N, rows, 5 + classes). Sides are padded to multiples of 32, right and below."""
+    """Takes RGB images with values from 0 to 1, and returns predictions of shape (N, rows, 5 + classes).
+
+    The images are padded on the right and below, to multiples of 32.
+    """
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -147,9 +159,9 @@ class YOLOv7(nn.Module):
         self.last_reader = {source: number for number, sources in enumerate(self.sources) for source in sources}
 
     def forward(self, pictures: Tensor) -> Tensor:
-        below, beside = (-side % STRIDES[-1] for side in pictures.shape[2:])
-        if below or beside:
-            pictures = functional.pad(pictures, (0, beside, 0, below), value=GREY / 255)
+        pad_bottom, pad_right = (-side % STRIDES[-1] for side in pictures.shape[2:])
+        if pad_bottom or pad_right:
+            pictures = functional.pad(pictures, (0, pad_right, 0, pad_bottom), value=GREY / 255)
         live = {-1: pictures}
         for number, (layer, sources) in enumerate(zip(self.model, self.sources, strict=True)):
             live[number] = layer(*(live[source] for source in sources))

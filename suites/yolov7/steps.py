@@ -1,4 +1,7 @@
-"""YOLOv7's letterbox, thresholds and NMS. A saved model gets a copy, so this imports only what is copied too."""
+"""YOLOv7's letterbox, thresholds and NMS.
+
+A saved model gets a copy of this file, so the file may import only those of our modules that are copied too.
+"""
 
 import torch
 from PIL import Image
@@ -11,19 +14,20 @@ GREY = 114
 _MAX_CANDIDATES = 30_000
 
 
-def letterbox(picture: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
-    scale = min(size[0] / picture.height, size[1] / picture.width)
-    width, height = (max(1, round(side * scale)) for side in picture.size)
-    values = pictures.resized(picture, (height, width), antialias=False).round()
+def letterbox(image: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
+    """Resize the image to fit `size`, and centre it on grey. Return the tensor, from 0 to 1, and the image's frame."""
+    scale = min(size[0] / image.height, size[1] / image.width)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    values = pictures.resized(image, (height, width), antialias=False).round()
     canvas = pictures.placed(values, size, [GREY] * 3, (size[0] - height) // 2, (size[1] - width) // 2)
-    # Upstream maps boxes back by the margins before rounding.
-    left, top = (size[1] - picture.width * scale) / 2, (size[0] - picture.height * scale) / 2
+    # Upstream maps boxes back with the unrounded margins, so the frame uses those too.
+    left, top = (size[1] - image.width * scale) / 2, (size[0] - image.height * scale) / 2
     return canvas / 255, (left, top, size[1] - left, size[0] - top)
 
 
 def _detections(rows: Tensor, score: float, iou: float, max_boxes: int, every_class: bool) -> dict[str, Tensor]:
     rows = rows[rows[:, 4] > score]
-    # A single class is never trained, so objectness alone is its score.
+    # A model with a single class never trains its class score, so the objectness alone is used.
     scores = rows[:, 5:] * rows[:, 4:5] if rows.shape[1] > 6 else rows[:, 4:5]
     centres, halves = rows[:, :2], rows[:, 2:4] / 2
     boxes = torch.cat([centres - halves, centres + halves], dim=1)
@@ -39,5 +43,8 @@ def _detections(rows: Tensor, score: float, iou: float, max_boxes: int, every_cl
 def postprocess(
     output: Tensor, score: float = 0.25, iou: float = 0.45, max_boxes: int = 300, every_class: bool = False
 ) -> list[dict[str, Tensor]]:
-    """With `every_class`, a box counts for each class above `score`, and not only for its best."""
+    """Return each image's `boxes`, `scores` and `labels`, after the score threshold and NMS.
+
+    With `every_class`, a box is a candidate for each class that scores above `score`, and not only for its best class.
+    """
     return [_detections(rows, score, iou, max_boxes, every_class) for rows in output]

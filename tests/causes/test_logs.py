@@ -39,7 +39,7 @@ def read(data):
 
 
 def found(data):
-    return [(one.cause, one.line) for one in read(data).findings]
+    return [(finding.cause, finding.line) for finding in read(data).findings]
 
 
 def stamped(text):
@@ -87,7 +87,7 @@ def test_line_ends_change_nothing_at_the_end_of_a_piece(end, before):
 
 
 def test_graph_breaks_and_recompilations_have_their_source_lines():
-    places = [(one.cause, one.place) for one in read(FCOS).findings]
+    places = [(finding.cause, finding.place) for finding in read(FCOS).findings]
     assert places == [("break-on-number", "image_list.py:115"), ("recompiled", "resnet.py:194")]
 
 
@@ -178,8 +178,8 @@ def test_the_command_reads_a_file_or_standard_input(tmp_path, capsys, monkeypatc
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(YOLO.encode())))
     assert main(["explain", "--log", "-", "--json"]) == 0
     findings = json.loads(capsys.readouterr().out)["findings"]
-    assert [(one["cause"], one["line"]) for one in findings] == YOLO_FINDINGS
-    assert all(one["summary"] and one["fix"] for one in findings)
+    assert [(finding["cause"], finding["line"]) for finding in findings] == YOLO_FINDINGS
+    assert all(finding["summary"] and finding["fix"] for finding in findings)
 
 
 @pytest.mark.parametrize(

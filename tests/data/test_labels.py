@@ -27,7 +27,7 @@ def read(tmp_path, content):
 
 def test_streamed_precision_is_what_pycocotools_gives_at_once():
     draw, streamed, truths, founds = random.Random(0), MeanPrecision([1, 3, 4, 9]), [], []
-    for picture in range(130):
+    for image in range(130):
         boxes = [[draw.uniform(10, 80) for _ in range(4)] for _ in range(draw.randrange(5))]
         truth = [{"bbox": box, "category_id": draw.choice([1, 3, 4]), "iscrowd": draw.random() < 0.1} for box in boxes]
         found = [
@@ -36,11 +36,11 @@ def test_streamed_precision_is_what_pycocotools_gives_at_once():
                 "category_id": one["category_id"],
                 "score": draw.random(),
             }
-            for one in truth * (150 if picture == 7 else draw.randrange(3))  # more than COCO counts
+            for one in truth * (150 if image == 7 else draw.randrange(3))  # more than COCO counts
         ]
         streamed.add(truth, found)
-        truths += [one | {"image_id": picture, "area": one["bbox"][2] * one["bbox"][3]} for one in truth]
-        founds += [one | {"image_id": picture} for one in found]
+        truths += [one | {"image_id": image, "area": one["bbox"][2] * one["bbox"][3]} for one in truth]
+        founds += [one | {"image_id": image} for one in found]
     coco = COCO()
     coco.dataset = {
         "info": {},
@@ -94,22 +94,22 @@ def test_files_as_tools_save_them_give_the_clean_files_boxes(tmp_path, content):
     }
 
 
-def pictures_found(tmp_path, folder, pictures, stated):
+def images_found(tmp_path, folder, pictures, stated):
     content = GOOD | {"images": [{"id": 7 + number, "file_name": name} for number, name in enumerate(stated)]}
     (tmp_path / "labels.json").write_text(json.dumps(content))
     found = labels.read(tmp_path / "labels.json", ImageFolder(Path(folder), dict.fromkeys(pictures, (40, 30)), []))
     return {name: len(boxes) for name, boxes in found.truth.items()}, found.absent
 
 
-def test_a_picture_of_another_folder_takes_no_ones_place(tmp_path):
+def test_an_image_of_another_folder_is_not_matched(tmp_path):
     stated = ["day/1.jpg", "night/1.jpg"]
-    assert pictures_found(tmp_path, "/set", ["day/1.jpg"], stated) == ({"day/1.jpg": 1}, ["night/1.jpg"])
-    assert pictures_found(tmp_path, "/set/day", ["1.jpg"], stated) == ({"1.jpg": 1}, ["night/1.jpg"])
-    for folder, picture in (("/set", "train/1.jpg"), ("/set/train2017", "1.jpg"), ("/set/train/images", "1.jpg")):
-        with pytest.raises(BadInput, match=rf"it names val/1\.jpg, and the folder has {picture}"):
-            pictures_found(tmp_path, folder, [picture], ["val/1.jpg"])
+    assert images_found(tmp_path, "/set", ["day/1.jpg"], stated) == ({"day/1.jpg": 1}, ["night/1.jpg"])
+    assert images_found(tmp_path, "/set/day", ["1.jpg"], stated) == ({"1.jpg": 1}, ["night/1.jpg"])
+    for folder, image in (("/set", "train/1.jpg"), ("/set/train2017", "1.jpg"), ("/set/train/images", "1.jpg")):
+        with pytest.raises(BadInput, match=rf"it names val/1\.jpg, and the folder has {image}"):
+            images_found(tmp_path, folder, [image], ["val/1.jpg"])
     with pytest.raises(BadInput, match=r"may be day/1\.jpg or night/1\.jpg"):
-        pictures_found(tmp_path, "/set", stated, ["1.jpg"])
+        images_found(tmp_path, "/set", stated, ["1.jpg"])
 
 
 def categories(names, used=None):
@@ -149,13 +149,13 @@ def test_categories_are_never_matched_against_their_names(given, names, said):
         (json.dumps(GOOD)[:-9], "truncated"),
         ([], "not COCO's JSON"),
         ({"images": []}, "'categories' is missing"),
-        (GOOD | {"images": [GOOD["images"][0] | {"width": 30, "height": 40}]}, "upright that is 40 by 30"),
+        (GOOD | {"images": [GOOD["images"][0] | {"width": 30, "height": 40}]}, "the upright image is 40 by 30"),
         (GOOD | {"annotations": [GOOD["annotations"][0] | {"bbox": [1, 2]}]}, "not x, y, width and height"),
         (annotated({"bbox": [0.1, 0.2, 0.3, 0.4]}), "in fractions"),
         (annotated({"bbox": [20, 10, 35, 25]}), "x1, y1, x2 and y2"),
         (annotated({"bbox": [], "segmentation": {"counts": "ab"}}), "a mask and no bbox"),
-        (GOOD | {"images": [GOOD["images"][0] | {"file_name": None}]}, "file_name null, which is no path"),
-        (GOOD | {"annotations": []}, "no box for any picture"),
+        (GOOD | {"images": [GOOD["images"][0] | {"file_name": None}]}, "file_name null, which is not a path"),
+        (GOOD | {"annotations": []}, "no box for any image"),
     ],
 )
 def test_bad_labels_are_named(tmp_path, content, said):

@@ -70,8 +70,8 @@ def test_what_cannot_be_read_for_certain_is_refused(tmp_path, name, content, mes
 
 def test_labels_find_their_files_by_the_end_of_the_path(tmp_path):
     (path := tmp_path / "labels.csv").write_text("File name,class\nC:\\set\\val\\1.jpg,cat\n2,dog\ngone.jpg,cat\n")
-    found = label_tables.read(path, ["train/1.jpg", "val/1.jpg", "val/2.png"], None)
-    assert (found.truth, found.absent) == ({"val/1.jpg": "cat", "val/2.png": "dog"}, ["gone.jpg"])
+    labels = label_tables.read(path, ["train/1.jpg", "val/1.jpg", "val/2.png"], None)
+    assert (labels.truth, labels.absent) == ({"val/1.jpg": "cat", "val/2.png": "dog"}, ["gone.jpg"])
     with pytest.raises(BadInput, match=r"may be a/2\.png or b/2\.png"):
         label_tables.read(path, ["a/2.png", "b/2.png"], None)
 
