@@ -1,4 +1,4 @@
-"""Whole networks through the graph rules."""
+"""Compile whole networks with the graph rules and our kernels, and compare the results with PyTorch."""
 
 import collections
 import copy
@@ -21,11 +21,12 @@ from harness.backends.tvm.kernels.writer import Cpu
 
 pytestmark = pytest.mark.slow
 
+# These CPUs have the vector units of AVX-512 and AVX2.
 CPUS = [Cpu(16, 32, 2, 2**18), Cpu(8, 16, 3, 2**16)]
 
 
 class Zoo(nn.Module):
-    """Every rule, on sizes that divide by nothing, and operators that no rule matches."""
+    """Exercises the graph rules on sizes that do not fill whole tiles, and includes operators that no rule matches."""
 
     def __init__(self):
         super().__init__()
@@ -71,7 +72,7 @@ class Zoo(nn.Module):
 
 
 class Pyramid(nn.Module):
-    """The usual parts of a detector."""
+    """Contains the layers that are typical of an object detector."""
 
     def __init__(self):
         super().__init__()
@@ -88,15 +89,16 @@ class Pyramid(nn.Module):
 
 @torch.no_grad()
 def exported(module, example, folder, **options):
+    """Export the module to `model.onnx` in the folder, and return the imported Relax module."""
     torch.onnx.export(module.eval(), (example,), folder / "model.onnx", verbose=False, **options)
     return importing.imported(folder / "model.onnx")[0]
 
 
 @torch.no_grad()
-def assert_equals_torch(executable, module, picture):
-    got = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(picture.numpy()))
-    expected = copy.deepcopy(module).double()(picture.double())
-    for ours, theirs in zip(got, expected, strict=True) if isinstance(expected, tuple) else [(got, expected)]:
+def assert_equals_torch(executable, module, example):
+    actual = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(example.numpy()))
+    expected = copy.deepcopy(module).double()(example.double())
+    for ours, theirs in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
         ours, theirs = torch.from_numpy(ours.numpy()).double(), theirs.double()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * theirs.abs().max())
 
@@ -115,24 +117,26 @@ def seeded():
 @pytest.fixture(scope="module")
 def zoo(tmp_path_factory):
     torch.manual_seed(0)
-    module, picture = Zoo(), torch.randn(2, 3, 37, 45)
-    return module, picture, exported(module, picture, tmp_path_factory.mktemp("zoo"))
+    module = Zoo()
+    image = torch.randn(2, 3, 37, 45)
+    return module, image, exported(module, image, tmp_path_factory.mktemp("zoo"))
 
 
 @pytest.fixture(scope="module")
 def pyramid(tmp_path_factory):
     torch.manual_seed(0)
-    module, free = Pyramid(), [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    module = Pyramid()
+    free = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
     return module, exported(module, torch.randn(2, 3, 64, 80), tmp_path_factory.mktemp("free"), dynamic_shapes=free)
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=str)
 def test_kernels_equal_torch(zoo, cpu, monkeypatch):
-    module, picture, imported = zoo
+    module, image, imported = zoo
     monkeypatch.setattr(compiler, "cpu_of", lambda _: cpu)
     executable, notes, *_ = compiler.build(imported, stock.host(2))
     assert notes == []
-    assert_equals_torch(executable, module, picture)
+    assert_equals_torch(executable, module, image)
 
 
 def test_one_build_serves_every_batch_and_size(pyramid):
@@ -145,31 +149,33 @@ def test_one_build_serves_every_batch_and_size(pyramid):
 
 def test_a_detectors_parts_stay_channels_last_and_get_their_kernels(pyramid):
     kernels = kernels_of(pyramid[1])
-    kinds = collections.Counter(type(one.kernel).__name__ for one in kernels.values() if one.kernel)
+    kinds = collections.Counter(type(lowered.kernel).__name__ for lowered in kernels.values() if lowered.kernel)
     assert kinds == {"Direct": 3, "Winograd": 1, "Grouped": 1}
-    assert sum("transpose" in name for name in kernels) == 2  # on the way in, and on the way out
+    # The input is transposed, and so is the ReLU6, because `_restore_clip` does not match a Clip of symbolic size.
+    assert sum("transpose" in name for name in kernels) == 2
     assert any("moments" in name for name in kernels)
     assert not any("concat" in name for name in kernels)
-    scripts = [one.function.script() for one in kernels.values()]
+    scripts = [lowered.function.script() for lowered in kernels.values()]
     assert all("T.vectorized" in script and "T.exp" not in script and "T.sigmoid" not in script for script in scripts)
 
 
 def test_every_product_gets_register_tiles(zoo):
     kernels = kernels_of(zoo[2])
     assert not [name for name in kernels if "conv2d" in name or "matmul" in name]
-    assert all(one.operations for name, one in kernels.items() if "convolution" in name or "product" in name)
+    assert all(lowered.operations for name, lowered in kernels.items() if "convolution" in name or "product" in name)
 
 
 def test_the_public_function_takes_a_file_or_a_module_and_builds_for_another_cpu(tmp_path):
-    module, picture = nn.Sequential(nn.Conv1d(32, 64, 5, groups=2), nn.GELU()), torch.randn(1, 32, 19)
-    imported = exported(module, picture, tmp_path)
+    module = nn.Sequential(nn.Conv1d(32, 64, 5, groups=2), nn.GELU())
+    image = torch.randn(1, 32, 19)
+    imported = exported(module, image, tmp_path)
     for model, cpu in ((str(tmp_path / "model.onnx"), "generic"), (imported, None)):
         compile_for_tvm(model, threads=2, cpu=cpu).export_library(str(library := tmp_path / f"{cpu}.so"))
         assert b"convolution" in library.read_bytes()
-        assert_equals_torch(tvm.runtime.load_module(str(library)), module, picture)
+        assert_equals_torch(tvm.runtime.load_module(str(library)), module, image)
 
 
-class Recurs(nn.Module):
+class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(6, 5, num_layers=2, bidirectional=True, batch_first=True)
@@ -181,33 +187,34 @@ class Recurs(nn.Module):
 
 
 def test_recurrent_layers_are_unrolled_and_the_row_says_so(tmp_path):
-    module, sequences = Recurs(), torch.randn(3, 4, 6)
+    module = Recurrent()
+    sequences = torch.randn(3, 4, 6)
     executable, notes, *_ = compiler.build(exported(module, sequences, tmp_path), stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, sequences)
     assert importing.imported(tmp_path / "model.onnx")[1] == [
-        f"TVM's importer has no {kind}, so torchderby unrolled its steps." for kind in ("LSTM", "GRU")
+        f"TVM's importer has no {op_type}, so torchderby unrolled its steps." for op_type in ("LSTM", "GRU")
     ]
 
 
-@pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
-def test_unrolling_keeps_what_other_exporters_write(kind, gates):
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_unrolling_a_reverse_layer_keeps_its_results(op_type, gates):
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 20]>
         main (float[5, 2, 3] x, float[1, {4 * gates}, 3] w, float[1, {4 * gates}, 4] r, float[1, {8 * gates}] b)
         => (float[5, 1, 2, 4] y, float[1, 2, 4] h)
-        {{ y, h = {kind}<hidden_size = 4, direction = "reverse">(x, w, r, b) }}""")
+        {{ y, h = {op_type}<hidden_size = 4, direction = "reverse">(x, w, r, b) }}""")
     feed = {
-        one.name: torch.randn([d.dim_value for d in one.type.tensor_type.shape.dim]).numpy()
-        for one in model.graph.input
+        value.name: torch.randn([d.dim_value for d in value.type.tensor_type.shape.dim]).numpy()
+        for value in model.graph.input
     }
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
-    assert [kind in note for note in importing.rewrite(model)] == [True]
-    got = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
-    torch.testing.assert_close(got, expected)
+    assert [op_type in note for note in importing.rewrite(model)] == [True]
+    actual = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    torch.testing.assert_close(actual, expected)
 
 
-class Sounds(nn.Module):
-    """The rules on one and three axes, and transposes of sizes that divide by nothing."""
+class AudioAndVideo(nn.Module):
+    """Exercises the rules with one and three spatial axes, and transposes of sizes that do not fill whole tiles."""
 
     def __init__(self):
         super().__init__()
@@ -221,21 +228,22 @@ class Sounds(nn.Module):
         return self.up(features), masked.contiguous(), masked.mT @ masked, self.clips(x.view(2, 2, 4, 5, 7))
 
 
-def test_other_numbers_of_axes(tmp_path):
-    module, sounds = Sounds(), torch.randn(2, 2, 140)
+def test_one_and_three_spatial_axes(tmp_path):
+    module = AudioAndVideo()
+    sounds = torch.randn(2, 2, 140)
     executable, notes, *_ = compiler.build(exported(module, sounds, tmp_path), stock.host(2))
     assert notes == []
     assert_equals_torch(executable, module, sounds)
 
 
-class Picks(nn.Module):
+class GatherByArgmax(nn.Module):
     def forward(self, x):
         return x.gather(1, x[..., 0].argmax(1)[:, None, None].expand(-1, -1, 4))
 
 
 def test_a_tensor_with_a_free_batch_is_expanded(tmp_path):
-    imported = exported(Picks(), torch.randn(2, 5, 4), tmp_path, dynamic_shapes=[{0: Dim.DYNAMIC}])
-    assert_equals_torch(compiler.build(imported, stock.host(2)).executable, Picks(), torch.randn(3, 5, 4))
+    imported = exported(GatherByArgmax(), torch.randn(2, 5, 4), tmp_path, dynamic_shapes=[{0: Dim.DYNAMIC}])
+    assert_equals_torch(compiler.build(imported, stock.host(2)).executable, GatherByArgmax(), torch.randn(3, 5, 4))
 
 
 def test_a_slice_with_bounds_that_are_inputs_keeps_the_graph_rules():
@@ -245,11 +253,14 @@ def test_a_slice_with_bounds_that_are_inputs_keeps_the_graph_rules():
         { z = MatMul(x, w) \n part = Slice(z, start, end) \n y = Relu(part) }""")
     executable, notes, kinds, _ = compiler.build(stock.imported(model), stock.host(2))
     assert (notes, kinds) == ([], ["Loops", "Direct"])
-    x, main = torch.randn(9, 2), relax.VirtualMachine(executable, tvm.cpu())["main"]
+    x = torch.randn(9, 2)
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     for start, end in [(2, 7), (-3, 100)]:
-        got = main(*(tvm.runtime.tensor(one.numpy()) for one in (x, torch.tensor([start]), torch.tensor([end]))))
+        actual = main(
+            *(tvm.runtime.tensor(tensor.numpy()) for tensor in (x, torch.tensor([start]), torch.tensor([end])))
+        )
         torch.testing.assert_close(
-            torch.from_numpy(got.numpy()), (x @ torch.arange(1.0, 9).view(2, 4))[start:end].relu()
+            torch.from_numpy(actual.numpy()), (x @ torch.arange(1.0, 9).view(2, 4))[start:end].relu()
         )
 
 
@@ -264,20 +275,22 @@ def test_tensors_share_buffers_and_the_largest_choose_first(tmp_path):
 
 def test_attention_after_a_convolution(tmp_path):
     attention = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True)
-    module, picture = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention), torch.randn(2, 3, 16, 16)
-    executable, notes, *_ = compiler.build(exported(module, picture, tmp_path), stock.host(2))
+    module = nn.Sequential(nn.Conv2d(3, 17, 2, 2), nn.Flatten(2), attention)
+    image = torch.randn(2, 3, 16, 16)
+    executable, notes, *_ = compiler.build(exported(module, image, tmp_path), stock.host(2))
     assert notes == []
-    assert_equals_torch(executable, module, picture)
+    assert_equals_torch(executable, module, image)
 
 
 @pytest.mark.parametrize(("part", "name", "said"), [(graph, "rewrite", "unfused"), (lowering, "lower", "TVM's own")])
-def test_a_fault_in_our_rules_is_owned_up_to_and_not_blamed_on_tvm(tmp_path, monkeypatch, caplog, part, name, said):
-    module, picture = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU()), torch.randn(1, 3, 9, 8)
+def test_a_fault_in_our_rules_is_logged_and_a_plainer_recipe_is_built(tmp_path, monkeypatch, caplog, part, name, said):
+    module = nn.Sequential(nn.Conv2d(3, 5, 3), nn.SiLU())
+    image = torch.randn(1, 3, 9, 8)
     monkeypatch.setattr(part, name, lambda *_: 1 / 0)
-    executable = harness.compile_for_tvm(exported(module, picture, tmp_path), threads=2)
+    executable = harness.compile_for_tvm(exported(module, image, tmp_path), threads=2)
     assert said in caplog.text
     assert "ZeroDivisionError" in caplog.text
-    assert_equals_torch(executable, module, picture)
+    assert_equals_torch(executable, module, image)
 
 
 @pytest.mark.skipif(

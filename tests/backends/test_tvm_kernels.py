@@ -1,4 +1,4 @@
-"""Single kernels against torch in float64, on sizes that divide by nothing."""
+"""Compare single kernels with PyTorch in float64, on sizes that do not fill whole tiles or vectors."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from harness.backends.tvm.kernels import lowering, operators, tiles
 from harness.backends.tvm.kernels.operators import Window
 from harness.backends.tvm.kernels.writer import Cpu, index
 
+# These CPUs have the vector units of AVX-512, AVX2 and NEON.
 CPUS = [Cpu(16, 32, 2, 2**18), Cpu(8, 16, 3, 2**16), Cpu(4, 32, 1, 2**20)]
 
 
@@ -21,7 +22,8 @@ def window(size=(1, 1), strides=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1), g
 SAME = window((3, 3), padding=(1, 1, 1, 1))
 EPS = np.finfo(np.float32).eps
 
-# The kernel that should be chosen; batch, height and width; each source's channels; the result's; the window.
+# Each entry holds the expected kernel, the input's (batch, height, width), the channels of each source, the output
+# channels and the window.
 CONVOLUTIONS = {
     "one pixel": ("Direct", (1, 1, 1), [67], 131, window()),
     "fewer pixels than a tile": ("Direct", (1, 1, 5), [16], 3, window()),
@@ -44,6 +46,7 @@ CONVOLUTIONS = {
 
 
 def run(tensors, cpu, arrays, shape, sizes=None):
+    """Schedule, compile and run a tensor expression. Return the convolution kernel, if any, and the result."""
     lowered = lowering.lower(te.create_prim_func(tensors), cpu, sizes or {})
     arrays = list(arrays)
     if lowered.kernel:
@@ -58,8 +61,9 @@ def placeholder(*shape):
     return te.placeholder([index(side) for side in shape])
 
 
-def check_convolution(case, cpu, symbolic):
-    kind, pixels, depths, channels, window = CONVOLUTIONS[case]
+def check_convolution(layer, cpu, symbolic):
+    """Check that a convolution with a bias and a residual gets the expected kernel and the right result."""
+    expected_kernel, pixels, depths, channels, window = CONVOLUTIONS[layer]
     torch.manual_seed(0)
     sources = [torch.randn(*pixels, depth) for depth in depths]
     weights = torch.randn(*window.size, sum(depths) // window.groups, channels)
@@ -76,20 +80,20 @@ def check_convolution(case, cpu, symbolic):
     added = [placeholder(channels), placeholder(*shape)]
     result = operators.convolution(window, inputs[:-1], inputs[-1], added[1].shape) + added[0] + added[1]
     arrays = [tensor.numpy() for tensor in (*sources, weights, bias, residual)]
-    kernel, got = run([*inputs, *added, result], cpu, arrays, sums.shape, dict(zip("nhw", pixels, strict=True)))
-    assert type(kernel).__name__ == kind
-    np.testing.assert_allclose(got, sums + bias + residual, rtol=0, atol=32 * EPS * sums.abs().max().item())
+    kernel, actual = run([*inputs, *added, result], cpu, arrays, sums.shape, dict(zip("nhw", pixels, strict=True)))
+    assert type(kernel).__name__ == expected_kernel
+    np.testing.assert_allclose(actual, sums + bias + residual, rtol=0, atol=32 * EPS * sums.abs().max().item())
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=str)
-@pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_convolutions(case, cpu):
-    check_convolution(case, cpu, symbolic=False)
+@pytest.mark.parametrize("layer", CONVOLUTIONS)
+def test_convolutions(layer, cpu):
+    check_convolution(layer, cpu, symbolic=False)
 
 
-@pytest.mark.parametrize("case", ["fewer pixels than a tile", "joined", "strided", "winograd", "depthwise strided"])
-def test_convolutions_of_symbolic_size(case):
-    check_convolution(case, CPUS[0], symbolic=True)
+@pytest.mark.parametrize("layer", ["fewer pixels than a tile", "joined", "strided", "winograd", "depthwise strided"])
+def test_convolutions_of_symbolic_size(layer):
+    check_convolution(layer, CPUS[0], symbolic=True)
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=str)
@@ -110,9 +114,9 @@ def test_functions_are_within_three_roundings_and_keep_nan_and_infinity(name):
     sizes = np.concatenate([np.linspace(0, 110, 400_001), np.geomspace(1e-30, 1e30, 4001), [np.inf, np.nan]])
     values = np.concatenate([sizes, -sizes]).astype(np.float32)
     data = placeholder(len(values))
-    _, got = run([data, getattr(topi, name)(data)], CPUS[0], [values], values.shape)
+    _, actual = run([data, getattr(topi, name)(data)], CPUS[0], [values], values.shape)
     expected = getattr(torch, name)(torch.from_numpy(values).double()).float()
-    np.testing.assert_allclose(got, expected, rtol=3 * EPS, atol=np.finfo(np.float32).tiny)
+    np.testing.assert_allclose(actual, expected, rtol=3 * EPS, atol=np.finfo(np.float32).tiny)
 
 
 @pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "erf"])
@@ -128,7 +132,8 @@ def test_functions_become_whole_vectors_of_arithmetic(name):
 @pytest.mark.parametrize("axes", [(2,), (0, 1), (0, 1, 2)], ids=str)
 def test_reductions(axes, cpu):
     values = np.random.default_rng(0).normal(-5, 1, (3, 83, 149)).astype(np.float32)
-    data, exact = placeholder(*values.shape), values.astype(np.float64)
+    data = placeholder(*values.shape)
+    exact = values.astype(np.float64)
     expected = exact.sum(axes) * exact.max(axes)
-    _, got = run([data, topi.sum(data, axes) * topi.max(data, axes)], cpu, [values], expected.shape)
-    np.testing.assert_allclose(got, expected, rtol=8 * EPS)
+    _, actual = run([data, topi.sum(data, axes) * topi.max(data, axes)], cpu, [values], expected.shape)
+    np.testing.assert_allclose(actual, expected, rtol=8 * EPS)

@@ -1,6 +1,6 @@
-"""Layers that are drawn by seed, through the graph rules and on several threads, against torch in float64.
+"""Compile randomly drawn layers for several threads, and compare the results with PyTorch in float64.
 
-DRAWN_LAYERS sets how many there are of each kind.
+The environment variable DRAWN_LAYERS sets the number of seeds for each type of layer.
 """
 
 import os
@@ -27,16 +27,21 @@ EPS = np.finfo(np.float32).eps
 
 @dataclass
 class Layer:
-    """`size` bounds each result from the sizes of the inputs, and so scales the rounding that is allowed there."""
+    """A layer, defined both in Relax and in PyTorch.
+
+    `magnitude` takes the absolute values of the inputs and returns an upper bound on each output, which scales the
+    rounding error that is allowed for that output. Without `magnitude`, the largest output sets the scale.
+    """
 
     shapes: list
     in_relax: object
     in_torch: object
-    size: object = None
+    magnitude: object = None
     free: tuple = ()  # the first input's axes that may be symbolic
 
 
-def convolution(draw, groups, depth, members, rank=None, transposed=False, longest=4):
+def convolution(draw, groups, depth, group_channels, rank=None, transposed=False, longest=4):
+    """Draw a convolution followed by a ReLU. `depth` and `group_channels` are a group's input and output channels."""
     rank = rank or draw.choice([1, 1, 2, 2, 3])
     size = [draw.randint(1, 3) for _ in range(rank - 1)] + [draw.randint(1, longest)]
     strides, dilation = ([draw.choice([1, 1, 2, 3]) for _ in size] for _ in range(2))
@@ -46,14 +51,16 @@ def convolution(draw, groups, depth, members, rank=None, transposed=False, longe
     pads = [pad for axis in reversed(range(rank)) for pad in padding[axis::rank]]
     if transposed:
         sides = [side + 2 * k for side, k in zip(sides, size, strict=True)]
-        weights, extra = torch.randn(groups * depth, members, *size), [draw.randrange(stride) for stride in strides]
+        weights = torch.randn(groups * depth, group_channels, *size)
+        extra = [draw.randrange(stride) for stride in strides]
         operator = partial(getattr(relax.op.nn, f"conv{rank}d_transpose"), output_padding=extra)
 
         def sums(x, w):
             whole = getattr(functional, f"conv_transpose{rank}d")(x, w, None, strides, 0, extra, groups, dilation)
             return functional.pad(whole, [-pad for pad in pads])
     else:
-        weights, operator = torch.randn(groups * members, depth, *size), getattr(relax.op.nn, f"conv{rank}d")
+        weights = torch.randn(groups * group_channels, depth, *size)
+        operator = getattr(relax.op.nn, f"conv{rank}d")
 
         def sums(x, w):
             return getattr(functional, f"conv{rank}d")(functional.pad(x, pads), w, None, strides, 0, dilation, groups)
@@ -76,8 +83,10 @@ def wide_groups(draw, cpu):
 
 
 def narrow_groups(draw, cpu):
-    members = draw.choice([one for one in (2, 4, 8, 16) if one <= cpu.lanes])
-    return convolution(draw, draw.randint(2, 13), draw.choice([1, members, members, 2 * members]), members)
+    group_channels = draw.choice([count for count in (2, 4, 8, 16) if count <= cpu.lanes])
+    return convolution(
+        draw, draw.randint(2, 13), draw.choice([1, group_channels, group_channels, 2 * group_channels]), group_channels
+    )
 
 
 def depthwise(draw, cpu):
@@ -85,12 +94,13 @@ def depthwise(draw, cpu):
 
 
 def transposed(draw, cpu):
-    groups, depth, members = draw.choice([(1, 20, 3), (1, 5, 35), (3, 4, 8), (19, 1, 1)])
-    return convolution(draw, groups, depth, members, transposed=True)
+    groups, depth, group_channels = draw.choice([(1, 20, 3), (1, 5, 35), (3, 4, 8), (19, 1, 1)])
+    return convolution(draw, groups, depth, group_channels, transposed=True)
 
 
 def winograd(draw, cpu):
-    weights, padding = torch.randn(draw.randint(48, 100), draw.choice([48, 64]), 3, 3), draw.randint(0, 2)
+    weights = torch.randn(draw.randint(48, 100), draw.choice([48, 64]), 3, 3)
+    padding = draw.randint(0, 2)
     return Layer(
         [[draw.randint(1, 2), weights.shape[1], draw.randint(30, 45), draw.randint(30, 45)]],
         lambda x: relax.op.nn.conv2d(x, relax.const(weights.numpy()), padding=padding),
@@ -131,8 +141,8 @@ def layer_norm(draw, cpu):
     return Layer([[draw.randint(1, 3), draw.randint(1, 70), *sides]], in_relax, in_torch, free=(0, 1))
 
 
-# What each kind must reach: a kernel's class, or a part of its name.
-REACHES = {
+# For each type of layer: the kernel class that must be chosen, or a part of a function's name that must appear.
+EXPECTED_KERNELS = {
     dense: "Direct",
     wide_groups: "Direct",
     narrow_groups: "Grouped",
@@ -149,7 +159,8 @@ def module_of(layer, symbolic):
     shapes = [list(shape) for shape in layer.shapes]
     for axis in layer.free if symbolic else ():
         shapes[0][axis] = tirx.Var(f"side{axis}", "int64")
-    builder, inputs = relax.BlockBuilder(), [relax.Var("x", relax.TensorType(shape, "float32")) for shape in shapes]
+    builder = relax.BlockBuilder()
+    inputs = [relax.Var("x", relax.TensorType(shape, "float32")) for shape in shapes]
     with builder.function("main", inputs):
         with builder.dataflow():
             result = builder.emit_output(layer.in_relax(*inputs))
@@ -158,22 +169,30 @@ def module_of(layer, symbolic):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", REACHES, ids=lambda kind: kind.__name__)
-def test_a_drawn_layer_equals_float64(kind, seed):
-    draw, target = random.Random(f"{kind.__name__}{seed}"), stock.host(2)
+@pytest.mark.parametrize("make_layer", EXPECTED_KERNELS, ids=lambda make_layer: make_layer.__name__)
+def test_a_drawn_layer_equals_float64(make_layer, seed):
+    draw = random.Random(f"{make_layer.__name__}{seed}")
+    target = stock.host(2)
     torch.manual_seed(seed)
     cpu = Cpu(*[(16, 32), (8, 16), (4, 32)][seed % 3], threads=draw.randint(2, 5), cache=2 ** draw.randint(16, 19))
-    layer = kind(draw, cpu)
+    layer = make_layer(draw, cpu)
     module = module_of(layer, symbolic=seed % 4 == 3)
     with target:
         fused = graph.fused_kernels(module)
         kernels = compiler.kernels(fused, cpu, compiler.usual_sizes(module, layer.shapes))
         main = relax.VirtualMachine(compiler.machine_code(lowering.install(fused, kernels), target), tvm.cpu())["main"]
-    assert any(REACHES[kind] in f"{name} {type(one.kernel).__name__}" for name, one in kernels.items())
-    for density in (1, 0.02):  # a sparse input shows a single misplaced value, and must give exact zeros
+    assert any(
+        EXPECTED_KERNELS[make_layer] in f"{name} {type(lowered.kernel).__name__}" for name, lowered in kernels.items()
+    )
+    # A sparse input exposes a single misplaced value, and most of its outputs must be exactly zero.
+    for density in (1, 0.02):
         inputs = [torch.randn(shape) * (torch.rand(shape) < density) for shape in layer.shapes]
-        got = torch.from_numpy(main(*(tvm.runtime.tensor(one.numpy()) for one in inputs)).numpy())
-        expected = layer.in_torch(*(one.double() for one in inputs))
-        allowed = 8 * layer.size(*(one.double().abs() for one in inputs)) if layer.size else 32 * expected.abs().max()
-        assert got.shape == expected.shape
-        assert ((got - expected).abs() <= EPS * allowed).all()
+        actual = torch.from_numpy(main(*(tvm.runtime.tensor(tensor.numpy()) for tensor in inputs)).numpy())
+        expected = layer.in_torch(*(tensor.double() for tensor in inputs))
+        allowed = (
+            8 * layer.magnitude(*(tensor.double().abs() for tensor in inputs))
+            if layer.magnitude
+            else 32 * expected.abs().max()
+        )
+        assert actual.shape == expected.shape
+        assert ((actual - expected).abs() <= EPS * allowed).all()

@@ -1,3 +1,5 @@
+"""Build and load the `tvm` and `tvm:stock` backends through the backend interface."""
+
 import subprocess
 import sys
 
@@ -21,9 +23,10 @@ def model(tmp_path_factory):
     return workload, folder / "model.onnx"
 
 
-def built(backend, model, folder, **options):
-    """Checks the result, here and as a saved folder loads it, and gives the note."""
-    (workload, path), artefact = model, folder / "artefact"
+def build_and_check(backend, model, folder, **options):
+    """Build the model, check its output both in the backend and in the saved folder's runtime, and return the note."""
+    workload, path = model
+    artefact = folder / "artefact"
     settings = with_first_recipe(backend, Settings(device="cpu", threads=2, options=options))
     artefact.mkdir(parents=True)
     backend.build(path, settings, artefact)
@@ -38,19 +41,19 @@ def built(backend, model, folder, **options):
 
 @pytest.mark.parametrize(("backend", "whose"), [(Tvm(), "torchderby's"), (Stock(), "TVM's own defaults")])
 def test_a_variant_runs_and_says_whose_schedules_it_has(model, tmp_path, backend, whose):
-    assert whose in built(backend, model, tmp_path)
+    assert whose in build_and_check(backend, model, tmp_path)
 
 
-class Largest(nn.Module):
+class TopTwo(nn.Module):
     def forward(self, x):
         return x.topk(2)[0]
 
 
 @pytest.mark.parametrize("sorts", [False, True])
 def test_the_weights_lie_beside_the_library_and_a_worker_loads_the_compiler_only_to_sort(model, tmp_path, sorts):
-    module = nn.Sequential(model[0].module, Largest() if sorts else nn.Identity()).eval()
+    module = nn.Sequential(model[0].module, TopTwo() if sorts else nn.Identity()).eval()
     files.write(workload := Workload(module=module, inputs=model[0].inputs), "onnx", tmp_path)
-    built(Tvm(), (workload, tmp_path / "model.onnx"), tmp_path)
+    build_and_check(Tvm(), (workload, tmp_path / "model.onnx"), tmp_path)
     assert (tmp_path / "artefact" / runtime.WEIGHTS).stat().st_size >= 4 * (5 * 101 * 9 + 101 * 45)
     probe = f"""
 import sys, pathlib, torch, harness, harness.backends.tvm as ours
@@ -66,4 +69,4 @@ assert ("tvm.relax" in sys.modules) == {sorts}"""
 @pytest.mark.parametrize(("device", "accepted"), [("cpu", ["fp32"]), ("cuda", ["fp32", "fp16"])])
 def test_precisions(device, accepted, dynamic):
     precisions = ["fp32", "tf32", "fp16", "bf16", "amp", "int8"]
-    assert [one for one in precisions if Tvm().declines(device, one, dynamic) is None] == accepted
+    assert [precision for precision in precisions if Tvm().declines(device, precision, dynamic) is None] == accepted

@@ -1,4 +1,4 @@
-"""Apache TVM, from ONNX through Relax. The artefact is a shared library."""
+"""The Apache TVM backend, which imports ONNX into Relax (TVM's graph IR) and builds a shared library."""
 
 import json
 import logging
@@ -29,41 +29,46 @@ from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, name_of
 
 _PACKAGES = ["apache-tvm", "apache-tvm-ffi"]
-# Through nvcc, since TVM's default, NVRTC, always gets --use_fast_math, which is not fp32.
+# Compile CUDA kernels with nvcc. TVM's default compiler, NVRTC, is always given --use_fast_math, which is less accurate
+# than fp32.
 _CUDA_ENVIRONMENT = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
-_NOTE = "note.txt"
-_KERNELS = "kernels.json"  # what the artefact holds of our choosing: kinds of kernels, or CUDA graphs
+_NOTE_FILE = "note.txt"
+# This file lists what the build contains: the types of our CPU kernels, or `_GRAPHS`.
+_CONTENTS_FILE = "kernels.json"
 _GRAPHS = "CUDA graphs"
-_OURS = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
-_SCALAR = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
-_DLIGHT = "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
-# The additions of its recipes: our rewrites of the ONNX graph, and for our kernels, fusion and Winograd's method.
+_OUR_SCHEDULES_NOTE = "The CPU schedules are torchderby's, not TVM's own: TVM ships none for convolutions."
+_SCALAR_SCHEDULES_NOTE = "The schedules are TVM's own defaults, which on a CPU are scalar loops on one thread."
+_DLIGHT_NOTE = "TVM's GPU schedules are its own untuned defaults (DLight), without cuDNN or cuBLAS."
+# The additions in this backend's recipes: rewrites of the ONNX graph and, on top of our CPU kernels, operator fusion
+# and Winograd convolution.
 _REWRITES, _FUSION, _WINOGRAD = "rewrites", "fusion", "winograd"
-_FP32_SUMS = "fp32_sums"  # for a GPU in fp16
+# The addition that accumulates fp16 products in fp32 on a GPU.
+_FP32_SUMS = "fp32_sums"
 _CPU_ADDITIONS = (_REWRITES, TVM_KERNELS, _FUSION, _WINOGRAD)
-_DECLINED = {
-    "tf32": "TVM's default kernels do not use TF32, so this would be fp32.",
+_DECLINE_REASONS = {
+    "tf32": "TVM's default kernels do not use TF32, so the model would run in fp32.",
     "amp": "amp is PyTorch's autocast, which TVM does not have.",
     "int8": "TVM would run the quantised graph in floats, rounding between the layers.",
 }
 
 
 def _prefixes(additions: Sequence[str]) -> list[Recipe]:
-    """Return the recipe with all additions, then each recipe that drops one more from the end."""
+    """Return the recipe with all additions, followed by each shorter prefix down to the plain recipe."""
     return [tuple(additions[:count]) for count in range(len(additions), -1, -1)]
 
 
-def _our_compiler(tvm: Any) -> Any:
+def _import_compiler(tvm: Any) -> Any:
+    """Import the `compiler` module. Raise UnsupportedVersion if this TVM lacks an interface that the module uses."""
     try:
         from harness.backends.tvm import compiler
     except (AttributeError, ImportError) as error:
-        refusal = f"torchderby's kernels do not support TVM {tvm.__version__} ({error}); tvm:stock does without them."
+        refusal = f"torchderby's kernels do not support TVM {tvm.__version__} ({error}). Use tvm:stock instead."
         raise UnsupportedVersion(refusal) from error
     return compiler
 
 
 def _imported(source: Path, recipe: Recipe) -> tuple[Any, list[str]]:
-    """Return the Relax module, and a sentence on each kind of rewrite that it got."""
+    """Import an ONNX file. Return the Relax module and a note for each type of rewrite that was applied."""
     import onnx
 
     from harness.backends.tvm import importing, stock
@@ -72,23 +77,27 @@ def _imported(source: Path, recipe: Recipe) -> tuple[Any, list[str]]:
 
 
 def _for_cpu(module: Any, target: Any, shapes: Sequence[Shapes], recipe: Recipe, detached: bool) -> Any:
+    """Build the module for a CPU, with our kernels if the recipe includes them and with TVM's defaults otherwise."""
     import tvm
 
     from harness.backends.tvm import stock
 
     if TVM_KERNELS not in recipe:
         return stock.build(module, target)
-    compiler = _our_compiler(tvm)
+    compiler = _import_compiler(tvm)
     return compiler.build(
         module, target, shapes, fuse=_FUSION in recipe, winograd=_WINOGRAD in recipe, detached=detached
     )
 
 
 def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | None = None) -> Any:
-    """Compile an ONNX file, or a Relax module with constant weights, with torchderby's kernels.
+    """Compile an ONNX file, or a Relax module with constant weights, with torchderby's CPU kernels.
 
-    The result holds the weights, and is for `relax.VirtualMachine` or `export_library`. Symbolic sizes are planned for
-    the inputs' `shapes`. `cpu` is LLVM's name for the kind of CPU, by default this one.
+    Return an executable that contains the weights. Pass it to `relax.VirtualMachine`, or save it with its
+    `export_library` method. If the model has symbolic sizes, the kernels are optimised for the input shapes in
+    `shapes`. `cpu` is LLVM's name for the target CPU, and defaults to this machine's CPU.
+
+    If a build fails, this function logs a warning and tries a plainer recipe, ending with TVM's own schedules.
     """
     import tvm.relax
 
@@ -99,23 +108,25 @@ def compile_for_tvm(model: Any, threads: int, shapes: Shapes = (), cpu: str | No
         module = tvm.relax.transform.DecomposeOpsForInference()(model)
     else:
         module, notes = importing.imported(Path(model))
-    target, served = stock.host(threads, cpu), [shapes] if shapes else []
+    target = stock.host(threads, cpu)
+    planned_shapes = [shapes] if shapes else []
     for recipe in (recipe for recipe in _prefixes(_CPU_ADDITIONS) if TVM_KERNELS in recipe):
         try:
-            built = _for_cpu(module, target, served, recipe, detached=False)
+            built = _for_cpu(module, target, planned_shapes, recipe, detached=False)
             break
         except UnsupportedVersion:
             raise
         except Exception as error:
             notes.append(f"The recipe {name_of(recipe)} failed on this model ({one_line(error)}).")
     else:
-        built = stock.build(module, target)._replace(notes=[_SCALAR])
+        built = stock.build(module, target)._replace(notes=[_SCALAR_SCHEDULES_NOTE])
     for note in (*notes, *built.notes):
         logging.getLogger(__name__).warning(note)
     return built.executable
 
 
 def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
+    """Build the module with TVM's default GPU schedules, and record whether TVM captured a CUDA graph."""
     import tvm
 
     from harness.backends.tvm import stock
@@ -132,17 +143,21 @@ def _for_cuda(module: Any, target: Any, settings: Settings) -> Any:
         return built._replace(kinds=[_GRAPHS])
     if not cuda_graphs.wanted(settings):
         return built._replace(notes=[])
-    cause = "TVM found no run of kernels with fixed shapes to capture"
+    cause = "TVM found no sequence of kernels with fixed shapes to capture"
     return built._replace(notes=[cuda_graphs.give_up(settings, "there is no CUDA graph", cause)])
 
 
 class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
+    """A built library, loaded into TVM's virtual machine for a worker to time."""
+
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self._note = (folder / _NOTE).read_text(encoding="utf-8")
-        self._kinds = json.loads((folder / _KERNELS).read_bytes())
-        # The compiler would count as the model's memory. Without it TVM loads neither its sorts nor CUDA.
-        lean = "Loops" in self._kinds and b"tvm.contrib." not in (folder / runtime.LIBRARY).read_bytes()
-        with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB=str(int(lean))):
+        self._note = (folder / _NOTE_FILE).read_text(encoding="utf-8")
+        self._contents = json.loads((folder / _CONTENTS_FILE).read_bytes())
+        # Load only TVM's runtime where possible, because the compiler's memory would be counted as the model's. The
+        # runtime alone lacks CUDA and the `tvm.contrib` functions (such as sorting), so it suits only a build with our
+        # CPU kernels that calls none of those functions.
+        runtime_only = "Loops" in self._contents and b"tvm.contrib." not in (folder / runtime.LIBRARY).read_bytes()
+        with mock.patch.dict(os.environ, TVM_USE_RUNTIME_LIB=str(int(runtime_only))):
             import tvm  # noqa: F401
         super().__init__(runtime.import_tvm(settings.threads), folder, settings.device)
 
@@ -152,36 +167,43 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         self.bind_tensors([*(self._tvm.runtime.tensor(array, self._device) for array in inputs), *state])
         self()
-        first, *grown = self._result
-        return first.numpy(), grown
+        output, *next_state = self._result
+        return output.numpy(), next_state
 
     def stream(self) -> torch.cuda.Stream:
         return torch.cuda.default_stream()
 
     def replays_graph(self) -> bool:
-        return _GRAPHS in self._kinds
+        return _GRAPHS in self._contents
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
-        """TVM has no profiler left, but its virtual machine reports each kernel's start and end."""
-        found: list[list[Step]] = []
+        """Time each kernel in `calls` calls of the model, and return a list of steps for each call.
+
+        TVM has no profiler, so this method uses the hook that the virtual machine calls before and after each kernel.
+        """
+        steps_by_call: list[list[Step]] = []
         started = 0.0
 
-        def watch(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+        def record_step(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
             nonlocal started
             if not name.startswith("vm.builtin"):
                 self._device.sync()
                 if not before:
-                    ms = 1e3 * (clock() - started)
-                    sizes = [math.prod(one.shape) for one in arguments if isinstance(one, self._tvm.runtime.Tensor)]
-                    found[-1].append(Step(str(name), ms, sizes=sizes))
+                    elapsed_ms = 1e3 * (clock() - started)
+                    sizes = [
+                        math.prod(argument.shape)
+                        for argument in arguments
+                        if isinstance(argument, self._tvm.runtime.Tensor)
+                    ]
+                    steps_by_call[-1].append(Step(str(name), elapsed_ms, sizes=sizes))
                 started = clock()
-            return 0
+            return 0  # VMInstrumentReturnKind.NO_OP, which lets the call proceed
 
-        self._machine.set_instrument(watch)
+        self._machine.set_instrument(record_step)
         for _ in range(calls):
-            found.append([])
+            steps_by_call.append([])
             self()
-        return found
+        return steps_by_call
 
     def effective(self) -> Mapping[str, Any]:
         return {"threads": self._tvm.runtime.num_threads()}
@@ -191,6 +213,8 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
 
 
 class Tvm(Backend):
+    """The `tvm` backend: TVM with our graph rewrites and, on a CPU, our kernels."""
+
     reads = "onnx"
     times_kernels = False
 
@@ -200,11 +224,11 @@ class Tvm(Backend):
         return str(tvm.__version__)
 
     def packages(self, device: str) -> list[str]:
-        return ["apache-tvm<0.28", "apache-tvm-ffi<=0.1.14.post1"]  # pyproject.toml has the reasons
+        return ["apache-tvm<0.28", "apache-tvm-ffi<=0.1.14.post1"]  # pyproject.toml explains the limits.
 
     def unavailable(self, device: str) -> str | None:
-        if lacking := needs.gpu(device) or needs.cxx():  # the compiler links the library
-            return lacking
+        if missing := needs.gpu(device) or needs.cxx():  # TVM links the library with the C++ compiler.
+            return missing
         import tvm
 
         if device == "cuda" and not (tvm.runtime.enabled("cuda") and tvm.cuda().exist):
@@ -219,7 +243,7 @@ class Tvm(Backend):
             return None
         if precision in ("fp16", "bf16") and device == "cpu":
             return f"On a CPU, TVM would store {precision} but compute in fp32."
-        return _DECLINED.get(precision, f"TVM is not built in {precision} here.")
+        return _DECLINE_REASONS.get(precision, f"torchderby does not build {precision} models with TVM on this device.")
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         if settings.device == "cpu":
@@ -238,14 +262,14 @@ class Tvm(Backend):
         module, notes = _imported(source, settings.recipe)
         if settings.device == "cuda":
             built = _for_cuda(module, tvm.target.Target.from_device(tvm.cuda()), settings)
-            schedules = _DLIGHT
+            schedule_note = _DLIGHT_NOTE
         else:
             built = _for_cpu(module, stock.host(settings.threads), settings.shapes, settings.recipe, detached=True)
-            schedules = _OURS if TVM_KERNELS in settings.recipe else _SCALAR
+            schedule_note = _OUR_SCHEDULES_NOTE if TVM_KERNELS in settings.recipe else _SCALAR_SCHEDULES_NOTE
         built.executable.export_library(str(folder / runtime.LIBRARY))
         runtime.write_weights(folder, built.weights)
-        (folder / _NOTE).write_text(" ".join([*notes, *built.notes, schedules]), encoding="utf-8")
-        (folder / _KERNELS).write_text(json.dumps(built.kinds))
+        (folder / _NOTE_FILE).write_text(" ".join([*notes, *built.notes, schedule_note]), encoding="utf-8")
+        (folder / _CONTENTS_FILE).write_text(json.dumps(built.kinds))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(folder, settings)
@@ -254,7 +278,7 @@ class Tvm(Backend):
         return Deployment(runtime=Path(runtime.__file__), packages=_PACKAGES)
 
     def reproduction(self, device: str) -> Reproduction:
-        """With TVM's own schedules, since the script is for TVM's makers."""
+        """Describe a script that uses only TVM's own schedules, because the script is meant for TVM's maintainers."""
         return Reproduction(
             template=Path(__file__).with_name("reproduction.py.jinja"),
             variables={"cuda_environment": _CUDA_ENVIRONMENT},
@@ -264,7 +288,7 @@ class Tvm(Backend):
 
 
 class Stock(Tvm):
-    """TVM with the plain recipe alone, so that one run can show it beside our kernels."""
+    """The `tvm:stock` backend: TVM with only the plain recipe, so that a run can compare it with our kernels."""
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         return [PLAIN]

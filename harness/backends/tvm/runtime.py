@@ -1,4 +1,7 @@
-"""Run a model in TVM's virtual machine. Its library is machine code for the kind of hardware that it was built on."""
+"""Run a built model in TVM's virtual machine.
+
+The model's library is machine code, so it runs only on the type of hardware that it was built for.
+"""
 
 import json
 import math
@@ -10,15 +13,17 @@ from typing import Any
 import numpy as np
 
 LIBRARY = "model.so"
-# The arguments that follow the inputs: their float32 values, and their shapes. Inside the library they would be held
-# three times over while it loads.
+# The files that hold the large weights: their float32 values and their shapes. The model takes these weights as
+# arguments after its inputs. Weights embedded in the library would be in memory three times while the library loads.
 WEIGHTS, SHAPES = "weights.bin", "weights.json"
-_ALIGNMENT = 16  # floats, as TVM requires
+_ALIGNMENT = 16  # in floats; TVM requires each tensor to start at a multiple of 64 bytes
 
 
 def import_tvm(threads: int) -> Any:
+    """Set the size of TVM's thread pool, then import and return the `tvm` module."""
     os.environ["TVM_NUM_THREADS"] = str(threads)
-    os.environ["TVM_BIND_THREADS"] = "0"  # it would pin threads to the first cores, whatever the process may use
+    # By default TVM pins its threads to the first cores, ignoring the process's CPU affinity.
+    os.environ["TVM_BIND_THREADS"] = "0"
     import tvm
     import tvm.runtime.vm
 
@@ -26,6 +31,7 @@ def import_tvm(threads: int) -> Any:
 
 
 def write_weights(folder: Path, weights: Sequence[Any]) -> None:
+    """Write the float32 arrays to one file, each padded to the alignment, and their shapes to a second file."""
     with (folder / WEIGHTS).open("wb") as file:
         for array in weights:
             array.tofile(file)
@@ -34,9 +40,10 @@ def write_weights(folder: Path, weights: Sequence[Any]) -> None:
 
 
 def _read_weights(folder: Path) -> list[Any]:
-    """Into one block of memory, for which NumPy asks for huge pages."""
+    """Return the weights as aligned views of a single allocation, which NumPy backs with huge pages if it is large."""
     block = np.empty((folder / WEIGHTS).stat().st_size // 4 + _ALIGNMENT, np.float32)
-    start, weights = -block.ctypes.data // 4 % _ALIGNMENT, []
+    start = -block.ctypes.data // 4 % _ALIGNMENT  # index of the first aligned float
+    weights = []
     with (folder / WEIGHTS).open("rb") as file:
         file.readinto(block[start:].data)
     for shape in json.loads((folder / SHAPES).read_bytes()):
@@ -47,13 +54,15 @@ def _read_weights(folder: Path) -> list[Any]:
 
 
 class Machine:
-    """Either `run` it, or `bind_tensors` once and then call it and read its `outputs`.
+    """A model in TVM's virtual machine.
 
-    `executable` is what `tvm.compile` returns, or the folder of an artefact.
+    `executable` is the result of `tvm.compile`, or the folder of a built artefact. Call `run` with NumPy arrays. For
+    repeated calls on the same inputs, call `bind_tensors` once, then call this object and read `outputs()`.
     """
 
     def __init__(self, tvm: Any, executable: Any, device: str) -> None:
-        self._tvm, self._device = tvm, tvm.device(device)
+        self._tvm = tvm
+        self._device = tvm.device(device)
         self._weights = []
         if isinstance(executable, Path):
             self._weights = list(map(tvm.runtime.from_dlpack, _read_weights(executable)))
@@ -63,7 +72,7 @@ class Machine:
         self._result: Any = None
 
     def bind_tensors(self, tensors: Sequence[Any]) -> None:
-        """They are TVM's own, on the device."""
+        """Set the inputs for later calls. They must be TVM tensors that are already on the device."""
         self._arguments = (*tensors, *self._weights)
 
     def __call__(self) -> None:
@@ -81,4 +90,5 @@ class Machine:
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[Any]], Any]:
+    """Load the model in a saved folder. Return a function from a list of input arrays to the output arrays."""
     return Machine(import_tvm(threads), folder / "artefact", device).run

@@ -1,4 +1,8 @@
-"""A model to an executable by TVM alone. It needs none of the interfaces that our kernels do."""
+"""Import and compile a model with TVM alone.
+
+This module avoids the TVM interfaces that our kernels depend on, so it also works with TVM versions that the kernels do
+not support.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,9 +14,10 @@ from tvm.target import Target, codegen
 
 
 class BuiltLibrary(NamedTuple):
-    """`notes` are what a reader of the results should know. `kinds` are those of our kernels that it holds.
+    """The result of a build.
 
-    `weights` are arrays that its function takes after the inputs.
+    `notes` are sentences for the row's note. `kinds` lists what the build contains: the types of our CPU kernels, or
+    CUDA graphs. `weights` are the arrays that the executable takes as arguments after the model's inputs.
     """
 
     executable: relax.VMExecutable
@@ -22,14 +27,15 @@ class BuiltLibrary(NamedTuple):
 
 
 def host(threads: int, cpu: str | None = None) -> Target:
+    """Return an LLVM target for the CPU named `cpu`, which defaults to this machine's CPU."""
     return Target({"kind": "llvm", "mcpu": cpu or codegen.llvm_get_system_cpu(), "num-cores": threads})
 
 
 def imported(model: Any) -> tvm.IRModule:
-    """From an ONNX `ModelProto`."""
+    """Convert an ONNX `ModelProto` to a Relax module, with operators such as batch norm decomposed for inference."""
     return relax.transform.DecomposeOpsForInference()(from_onnx(model))
 
 
 def build(module: tvm.IRModule, target: Target) -> BuiltLibrary:
-    """With TVM's defaults: DLight's schedules on a GPU, and none on a CPU."""
+    """Compile the module with TVM's defaults: DLight's schedules on a GPU, and unscheduled loops on a CPU."""
     return BuiltLibrary(tvm.compile(module, target), [], [])

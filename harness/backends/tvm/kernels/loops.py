@@ -1,4 +1,7 @@
-"""Any other block of a kernel: threads across its outer axes, and vector lanes along the one that is contiguous."""
+"""The general-purpose schedule, for elementwise blocks and reductions that have no specialised kernel.
+
+The outer axes are split among the threads, and the axis that is contiguous in memory is vectorised.
+"""
 
 import itertools
 import math
@@ -7,55 +10,73 @@ from collections.abc import Iterator, Sequence
 import tvm
 from tvm import s_tir, tirx
 
-from harness.backends.tvm.kernels.writer import Expr, Index, Writer, find, pieces, plain, shape_of, substitute, unravel
+from harness.backends.tvm.kernels.writer import (
+    Expr,
+    Index,
+    Writer,
+    ceil_div,
+    find,
+    shape_of,
+    substitute,
+    unravel,
+    unwrap,
+)
 
-Places = dict[Expr, Index]
-# Below this many steps, waking the other threads costs more than they save.
-_WORTH_THREADS = 16 * 1024
-# A sum takes four cycles, so a reduction works on this many vectors at a time.
-_IN_FLIGHT = 4
+# A mapping from a block's axis variables to their coordinates, or to their extents.
+AxisMap = dict[Expr, Index]
+# A block with fewer iterations than this runs on a single thread, because waking the others costs more than they save.
+_MIN_PARALLEL_ITERATIONS = 16 * 1024
+# The number of independent vector accumulators in a reduction, which hides the four-cycle latency of an addition.
+_ACCUMULATORS = 4
 
 
-def axes(block: s_tir.SBlock, kind: int | None = None) -> dict[Expr, Index]:
-    """The block's variables, or those of one kind, with their extents."""
-    return {axis.var: plain(axis.dom.extent) for axis in block.iter_vars if kind in (None, axis.iter_type)}
+def axes(block: s_tir.SBlock, axis_type: int | None = None) -> dict[Expr, Index]:
+    """Return the block's axis variables with their extents, optionally only the axes of a given `IterVar` type."""
+    return {axis.var: unwrap(axis.dom.extent) for axis in block.iter_vars if axis_type in (None, axis.iter_type)}
 
 
-def follow(indices: Sequence[Expr], extents: Places) -> bool:
-    """Whether these indices are just these axes, in order."""
+def indices_match(indices: Sequence[Expr], extents: AxisMap) -> bool:
+    """Return whether the indices are exactly these axes, in order. Any index matches an axis of extent 1."""
     return len(indices) == len(extents) and all(
-        at.same_as(variable) or (isinstance(extent, int) and extent == 1)
-        for at, (variable, extent) in zip(indices, extents.items(), strict=True)
+        expr.same_as(variable) or (isinstance(extent, int) and extent == 1)
+        for expr, (variable, extent) in zip(indices, extents.items(), strict=True)
     )
 
 
 def worth_threads(code: Writer, block: s_tir.SBlock, passes: int = 1) -> bool:
-    return passes * code.usual(math.prod(axes(block).values())) >= _WORTH_THREADS
+    """Return whether `passes` passes over the block are enough work to run in parallel."""
+    return passes * code.planned_size(math.prod(axes(block).values())) >= _MIN_PARALLEL_ITERATIONS
 
 
 def _uses(node: Expr, variable: Expr) -> bool:
-    return any(variable.same_as(found) for found in find(node, tvm.ir.Var))
+    return any(variable.same_as(used) for used in find(node, tvm.ir.Var))
 
 
 def _innermost(load: Expr) -> Sequence[Expr]:
-    """The index along which a load is contiguous, if it has one."""
-    sides = shape_of(load.source)
-    return [at for at, side in zip(load.indices, sides, strict=True) if not isinstance(side, int) or side > 1][-1:]
+    """Return the load's index on its contiguous axis, in a list that is empty for a single-element buffer."""
+    dims = shape_of(load.source)
+    return [expr for expr, dim in zip(load.indices, dims, strict=True) if not isinstance(dim, int) or dim > 1][-1:]
 
 
 def _segments(body: tirx.Stmt, variable: Expr, extent: Index) -> list[tuple[int, Index]]:
-    """An axis cut where a comparison with it changes, as in a concatenation. No vector then straddles a branch."""
+    """Split an axis wherever the body compares it with a constant, and return each segment's start and length.
+
+    A concatenation has such comparisons. After the split, all lanes of a vector take the same branch.
+    """
     cuts = {0}
     for test in find(body, (tirx.LT, tirx.LE, tirx.GT, tirx.GE)):
-        for one, other, strict in ((test.a, test.b, tirx.LT | tirx.GE), (test.b, test.a, tirx.GT | tirx.LE)):
-            if one.same_as(variable) and isinstance(other, tirx.IntImm) and isinstance(extent, int):
-                cuts.add(min(max(other.value + (not isinstance(test, strict)), 0), extent))
+        for operand, bound, cuts_at_bound in ((test.a, test.b, tirx.LT | tirx.GE), (test.b, test.a, tirx.GT | tirx.LE)):
+            if operand.same_as(variable) and isinstance(bound, tirx.IntImm) and isinstance(extent, int):
+                cuts.add(min(max(bound.value + (not isinstance(test, cuts_at_bound)), 0), extent))
     bounds = sorted(cuts | {extent}) if isinstance(extent, int) else [0, extent]
     return [(start, end - start) for start, end in itertools.pairwise(bounds)]
 
 
-def _rest(code: Writer, extent: Index, width: int) -> Iterator[tuple[Index, int]]:
-    """The start and width of what whole vectors leave over."""
+def _tail(code: Writer, extent: Index, width: int) -> Iterator[tuple[Index, int]]:
+    """Yield the start and width of the tail that full vectors leave over.
+
+    The tail is a single short vector if the extent is fixed, and a scalar loop if the extent is symbolic.
+    """
     done = extent // width * width
     if not isinstance(extent, int):
         yield from ((done + step, 1) for step in code.loop(extent % width))
@@ -64,68 +85,88 @@ def _rest(code: Writer, extent: Index, width: int) -> Iterator[tuple[Index, int]
 
 
 def _vectors(code: Writer, extent: Index, width: int) -> Iterator[tuple[Index, int]]:
+    """Emit a loop over an axis in vectors of `width` lanes, then the tail. Yield each vector's start and width."""
     yield from ((step * width, width) for step in code.loop(extent // width))
-    yield from _rest(code, extent, width)
+    yield from _tail(code, extent, width)
 
 
-def _nest(code: Writer, extents: Places) -> Iterator[Places]:
+def _nest(code: Writer, extents: AxisMap) -> Iterator[AxisMap]:
+    """Emit nested serial loops over the axes, and yield their coordinates."""
     if not extents:
         yield {}
         return
     (variable, extent), *inner = extents.items()
-    for place in code.loop(extent):
-        yield from ({variable: place, **rest} for rest in _nest(code, dict(inner)))
+    for coord in code.loop(extent):
+        yield from ({variable: coord, **rest} for rest in _nest(code, dict(inner)))
 
 
-def places_of(code: Writer, task: Index, extents: list[Index]) -> list[Index]:
+def coords_of(code: Writer, task: Index, extents: list[Index]) -> list[Index]:
+    """Convert the index of a fused loop to the coordinates along axes with these extents."""
     if not all(isinstance(extent, int) for extent in extents):
-        return [code.let(place) for place in unravel(task, extents)]
-    # In this form TVM can cancel the divisions against those of a reshape.
+        return [code.let(coord) for coord in unravel(task, extents)]
+    # With fixed extents, this form lets TVM cancel the divisions against the index arithmetic of a fused reshape.
     return [task // math.prod(extents[axis + 1 :]) % extent for axis, extent in enumerate(extents)]
 
 
-def outer(code: Writer, extents: Places, threaded: bool) -> Iterator[Places]:
-    """Loops over these axes, of which as few are fused as give all threads an even share."""
-    shared: Places = {}
+def outer(code: Writer, extents: AxisMap, threaded: bool) -> Iterator[AxisMap]:
+    """Emit loops over the axes, and yield their coordinates.
+
+    If `threaded` is true, leading axes are fused into a parallel loop until it has at least 16 iterations per thread,
+    which balances the load. The remaining axes become serial loops.
+    """
+    fused: AxisMap = {}
     for variable, extent in extents.items() if threaded else ():
-        if code.usual(math.prod(shared.values())) < 16 * code.cpu.threads:
-            shared[variable] = extent
-    for task in code.parallel(math.prod(shared.values())):
-        places = dict(zip(shared, places_of(code, task, list(shared.values())), strict=True))
-        inner = {variable: extent for variable, extent in extents.items() if variable not in shared}
-        yield from (places | rest for rest in _nest(code, inner))
+        if code.planned_size(math.prod(fused.values())) < 16 * code.cpu.threads:
+            fused[variable] = extent
+    for task in code.parallel(math.prod(fused.values())):
+        coords = dict(zip(fused, coords_of(code, task, list(fused.values())), strict=True))
+        inner = {variable: extent for variable, extent in extents.items() if variable not in fused}
+        yield from (coords | rest for rest in _nest(code, inner))
 
 
-def _spread(
-    code: Writer, body: tirx.Stmt, extents: Places, width: int, threaded: bool
-) -> Iterator[tuple[Places, Expr, int]]:
-    """Loops over vectors along the last axis. Gives the first element's place, that axis, and the vector's width."""
-    *before, (last, extent) = extents.items()
+def _vector_loops(
+    code: Writer, body: tirx.Stmt, extents: AxisMap, width: int, threaded: bool
+) -> Iterator[tuple[AxisMap, Expr, int]]:
+    """Emit the loops that cover the axes with vectors along the last axis.
+
+    Yield the coordinates of each vector's first element, the variable of the last axis, and the vector's width.
+    """
+    *outer_axes, (last, extent) = extents.items()
     segments = _segments(body, last, extent)
-    if not threaded or len(segments) > 1 or code.usual(math.prod(dict(before).values())) >= 4 * code.cpu.threads:
-        for places in outer(code, dict(before), threaded):
+    if (
+        not threaded
+        or len(segments) > 1
+        or code.planned_size(math.prod(dict(outer_axes).values())) >= 4 * code.cpu.threads
+    ):
+        for coords in outer(code, dict(outer_axes), threaded):
             for first, length in segments:
                 for start, count in _vectors(code, length, width):
-                    yield places | {last: first + start}, last, count
+                    yield coords | {last: first + start}, last, count
         return
-    for places in outer(code, dict(before) | {last: pieces(extent, width)}, threaded):
-        even = isinstance(extent, int) and extent % width == 0
-        for whole in code.either(even or places[last] < extent // width):
-            for start, count in [(places[last] * width, width)] if whole else _rest(code, extent, width):
-                yield places | {last: start}, last, count
+    # The outer axes give fewer than four iterations per thread, so the vectors are split among the threads too.
+    for coords in outer(code, dict(outer_axes) | {last: ceil_div(extent, width)}, threaded):
+        all_vectors_full = isinstance(extent, int) and extent % width == 0
+        for is_full in code.either(all_vectors_full or coords[last] < extent // width):
+            for start, count in [(coords[last] * width, width)] if is_full else _tail(code, extent, width):
+                yield coords | {last: start}, last, count
 
 
 class _Reduction:
-    """A block of the form `result = result OP term`."""
+    """The vectorised schedules for a block of the form `result = op(result, term)`, where op is add, max or min."""
 
-    def __init__(self, code: Writer, block: s_tir.SBlock, store: tirx.BufferStore, reduced: Places) -> None:
-        self._code, self._store, self._reduced = code, store, reduced
-        self._combine, self._term, self._initial = type(store.value), store.value.b, block.init.value
+    def __init__(self, code: Writer, block: s_tir.SBlock, store: tirx.BufferStore, reduced: AxisMap) -> None:
+        self._code = code
+        self._store = store
+        self._reduced = reduced
+        self._combine = type(store.value)
+        self._term = store.value.b
+        self._initial = block.init.value
         self._dtype = str(store.buffer.dtype)
         self._neutral = tirx.const(0, self._dtype) if self._combine is tirx.Add else self._initial
 
     @staticmethod
     def fits(store: tirx.Stmt) -> bool:
+        """Return whether the block's body has the form that this class handles."""
         return (
             isinstance(store, tirx.BufferStore)
             and isinstance(store.value, tirx.Add | tirx.Max | tirx.Min)
@@ -135,86 +176,104 @@ class _Reduction:
         )
 
     def runs_along_memory(self, spatial: Expr) -> bool:
-        """Whether lanes are better spent on the last reduced axis than on this one."""
+        """Return whether to vectorise the last reduced axis rather than the output axis `spatial`.
+
+        The reduced axis is better if it fills a vector and no input that it indexes is contiguous along `spatial`.
+        """
         last, extent = list(self._reduced.items())[-1]
         loads = [load for load in find(self._term, tvm.ir.TensorLoad) if _uses(load, last)]
-        across = any(_uses(at, spatial) for load in loads for at in _innermost(load))
-        return not across and self._code.usual(extent) >= self._code.cpu.lanes
+        spatial_is_contiguous = any(_uses(expr, spatial) for load in loads for expr in _innermost(load))
+        return not spatial_is_contiguous and self._code.planned_size(extent) >= self._code.cpu.lanes
 
     def _totals(self, width: int) -> Expr:
+        """Allocate `width` accumulators, and set them to the reduction's identity element."""
         totals = self._code.stack(width, self._dtype)
         self._code.store(totals, 0, self._code.splat(self._neutral, width))
         return totals
 
     def _fold(self, totals: Expr, lane: Index, value: Expr) -> None:
+        """Combine a value into the accumulator of a lane."""
         self._code.store(totals, lane, self._combine(self._code.load(totals, lane, 1), value))
 
-    def _save(self, places: Places, total: Expr) -> None:
+    def _save(self, coords: AxisMap, total: Expr) -> None:
+        """Store a finished result. A sum also adds the block's initial value, which its accumulators left out."""
         value = self._combine(self._initial, total) if self._combine is tirx.Add else total
-        self._code.emit(substitute(tirx.BufferStore(self._store.buffer, value, self._store.indices), places))
+        self._code.emit(substitute(tirx.BufferStore(self._store.buffer, value, self._store.indices), coords))
 
-    def across(self, places: Places, last: Expr, width: int) -> None:
-        """One result in each lane. Each reduced axis has its own subtotal, which keeps a long sum accurate."""
+    def across(self, coords: AxisMap, last: Expr, width: int) -> None:
+        """Emit a vertical reduction, in which each of `width` lanes computes a separate result along the axis `last`.
+
+        Each reduced axis has its own subtotal, which limits the rounding error of a long sum.
+        """
         code = self._code
 
-        def total(places: Places, remaining: list[tuple[Expr, Index]]) -> Expr:
-            totals, ((variable, extent), *inner) = self._totals(width), remaining
+        def total(coords: AxisMap, remaining: list[tuple[Expr, Index]]) -> Expr:
+            totals = self._totals(width)
+            (variable, extent), *inner = remaining
             for step in code.loop(extent):
-                here = places | {variable: step}
-                part = total(here, inner) if inner else None
+                step_coords = coords | {variable: step}
+                subtotal = total(step_coords, inner) if inner else None
                 for lane in code.lanes(width):
-                    if part is None:
-                        self._fold(totals, lane, substitute(self._term, here | {last: here[last] + lane}))
+                    if subtotal is None:
+                        self._fold(totals, lane, substitute(self._term, step_coords | {last: step_coords[last] + lane}))
                     else:
-                        self._fold(totals, lane, code.load(part, lane, 1))
+                        self._fold(totals, lane, code.load(subtotal, lane, 1))
             return totals
 
-        totals = total(places, list(self._reduced.items()))
+        totals = total(coords, list(self._reduced.items()))
         for lane in code.lanes(width):
-            self._save(places | {last: places[last] + lane}, code.load(totals, lane, 1))
+            self._save(coords | {last: coords[last] + lane}, code.load(totals, lane, 1))
 
-    def along(self, places: Places) -> None:
-        """One result, to which every lane contributes."""
-        code, (*before, (last, extent)) = self._code, self._reduced.items()
-        width = code.cpu.lanes * (_IN_FLIGHT if code.usual(extent) >= 2 * _IN_FLIGHT * code.cpu.lanes else 1)
+    def along(self, coords: AxisMap) -> None:
+        """Emit a horizontal reduction: all lanes accumulate parts of a single result, and are combined at the end."""
+        code = self._code
+        *outer_axes, (last, extent) = self._reduced.items()
+        # Several accumulators pay off only if the axis is long enough to fill each of them at least twice.
+        is_long = code.planned_size(extent) >= 2 * _ACCUMULATORS * code.cpu.lanes
+        width = code.cpu.lanes * (_ACCUMULATORS if is_long else 1)
         totals = self._totals(width)
-        for rest in _nest(code, dict(before)):
+        for rest in _nest(code, dict(outer_axes)):
             for start, count in _vectors(code, extent, width):
                 for lane in code.lanes(count):
-                    self._fold(totals, lane, substitute(self._term, places | rest | {last: start + lane}))
+                    self._fold(totals, lane, substitute(self._term, coords | rest | {last: start + lane}))
         while (width := width // 2) > 0:
             code.store(totals, 0, self._combine(code.load(totals, 0, width), code.load(totals, width, width)))
-        self._save(places, code.load(totals, 0, 1))
+        self._save(coords, code.load(totals, 0, 1))
 
 
-def write(code: Writer, block: s_tir.SBlock, alone: bool = False) -> None:
-    """`alone` keeps it to the thread that reaches it."""
-    every = axes(block)
-    units = {variable: 0 for variable, extent in every.items() if isinstance(extent, int) and extent == 1}
-    threaded = not alone and worth_threads(code, block)
-    spatial = {v: extent for v, extent in axes(block, tirx.IterVar.DataPar).items() if v not in units}
+def write(code: Writer, block: s_tir.SBlock, single_thread: bool = False) -> None:
+    """Emit the loops for a block. Set `single_thread` when the call is already inside a parallel loop."""
+    extents = axes(block)
+    unit_axes = {variable: 0 for variable, extent in extents.items() if isinstance(extent, int) and extent == 1}
+    threaded = not single_thread and worth_threads(code, block)
+    spatial = {axis: extent for axis, extent in axes(block, tirx.IterVar.DataPar).items() if axis not in unit_axes}
+    # A block with a single result gets a dummy axis, so that there is always a last axis.
     spatial = spatial or {tirx.Var("only", "int64"): 1}
     reduced = axes(block, tirx.IterVar.CommReduce)
-    reduced = {v: extent for v, extent in reduced.items() if v not in units} or reduced
-    body = substitute(block.body, units)
+    reduced = {axis: extent for axis, extent in reduced.items() if axis not in unit_axes} or reduced
+    body = substitute(block.body, unit_axes)
 
     if not reduced:
-        for places, last, width in _spread(code, body, spatial, code.cpu.lanes, threaded):
+        for coords, last, width in _vector_loops(code, body, spatial, code.cpu.lanes, threaded):
             for lane in code.lanes(width):
-                code.emit(substitute(body, places | {last: places[last] + lane}))
-    elif not _Reduction.fits(body):  # such as an argmax
-        for places in outer(code, spatial, threaded):
-            code.emit(substitute(block.init, units | places))
+                code.emit(substitute(body, coords | {last: coords[last] + lane}))
+    elif not _Reduction.fits(body):
+        # A reduction that is not a sum, maximum or minimum, such as argmax, runs as scalar loops.
+        for coords in outer(code, spatial, threaded):
+            code.emit(substitute(block.init, unit_axes | coords))
             for rest in _nest(code, reduced):
-                code.emit(substitute(body, places | rest))
+                code.emit(substitute(body, coords | rest))
     elif (reduction := _Reduction(code, block, body, reduced)).runs_along_memory(list(spatial)[-1]):
-        for places in outer(code, spatial, threaded):
-            reduction.along(places)
+        for coords in outer(code, spatial, threaded):
+            reduction.along(coords)
     else:
         fixed = isinstance(list(spatial.values())[-1], int)
         lanes = code.cpu.lanes
-        for places, last, width in _spread(code, body, spatial, lanes * (_IN_FLIGHT if fixed else 1), threaded):
-            if width > lanes and width % lanes:  # LLVM makes a mess of sums of an odd width, so overlap instead
-                reduction.across(places | {last: places[last] + width - lanes}, last, lanes)
+        full_width = lanes * (_ACCUMULATORS if fixed else 1)
+        for coords, last, width in _vector_loops(code, body, spatial, full_width, threaded):
+            # LLVM generates poor code for accumulators that are not a whole number of vectors. Cover the remainder with
+            # a full vector that overlaps the preceding results.
+            if width > lanes and width % lanes:
+                reduction.across(coords | {last: coords[last] + width - lanes}, last, lanes)
                 width -= width % lanes
-            reduction.across(places, last, width)
+            reduction.across(coords, last, width)

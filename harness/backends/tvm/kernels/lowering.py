@@ -1,4 +1,8 @@
-"""Give each fused kernel its loops. TVM ships no CPU schedule, and would run them as scalar loops on one thread."""
+"""Choose a schedule for each fused TIR function, and emit its loops.
+
+TVM ships no CPU schedules, and would run the functions as scalar loops on a single thread. A function consists of TIR
+"blocks", each of which defines a tensor element by element.
+"""
 
 import contextlib
 import json
@@ -26,27 +30,34 @@ from harness.backends.tvm.kernels.writer import (
     Writer,
     find,
     index,
-    plain,
     substitute,
     unravel,
+    unwrap,
 )
 
-WRITTEN = "torchderby.written"  # marks a function whose loops are final
-SUFFIX = "_cpu"  # ends its name
+WRITTEN = "torchderby.written"  # the attribute that marks a function as scheduled by this package
+SUFFIX = "_cpu"  # appended to the name of such a function
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A kernel with its loops. With a `kernel`, argument number `weights` must be packed by that."""
+    """A function with its loops emitted.
+
+    For a convolution, `kernel` is the chosen algorithm, and the argument at index `weights` must be packed by
+    `kernel.pack`.
+    """
 
     function: tirx.PrimFunc
     kernel: Kernel | None = None
     weights: int = 0
-    operations: Index = 0  # the multiplications and additions of its product, if it has one, done directly
+    operations: Index = 0  # floating-point operations of the function's product, counted for the direct method
 
 
 def _plain_block(nest: tirx.Stmt) -> s_tir.SBlock | None:
-    """The block in these loops, if it simply goes through a box of indices, unlike a sort, a scan or a ragged sum."""
+    """Return the block inside a loop nest if it is an elementwise step or a reduction over a rectangular domain.
+
+    Return None for anything else, such as a sort, a scan or a sum whose bounds depend on another axis.
+    """
     counters = []
     while isinstance(nest, tirx.For):
         counters.append(nest.loop_var)
@@ -54,24 +65,25 @@ def _plain_block(nest: tirx.Stmt) -> s_tir.SBlock | None:
     if not isinstance(nest, s_tir.SBlockRealize) or not isinstance(nest.predicate, tirx.IntImm):
         return None
     block = nest.block
-    kinds, own = {axis.iter_type for axis in block.iter_vars}, {*counters, *loops.axes(block)}
-    fits = (
+    axis_types = {axis.iter_type for axis in block.iter_vars}
+    loop_variables = {*counters, *loops.axes(block)}
+    is_plain = (
         len(counters) in (0, len(block.iter_vars))
-        and kinds <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}
-        and (tirx.IterVar.CommReduce in kinds) == (block.init is not None)
+        and axis_types <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce}
+        and (tirx.IterVar.CommReduce in axis_types) == (block.init is not None)
         and not (block.match_buffers or block.alloc_buffers)
         and all(isinstance(step, tirx.BufferStore | tirx.Bind) for step in tirx.stmt_list(block.body))
         and all(isinstance(value, tvm.ir.Var | tirx.IntImm) for value in nest.iter_values)
-        and all(tvm_ffi.structural_equal(plain(axis.dom.min), 0) for axis in block.iter_vars)
-        and own.isdisjoint(find([axis.dom.extent for axis in block.iter_vars], tvm.ir.Var))
-        # These types exist only through passes that our functions skip.
+        and all(tvm_ffi.structural_equal(unwrap(axis.dom.min), 0) for axis in block.iter_vars)
+        and loop_variables.isdisjoint(find([axis.dom.extent for axis in block.iter_vars], tvm.ir.Var))
+        # bfloat16 and float8 need TVM's legalisation passes, which our functions skip.
         and not any(str(part.source.dtype).startswith(("bfloat", "float8")) for part in (*block.reads, *block.writes))
     )
-    return block if fits else None
+    return block if is_plain else None
 
 
 def _blocks(function: tirx.PrimFunc) -> list[s_tir.SBlock] | None:
-    """The function's blocks, if all are plain."""
+    """Return the function's blocks in order, or None if `_plain_block` rejects any loop nest."""
     root = function.body
     if not isinstance(root, s_tir.SBlockRealize) or root.block.name_hint != "root" or root.block.match_buffers:
         return None
@@ -81,7 +93,10 @@ def _blocks(function: tirx.PrimFunc) -> list[s_tir.SBlock] | None:
 
 
 def _pads_whole_pixels(block: s_tir.SBlock) -> bool:
-    """Whether the block only pads, and not along its last axis: a reader then pays one test for a whole vector."""
+    """Return whether the block only pads, and leaves the last axis unpadded.
+
+    Such a block is cheap to inline, because its reader needs only a single bounds check per vector.
+    """
     value = getattr(block.body, "value", None)
     if not isinstance(value, tvm.ir.Call) or not value.op.name.endswith(".if_then_else"):
         return False
@@ -90,57 +105,68 @@ def _pads_whole_pixels(block: s_tir.SBlock) -> bool:
 
 
 def _inlined(function: tirx.PrimFunc, code: Writer) -> tirx.PrimFunc:
-    """Inline elementwise steps into their readers, unless those would compute each value many times over."""
-    sch = s_tir.Schedule(function)
+    """Inline each elementwise block into its readers, unless a reader would compute each value several times."""
+    schedule = s_tir.Schedule(function)
 
-    def steps(block: s_tir.SBlock) -> int:
-        return code.usual(math.prod(loops.axes(block).values()))
+    def iterations(block: s_tir.SBlock) -> int:
+        return code.planned_size(math.prod(loops.axes(block).values()))
 
-    for handle in sch.get_child_blocks(sch.get_sblock("root")):
-        block, readers = sch.get(handle), [sch.get(reader) for reader in sch.get_consumers(handle)]
+    for handle in schedule.get_child_blocks(schedule.get_sblock("root")):
+        block = schedule.get(handle)
+        readers = [schedule.get(reader) for reader in schedule.get_consumers(handle)]
+        # The convolution kernels need to find GATHERED, and inlining POWERS would compute each exponential twice.
         if block.name_hint in (GATHERED, POWERS) or block.init is not None or not readers:
             continue
-        if max(map(steps, readers)) <= steps(block) or _pads_whole_pixels(block):
-            with contextlib.suppress(ScheduleError):  # TVM refuses, for one, a block that is also an output
-                sch.compute_inline(handle)
-    return sch.mod["main"]
+        if max(map(iterations, readers)) <= iterations(block) or _pads_whole_pixels(block):
+            # TVM refuses to inline some blocks, such as a block whose result is also an output.
+            with contextlib.suppress(ScheduleError):
+                schedule.compute_inline(handle)
+    return schedule.mod["main"]
 
 
-def _in_step(block: s_tir.SBlock, buffer: Buffer, indices: list[Expr]) -> bool:
-    """Whether the block goes through all of this buffer in order."""
+def _visits_in_order(block: s_tir.SBlock, buffer: Buffer, indices: list[Expr]) -> bool:
+    """Return whether these indices visit every element of the buffer once, in the block's own iteration order."""
     extents = loops.axes(block)
-    same = tvm_ffi.structural_equal(list(buffer.shape), [index(extent) for extent in extents.values()])
-    return bool(same) and loops.follow(indices, extents)
+    same_shape = tvm_ffi.structural_equal(list(buffer.shape), [index(extent) for extent in extents.values()])
+    return bool(same_shape) and loops.indices_match(indices, extents)
 
 
-def _follower(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], product: s_tir.SBlock) -> s_tir.SBlock | None:
-    """The block that alone reads a product's sums, if it does so element by element."""
-    sums, others = product.body.buffer, (block for block in blocks if not block.same_as(product))
-    readers = [block for block in others if any(region.source.same_as(sums) for region in block.reads)]
+def _epilogue_block(function: tirx.PrimFunc, blocks: list[s_tir.SBlock], product: s_tir.SBlock) -> s_tir.SBlock | None:
+    """Return the block to fuse as the product's epilogue, or None if there is no such block.
+
+    The block must be the only reader of the product's sums, and must read them element by element.
+    """
+    sums = product.body.buffer
+    other_blocks = (block for block in blocks if not block.same_as(product))
+    readers = [block for block in other_blocks if any(region.source.same_as(sums) for region in block.reads)]
     if len(readers) != 1 or sums in set(function.params):
         return None
     store = (block := readers[0]).body
     if block.init is not None or not isinstance(store, tirx.BufferStore):
         return None
     loads = [load for load in find(store, tvm.ir.TensorLoad) if load.source.same_as(sums)]
-    fits = _in_step(block, store.buffer, store.indices) and all(_in_step(block, sums, load.indices) for load in loads)
-    return block if fits else None
+    is_elementwise = _visits_in_order(block, store.buffer, store.indices) and all(
+        _visits_in_order(block, sums, load.indices) for load in loads
+    )
+    return block if is_elementwise else None
 
 
 def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None, groups: int = 1) -> Epilogue:
+    """Convert the block that follows a product to an Epilogue. Without a block, the epilogue just stores the sums."""
     *pixels, channels = code.shape(sums)
     if block is None:
         return Epilogue(code.flat(sums), [], lambda _pixel, _channel, total: total, channels, groups)
-    # What is read in step, such as a residual, needs no coordinates, and so no divisions.
+    # An input with the result's shape and order, such as a residual, is read at the flat index. That avoids the
+    # divisions that recover the coordinates.
     loads = [load for load in find(block.body, tvm.ir.TensorLoad) if not load.source.same_as(sums)]
-    flat = {load.source: code.flat(load.source) for load in loads if _in_step(block, load.source, load.indices)}
+    flat = {load.source: code.flat(load.source) for load in loads if _visits_in_order(block, load.source, load.indices)}
 
     def value(pixel: Index, channel: Index, total: Expr) -> Expr:
         def read(load: Expr) -> Expr:
             if load.source.same_as(sums):
                 return total
-            in_step = _in_step(block, load.source, load.indices)
-            return code.load(flat[load.source], pixel * channels + channel, 1) if in_step else load
+            in_order = _visits_in_order(block, load.source, load.indices)
+            return code.load(flat[load.source], pixel * channels + channel, 1) if in_order else load
 
         coordinates = dict(zip(loops.axes(block), [*unravel(pixel, pixels), channel], strict=True))
         return substitute(tvm_ffi.structural_map(block.body.value, (tvm.ir.TensorLoad, read)), coordinates)
@@ -148,12 +174,18 @@ def _epilogue(code: Writer, sums: Buffer, block: s_tir.SBlock | None, groups: in
     return Epilogue(code.flat(block.body.buffer), list(flat.values()), value, channels, groups)
 
 
-def _convolution(
-    code: Writer, gathered: s_tir.SBlock, product: s_tir.SBlock, follower: s_tir.SBlock | None, with_winograd: bool
+def _choose_kernel(
+    code: Writer,
+    gathered: s_tir.SBlock,
+    product: s_tir.SBlock,
+    epilogue_block: s_tir.SBlock | None,
+    with_winograd: bool,
 ) -> Kernel:
-    sums, sources = product.body.buffer, [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
+    """Choose a convolution's kernel: Grouped for narrow groups, Winograd where it is faster, and otherwise Direct."""
+    sums = product.body.buffer
+    sources = [load.source for load in find(gathered.body, tvm.ir.TensorLoad)]
     window = Window(**json.loads(product.annotations["window"]))
-    epilogue = _epilogue(code, sums, follower, window.groups)
+    epilogue = _epilogue(code, sums, epilogue_block, window.groups)
     conv = Convolution(sources, window, code.shape(sources[0]), code.shape(sums), epilogue)
     if grouped.suits(code.cpu, conv):
         return grouped.Grouped(code, conv)
@@ -161,31 +193,38 @@ def _convolution(
 
 
 def _block_by_block(code: Writer, function: tirx.PrimFunc, blocks: list[s_tir.SBlock], with_winograd: bool) -> Lowered:
-    """Write the blocks in turn. The result's function has its final parameters, but not yet that body."""
-    named = {block.name_hint: block for block in blocks}
-    product, gathered = named.get(SUMS, named.get(PRODUCT)), named.get(GATHERED)
-    follower = None if product is None else _follower(function, blocks, product)
-    absorbed = [block for block in (gathered, None if follower is None else product) if block is not None]
+    """Emit the loops of each block in order, fusing a product with its input padding and its epilogue.
+
+    The returned function has its final parameters but still its original body. The new body is in `code`.
+    """
+    by_name = {block.name_hint: block for block in blocks}
+    product = by_name.get(SUMS, by_name.get(PRODUCT))
+    gathered = by_name.get(GATHERED)
+    epilogue_block = None if product is None else _epilogue_block(function, blocks, product)
+    # The product's kernel never stores the gathered input, nor the raw sums if it has an epilogue, so those blocks need
+    # no buffers or loops of their own.
+    absorbed = [block for block in (gathered, None if epilogue_block is None else product) if block is not None]
     for buffer in function.body.block.alloc_buffers:
         if not any(block.body.buffer.same_as(buffer) for block in absorbed):
             code.emit(tirx.AllocBuffer(buffer))
 
     lowered = Lowered(function)
     for block in (block for block in blocks if not any(map(block.same_as, absorbed))):
-        if product is None or not block.same_as(product if follower is None else follower):
-            if (along := transposes.read_axis(code, block)) is not None:
-                transposes.write(code, block, along)
+        if product is None or not block.same_as(product if epilogue_block is None else epilogue_block):
+            if (input_axis := transposes.read_axis(code, block)) is not None:
+                transposes.write(code, block, input_axis)
             else:
                 loops.write(code, block)
             continue
         sums, left, right = (load.source for load in find(product.body, tvm.ir.TensorLoad))
         if gathered is None:
-            batched = Batched(code, left, right, code.shape(sums), _epilogue(code, sums, follower))
+            batched = Batched(code, left, right, code.shape(sums), _epilogue(code, sums, epilogue_block))
             batched.write(code)
             lowered = Lowered(function, operations=batched.operations)
             continue
-        kernel, parameters = _convolution(code, gathered, product, follower, with_winograd), list(function.params)
-        position = next(place for place, parameter in enumerate(parameters) if parameter.same_as(right))
+        kernel = _choose_kernel(code, gathered, product, epilogue_block, with_winograd)
+        parameters = list(function.params)
+        position = next(number for number, parameter in enumerate(parameters) if parameter.same_as(right))
         parameters[position] = tirx.decl_buffer([index(kernel.size)], "float32", "packed", layout=None)
         kernel.write(code, parameters[position])
         packed = tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
@@ -194,7 +233,10 @@ def _block_by_block(code: Writer, function: tirx.PrimFunc, blocks: list[s_tir.SB
 
 
 def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int], with_winograd: bool = True) -> Lowered | None:
-    """None for a function that stays as TVM wrote it. `sizes` are the usual values of symbolic sizes, by name."""
+    """Schedule a fused function, or return None if the function must stay as TVM wrote it.
+
+    `sizes` holds the values of the symbolic sizes to optimise for, by name.
+    """
     code = Writer(cpu, sizes)
     if _blocks(function) is None:
         return None
@@ -211,8 +253,9 @@ def lower(function: tirx.PrimFunc, cpu: Cpu, sizes: Mapping[str, int], with_wino
 
 
 def install(module: tvm.IRModule, kernels: Mapping[str, Lowered]) -> tvm.IRModule:
-    """Put these kernels in place of those of the same names, and pack the weights that they are called with."""
-    packed: dict[tuple[relax.Expr, Hashable], relax.Expr] = {}  # shared weights stay shared
+    """Replace the module's functions by the scheduled functions of the same names, and pack their weights."""
+    # Layers that share weights and a layout also share the packed constant.
+    packed: dict[tuple[relax.Expr, Hashable], relax.Expr] = {}
     names: dict[str, tvm.ir.GlobalVar] = {}
 
     def swap(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | None:

@@ -1,4 +1,8 @@
-"""Share buffers between tensors, largest first. TVM's planner goes in order, and lets small tensors take large ones."""
+"""Plan memory statically: tensors whose lifetimes do not overlap share a buffer.
+
+Tensors are assigned greedily in order of decreasing size. TVM's own planner assigns them in program order, which lets
+small tensors occupy large buffers and so needs more memory.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,41 +14,54 @@ from harness.backends.tvm.kernels.rewriting import float_shape
 
 
 @dataclass
-class _Life:
-    """A tensor's bytes, and the numbers of the first and last step that need it."""
+class _Lifetime:
+    """A tensor's size in bytes, and the indices of the first and last steps that need the tensor."""
 
-    size: int
+    size_bytes: int
     first: int
     last: int
 
 
-def _lives(steps: list[relax.Binding], result: relax.Expr) -> dict[relax.Var, _Life]:
-    """Of the float tensors with a fixed shape, other than the results. Whatever is not a kernel may give a view."""
-    lives: dict[relax.Var, _Life] = {}
-    views: dict[relax.Var, set[relax.Var]] = {}
+def _lifetimes(steps: list[relax.Binding], result: relax.Expr) -> dict[relax.Var, _Lifetime]:
+    """Return the lifetime of each fixed-shape float32 tensor, except for the tensors that the model returns.
 
-    def behind(expr: relax.Expr) -> set[relax.Var]:
-        return {tensor for variable in relax.analysis.all_vars(expr) for tensor in views.get(variable, ())}
+    A step that is not a kernel call may return a view of its arguments, so using its result keeps those arguments
+    alive.
+    """
+    lifetimes: dict[relax.Var, _Lifetime] = {}
+    aliases: dict[relax.Var, set[relax.Var]] = {}
+
+    def referenced_tensors(expr: relax.Expr) -> set[relax.Var]:
+        """Return the allocated tensors that the expression may refer to."""
+        return {tensor for variable in relax.analysis.all_vars(expr) for tensor in aliases.get(variable, ())}
 
     for number, step in enumerate(steps):
-        callee, used = getattr(step.value, "op", None), behind(step.value)
+        callee = getattr(step.value, "op", None)
+        used = referenced_tensors(step.value)
         for tensor in used:
-            lives[tensor].last = number
+            lifetimes[tensor].last = number
         if not isinstance(callee, tvm.ir.GlobalVar):
-            views[step.var] = used
+            aliases[step.var] = used
         if getattr(callee, "name", None) == "relax.builtin.alloc_tensor":
             shape = float_shape(step.var)
-            if shape and all(isinstance(side, int) for side in shape):
-                lives[step.var], views[step.var] = _Life(4 * math.prod(shape), number, number), {step.var}
-    returned = behind(result)
-    return {tensor: life for tensor, life in lives.items() if tensor not in returned}
+            if shape and all(isinstance(dim, int) for dim in shape):
+                lifetimes[step.var] = _Lifetime(4 * math.prod(shape), number, number)
+                aliases[step.var] = {step.var}
+    returned = referenced_tensors(result)
+    return {tensor: lifetime for tensor, lifetime in lifetimes.items() if tensor not in returned}
 
 
-def _shared(lives: dict[relax.Var, _Life]) -> list[list[relax.Var]]:
-    """The tensors of each buffer, with the largest first."""
+def _assign_buffers(lifetimes: dict[relax.Var, _Lifetime]) -> list[list[relax.Var]]:
+    """Assign the tensors to buffers by first fit. Return the tensors of each buffer, largest first."""
     buffers: list[list[relax.Var]] = []
-    for tensor, life in sorted(lives.items(), key=lambda item: -item[1].size):
-        free = (one for one in buffers if all(lives[t].last < life.first or life.last < lives[t].first for t in one))
+    for tensor, lifetime in sorted(lifetimes.items(), key=lambda item: -item[1].size_bytes):
+        free = (
+            tenants
+            for tenants in buffers
+            if all(
+                lifetimes[tenant].last < lifetime.first or lifetime.last < lifetimes[tenant].first for tenant in tenants
+            )
+        )
         if (buffer := next(free, None)) is None:
             buffers.append(buffer := [])
         buffer.append(tensor)
@@ -52,20 +69,25 @@ def _shared(lives: dict[relax.Var, _Life]) -> list[list[relax.Var]]:
 
 
 def plan(module: tvm.IRModule) -> tvm.IRModule:
-    """For a model of fused kernels. TVM's planner is left with the rest, and with a model that branches."""
+    """Return a lowered module in which the fixed-shape intermediate tensors are allocated in shared buffers.
+
+    The remaining tensors are left to TVM's planner, and so is the whole model if it contains a branch.
+    """
     passes = relax.transform
+    # These passes make each kernel's output an explicit `alloc_tensor` step.
     explicit = [passes.ToNonDataflow(), passes.RemovePurityChecking(), passes.CallTIRRewrite()]
     main = (planned := tvm.transform.Sequential(explicit)(module))["main"]
     steps = [step for block in main.body.blocks for step in block.bindings]
     if any(isinstance(step.value, relax.If) for step in steps):
         return module
-    lives, device = _lives(steps, main.body.body), tirx.const(0, "int64")
+    lifetimes = _lifetimes(steps, main.body.body)
+    device = tirx.const(0, "int64")
     builder = relax.BlockBuilder()
     storages: dict[relax.Var, relax.Var] = {}
     with builder.function("main", main.params, dict(main.attrs), pure=main.is_pure):
-        for tensors in _shared(lives):
+        for tensors in _assign_buffers(lifetimes):
             storage = relax.op.memory.alloc_storage(
-                relax.ShapeExpr([lives[tensors[0]].size]), device, "global", "float32"
+                relax.ShapeExpr([lifetimes[tensors[0]].size_bytes]), device, "global", "float32"
             )
             storages |= dict.fromkeys(tensors, builder.emit(storage))
         for step in steps:

@@ -1,4 +1,4 @@
-"""What the graph rules share: a way to replace calls, and questions about Relax expressions."""
+"""Helpers for the graph rules: a pass that replaces calls, and queries on Relax expressions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,20 @@ import tvm
 from numpy.typing import NDArray
 from tvm import relax
 
-from harness.backends.tvm.kernels.writer import Index, plain
+from harness.backends.tvm.kernels.writer import Index, unwrap
 
 Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]
-# TVM's patterns of fusion: kInjective, kOutEWiseFusable and kOpaque.
+# Values of TVM's OpPatternKind, which tells FuseOps what an operator may be fused with: kInjective (other injective
+# operators, or a reduction after it), kOutEWiseFusable (the elementwise operators after it) and kOpaque (nothing).
 INJECTIVE, FUSES_ITS_EPILOGUE, OPAQUE = 2, 4, 8
 
 
 def rewrite(module: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
-    """Replace each call in `main` by the first `rule(builder, call)` that is not None."""
+    """Apply the rules to each operator call in the module's `main`, visiting producers before their consumers.
+
+    A rule is called as `rule(builder, call)`, and returns a replacement expression, or None if it does not apply. The
+    first replacement wins.
+    """
 
     @relax.expr_functor.mutator
     class Rewriter(relax.PyExprMutator):  # type: ignore[misc]
@@ -28,6 +33,7 @@ def rewrite(module: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
             return call
 
         def visit_dataflow_var_(self, variable: relax.DataflowVar) -> relax.Expr:
+            """Replace a variable that is bound to a constant by the constant, so that the rules can read its value."""
             renamed = self.get_var_remap(variable)
             variable = variable if renamed is None else renamed
             value = self.lookup_binding(variable)
@@ -38,17 +44,18 @@ def rewrite(module: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     return rewriter.builder_.get()
 
 
-def own(builder: relax.BlockBuilder, name: str, pattern: int, definition: Any, *arguments: Any) -> relax.Expr:
-    """A call of one of our `operators`."""
+def call_operator(builder: relax.BlockBuilder, name: str, pattern: int, definition: Any, *arguments: Any) -> relax.Expr:
+    """Return a call of the tensor expression `definition` from `operators`, with the given name and fusion pattern."""
     return builder.call_te(definition, *arguments, primfunc_name_hint=name, primfunc_attrs={"op_pattern": pattern})
 
 
 def producer(builder: relax.BlockBuilder, expr: relax.Expr, name: str) -> relax.Call | None:
-    """The call that gave this value, if it is of the operator `relax.NAME`."""
+    """Return the call that computes `expr` if its operator is `relax.<name>`, and None otherwise."""
 
     def resolved(expr: relax.Expr) -> relax.Expr:
-        if isinstance(expr, relax.TupleGetItem) and isinstance(whole := resolved(expr.tuple_value), relax.Tuple):
-            return resolved(whole.fields[expr.index])
+        """Follow variable bindings and tuple indexing back to the expression that defines a value."""
+        if isinstance(expr, relax.TupleGetItem) and isinstance(parent := resolved(expr.tuple_value), relax.Tuple):
+            return resolved(parent.fields[expr.index])
         value = builder.lookup_binding(expr) if isinstance(expr, relax.DataflowVar) else None
         return expr if value is None else resolved(value)
 
@@ -57,14 +64,21 @@ def producer(builder: relax.BlockBuilder, expr: relax.Expr, name: str) -> relax.
 
 
 def constant(expr: relax.Expr) -> NDArray[Any] | None:
-    """A constant's values, not copied."""
+    """Return a constant's values as a NumPy view, or None if the expression is not a constant."""
     return np.from_dlpack(expr.value) if isinstance(expr, tvm.ir.GenericConst) else None
 
 
 def float_shape(expr: relax.Expr) -> list[Index] | None:
-    """The shape of a float32 tensor, if it is known, perhaps in symbols, and not empty."""
-    kind = expr.ty
-    if not isinstance(kind, relax.TensorType) or kind.dtype != "float32" or not isinstance(kind.shape, relax.ShapeExpr):
+    """Return the shape of a float32 tensor, which may contain symbolic sizes.
+
+    Return None for any other type, for an unknown shape, and for a tensor without elements.
+    """
+    expr_type = expr.ty
+    if (
+        not isinstance(expr_type, relax.TensorType)
+        or expr_type.dtype != "float32"
+        or not isinstance(expr_type.shape, relax.ShapeExpr)
+    ):
         return None
-    shape = [plain(side) for side in kind.shape.values]
-    return None if any(isinstance(side, int) and side == 0 for side in shape) else shape
+    shape = [unwrap(dim) for dim in expr_type.shape.values]
+    return None if any(isinstance(dim, int) and dim == 0 for dim in shape) else shape

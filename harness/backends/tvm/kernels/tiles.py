@@ -1,4 +1,4 @@
-"""What the convolution kernels share: the convolution to compute, and the register tile of a matrix product."""
+"""The shared parts of the product kernels: register tiles, weight panels, epilogues and a convolution's description."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,23 +10,31 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from harness.backends.tvm.kernels.operators import Window
-from harness.backends.tvm.kernels.writer import Buffer, Cpu, Expr, Index, Writer, divide, index, pieces, shape_of
+from harness.backends.tvm.kernels.writer import Buffer, Cpu, Expr, Index, Writer, ceil_div, divide, index, shape_of
 
-LINE = 16  # floats in a cache line
-# Each row of a tile may need its own pointer, and x86 has few registers for those.
-_MOST_ROWS = 8
+LINE_FLOATS = 16  # floats in a cache line
+# The most rows in a tile. Each row may need its own pointer, and x86 has only 16 general-purpose registers.
+_MAX_ROWS = 8
 
 
 def spans(code: Writer, panel: Index, width: int, channels: Index) -> Iterator[tuple[Index, int]]:
-    """The vectors that cover a panel up to the last channel: each one's offset and lanes."""
+    """Emit the control flow that covers a panel's channels with vectors, and yield each vector's offset and lane count.
+
+    The last panel may be narrower than `width`, and its vectors stop at the last channel.
+    """
     lanes = code.cpu.lanes
-    even = isinstance(channels, int) and channels % width == 0
-    for whole in code.either(even or panel < divide(channels, width)[0]):
-        if whole:  # as one wide vector, the steps of several activations interleave and hide each other's latency
+    all_panels_full = isinstance(channels, int) and channels % width == 0
+    for is_full in code.either(all_panels_full or panel < divide(channels, width)[0]):
+        # Treat a full panel as a single wide vector. The instructions for its hardware vectors then interleave, which
+        # hides the latency of the activation function.
+        if is_full:
             yield 0, width
         elif isinstance(channels, int):
-            last, rest = channels % width, channels % lanes
-            yield from ((offset, count) for offset, count in [(0, last - rest), (last - rest, rest)] if count)
+            last_width = channels % width
+            rest = channels % lanes
+            yield from (
+                (offset, count) for offset, count in [(0, last_width - rest), (last_width - rest, rest)] if count
+            )
         else:
             vectors, rest = map(code.let, divide(channels - panel * width, lanes))
             yield from ((vector * lanes, lanes) for vector in code.loop(vectors))
@@ -35,36 +43,46 @@ def spans(code: Writer, panel: Index, width: int, channels: Index) -> Iterator[t
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What is fused after a product. Pixels count on through the batch, and the buffers are flat."""
+    """The elementwise operators that are fused after a product, such as a bias, a residual and an activation.
+
+    The buffers are flat, and pixels are numbered consecutively across the whole batch.
+    """
 
     result: Buffer
-    residuals: Sequence[Buffer]
-    value: Callable[[Index, Index, Expr], Expr]  # from the pixel, the channel and the sum
+    residuals: Sequence[Buffer]  # further inputs that have the result's shape
+    value: Callable[[Index, Index, Expr], Expr]  # maps (pixel, channel, sum) to the value to store
     channels: Index
     groups: int = 1
 
-    def finish_vector(self, code: Writer, pixel: Index, first: Index, lanes: int, sums: Buffer, start: Index) -> None:
-        """Store the results for these channels of a pixel, whose sums lie in `sums` from `start` on."""
+    def finish_vector(
+        self, code: Writer, pixel: Index, first_channel: Index, lanes: int, sums: Buffer, start: Index
+    ) -> None:
+        """Apply the epilogue to `lanes` channels of a pixel and store the results. The sums begin at `sums[start]`."""
         for lane in code.lanes(lanes):
-            value = self.value(pixel, first + lane, code.load(sums, start + lane, 1))
-            code.store(self.result, pixel * self.channels + first + lane, value)
+            value = self.value(pixel, first_channel + lane, code.load(sums, start + lane, 1))
+            code.store(self.result, pixel * self.channels + first_channel + lane, value)
 
     def finish(self, code: Writer, pixel: Index, panel: Index, width: int, sums: Buffer, start: Index) -> None:
-        """Likewise for a whole panel. Each group starts a new one, so its last may reach beyond its channels."""
-        members = self.channels // self.groups
-        group, panel = divide(panel, pieces(members, width)) if self.groups > 1 else (0, panel)
-        for offset, lanes in spans(code, panel, width, members):
-            self.finish_vector(code, pixel, group * members + panel * width + offset, lanes, sums, start + offset)
+        """Apply the epilogue to a panel of a pixel and store the results. The sums begin at `sums[start]`.
+
+        Each group of a grouped convolution starts a new panel, so the last panel of every group may be partly empty.
+        """
+        group_channels = self.channels // self.groups
+        group, panel = divide(panel, ceil_div(group_channels, width)) if self.groups > 1 else (0, panel)
+        for offset, lanes in spans(code, panel, width, group_channels):
+            self.finish_vector(
+                code, pixel, group * group_channels + panel * width + offset, lanes, sums, start + offset
+            )
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """An `operators.convolution`, with its buffers and what is fused after it."""
+    """A call of `operators.convolution`, with its channels-last buffers and its epilogue."""
 
-    sources: Sequence[Buffer]
+    sources: Sequence[Buffer]  # the inputs, which are read as if concatenated along their channels
     window: Window
     input: Sequence[Index]  # the first source's shape
-    shape: Sequence[Index]
+    shape: Sequence[Index]  # the result's shape
     epilogue: Epilogue
 
     @property
@@ -76,113 +94,139 @@ class Convolution:
         return int(self.shape[-1])
 
     @property
-    def members(self) -> int:
-        """The channels of one group's result."""
+    def group_channels(self) -> int:
+        """Return the number of output channels in each group."""
         return self.channels // self.window.groups
 
     @property
     def depths(self) -> list[int]:
-        """The channels that one group reads of each source."""
+        """Return, for each source, the number of input channels that a group reads."""
         return [shape_of(source)[-1] // self.window.groups for source in self.sources]
 
     @property
     def operations(self) -> Index:
+        """Return the number of floating-point operations that a direct convolution needs."""
         return 2 * self.pixels * self.channels * sum(self.depths) * math.prod(self.window.size)
 
-    def inside(self, axis: int, place: Index) -> Expr | bool:
-        """Whether this place along an axis is in the input, and not in its padding."""
-        side = self.input[1:-1][axis]
-        if isinstance(place, int) and isinstance(side, int):
-            return 0 <= place < side
-        if isinstance(place, int):
-            return False if place < 0 else side > place
-        return tirx.all(place >= 0, place < side)
+    def inside(self, axis: int, coord: Index) -> Expr | bool:
+        """Return whether a coordinate along a spatial axis lies in the input rather than in the padding."""
+        length = self.input[1:-1][axis]
+        if isinstance(coord, int) and isinstance(length, int):
+            return 0 <= coord < length
+        if isinstance(coord, int):
+            return False if coord < 0 else length > coord
+        return tirx.all(coord >= 0, coord < length)
 
 
 class Kernel(Protocol):
-    """One way to compute a convolution."""
+    """The interface of a convolution algorithm: Direct, Winograd or Grouped."""
 
     conv: Convolution
 
     @property
     def packing(self) -> Hashable:
-        """Kernels that agree in this pack the same weights alike."""
+        """Return a key for the weight layout. Kernels with equal keys can share their packed weights."""
 
     @property
     def size(self) -> int:
-        """Of the packed weights."""
+        """Return the number of floats in the packed weights."""
 
     def pack(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Weights of (*taps, depth, channels), flat and in the order in which the kernel reads them."""
+        """Flatten weights of shape (*taps, depth, channels) into the order in which the kernel reads them."""
 
-    def write(self, code: Writer, weights: Buffer) -> None: ...
+    def write(self, code: Writer, weights: Buffer) -> None:
+        """Emit the kernel's loops, which read the packed weights from `weights`."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The sums that stay in registers: `rows` pixels by `width` channels."""
+    """The size of a register tile: `rows` pixels by `width` output channels."""
 
     rows: int
     width: int
 
     def cycles(self, cpu: Cpu, pixels: int, channels: int) -> float:
-        """For one step along the depth of a whole product, counting the work wasted at its edges."""
+        """Estimate the cycles that a pixels × channels product takes with this tile, per step along the depth.
+
+        A partly filled tile at the edge of the product costs as much as a full tile.
+        """
         vectors = self.width // cpu.lanes
         loads = vectors + self.rows
-        # Two multiply-adds issue per cycle and each takes four, so fewer than eight in flight leave the units idle.
-        step = max(self.rows * vectors, loads, 8) / 2 + loads / 8 + vectors / 4
-        return float(pieces(pixels, self.rows) * pieces(channels, self.width) * step)
+        # A core issues two multiply-adds or two loads per cycle. A multiply-add has a latency of four cycles, so a step
+        # with fewer than eight takes as long as a step with eight. The last two terms are small penalties for loads,
+        # and weigh most on the vector loads of the weights.
+        tile_cycles = max(self.rows * vectors, loads, 8) / 2 + loads / 8 + vectors / 4
+        return float(ceil_div(pixels, self.rows) * ceil_div(channels, self.width) * tile_cycles)
 
 
 def candidates(cpu: Cpu) -> list[Tile]:
+    """Return the tiles of up to five vectors per row that fit in the CPU's vector registers.
+
+    A tile needs a register for each accumulator, a register for each vector of weights, and a register for the
+    broadcast input.
+    """
     return [
         Tile(rows, vectors * cpu.lanes)
         for vectors in range(1, 6)
-        for rows in range(1, _MOST_ROWS + 1)
+        for rows in range(1, _MAX_ROWS + 1)
         if (rows + 1) * vectors + 1 <= cpu.registers
     ]
 
 
 def panels(weights: NDArray[np.float32], width: int) -> NDArray[np.float32]:
-    """(depth, channels) to (channels / width, depth, width), flat. Zeros fill the last panel."""
-    whole = np.pad(weights, [(0, 0), (0, -weights.shape[1] % width)]) if weights.shape[1] % width else weights
-    return whole.reshape(len(whole), -1, width).transpose(1, 0, 2).ravel()
+    """Pack a (depth, channels) matrix as (channels / width, depth, width), flattened. Zeros pad the last panel."""
+    padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % width)]) if weights.shape[1] % width else weights
+    return padded.reshape(len(padded), -1, width).transpose(1, 0, 2).ravel()
 
 
 class Sums:
-    """A tile's sums, in registers. They start at zero. With `lanes`, only so many of each vector are used."""
+    """The accumulators of a register tile, which start at zero. This class emits the GEMM micro-kernel.
+
+    Each accumulator is a full vector, unless `lanes` asks for fewer lanes.
+    """
 
     def __init__(self, code: Writer, tile: Tile, lanes: int | None = None) -> None:
-        self._code, self._tile, zero = code, tile, code.splat(0, lanes)
-        places = range(0, tile.rows * tile.width, code.cpu.lanes)
-        self._registers = {place: code.stack(1, str(zero.ty.dtype)) for place in places}
+        self._code = code
+        self._tile = tile
+        zero = code.splat(0, lanes)
+        offsets = range(0, tile.rows * tile.width, code.cpu.lanes)
+        self._registers = {offset: code.stack(1, str(zero.ty.dtype)) for offset in offsets}
         for register in self._registers.values():
             code.emit(tirx.BufferStore(register, zero, [index(0)]))
 
     def value(self, row: int, offset: int = 0) -> Expr:
+        """Return the accumulator that starts at channel `offset` of a row."""
         return self._code.load(self._registers[row * self._tile.width + offset], 0, 1)
 
     def add(self, row: int, offset: int, term: Expr) -> None:
+        """Add a vector to the accumulator that starts at channel `offset` of a row."""
         register = self._registers[row * self._tile.width + offset]
         self._code.emit(tirx.BufferStore(register, term + self.value(row, offset), [index(0)]))
 
     def multiply(self, scalars: Sequence[Expr], weights: Buffer, start: Index) -> None:
-        """One step of a matrix product: each row's scalar times the weights from `start` on."""
+        """Emit a rank-1 update: add each row's scalar times the weights that begin at `weights[start]`."""
         code = self._code
-        vectors = {at: code.let(code.load(weights, start + at)) for at in range(0, self._tile.width, code.cpu.lanes)}
+        vectors = {
+            offset: code.let(code.load(weights, start + offset))
+            for offset in range(0, self._tile.width, code.cpu.lanes)
+        }
         for row, scalar in enumerate(scalars):
-            spread = code.let(code.splat(scalar))
+            broadcast = code.let(code.splat(scalar))
             for offset, vector in vectors.items():
-                self.add(row, offset, spread * vector)
+                self.add(row, offset, broadcast * vector)
 
     def save(self, buffer: Buffer, start: Index, add: bool = False) -> None:
+        """Store the tile in row-major order at `buffer[start]`. If `add` is true, add it to the values there."""
         code = self._code
-        for place, register in self._registers.items():
+        for offset, register in self._registers.items():
             value = code.load(register, 0, 1)
-            code.store(buffer, start + place, value + code.load(buffer, start + place) if add else value)
+            code.store(buffer, start + offset, value + code.load(buffer, start + offset) if add else value)
 
 
-def fetch_ahead(code: Writer, buffer: Buffer, start: Index, step: Index, floats: int) -> None:
-    """In step number `step` of a loop, prefetch that step's share of what lies from `start` on."""
-    for offset in range(0, floats, LINE):
+def prefetch_step(code: Writer, buffer: Buffer, start: Index, step: Index, floats: int) -> None:
+    """Prefetch the `floats` values that begin at `buffer[start + step * floats]`.
+
+    A loop calls this function with its step number, which spreads the prefetching of a long range over the whole loop.
+    """
+    for offset in range(0, floats, LINE_FLOATS):
         code.prefetch(buffer, start + step * floats + offset)

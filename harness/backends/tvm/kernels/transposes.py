@@ -1,4 +1,8 @@
-"""A block that reads along one axis and writes along another: square tiles, transposed in registers."""
+"""The schedule for a block whose input and output are contiguous along different axes, such as a transpose.
+
+The block is computed in square tiles of lanes × lanes elements. Each tile is loaded with contiguous vector loads,
+transposed in registers, and written with contiguous vector stores.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,46 +15,53 @@ from harness.backends.tvm.kernels import loops
 from harness.backends.tvm.kernels.writer import (
     Expr,
     Writer,
+    ceil_div,
     find,
     index,
-    least,
-    pieces,
-    plain,
+    minimum,
     ravel,
     shape_of,
     substitute,
+    unwrap,
 )
 
 
-def _steps_by_one(load: Expr, axis: Expr, axes: Sequence[Expr]) -> bool:
-    position, origin = index(ravel(load.indices, shape_of(load.source))), dict.fromkeys(axes, 0)
+def _has_unit_stride(load: Expr, axis: Expr, axes: Sequence[Expr]) -> bool:
+    """Return whether a step along `axis`, taken from the origin, moves the load to the next element in memory."""
+    position = index(ravel(load.indices, shape_of(load.source)))
+    origin = dict.fromkeys(axes, 0)
     step = substitute(position, origin | {axis: 1}) - substitute(position, origin)
-    return isinstance(found := plain(tvm.sym.Analyzer().simplify(step)), int) and found == 1
+    return isinstance(stride := unwrap(tvm.sym.Analyzer().simplify(step)), int) and stride == 1
 
 
 def read_axis(code: Writer, block: s_tir.SBlock) -> Expr | None:
-    """The axis along which the block's largest input lies, if that is not its last and both fill a vector."""
-    extents, store = loops.axes(block), block.body
+    """Return the axis along which the block's largest input is contiguous, or None if this schedule does not apply.
+
+    The schedule applies to an elementwise float32 block if that axis is not the output's last axis, and both axes have
+    a fixed length of at least a vector.
+    """
+    extents = loops.axes(block)
+    store = block.body
     if block.init is not None or not isinstance(store, tirx.BufferStore) or store.buffer.dtype != "float32":
         return None
-    long = [axis for axis, extent in extents.items() if isinstance(extent, int) and extent >= code.cpu.lanes]
+    long_axes = [axis for axis, extent in extents.items() if isinstance(extent, int) and extent >= code.cpu.lanes]
     loads = find(store, tvm.ir.TensorLoad)
     if (
-        len(long) < 2
-        or not long[-1].same_as(list(extents)[-1])
+        len(long_axes) < 2
+        or not long_axes[-1].same_as(list(extents)[-1])
         or not all(load.indices for load in loads)
         or not loads
-        or not loops.follow(store.indices, extents)
+        or not loops.indices_match(store.indices, extents)
     ):
         return None
-    largest = max(loads, key=lambda load: code.usual(math.prod(shape_of(load.source))))
-    if _steps_by_one(largest, long[-1], list(extents)):
+    largest = max(loads, key=lambda load: code.planned_size(math.prod(shape_of(load.source))))
+    if _has_unit_stride(largest, long_axes[-1], list(extents)):
         return None
-    return next((axis for axis in long[:-1] if _steps_by_one(largest, axis, list(extents))), None)
+    return next((axis for axis in long_axes[:-1] if _has_unit_stride(largest, axis, list(extents))), None)
 
 
-def _simplified(code: Writer, value: Expr, extents: loops.Places) -> Expr:
-    """With each load at one flat position, in which the divisions of a reshape cancel."""
+def _flatten_loads(code: Writer, value: Expr, extents: loops.AxisMap) -> Expr:
+    """Return `value` with each load at a simplified flat index, in which the divisions of a fused reshape cancel."""
     analyzer = tvm.sym.Analyzer()
     for axis, extent in extents.items():
         analyzer.bind(axis, tvm.ir.Range(index(0), index(extent)))
@@ -64,7 +75,10 @@ def _simplified(code: Writer, value: Expr, extents: loops.Places) -> Expr:
 
 
 def _transposed(code: Writer, vectors: list[Expr]) -> list[Expr]:
-    """Each round interleaves the first half of the vectors with the second."""
+    """Transpose a square matrix that is held as a vector per row.
+
+    Each of the log2(lanes) stages interleaves the vectors in the first half with those in the second half.
+    """
     half = (lanes := len(vectors)) // 2
     orders = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
     for _ in range(half.bit_length()):
@@ -73,20 +87,28 @@ def _transposed(code: Writer, vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def write(code: Writer, block: s_tir.SBlock, along: Expr) -> None:
-    """The last tile along an axis steps back, and so computes some results twice."""
-    extents, store, lanes = loops.axes(block), block.body, code.cpu.lanes
-    last, result = list(extents)[-1], code.flat(store.buffer)
-    value = _simplified(code, store.value, extents)
-    grid = extents | {axis: pieces(extents[axis], lanes) for axis in (along, last)}
+def write(code: Writer, block: s_tir.SBlock, input_axis: Expr) -> None:
+    """Emit the tiled loops for a block. `input_axis` is the result of `read_axis`.
+
+    If an axis is not a multiple of the tile size, its last tile is shifted back to fit and recomputes some elements.
+    """
+    extents = loops.axes(block)
+    store = block.body
+    lanes = code.cpu.lanes
+    output_axis = list(extents)[-1]
+    result = code.flat(store.buffer)
+    value = _flatten_loads(code, store.value, extents)
+    grid = extents | {axis: ceil_div(extents[axis], lanes) for axis in (input_axis, output_axis)}
     for places in loops.outer(code, grid, loops.worth_threads(code, block)):
-        corner = places | {axis: code.let(least(places[axis] * lanes, extents[axis] - lanes)) for axis in (along, last)}
+        corner = places | {
+            axis: code.let(minimum(places[axis] * lanes, extents[axis] - lanes)) for axis in (input_axis, output_axis)
+        }
         tile = code.stack(lanes * lanes)
         for row in code.loop(lanes):
             for lane in code.lanes(lanes):
-                at = corner | {last: corner[last] + row, along: corner[along] + lane}
-                code.store(tile, row * lanes + lane, substitute(value, at))
+                element = corner | {output_axis: corner[output_axis] + row, input_axis: corner[input_axis] + lane}
+                code.store(tile, row * lanes + lane, substitute(value, element))
         vectors = [code.let(code.load(tile, row * lanes)) for row in range(lanes)]
         for row, vector in enumerate(_transposed(code, vectors)):
-            at = corner | {along: corner[along] + row}
-            code.store(result, ravel([at[axis] for axis in extents], list(extents.values())), vector)
+            element = corner | {input_axis: corner[input_axis] + row}
+            code.store(result, ravel([element[axis] for axis in extents], list(extents.values())), vector)
