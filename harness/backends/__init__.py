@@ -1,10 +1,16 @@
-"""The compilers, one package each, and `export/`, which writes the files that they read.
+"""The backends, with one package for each compiler.
 
-A backend builds and runs a model. It reads no clock, judges no output, and imports nothing of ours but `core` and this
-package. A compiler's package holds:
+A backend builds and runs a model. It never reads a clock or judges an output, and it imports only `harness.core` and
+this package. A compiler's package holds:
 
-- `__init__.py`: its `Backend` classes and their `Runnable`.
-- `runtime.py`: the code that loads and runs the artefact. The `Runnable` uses it, and saved folders and reproductions
-  get a copy, so it imports nothing of ours.
+- `__init__.py`: the `Backend` classes and their `Runnable`.
+- `runtime.py`: the code that loads and runs the artefact. The `Runnable` uses this file, and saved folders and
+  reproductions get a copy of it, so it must not import torchderby.
 - `reproduction.py.jinja`: the part of a reproduction's script that calls the compiler.
+
+No compiler's package imports another's. The code that they share is in these packages:
+
+- `export/` writes the ONNX files and `torch.export` archives that compilers read.
+- `pytorch/` has the base classes of the backends that run a model through PyTorch.
+- `torchao/` has what eager and Inductor share at int8.
 """

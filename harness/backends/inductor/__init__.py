@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import sysconfig
 import tempfile
 import textwrap
@@ -14,14 +15,15 @@ from unittest import mock
 
 import torch
 
-from harness.backends import cuda_graphs, needs
-from harness.backends.eager import InTorch, TorchRunnable
+from harness.backends import cuda_graphs, needs, torchao
 from harness.backends.inductor import aot_runtime, configuration, runtime
 from harness.backends.inductor.configuration import CPP_WRAPPER, FREEZING, GRAPHS
+from harness.backends.pytorch import InTorch, TorchRunnable
+from harness.backends.torchao import runtime as torchao_runtime
 from harness.core import private_api, recipes
 from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step
 from harness.core.protocol import DYNAMO
-from harness.core.recipes import Recipe
+from harness.core.recipes import PLAIN, Recipe
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
 
@@ -130,8 +132,6 @@ class Inductor(InTorch):
         return configuration.refusal(option, value)
 
     def at_int8(self) -> Backend:
-        from harness.backends.torchao import InductorInt8  # which imports this module
-
         return InductorInt8() if type(self) is Inductor else self
 
     def build(self, source: Workload, settings: Settings, folder: Path) -> None:
@@ -208,3 +208,25 @@ class AheadOfTime(Inductor):
 
     def deployment(self, device: str) -> Deployment:
         return Deployment(runtime=Path(aot_runtime.__file__))
+
+
+class InductorInt8(torchao.Quantised, Inductor):
+    """Inductor finds its integer kernels only in a frozen graph, so even the plain recipe freezes."""
+
+    def _options(self, settings: Settings) -> dict[str, Any]:
+        return {FREEZING: True} | super()._options(settings)
+
+    def recipes(self, settings: Settings) -> list[Recipe]:
+        return [(CPP_WRAPPER,), PLAIN]
+
+    def _workload(self, folder: Path) -> Workload:
+        module, example = torchao_runtime.quantised(folder)
+        return Workload(module=module, inputs=example)
+
+    def build(self, source: Any, settings: Settings, folder: Path) -> None:
+        shutil.copyfile(source, folder / torchao_runtime.PROGRAM)
+        super().build(self._workload(folder), settings, folder)
+        torchao.require_integers("".join(file.read_text(encoding="utf-8") for file in folder.rglob("*.py")))
+
+    def load(self, source: Any, settings: Settings, folder: Path) -> Runnable:
+        return super().load(self._workload(folder), settings, folder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.backends.eager import InTorch, TorchRunnable
+from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.core.backend import Reproduction, Runnable, Settings
 from harness.core.tensors import trees
 from harness.core.user_code import import_file

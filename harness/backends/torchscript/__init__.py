@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from harness.backends import needs
-from harness.backends.eager import InTorch, TorchRunnable
 from harness.backends.export.files import Flat
+from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.backends.torchscript import runtime
 from harness.core.backend import Deployment, Reproduction, Runnable, Settings
 from harness.core.recipes import PLAIN, Recipe
