@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.api import check, plot, run, save
     from harness.backends.tvm import compile_for_tvm
-    from harness.core.backend import Backend, Runnable, Settings
+    from harness.core.backend import Backend, Chained, Deployment, Reproduction, Runnable, Settings
     from harness.core.errors import BadInput, CheckFailed
     from harness.core.workload import Workload
 
 __all__ = [
     "Backend",
     "BadInput",
+    "Chained",
     "CheckFailed",
+    "Deployment",
+    "Reproduction",
     "Runnable",
     "Settings",
     "Workload",
@@ -27,7 +30,10 @@ __all__ = [
 _HOMES = {
     "Backend": "core.backend",
     "BadInput": "core.errors",
+    "Chained": "core.backend",
     "CheckFailed": "core.errors",
+    "Deployment": "core.backend",
+    "Reproduction": "core.backend",
     "Runnable": "core.backend",
     "Settings": "core.backend",
     "Workload": "core.workload",

@@ -11,8 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.fresh]
 PLUG_IN = """
 from pathlib import Path
 import torch
-from harness import Backend, Runnable
-from harness.core.backend import Deployment
+from harness import Backend, Deployment, Runnable
 
 class Call(Runnable):
     def __init__(self, module): self.module = module
