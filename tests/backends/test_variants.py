@@ -99,7 +99,6 @@ def test_options_reach_onnxruntime(tmp_path):
         ("onnxruntime", "cuda_graph", True, "yes"),
         ("inductor", "cpp_wrapper", True, 2),
         ("openvino", "NUM_STREAMS", 1, "many"),
-        ("eager", "channels_last", False, 0.5),
     ],
 )
 def test_an_option_is_checked_by_name_and_value(name, option, good, bad):
@@ -107,6 +106,13 @@ def test_an_option_is_checked_by_name_and_value(name, option, good, bad):
     assert refuses(option, good) is None
     assert option in refuses(option, bad)
     assert "its options are" in refuses("nonsense", good)
+
+
+def test_channels_last_is_a_backend_and_not_an_option(sandbox):
+    _, err = sandbox.call("check", "tiny.py", "--backend=eager", "--option=eager.channels_last=true", status=2)
+    assert "--option eager.channels_last=" in err
+    assert "for eager, it takes no options" in err
+    assert not (sandbox.folder / "results").exists()
 
 
 def test_openvino_never_loads_its_telemetry():

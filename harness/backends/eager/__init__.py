@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.backends import needs, torchao
+from harness.backends import torchao
 from harness.backends.eager import runtime
 from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.backends.torchao import runtime as torchao_runtime
@@ -73,9 +73,6 @@ class Eager(InTorch):
     times_kernels = False
     _channels_last = False
 
-    def refuses(self, option: str, value: Any) -> str | None:
-        return needs.option(option, value, {"channels_last": bool})
-
     def recipes(self, settings: Settings) -> list[Recipe]:
         """A model that takes gradients inside `forward` cannot run in inference mode."""
         return [(_INFERENCE_MODE,), PLAIN]
@@ -85,7 +82,7 @@ class Eager(InTorch):
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         convolves = any(isinstance(layer, runtime.CONVOLUTIONS) for layer in source.module.modules())
-        if convolves and settings.options.get("channels_last", self._channels_last):
+        if convolves and self._channels_last:
             return ChannelsLast(source.module, settings)
         return TorchRunnable(source.module, settings, _mode_of(settings))
 
@@ -93,16 +90,12 @@ class Eager(InTorch):
         return Deployment(runtime=Path(runtime.__file__), loads_module=True)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        channels_last = settings.options.get("channels_last", self._channels_last)
-        recipe = {"channels_last": channels_last, _INFERENCE_MODE: settings.uses(_INFERENCE_MODE)}
+        recipe = {"channels_last": self._channels_last, _INFERENCE_MODE: settings.uses(_INFERENCE_MODE)}
         (folder / runtime.RECIPE).write_text(json.dumps(recipe))
 
 
 class EagerChannelsLast(Eager):
     _channels_last = True
-
-    def refuses(self, option: str, value: Any) -> str | None:
-        return "it takes no options"
 
 
 class EagerInt8(torchao.Quantised):
