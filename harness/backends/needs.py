@@ -88,7 +88,7 @@ def torchscript() -> str | None:
 
 
 def cxx() -> str | None:
-    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
     if shutil.which(compiler):
         return None
     return f"The C++ compiler {compiler!r} was not found; install one (apt install g++), or name it in CXX."

@@ -25,7 +25,7 @@ class Quantised(InTorch):
     times_kernels = False
 
     def unavailable(self, device: str) -> str | None:
-        if device != "cpu" or platform.machine() not in ("x86_64", "AMD64"):
+        if device != "cpu" or platform.machine() != "x86_64":
             return "PyTorch's int8 is set up here only for x86 CPUs."
         return needs.module("torchao", ["torchao"]) or super().unavailable(device)
 
