@@ -27,7 +27,8 @@ __all__ = [
     "save",
 ]
 
-_HOMES = {
+# The submodule that defines each public name. It is imported on first use, so that `import harness` imports no torch.
+_SUBMODULES = {
     "Backend": "core.backend",
     "BadInput": "core.errors",
     "Chained": "core.backend",
@@ -46,6 +47,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _SUBMODULES:
         raise AttributeError(f"module 'harness' has no attribute {name!r}")
-    return getattr(_import_module(f"harness.{_HOMES[name]}"), name)
+    return getattr(_import_module(f"harness.{_SUBMODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Backends by name. Listing the names imports no compiler."""
+"""Look up backends by name among the installed entry points. Listing the names imports no compiler."""
 
 import traceback
 from functools import cache
@@ -8,7 +8,7 @@ from types import FrameType
 from harness.core.backend import Backend
 
 DEFAULT = ("eager", "inductor", "onnxruntime", "tensorrt", "tvm")
-_FOR_COMPARISON = ("onnxruntime:unoptimised", "tvm:stock")  # they are slow on purpose
+_FOR_COMPARISON = ("onnxruntime:unoptimised", "tvm:stock")  # the backends that are slow on purpose
 _GROUP = "torchderby.backends"
 
 
@@ -17,15 +17,16 @@ def _entries() -> EntryPoints:
 
 
 def names() -> list[str]:
+    """Return the names of all registered backends, with the default backends first."""
     return sorted(_entries().names, key=lambda name: (name not in DEFAULT, name))
 
 
 def contenders() -> list[str]:
-    """What `--backend all` stands for."""
+    """Return the names of the backends that `--backend all` selects."""
     return [name for name in names() if name not in _FOR_COMPARISON]
 
 
-@cache  # reports ask for each row, and each look-up reads all installed packages' metadata
+@cache  # Reports call this for every row, and each look-up reads the metadata of all installed packages.
 def is_built_in(name: str) -> bool:
     return any(entry.module.startswith("harness.backends.") for entry in _entries().select(name=name))
 
@@ -36,10 +37,13 @@ def create(name: str, precision: str = "fp32") -> Backend:
 
 
 def is_absent(name: str, error: ModuleNotFoundError) -> bool:
-    """Whether the backend's own code missed a package, and not one that is installed but lacks a part."""
-    *_, (frame, _) = (one for one in traceback.walk_tb(error.__traceback__) if not _is_importer(one[0]))
+    """Return whether `error` means that the backend's compiler is not installed, as opposed to installed but broken.
+
+    The compiler is not installed if the backend's own code failed to import a top-level package.
+    """
+    *_, last_frame = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if not _is_importer(frame))
     package = _entries()[name].module.partition(".")[0]
-    return frame.f_globals["__name__"].partition(".")[0] == package and "." not in str(error.name)
+    return last_frame.f_globals["__name__"].partition(".")[0] == package and "." not in str(error.name)
 
 
 def _is_importer(frame: FrameType) -> bool:

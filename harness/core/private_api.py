@@ -1,7 +1,7 @@
-"""The private interfaces of other libraries that have no public replacement.
+"""Wrappers around the private interfaces of other libraries, where no public interface does the job.
 
-Each is looked up when it is used. If it is missing, `UnsupportedVersion` is raised, so that a rename in a nightly build
-is not reported as a failure of the compiler. Importing this module imports none of those libraries.
+Each interface is looked up when it is used, so importing this module imports none of those libraries. A missing
+interface raises `UnsupportedVersion`, so that a rename in a nightly build is not reported as a failure of the compiler.
 """
 
 import inspect
@@ -27,61 +27,65 @@ def _unsupported(name: str) -> UnsupportedVersion:
 
 
 def require(name: str) -> Any:
-    """The object that is named as `module` or as `module:attribute.attribute`."""
+    """Import and return the object named `module` or `module:attribute.attribute`, or raise `UnsupportedVersion`."""
     module, _, attributes = name.partition(":")
     try:
-        found = import_module(module)
+        target = import_module(module)
     except ModuleNotFoundError as error:
         if "." not in str(error.name) or not f"{module}.".startswith(f"{error.name}."):
-            raise  # the library is not installed, or one that it needs is not
+            raise  # The library itself, or a dependency of it, is not installed.
         raise _unsupported(name) from error
     for attribute in filter(None, attributes.split(".")):
-        if not hasattr(found, attribute):
+        if not hasattr(target, attribute):
             raise _unsupported(name)
-        found = getattr(found, attribute)
-    return found
+        target = getattr(target, attribute)
+    return target
 
 
 @contextmanager
 def replaced(name: str, replacement: Any) -> Iterator[None]:
-    """Within this, the attribute that is named as for `require` is `replacement`."""
+    """Replace an attribute for the duration of the context. `name` has the form that `require` takes."""
     require(name)
     with mock.patch(name.replace(":", "."), replacement):
         yield
 
 
 def dispatch_mode() -> Any:
-    """The base class of contexts that see every operator. The functions below it are for use within one."""
+    """Return `TorchDispatchMode`, the base class of contexts that intercept every operator.
+
+    This also checks for the attributes that `schema_of` and `view_base` read inside such a context.
+    """
     for name in ("torch:ops.aten._to_copy.default._schema.is_mutable", "torch:Tensor._base"):
         require(name)
     return require("torch.utils._python_dispatch:TorchDispatchMode")
 
 
 def schema_of(operator: Any) -> Any:
-    """None for an operator with graphs inside, such as `torch.cond`, and for a Python function."""
+    """Return an operator's schema, or None for a Python function or a higher-order operator such as `torch.cond`."""
     return getattr(operator, "_schema", None)
 
 
 def view_base(tensor: Any) -> Any:
-    """The tensor that this is a view of, or None."""
+    """Return the tensor that `tensor` is a view of, or None if it is not a view."""
     return getattr(tensor, "_base", None)
 
 
 def cast_operator() -> Any:
-    """What `Tensor.to` runs."""
+    """Return the ATen operator that `Tensor.to` runs."""
     return require("torch:ops.aten._to_copy.default")
 
 
 def type_assertion_operator() -> Any:
-    """What `torch.export` inserts to pin a tensor's type."""
+    """Return the ATen operator that `torch.export` inserts to assert a tensor's type."""
     return require("torch:ops.aten._assert_tensor_metadata.default")
 
 
 @contextmanager
 def torchvision_without_download() -> Iterator[None]:
-    """Within this, asking for trained weights builds the network for them, but downloads and loads nothing.
+    """Make torchvision build the network for a set of trained weights without downloading or loading the weights.
 
-    Such a network may differ from an untrained one, in frozen norms for example, and no argument asks for that alone.
+    That network can differ from the untrained network, for example by having frozen batch norms, and torchvision has
+    no argument that asks for the architecture alone.
     """
     with (
         replaced("torchvision.models:WeightsEnum.get_state_dict", lambda *_, **__: {}),
@@ -91,12 +95,15 @@ def torchvision_without_download() -> Iterator[None]:
 
 
 def without_maskless_attention() -> AbstractContextManager[None]:
-    """Within this, ONNX Script does not fuse grouped-query attention, since its rule for that drops a padding mask."""
+    """Return a context that turns off ONNX Script's fusion of grouped-query attention, which drops the padding mask."""
     return replaced("onnxscript.rewriter.ort_fusions._core:fuse_gqa", lambda *_, **__: 0)
 
 
 def watch_safetensors(opened: Callable[[Any], None]) -> None:
-    """Have `opened` called with each file's name. safetensors opens them in Rust, where no audit hook sees it."""
+    """Patch safetensors to call `opened` with the name of each file that it opens.
+
+    safetensors opens its files in Rust, so Python's audit hooks do not see them.
+    """
     safe_open = require("safetensors.torch:safe_open")
 
     def watched(filename: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -108,38 +115,45 @@ def watch_safetensors(opened: Callable[[Any], None]) -> None:
 
 
 def replace_asv_step_solver(solve: Callable[..., Any]) -> None:
-    """asv has no setting for the penalty of a step."""
+    """Replace the solver of asv's step detection, because asv has no setting for the penalty per step."""
     require("asv.step_detect:solve_potts_autogamma")
     require("asv.step_detect").solve_potts_autogamma = solve
 
 
 def _config(module: str, settings: Iterable[str]) -> Any:
+    """Return a configuration module, after checking that it has each of `settings`."""
     for setting in settings:
         require(f"{module}:{setting}")
     return require(module)
 
 
 def compiled_graphs() -> int:
-    """How many graphs Dynamo has compiled in this process. It does not import Dynamo, which takes seconds."""
+    """Return how many graphs Dynamo has compiled in this process, without spending seconds to import Dynamo."""
     if "torch._dynamo" not in sys.modules:
         return 0
     return int(require(_COUNTERS)["stats"]["unique_graphs"])
 
 
 def require_graph_counter() -> None:
-    """Call this before trusting that `compiled_graphs` is 0, since a counter that was renamed reads 0 too."""
+    """Raise `UnsupportedVersion` unless Dynamo keeps the counter that `compiled_graphs` reads.
+
+    Call this before trusting a count of 0, because a renamed counter also reads 0.
+    """
     if "unique_graphs" not in inspect.getsource(require("torch._dynamo.output_graph")):
         raise _unsupported(f"{_COUNTERS}['stats']['unique_graphs']")
 
 
 def graph_breaks() -> int:
-    """Count the graphs that ended early and the frames that Dynamo gave up. Its own counter misses branches."""
+    """Return the number of graphs that ended early, plus the number of frames that Dynamo did not compile.
+
+    Dynamo's own counter of graph breaks is not used, because it misses the breaks at branches.
+    """
     frames = require(_COUNTERS)["frames"]
     return len(require("torch._dynamo.utils:graph_break_reasons")) + int(frames["total"] - frames["ok"])
 
 
 def recompilations() -> int:
-    """How often Dynamo has compiled a frame that it had compiled before."""
+    """Return how many times Dynamo has compiled a frame that it had compiled before."""
     return int(sum(count - 1 for count in require("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER").values()))
 
 
@@ -148,7 +162,10 @@ def reached_recompile_limit() -> bool:
 
 
 def forbid_eager_fallback(at_recompile_limit: bool) -> None:
-    """Make Dynamo raise after a compiler's error, and if asked at the recompile limit, where it would run eager."""
+    """Make Dynamo raise a compiler's error instead of falling back to eager.
+
+    With `at_recompile_limit`, Dynamo also raises when it reaches its recompile limit.
+    """
     config = _config("torch._dynamo.config", ("suppress_errors", "fail_on_recompile_limit_hit"))
     config.suppress_errors = False
     config.fail_on_recompile_limit_hit = at_recompile_limit
@@ -159,17 +176,20 @@ def maybe_mark_dynamic(tensor: Any, axis: int) -> None:
 
 
 def require_inductor_options(names: Iterable[str]) -> None:
-    """Call this before Inductor's runtime file sets them, since that file cannot import this module."""
+    """Raise `UnsupportedVersion` unless Inductor has each of these options.
+
+    The Inductor backend's runtime.py sets the options, but cannot import this module to check them.
+    """
     _config("torch._inductor.config", names)
 
 
 def inductor_options() -> dict[str, Any]:
-    """The value of each of Inductor's settings."""
+    """Return the current value of each of Inductor's options, by name."""
     return dict(require("torch._inductor.config:get_config_copy")())
 
 
 def precompile_headers(enabled: bool) -> None:
-    """Turn the precompiling of C++ headers on or off. Inductor's own setting for that changes its cache keys."""
+    """Turn the precompiling of C++ headers on or off, without Inductor's own option, which changes the cache keys."""
     current = require("torch._inductor.codecache:_precompile_header")
     codecache = require("torch._inductor.codecache")
     original = vars(codecache).setdefault("_original_precompile_header", current)
@@ -177,9 +197,10 @@ def precompile_headers(enabled: bool) -> None:
 
 
 def omit_addresses() -> None:
-    """Keep addresses out of the C++ wrapper's source, which is its cache key, or every new process compiles it again.
+    """Patch Inductor to leave memory addresses out of the source of its C++ wrapper.
 
-    It has those of constants in comments, and those of fusion functions in the messages of assertions.
+    Inductor writes the addresses of constants into comments, and the addresses of fusion functions into the messages
+    of assertions. The source is the wrapper's cache key, so every new process would compile the wrapper again.
     """
     name = "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"
     require(f"{name}.write_constant")
@@ -187,21 +208,23 @@ def omit_addresses() -> None:
     codecache = require("torch._inductor.codecache")
     original = vars(codecache).setdefault("_original_write", require("torch._inductor.codecache:write"))
 
-    def write(content: str | bytes, extension: str, *more: Any, **keywords: Any) -> Any:
+    def write(content: str | bytes, extension: str, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(content, str) and extension.endswith("cpp"):
             content = re.sub(r" at 0x[0-9a-f]+>", ">", content)
-        return original(content, extension, *more, **keywords)
+        return original(content, extension, *arguments, **keywords)
 
     codecache.write = write
 
 
 def cache_graphs_with_packed_weights() -> None:
-    """Let Inductor's graph cache hold a frozen graph whose weights oneDNN has packed, as it holds other frozen graphs.
+    """Patch Inductor's graph cache to accept a frozen graph whose weights oneDNN has packed.
 
-    It refuses because such weights cannot be pickled. But it never stores a frozen weight: its key has the type and the
-    shape, and the values come from the graph that is being compiled.
+    Inductor refuses such a graph because packed weights cannot be pickled. The patch is safe because the cache never
+    stores a frozen weight: the key has only the weight's type and shape, and the values come from the graph that is
+    being compiled.
     """
-    codecache, is_frozen = require("torch._inductor.codecache"), require("torch._inductor.codecache:is_frozen_param")
+    codecache = require("torch._inductor.codecache")
+    is_frozen = require("torch._inductor.codecache:is_frozen_param")
     name = "torch._inductor.codecache:FxGraphCachePickler"
     reduce = vars(codecache).setdefault("_original_reduce_tensor", require(f"{name}._reduce_tensor"))
 
@@ -211,13 +234,13 @@ def cache_graphs_with_packed_weights() -> None:
         return reduce(pickler, tensor)
 
     require(name)._reduce_tensor = reduce_tensor
-    if validator := getattr(codecache, "CacheabilityValidator", None):  # older releases refuse in the pickler alone
+    if validator := getattr(codecache, "CacheabilityValidator", None):  # Older releases have no validator.
         check = vars(codecache).setdefault("_original_check_tensor", validator.check_tensor)
         validator.check_tensor = staticmethod(lambda tensor: None if is_frozen(tensor) else check(tensor))
 
 
 def cuda_graph_logger() -> logging.Logger:
-    """The logger to which Inductor writes why it skips a CUDA graph."""
+    """Return the logger to which Inductor writes its reason for skipping a CUDA graph."""
     return logging.getLogger(require("torch._inductor.cudagraph_utils").__name__)
 
 
@@ -226,7 +249,11 @@ def compile_aot_package(program: Any, path: Path) -> None:
 
 
 def load_aot_package(path: Path, documented: bool) -> Any:
-    """Return a function of the input tensors. The `documented` loader first probes the CPU, for about 15 seconds."""
+    """Load an AOTInductor package, and return a function that takes the input tensors.
+
+    With `documented`, this uses PyTorch's documented loader, which first probes the CPU for about 15 seconds.
+    Otherwise it calls the underlying C++ loader directly.
+    """
     if documented:
         return require("torch._inductor:aoti_load_package")(str(path))
     name = "torch._C:_aoti.AOTIModelPackageLoader"

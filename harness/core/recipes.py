@@ -14,7 +14,7 @@ PLAIN: Recipe = ()
 PLAIN_NAME = "plain"
 TVM_KERNELS = "kernels"  # the addition that gives TVM our CPU kernels
 TRACING: Recipe = ("tracing",)  # PyTorch's older ONNX exporter
-EXPORT_REPORT = "export.json"  # beside an export, its `ExportReport`
+EXPORT_REPORT = "export.json"  # the file beside an export that holds its `ExportReport`
 
 
 def name_of(recipe: Recipe) -> str:
@@ -28,15 +28,23 @@ def parse(name: str | None) -> Recipe:
 
 
 def combinations(additions: Sequence[str]) -> list[Recipe]:
-    """Return every choice among independent additions, from all of them to none. The last is dropped first."""
+    """Return every subset of `additions` as a recipe, from the full set down to the plain recipe.
+
+    Later additions are dropped first: `["a", "b"]` gives `[("a", "b"), ("a",), ("b",), ()]`.
+    """
     return [recipe for count in range(len(additions), -1, -1) for recipe in itertools.combinations(additions, count)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportReport:
-    """Which recipe wrote an export, with a sentence on each recipe that failed before it.
+    """Records how an export was written.
 
-    A backend that fails on this export is blamed only if the export `is_plainest`, or if it fails on the plain one too.
+    Attributes:
+        recipe: The recipe that wrote the export.
+        is_plainest: Whether there is no plainer export to try. If there is, a backend that fails on this export is
+            reported as failed only if it also fails on the plain export.
+        dropped: A sentence about each recipe that was tried first and failed.
+        note: A sentence about the export, to show with the rows that use it.
     """
 
     recipe: Recipe

@@ -1,4 +1,4 @@
-"""Apple's Core ML, as a check that a model converts. The artefact is a package, which only macOS can run."""
+"""The Core ML backends, which check that a model converts. They do not run the package, because only macOS can."""
 
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +15,8 @@ _DEFAULT_TARGET = "iOS17"
 
 
 class CoreMl(Backend):
+    """Converts a `torch.export` archive to a Core ML package."""
+
     reads: Form = "exported"
     runs = False
     times_kernels = False
@@ -40,8 +42,8 @@ class CoreMl(Backend):
         return "It was converted, not run, so its answers are unchecked."
 
     def _program(self, source: Any) -> tuple[Any, dict[str, Any]]:
-        """The model as coremltools takes it, and what else it must then be told."""
-        return torch.export.load(source).run_decompositions({}), {}  # it refuses the training dialect
+        """Return the model in a form that `coremltools.convert` takes, and the extra keywords that the form needs."""
+        return torch.export.load(source).run_decompositions({}), {}  # coremltools refuses the training dialect.
 
     def build(self, source: Any, settings: Settings, folder: Path) -> None:
         import coremltools
@@ -49,19 +51,19 @@ class CoreMl(Backend):
         target = settings.options.get("target", _DEFAULT_TARGET)
         if target not in (targets := coremltools.target.__members__):
             raise ValueError(f"coreml.target is {target!r}, and must be one of {', '.join(targets)}")
-        program, more = self._program(source)
+        program, keywords = self._program(source)
         model = coremltools.convert(
             program,
-            **more,
+            **keywords,
             convert_to="mlprogram",
             minimum_deployment_target=targets[target],
-            compute_precision=coremltools.precision.FLOAT32,  # which keeps the program's own types
+            compute_precision=coremltools.precision.FLOAT32,  # FLOAT32 keeps the program's own types.
             skip_model_load=True,
         )
         model.save(str(folder / "model.mlpackage"))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
-        raise RuntimeError("Core ML is only built here")
+        raise RuntimeError("the Core ML backends only convert a model, and cannot run it")
 
     def reproduction(self, device: str) -> Reproduction:
         return Reproduction(
@@ -72,7 +74,7 @@ class CoreMl(Backend):
 
 
 class FromTrace(CoreMl):
-    """The older way, which most export scripts still take."""
+    """Converts a TorchScript trace, which is the older route that most export scripts take."""
 
     reads = "module"
 
@@ -87,5 +89,5 @@ class FromTrace(CoreMl):
         import coremltools
 
         example = tuple(tensor.clone() for tensor in trees.tensors((source.inputs, source.kwargs)))
-        inputs = [coremltools.TensorType(shape=one.shape, dtype=one.numpy().dtype.type) for one in example]
+        inputs = [coremltools.TensorType(shape=tensor.shape, dtype=tensor.numpy().dtype.type) for tensor in example]
         return torch.jit.trace(Flat(source).eval(), example, check_trace=False), {"inputs": inputs}

@@ -1,4 +1,4 @@
-"""PyTorch without a compiler: the baseline."""
+"""The eager backends, which run PyTorch without a compiler. `Eager` is the baseline."""
 
 import json
 import shutil
@@ -27,54 +27,59 @@ def _mode_of(settings: Settings) -> Callable[[], AbstractContextManager[Any]]:
 
 
 class ChannelsLast(TorchRunnable):
-    """The module with its convolutions channels last, unless its first call at some shape raises in that layout."""
+    """Runs a module with its convolutions in the channels-last layout.
+
+    The first call at each shape tests the layout. If that call raises, the module returns to channels first for good.
+    """
 
     def __init__(self, module: torch.nn.Module, settings: Settings) -> None:
         super().__init__(module, settings, _mode_of(settings))
         self._module = module
-        self._tried: set[tuple[torch.Size, ...]] = set()
-        self._refusal: str | None = None
-        self.afresh: Callable[[], torch.nn.Module] | None = None  # for a model whose state a failed call may advance
+        self._tried_shapes: set[tuple[torch.Size, ...]] = set()
+        self._layout_error: str | None = None
+        # A function that returns a new copy of the module. It is set if a failed call could advance the model's state.
+        self.afresh: Callable[[], torch.nn.Module] | None = None
         runtime.set_layout(module, torch.channels_last)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         super().bind(inputs, kwargs)
         self._shapes = tuple(tensor.shape for tensor in trees.tensors((inputs, kwargs)))
-        self._layout_settled = self._shapes in self._tried or self._refusal is not None
+        self._layout_settled = self._shapes in self._tried_shapes or self._layout_error is not None
 
     def __call__(self) -> None:
         if self._layout_settled:
             super().__call__()
             return
         arguments = self._inputs, self._kwargs
-        self._inputs, self._kwargs = trees.map_tensors(torch.clone, arguments)  # a failed call may have written to them
-        self._tried.add(self._shapes)
+        # The test runs on copies, because a call may write to its inputs before it fails.
+        self._inputs, self._kwargs = trees.map_tensors(torch.clone, arguments)
+        self._tried_shapes.add(self._shapes)
         try:
             super().__call__()
         except RuntimeError as error:
-            self._refusal = one_line(error)[:120]
+            self._layout_error = one_line(error)[:120]
             if self.afresh:
                 self._function = self._module = self.afresh()
             runtime.set_layout(self._module, torch.contiguous_format)
         self.bind(*arguments)
-        if self._refusal:
+        if self._layout_error:
             super().__call__()
 
     def note(self) -> str | None:
         notes = [super().note()]
-        if self._refusal:
-            notes.insert(0, f"It runs channels first, since the model fails on channels last ({self._refusal}).")
+        if self._layout_error:
+            notes.insert(0, f"It runs channels first, since the model fails on channels last ({self._layout_error}).")
         return " ".join(filter(None, notes)) or None
 
 
 class Eager(InTorch):
-    """The user's module, untouched."""
+    """Runs the user's module unchanged."""
 
     times_kernels = False
     _channels_last = False
 
     def recipes(self, settings: Settings) -> list[Recipe]:
-        """A model that takes gradients inside `forward` cannot run in inference mode."""
+        """Try inference mode first. The plain recipe uses `no_grad`, under which `forward` may still take gradients."""
         return [(_INFERENCE_MODE,), PLAIN]
 
     def at_int8(self) -> Backend:
@@ -95,10 +100,14 @@ class Eager(InTorch):
 
 
 class EagerChannelsLast(Eager):
+    """Runs the user's module with the weights of its convolutions in the channels-last layout."""
+
     _channels_last = True
 
 
 class EagerInt8(torchao.Quantised):
+    """Runs a quantised program one operator at a time, with oneDNN's integer kernels."""
+
     def build(self, source: Path, settings: Settings, folder: Path) -> None:
         shutil.copyfile(source, folder / torchao_runtime.PROGRAM)
         torchao.require_integers(torchao_runtime.lowered(folder).code)

@@ -1,4 +1,4 @@
-"""ExecuTorch, with XNNPACK for every operator that it takes. The artefact is the program."""
+"""The ExecuTorch backend. It delegates every operator that it can to XNNPACK. The artefact is the program."""
 
 import collections
 import json
@@ -13,12 +13,13 @@ from harness.backends import needs
 from harness.backends.executorch import runtime
 from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings
 
-_OUTSIDE = "outside.json"  # how often the program calls each operator that XNNPACK did not take
+_UNDELEGATED = "outside.json"  # the file that holds the counts from `_undelegated_operators`
 
 
-def _outside(program: Any) -> collections.Counter[str]:
+def _undelegated_operators(program: Any) -> collections.Counter[str]:
+    """Count the program's calls of each operator that XNNPACK did not take."""
     (plan,) = program.executorch_program.execution_plan
-    calls = (one.instr_args for chain in plan.chains for one in chain.instructions)
+    calls = (instruction.instr_args for chain in plan.chains for instruction in chain.instructions)
     names = (plan.operators[call.op_index].name for call in calls if hasattr(call, "op_index"))
     return collections.Counter(name.removeprefix("aten::") for name in names if not name.startswith("executorch_prim"))
 
@@ -26,7 +27,7 @@ def _outside(program: Any) -> collections.Counter[str]:
 class _Runnable(Runnable):
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._function = runtime.function_of(folder / runtime.PROGRAM, settings.threads)
-        self._outside = json.loads((folder / _OUTSIDE).read_bytes())
+        self._undelegated = json.loads((folder / _UNDELEGATED).read_bytes())
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = list(inputs)
@@ -41,10 +42,10 @@ class _Runnable(Runnable):
         return {"threads": runtime.threads_in_use()}
 
     def note(self) -> str | None:
-        if not self._outside:
+        if not self._undelegated:
             return None
-        listed = ", ".join(f"{name} ×{count}" for name, count in self._outside)
-        return f"These operators fell from XNNPACK to portable kernels, which are often much slower: {listed}."
+        listed = ", ".join(f"{name} ×{count}" for name, count in self._undelegated)
+        return f"XNNPACK does not take these operators, so they run on portable kernels, often much slower: {listed}."
 
 
 class ExecuTorch(Backend):
@@ -66,7 +67,7 @@ class ExecuTorch(Backend):
         program = runtime.lowered(torch.export.load(source))
         with (folder / runtime.PROGRAM).open("wb") as file:
             program.write_to_file(file)
-        (folder / _OUTSIDE).write_text(json.dumps(_outside(program).most_common()))
+        (folder / _UNDELEGATED).write_text(json.dumps(_undelegated_operators(program).most_common()))
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(settings, folder)

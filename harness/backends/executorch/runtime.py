@@ -11,13 +11,14 @@ PROGRAM = "model.pte"
 
 
 def bindings() -> Any:
-    with warnings.catch_warnings(action="ignore"):  # that they are experimental
+    """Import ExecuTorch's Python bindings, without their warning that they are experimental."""
+    with warnings.catch_warnings(action="ignore"):
         from executorch.extension.pybindings import portable_lib
     return portable_lib
 
 
 def lowered(program: torch.export.ExportedProgram) -> Any:
-    """With every operator that XNNPACK takes handed to it."""
+    """Lower an exported program to ExecuTorch, and delegate every operator that XNNPACK supports."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
@@ -29,7 +30,9 @@ def threads_in_use() -> int:
 
 
 def function_of(program: Path | bytes, threads: int) -> Callable[[list[torch.Tensor]], Any]:
-    if threads != threads_in_use():  # a new pool would leave the programs that are loaded already without one
+    """Load a program from a file or from bytes, and return a function from a list of input tensors to the outputs."""
+    # Reset the thread pool only if its size must change, because programs that are already loaded lose their pool.
+    if threads != threads_in_use():
         bindings()._unsafe_reset_threadpool(threads)
     from executorch.runtime import Runtime
 
@@ -38,4 +41,5 @@ def function_of(program: Path | bytes, threads: int) -> Callable[[list[torch.Ten
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    """Load a saved folder, and return a function from a list of input tensors to the outputs."""
     return function_of(folder / "artefact" / PROGRAM, threads)

@@ -1,1 +1,1 @@
-"""Writes a model as the files that compilers read, and evaluates ONNX files. It imports nothing of ours but `core`."""
+"""Export a model to the files that compilers read, quantise those files, and evaluate ONNX files."""

@@ -18,14 +18,19 @@ from harness.core.tensors import fixed_size_nms, trees
 from harness.core.tensors.shapes import varying
 from harness.core.workload import Workload
 
-INNER = "module"  # where a file has the model, among its modules
-GIVEN_OUTPUTS = "outputs.json"  # beside a file of the user's: which outputs it has, and the names of those it lacks
-_BF16_OPSET = 22  # the first whose convolutions take it
+INNER = "module"  # the attribute of `Flat` that holds the model, and so the prefix of module paths in an export
+# The file beside the copy of a user's ONNX file. It lists the positions of the model's outputs that the ONNX file has,
+# and the names of the outputs that it lacks.
+GIVEN_OUTPUTS = "outputs.json"
+_BF16_OPSET = 22  # the first ONNX opset whose convolutions take bf16
 _WEIGHT_TYPES = "weight_types"  # the addition that `_restore_weight_types` makes
 
 
 class Flat(torch.nn.Module):
-    """Tensors in and tensors out, so that their order in a file is ours and not the exporter's."""
+    """Wraps a workload's module to take and return flat tuples of tensors.
+
+    The wrapper fixes the order of the inputs and outputs in an export, which the exporter would otherwise choose.
+    """
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()
@@ -43,19 +48,25 @@ def path_of(form: Form, folder: Path) -> Path:
 
 
 def _forget_shapes_after_recurrence(graph: Any) -> None:
-    """The exporter notes the example's length for what a recurrent layer gives, even if the length is free."""
+    """Erase the recorded shape of every value that depends on a recurrent layer.
+
+    The exporter records the example's sequence length for the outputs of such a layer, even if the length is free.
+    """
     from onnxscript import ir
 
-    after: set[Any] = set()
+    downstream: set[Any] = set()
     for node in graph:
-        if node.op_type in ("LSTM", "GRU", "RNN") or not after.isdisjoint(node.inputs):
-            after.update(node.outputs)
-    for value in (value for value in after if value.shape is not None):
+        if node.op_type in ("LSTM", "GRU", "RNN") or not downstream.isdisjoint(node.inputs):
+            downstream.update(node.outputs)
+    for value in (value for value in downstream if value.shape is not None):
         value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _restore_weight_types(graph: Any) -> None:
-    """Folding a batch norm into a bf16 layer gives that layer float32 weights, which makes the file invalid."""
+    """Cast the weights of each bf16 layer back to bf16.
+
+    When the exporter folds a batch norm into a bf16 layer, the layer gets float32 weights, and the file is invalid.
+    """
     from onnxscript import ir
 
     for node in graph:
@@ -72,20 +83,24 @@ def _in_bf16(module: torch.nn.Module) -> bool:
 
 
 def _nms_in_onnx(boxes: Any, scores: Any, score: float, iou: float, limit: int) -> Any:
-    """`fixed_size_nms.survivors` as ONNX operators."""
+    """Translate the operator `fixed_size_nms.survivors` into ONNX operators."""
     from onnxscript import opset18 as op
 
     thresholds = op.Constant(value_ints=[limit]), op.Constant(value_floats=[iou]), op.Constant(value_floats=[score])
-    places = op.NonMaxSuppression(boxes, scores, *thresholds)
-    nothing = op.Expand(op.Constant(value_float=fixed_size_nms.ABSENT), op.Shape(scores))
-    return op.ScatterND(nothing, places, op.GatherND(scores, places))
+    kept_indices = op.NonMaxSuppression(boxes, scores, *thresholds)
+    all_absent = op.Expand(op.Constant(value_float=fixed_size_nms.ABSENT), op.Shape(scores))
+    return op.ScatterND(all_absent, kept_indices, op.GatherND(scores, kept_indices))
 
 
 def _to_onnx(
     flat: Flat, example: tuple[torch.Tensor, ...], names: list[str], shapes: Sequence[Shapes], recipe: Recipe
 ) -> Any:
-    """From the module and not from an exported program, since this exporter has more ways to capture one."""
-    with suppress(ImportError):  # a model may import it only when it runs, after the exporter has listed the operators
+    """Export the module to ONNX, and return the `ONNXProgram`. Raise if an axis that must be free became fixed.
+
+    The exporter gets the module and not a `torch.export` program, because it has more ways to capture a module.
+    """
+    # The exporter lists the known operators before it runs the model, which may import torchvision only as it runs.
+    with suppress(ImportError):
         import torchvision  # noqa: F401
     try:
         program = torch.onnx.export(
@@ -99,7 +114,7 @@ def _to_onnx(
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        if type(error).__name__ == "TorchExportError" and error.__cause__:  # whose own message names no cause
+        if type(error).__name__ == "TorchExportError" and error.__cause__:  # The wrapper's message hides the cause.
             raise error.__cause__ from None
         raise
     assert program is not None and program.exported_program is not None
@@ -118,9 +133,11 @@ def _to_onnx(
     return program
 
 
-@torch.no_grad()  # for both steps: attention picks its kernel, and so its strides, by whether a gradient is needed
+# Both capturing and decomposing the graph run without gradients. Attention picks its kernel, and so its strides, by
+# whether a gradient is needed, and the two steps must agree.
+@torch.no_grad()
 def _write_with(recipe: Recipe, workload: Workload, form: Form, path: Path, shapes: Sequence[Shapes]) -> None:
-    # Copies, since one tensor given for two arguments would be exported as a single input.
+    # Copy the tensors, because a tensor that is passed as two arguments would be exported as a single input.
     example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
     names = [input_name(index) for index in range(len(example))]
     flat = Flat(workload).eval()
@@ -134,9 +151,9 @@ def _write_with(recipe: Recipe, workload: Workload, form: Form, path: Path, shap
 
 
 def recipes_for(workload: Workload, form: Form, shapes: Sequence[Shapes], may_trace: bool = True) -> list[Recipe]:
-    """Return the exporter's recipes in the order in which they are tried: ours, the plain one, and then the others.
+    """Return the export recipes in the order to try them: our additions, the plain recipe, and then the fallbacks.
 
-    A trace may fix any size that the model's Python has read, so it stands in only for an export of one shape.
+    A trace may fix any size that the model's Python code reads, so tracing is a fallback only for a single shape.
     """
     if form == "onnx" and tracing.is_own_exporter(workload.module):
         return [TRACING]
@@ -152,11 +169,12 @@ def recipes_for(workload: Workload, form: Form, shapes: Sequence[Shapes], may_tr
 
 
 def _note(recipe: Recipe, shapes: Sequence[Shapes]) -> str | None:
+    """Return a note for the rows if the recipe traced the model or restricted its shapes, and otherwise None."""
     if recipe == TRACING:
         return "Its ONNX file comes from PyTorch's older exporter, which traces one call."
     strides = {stride for axes in free_axes.strides(shapes, recipe) for stride in axes.values()} if shapes else set()
-    if steps := sorted(strides - {1}):
-        return f"It was exported for sides that are multiples of {' and '.join(map(str, steps))}."
+    if multiples := sorted(strides - {1}):
+        return f"It was exported for sides that are multiples of {' and '.join(map(str, multiples))}."
     return None
 
 
@@ -165,7 +183,8 @@ def write(
 ) -> ExportReport | None:
     """Write a file that serves all of `shapes`, with the first of the `recipes` that works.
 
-    If none does, this raises the plain recipe's error. Returns None for a model that is an ONNX file already.
+    Returns a report on the recipes that were tried, or None for a model that is already an ONNX file. If no recipe
+    works, this raises the plain recipe's error.
     """
     path = path_of(form, folder)
     if isinstance(workload.module, OnnxGraph):
@@ -183,7 +202,8 @@ def write(
             continue
         for dropped_error in errors.values():
             traceback.print_exception(dropped_error)
-        # Sides in multiples of a stride are the exporter's documented remedy, but a trace is our own choice.
+        # If the plain recipe failed, a stride recipe counts as the plainest, because strides are the exporter's
+        # documented remedy. Tracing does not count, because it is our own choice.
         is_plainest = recipe == PLAIN or PLAIN not in recipes or (PLAIN in errors and recipe != TRACING)
         return ExportReport(
             recipe=recipe,

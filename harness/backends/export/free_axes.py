@@ -10,23 +10,30 @@ from harness.core.backend import Shapes
 from harness.core.recipes import Recipe
 from harness.core.tensors.shapes import varying
 
-RANGES = "ranges"  # each free axis has a least and a largest length
-# Each free side is a multiple of a stride, which a network that halves and doubles its feature maps may need: of at
-# most 32, or of the largest number that divides all of the axis's lengths.
-USUAL_STRIDE, LARGEST_STRIDE = "usual_stride", "largest_stride"
+RANGES = "ranges"  # the addition that declares a minimum and a maximum length for each free axis
+# These two additions declare each free side to be a multiple of a stride. A network that halves and doubles its feature
+# maps may need that.
+USUAL_STRIDE = "usual_stride"  # the largest divisor of `_USUAL` that divides all of the axis's lengths
+LARGEST_STRIDE = "largest_stride"  # the largest number that divides all of the axis's lengths
 _USUAL = 32
 
-Lengths = dict[int, list[int]]  # of one input's free axes in each call, by axis
+Lengths = dict[int, list[int]]  # for each free axis of an input, its length in each call
 
 
 def _lengths(shapes: Sequence[Shapes]) -> list[Lengths]:
-    """The axes are counted from the end, where a picture and its mask have their sides."""
+    """Return the lengths of each input's free axes.
+
+    The axes are negative indices, so that the height and width of an image have the same indices as those of its mask.
+    """
     inputs = zip(varying(shapes), zip(*shapes, strict=True), strict=True)
-    return [{axis - len(seen[0]): [shape[axis] for shape in seen] for axis in axes} for axes, seen in inputs]
+    return [
+        {axis - len(input_shapes[0]): [shape[axis] for shape in input_shapes] for axis in axes}
+        for axes, input_shapes in inputs
+    ]
 
 
 def strides(shapes: Sequence[Shapes], recipe: Recipe) -> list[dict[int, int]]:
-    """Return, for each input, the number that the length of each free axis must be a multiple of. A batch has none."""
+    """Return, for each input, the number that each free axis's length must be a multiple of. A batch axis gets 1."""
 
     def stride(lengths: list[int], is_first: bool) -> int:
         if is_first or not {USUAL_STRIDE, LARGEST_STRIDE}.intersection(recipe):
@@ -40,20 +47,25 @@ def strides(shapes: Sequence[Shapes], recipe: Recipe) -> list[dict[int, int]]:
 
 
 def stride_recipes(shapes: Sequence[Shapes]) -> list[Recipe]:
-    """Return those that would change anything for these shapes."""
-    seen, useful = [strides(shapes, ())], list[Recipe]()
+    """Return the stride recipes for these shapes, without any whose strides are all 1 or repeat an earlier recipe's."""
+    seen = [strides(shapes, ())]
+    useful: list[Recipe] = []
     for addition in (USUAL_STRIDE, LARGEST_STRIDE):
-        if (found := strides(shapes, (addition,))) not in seen:
-            seen.append(found)
+        if (recipe_strides := strides(shapes, (addition,))) not in seen:
+            seen.append(recipe_strides)
             useful.append((RANGES, addition))
     return useful
 
 
 def dynamic_shapes(shapes: Sequence[Shapes], recipe: Recipe) -> Any:
-    """Return the exporter's argument. With DYNAMIC, unlike AUTO, a model that fixes such an axis fails to export."""
+    """Return the exporter's `dynamic_shapes` argument, or None for a single shape.
+
+    Free axes are `Dim.DYNAMIC` and not `Dim.AUTO`, so that the export fails if the model fixes such an axis.
+    """
     if len(shapes) < 2:
         return None
-    shared: dict[tuple[int, ...], Any] = {}  # sides that change in step are one size, as in a pyramid of features
+    # Sides that change in proportion, as in a feature pyramid, share a symbol.
+    symbols: dict[tuple[int, ...], Any] = {}
 
     def free(axis: int, lengths: list[int], stride: int) -> Any:
         if RANGES not in recipe:
@@ -63,12 +75,12 @@ def dynamic_shapes(shapes: Sequence[Shapes], recipe: Recipe) -> Any:
         bounds = {"min": min(counts), "max": max(*counts, 3)}
         if stride == 1:
             return torch.export.Dim.DYNAMIC(**bounds)
-        return stride * shared.setdefault((axis, *counts), torch.export.Dim(f"side_{len(shared)}", **bounds))
+        return stride * symbols.setdefault((axis, *counts), torch.export.Dim(f"side_{len(symbols)}", **bounds))
 
     inputs = zip(_lengths(shapes), strides(shapes, recipe), shapes[0], strict=True)
     return (
         tuple(
-            {axis + len(shape): free(axis, lengths, steps[axis]) for axis, lengths in axes.items()}
-            for axes, steps, shape in inputs
+            {axis + len(shape): free(axis, lengths, axis_strides[axis]) for axis, lengths in axes.items()}
+            for axes, axis_strides, shape in inputs
         ),
     )

@@ -1,4 +1,4 @@
-"""An ONNX file in the place of a module, so that it gets a reference and an export like any other model."""
+"""The input conventions of exported ONNX files, and `OnnxGraph`, which wraps an ONNX file as a module."""
 
 import os
 from collections.abc import Sequence
@@ -12,29 +12,31 @@ _SATURATING |= {"LSTM", "GRU", "RNN", "FastGelu", "BiasGelu", "QuickGelu"}
 
 
 def input_name(index: int) -> str:
-    """What the ONNX file calls an input. Runtimes drop unused inputs, so they bind by name."""
+    """Return the name of an exported file's input. Backends bind by name, because runtimes drop unused inputs."""
     return f"input_{index}"
 
 
 def position_of(name: str) -> int:
-    """The inverse of `input_name`."""
+    """Return the index from which `input_name` made this name."""
     return int(name.removeprefix("input_"))
 
 
 def as_in_file(tensor: torch.Tensor) -> torch.Tensor:
-    """An exported file takes a complex number as a pair of reals. The result shares the tensor's memory."""
+    """Return the tensor as an ONNX file takes it, with complex numbers as pairs of reals. No memory is copied."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def feed_of(tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """Return the tensors as NumPy arrays, by their input names in an exported file."""
     return {input_name(index): as_in_file(tensor).numpy(force=True) for index, tensor in enumerate(tensors)}
 
 
 class OnnxGraph(torch.nn.Module):
-    """Calls run in ONNX Runtime on the CPU, without optimisations.
+    """Wraps an ONNX file as a module, so that the file gets a reference and an export like any other model.
 
-    `input_names` are those that the user's file has, and `guessed` those whose range it does not tell. `precision` is
-    what it computes in.
+    Calls run in ONNX Runtime on the CPU, without optimisations. `input_names` are the names of the inputs in the user's
+    file. `guessed` names the inputs whose range of values had to be guessed. `precision` is the precision that the
+    graph computes in.
     """
 
     graph: torch.Tensor
@@ -44,7 +46,9 @@ class OnnxGraph(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.register_buffer("graph", torch.frombuffer(bytearray(serialised), dtype=torch.uint8))
-        self.input_names, self.guessed, self.precision = list(input_names), list(guessed), precision
+        self.input_names = list(input_names)
+        self.guessed = list(guessed)
+        self.precision = precision
         self._session: Any = None
         self.eval()
 
@@ -57,18 +61,23 @@ class OnnxGraph(torch.nn.Module):
         return onnx.load_from_string(self.serialised())
 
     def saturates(self) -> bool:
-        """Whether it has a sigmoid, or another function that runtimes compute to an absolute error."""
+        """Return whether the graph has a function, such as a sigmoid, that runtimes compute to an absolute error."""
         return any(node.op_type in _SATURATING for node in self.parsed().graph.node)
 
     def table_lengths(self) -> set[int]:
-        """Every length that a table among its weights could have."""
+        """Return the lengths of the first two axes of every weight. Any of them could be a look-up table's length."""
         return {length for tensor in self.parsed().graph.initializer for length in tensor.dims[:2]}
 
     def nudged(self, step: float | None = None, seed: int = 0) -> "OnnxGraph":
-        """With each weight one rounding away, or about `step`. Small constants stay: they may be scales or cut-offs."""
+        """Return a copy of the graph with its weights slightly perturbed at random.
+
+        Each weight moves to a neighbouring float, or by a relative amount of about `step` if that is given. Whole
+        numbers, scalars and vectors stay unchanged, because they may be scales or thresholds.
+        """
         import onnx
 
-        model, generator = self.parsed(), np.random.default_rng(seed)
+        model = self.parsed()
+        generator = np.random.default_rng(seed)
         for tensor in model.graph.initializer:
             if tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16) and len(tensor.dims) > 1:
                 values = onnx.numpy_helper.to_array(tensor)
@@ -76,8 +85,8 @@ class OnnxGraph(torch.nn.Module):
                     moved = np.nextafter(values, np.where(generator.random(values.shape) < 0.5, 0, 2 * values))
                 else:
                     moved = values * (1 + step * generator.standard_normal(values.shape, np.float32))
-                kept = np.where(values == values.round(), values, moved).astype(values.dtype)
-                tensor.CopyFrom(onnx.numpy_helper.from_array(kept, tensor.name))
+                new_values = np.where(values == values.round(), values, moved).astype(values.dtype)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(new_values, tensor.name))
         return OnnxGraph(model.SerializeToString())
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:

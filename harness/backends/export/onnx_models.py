@@ -1,4 +1,4 @@
-"""Read an ONNX file of the user's, and look into its graph."""
+"""Read the user's ONNX file, and inspect or edit its graph."""
 
 import math
 import shutil
@@ -15,18 +15,18 @@ _IN_INTEGERS = ("QLinear", "QGemm", "QAttention", "QuantizeLinear", "DynamicQuan
 
 
 def precision_of(graph: Any) -> str:
-    """The precision that the graph computes in: int8, fp16 or fp32."""
+    """Return "int8" if the graph has a quantised operator, and otherwise "fp16" or "fp32" by most of its weights."""
     if any(node.op_type.startswith(_IN_INTEGERS) for node in graph.node):
         return "int8"
-    half, single = (
-        sum(math.prod(tensor.dims) for tensor in graph.initializer if tensor.data_type == kind)
-        for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+    fp16_count, fp32_count = (
+        sum(math.prod(tensor.dims) for tensor in graph.initializer if tensor.data_type == data_type)
+        for data_type in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
     )
-    return "fp16" if half > single else "fp32"
+    return "fp16" if fp16_count > fp32_count else "fp32"
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
-    """The graph and all of its subgraphs."""
+    """Yield the graph and all of its subgraphs."""
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
@@ -36,23 +36,25 @@ def _graphs(graph: Any) -> Iterator[Any]:
 def rename(graph: Any, names: dict[str, str]) -> None:
     """Rename values all at once. Any other value that has one of the new names is renamed too."""
     names = {new: f"{new}.before" for new in names.values()} | names
-    for part in _graphs(graph):
-        for value in (*part.input, *part.output, *part.value_info, *part.initializer):
+    for subgraph in _graphs(graph):
+        for value in (*subgraph.input, *subgraph.output, *subgraph.value_info, *subgraph.initializer):
             value.name = names.get(value.name, value.name)
-        for ends in (ends for node in part.node for ends in (node.input, node.output)):
-            ends[:] = [names.get(name, name) for name in ends]
+        for value_names in (value_names for node in subgraph.node for value_names in (node.input, node.output)):
+            value_names[:] = [names.get(name, name) for name in value_names]
 
 
 def _data_files(model: Any) -> Iterator[str]:
+    """Yield the name of the file that holds each external tensor."""
     for graph in _graphs(model.graph):
         for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
             yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 
 
 def _load_weights(model: Any, file: Path) -> None:
-    """ONNX refuses weights that are links, since a link could lead to any file of the user's.
+    """Load the model's external weights, following a link only if it stays within the model's folder.
 
-    Hugging Face's cache consists of links, so one is followed if it leads to the folder that holds the model itself.
+    ONNX refuses weight files that are links, because a link could lead to any of the user's files. But Hugging Face's
+    cache consists of links, so this function checks where each link leads and gives ONNX a temporary copy.
     """
     paths = {name: file.parent / name for name in _data_files(model)}
     linked = any(path.is_symlink() or (path.exists() and path.stat().st_nlink > 1) for path in paths.values())
@@ -69,28 +71,29 @@ def _load_weights(model: Any, file: Path) -> None:
 
 
 def read(file: Path, weights: bool) -> tuple[Any, list[Path]]:
-    """The model, and the files of its external weights, which are read if `weights`."""
+    """Return the model and the paths of its external weight files. With `weights`, also load those weights."""
     try:
         model = onnx.load(file, format="protobuf", load_external_data=False)
-        others = sorted(file.parent / name for name in set(_data_files(model)))
-        if weights or not all(map(Path.exists, others)):
+        weight_files = sorted(file.parent / name for name in set(_data_files(model)))
+        if weights or not all(map(Path.exists, weight_files)):
             _load_weights(model, file)
     except BadInput:
         raise
     except Exception as error:
-        raise BadInput(f"it is truncated, incomplete or no ONNX file ({one_line(error)})") from error
+        raise BadInput(f"it is truncated, incomplete or not an ONNX file ({one_line(error)})") from error
     if not inputs_of(model.graph) or not model.graph.output:
         raise BadInput("it is empty or truncated: its graph has no inputs, or no outputs")
-    return model, others
+    return model, weight_files
 
 
 def inputs_of(graph: Any) -> list[Any]:
+    """Return the graph's inputs, without any weights that are listed among them."""
     weights = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in weights]
 
 
 def drop_weights_from_inputs(model: Any) -> None:
-    """Older exporters list the weights too, which keeps runtimes from folding them."""
+    """Remove the weights from the graph's inputs. Older exporters list them there, which prevents constant folding."""
     if model.ir_version >= 4:
         inputs = inputs_of(model.graph)
         for value in [value for value in model.graph.input if value not in inputs]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-Values = dict[str, Any]  # arrays, or lists of them
+Values = dict[str, Any]  # a graph's values by name; each is an array, or a list of arrays for an ONNX sequence
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -16,23 +16,26 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """With what its branches and loop bodies take from around them."""
+    """Return the names of the values that a node reads, including the outer values that its subgraphs read."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {one.name for one in (*graph.input, *graph.initializer)} | {n for one in graph.node for n in one.output}
-        used = [*(name for inner in graph.node for name in reads(inner)), *(one.name for one in graph.output)]
-        names += [name for name in used if name not in own]
+        defined = {value.name for value in (*graph.input, *graph.initializer)}
+        defined |= {name for inner in graph.node for name in inner.output}
+        used = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in defined]
     return list(dict.fromkeys(names))
 
 
 def declared(name: str, value: Any, shape: Sequence[int | str | None] | None = None) -> onnx.ValueInfoProto:
+    """Return the declaration of a graph's input or output with the type of `value`, and by default with its shape."""
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
-    kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, kind, value.shape if shape is None else shape)
+    element_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element_type, value.shape if shape is None else shape)
 
 
 def like(model: onnx.ModelProto, graph: onnx.GraphProto) -> onnx.ModelProto:
+    """Return a model that holds `graph`, with the opsets and functions of `model`."""
     return helper.make_model(
         graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4), functions=model.functions
     )
@@ -53,23 +56,26 @@ def _in_python(model: onnx.ModelProto, feed: Values) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
     results = ReferenceEvaluator(model).run(None, feed)
-    return [one if isinstance(one, list) else np.asarray(one) for one in results]
+    return [result if isinstance(result, list) else np.asarray(result) for result in results]
 
 
 def evaluate(model: onnx.ModelProto, inputs: Values, independent: bool) -> tuple[Values, int | None]:
-    """Every value up to the first node that cannot be evaluated, and that node's position.
+    """Evaluate the nodes in order, and return all values with the position of the first node that failed, or None.
 
-    ONNX Runtime's kernels do the work, since ONNX's own evaluator is slow. `independent` tries that one first.
+    Each node runs in ONNX Runtime, and if that fails in ONNX's reference evaluator, which is slow. With `independent`,
+    the reference evaluator goes first, so that the values depend on ONNX Runtime as little as possible.
     """
-    values = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer} | inputs
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
     evaluators = (_in_python, _in_onnx_runtime) if independent else (_in_onnx_runtime, _in_python)
     for position, node in enumerate(model.graph.node):
-        feed, names = {name: values[name] for name in reads(node)}, [name for name in node.output if name]
+        feed = {name: values[name] for name in reads(node)}
+        output_names = [name for name in node.output if name]
         for evaluator in evaluators:
             try:
-                given = [declared(*item) for item in feed.items()]
-                graph = helper.make_graph([node], "one", given, [onnx.ValueInfoProto(name=name) for name in names])
-                values |= zip(names, evaluator(like(model, graph), feed), strict=True)
+                graph_inputs = [declared(*item) for item in feed.items()]
+                graph_outputs = [onnx.ValueInfoProto(name=name) for name in output_names]
+                graph = helper.make_graph([node], "node", graph_inputs, graph_outputs)
+                values |= zip(output_names, evaluator(like(model, graph), feed), strict=True)
                 break
             except Exception:
                 continue

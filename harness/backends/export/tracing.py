@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from harness.core.tensors import trees
 
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__array__", "item", "tolist", "numpy", "equal", "allclose"}
-_READS_SHAPE = {"size", "numel"}  # in a trace these give tensors, and so does the attribute `shape`
+_READS_SHAPE = {"size", "numel"}  # methods that read only a shape, but return tensors during a trace
 
 
 class _NoValuesInPython(TorchFunctionMode):
@@ -22,6 +22,7 @@ class _NoValuesInPython(TorchFunctionMode):
         self._from_inputs = WeakIdKeyDictionary()
 
     def mark(self, tree: Any) -> None:
+        """Record that the tensors in `tree` depend on the model's inputs."""
         for tensor in trees.tensors(tree):
             self._from_inputs[tensor] = True
 
@@ -37,9 +38,12 @@ class _NoValuesInPython(TorchFunctionMode):
 
 
 class _Guarded(torch.nn.Module):
+    """Runs a `Flat` module under `_NoValuesInPython`."""
+
     def __init__(self, flat: Any) -> None:
         super().__init__()
-        self.module, self._call = flat.module, flat.forward  # the file's nodes are named after `module`
+        self.module = flat.module  # The exporter names the file's nodes after this attribute, as it does for `Flat`.
+        self._call = flat.forward
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         with _NoValuesInPython() as guard:
@@ -52,17 +56,17 @@ def has_torchscript(module: torch.nn.Module) -> bool:
 
 
 def is_own_exporter(module: torch.nn.Module) -> bool:
-    """Return whether the model is meant to be traced: it holds TorchScript, or one of its layers asks for that."""
+    """Return whether the model must be traced: it holds TorchScript, or a layer sets `exports_by_tracing`."""
     return has_torchscript(module) or any(getattr(layer, "exports_by_tracing", False) for layer in module.modules())
 
 
 def write(
     flat: torch.nn.Module, example: tuple[torch.Tensor, ...], path: Path, free: Mapping[str, Sequence[int]]
 ) -> None:
-    """`free` has the free axes of every input, by its name."""
-    whole: Any = flat
-    if has_torchscript(flat):  # the exporter's own trace cannot enter it
-        whole = torch.jit.trace(flat, example, check_trace=False)
+    """Trace `flat` on `example`, and write the ONNX file. `free` maps the name of every input to its free axes."""
+    traceable: Any = flat
+    if has_torchscript(flat):  # The exporter's own tracer cannot enter a TorchScript module.
+        traceable = torch.jit.trace(flat, example, check_trace=False)
     elif not is_own_exporter(flat):
-        whole = _Guarded(flat).eval()
-    torch.onnx.export(whole, example, path, input_names=list(free), dynamic_axes=free, dynamo=False)
+        traceable = _Guarded(flat).eval()
+    torch.onnx.export(traceable, example, path, input_names=list(free), dynamic_axes=free, dynamo=False)

@@ -1,4 +1,7 @@
-"""Inductor: through torch.compile, whose artefact is its own cache, or ahead of time, as a package."""
+"""The Inductor backends.
+
+With torch.compile, the artefact is Inductor's own cache. With `AheadOfTime`, the artefact is an AOTInductor package.
+"""
 
 import json
 import logging
@@ -32,7 +35,7 @@ _AT_RECOMPILE_LIMIT = "Dynamo reached its recompile limit, so a part of the mode
 
 
 class _SkippedGraphs(logging.Handler):
-    """Keeps Inductor's first reason to skip a CUDA graph, which it gives only in its log."""
+    """Records Inductor's first reason for skipping a CUDA graph. Inductor reports the reason only in its log."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,11 +43,12 @@ class _SkippedGraphs(logging.Handler):
         private_api.cuda_graph_logger().addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self.cause is None and (found := _SKIPPED.search(record.getMessage())):
-            self.cause = textwrap.shorten(found[1], 120)
+        if self.cause is None and (match := _SKIPPED.search(record.getMessage())):
+            self.cause = textwrap.shorten(match[1], 120)
 
 
 def _replays_graph(call: Callable[[], None]) -> bool:
+    """Run `call` once, and return whether it replayed a CUDA graph."""
     graph = torch.cuda.CUDAGraph
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
         call()
@@ -52,6 +56,8 @@ def _replays_graph(call: Callable[[], None]) -> bool:
 
 
 class _Compiled(TorchRunnable):
+    """Runs a module through torch.compile, which compiles during the first call."""
+
     def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None) -> None:
         super().__init__(torch.compile(module, mode=mode), settings, torch.no_grad)
         self._must_replay = mode == "reduce-overhead" or cuda_graphs.required(settings, GRAPHS)
@@ -60,7 +66,7 @@ class _Compiled(TorchRunnable):
         self._graph_note: str | None = None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        # Or it would compile for the first shape alone, and again once it sees a second.
+        # Without these marks, Dynamo would compile for the first shape alone, and compile again at the second shape.
         for tensor, axes in zip(trees.tensors((inputs, kwargs)), shapes.varying(self._settings.shapes), strict=False):
             for axis in axes:
                 private_api.maybe_mark_dynamic(tensor, axis)
@@ -69,13 +75,14 @@ class _Compiled(TorchRunnable):
     def replays_graph(self) -> bool:
         if self._skips is None:
             return False
-        replayed, cause = _replays_graph(self), self._skips.cause
+        replayed = _replays_graph(self)
+        cause = self._skips.cause
         if not replayed and self._must_replay:
             raise RuntimeError(f"Inductor replays no CUDA graph, so this would be the same as inductor: {cause}")
         if not replayed:
             self._graph_note = cuda_graphs.without(f"Inductor skipped them ({cause or 'it gave no reason'})")
         elif cause:
-            self._graph_note = f"Only a part of it is in CUDA graphs ({cause})."
+            self._graph_note = f"Only a part of the model runs in CUDA graphs ({cause})."
         return replayed
 
     def note(self) -> str | None:
@@ -83,11 +90,15 @@ class _Compiled(TorchRunnable):
         return " ".join(filter(None, [super().note(), self._graph_note, at_limit])) or None
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
-        """The profiler sees generated kernels only if they are compiled for it, and nothing that C++ calls."""
+        """Compile the model again with options that make its kernels visible to the profiler, and profile that build.
+
+        The profiler sees a generated kernel only if it was compiled for profiling, and sees nothing that the C++
+        wrapper or a CUDA graph calls.
+        """
         torch.compiler.reset()
-        visible = {CPP_WRAPPER: False, GRAPHS: False, "cpp.enable_kernel_profile": True}
+        options = {CPP_WRAPPER: False, GRAPHS: False, "cpp.enable_kernel_profile": True}
         with tempfile.TemporaryDirectory() as cache:
-            configuration.apply(visible, Path(cache), building=True, patched=bool(self._settings.recipe))
+            configuration.apply(options, Path(cache), building=True, patched=bool(self._settings.recipe))
             self()
             return super().profile(calls, clock)
 
@@ -99,7 +110,9 @@ class _Compiled(TorchRunnable):
 
 
 class Inductor(InTorch):
-    mode: str | None = None  # of torch.compile
+    """Compiles the module with torch.compile."""
+
+    mode: str | None = None  # the `mode` argument of torch.compile
     times_kernels = False
     takes_torchscript = False
     libraries: tuple[str, ...] = (DYNAMO, "torch._inductor.compile_fx")
@@ -114,14 +127,18 @@ class Inductor(InTorch):
         configuration.apply(self._options(settings), cache, building=building, patched=bool(settings.recipe))
 
     def recipes(self, settings: Settings) -> list[Recipe]:
-        """On a GPU the C++ wrapper would need the CUDA toolkit. The other modes have CUDA graphs of their own."""
+        """Return the combinations of freezing with the C++ wrapper on a CPU, or with CUDA graphs on a GPU.
+
+        A GPU gets no C++ wrapper, because the wrapper would need the CUDA toolkit. A subclass that sets `mode` gets
+        its CUDA graphs from that mode.
+        """
         if settings.device == "cpu":
             return recipes.combinations([FREEZING, CPP_WRAPPER])
         return recipes.combinations([GRAPHS, FREEZING] if cuda_graphs.suit(settings) and not self.mode else [FREEZING])
 
     def unavailable(self, device: str) -> str | None:
-        if lacking := needs.gpu(device) or needs.cxx():
-            return lacking
+        if reason := needs.gpu(device) or needs.cxx():
+            return reason
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             return "Python's C headers were not found; install them (apt install python3-dev)."
         if device == "cuda" and find_spec("triton") is None:
@@ -139,13 +156,13 @@ class Inductor(InTorch):
         example = trees.tensors(arguments)
         self._configure(settings, folder, building=True)
         runnable = _Compiled(source.module, settings, self._mode(settings))
-        others = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
-        for tensors in (example, *others):  # some shapes, such as a batch of one, get kernels of their own
+        other_calls = (list(map(shapes.tiled, example, call)) for call in settings.shapes[1:])
+        for tensors in (example, *other_calls):  # Some shapes, such as a batch of 1, get their own kernels.
             runnable.bind(*trees.with_tensors(arguments, tensors))
             runnable()
             runnable.outputs()
         recipe = {"mode": self._mode(settings), "options": self._options(settings)}
-        (folder / runtime.RECIPE).write_text(json.dumps(recipe))  # for a saved folder's runtime
+        (folder / runtime.RECIPE).write_text(json.dumps(recipe))  # A saved folder's runtime reads this file.
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:
         self._configure(settings, folder, building=False)
@@ -163,6 +180,8 @@ class Inductor(InTorch):
 
 
 class MaxAutotune(Inductor):
+    """Times several kernels for each convolution and matrix product, and keeps the fastest."""
+
     mode = "max-autotune"
     times_kernels = True
 
@@ -172,6 +191,8 @@ class MaxAutotune(Inductor):
 
 
 class ReduceOverhead(Inductor):
+    """Requires CUDA graphs, and fails if a call replays none."""
+
     mode = "reduce-overhead"
 
     def refuses(self, option: str, value: Any) -> str | None:
@@ -179,11 +200,13 @@ class ReduceOverhead(Inductor):
 
     def unavailable(self, device: str) -> str | None:
         if device != "cuda":
-            return "It replays CUDA graphs, and on a CPU would be plain inductor; pass --device cuda."
+            return "This mode only adds CUDA graphs, so on a CPU it would be the same as inductor; pass --device cuda."
         return super().unavailable(device)
 
 
 class AheadOfTime(Inductor):
+    """Compiles a `torch.export` archive into an AOTInductor package."""
+
     reads = "exported"
     libraries = ()
 
@@ -191,7 +214,7 @@ class AheadOfTime(Inductor):
         return super().unavailable(device) or needs.cuda_toolkit(device)
 
     def refuses(self, option: str, value: Any) -> str | None:
-        return "a package has no CUDA graphs" if option == GRAPHS else super().refuses(option, value)
+        return "an AOTInductor package has no CUDA graphs" if option == GRAPHS else super().refuses(option, value)
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         return recipes.combinations([FREEZING])
@@ -211,7 +234,10 @@ class AheadOfTime(Inductor):
 
 
 class InductorInt8(torchao.Quantised, Inductor):
-    """Inductor finds its integer kernels only in a frozen graph, so even the plain recipe freezes."""
+    """Compiles a quantised program with torch.compile.
+
+    Inductor uses its integer kernels only in a frozen graph, so even the plain recipe freezes.
+    """
 
     def _options(self, settings: Settings) -> dict[str, Any]:
         return {FREEZING: True} | super()._options(settings)

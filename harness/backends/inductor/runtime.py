@@ -21,32 +21,33 @@ def configure(options: Mapping[str, Any]) -> None:
     """Set Inductor's options for the whole process. Dynamo would not see them in `torch.compile(options=...)`."""
     from torch._inductor import config
 
-    if not shutil.which("openssl"):  # Inductor runs it to hash the C++ headers that it precompiles
+    if not shutil.which("openssl"):  # Inductor runs openssl to hash the C++ headers that it precompiles.
         config.cpp_cache_precompile_headers = False
     for name, value in options.items():
         setattr(config, name, value)
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    """Load a saved folder, and return a function from a list of input tensors to the outputs."""
     cache = folder.absolute() / "artefact"
     recipe = json.loads((cache / RECIPE).read_bytes())
     use_cache(cache)
-    flat = torch.load(folder / "model.pt", weights_only=False)  # it holds the model's code too
+    flat = torch.load(folder / "model.pt", weights_only=False)  # The file holds the model's code too.
     flat.module = torch.compile(flat.module, mode=recipe["mode"])
-    free = [
-        (one["position"], axis)
-        for one in json.loads((folder / "interface.json").read_bytes())["inputs"]
-        for axis, (least, most) in enumerate(zip(one["least"], one["most"], strict=True))
+    free_axes = [
+        (entry["position"], axis)
+        for entry in json.loads((folder / "interface.json").read_bytes())["inputs"]
+        for axis, (least, most) in enumerate(zip(entry["least"], entry["most"], strict=True))
         if least < most
     ]
-    seen: set[tuple[torch.Size, ...]] = set()
+    seen_shapes: set[tuple[torch.Size, ...]] = set()
 
     def run(inputs: list[torch.Tensor]) -> Any:
-        if (shapes := tuple(tensor.shape for tensor in inputs)) not in seen:  # so it may compile
-            seen.add(shapes)
-            use_cache(cache)  # the process may have loaded another model meanwhile
+        if (shapes := tuple(tensor.shape for tensor in inputs)) not in seen_shapes:  # A new shape may compile.
+            seen_shapes.add(shapes)
+            use_cache(cache)  # The process may have loaded another model since the last call.
             configure(recipe["options"])
-            for position, axis in free:
+            for position, axis in free_axes:
                 torch._dynamo.maybe_mark_dynamic(inputs[position], axis)
         return flat(*inputs)
 

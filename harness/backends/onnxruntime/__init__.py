@@ -1,4 +1,7 @@
-"""ONNX Runtime. The artefact is the graph as it came, or with the addition `saved_graph` the optimised one."""
+"""The ONNX Runtime backends.
+
+The artefact is a copy of the exported graph, or the optimised graph if the recipe has the addition `saved_graph`.
+"""
 
 import json
 import tempfile
@@ -28,8 +31,9 @@ from harness.core.backend import (
 from harness.core.recipes import PLAIN, Recipe, combinations
 
 _PACKAGES = ["onnxruntime", "onnxruntime-gpu"]
-_CURAND = "nvidia-curand"  # the CUDA provider links it, and torch does not install it
-_ON_TENSOR_CORES = ("tf32", "fp16")  # whose convolutions are channels last; that layout has no kernels for bf16
+_CURAND = "nvidia-curand"  # a library that the CUDA provider links, and that torch does not install
+# The precisions whose convolutions run channels last on tensor cores. ONNX Runtime has no bf16 kernels for that layout.
+_ON_TENSOR_CORES = ("tf32", "fp16")
 
 
 def _step(event: dict[str, Any], device: str) -> Step:
@@ -50,17 +54,19 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
         self._positions = {name: position_of(name) for name in self._input_names if settings.chained}
 
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """On a CPU, the arrays that a session takes and gives are its own buffers."""
-        given = [*inputs, *state]
+        """Pass the state on without a copy: as NumPy arrays on a CPU, and as values that stay in memory on a GPU."""
+        arguments = [*inputs, *state]
         if self._device == "cpu":
-            first, *grown = self._session.run(None, {name: given[place] for name, place in self._positions.items()})
-            return first, grown
+            feed = {name: arguments[position] for name, position in self._positions.items()}
+            first, *new_state = self._session.run(None, feed)
+            return first, new_state
         binding = self._new_binding({})
-        for name, place in self._positions.items():
-            (binding.bind_cpu_input if place < len(inputs) else binding.bind_ortvalue_input)(name, given[place])
+        for name, position in self._positions.items():
+            bind_input = binding.bind_cpu_input if position < len(inputs) else binding.bind_ortvalue_input
+            bind_input(name, arguments[position])
         self._session.run_with_iobinding(binding)
-        first, *grown = binding.get_outputs()
-        return first.numpy(), grown
+        first, *new_state = binding.get_outputs()
+        return first.numpy(), new_state
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = inputs
@@ -70,19 +76,20 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
         with tempfile.TemporaryDirectory() as folder:
             options = runtime.library().SessionOptions()
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            self._open(options, captures=False)  # a graph's replay shows no operators
+            options.enable_profiling = True
+            options.profile_file_prefix = f"{folder}/profile"
+            self._open(options, captures=False)  # The replay of a CUDA graph would show no operators.
             self.bind(self._inputs, {})
             for _ in range(calls):
                 self()
             events = json.loads(Path(self._session.end_profiling()).read_bytes())
-        found: list[list[Step]] = [[]]
+        steps_by_call: list[list[Step]] = [[]]
         for event in events:
             if event["name"] == "model_run":
-                found.append([])
+                steps_by_call.append([])
             elif event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-                found[-1].append(_step(event, self._device))
-        return found[:-1]
+                steps_by_call[-1].append(_step(event, self._device))
+        return steps_by_call[:-1]
 
     def stream(self) -> torch.cuda.Stream | None:
         return self._stream
@@ -107,20 +114,25 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
 
 
 def _rename(file: Path, renamed: dict[str, str], output_names: Sequence[str]) -> None:
+    """Rename the inputs and outputs of an ONNX file in place. `renamed` maps each input's name to its new name.
+
+    An inner value that already has one of the new names gets a suffix.
+    """
     from onnxscript import ir
 
     model = ir.load(file)
-    graph, wanted = model.graph, {*renamed.values(), *output_names}
-    ours = [(value, renamed[str(value.name)]) for value in graph.inputs if value.name in renamed]
-    for place, value in enumerate(graph.outputs):
-        if value.producer() is None or value in graph.outputs[:place]:  # one value cannot have two names
+    graph = model.graph
+    new_names = {*renamed.values(), *output_names}
+    named_inputs = [(value, renamed[str(value.name)]) for value in graph.inputs if value.name in renamed]
+    for position, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:position]:  # A value cannot have two names.
             graph.append(copy := ir.node("Identity", [value]))
-            graph.outputs[place], copy.outputs[0].type = copy.outputs[0], value.type
-    made = (value for node in ir.traversal.RecursiveGraphIterator(graph) for value in node.outputs)
-    for value in [*made, *graph.initializers.values()]:
-        if value.name in wanted:
+            graph.outputs[position], copy.outputs[0].type = copy.outputs[0], value.type
+    node_outputs = (value for node in ir.traversal.RecursiveGraphIterator(graph) for value in node.outputs)
+    for value in [*node_outputs, *graph.initializers.values()]:
+        if value.name in new_names:
             value.name = f"{value.name}:inner"
-    for value, name in (*ours, *zip(graph.outputs, output_names, strict=True)):
+    for value, name in (*named_inputs, *zip(graph.outputs, output_names, strict=True)):
         value.name = name
     ir.save(model, file)
 
@@ -135,12 +147,12 @@ class OnnxRuntime(Backend):
         return str(runtime.library().__version__)
 
     def packages(self, device: str) -> list[str]:
-        """A release may be built for another CUDA than torch is, so its extras bring the libraries that it links."""
+        """For a GPU, include the extras that install CUDA's libraries, since torch may use another CUDA version."""
         return ["onnxruntime-gpu[cuda,cudnn]" if device == "cuda" else "onnxruntime"]
 
     def unavailable(self, device: str) -> str | None:
-        if lacking := needs.gpu(device):
-            return lacking
+        if reason := needs.gpu(device):
+            return reason
         if all(any(metadata.distributions(name=name)) for name in ("onnxruntime", "onnxruntime-gpu")):
             return (
                 "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files; "
@@ -156,15 +168,20 @@ class OnnxRuntime(Backend):
 
     def refuses(self, option: str, value: Any) -> str | None:
         if option == f"{FOR_CUDA}use_tf32":
-            return "--precision sets that"
+            return "use --precision instead"
         if option.startswith((*CONFIG_ENTRIES, FOR_CUDA)):
             return None
-        known = {cuda_graphs.OPTION: bool, fusion.OPTION: bool} | SWITCHES
-        found = needs.option(option, value, known)
-        return found if option in known else f"{found}, {', '.join(f'{one}*' for one in CONFIG_ENTRIES)} and cuda.*"
+        option_types = {cuda_graphs.OPTION: bool, fusion.OPTION: bool} | SWITCHES
+        refusal = needs.option(option, value, option_types)
+        patterns = ", ".join(f"{prefix}*" for prefix in CONFIG_ENTRIES)
+        return refusal if option in option_types else f"{refusal}, {patterns} and cuda.*"
 
     def recipes(self, settings: Settings) -> list[Recipe]:
-        """On a GPU the optimised graph holds its placement, and is not meant to be loaded again."""
+        """Return the recipes for the device.
+
+        Only a CPU gets `saved_graph`. A graph that was optimised for a GPU records where each node runs, and is not
+        meant to be loaded again.
+        """
         if settings.device == "cpu":
             return combinations([fusion.OPTION, SAVED_GRAPH] if fusion.suits(settings) else [SAVED_GRAPH])
         graphs = [cuda_graphs.OPTION] if cuda_graphs.suit(settings) else []
@@ -177,12 +194,13 @@ class OnnxRuntime(Backend):
         return _Runnable(folder, settings)
 
     def deployment(self, device: str) -> Deployment:
-        substitutes = {"onnxruntime-gpu": "onnxruntime"} if device == "cpu" else {}  # a twentieth of the size
+        # A folder for a CPU requires the CPU package, which is a twentieth of the size of the GPU package.
+        substitutes = {"onnxruntime-gpu": "onnxruntime"} if device == "cpu" else {}
         packages = [*_PACKAGES, _CURAND] if device == "cuda" else _PACKAGES
         return Deployment(runtime=Path(runtime.__file__), packages=packages, substitutes=substitutes)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """Put the model's names into the ONNX file, which people open with their own code."""
+        """Give the ONNX file the model's own input and output names, for users who open it with their own code."""
         file = folder / "artefact" / runtime.read_setup(folder / "artefact").file
         _rename(file, {input_name(index): name for index, name in enumerate(inputs)}, outputs)
 
@@ -195,10 +213,10 @@ class OnnxRuntime(Backend):
 
 
 class Unoptimised(OnnxRuntime):
-    """The baseline for an ONNX file."""
+    """ONNX Runtime without graph optimisations, which is the baseline when the model is an ONNX file."""
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
-        return None if precision == "fp32" else "Without its optimisations it is only a baseline, in fp32."
+        return None if precision == "fp32" else "Unoptimised ONNX Runtime is a baseline, and runs only in fp32."
 
     def refuses(self, option: str, value: Any) -> str | None:
         return "it takes no options"

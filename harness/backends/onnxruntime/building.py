@@ -14,10 +14,14 @@ from harness.core.backend import Settings
 from harness.core.errors import CannotRun
 from harness.core.recipes import EXPORT_REPORT
 
-SAVED_GRAPH, CHANNELS_LAST = "saved_graph", "cuda.prefer_nhwc"  # additions of its recipes
+# The additions of ONNX Runtime's recipes.
+SAVED_GRAPH = "saved_graph"
+CHANNELS_LAST = "cuda.prefer_nhwc"
+
+# The options that are attributes of SessionOptions, with their types.
 SWITCHES = {"enable_cpu_mem_arena": bool, "enable_mem_pattern": bool, "enable_mem_reuse": bool}
-CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")
-FOR_CUDA = "cuda."
+CONFIG_ENTRIES = ("session.", "optimization.", "mlas.")  # the prefixes of options that are session config entries
+FOR_CUDA = "cuda."  # the prefix of the CUDA provider's options
 HALF = ("fp16", "bf16")
 
 _OPTIMISED = "optimised.onnx"
@@ -26,27 +30,32 @@ _IN_INTEGERS = (
     *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "ConvInteger"),
     *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
 )
-_NO_KERNEL = ("NOT_IMPLEMENTED", "Provider type for")  # in its errors for an operator that no provider takes
+_NO_KERNEL = ("NOT_IMPLEMENTED", "Provider type for")  # words in the error for an operator that has no kernel
 
 
 def setup_for(file: str, settings: Settings, optimise: bool) -> SessionSetup:
-    """Sort the options by where ONNX Runtime takes them."""
-    if settings.device != "cuda" and any(name.startswith("cuda") and on for name, on in settings.options.items()):
+    """Return the session's set-up, with each of the user's options in the place where ONNX Runtime takes it."""
+    if settings.device != "cuda" and any(name.startswith("cuda") and value for name, value in settings.options.items()):
         raise ValueError("its CUDA options would change nothing on a CPU; leave them out, or pass --device cuda")
-    texts = {name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.options.items()}
-    cuda = {"prefer_nhwc": str(int(settings.uses(CHANNELS_LAST)))}
-    cuda |= {name.removeprefix(FOR_CUDA): text for name, text in texts.items() if name.startswith(FOR_CUDA)}
-    # Turning TF32 off keeps its convolutions off the tensor cores at every precision, so that is done only for fp32.
-    cuda |= {"use_tf32": str(int(settings.precision in ("tf32", *HALF)))}
-    entries = {name: text for name, text in texts.items() if name.startswith(CONFIG_ENTRIES)}
-    if settings.chained and settings.recipe:  # or one session's threads would spin on the cores that the next needs
+    options_as_text = {
+        name: str(int(value) if isinstance(value, bool) else value) for name, value in settings.options.items()
+    }
+    cuda_options = {"prefer_nhwc": str(int(settings.uses(CHANNELS_LAST)))}
+    cuda_options |= {
+        name.removeprefix(FOR_CUDA): text for name, text in options_as_text.items() if name.startswith(FOR_CUDA)
+    }
+    # With TF32 off, convolutions avoid the tensor cores at every precision, so TF32 stays on for fp16 and bf16.
+    cuda_options |= {"use_tf32": str(int(settings.precision in ("tf32", *HALF)))}
+    entries = {name: text for name, text in options_as_text.items() if name.startswith(CONFIG_ENTRIES)}
+    if settings.chained and settings.recipe:
+        # A generation has two sessions, and the idle session's threads would spin on cores that the other needs.
         entries.setdefault("session.force_spinning_stop", "1")
     return SessionSetup(
         file=file,
         optimise=optimise,
         switches={name: value for name, value in settings.options.items() if name in SWITCHES},
         entries=entries,
-        provider=cuda if settings.device == "cuda" else {},
+        provider=cuda_options if settings.device == "cuda" else {},
     )
 
 
@@ -55,7 +64,8 @@ def write_setup(setup: SessionSetup, folder: Path) -> None:
 
 
 def copy_model(source: Path, folder: Path) -> None:
-    for file in filter(Path.is_file, source.parent.iterdir()):  # with its external weights
+    """Copy an ONNX file and its external weights into `folder`."""
+    for file in filter(Path.is_file, source.parent.iterdir()):
         if file.name != EXPORT_REPORT:
             shutil.copyfile(file, folder / file.name)
 
@@ -66,19 +76,22 @@ def _open(source: Path, settings: Settings, options: Any) -> None:
 
 
 def _optimise(source: Path, settings: Settings, folder: Path) -> Any:
-    """Write the optimised graph, and return it without its weights."""
+    """Write the optimised graph into `folder`, and return the graph without its weights."""
     import onnx
 
     options = runtime.library().SessionOptions()
     options.optimized_model_filepath = str(folder / _OPTIMISED)
-    # One ONNX file holds 2 GB at most.
+    # The weights go into a separate file, because an ONNX file holds at most 2 GB.
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.data")
     _open(source, settings, options)
     return onnx.load(folder / _OPTIMISED, load_external_data=False).graph
 
 
 def _require_session(source: Path, settings: Settings) -> None:
-    """Open the graph as it came. Many operators have no kernel for bf16, which is a limit and not a failure."""
+    """Raise unless a session can open the exported graph.
+
+    Many operators have no bf16 kernel. That is a known limit, so it raises `CannotRun`, and the row is unavailable.
+    """
     try:
         _open(source, settings, runtime.library().SessionOptions())
     except Exception as error:
@@ -99,20 +112,21 @@ def _planned_graph(source: Path, settings: Settings) -> Any | None:
 
 
 def _on_the_cpu(graph: Any) -> list[str]:
-    """Return the operators for which values are copied to the host or from it, in a graph that was placed on a GPU."""
+    """Return the operators that run on the CPU in a graph for a GPU, judging by the copies to and from the host."""
     copied = {name for node in graph.node if node.op_type == "MemcpyToHost" for name in node.output}
     copied |= {name for node in graph.node if node.op_type == "MemcpyFromHost" for name in node.input}
-    beside = (node.op_type for node in graph.node if not copied.isdisjoint([*node.input, *node.output]))
-    return sorted({kind for kind in beside if not kind.startswith("Memcpy")})
+    operators = (node.op_type for node in graph.node if not copied.isdisjoint([*node.input, *node.output]))
+    return sorted({operator for operator in operators if not operator.startswith("Memcpy")})
 
 
 def _constant_outputs(graph: Any) -> list[int]:
+    """Return the positions of the outputs that are constants."""
     constants = {tensor.name for tensor in graph.initializer}
-    return [place for place, value in enumerate(graph.output) if value.name in constants]
+    return [position for position, value in enumerate(graph.output) if value.name in constants]
 
 
 def _for_cuda(setup: SessionSetup, graph: Any | None, settings: Settings) -> SessionSetup:
-    """Add a CUDA graph if one is wanted and can be captured, and a note on what runs on the CPU."""
+    """Return `setup` with a CUDA graph if it is wanted and can be captured, and a note on operators left to the CPU."""
     captures = cuda_graphs.wanted(settings)
     if graph is None:
         return replace(setup, cuda_graph=captures)
@@ -126,12 +140,16 @@ def _for_cuda(setup: SessionSetup, graph: Any | None, settings: Settings) -> Ses
 
 
 def _require_integers(graph: Any) -> None:
-    """A QDQ pattern that it has no kernel for is computed in floats, with no warning."""
+    """Raise unless the optimised graph has an integer operator.
+
+    ONNX Runtime silently computes a quantised layer in floats if it has no integer kernel for the layer.
+    """
     if not any(node.op_type.startswith(_IN_INTEGERS) for node in graph.node):
         raise RuntimeError("ONNX Runtime has no integer kernel for any layer of this graph, so it would run in fp32")
 
 
 def _write_graph(source: Path, settings: Settings, folder: Path) -> SessionSetup:
+    """Write the optimised or the exported graph into `folder`, and return the set-up of a session for that graph."""
     saves_graph = settings.uses(SAVED_GRAPH)
     graph = _optimise(source, settings, folder) if saves_graph else _planned_graph(source, settings)
     if settings.precision == "int8" and graph is not None:

@@ -1,6 +1,6 @@
-"""For generation: ONNX Runtime's own operators for attention with a cache, rotary embeddings and norms.
+"""Rewrite a generation's graphs to use ONNX Runtime's fused operators for attention, rotary embeddings and norms.
 
-Its optimiser does not find these in an exported graph, and transformers has the rewrites that do.
+ONNX Runtime's optimiser does not recognise these patterns in an exported graph, so the rewrites come from transformers.
 """
 
 from pathlib import Path
@@ -13,10 +13,12 @@ NOTE = "Attention and norms are fused by transformers' rewrites for ONNX Runtime
 
 
 def suits(settings: Settings) -> bool:
+    """Return whether the rewrites apply, which they do only to a generation in fp32 on a CPU."""
     return settings.chained and (settings.device, settings.precision) == ("cpu", "fp32")
 
 
 def write(source: Path, target: Path) -> None:
+    """Write a fused copy of the ONNX file `source` to `target`."""
     from onnxscript import ir
     from transformers.exporters.onnxruntime_fusions import fuse_for_onnxruntime
 

@@ -1,4 +1,4 @@
-"""Intel's OpenVINO on the CPU, from ONNX. The artefact is its IR, which is compiled for the CPU at load."""
+"""The OpenVINO backend, which reads ONNX. The artefact is OpenVINO's IR, which each load compiles for the CPU."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +17,8 @@ def _properties(settings: Settings) -> dict[str, Any]:
     return {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": settings.threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # it picks bf16 by itself on CPUs that have it
-        "ENABLE_HYPER_THREADING": True,  # or it takes fewer threads than the others get
+        "INFERENCE_PRECISION_HINT": "f32",  # By default, OpenVINO picks bf16 on a CPU that has it.
+        "ENABLE_HYPER_THREADING": True,  # Otherwise OpenVINO uses fewer threads than the other backends.
         "ENABLE_CPU_PINNING": False,
         **settings.options,
     }
@@ -29,45 +29,51 @@ class _Runnable(runtime.InferRequest, Runnable, Chained, Profiled):
         super().__init__(folder / runtime.MODEL, _properties(settings))
         self._precision = settings.precision
         if settings.chained:
-            self._spare = self._model.create_infer_request()
-            ours = (min(name for name in port.get_names() if name.startswith("input_")) for port in self._model.inputs)
-            self._positions = list(map(position_of, ours))
+            self._spare_request = self._model.create_infer_request()
+            names = (min(name for name in port.get_names() if name.startswith("input_")) for port in self._model.inputs)
+            self._positions = list(map(position_of, names))
 
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """Two requests take turns, so that one reads the buffers that the other wrote."""
-        self._request, self._spare = self._spare, self._request
-        given = [*(runtime.library().Tensor(array, shared_memory=True) for array in inputs), *state]
-        self._request.set_input_tensors({port: given[place] for port, place in enumerate(self._positions)})
-        self._request.start_async()  # `infer` would wrap every output
+        """Alternate between two inference requests, so that each reads the state from the other's output buffers."""
+        self._request, self._spare_request = self._spare_request, self._request
+        arguments = [*(runtime.library().Tensor(array, shared_memory=True) for array in inputs), *state]
+        self._request.set_input_tensors({port: arguments[position] for port, position in enumerate(self._positions)})
+        self._request.start_async()  # `infer` would spend time wrapping every output for Python.
         self._request.wait()
-        first, *grown = self._request.output_tensors
-        return first.data, grown
+        first, *new_state = self._request.output_tensors
+        return first.data, new_state
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._inputs = inputs
         self.bind_arrays({input_name(index): tensor.numpy() for index, tensor in enumerate(inputs)})
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+        """Return a single list of steps, because OpenVINO reports only each node's mean time over the calls."""
         self._compile(PERF_COUNT=True)
         self.bind(self._inputs, {})
         for _ in range(calls):
             self()
-        ran = (one for one in self._request.profiling_info if one.status.name == "EXECUTED")  # means over the calls
-        return [[Step(one.node_type, one.real_time.total_seconds() * 1e3, [one.node_name]) for one in ran]]
+        executed = (node for node in self._request.profiling_info if node.status.name == "EXECUTED")
+        return [[Step(node.node_type, node.real_time.total_seconds() * 1e3, [node.node_name]) for node in executed]]
 
     def effective(self) -> Mapping[str, Any]:
-        floats = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        float_type = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         return {
             "threads": self._model.get_property("INFERENCE_NUM_THREADS"),
-            "precision": self._precision if floats == "f32" else floats,
+            "precision": self._precision if float_type == "f32" else float_type,
         }
 
 
 def _require_integers(compiled: Any) -> None:
-    """A quantised pattern that it has no kernel for is computed in floats, with no warning."""
+    """Raise unless the compiled model has a convolution or a matrix product that computes in integers.
+
+    OpenVINO silently computes a quantised layer in floats if it has no integer kernel for the layer.
+    """
     layers = (operator.get_rt_info() for operator in compiled.get_runtime_model().get_ops())
-    kinds = {one["layerType"].astype(str) for one in layers if one["runtimePrecision"].astype(str) in ("i8", "u8")}
-    if not kinds & {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}:
+    layer_types = {
+        layer["layerType"].astype(str) for layer in layers if layer["runtimePrecision"].astype(str) in ("i8", "u8")
+    }
+    if not layer_types & {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}:
         raise RuntimeError("OpenVINO has no integer kernel for any layer of this graph, so it would run in fp32")
 
 
@@ -88,18 +94,21 @@ class OpenVino(Backend):
 
     def declines(self, device: str, precision: str, dynamic: bool) -> str | None:
         if precision in ("fp16", "bf16"):
-            return f"It would run {precision} in fp32, or on a CPU that has it, decode boxes in that precision too."
+            return (
+                f"OpenVINO would run the model in fp32 on a CPU without {precision}. On a CPU with {precision}, "
+                "it would also lower the precision of the parts that must stay in fp32, such as box decoding."
+            )
         return needs.precision(device, precision, ("fp32", "int8"))
 
     def refuses(self, option: str, value: Any) -> str | None:
         if option in _SET_BY_FLAGS:
-            return f"{_SET_BY_FLAGS[option]} sets that"
+            return f"use {_SET_BY_FLAGS[option]} instead"
         if self.unavailable("cpu"):
             return None
         core = runtime.library().Core()
-        known = [name for name, access in core.get_property("CPU", "SUPPORTED_PROPERTIES").items() if access == "RW"]
-        if option not in known:
-            return f"its options are {', '.join(name for name in known if name not in _SET_BY_FLAGS)}"
+        writable = [name for name, access in core.get_property("CPU", "SUPPORTED_PROPERTIES").items() if access == "RW"]
+        if option not in writable:
+            return f"its options are {', '.join(name for name in writable if name not in _SET_BY_FLAGS)}"
         try:
             core.set_property("CPU", {option: value})
         except (RuntimeError, TypeError):
@@ -111,10 +120,11 @@ class OpenVino(Backend):
         core = openvino.Core()
         model = core.read_model(source)
         openvino.save_model(model, folder / runtime.MODEL, compress_to_fp16=False)
-        compiled = core.compile_model(model, "CPU", _properties(settings))  # so that its cost is the build's
+        # Compile here as well as in `load`, so that the build's time includes the cost of compiling.
+        compiled = core.compile_model(model, "CPU", _properties(settings))
         if settings.precision == "int8":
             _require_integers(compiled)
-        (folder / runtime.PROPERTIES).write_text(json.dumps(_properties(settings)))  # for a saved folder's runtime
+        (folder / runtime.PROPERTIES).write_text(json.dumps(_properties(settings)))  # A saved folder reads this file.
 
     def load(self, source: Path, settings: Settings, folder: Path) -> Runnable:
         return _Runnable(settings, folder)
@@ -123,8 +133,9 @@ class OpenVino(Backend):
         return Deployment(runtime=Path(runtime.__file__), packages=["openvino"])
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """Put the model's names into the IR, which people open with their own code."""
-        openvino, file = runtime.library(), folder / "artefact" / runtime.MODEL
+        """Give the IR the model's own input and output names, for users who open it with their own code."""
+        openvino = runtime.library()
+        file = folder / "artefact" / runtime.MODEL
         model = openvino.Core().read_model(file.read_bytes(), file.with_suffix(".bin").read_bytes())
         renamed = {input_name(index): name for index, name in enumerate(inputs)}
         input_names = [{renamed[name] for name in port.get_names() if name in renamed} for port in model.inputs]

@@ -6,21 +6,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-MODEL, PROPERTIES = "model.xml", "properties.json"
+MODEL = "model.xml"
+PROPERTIES = "properties.json"
 
 
 def library() -> Any:
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # it reports unless this is absent
+    """Import and return OpenVINO. It sends telemetry if it can import its telemetry module, so block that import."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
     return openvino
 
 
 class InferRequest:
-    """A compiled model. Either `run` it, or `bind_arrays` once and then call it and read its `outputs`."""
+    """A compiled model with an inference request.
+
+    Use `run` for a single call. To reuse the input arrays, call `bind_arrays` once, and then call this object and read
+    `outputs` as often as needed.
+    """
 
     def __init__(self, file: Path, properties: Mapping[str, Any]) -> None:
-        self._file, self._properties = file, dict(properties)
+        self._file = file
+        self._properties = dict(properties)
         self._compile()
 
     def _compile(self, **more_properties: Any) -> None:
@@ -29,12 +36,12 @@ class InferRequest:
         self._request = self._model.create_infer_request()
 
     def _by_port(self, arrays: Mapping[str, Any]) -> dict[Any, Any]:
-        """The model has no port for an input that it does not use."""
-        found = {}
+        """Return the arrays by input port instead of by name. An input that the model does not use has no port."""
+        by_port = {}
         for port in self._model.inputs:
             (name,) = port.get_names() & arrays.keys()
-            found[port] = arrays[name]
-        return found
+            by_port[port] = arrays[name]
+        return by_port
 
     def bind_arrays(self, arrays: Mapping[str, Any]) -> None:
         for port, array in self._by_port(arrays).items():
@@ -44,7 +51,7 @@ class InferRequest:
         self._request.infer(share_outputs=True)
 
     def outputs(self) -> Any:
-        """Views of the request's buffers, which the next call overwrites."""
+        """Return the outputs as views of the request's buffers, which the next call overwrites."""
         return [tensor.data for tensor in self._request.output_tensors]
 
     def run(self, arrays: Mapping[str, Any]) -> list[Any]:
@@ -52,7 +59,8 @@ class InferRequest:
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[Any]], list[Any]]:
+    """Load a saved folder, and return a function from a list of input arrays to the outputs."""
     properties = json.loads((folder / "artefact" / PROPERTIES).read_bytes()) | {"INFERENCE_NUM_THREADS": threads}
     request = InferRequest(folder / "artefact" / MODEL, properties)
-    listed = json.loads((folder / "interface.json").read_bytes())["inputs"]
-    return lambda inputs: request.run({one["name"]: inputs[one["position"]] for one in listed})
+    entries = json.loads((folder / "interface.json").read_bytes())["inputs"]
+    return lambda inputs: request.run({entry["name"]: inputs[entry["position"]] for entry in entries})

@@ -14,17 +14,20 @@ from harness.core.tensors import tf32
 
 
 def _emulation_note(device: str, precision: str) -> str | None:
-    """A note, if PyTorch must emulate this precision here."""
-    kind = "bf16" if precision == "amp" else precision
-    if device != "cpu" or kind not in ("fp16", "bf16"):
+    """Return a note if this CPU lacks the arithmetic for `precision`, so that PyTorch emulates it."""
+    dtype = "bf16" if precision == "amp" else precision
+    if device != "cpu" or dtype not in ("fp16", "bf16"):
         return None
-    if any(present for name, present in torch.cpu.get_capabilities().items() if kind in name):
+    if any(present for name, present in torch.cpu.get_capabilities().items() if dtype in name):
         return None
-    return f"This CPU has no {kind} arithmetic, so PyTorch emulates it, and the time says nothing about one that has."
+    return f"This CPU has no {dtype} arithmetic, so PyTorch emulates it. The time says nothing about a CPU that has it."
 
 
 class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
-    """Anything that is called like the module."""
+    """Runs a module, or any function that is called like the module.
+
+    Each call runs inside the context that `mode` returns, such as `torch.no_grad()`.
+    """
 
     def __init__(
         self, function: Callable[..., Any], settings: Settings, mode: Callable[[], AbstractContextManager[Any]]
@@ -36,7 +39,8 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
         self._result: Any = None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self._inputs, self._kwargs = inputs, kwargs
+        self._inputs = inputs
+        self._kwargs = kwargs
 
     def __call__(self) -> None:
         with self._mode():
@@ -50,8 +54,8 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
     def advance(self, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         tensors = [torch.as_tensor(array, device=self._settings.device) for array in inputs]
         with self._mode():
-            self._result = first, *grown = self._function(*tensors, *state)
-        return first.numpy(force=True), grown
+            self._result = first, *new_state = self._function(*tensors, *state)
+        return first.numpy(force=True), new_state
 
     def stream(self) -> Any:
         return torch.cuda.current_stream()
@@ -70,7 +74,8 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
         module = None
-        if isinstance(self._function, torch.nn.Module) and not self.compilations():  # hooks would make it compile again
+        # The profiler adds hooks to the module, which would make a compiled module compile again.
+        if isinstance(self._function, torch.nn.Module) and not self.compilations():
             module = self._function
         return profiler.steps(self, calls, self._on_gpu, module)
 
@@ -78,7 +83,8 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
         return private_api.graph_breaks() if self.compilations() else None
 
     def effective(self) -> Mapping[str, Any]:
-        reduced, precision = tf32.reduced_flags(self._settings.device), self._settings.precision
+        reduced = tf32.reduced_flags(self._settings.device)
+        precision = self._settings.precision
         if reduced and precision != "tf32":
             raise RuntimeError(
                 f"the backend has changed {' and '.join(reduced)}, but {precision} was asked for; "
@@ -88,7 +94,7 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
 
 
 class InTorch(Backend):
-    """A backend that runs the module's own operators, and so at whatever precision they have."""
+    """A backend that runs PyTorch's operators, and so supports every floating-point precision that PyTorch does."""
 
     def version(self) -> str:
         return str(torch.__version__)

@@ -1,4 +1,4 @@
-"""PyTorch's profiler, for the backends that run its operators."""
+"""Profile a call with PyTorch's profiler, for the backends that run PyTorch's operators."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,15 +11,18 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from harness.core.backend import Step
 from harness.core.tensors import trees
 
-_MODULE = "module call "
+_MODULE = "module call "  # the prefix of the event that marks a module's call; the call's index follows
 _OPERATORS = ("aten::", "mkldnn", "mkl::", "torchvision::", "graph_", "cpp_", "triton_", "torchderby::")
 
-ModuleCalls = list[tuple[str, list[int]]]  # each one's path, and the sizes of its results
+ModuleCalls = list[tuple[str, list[int]]]  # for each call, the module's path and the element counts of its results
 
 
 @contextmanager
 def _marking(root: torch.nn.Module | None) -> Iterator[ModuleCalls]:
-    """Within this, the profile shows which call of a module runs each operator."""
+    """Hook every module under `root`, so that the profile shows which module's call ran each operator.
+
+    Yields a list that gets an entry for each call of a module.
+    """
     calls: ModuleCalls = []
     running: list[tuple[Any, list[int]]] = []
 
@@ -32,9 +35,10 @@ def _marking(root: torch.nn.Module | None) -> Iterator[ModuleCalls]:
         marker.__exit__(None, None, None)
         sizes += [tensor.numel() for tensor in trees.tensors(output)]
 
-    named = () if root is None else root.named_modules()
-    paths = {one: path for path, one in named if not isinstance(one, torch.jit.ScriptModule)}
-    hooks = [hook for one in paths for hook in (one.register_forward_pre_hook(enter), one.register_forward_hook(leave))]
+    named_modules = () if root is None else root.named_modules()
+    paths = {module: path for path, module in named_modules if not isinstance(module, torch.jit.ScriptModule)}
+    hooks = [module.register_forward_pre_hook(enter) for module in paths]
+    hooks += [module.register_forward_hook(leave) for module in paths]
     try:
         yield calls
     finally:
@@ -47,6 +51,7 @@ def _ms(event: Any, on_gpu: bool) -> float:
 
 
 def _steps(event: Any, calls: ModuleCalls, within: tuple[str | None, list[int]], on_gpu: bool) -> Iterator[Step]:
+    """Yield a step for each outermost operator under `event`. `within` is the module's call that encloses `event`."""
     if event.name.startswith(_OPERATORS):
         sizes = [math.prod(shape) for shape in event.input_shapes[:3] if shape and isinstance(shape[0], int)]
         yield Step(event.name, _ms(event, on_gpu), sizes=[*sizes, *within[1]], module=within[0])
@@ -58,16 +63,21 @@ def _steps(event: Any, calls: ModuleCalls, within: tuple[str | None, list[int]],
 
 
 def steps(call: Callable[[], None], count: int, on_gpu: bool, module: torch.nn.Module | None) -> list[list[Step]]:
-    """With the `module` that is called, steps get its paths. Without, what no operator accounts for is a step too."""
+    """Profile `count` calls of `call`, and return the steps of each call.
+
+    If `module` is the module that `call` runs, each step gets the path of the submodule that ran it. If `module` is
+    None, each call gets a last step for the time that no operator accounts for.
+    """
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with _marking(module) as calls, profile(activities=activities, record_shapes=True) as profiler:
         for _ in range(count):
             with record_function("call"):
                 call()
-    found = []
+    steps_by_call = []
     for event in profiler.events() or ():
         if event.name == "call" and event.device_type.name == "CPU":
-            found.append(list(_steps(event, calls, (None, []), on_gpu)))
+            steps_by_call.append(list(_steps(event, calls, (None, []), on_gpu)))
             if not calls:
-                found[-1].append(Step("unseen by the profiler", _ms(event, on_gpu) - sum(one.ms for one in found[-1])))
-    return found
+                unseen_ms = _ms(event, on_gpu) - sum(step.ms for step in steps_by_call[-1])
+                steps_by_call[-1].append(Step("unseen by the profiler", unseen_ms))
+    return steps_by_call

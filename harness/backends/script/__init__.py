@@ -1,4 +1,4 @@
-"""A user's FILE.py with `compile(module, example_inputs)`, as a backend."""
+"""The backend for `--backend FILE.py`, where the user's file defines `compile(module, example_inputs)`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,10 @@ from harness.core.workload import Workload
 
 
 class _Callable(TorchRunnable):
-    """It may call any runtime, with streams and graphs of its own."""
+    """Runs the function that the user's `compile` returned.
+
+    The function may call any runtime, so its CUDA stream and its use of CUDA graphs are unknown.
+    """
 
     def stream(self) -> None:
         return None
@@ -23,13 +26,13 @@ class _Callable(TorchRunnable):
         return None
 
     def effective(self) -> Mapping[str, Any]:
-        """Where its outputs lie is the only sign of where it ran."""
+        """Also report the device of the outputs, which is the only evidence of where the function ran."""
         devices = {tensor.device.type for tensor in trees.tensors(self.outputs())}
         return {**super().effective(), **({"device": devices.pop()} if len(devices) == 1 else {})}
 
 
 class Script(InTorch):
-    """A callable cannot be saved, so each process compiles its own."""
+    """Calls the user's `compile` in each worker, because the function that it returns cannot be saved."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

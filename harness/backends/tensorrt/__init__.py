@@ -1,4 +1,4 @@
-"""NVIDIA TensorRT, through its own bindings. The artefact is a serialised engine."""
+"""The TensorRT backends, which use NVIDIA's own Python bindings. The artefact is a serialised engine."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ _BUILD_OPTIONS = {
     "plugin_library": str,
     "timing_cache": str,
 }
-_DISTRIBUTIONS = ["tensorrt", "tensorrt-cu12", "tensorrt-cu13"]  # any of them may be the one that is installed
+_DISTRIBUTIONS = ["tensorrt", "tensorrt-cu12", "tensorrt-cu13"]  # the names that TensorRT may be installed under
 _OLDEST = "10.3"
 _RTX = "tensorrt_rtx_bindings"
 
@@ -74,18 +74,18 @@ class _Runnable(runtime.Engine, Runnable, Profiled, OnGpu):
         return " ".join(self._notes) or None
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
-        found: list[list[Step]] = []
+        steps_by_call: list[list[Step]] = []
 
         class Profiler(self._trt.IProfiler):  # type: ignore[name-defined,misc]
             def report_layer_time(self, name: str, ms: float) -> None:
-                found[-1].append(Step(name, ms, name.split(" + ")))
+                steps_by_call[-1].append(Step(name, ms, name.split(" + ")))
 
         self._context.profiler = self._profiler = Profiler()
         self._graph = None
         for _ in range(calls):
-            found.append([])
+            steps_by_call.append([])
             self()
-        return found
+        return steps_by_call
 
     def effective(self) -> Mapping[str, Any]:
         return {"device": self._device}
@@ -102,12 +102,12 @@ class TensorRT(Backend):
 
     def unavailable(self, device: str) -> str | None:
         # Without a driver, TensorRT's objects segfault when they are freed, so ask torch first.
-        if lacking := needs.gpu("cuda"):
-            return f"TensorRT runs only on a GPU. {lacking}"
+        if reason := needs.gpu("cuda"):
+            return f"TensorRT runs only on a GPU. {reason}"
         if device != "cuda":
             return "TensorRT runs only on a GPU; pass --device cuda."
-        if lacking := needs.module("tensorrt", self.packages(device)):
-            return lacking
+        if reason := needs.module("tensorrt", self.packages(device)):
+            return reason
         if Version(self.version()) < Version(_OLDEST):
             return f"TensorRT {self.version()} is installed, and torchderby needs {_OLDEST} or later; upgrade it."
         return None
@@ -137,7 +137,7 @@ class TensorRT(Backend):
 
 
 class BuildOnly(Backend):
-    """TensorRT-RTX builds without a GPU."""
+    """Builds an engine with TensorRT-RTX, which needs no GPU, and does not run the engine."""
 
     reads = "onnx"
     runs = False

@@ -1,4 +1,4 @@
-"""Run a TensorRT engine on torch's tensors. An engine fits only the kind of GPU and the TensorRT that built it.
+"""Run a TensorRT engine on torch's tensors. An engine needs the GPU model and TensorRT version that built it.
 
 TensorRT reports most failures by a return value and a line in its log, so each return value is checked.
 """
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-ENGINE, RECIPE = "model.engine", "recipe.json"
-PLUGINS = "plugins.so"  # the user's library, as it is kept beside the engine
+ENGINE = "model.engine"
+RECIPE = "recipe.json"
+PLUGINS = "plugins.so"  # the copy of the user's plug-in library, beside the engine
 _DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
@@ -28,13 +29,13 @@ _DTYPES = {
 
 
 def create_logger(trt: Any) -> Any:
-    """A logger that prints warnings, and keeps errors for the messages of exceptions."""
+    """Return a TensorRT logger that prints warnings and errors, and keeps the errors to quote in exceptions."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
-            self.inconsistent: list[str] = []
+            self.inconsistent: list[str] = []  # warnings that the engine cannot serve some shapes of its profile
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.WARNING):
@@ -53,17 +54,20 @@ def create_logger(trt: Any) -> Any:
 
 
 def register_plugins(trt: Any, logger: Any, folder: Path) -> None:
-    """TensorRT's own, and those of the library in `folder`, if it has one. Each process must register them."""
+    """Register TensorRT's own plug-ins, and the user's if `folder` has a library. Every process must call this."""
     trt.init_libnvinfer_plugins(logger, "")
     if not (path := folder.absolute() / PLUGINS).exists():
         return
-    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # most register themselves as they are loaded
+    library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # Most libraries register their plug-ins as they load.
     if hasattr(library, "getCreators") and not trt.get_plugin_registry().load_library(str(path)):
         raise logger.failure("register the plug-in library")
 
 
 def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
-    """Holds an output whose size depends on the data. torch aligns GPU memory more strictly than TensorRT asks."""
+    """Return an allocator for an output whose size depends on the data.
+
+    The allocator ignores the requested alignment, because torch aligns GPU memory more strictly than TensorRT asks.
+    """
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -80,7 +84,7 @@ def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
             self.shape = tuple(shape)
 
         def result(self) -> torch.Tensor:
-            if self.shape is None:  # TensorRT only prints what a callback raises
+            if self.shape is None:  # A callback may have failed: TensorRT prints its exception and carries on.
                 raise RuntimeError("TensorRT did not report the shape of an output")
             return self.buffer[: math.prod(self.shape)].view(self.shape)
 
@@ -88,18 +92,24 @@ def _allocator_for(trt: Any, dtype: torch.dtype, device: str) -> Any:
 
 
 class Engine:
-    """Either `run` it, or `bind_tensors` once and then call it and read its `outputs`.
+    """A loaded TensorRT engine.
 
-    `plan` is the serialised engine. `output_names` gives the order of the outputs. With `captures`, calls
-    replay a CUDA graph.
+    Use `run` for a single call. For inputs that stay on the GPU, call `bind_tensors` once, and then call the engine and
+    read `outputs` as often as needed.
+
+    `plan` is the serialised engine, and `output_names` gives the order of the outputs. With `captures`, calls replay a
+    CUDA graph.
     """
 
     def __init__(
         self, trt: Any, logger: Any, plan: bytes, output_names: Sequence[str], device: str, captures: bool
     ) -> None:
-        self._trt, self._logger, self._device, self._captures = trt, logger, device, captures
+        self._trt = trt
+        self._logger = logger
+        self._device = device
+        self._captures = captures
         self._output_names = output_names
-        self._captured: list[tuple[int, torch.Size]] | None = None
+        self._captured: list[tuple[int, torch.Size]] | None = None  # the inputs' addresses and shapes in the graph
         self._graph: torch.cuda.CUDAGraph | None = None
         self._run_inputs: list[torch.Tensor] = []
         self._runtime = trt.Runtime(logger)
@@ -107,7 +117,7 @@ class Engine:
         self._require(self._engine is not None, "load the engine")
         self._context = self._engine.create_execution_context()
         self._require(self._context is not None, "create an execution context")
-        self._stream = torch.cuda.Stream()  # on the default stream, TensorRT adds waits of its own
+        self._stream = torch.cuda.Stream()  # On the default stream, TensorRT would add extra synchronisation.
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
@@ -117,10 +127,12 @@ class Engine:
         names = (self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors))
         return [name for name in names if self._engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT]
 
-    def _place(self, name: str) -> str:
+    def _device_of(self, name: str) -> str:
+        """Return the device on which the engine expects the named input or output."""
         return "cpu" if self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST else self._device
 
-    def _output(self, name: str) -> Any:
+    def _bind_output(self, name: str) -> Any:
+        """Bind memory to an output, and return its tensor, or its allocator if the shape depends on the data."""
         shape = tuple(self._context.get_tensor_shape(name))
         dtype = _DTYPES[self._engine.get_tensor_dtype(name).name]
         if -1 in shape:
@@ -128,32 +140,33 @@ class Engine:
             self._require(self._context.set_output_allocator(name, allocator), f"take an allocator for {name}")
             return allocator
         # An empty output needs an address too.
-        buffer = torch.empty(max(math.prod(shape), 1), dtype=dtype, device=self._place(name))
+        buffer = torch.empty(max(math.prod(shape), 1), dtype=dtype, device=self._device_of(name))
         self._require(self._context.set_tensor_address(name, buffer.data_ptr()), f"bind {name}")
         return buffer[: math.prod(shape)].view(shape)
 
     def bind_tensors(self, inputs: Sequence[torch.Tensor]) -> None:
-        places = [(tensor.data_ptr(), tensor.shape) for tensor in inputs]
-        if places == self._captured:  # a graph holds addresses and shapes, and serves while they stay
+        """Use these tensors as the inputs of the calls that follow, and allocate the outputs."""
+        addresses_and_shapes = [(tensor.data_ptr(), tensor.shape) for tensor in inputs]
+        if addresses_and_shapes == self._captured:  # The CUDA graph is valid while these stay the same.
             return
         self._inputs = {f"input_{index}": tensor for index, tensor in enumerate(inputs)}
         for name in self._input_names():
-            tensor = self._inputs[name] = self._inputs[name].to(self._place(name))
-            wanted = _DTYPES[self._engine.get_tensor_dtype(name).name]
-            if tensor.dtype != wanted:  # it would read the same bytes as another type
-                raise TypeError(f"the engine takes {name} as {wanted}, and the model as {tensor.dtype}")
+            tensor = self._inputs[name] = self._inputs[name].to(self._device_of(name))
+            engine_dtype = _DTYPES[self._engine.get_tensor_dtype(name).name]
+            if tensor.dtype != engine_dtype:  # The engine would read the bytes as the wrong type.
+                raise TypeError(f"the engine takes {name} as {engine_dtype}, but the model takes {tensor.dtype}")
             self._require(self._context.set_input_shape(name, tuple(tensor.shape)), f"accept the shape of {name}")
             self._require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
-        self._outputs = [self._output(name) for name in self._output_names]
+        self._outputs = [self._bind_output(name) for name in self._output_names]
         if self._captures:
             self._capture()
-            self._captured = places
+            self._captured = addresses_and_shapes
 
     def _enqueue(self) -> None:
         self._require(self._context.execute_async_v3(self._stream.cuda_stream), "run the engine")
 
     def _capture(self) -> None:
-        self._enqueue()  # the first run after a change of shape does work that cannot be captured
+        self._enqueue()  # The first run after a change of shape does work that cannot be captured.
         self._stream.synchronize()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=self._stream):
@@ -171,22 +184,29 @@ class Engine:
         return [output if isinstance(output, torch.Tensor) else output.result() for output in self._outputs]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The outputs, on the CPU. The inputs are copied to buffers that stay, so that one CUDA graph serves again."""
-        inputs = [torch.view_as_real(one) if one.is_complex() else one for one in inputs]  # as the file takes them
-        if [(one.shape, one.dtype) for one in inputs] != [(one.shape, one.dtype) for one in self._run_inputs]:
-            self._run_inputs = [torch.empty(one.shape, dtype=one.dtype, device=self._device) for one in inputs]
+        """Run the engine once, and return the outputs on the CPU.
+
+        The inputs are copied into buffers that later calls reuse, so that the CUDA graph stays valid.
+        """
+        # The ONNX file takes a complex number as a pair of real numbers.
+        inputs = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in inputs]
+        signature = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        if signature != [(buffer.shape, buffer.dtype) for buffer in self._run_inputs]:
+            self._run_inputs = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in signature]
         for buffer, tensor in zip(self._run_inputs, inputs, strict=True):
             buffer.copy_(tensor)
-        torch.cuda.synchronize()  # the engine has a stream of its own
+        torch.cuda.synchronize()  # Wait for the copies, because the engine runs on another stream.
         self.bind_tensors(self._run_inputs)
         self()
         return [output.to("cpu", copy=True) for output in self.outputs()]
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """Load a saved folder, and return a function from a list of input tensors to the outputs."""
     import tensorrt as trt
 
-    artefact, logger = folder / "artefact", create_logger(trt)
+    artefact = folder / "artefact"
+    logger = create_logger(trt)
     register_plugins(trt, logger, artefact)
     recipe = json.loads((artefact / RECIPE).read_bytes())
     return Engine(trt, logger, (artefact / ENGINE).read_bytes(), recipe["outputs"], device, recipe["cuda_graph"]).run

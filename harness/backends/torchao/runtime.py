@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-PROGRAM, RECIPE = "model.pt2", "recipe.json"
+PROGRAM = "model.pt2"
+RECIPE = "recipe.json"  # the options for torch.compile; only Inductor's artefact has this file
 
 
 def quantised(folder: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
-    """The module, which computes in floats until it is lowered or compiled, and its example."""
-    # The first has the operators that quantise, and the second tells Inductor how to fuse them with the layers.
+    """Return the quantised module and its example inputs. It computes in floats until it is lowered or compiled."""
+    # The first import registers the quantising operators. The second tells Inductor how to fuse them with the layers.
     import torch.ao.quantization.fx._decomposed
     import torchao.quantization.pt2e.quantizer.x86_inductor_quantizer  # noqa: F401
 
@@ -23,7 +24,10 @@ def quantised(folder: Path) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
 
 
 def _residuals_channels_last(graph: torch.fx.Graph) -> None:
-    """oneDNN requires that, and one that no convolution has made is not."""
+    """Convert the residual input of each fused convolution and sum to the channels-last layout.
+
+    oneDNN requires that layout, and a residual has it already only if a convolution produced it.
+    """
     for node in graph.find_nodes(op="call_function", target=torch.ops.onednn.qconv2d_pointwise.binary):
         with graph.inserting_before(node):
             residual = graph.call_method("contiguous", (node.args[6],), {"memory_format": torch.channels_last})
@@ -31,13 +35,15 @@ def _residuals_channels_last(graph: torch.fx.Graph) -> None:
 
 
 def lowered(folder: Path) -> Any:
-    """The module with oneDNN's integer operators."""
+    """Return the quantised module, with its layers replaced by oneDNN's integer operators."""
     from torchao.quantization.pt2e import lowering
 
-    (module, example), aten = quantised(folder), torch.ops.aten
+    module, example = quantised(folder)
+    aten = torch.ops.aten
     with torch.no_grad():
         fused = lowering.lower_pt2e_quantized_to_x86(module, example)
-        # A view fails on what is now channels last, and keeps a linear layer on three axes from being fused.
+        # Replace each view with a reshape. A view fails on the channels-last tensors that lowering produces, and it
+        # prevents the fusion of a linear layer whose input has three axes.
         for node in fused.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
@@ -49,12 +55,13 @@ def lowered(folder: Path) -> Any:
 
 
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
+    """Load a saved folder, and return a function from a list of input tensors to the outputs."""
     artefact = folder.absolute() / "artefact"
     if (artefact / RECIPE).exists():
         from torch._inductor import config
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(artefact)
-        config.cpp_cache_precompile_headers = bool(shutil.which("openssl"))  # which Inductor runs to hash them
+        config.cpp_cache_precompile_headers = bool(shutil.which("openssl"))  # Inductor hashes them with openssl.
         module = torch.compile(quantised(artefact)[0], options=json.loads((artefact / RECIPE).read_bytes())["options"])
     else:
         module = lowered(artefact)

@@ -1,4 +1,4 @@
-"""TorchScript: traced, frozen and optimised for inference. The plain recipe only traces."""
+"""The TorchScript backend. It traces the module, freezes it and optimises it. The plain recipe only traces."""
 
 import warnings
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ _FREEZING = "freezing"
 
 
 class _Scripted(TorchRunnable):
+    """Runs a traced module, which takes the model's tensors as flat positional arguments."""
+
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         super().bind(tuple(trees.tensors((inputs, kwargs))), {})
 
