@@ -27,8 +27,8 @@ class Net(nn.Module):
         return {"boxes": boxes, "more": (rows[..., 4].sigmoid(), None, rows[..., 5:].argmax(-1))}
 
 def postprocess(output):
-    pictures = zip(output["boxes"], output["more"][0], output["more"][2])
-    return [{"boxes": b[s > 0.5], "scores": s[s > 0.5], "labels": c[s > 0.5]} for b, s, c in pictures]
+    images = zip(output["boxes"], output["more"][0], output["more"][2])
+    return [{"boxes": b[s > 0.5], "scores": s[s > 0.5], "labels": c[s > 0.5]} for b, s, c in images]
 
 def build():
     torch.seed()

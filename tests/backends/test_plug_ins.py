@@ -1,6 +1,7 @@
 """A third party's backend is one file and one entry point. Saving and reproductions are optional."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -58,7 +59,7 @@ def installed(sandbox):
     sandbox.write("site/mine-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
     sandbox.write("site/mine-1.dist-info/entry_points.txt", f"[torchderby.backends]\n{entry_points}")
     sandbox.write("net.py", MODEL)
-    return {"PYTHONPATH": str(sandbox.folder / "site")}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(sandbox.folder / "site"), os.environ.get("PYTHONPATH")]))}
 
 
 def test_it_races_and_is_saved_only_if_it_declares_a_runtime(sandbox, installed):

@@ -37,15 +37,15 @@ def test_one_build_serves_both_shapes_and_runs_in_a_saved_folder(detector, tmp_p
     backend.build(source, settings := with_first_recipe(backend, SETTINGS), built)
     runnable = backend.load(source, settings, built)
     for (shape,) in SHAPES:
-        runnable.bind((picture := torch.randn(shape),), {})
+        runnable.bind((image := torch.randn(shape),), {})
         runnable()
-        torch.testing.assert_close(torch.as_tensor(runnable.outputs()[0]), detector.module(picture), atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.as_tensor(runnable.outputs()[0]), detector.module(image), atol=1e-4, rtol=0)
     assert runnable.effective() == {"threads": SETTINGS.threads, "precision": "fp32"}
     shutil.copyfile(backend.deployment("cpu").runtime, tmp_path / "backend.py")
     interface = {"precision": "fp32", "inputs": [{"name": "input_0", "position": 0}]}
     (tmp_path / "interface.json").write_text(json.dumps(interface))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    torch.testing.assert_close(runtime.load(tmp_path, "cpu", SETTINGS.threads)([picture])[0], detector.module(picture))
+    torch.testing.assert_close(runtime.load(tmp_path, "cpu", SETTINGS.threads)([image])[0], detector.module(image))
     assert torch.backends.cudnn.benchmark == (name != "openvino")  # as in the race
 
 
@@ -129,12 +129,12 @@ def test_eager_runs_channels_last_if_the_model_can(views):
             y = super().forward(x.mul_(2))
             return y.view(len(y), -1) if views else y
 
-    module, picture = Net(3, 4, 1).eval(), torch.randn(2, 3, 5, 5)
-    wanted = module(picture.clone())
+    module, image = Net(3, 4, 1).eval(), torch.randn(2, 3, 5, 5)
+    wanted = module(image.clone())
     registry.create("eager").load(Workload(module=module, inputs=()), SETTINGS, None)
     assert module.weight.stride() == Net(3, 4, 1).weight.stride()  # plain eager leaves it alone
     runnable = registry.create("eager:channels-last").load(Workload(module=module, inputs=()), SETTINGS, None)
-    runnable.bind((picture,), {})
+    runnable.bind((image,), {})
     runnable()
     torch.testing.assert_close(runnable.outputs(), wanted)
     assert runnable.outputs().is_contiguous(memory_format=torch.channels_last) != views
