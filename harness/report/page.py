@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -33,6 +34,9 @@ from harness.results.compare.outcome import Comparison
 from harness.results.files import write_if_changed
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
+
+if TYPE_CHECKING:
+    from harness.report.inline_svg import PageCharts
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -65,8 +69,19 @@ def _environment() -> Environment:
 
 
 def render(template: str, /, private: bool = False, **values: Any) -> str:
-    """A `private` page shows the user's own text and pictures."""
-    return _environment().get_template(f"{template}.jinja").render(private=private, **values)
+    """Return the HTML of a page. A `private` page shows the user's own text and images."""
+
+    @cache
+    def page_charts() -> "PageCharts":
+        from harness.report.inline_svg import PageCharts  # matplotlib is slow to import, and some pages have no chart
+
+        return PageCharts()
+
+    def draw(chart: charts.Chart) -> Markup | None:
+        """Return the chart as SVG, or None without matplotlib, which a stock GPU image lacks."""
+        return Markup(page_charts().svg(chart)) if find_spec("matplotlib") else None
+
+    return _environment().get_template(f"{template}.jinja").render(private=private, draw=draw, **values)
 
 
 @dataclass(frozen=True)

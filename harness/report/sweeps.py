@@ -1,89 +1,81 @@
-"""Latency and throughput against the batch, the size, a named axis or the threads."""
+"""The charts of a sweep, which is a run over several values of the batch, the size, the threads or a named axis."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from harness.core.rows import Row
 from harness.report import cells, charts
-from harness.report.charts import Scale
 
-_MEASURES = {"latency_ms": "median call (ms)", "throughput": "examples per second"}
-_MOST_LABELS, _MOST_SIZES = 8, 3  # that fit under a plot on a phone
-_LOOKS = 6  # pairs of a colour and a dash in the style sheet
-
-
-class Point(NamedTuple):
-    x: float
-    y: float
-    text: str
-
-
-class Curve(NamedTuple):
-    name: str
-    look: int
-    points: list[Point]
-    links: list[tuple[Point, Point]]  # none across a value at which the backend was not correct
+_LABELS = {"latency_ms": "median call (ms)", "throughput": "examples per second"}  # by field of `Row`
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """The axis's values stand in order, at even steps."""
+    """The rows of one model that differ only in their backend and in the value of `axis`."""
 
-    model: str
-    setting: str
     axis: str
-    measure: str
-    ticks: list[tuple[float, str]]
-    y: Scale
-    curves: list[Curve]
+    rows: list[Row]
+    backends: list[str]  # the labels of all correct backends in the run, in the order that selects their line styles
+
+    @property
+    def model(self) -> str:
+        return self.rows[0].model
+
+    @property
+    def setting(self) -> str:
+        return cells.setting(self.rows[0], self.axis)
+
+    def against_axis(self) -> list[charts.Curves]:
+        """Chart the latency, and the throughput if the rows have one, against the evenly spaced values of the axis."""
+
+        def point(field: str, index: int, row: Row) -> charts.Point | None:
+            if not (value := getattr(row, field)):
+                return None
+            return charts.Point(f"{row.label}, {self.axis} {row.axes[self.axis]}: {cells.figure(value)}", index, value)
+
+        return [
+            self._chart(partial(point, field), self.axis, label, steps_on_x=True)
+            for field, label in _LABELS.items()
+            if any(getattr(row, field) for row in charts.timed(self.rows))
+        ]
+
+    def latency_against_throughput(self) -> charts.Curves:
+        def point(_: int, row: Row) -> charts.Point | None:
+            if not (row.throughput and row.latency_ms):
+                return None
+            return charts.Point(f"{row.label}, {self.axis} {row.axes[self.axis]}", row.throughput, row.latency_ms)
+
+        return self._chart(point, "throughput (examples per second)", _LABELS["latency_ms"], steps_on_x=False)
+
+    def _chart(
+        self, point: Callable[[int, Row], charts.Point | None], x_label: str, y_label: str, steps_on_x: bool
+    ) -> charts.Curves:
+        """Build a curve for each correct backend. `point` takes the index of a step and the backend's row there."""
+        steps = sorted({row.axes[self.axis] for row in self.rows}, key=_sort_key)
+        by_backend: dict[str, list[charts.Point | None]] = {}
+        for row in charts.timed(self.rows):
+            index = steps.index(row.axes[self.axis])
+            by_backend.setdefault(row.label, [None] * len(steps))[index] = point(index, row)
+        curves = [charts.Curve(name, self.backends.index(name), points) for name, points in by_backend.items()]
+        return charts.Curves(curves, [str(step).replace("x", "×") for step in steps], x_label, y_label, steps_on_x)
 
 
-def _extent(value: Any) -> tuple[int, str]:
+def _sort_key(value: Any) -> tuple[int, str]:
+    """Order numbers by their value, and sizes such as "64x48" by their area."""
     return math.prod(map(int, str(value).split("x"))), str(value)
 
 
-def values(rows: Sequence[Row], axis: str) -> list[Any]:
-    """The axis's values in these rows, in order."""
-    return sorted({row.axes[axis] for row in rows}, key=_extent)
-
-
-def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
-    """Each axis, with the rows of one model that differ only in it and in their backend."""
+def of(rows: Sequence[Row]) -> Iterator[Sweep]:
+    """Yield each sweep in which correct rows were timed at two or more values of the axis."""
+    backends = list(dict.fromkeys(row.label for row in charts.timed(rows)))
     for axis in dict.fromkeys(axis for row in rows for axis in row.axes):
-        found: dict[tuple[str, str], list[Row]] = {}
+        groups: dict[tuple[str, str], list[Row]] = {}
         for row in rows:
             if row.axes.get(axis):
-                found.setdefault((row.model, cells.setting(row, axis)), []).append(row)
-        yield from ((axis, group) for group in found.values())
-
-
-def _sweep(rows: Sequence[Row], axis: str, measure: str, names: list[str]) -> Sweep | None:
-    steps = values(rows, axis)
-    shown = [row for row in rows if row.status == "ok" and getattr(row, measure)]
-    if len({row.axes[axis] for row in shown}) < 2:
-        return None
-    y, curves = Scale.from_zero(getattr(row, measure) for row in shown), []
-    places = {value: charts.step_at(index, len(steps)) for index, value in enumerate(steps)}
-    for name in dict.fromkeys(row.label for row in shown):
-        own = {row.axes[axis]: getattr(row, measure) for row in shown if row.label == name}
-        points = [
-            Point(x, round(100 - y.at(own[value]), 2), f"{name}, {axis} {value}: {cells.figure(own[value])}")
-            if value in own
-            else None
-            for value, x in places.items()
-        ]
-        links = [(one, other) for one, other in itertools.pairwise(points) if one and other]
-        curves.append(Curve(name, names.index(name) % _LOOKS, [point for point in points if point], links))
-    ticks = [(x, str(value).replace("x", "×")) for value, x in places.items()][
-        :: math.ceil(len(steps) / (_MOST_SIZES if axis == "size" else _MOST_LABELS))
-    ]
-    return Sweep(rows[0].model, cells.setting(rows[0], axis), axis, _MEASURES[measure], ticks, y, curves)
-
-
-def of(rows: Sequence[Row]) -> Iterator[Sweep]:
-    names = list(dict.fromkeys(row.label for row in rows if row.status == "ok"))
-    plots = (_sweep(group, axis, measure, names) for axis, group in groups(rows) for measure in _MEASURES)
-    yield from filter(None, plots)
+                groups.setdefault((row.model, cells.setting(row, axis)), []).append(row)
+        for group in groups.values():
+            if len({row.axes[axis] for row in charts.timed(group)}) > 1:
+                yield Sweep(axis, group, backends)

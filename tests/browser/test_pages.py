@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import threading
 from dataclasses import replace
@@ -26,12 +27,20 @@ CONTRAST = """() => {
     const colour = getComputedStyle(node).backgroundColor;
     return colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
   };
-  const texts = [...document.querySelectorAll("main *")].filter((node) => node.firstChild?.nodeValue?.trim());
+  const texts = [...document.querySelectorAll("main :not(title)")]
+    .filter((node) => node.firstChild?.nodeValue?.trim());
   return Math.min(...texts.map((node) => {
     const ratio = light(getComputedStyle(node)[node.tagName === "text" ? "fill" : "color"]) / light(behind(node));
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
+# The texts in charts that are under 10 pixels high, or that stick out of their panel.
+ILLEGIBLE_CHART_TEXTS = """() => [...document.querySelectorAll(".chart text")].filter((text) => {
+  const box = text.getBoundingClientRect();
+  const panel = text.closest(".chart").getBoundingClientRect();
+  const size = parseFloat(getComputedStyle(text).fontSize) * text.ownerSVGElement.getScreenCTM().a;
+  return size < 9.9 || box.left < panel.left || box.right > panel.right || box.bottom > panel.bottom;
+}).map((text) => text.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +141,7 @@ def test_a_page_fits_and_can_be_read(visit, name, width, scheme, tmp_path):
     tab.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path), f"{name}-{scheme}.png"), full_page=True)
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
     assert tab.evaluate(CONTRAST) >= 4.5
+    assert tab.evaluate(ILLEGIBLE_CHART_TEXTS) == []
     paper = tab.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (paper == "rgb(255, 255, 255)") == (scheme == "light")
 
@@ -188,8 +198,8 @@ def test_markup_stays_text(visit):
 def test_a_history_names_its_step_draws_it_and_leads_to_the_comparison(visit):
     tab = visit("history")
     expect(tab.locator(".answer")).to_contain_text("Got slower on 2026-01-06")
-    dots = tab.locator(".trend .dots").first.get_attribute("d").split("M")[1:]
-    heights = [100 - float(dot.split()[1].removesuffix("h0")) for dot in dots]
+    dots = tab.get_by_role("img", name="time of a call").locator("[clip-path] > use[style*='--blue']")
+    heights = [-dot.bounding_box()["y"] for dot in dots.all()]
     assert len(heights) == 8 and max(heights[:5]) < min(heights[5:])
     tab.get_by_role("link", name="See the comparison").click()
     expect(tab.get_by_text("net on inductor is slower")).to_be_visible()
@@ -216,9 +226,15 @@ def test_a_row_from_explain_shows_its_layer_and_its_profile(visit):
     expect(tab.get_by_role("row", name="conv2d").first).to_be_visible()
 
 
-def test_a_sweep_has_a_line_for_each_correct_stretch(visit):
+def test_a_sweep_has_a_marker_with_a_tooltip_for_each_correct_step(visit):
     latency = visit("sweep").get_by_role("img", name="median call (ms) against batch")
-    assert (latency.locator("circle").count(), latency.locator(".curve line").count()) == (5, 2)
+    steps = [text.partition(":")[0] for text in latency.locator("use > title").all_text_contents()]
+    assert steps == ["eager, batch 1", "eager, batch 6", "eager, batch 12", "inductor, batch 1", "inductor, batch 12"]
+
+
+def test_a_screen_reader_gets_the_values_in_a_chart(visit):
+    speedups = visit("run").get_by_role("img", name="speed-up over eager")
+    expect(speedups).to_have_accessible_name(re.compile(r"onnxruntime: 2\.\d\d× \(.*\), faster\. inductor: "))
 
 
 @pytest.mark.parametrize(

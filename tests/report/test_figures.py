@@ -33,18 +33,29 @@ def test_speedups_are_drawn_at_their_values_and_only_if_correct(fake_runs):
     inductor = run.rows[1]
     for rows in (frame_of(run), pd.read_parquet(run.folder / "cases.parquet").assign(mine=1), run.folder):
         (axes,) = harness.plot(rows).axes
-        interval, dot, baseline = (list(line.get_xdata()) for line in axes.lines)
-        assert (interval, dot, baseline) == ([inductor.speedup_low, inductor.speedup_high], [inductor.speedup], [1, 1])
+        dot, _grid, baseline = (list(line.get_xdata()) for line in axes.lines)
+        assert dot == [inductor.speedup_low, inductor.speedup, inductor.speedup_high]
+        assert baseline[:2] == [1, 1]
         assert [text.get_text().split()[0] for text in axes.texts][:2] == ["net", "inductor"]
 
 
 def test_calls_are_those_of_the_rows_that_are_given(fake_runs):
     rows = frame_of(run := fake_runs.add())
     (axes,) = harness.plot(rows[rows.backend == "inductor"], kind="calls").axes
-    (histogram,) = (patch.get_data() for patch in axes.patches)
+    (histogram,) = axes.collections
+    bars = [path.get_extents() for path in histogram.get_paths()]
     times = [call.duration_ns / 1e6 for call in run.samples[run.rows[1].case]]
-    assert list(histogram.values > 0) == list(np.histogram(times, histogram.edges)[0] > 0)
-    assert axes.get_yticklabels()[0].get_text().endswith("80 calls")
+    counts = [sum(bar.x0 <= time < bar.x1 for time in times) for bar in bars]
+    assert sum(counts) == len(times) and min(counts) > 0
+    assert np.argmax(counts) == np.argmax([bar.height for bar in bars])
+    assert axes.texts[-1].get_text().endswith("80 calls")
+
+
+def test_the_speedups_of_any_number_of_models_share_a_panel(fake_runs):
+    rows = frame_of(fake_runs.add(trials=3))
+    many = pd.concat(rows.assign(model=f"net{number}", case=f"{number}" + rows.case) for number in range(49))
+    (axes,) = harness.plot(many).axes
+    assert sum(text.get_fontweight() == "bold" for text in axes.texts) == 49
 
 
 def test_a_sweep_sets_latency_against_throughput_and_skips_a_wrong_step(fake_runs):
@@ -66,7 +77,7 @@ def test_a_history_shows_a_step_and_not_the_machines_speed(fake_runs):
     ("change", "kind", "message"),
     [
         (lambda rows: rows, "speedup", "did you mean 'speedups'"),
-        (lambda rows: rows, "sweep", "no sweep"),
+        (lambda rows: rows, "sweep", "not a sweep"),
         (lambda rows: rows[:0], "speedups", "no row has a speed-up"),
         (lambda rows: pd.concat([rows, rows]), "speedups", "several runs"),
         (lambda rows: rows[["backend"]], "speedups", "not a table of torchderby's rows"),

@@ -98,7 +98,7 @@ def test_the_page_stands_alone_with_the_answer_on_top(tmp_path):
     ]
     assert sorted(parts, key=html.index) == parts
     assert "The schedules are ours." in html
-    assert not re.findall(r'src="|<link(?![^>]*"data:)|url\(|https?://', html)
+    assert not re.findall(r'src="|<link(?![^>]*"data:)|url\((?!#)|https?://', html)
 
 
 def test_users_text_stays_text(tmp_path):
@@ -111,8 +111,9 @@ def test_users_text_stays_text(tmp_path):
     path = page.write([run], tmp_path / "reports")
     assert path.read_text().count("<script>") == 1
     assert "2J&lt;b&gt;" in path.read_text()
-    (picture,) = plotting.write(run, ["speedups"], ["svg"], tmp_path / "reports")
-    assert name in ElementTree.parse(picture).getroot().itertext()
+    assert r"&lt;script&gt;[/bold]$\frac$</text>" in path.read_text()
+    (image,) = plotting.write(run, ["speedups"], ["svg"], tmp_path / "reports")
+    assert name in ElementTree.parse(image).getroot().itertext()
     terminal.show(run, Console(file=(screen := io.StringIO())))
     assert f"{name}: {name} is fastest" in screen.getvalue()
     assert "\x1b" not in screen.getvalue()

@@ -110,7 +110,8 @@ def test_the_users_own_text_and_pictures_stay_out(fake_runs, command, leaky):
     command("publish")
     assert not leaks(fake_runs)
     page = (fake_runs.reports / leaky.id / "index.html").read_text()
-    assert all(text in page for text in ("It raised Denied.", "output is 3 where", "net.py --weights FILE", "<rect"))
+    assert all(text in page for text in ("It raised Denied.", "output is 3 where", "net.py --weights FILE"))
+    assert '<rect class="missing' in page
     link = re.search(r'href="([^"]*)">The log', page)[1]
     assert (fake_runs.reports / leaky.id / link).read_text() == "password=LEAK_printed"
 

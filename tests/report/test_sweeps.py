@@ -3,12 +3,13 @@ from tests.fake_runs import along_the_batch
 
 
 def test_only_correct_steps_are_drawn_and_joined(fake_runs):
-    latency, rate = sweeps.of(along_the_batch(fake_runs).rows)
-    assert (latency.axis, rate.measure) == ("batch", "examples per second")
-    assert [text for _, text in latency.ticks] == ["1", "6", "12"]
+    (sweep,) = sweeps.of(along_the_batch(fake_runs).rows)
+    latency, throughput = sweep.against_axis()
+    assert (latency.x_label, throughput.y_label) == ("batch", "examples per second")
+    assert latency.steps == ["1", "6", "12"]
     eager, inductor = latency.curves
-    assert [(len(curve.points), len(curve.links)) for curve in (eager, inductor)] == [(3, 2), (2, 0)]
-    assert eager.points[0].y > eager.points[1].y > eager.points[2].y  # the page's y runs downwards
+    assert eager.points[0].y < eager.points[1].y < eager.points[2].y
+    assert [point is None for point in inductor.points] == [False, True, False]
 
 
 def test_a_page_has_the_plots_only_if_an_axis_varies(fake_runs):
