@@ -16,7 +16,6 @@ _BESIDE_A_PAGE = re.compile(r"([\w-]+-)?(cases\.csv|cases\.parquet|samples\.parq
 FIGURES = ("speedups", "calls", "sweep", "history")
 FIGURE_FORMATS = ("png", "pdf", "svg")
 FIGURE_MARK = "drawn by torchderby"  # in a figure's metadata
-_FIGURE_MARKS = (FIGURE_MARK.encode(), b'font-size="13" fill="#1b2330">')  # the second is in sites that 0.1.0 wrote
 
 
 def _head(page: Path) -> bytes:
@@ -67,7 +66,7 @@ def downloads_in(folder: Path) -> list[Path]:
 
 
 def _is_our_figure(file: Path) -> bool:
-    return file.is_file() and not file.is_symlink() and any(mark in file.read_bytes() for mark in _FIGURE_MARKS)
+    return file.is_file() and not file.is_symlink() and FIGURE_MARK.encode() in file.read_bytes()
 
 
 def require_free_for_figure(file: Path) -> None:
