@@ -2,14 +2,19 @@
 
 import csv
 import json
+import re
+import shlex
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import harness
+
 ON_A_CLUSTER = Path(__file__).parents[1] / "fixtures" / "runs" / "format-6"
 EXPLAINED = Path(__file__).parent / "data" / "explained"
+KINDS = Path(__file__).parent / "data" / "kinds"
 CHANGE = """case model backend machine change ratio ratio_low ratio_high raw_ratio control reason expected old new"""
 SIDE = "status reason latency_ms build_s build_memory_mb run_memory_mb error error_budget graph_breaks"
 EXPECTED = '[detector]\nrefuses = "failed"\n\n["my_model:small"]\nonnxruntime = "wrong"\n'
@@ -101,3 +106,72 @@ def test_compare_as_markdown_and_as_a_page(torchderby, here, released_run, next_
     assert markdown.startswith("#") and released_run in markdown and next_night in markdown
     (page,) = (here / "pages").rglob("*.html")
     assert "onnxruntime" in page.read_text()
+
+
+def test_compare_exits_3_when_no_case_is_in_common(torchderby, store, released_run):
+    Path("expected.toml").write_text(EXPECTED)
+    answer = torchderby.json("compare", store(EXPLAINED), released_run, "--expected", "expected.toml", status=3)
+    assert answer["obstacles"]
+
+
+def test_a_stored_generation_and_end_to_end_run_is_published_whole(torchderby, here, store, released_run):
+    name = store(KINDS)
+    assert set(torchderby.json("publish")["runs"]) == {name, released_run}
+    text = (here / "reports" / name / "cases.csv").read_text(encoding="utf-8-sig")
+    shown = {row["case"]: row for row in csv.DictReader(text.splitlines())}
+    for row in pq.read_table(KINDS / "cases.parquet").to_pylist():
+        published = shown.pop(row["case"])
+        assert (published["run"], published["status"], published["dims"]) == (name, row["status"], row["dims"] or "")
+        for field in ("latency_ms", "first_token_ms", "tokens_per_s", "examples_per_s"):
+            assert float(published[field] or 0) == pytest.approx(row[field] or 0, rel=1e-3)
+    assert not shown
+
+
+@pytest.mark.parametrize("verb", ["report", "publish"])
+def test_a_stored_runs_errors_are_private_unless_asked_for(torchderby, here, store, verb):
+    def leaks():
+        return any(
+            b"no kernel for this model" in path.read_bytes() for path in here.glob("reports/**/*.*") if path.is_file()
+        )
+
+    store(KINDS)
+    assert "no kernel for this model" in torchderby("report").out
+    torchderby(verb)
+    assert not leaks()
+    torchderby(verb, "--include-private")
+    assert leaks()
+
+
+def test_a_stored_run_keeps_its_decisions(store):
+    rows = harness.run(resume=store(KINDS))
+    chosen = {decision["model"]: decision["backend"] for decision in rows.attrs["decisions"]}
+    assert chosen == {"writer": "onnxruntime", "detector": "onnxruntime"}
+
+
+def test_report_writes_figures(torchderby, here, store):
+    name = store(KINDS)
+    figures = torchderby.json("report", "--figures", "png,svg")["figures"]
+    assert set(figures) >= {
+        f"reports/{name}/{kind}.{form}" for kind in ("speedups", "calls") for form in ("png", "svg")
+    }
+    assert all((here / figure).stat().st_size for figure in figures)
+
+
+def test_a_comparison_with_a_failure_leads_to_explain(torchderby, released_run, next_night):
+    printed = torchderby("compare", "previous", "latest", status=1).out
+    (command,) = re.findall(r"(?<!')torchderby (explain .*)$", printed, re.MULTILINE)
+    assert {"detector.py", "refuses.py"} <= set(shlex.split(command))
+
+
+def test_a_winner_leads_to_save(torchderby, here, released_run):
+    """A run that has finished is shown again when it is resumed, so the winner does not depend on today's timing."""
+    path = here / "results" / released_run / "cases.parquet"
+    cases = pq.read_table(path)
+    rows = [row for row in cases.to_pylist() if row["backend"] in ("eager", "onnxruntime")]
+    pq.write_table(pa.Table.from_pylist(rows, cases.schema), path)
+    assert f"torchderby save {released_run} detector onnxruntime " in torchderby("run", "--resume", released_run).out
+
+
+def test_a_build_that_is_not_in_the_cache_is_not_saved(torchderby, here, store):
+    torchderby("save", store(KINDS), "writer", "onnxruntime", "deploy", status=2)
+    assert not (here / "deploy").exists()
