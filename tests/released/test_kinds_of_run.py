@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import wave
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +19,8 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from PIL import Image
+
+import harness
 
 pytestmark = pytest.mark.slow
 
@@ -61,9 +65,8 @@ class User:
 
 
 def offered(printed, verb):
-    """Gives the arguments of the command with this verb that the output offers as the next step."""
-    (line,) = set(re.findall(rf"(?<!')torchderby ({verb} .*)$", printed, re.MULTILINE))
-    return shlex.split(line)
+    """Gives the arguments of the last command with this verb in the output, which is offered as the next step."""
+    return shlex.split(re.findall(rf"(?<!')torchderby ({verb} .*)$", printed, re.MULTILINE)[-1])
 
 
 @pytest.fixture(scope="module")
@@ -82,16 +85,18 @@ def generation(user):
     tokenizer.save_pretrained(user.folder / "gpt")
     user.sandbox.write("prompts.txt", "a b c\nd e\nf g h i\n")
     flags = "--task", "generate", "--new-tokens", "3", "--dim", "length=12", "--data", "prompts.txt"
-    return user.run("run", "hf:gpt", *flags, "--backend", "onnxruntime", "--quick", *SMALL)
+    backends = [f"--backend={name}" for name in ("onnxruntime", "bolt", "bolt_chained")]
+    return user.run("run", "hf:gpt", *flags, *backends, "--quick", *SMALL)
 
 
 def test_a_generation_is_verified_and_timed(generation):
-    assert {backend for _, backend in generation.rows} == {"eager", "onnxruntime"}
+    assert {backend for _, backend in generation.rows} == {"eager", "onnxruntime", "bolt", "bolt_chained"}
     for row in generation.rows.values():
         assert row["status"] == "ok", row["reason"]
         assert set(row["dims"].split(",")) == {"length=12", "new_tokens=3"}
         assert row["error"] <= row["error_budget"] and (row["batch"], row["size"]) == (1, None)
         assert 0 < row["first_token_ms"] < row["latency_ms"] and row["tokens_per_s"] > 0
+    assert "chained=True" in generation.rows["hf:gpt", "bolt"]["note"]
 
 
 def test_a_saved_generation_writes_text(generation, user):
@@ -156,6 +161,13 @@ def test_the_site_leaves_out_what_is_private(end_to_end, user, torchderby, store
     assert shown() == set()
     assert shown("--include-private") == {"no kernel for this model", "secret-"}
     assert shown() == set()
+
+
+def test_a_failure_leads_to_a_command_that_explains_it(end_to_end, user):
+    explained = user.run(*(word for word in offered(end_to_end.printed, "explain") if word != "--json"))
+    row = explained.rows["detector", "refuses"]
+    assert (explained.info["kind"], row["status"], row["end_to_end"], row["threads"]) == ("explain", "failed", True, 1)
+    assert {"detector.py", "refuses.py", "--end-to-end"} <= set(offered(explained.printed, "check"))
 
 
 def test_a_saved_end_to_end_detector(end_to_end, user):
@@ -245,3 +257,217 @@ def test_a_saved_folder_is_called_by_the_models_own_names(onnx_model, user):
     expected = values @ np.sin(np.arange(24, dtype=np.float32) ** 2).reshape(6, 4)
     for scores in answer.values():
         np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_a_check_leads_to_a_run_and_that_to_a_saved_plug_in(user):
+    checked = user.run("check", "dense.py", "--backend", "bolt", "--results", "results", *SMALL)
+    assert "chained=False" in checked.rows["dense", "bolt"]["note"]
+    flags = "--budget", "1", "--max-latency", "0.000001ms"
+    timed = user.run(*(word for word in offered(checked.printed, "run") if word != "--json"), *flags, status=1)
+    assert timed.info["kind"] == "run" and timed.rows.keys() == checked.rows.keys()
+    assert timed.rows["dense", "bolt"]["cached"] is True
+    assert [(decision["case"], decision["p90_ms"]) for decision in timed.answer["decisions"]] == [(None, None)]
+
+    answer = json.loads(user("save", "latest", "dense", "bolt", "bolted", "--json")[0])
+    assert answer["run"] == timed.id and set(answer["files"]) >= {"backend.py", "interface.json", "runtime.py"}
+    threads, inputs, outputs = json.loads((user.folder / "bolted" / "bolt.json").read_text())
+    assert (threads, inputs, len(outputs)) == (1, ["values"], 1)
+    assert re.search(r"^onnx==", (user.folder / "bolted" / "requirements.txt").read_text(), re.MULTILINE)
+    np.savez(user.folder / "pair.npz", values=np.ones((2, 6), np.float32))
+    assert [answer["shapes"] for answer in user.python("bolted/run.py", "pair.npz")] == [[[2, 4]]]
+
+
+def test_a_plug_in_gets_a_reproduction(user):
+    explained = user.run("explain", "layers.py", "--backend", "bolt_no_relu", *SMALL)
+    row = explained.rows["layers", "bolt_no_relu"]
+    assert (row["status"], row["blame"], row["culprit"], row["operator"]) == ("failed", "backend", "relu", "Relu")
+    assert row["source_line"] == "layers.py:11"
+    repro = explained.folder / row["repro"]
+    assert {path.name for path in repro.iterdir()} >= {"repro.py", "model.onnx", "backend.py", "inputs.pt", "report.md"}
+    user.python(repro / "repro.py", status=1)
+
+
+TASKS = """
+    precision = "int8"
+    int8_budget = "20%"
+    backends = ["bolt"]
+    models = [
+        { name = "classifies", model = "tasks.py:classifier", labels = "labelled.npz" },
+        { name = "embeds", model = "tasks.py:embedder", data = "values.safetensors" },
+        { name = "regresses", model = "tasks.py:plain", data = "values.pt", task = "regression" },
+        { name = "segments", model = "tasks.py:segmenter", data = "planes", task = "segmentation" },
+        { name = "measured", model = "tasks.py:plain", data = "values.npy", task = "tasks.py" },
+        { name = "taskless", model = "tasks.py:plain", data = "values.npy" },
+        { name = "dataless", model = "tasks.py:classifier" },
+    ]
+"""
+
+
+@pytest.fixture(scope="module")
+def tasks(user):
+    """It exits 1 because two rows are unverified."""
+    from safetensors.torch import save_file
+
+    random = torch.Generator().manual_seed(0)
+    values = torch.randn(48, 8, generator=random)
+    labels = runpy.run_path(str(user.folder / "tasks.py"))["classifier"]().module(values).argmax(1)
+    np.savez(user.folder / "labelled.npz", values=values.numpy(), label=labels.numpy())
+    np.save(user.folder / "values.npy", values.numpy())
+    save_file({"values": values}, user.folder / "values.safetensors")
+    torch.save({"values": values}, user.folder / "values.pt")
+    (user.folder / "planes").mkdir()
+    for number in range(8):
+        np.save(user.folder / "planes" / f"{number}.npy", 3 * torch.randn(1, 8, 8, generator=random).numpy())
+    return user.run("check", "--suite", user.sandbox.write("tasks.toml", TASKS), *SMALL, status=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "task"),
+    [
+        ("classifies", "classification"),
+        ("embeds", "embedding"),
+        ("regresses", "regression"),
+        ("segments", "segmentation"),
+        ("measured", "own metric"),
+    ],
+)
+def test_int8_is_judged_by_the_task(tasks, model, task):
+    row = tasks.rows[model, "bolt"]
+    assert (row["status"], row["precision"], row["task"]) == ("ok", "int8", task), row["reason"]
+    assert row["error"] <= row["error_budget"] == pytest.approx(0.2)
+    assert "Built by Integers" in row["note"]
+
+
+@pytest.mark.parametrize("model", ["taskless", "dataless"])
+def test_int8_without_a_task_or_without_data_is_unverified(tasks, model):
+    assert tasks.rows[model, "bolt"]["status"] == "unverified"
+
+
+def test_int8_is_scored_on_the_held_out_labels_against_fp32(tasks):
+    row = tasks.rows["classifies", "bolt"]
+    rows = tasks.answer["results"]
+    (baseline,) = (one for one in rows if one["model"] == "classifies" and one["case"].endswith("baseline-for-int8"))
+    assert (baseline["backend"], baseline["precision"], baseline["metric_value"]) == ("eager", "fp32", 1)
+    assert (row["metric"], row["pictures"]) == ("top-1", 24)
+    assert row["metric_change_low"] <= row["metric_change"] <= row["metric_change_high"]
+    assert row["metric_change"] == pytest.approx(row["metric_value"] - 1)
+
+
+def test_a_build_that_was_judged_by_its_task_is_saved_unless_unverified(tasks, user):
+    user("save", tasks.id, "embeds", "bolt", "embeds")
+    assert json.loads((user.folder / "embeds" / "interface.json").read_text())["precision"] == "int8"
+    user("save", tasks.id, "taskless", "bolt", "refused", "--force", status=2)
+
+
+READERS = """
+    backends = ["eager"]
+    models = [
+        { name = "lines", model = "tasks.py:reader", data = "texts.txt", dims = { length = 9 } },
+        { name = "table", model = "tasks.py:reader", labels = "texts.csv" },
+        { name = "records", model = "tasks.py:reader", labels = "texts.jsonl" },
+        { name = "sounds", model = "tasks.py:listener", data = "sounds", labels = "loudness.csv" },
+        { name = "folders", model = "tasks.py:sorter", labels = "colours" },
+        { name = "archive", model = "dense.pt2" },
+    ]
+"""
+TEXTS = {"aaab": "first", "aaaab": "first", "zzzy": "last", "zzzzy": "last"}
+
+
+@pytest.fixture(scope="module")
+def readers(user):
+    pytest.importorskip("transformers")
+    pytest.importorskip("soundfile")
+    write = user.sandbox.write
+    write("texts.txt", "\n".join(TEXTS))
+    write("texts.csv", "Sentence;Category\n" + "\n".join(map(";".join, TEXTS.items())))
+    write("texts.jsonl", "\n".join(json.dumps({"text": text, "label": label}) for text, label in TEXTS.items()))
+    (user.folder / "sounds").mkdir()
+    levels = {f"{number}.wav": number / 8 for number in range(1, 5)}
+    for name, level in levels.items():
+        with wave.open(str(user.folder / "sounds" / name), "wb") as sound:
+            sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+            sound.writeframes(np.full(800, level * 2**15, "<i2").tobytes())
+    write("loudness.csv", "file,target\n" + "\n".join(f"{name},{level**2}" for name, level in levels.items()))
+    for colour in ("red", "blue"):
+        (user.folder / "colours" / colour).mkdir(parents=True)
+        for shade in (0, 40):
+            picture = Image.new("RGB", (8, 8), colour).point(lambda value, shade=shade: abs(value - shade))
+            picture.save(user.folder / "colours" / colour / f"{shade}.png")
+    torch.export.save(torch.export.export(torch.nn.Linear(6, 4), (torch.ones(2, 6),)), user.folder / "dense.pt2")
+    return user.run("check", "--suite", write("readers.toml", READERS), *SMALL)
+
+
+@pytest.mark.parametrize(
+    ("model", "metric"),
+    [
+        ("table", "nearest-neighbour accuracy"),
+        ("records", "nearest-neighbour accuracy"),
+        ("sounds", "R²"),
+        ("folders", "top-1"),
+    ],
+)
+def test_texts_sounds_and_pictures_reach_the_model_with_their_labels(readers, model, metric):
+    row = readers.rows[model, "eager"]
+    assert (row["status"], row["metric"], row["pictures"]) == ("ok", metric, 4)
+    assert row["metric_value"] == pytest.approx(1, abs=1e-3)
+
+
+def test_texts_are_padded_to_the_named_axis(readers):
+    assert (readers.rows["lines", "eager"]["dims"], readers.models["lines"]["inputs"]) == ("length=9", ["int64[1, 9]"])
+    assert readers.models["lines"]["remarks"]
+
+
+def test_an_exported_program_runs_on_its_own_example(readers):
+    assert (readers.rows["archive", "eager"]["status"], readers.rows["archive", "eager"]["batch"]) == ("ok", 2)
+
+
+def test_a_saved_classifier_names_the_best_classes(readers, user):
+    user("save", readers.id, "folders", "eager", "sorts")
+    (answer,) = user.python("sorts/run.py", "colours/blue/0.png")
+    assert answer["classes"][0].items() >= {"label": 2, "name": "blue", "output": pytest.approx(1)}.items()
+
+
+def test_a_saved_regression_takes_a_sound(readers, user):
+    user("save", readers.id, "sounds", "eager", "listens")
+    (answer,) = user.python("listens/run.py", "sounds/4.wav")
+    assert np.ravel(answer["values"]) == pytest.approx([0.25], abs=1e-3)
+
+
+def test_a_saved_encoder_takes_a_text(readers, user):
+    user("save", readers.id, "lines", "eager", "encodes")
+    (answer,) = user.python("encodes/run.py", "abc")
+    assert answer["text"] == "abc" and np.linalg.norm(answer["embedding"]) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arrays", [{"nonesuch": np.ones((2, 6)), "other": np.ones(2)}, {"values": np.full((2, 6), 200)}]
+)
+def test_tensors_that_do_not_fit_the_model_are_bad_input(user, arrays):
+    np.savez(user.folder / "unfit.npz", **arrays)
+    assert "unfit.npz" in user("check", "dense.py", "--backend=eager", "--data=unfit.npz", *SMALL, status=2)[1]
+
+
+def test_check_and_save_from_python(here):
+    """The backend is right at only one of its build's two shapes, which the run warns of."""
+    (here / "baked.py").write_text(
+        "def compile(module, example_inputs):\n    return lambda values: module(values) * (len(values) - 1)\n"
+    )
+    torch.manual_seed(0)
+    module, data = torch.nn.Linear(6, 4).eval(), list(torch.randn(4, 2, 6))
+    keywords = {"device": "cpu", "threads": 1, "batch": [2, 3], "dynamic": True, "backends": ["baked.py"]}
+    with pytest.warns(Warning) as issued, pytest.raises(harness.CheckFailed) as failure:
+        harness.check(module, data=data, **keywords)
+    rows = failure.value.rows
+    statuses = rows.set_index(["backend", "batch"])["status"].to_dict()
+    assert statuses == {("eager", 2): "ok", ("eager", 3): "ok", ("baked", 2): "ok", ("baked", 3): "wrong"}
+    assert set(rows["model"]) == {"Linear"} and all(reason in str(failure.value) for reason in rows["reason"].dropna())
+    stored = json.loads((Path(rows.attrs["folder"]) / "run.json").read_text())["warnings"]
+    assert stored == rows.attrs["warnings"] and any("baked" in warning for warning in stored)
+    assert set(stored) <= {str(warning.message) for warning in issued}
+
+    folder = harness.save(rows, "Linear", "eager", "deploy")
+    assert isinstance(folder, Path) and folder.samefile(here / "deploy")
+    (given,) = json.loads((folder / "interface.json").read_text())["inputs"]
+    assert (given["least"], given["most"]) == ([2, 6], [3, 6])
+    with pytest.raises(harness.BadInput):
+        harness.save(rows, "Linear", "baked.py", "refused", force=True)
