@@ -1,6 +1,7 @@
 """int8: what its `ok` rests on, and the recipe."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -137,12 +138,16 @@ def test_a_task_is_never_guessed_from_a_shape(backends_for, colours):
 
 
 @pytest.mark.parametrize(
-    ("tolerance", "gain", "status"), [(None, 1.01, "unverified"), (0.05, 1.01, "ok"), (0.05, 0, "wrong")]
+    ("tolerance", "gain", "status", "named"),
+    [(None, 1.01, "unverified", ["output[1]"]), (0.05, 1.01, "ok", []), (0.05, 0, "wrong", ["output[1]"])],
 )
-def test_an_output_that_the_task_does_not_use_is_compared_by_value(backends_for, colours, tolerance, gain, status):
+def test_an_output_that_the_task_does_not_use_is_compared_by_value(
+    backends_for, colours, tolerance, gain, status, named
+):
     load_backend = backends_for(classifier(more=True), tolerance, "int8", images=colours)
     row = row_of(load_backend, lambda output: (output[0], gain * output[1]))
-    assert (row.status, "output[1]" in (row.reason or "output[1]")) == (status, True)
+    assert (row.status, row.reason is None) == (status, status == "ok")
+    assert re.findall(r"output\[\d\]", row.reason or "") == named
 
 
 def test_an_output_that_no_box_depends_on_is_compared_by_value(backends_for, detector, photos):
