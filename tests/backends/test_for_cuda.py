@@ -49,10 +49,12 @@ def test_graphs_are_in_the_first_recipe_and_an_option_overrides_that(name):
 
 def test_inductor_keeps_our_nms_out_of_cuda_graphs():
     from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+    from torch.fx.experimental.proxy_tensor import make_fx
 
-    graph = torch.fx.Graph()
-    assert fixed_size_nms.survivors
-    assert is_cudagraph_unsafe_fx_node(graph.call_function(torch.ops.torchderby.survivors.default))
+    trace = make_fx(lambda boxes, scores: fixed_size_nms.suppressed(boxes, scores, 0.5, 0.5, 3))
+    nodes = trace(torch.rand(1, 5, 4), torch.rand(1, 5, 2)).graph.nodes
+    unsafe = [node.target for node in nodes if is_cudagraph_unsafe_fx_node(node)]
+    assert unsafe == [torch.ops.torchderby.survivors.default]
 
 
 def test_inductors_reason_to_skip_a_graph_is_recorded():
