@@ -56,6 +56,39 @@ def test_who_where_and_why(explained, sandbox, backend):
     assert all(f"{one[2]} in {one[1]}" in page.read_text() for one in FAULTS[backend].values() if backend != "inductor")
 
 
+def test_a_fault_planted_in_inductor_is_found_and_reproduced(explained, sandbox, run_repro):
+    """Inductor has a switch for its own tests, with which the C++ that it writes for a ReLU adds one instead."""
+    model = sandbox.write(
+        "gated.py",
+        """
+        import torch
+        from torch import nn
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.squash, self.gate = nn.Tanh(), nn.ReLU()
+
+            def forward(self, x):
+                squashed = self.squash(x)
+                return self.gate(squashed)
+
+        def build():
+            return Net().eval(), (torch.randn(2, 3),)
+        """,
+    )
+    planted = "--option=inductor.cpp.inject_relu_bug_TESTING_ONLY=accuracy"
+    row = explained(model, planted, "--threads=1", backends=["inductor"])["gated", "inductor"]
+    assert (row["status"], row["blame"], row["culprit"]) == ("wrong", "backend", "gate"), row
+    assert "relu" in row["operator"].lower() and len(row["parts"]) == 1
+    assert row["source_line"].startswith("gated.py:") and "self.gate(" in row["code"]
+    assert row["repro"], row["remark"]
+    assert "The fault is there" in (row["repro"] / "report.md").read_text()
+    script = row["repro"] / "repro.py"
+    script.write_text(script.read_text().replace('"accuracy"', "None").replace("'accuracy'", "None"))
+    assert run_repro(row["repro"]) == 0
+
+
 def test_an_onnx_file_is_cut_and_its_reproduction_notices_the_fix(explained, sandbox, run_repro):
     text = """<ir_version: 10, opset_import: ["": 20]> g (float[1, 6] x) => (float[1, 8] y) <int64[4] p = {0, 1, 0, 1}>
         { a = Tanh(x)  b = Pad<mode = "wrap">(a, p)  y = Neg(b) }"""
