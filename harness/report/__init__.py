@@ -1,1 +1,4 @@
-"""Shows stored runs in a terminal, as pages and as a site. It only reads results, and writes only under reports."""
+"""Shows stored runs in a terminal, as pages and as a site.
+
+This package never changes the results folder, and writes only in the reports folder.
+"""

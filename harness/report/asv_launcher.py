@@ -1,7 +1,8 @@
-"""asv's command, with the penalty for a step set from the scatter between runs. Only for running with `python -m`.
+"""Runs asv's command line with our own penalty for step detection. Use this module only with `python -m`.
 
-asv chooses that penalty under a model whose noise may be a random walk, which explains away a step of 15 standard
-deviations in a history of 14 runs. Adjusted times are independent from run to run, so their scatter is enough.
+asv chooses its penalty under a model in which the noise may be a random walk. In a history of 14 runs, that model takes
+a step of 15 standard deviations for noise. Adjusted times are independent from run to run, so the penalty can be set
+from their scatter alone.
 """
 
 import itertools
@@ -14,18 +15,22 @@ from asv.main import main
 
 from harness.core import private_api
 
-_TO_DEVIATION = 1.05  # from the median distance between two normal values
-_LEAST_SCATTER = 0.002  # a cached build repeats its figures exactly
+# For normally distributed values, the standard deviation is this multiple of the median distance between two values.
+_TO_DEVIATION = 1.05
+# The least scatter, as a fraction of the largest value. A cached build repeats its values exactly, and has no scatter.
+_LEAST_SCATTER = 0.002
 
 
 def _solve(y: list[float], w: list[float]) -> tuple[Any, ...]:
-    steps = [abs(after - before) for before, after in itertools.pairwise(y)]
-    scatter = max(_TO_DEVIATION * statistics.median_low(steps or [0]), _LEAST_SCATTER * max(y, default=0))
+    """Fit a step function to the values `y` with weights `w`, in place of asv's solver. The names are asv's."""
+    differences = [abs(after - before) for before, after in itertools.pairwise(y)]
+    scatter = max(_TO_DEVIATION * statistics.median_low(differences or [0]), _LEAST_SCATTER * max(y, default=0))
     penalty = 2 * scatter * math.log(len(y) + 1)
     return *step_detect.solve_potts_approx(y, w, gamma=penalty), penalty
 
 
-private_api.replace_asv_step_solver(_solve)  # at import, so that asv's pool has it however that starts
+# This runs at import, so that the processes in asv's pool have our solver whether they are forked or spawned.
+private_api.replace_asv_step_solver(_solve)
 
 if __name__ == "__main__":
     main()

@@ -1,4 +1,7 @@
-"""A detector's stored boxes as shapes for the page: those that differ, or for a correct row, the best ones."""
+"""Turns a detector's stored boxes into shapes for a page.
+
+A wrong row shows the boxes that differ from the reference. A correct row shows the boxes with the highest scores.
+"""
 
 import base64
 import json
@@ -14,8 +17,10 @@ _SIGNS = {"missing": "−", "extra": "+", "moved": "→", "relabelled": "≠"}  
 
 
 class Shape(NamedTuple):
-    kind: str
-    reference: bool  # where the box should be, and not where the backend has it
+    """A rectangle on the image, in pixels."""
+
+    css_class: str  # one of `BOX_FAULTS`, or in a correct row "expected" or "detected"
+    is_reference: bool  # whether the box is the reference's rather than the backend's
     x: float
     y: float
     width: float
@@ -26,25 +31,27 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Drawing:
-    """`counts` has each kind of fault with its sign and its number."""
+    """An image with boxes on it."""
 
     caption: str
     width: float
     height: float
-    jpeg: str | None
+    jpeg: str | None  # in base64
     shapes: list[Shape]
     faults: list[BoxFault]
-    counts: list[tuple[str, str, int]]
+    counts: list[tuple[str, str, int]]  # the name, sign and number of each type of fault that occurs
 
 
-def _shape(kind: str, reference: bool, corners: list[float], label: str, tooltip: str) -> Shape:
+def _shape(css_class: str, is_reference: bool, corners: list[float], label: str, tooltip: str) -> Shape:
     x1, y1, x2, y2 = corners
-    x, y, width, height = (round(one, 2) for one in (min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)))
-    return Shape(kind, reference, x, y, width, height, label, tooltip)
+    x, y, width, height = (round(value, 2) for value in (min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)))
+    return Shape(css_class, is_reference, x, y, width, height, label, tooltip)
 
 
 def _fault_shapes(fault: BoxFault) -> list[Shape]:
-    shapes, sign = [], _SIGNS[fault.kind]
+    """Return the reference's box and the backend's box, where they exist. A relabelled box is drawn only once."""
+    shapes = []
+    sign = _SIGNS[fault.kind]
     if fault.wanted and fault.kind != "relabelled":
         shapes.append(_shape(fault.kind, True, fault.wanted, "" if fault.got else sign, str(fault)))
     if fault.got:
@@ -52,25 +59,28 @@ def _fault_shapes(fault: BoxFault) -> list[Shape]:
     return shapes
 
 
-def _detection_shape(found: Detection, reference: bool) -> Shape:
-    tooltip = f"class {found.label}, score {found.score:.3f}"
-    if reference:
-        return _shape("wanted", True, found.corners, "", f"the reference: {tooltip}")
-    return _shape("found", False, found.corners, str(found.label), tooltip)
+def _detection_shape(detection: Detection, is_reference: bool) -> Shape:
+    tooltip = f"class {detection.label}, score {detection.score:.3f}"
+    if is_reference:
+        return _shape("expected", True, detection.corners, "", f"the reference: {tooltip}")
+    return _shape("detected", False, detection.corners, str(detection.label), tooltip)
 
 
 def drawing(run: Run, row: Row) -> Drawing | None:
-    """The file may come from elsewhere, so nothing in it is trusted."""
+    """Return the drawing of the row's boxes, or None if their file is missing or damaged.
+
+    The run may have been copied from someone else, so every value in the file is checked before it reaches a page.
+    """
     try:
         stored = records.parse(BoxDrawing, json.loads(run.read_file(row.boxes_file) or ""))
         faults = [fault for fault in stored.faults if fault.kind in BOX_FAULTS]
         shapes = [shape for fault in faults for shape in _fault_shapes(fault)]
-        shapes += [_detection_shape(one, reference=False) for one in stored.got]
-        shapes += [_detection_shape(one, reference=True) for one in stored.wanted]
-        size = stored.size or (max(one.x + one.width for one in shapes), max(one.y + one.height for one in shapes))
+        shapes += [_detection_shape(detection, is_reference=False) for detection in stored.got]
+        shapes += [_detection_shape(detection, is_reference=True) for detection in stored.wanted]
+        size = stored.size or (max(box.x + box.width for box in shapes), max(box.y + box.height for box in shapes))
         jpeg = base64.b64encode(base64.b64decode(stored.jpeg)).decode() if stored.jpeg else None
     except (ValueError, TypeError):
         return None
-    kinds = [fault.kind for fault in faults]
-    counts = [(kind, _SIGNS[kind], kinds.count(kind)) for kind in BOX_FAULTS if kind in kinds]
-    return Drawing(f"{stored.input}, picture {stored.picture + 1}", size[0], size[1], jpeg, shapes, faults, counts)
+    fault_names = [fault.kind for fault in faults]
+    counts = [(name, _SIGNS[name], fault_names.count(name)) for name in BOX_FAULTS if name in fault_names]
+    return Drawing(f"{stored.input}, image {stored.picture + 1}", size[0], size[1], jpeg, shapes, faults, counts)

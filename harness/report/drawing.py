@@ -105,7 +105,7 @@ def _set_x_axis(axes: Axes, values: Iterable[float], is_logarithmic: bool, tick_
         low, high = 0, 1.06 * max(values)
         ticks = [tick for tick in _even_ticks().tick_values(low, high) if tick <= high]
     axes.set_xscale("log" if is_logarithmic else "linear")
-    axes.xaxis.minorticks_off()
+    axes.minorticks_off()
     axes.set_xlim(low, high)
     axes.set_xticks(ticks)
     axes.xaxis.set_major_formatter(lambda value, _: _tick_label(value) + tick_suffix)

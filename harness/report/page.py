@@ -1,4 +1,4 @@
-"""The page of a run, of several runs, or of a comparison. Each is one HTML file that loads nothing else."""
+"""Writes the page of a run, of several runs, or of a comparison. A page is one HTML file that loads nothing else."""
 
 import base64
 import hashlib
@@ -86,16 +86,13 @@ def render(template: str, /, private: bool = False, **values: Any) -> str:
 
 @dataclass(frozen=True)
 class Section:
-    """A run on a page. `prefix` keeps its anchors and files apart from other runs' there.
-
-    `stored` is the link from the page to the run's folder.
-    """
+    """The part of a page that shows one run."""
 
     run: Run
-    logs: dict[str, str]
-    prefix: str
+    logs: dict[str, str]  # the text of each log that may be published, by case
+    prefix: str  # keeps the run's anchors and file names apart from those of the page's other runs
     private: bool
-    stored: str | None
+    results_link: str | None  # the relative link from the page to the run's folder
 
     def anchor(self, name: str) -> str:
         return self.prefix + digest.slug(name)
@@ -110,14 +107,15 @@ class Section:
         return diagnoses.log_excerpt(row, self.logs[row.case])
 
     def drawing(self, row: Row) -> boxes.Drawing | None:
-        found = boxes.drawing(self.run, row)
-        if found and not self.private and public.saw_own_pictures(self.run, row):
-            return replace(found, jpeg=None, caption=public.without_picture_names(found.caption))
-        return found
+        """Return the drawing of the row's boxes. A public page leaves out the user's own image and its name."""
+        drawing = boxes.drawing(self.run, row)
+        if drawing and not self.private and public.saw_own_pictures(self.run, row):
+            return replace(drawing, jpeg=None, caption=public.without_picture_names(drawing.caption))
+        return drawing
 
 
 def _link_to(run: Run, folder: Path) -> str | None:
-    """The relative link from `folder` to the run. None if it would reveal other folders than that of the results."""
+    """Return the relative link from `folder` to the run, or None if it would name any folder above the results."""
     steps = Path(os.path.relpath(run.folder.resolve(), folder.resolve())).parts
     return quote("/".join(steps)) if sum(step != ".." for step in steps) <= 2 else None
 
@@ -127,23 +125,23 @@ def write(runs: Sequence[Run], reports: Path, private: bool = False) -> Path:
     folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if runs[1:] else runs[0].id)
     ownership.require_free_for_run(folder)
     runs = [part for run in runs for part in run.parts]
-    several, scrub = len(runs) > 1, Scrubber()
+    scrub = Scrubber()
     sections = [
         Section(
             public.shown(run, scrub, private),
             public.logs(run, scrub, private),
-            f"{run.id}-" if several else "",
+            f"{run.id}-" if len(runs) > 1 else "",
             private,
             _link_to(run, folder),
         )
         for run in runs
     ]
-    # The page comes first, since it marks the folder as ours.
+    # The page is written first, because it marks the downloads beside it as ours.
     files: dict[str, bytes | str] = {"index.html": render("runs.html", private, sections=sections)}
     for section in sections:
-        names = {row.case: section.log_name(row) for row in section.run.rows if row.case in section.logs}
-        files |= {section.prefix + name: content for name, content in public.downloads(section.run, names)}
-        files |= {name: section.logs[case] for case, name in names.items()}
+        log_names = {row.case: section.log_name(row) for row in section.run.rows if row.case in section.logs}
+        files |= {section.prefix + name: content for name, content in public.downloads(section.run, log_names)}
+        files |= {name: section.logs[case] for case, name in log_names.items()}
     for name, content in files.items():
         write_if_changed(folder / name, content)
     ownership.remove({*ownership.downloads_in(folder)} - {folder / name for name in files}, reports)
@@ -151,6 +149,7 @@ def write(runs: Sequence[Run], reports: Path, private: bool = False) -> Path:
 
 
 def write_changes(comparison: Comparison, reports: Path, private: bool) -> Path:
+    """Write the page of a comparison, and return its path."""
     ownership.require_free(reports, [name := f"{comparison.old.id}-to-{comparison.new.id}.html"])
     write_if_changed(reports / name, render("changes.html", private, comparison=comparison))
     return reports / name

@@ -1,4 +1,4 @@
-"""Finds what each kind of figure needs in the stored runs, and writes a run's figures beside its page."""
+"""Collects the stored data that each figure needs, and writes a run's figures beside its page."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,14 +19,20 @@ if TYPE_CHECKING:
 
 
 def _series(rows: Sequence[Row], results: Path) -> dict[tuple[str, str], list[history.HistoryStep]]:
-    index, models = RunIndex(results, warn=lambda _: None), {row.model for row in rows}
-    summaries = [one for one in index.newest_first() if one.full and not models.isdisjoint(one.models)]
+    """Return the history of each machine and case, from the full runs that have any of the rows' models."""
+    index = RunIndex(results, warn=lambda _: None)
+    models = {row.model for row in rows}
+    summaries = [summary for summary in index.newest_first() if summary.full and not models.isdisjoint(summary.models)]
     runs = filter(None, map(index.open, reversed(summaries)))
     return history.series([history.record(part) for run in runs for part in run.parts])
 
 
 def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "Callable[[Figure], None]":
-    """A function that draws these rows, or raises `BadInput` if they lack what this kind shows. `run` has them."""
+    """Return a function that draws the rows into an empty figure. `kind` is one of `ownership.FIGURES`.
+
+    `run` is the stored run that the rows come from, if it is known. This function and the returned function both raise
+    `BadInput` if the rows do not suit the figure.
+    """
     if kind not in ownership.FIGURES:
         hint = did_you_mean(kind, ownership.FIGURES) or f"the kinds are {', '.join(ownership.FIGURES)}"
         raise BadInput(f"unknown kind of figure {kind!r}: {hint}")
@@ -35,7 +41,9 @@ def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "C
     if kind == "history":
         return partial(figures.history, rows=rows, series=_series(rows, results))
     if len({(row.case, row.platform) for row in rows}) < len(rows) or len({row.platform for row in rows}) > 1:
-        raise BadInput("these rows come from several runs or machines, whose times cannot share a figure; choose one")
+        raise BadInput(
+            "these rows come from several runs or machines, whose times cannot share a figure; choose one run"
+        )
     if kind != "calls":
         return partial(figures.speedups if kind == "speedups" else figures.sweep, rows=rows)
     if run is None:
@@ -44,7 +52,10 @@ def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "C
 
 
 def write(run: Run, kinds: Sequence[str], extensions: Sequence[str], reports: Path) -> list[Path]:
-    """Into the folder of the run's page, which must have been written. A kind that has nothing to show is left out."""
+    """Write the run's figures into the folder of its page, and return their paths.
+
+    The page must be written first. A figure for which the run has no data is skipped.
+    """
     from harness.report import figures
 
     written = []

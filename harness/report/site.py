@@ -1,4 +1,8 @@
-"""The static site: an index, each run's page, each run against the one before, each case's history, and asv."""
+"""Writes the static site.
+
+The site has an index, a page for each run, a comparison of each run with the previous run, a page of history for each
+case, and asv's site.
+"""
 
 import hashlib
 import json
@@ -25,15 +29,18 @@ from harness.results.history import RunRecord
 from harness.results.privacy import Scrubber
 
 _Statements = dict[tuple[str, str], trend.Statement]  # by machine and case
-_ASV_PAGE = "asv/runs.html"  # which marks that folder as ours
+_ASV_PAGE = "asv/runs.html"  # our page in asv's folder, which marks the folder as ours
 
 
 class _Facts(NamedTuple):
-    """What the index and the choice of earlier runs need of a run. It is kept as JSON, like its `RunRecord`."""
+    """The facts about a run that are needed to draw the index and to choose the runs to compare.
+
+    They are cached as JSON with the run's `RunRecord`, so that an unchanged run need not be parsed again.
+    """
 
     hardware: str
     cpus: int
-    answers: Sequence[Sequence[str]]  # each model's title, conditions, headline, sentence and times
+    answers: Sequence[Sequence[str]]  # each model's title, setting, headline, sentence and times
     statuses: Sequence[Sequence[str]]  # each row's case, name, status, and the stage at which it failed
     warnings: int
     stored_cases: Sequence[Sequence[Any]]  # the fields of each `previous.StoredCase`
@@ -41,10 +48,10 @@ class _Facts(NamedTuple):
 
 @dataclass(frozen=True)
 class _SiteRun:
-    """A run, or one platform's part of it. `stamp` is a hash of its folder."""
+    """A run on the site. A run on several platforms has a `_SiteRun` for each platform."""
 
     folder: Path
-    stamp: str
+    stamp: str  # a hash of the files in the folder
     record: RunRecord
     facts: _Facts
 
@@ -54,6 +61,8 @@ class _SiteRun:
 
 
 class _Problem(NamedTuple):
+    """A case that the index lists under "Needs attention"."""
+
     name: str
     status: str
     detail: str
@@ -63,18 +72,21 @@ class _Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Published:
+    """The outcome of `publish`."""
+
     index: Path
-    runs: list[str]
-    drawn: list[str]
+    runs: list[str]  # the ids of the runs on the site
+    drawn: list[str]  # the paths of the pages that were drawn again
     warnings: list[str]
 
 
 def history_page(machine: str, case: str) -> str:
+    """Return the path of the case's history page within the site."""
     return f"history/{digest.slug(machine)}/{digest.slug(case)}.html"
 
 
 def _stamp(folder: Path) -> str:
-    """A hash of the run's content, since a checkout or a copy changes every file's time."""
+    """Return a hash of the run's files. Modification times would not do, because a checkout or a copy changes them."""
     hasher = hashlib.sha256()
     for file in sorted(path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")):
         hasher.update(file.name.encode(errors="replace") + file.read_bytes())
@@ -82,31 +94,38 @@ def _stamp(folder: Path) -> str:
 
 
 class _Site:
+    """Draws the pages that are out of date. Each `_draw_*` method that returns a path is for `PageHashes.fetch`."""
+
     def __init__(self, reports: Path, tell: Callable[[str], None], private: bool) -> None:
-        self._reports, self._tell, self._private = reports, tell, private
+        self._reports = reports
+        self._tell = tell
+        self._private = private
         self._scrub = Scrubber()
         self._read = lru_cache(maxsize=8)(runs.read)
-        self._open = lru_cache(maxsize=8)(self._shown)
+        self._open = lru_cache(maxsize=8)(self._read_shown)
         self.hashes = PageHashes(reports, private)
         self.warnings: list[str] = []
 
     def _write(self, path: str, template: str, **values: Any) -> bool:
+        """Write a page, and return whether its content changed."""
         root = "../" * path.count("/")
         ownership.require_free(self._reports, [path])
         return write_if_changed(self._reports / path, page.render(template, self._private, root=root, **values))
 
-    def _shown(self, folder: Path, run_id: str) -> runs.Run:
+    def _read_shown(self, folder: Path, run_id: str) -> runs.Run:
+        """Return the run, or the part of it with this id, without the text that the site must leave out."""
         run = next(part for part in self._read(folder).parts if part.id == run_id)
         return public.shown(run, self._scrub, self._private)
 
     def _draw_run(self, folder: Path) -> tuple[str, Any]:
-        """A run on several platforms has a page for each, and one with all."""
+        """Write the run's page. A run on several platforms gets a page for each platform and a combined page."""
         run = self._read(folder)
         if len(run.parts) > 1:
             page.write([run], self._reports, self._private)
         return f"{run.id}/index.html", list(map(self._draw_part, run.parts))
 
     def _draw_part(self, run: runs.Run) -> list[Any]:
+        """Write the page and figure of one platform's part of a run, and return its record and facts for the cache."""
         record = history.record(run)
         page.write([run], self._reports, self._private)
         plotting.write(run, ["speedups"], ["svg"], self._reports)
@@ -125,21 +144,22 @@ class _Site:
         return [record.to_json(), facts]
 
     def entries(self, folders: Sequence[Path]) -> Iterator[_SiteRun]:
-        seen = set()
+        """Bring each run's page up to date, and yield the runs. A run that cannot be shown adds a warning instead."""
+        seen_ids = set()
         for folder in folders:
             try:
                 stamp = _stamp(folder)
                 parts = self.hashes.fetch(folder.name, stamp, partial(self._draw_run, folder))
-            except Exception as error:  # whatever one run holds, it must not hide the others
+            except Exception as error:  # a damaged run must not keep the other runs off the site
                 if isinstance(error, OSError) and not str(error.filename).startswith(str(folder)):
-                    raise  # it is the site that cannot be written
+                    raise  # the error is in writing the site, not in reading the run
                 cause = str(error) if isinstance(error, BadInput) else f"cannot show {folder}: {one_line(error)}"
                 self.warnings.append(self._scrub(f"{cause.replace(str(folder), folder.name)}; that run is left out"))
                 continue
             for record, facts in parts:
                 entry = _SiteRun(folder, stamp, RunRecord.from_json(record), _Facts(*facts))
-                if entry.id not in seen:
-                    seen.add(entry.id)
+                if entry.id not in seen_ids:
+                    seen_ids.add(entry.id)
                     yield entry
 
     def _draw_changes(self, old: _SiteRun, new: _SiteRun, earlier: dict[previous.Key, _SiteRun]) -> tuple[str, Any]:
@@ -155,64 +175,75 @@ class _Site:
         return path, {"headline": changes.headline(comparison), "failed": comparison.failed, "cases": cases}
 
     def comparisons(self, entries: Sequence[_SiteRun]) -> dict[str, Any]:
-        by_id, summaries = {entry.id: entry for entry in entries}, [entry.record.summary for entry in entries]
+        """Bring each run's comparison with its previous run up to date, and return the comparisons' outcomes by run."""
+        by_id = {entry.id: entry for entry in entries}
+        summaries = [entry.record.summary for entry in entries]
 
-        def seen_in(summary: run_index.RunSummary) -> list[previous.StoredCase]:
-            return [previous.StoredCase(*one) for one in by_id[summary.id].facts.stored_cases]
+        def cases_in(summary: run_index.RunSummary) -> list[previous.StoredCase]:
+            return [previous.StoredCase(*fields) for fields in by_id[summary.id].facts.stored_cases]
 
-        found = {}
+        outcomes = {}
         for index, summary in enumerate(summaries):
-            keys = [(one.case, one.machine) for one in seen_in(summary)]
-            before, chosen = previous.find(summary, keys, reversed(summaries[:index]), seen_in)
-            if summary.kind != "calibrate" and before and not set(before.models).isdisjoint(summary.models):
-                old, new = by_id[before.id], by_id[summary.id]
-                earlier = {key: by_id[one.id] for key, one in chosen.items()}
+            keys = [(stored.case, stored.machine) for stored in cases_in(summary)]
+            previous_run, run_by_case = previous.find(summary, keys, reversed(summaries[:index]), cases_in)
+            if summary.kind != "calibrate" and previous_run and not set(previous_run.models).isdisjoint(summary.models):
+                old, new = by_id[previous_run.id], by_id[summary.id]
+                earlier = {key: by_id[earlier_run.id] for key, earlier_run in run_by_case.items()}
                 sources = [entry.stamp for entry in (old, new, *earlier.values())]
                 draw = partial(self._draw_changes, old, new, earlier)
-                found[summary.id] = self.hashes.fetch(f"{summary.id}/changes", sources, draw)
-        return found
+                outcomes[summary.id] = self.hashes.fetch(f"{summary.id}/changes", sources, draw)
+        return outcomes
 
     def _draw_history(self, path: str, **values: Any) -> tuple[str, None]:
         self._write(path, "history.html", history_page=history_page, **values)
         return path, None
 
     def histories(self, series: asv_site.Series, stamps: dict[str, str], statements: _Statements) -> None:
-        machines: dict[str, list[str]] = {}
+        """Bring the history page of each machine and case up to date."""
+        machines_by_case: dict[str, list[str]] = {}
         for machine, case in series:
-            machines.setdefault(case, []).append(machine)
+            machines_by_case.setdefault(case, []).append(machine)
         for (machine, case), steps in series.items():
-            path, statement = history_page(machine, case), statements[machine, case]
-            others = [other for other in machines[case] if other != machine]
-            sources = [stamps[step.summary.id] for step in steps], statement, others
-            draw = partial(self._draw_history, path, steps=steps, statement=statement, other_machines=others)
+            path = history_page(machine, case)
+            statement = statements[machine, case]
+            other_machines = [name for name in machines_by_case[case] if name != machine]
+            sources = [stamps[step.summary.id] for step in steps], statement, other_machines
+            draw = partial(self._draw_history, path, steps=steps, statement=statement, other_machines=other_machines)
             self.hashes.fetch(path, sources, draw)
 
-    def _replace_asv(self, files: Sequence[str]) -> None:
-        """Remove the files that asv wrote last time, except these. Any other file in its folder is the user's."""
-        listing, before = self._reports / ".stamps" / "asv-files.json", []
+    def _remove_stale_asv_files(self, files: Sequence[str]) -> None:
+        """Record `files` as asv's files, and remove those from the last record that are not among them.
+
+        Any file in asv's folder that was never recorded is the user's.
+        """
+        listing = self._reports / ".stamps" / "asv-files.json"
+        old_files = []
         with suppress(OSError, ValueError):
-            before = json.loads(listing.read_bytes())
-        stale = (name for name in set(before) - set(files) if ".." not in name and not name.startswith("/"))
+            old_files = json.loads(listing.read_bytes())
+        stale = (name for name in set(old_files) - set(files) if ".." not in name and not name.startswith("/"))
         ownership.remove((self._reports / "asv" / name for name in stale), self._reports)
         write_atomically(listing, json.dumps(list(files)))
 
     def asv(self, records: Sequence[RunRecord], series: asv_site.Series, stamps: dict[str, str]) -> bool:
+        """Bring asv's site up to date, and return whether there is such a site."""
+
         def draw() -> tuple[str, None]:
             self._tell("drawing the asv site")
             with tempfile.TemporaryDirectory(prefix="torchderby-site-") as name:
-                made = Path(name)
-                commits = asv_site.write(records, series, made)
+                scratch = Path(name)
+                commits = asv_site.write(records, series, scratch)
                 self._write(_ASV_PAGE, "commits.html", commits=commits)
-                # asv goes to this page if its scripts do not load.
-                (made / "error.html").write_text(page.render("asv_offline.html", root="../"), encoding="utf-8")
-                files = [file.relative_to(made).as_posix() for file in made.rglob("*") if file.is_file()]
-                self._replace_asv([*files, Path(_ASV_PAGE).name])
-                shutil.copytree(made, self._reports / "asv", dirs_exist_ok=True, copy_function=shutil.copyfile)
-                (self._reports / "asv").chmod(self._reports.stat().st_mode)  # it got the temporary folder's
+                # asv redirects to this page if its scripts do not load.
+                (scratch / "error.html").write_text(page.render("asv_offline.html", root="../"), encoding="utf-8")
+                files = [file.relative_to(scratch).as_posix() for file in scratch.rglob("*") if file.is_file()]
+                self._remove_stale_asv_files([*files, Path(_ASV_PAGE).name])
+                shutil.copytree(scratch, self._reports / "asv", dirs_exist_ok=True, copy_function=shutil.copyfile)
+                # copytree also copied the temporary folder's mode, which lets only its owner in.
+                (self._reports / "asv").chmod(self._reports.stat().st_mode)
             return "asv/index.html", None
 
         if not series:
-            self._replace_asv([])
+            self._remove_stale_asv_files([])
             return False
         try:
             self.hashes.fetch("asv/", [stamps[record.summary.id] for record in records], draw)
@@ -227,44 +258,53 @@ class _Site:
 
 
 def _statements(series: asv_site.Series, comparisons: dict[str, Any]) -> _Statements:
-    found = {}
+    """Return the summary of each case's history."""
+    statements = {}
     for (machine, case), steps in series.items():
         compared = {step.summary.id: comparisons.get(step.summary.id, {}).get("cases", {}) for step in steps}
         by_run = {run: trend.CaseChange(*cases[case]) for run, cases in compared.items() if case in cases}
-        found[machine, case] = trend.statement(steps, by_run)
-    return found
+        statements[machine, case] = trend.statement(steps, by_run)
+    return statements
 
 
 def _problems(entries: Sequence[_SiteRun], comparisons: dict[str, Any]) -> list[_Problem]:
-    """The cases whose latest result on a machine is wrong, failed, unverified or slower. The newest come first."""
-    seen, found = set(), []
+    """Return the cases whose latest result on a machine is wrong, failed, unverified or slower, newest first."""
+    seen = set()
+    problems = []
     for entry in reversed(entries):
-        summary, compared = entry.record.summary, comparisons.get(entry.id, {}).get("cases", {})
+        summary = entry.record.summary
+        compared = comparisons.get(entry.id, {}).get("cases", {})
         for case, name, status, stage in entry.facts.statuses:
             if summary.kind == "calibrate" or status == "unavailable" or (summary.machine, case) in seen:
                 continue
             seen.add((summary.machine, case))
             if status in ("wrong", "failed", "unverified"):
                 link = f"{entry.id}/index.html#{digest.slug(case)}"
-                found.append(_Problem(name, status, f"at {stage}" if status == "failed" else "", summary, link))
+                problems.append(_Problem(name, status, f"at {stage}" if status == "failed" else "", summary, link))
             elif case in compared and (change := trend.CaseChange(*compared[case])).change == "slower":
-                found.append(_Problem(name, "slower", f"by {change.time}", summary, f"{entry.id}/changes.html"))
-    return found
+                problems.append(_Problem(name, "slower", f"by {change.time}", summary, f"{entry.id}/changes.html"))
+    return problems
 
 
 def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
-    """Before anything is written. A page of history has a hash in its name, so only one that was replaced can clash."""
+    """Raise `BadInput` if the site would replace a file of the user's. Call this before writing anything.
+
+    The names of the history pages are not known yet. Each ends in a hash, so all files with such a name are checked.
+    """
     ownership.require_free(reports, ["index.html", "history/any.html", ".stamps/any.html"])
     ownership.require_own_folder(reports / "asv", Path(_ASV_PAGE).name)
-    replaced = (page.relative_to(reports).as_posix() for page in reports.glob("history/*/*.html"))
-    ownership.require_free(reports, (name for name in replaced if re.search(r"-[0-9a-f]{6}\.html$", name)))
+    history_files = (page.relative_to(reports).as_posix() for page in reports.glob("history/*/*.html"))
+    ownership.require_free(reports, (name for name in history_files if re.search(r"-[0-9a-f]{6}\.html$", name)))
     for folder in folders:
         ownership.require_free_for_run(reports / folder.name)
         ownership.require_free_for_figure(reports / folder.name / "speedups.svg")
 
 
 def publish(results: Path, reports: Path, tell: Callable[[str], None], private: bool = False) -> Published:
-    """With `private`, the pages show the user's own text and pictures too."""
+    """Write or update the site of all runs in `results`, and remove our pages that do not belong to it.
+
+    `tell` receives progress messages. With `private`, the pages also show the user's own text and images.
+    """
     if not (folders := run_index.RunIndex(results, tell).folders()):
         raise BadInput(f"no run in {results}: make one with 'torchderby run', or give --results")
     _require_no_clash(folders, reports)

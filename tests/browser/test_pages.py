@@ -45,7 +45,7 @@ ILLEGIBLE_CHART_TEXTS = """() => [...document.querySelectorAll(".chart text")].f
 
 @pytest.fixture(scope="module")
 def detections(shared_sandbox):
-    """The page of a real check of a detector, with a backend that moves its boxes."""
+    """Return the page of a real check of a detector, with a backend that moves its boxes."""
     moving = shared_sandbox.write(
         "moving.py", "def compile(module, inputs):\n    return lambda x: module(x.roll(9, -1))"
     )
@@ -89,14 +89,15 @@ def pages(shared_fake_runs, detections):
 def chromium():
     path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert path, "install Chromium (apt install chromium), or name it in CHROMIUM"
-    with sync_playwright() as playwright:  # which switches the browser's background networking off
+    with sync_playwright() as playwright:  # Playwright switches the browser's background networking off
         yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture
 def visit(chromium, pages):
-    """Opens a page, which must raise no error or dialog, and ask for nothing but pages."""
-    trouble, contexts = [], []
+    """Return a function that opens a page. The test fails if the page logs, opens a dialog or fetches a resource."""
+    trouble = []
+    contexts = []
 
     def opened(name, width=1280, **settings):
         contexts.append(chromium.new_context(viewport={"width": width, "height": 800}, offline=True, **settings))
@@ -209,9 +210,9 @@ def test_a_detectors_boxes_are_drawn_whether_it_is_right_or_wrong(visit):
     tab = visit("detections")
     right = tab.locator("figure.boxes", has_text="yolov7 on eager")
     expect(right.locator("image")).to_be_visible()
-    found, wanted = (right.locator(f"rect.{kind}") for kind in ("found", "wanted"))
-    assert found.count() == wanted.count() > 0
-    assert found.first.bounding_box() == pytest.approx(wanted.first.bounding_box(), abs=4)
+    detected, expected = (right.locator(f"rect.{name}") for name in ("detected", "expected"))
+    assert detected.count() == expected.count() > 0
+    assert detected.first.bounding_box() == pytest.approx(expected.first.bounding_box(), abs=4)
     wrong = tab.locator(".detail", has_text="yolov7 on moving")
     expect(wrong.locator("rect.missing, rect.moved").first).to_be_visible()
     expect(wrong).to_contain_text(
@@ -250,7 +251,7 @@ def test_rows_keep_their_names_when_a_phone_scrolls_a_table(visit, name, table, 
 
 @pytest.fixture
 def hosted(chromium, pages):
-    """A tab, and the address of the site in a folder of a server. Requests to other hosts fail, as when offline."""
+    """Yield a tab and the site's address in a subfolder of a local server. Requests to other hosts fail."""
     reports = pages["index"].parent
     handler = partial(SimpleHTTPRequestHandler, directory=reports.parent)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, chromium.new_context() as context:
@@ -263,10 +264,10 @@ def hosted(chromium, pages):
 
 def test_every_link_of_a_site_in_a_folder_stays_inside(hosted, fake_runs, pages):
     tab, root = hosted
-    own = fake_runs.add({"tvm": "failed"}, rows={"tvm": {"log": "log"}}, id="20270101T000000Z-abcdef")
-    beside = replace(own, folder=pages["index"].parents[1] / "results" / own.id)
-    shutil.copytree(own.folder, beside.folder)
-    withheld = page.write([beside], pages["index"].parent)  # which links to its log in results/
+    run = fake_runs.add({"tvm": "failed"}, rows={"tvm": {"log": "log"}}, id="20270101T000000Z-abcdef")
+    copied_run = replace(run, folder=pages["index"].parents[1] / "results" / run.id)
+    shutil.copytree(run.folder, copied_run.folder)
+    withheld = page.write([copied_run], pages["index"].parent)  # this page links to its log in results/
     for path in (pages["index"], pages["run"], pages["changes"], pages["history"], withheld):
         tab.goto(root + path.relative_to(pages["index"].parent).as_posix().removesuffix("index.html"))
         links = {link.partition("#")[0] for link in tab.eval_on_selector_all("a", "all => all.map(a => a.href)")}

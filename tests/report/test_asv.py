@@ -62,7 +62,7 @@ def test_without_git_the_rest_is_published(fake_runs, command, monkeypatch):
 
 @pytest.mark.slow
 def test_asv_runs_compares_and_publishes_this_repository(tmp_path):
-    """With the real runner, on a smaller run than the module asks for."""
+    """Use the real runner, with fewer backends and a smaller input than the benchmark module asks for."""
     for name in ("asv.conf.json", "benchmarks/asv_suite/__init__.py", "benchmarks/asv_suite/races.py"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
@@ -72,17 +72,17 @@ def test_asv_runs_compares_and_publishes_this_repository(tmp_path):
 
     def call(*command):
         environment = os.environ | {"HOME": str(tmp_path), "ASV_PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        process = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+        assert process.returncode == 0, process.stdout + process.stderr
+        return process.stdout
 
     asv = (sys.executable, "-m", "asv")
     call("git", "init", "--initial-branch=main")
     call("git", "-c", "user.name=t", "-c", "user.email=", "commit", "--allow-empty", "--message=One")
     commit = call("git", "rev-parse", "HEAD").strip()
     call(*asv, "machine", "--yes")
-    wanted = r"Proxylessnas.track_(latency|run_memory)\('(eager|tensorrt)'\)"
-    call(*asv, "run", "--python=same", "--show-stderr", f"--set-commit-hash={commit}", f"--bench={wanted}")
+    pattern = r"Proxylessnas.track_(latency|run_memory)\('(eager|tensorrt)'\)"
+    call(*asv, "run", "--python=same", "--show-stderr", f"--set-commit-hash={commit}", f"--bench={pattern}")
     results = json.loads(next(tmp_path.glob(f".asv/results/*/{commit[:8]}-*.json")).read_text())["results"]
     eager, *_, tensorrt, _ = results["races.Proxylessnas.track_latency"][0]
     assert 1e-4 < eager < 5

@@ -22,7 +22,7 @@ def no_window():
 
 
 def frame_of(run):
-    """As `harness.run` returns it."""
+    """Return the run's rows as the table that `harness.run` returns."""
     frame = pd.DataFrame(map(asdict, run.rows))
     frame.attrs["folder"] = str(run.folder)
     return frame

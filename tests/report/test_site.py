@@ -13,7 +13,7 @@ from harness.report import asv_site, site
 
 @pytest.fixture(autouse=True)
 def no_asv(monkeypatch):
-    """It takes seconds, and has tests of its own."""
+    """Replace asv's site with an empty page. Building it takes seconds, and test_asv.py covers it."""
 
     def write(records, series, folder):
         folder.mkdir(exist_ok=True)
@@ -70,10 +70,12 @@ def test_a_run_that_cannot_be_read_hides_no_other(fake_runs, command):
     odd.manifest.plan.models = [{"name": "net"}]
     odd.save_manifest()
     shutil.copytree(good.folder, fake_runs.results / "a copy")
-    found = command.json("publish")
-    assert found["runs"] == [good.id, fake_runs.runs[4].id]
-    assert f"cannot read {newer.id}/run.json: it has format 99, which needs a newer torchderby" in found["warnings"][0]
-    assert f"cannot read {cut.id}/samples.parquet: it is damaged" in found["warnings"][1]
+    published = command.json("publish")
+    assert published["runs"] == [good.id, fake_runs.runs[4].id]
+    assert (
+        f"cannot read {newer.id}/run.json: it has format 99, which needs a newer torchderby" in published["warnings"][0]
+    )
+    assert f"cannot read {cut.id}/samples.parquet: it is damaged" in published["warnings"][1]
     assert (fake_runs.reports / "index.html").read_text().count("that run is left out") == 3
 
 

@@ -1,7 +1,8 @@
 "use strict";
 
-// A cell sorts by its data-sort, else by the number that it begins with, else by its text. Empty cells go last.
-function key(cell) {
+// Return the value that a cell sorts by: the number that its data-sort attribute or its text begins with, or else the
+// text itself. An empty cell returns null, and sorts last.
+function sortKey(cell) {
   const text = (cell.dataset.sort ?? cell.textContent).trim();
   if (text === "" || text === "–") return null;
   const number = cell.matches("th, .text, .prose") ? NaN : parseFloat(text.replaceAll(",", ""));
@@ -10,13 +11,13 @@ function key(cell) {
 
 function sortBy(table, heading) {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-  for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
+  for (const cell of heading.parentElement.cells) cell.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-  const words = new Intl.Collator(undefined, { numeric: true });
-  const rows = [...table.tBodies[0].rows].map((row) => [key(row.cells[heading.cellIndex]), row]);
+  const collator = new Intl.Collator(undefined, { numeric: true });
+  const rows = [...table.tBodies[0].rows].map((row) => [sortKey(row.cells[heading.cellIndex]), row]);
   rows.sort(([a], [b]) => {
     if (a === null || b === null) return (a === null) - (b === null);
-    return sign * (typeof a === "number" && typeof b === "number" ? a - b : words.compare(a, b));
+    return sign * (typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b));
   });
   table.tBodies[0].append(...rows.map(([, row]) => row));
 }
@@ -47,13 +48,15 @@ for (const table of document.querySelectorAll("table")) {
   if (!table.classList.contains("grid")) addFilter(table);
 }
 
+// Expand the log of the row that the address points to.
 function openTarget() {
   document.querySelector(":target details")?.setAttribute("open", "");
 }
 addEventListener("hashchange", openTarget);
 addEventListener("load", openTarget);
 
-// A run's page may be passed around by itself, so it leads to the index only where there should be one.
+// A run's page may be shared without the rest of the site. It links to the index only if the reader came from the site,
+// or if a web server serves it from a run's folder.
 const served = location.protocol.startsWith("http");
 const inRunFolder = /\/\d{8}T\d{6}Z-[\w-]+\/(index\.html)?$/.test(location.pathname);
 if (document.body.matches(".run") && (location.hash === "#site" || (served && inRunFolder))) {
@@ -62,5 +65,5 @@ if (document.body.matches(".run") && (location.hash === "#site" || (served && in
   document.body.prepend(nav);
 }
 
-// These lead into the results folder, which is no part of a served site.
+// Local links lead into the results folder, which a web server does not serve, so they become plain text there.
 if (served) for (const link of document.querySelectorAll("a.local")) link.replaceWith(...link.childNodes);
