@@ -23,10 +23,11 @@ from scipy import stats
 from harness.backends import registry
 from harness.backends.export import files
 from harness.core.backend import Settings
+from harness.core.job import Job
 from harness.core.model_spec import GENERATE, NEW_TOKENS, ModelSpec
 from harness.core.protocol import Export
 from harness.models.generation import graphs
-from harness.models.job import Job
+from harness.models.restoring import fresh_workload
 from harness.runner import machine
 from harness.worker import exporting, load_model
 from harness.worker.generation import Generating, Generation
@@ -36,7 +37,7 @@ _PAUSE_S = 0.3  # for the other side's threads to stop spinning
 
 
 def _ours(job: Job, name: str) -> Generation:
-    compiler, workload, folder = registry.create(name), job.fresh_workload(), job.folder / name
+    compiler, workload, folder = registry.create(name), fresh_workload(job), job.folder / name
     backend = Generating(compiler)
     settings = replace(job.settings, recipe=compiler.recipes(replace(job.settings, chained=True))[0])
     folder.mkdir()
@@ -52,7 +53,7 @@ def _ours(job: Job, name: str) -> Generation:
 
 
 def _transformers(job: Job) -> Callable[[], list[int]]:
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     network, prompt = graphs.generator_of(workload).network, dict(workload.kwargs)
     del prompt[NEW_TOKENS]
     options = {"max_new_tokens": _NEW, "do_sample": False, "eos_token_id": None}
@@ -62,7 +63,7 @@ def _transformers(job: Job) -> Callable[[], list[int]]:
 def _genai(job: Job) -> Callable[[], list[int]]:
     import onnxruntime_genai as genai
 
-    folder, prompt = job.folder / "genai", job.fresh_workload().kwargs["input_ids"][0].tolist()
+    folder, prompt = job.folder / "genai", fresh_workload(job).kwargs["input_ids"][0].tolist()
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", job.spec.target, "-o", str(folder)]
     builder += ["-p", "fp32", "-e", "cpu", "-c", str(job.folder / "genai-cache")]
     extra = ["--extra_options", "prune_lm_head=true", "hf_token=false", "hf_remote=false"]
@@ -137,7 +138,7 @@ def main() -> None:
     print("| Backend | Our time over theirs (95%) | Median ms, ours and theirs | Same tokens | The loop's share |")
     with tempfile.TemporaryDirectory() as folder:
         job = Job(spec, Settings(device="cpu", threads=machine.thread_budget()), Path(folder), held_out=False)
-        load_model.load(job, None)
+        job = replace(job, program=load_model.load(job, None).program)
         for name in arguments.backend or others:
             ours, theirs = _ours(job, name), others[name](job)
             ours()

@@ -11,9 +11,10 @@ from harness import Backend, Settings, Workload
 from harness.backends import registry
 from harness.backends.eager import TorchRunnable
 from harness.backends.export import files
+from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import Export
-from harness.models.job import Job
+from harness.models.restoring import dense, fresh_workload
 from harness.runner.cases import INPUTS
 from harness.verify import comparators
 from harness.verify.reference import build_reference
@@ -37,10 +38,10 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
         monkeypatch.setattr("harness.models.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
         job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path, precision == "int8")
-        for stale in (*tmp_path.glob("*.pt"), *tmp_path.glob("dataset.json")):  # of an earlier workload
+        for stale in tmp_path.glob("*.pt"):  # of an earlier workload
             stale.unlink()
-        load_model.load(job, None)
-        build_reference.compute(job.dense(), tmp_path, INPUTS, tolerance)
+        job = replace(job, program=load_model.load(job, None).program)
+        build_reference.compute(dense(job), tmp_path, INPUTS, tolerance)
         comparators.prepare(job, tmp_path, tolerance, int8_budget)
 
         exports = Path(tempfile.mkdtemp(dir=tmp_path))
@@ -54,8 +55,8 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
 
             if not isinstance(wrap, str):
                 backend = wrap if isinstance(wrap, Backend) else Wrapped()
-                return LoadedBackend(job, backend, job.fresh_workload(), None, tmp_path, lambda stage: None)
-            backend, source, folder = registry.create(wrap), job.fresh_workload(), Path(tempfile.mkdtemp(dir=tmp_path))
+                return LoadedBackend(job, backend, fresh_workload(job), None, tmp_path, lambda stage: None)
+            backend, source, folder = registry.create(wrap), fresh_workload(job), Path(tempfile.mkdtemp(dir=tmp_path))
             if backend.reads != "module":
                 if not (path := files.path_of(backend.reads, exports)).exists():
                     Service(lambda stage: None).answer(
@@ -64,7 +65,7 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
                 source = path
             built = replace(job, settings=with_first_recipe(backend, settings))
             backend.build(source, built.settings, folder)
-            source = job.fresh_workload() if backend.reads == "module" else source
+            source = fresh_workload(job) if backend.reads == "module" else source
             return LoadedBackend(built, backend, source, folder, tmp_path, lambda stage: None)
 
         return load

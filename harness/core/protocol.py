@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from harness.core.backend import Deployment, Form, Reproduction, Settings, Shapes, Step
 from harness.core.errors import ErrorReport, Stage
+from harness.core.job import Job, ProgramInfo
 from harness.core.manifest import TorchInfo
-from harness.core.model_spec import ModelSpec
 from harness.core.recipes import Recipe
 from harness.core.verdict import Verdict
 
@@ -70,30 +70,6 @@ class Fork:
 @dataclass(frozen=True)
 class Done:
     """The reply to a request that has no result."""
-
-
-@dataclass(frozen=True)
-class JobSpec:
-    """The model that a request is about. `folder` holds its snapshot.
-
-    With `held_out`, only examples that did not calibrate int8 are judged, for its float baseline too.
-    """
-
-    spec: ModelSpec
-    settings: Settings
-    folder: Path
-    held_out: bool
-    inner_precision: str | None = None  # as in `ModelInfo`
-
-    @property
-    def judged_precision(self) -> str:
-        """Return the precision whose rounding is allowed: the job's, or the model's own if that is coarser."""
-        finer = {"fp16": ("fp32", "tf32"), "bf16": ("fp32", "tf32", "fp16", "amp")}.get(str(self.inner_precision), ())
-        return str(self.inner_precision) if self.settings.precision in finer else self.settings.precision
-
-    @property
-    def snapshot_file(self) -> Path:
-        return self.folder / "workload.pt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,6 +173,7 @@ class ListPackages(Request[Packages]):
 class ModelInfo:
     """What running a model on its example has shown."""
 
+    program: ProgramInfo
     shapes: Shapes
     batch: int | None
     size: str | None
@@ -208,8 +185,6 @@ class ModelInfo:
     takes_integers: bool
     has_torchscript: bool = False
     saved_in: str | None = None  # the precision of its weights, if that is half
-    inner_precision: str | None = None  # the half precision in which it runs layers itself, as under autocast
-    task: str | None = None
     misfits: dict[str, str] = field(default_factory=dict)  # why an ONNX file cannot take its shapes, by the file
     cache_digest: str  # of all that decides its exports and builds
     digest: str  # of its layers, weights and source. `compare` goes by it, so it must outlast a change of torch
@@ -232,7 +207,7 @@ class LoadModel(Request[ModelInfo]):
     """
 
     stage = "load"
-    job: JobSpec
+    job: Job
     shared_with: Path | None
     onnx_files: list[str] = field(default_factory=list)
 
@@ -252,7 +227,7 @@ class Cost:
 @dataclass(frozen=True, kw_only=True)
 class BuildReference(Request[Cost]):
     stage = "verify"
-    job: JobSpec
+    job: Job
     folder: Path
     inputs: int
     tolerance: float | None
@@ -262,7 +237,7 @@ class BuildReference(Request[Cost]):
 @dataclass(frozen=True, kw_only=True)
 class Export(Request[Cost]):
     stage = "export"
-    job: JobSpec
+    job: Job
     folder: Path
     form: Form
     dynamic_int8: bool
@@ -275,7 +250,7 @@ class Build(Request[Cost]):
     """With `integers` it gets the values of small integer inputs: those in `reference`, or else the example's."""
 
     stage = "compile"
-    job: JobSpec
+    job: Job
     folder: Path
     backend: str
     export: Path | None
@@ -297,7 +272,7 @@ class LoadBackend(Request[LoadCost]):
     """A backend that has no `build` compiles now, or in its first call."""
 
     stage = "load"
-    job: JobSpec
+    job: Job
     backend: BackendSource
     reference: Path
     export: Path | None

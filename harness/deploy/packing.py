@@ -26,6 +26,8 @@ from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.backend import Shapes
 from harness.core.errors import UnsupportedVersion, one_line
+from harness.core.job import Job
+from harness.core.model_spec import GENERATE
 from harness.core.tensors import detections, trees
 from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.core.workload import Workload
@@ -33,7 +35,7 @@ from harness.deploy.bundle import MODULE, Bundle, Generation, NamedInput, folder
 from harness.models import inputs
 from harness.models.dataset import Dataset
 from harness.models.generation import graphs
-from harness.models.job import Job
+from harness.models.restoring import fresh_workload, layout_file, read_layout
 from harness.verify import task_choice
 
 # Modules that import nothing of ours but each other, and the name of each one's copy.
@@ -153,7 +155,7 @@ class _Packer:
 
 def _reading(workload: Workload, job: Job) -> tuple[Any, Any]:
     """The kind of data that the saved script takes, and the step that makes inputs of it. None is for tensors."""
-    has_tensors = job.dataset_file.exists() and Dataset.read(job).source.kind == "tensors"
+    has_tensors = job.program.has_dataset and Dataset.read(job).source.kind == "tensors"
     preprocess = workload.preprocess if has_tensors else inputs.preprocess_of(workload)  # which may be a guess
     steps = {"pictures": preprocess, "texts": workload.tokenizer, "sounds": workload.processor}
     return next(((kind, step) for kind, step in steps.items() if step is not None), (None, None))
@@ -186,7 +188,7 @@ def _write_graph(folder: Path, graph: graphs.Graph, seed: str) -> str | None:
 
 
 def _write_generating(folder: Path, job: Job) -> None:
-    packer, workload = _Packer(folder), job.fresh_workload()
+    packer, workload = _Packer(folder), fresh_workload(job)
     if workload.tokenizer is None:
         Bundle(refusal="it has no tokeniser, so its tokens cannot become text").write(folder)
         return
@@ -212,16 +214,16 @@ def _write_generating(folder: Path, job: Job) -> None:
 
 
 def _write_bundle(folder: Path, job: Job) -> None:
-    packer, workload, layout = _Packer(folder), job.fresh_workload(), job.layout()
+    packer, workload, layout = _Packer(folder), fresh_workload(job), read_layout(layout_file(job))
     _write_example(folder, workload)
     named, (reads, preprocess) = _named_inputs(workload, job.settings.shapes), _reading(workload, job)
     postprocess = None
-    if reads == "pictures" and job.detector_file.exists():  # without pictures, nothing would call it
+    if reads == "pictures" and job.program.is_detector:  # without pictures, nothing would call it
         postprocess = workload.postprocess or detections.as_found
     if reads:
         (folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
         packer.modules.append(packer.copy(f"harness.data.{reads}"))
-    if embeds := bool(reads) and job.task == "embedding":
+    if embeds := bool(reads) and job.program.task == "embedding":
         packer.modules.append(packer.copy("harness.data.texts"))
     Bundle(
         module_refusal=packer.module(workload, _seed(job)),
@@ -231,10 +233,10 @@ def _write_bundle(folder: Path, job: Job) -> None:
         postprocess=packer.step("postprocess", postprocess),
         output=packer.output(layout) if postprocess else "results",
         listed=inputs.is_listed(workload),
-        classifies=job.task in (None, "classification") and task_choice.class_scores(layout) is not None,
+        classifies=job.program.task in (None, "classification") and task_choice.class_scores(layout) is not None,
         pooling=workload.pooling if embeds else None,
         normalize=workload.normalize,
-        gives_values=job.task == "regression",
+        gives_values=job.program.task == "regression",
         modules=sorted(set(packer.modules)),
         inputs=named,
         outputs=inputs.output_names(workload, layout, [one.name for one in named]),
@@ -246,7 +248,7 @@ def pack(job: Job, reference: Path) -> None:
     folder = folder_in(reference)
     try:
         folder.mkdir()
-        (_write_generating if job.generates else _write_bundle)(folder, job)
+        (_write_generating if job.program.task == GENERATE else _write_bundle)(folder, job)
     except UnsupportedVersion:
         raise
     except Exception as error:

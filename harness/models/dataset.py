@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from harness.core import records
+from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.tensors.thresholds import Evaluation
 from harness.core.workload import Workload
-from harness.models.job import Job
 from harness.models.readers import READERS, Reader, Source
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.core import private_api
+from harness.core.job import Fp32Tail
 from harness.core.tensors import trees
 from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
@@ -21,13 +22,6 @@ _AUTOCAST = {"cpu": torch.bfloat16, "cuda": torch.float16}
 _LAYER_OPERATORS = {"convolution", "mm", "addmm", "bmm", "baddbmm"}
 
 PRECISIONS = (*_TYPES, "amp")
-
-
-class Tail(TypedDict):
-    """What stays in fp32, by name: the layers whose outputs reach no other layer, and the weights used after them."""
-
-    layers: list[str]
-    weights: list[str]
 
 
 def _is_layer(operator: Any) -> bool:
@@ -82,7 +76,7 @@ class HalfProducts(Mode):
 
 
 @torch.no_grad()
-def tail_of(workload: Workload) -> Tail:
+def tail_of(workload: Workload) -> Fp32Tail:
     """Find the tail by running the model once."""
     tracker, module = _OriginTracker(), workload.module
     for name, weight in snapshot.weights(module).items():
@@ -95,7 +89,7 @@ def tail_of(workload: Workload) -> Tail:
             outer = tracker.origins(trees.tensors(module(*workload.inputs, **workload.kwargs))) - tracker.inner
     last = sorted(outer & layers.keys())
     # Without a last layer, nothing widens the values again.
-    return Tail(layers=last, weights=sorted(outer - layers.keys()) if last else [])
+    return Fp32Tail(layers=last, weights=sorted(outer - layers.keys()) if last else [])
 
 
 def _cast(tree: Any, source: torch.dtype, target: torch.dtype) -> Any:
@@ -125,13 +119,13 @@ class ReducedPrecision(torch.nn.Module):
         return _cast(output, self.dtype, torch.float32)
 
 
-def at_precision(workload: Workload, precision: str, device: str, tail: Tail) -> Workload:
+def at_precision(workload: Workload, precision: str, device: str, tail: Fp32Tail) -> Workload:
     """The workload at this precision. Its module is changed in place."""
     network, mixed = workload.module, precision == "amp"
     dtype = _AUTOCAST[device] if mixed else _TYPES[precision]
     for name, weight in snapshot.weights(network).items():
-        if weight.dtype == torch.float32 and not mixed and name not in tail["weights"]:
+        if weight.dtype == torch.float32 and not mixed and name not in tail.weights:
             weight.data = weight.data.to(dtype)
-    for name in tail["layers"]:
+    for name in tail.layers:
         network.get_submodule(name).register_forward_hook(_widen)
     return replace(workload, module=ReducedPrecision(network, dtype, device if mixed else None).eval())

@@ -20,9 +20,7 @@ def environment(platform: Platform) -> str:
 
 
 def _key(step: str, model: Model, *more: Any) -> str:
-    parts = [model.environment, model.info.cache_digest, asdict(model.settings), *more]
-    if model.spec.end_to_end:
-        parts.append({"max_boxes": model.spec.max_boxes})
+    parts = [model.environment, model.info.cache_digest, model.info.program.cache_parts, asdict(model.settings), *more]
     if model.settings.precision == "int8":
         parts.append({"calibrated_on": model.info.data_digest})
     return f"{step}-{digest.of(*parts)}"
@@ -30,7 +28,7 @@ def _key(step: str, model: Model, *more: Any) -> str:
 
 def reference(model: Model) -> str:
     config = model.config
-    asked = model.inputs, config.tolerance, config.int8_budget, model.info.task
+    asked = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
     return _key("reference", model, *asked, model.info.data_digest)
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from harness.core import digest
 from harness.core.backend import Settings
 from harness.core.errors import Failure
+from harness.core.job import Job
 from harness.core.model_spec import GENERATE, ModelSpec
-from harness.core.protocol import BackendInfo, BackendSource, JobSpec, ModelInfo
+from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, ONNX_BASELINE, STAND_IN, Row
 from harness.runner.capabilities import Capabilities
@@ -60,17 +61,11 @@ class Model:
 
     @property
     def has_free_axes(self) -> bool:
-        return self.spec.dynamic or self.info.task == GENERATE
+        return self.spec.dynamic or self.info.program.task == GENERATE
 
-    def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> JobSpec:
+    def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> Job:
         settings = replace(self.settings, options=options, recipe=recipe)
-        return JobSpec(
-            self.spec,
-            settings,
-            self.folder,
-            held_out=self.config.precision == "int8",
-            inner_precision=self.info.inner_precision,
-        )
+        return Job(self.spec, settings, self.folder, self.config.precision == "int8", self.info.program)
 
     def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
         """For a worker that restores this model, and needs these libraries too."""
@@ -109,7 +104,7 @@ class Case:
         return BackendSource(name=self.backend.variant, file=self.backend.file)
 
     @property
-    def job(self) -> JobSpec:
+    def job(self) -> Job:
         return self.model.job(self.options, self.recipe)
 
     @property
@@ -203,7 +198,7 @@ def _recipes(model: Model, info: BackendInfo, options: dict[str, Any]) -> list[R
     """Return the backend's recipes for this model, without the additions that the user's options turn off."""
     if model.config.recipe == PLAIN_NAME:
         return [PLAIN]
-    wanted = model.settings.precision, model.info.task == GENERATE
+    wanted = model.settings.precision, model.info.program.task == GENERATE
     offered = next((listed.recipes for listed in info.recipes if (listed.precision, listed.chained) == wanted), [])
     allowed = (tuple(addition for addition in recipe if options.get(addition, True)) for recipe in offered)
     return [*dict.fromkeys(filter(None, allowed)), PLAIN]
@@ -228,7 +223,7 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
         batch=model.info.batch,
         size=model.info.size,
         dims=_dims(model),
-        task=model.info.task,
+        task=model.info.program.task,
         threads=model.settings.threads,
         options=shown,
         dynamic=model.spec.dynamic,

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure
+from harness.core.job import Job
 from harness.core.model_spec import GENERATE
-from harness.core.protocol import DYNAMO, JobSpec, LoadModel
+from harness.core.protocol import DYNAMO, LoadModel
 from harness.results import files
 from harness.runner import cache_keys, capabilities, cases
 from harness.runner.capabilities import Capabilities
@@ -58,7 +59,7 @@ class _Loader:
         settings = tried = Settings(device=self._found.device, threads=config.threads, precision=config.precision)
         if self._found.backends[config.backends[0].name].unavailable:  # as on a device that is not there
             tried = replace(settings, device="cpu", precision="fp32")
-        job = JobSpec(spec, tried, folder, held_out=config.precision == "int8")
+        job = Job(spec, tried, folder, held_out=config.precision == "int8")
         interpreter = Interpreter(config.threads, libraries=self._libraries.get(spec.name, ()))
         try:
             with (
@@ -71,7 +72,7 @@ class _Loader:
         except Failure as failure:
             name = spec.name if spec.kind == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
-        if info.task == GENERATE and self._options.kind == "explain":
+        if info.program.task == GENERATE and self._options.kind == "explain":
             raise BadInput(f"explain searches one forward pass, so {spec.name} cannot have the task {GENERATE}")
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:

@@ -6,7 +6,8 @@ from typing import Literal
 
 from harness.core.diagnosis import Part
 from harness.core.errors import ErrorReport
-from harness.core.protocol import BackendSource, Done, JobSpec, Request
+from harness.core.job import Job
+from harness.core.protocol import BackendSource, Done, Request
 
 # What a subgraph is made of: nodes of the ONNX file, children of the current module, that module, or nodes of its
 # exported graph. The last two are controls of one unrelated operator.
@@ -22,7 +23,7 @@ Until = Literal["run", "exported", "evaluated", "evaluated independently"]
 class OpenModel(Request[Done]):
     """`reason` is the row's, which names the input. With `budget`, the least one, subgraphs get expected outputs."""
 
-    job: JobSpec
+    job: Job
     reference: Path | None
     reason: str
     budget: float | None
@@ -108,7 +109,7 @@ class Attempt:
 @dataclass(frozen=True, kw_only=True)
 class TrySubgraph(Request[Attempt]):
     stage = "load"
-    job: JobSpec
+    job: Job
     backend: BackendSource
     folder: Path
     until: Until

@@ -21,11 +21,12 @@ from harness.backends.script import Script
 from harness.causes import decoding
 from harness.core.backend import Backend, Settings
 from harness.core.errors import ErrorReport, Stage
+from harness.core.job import Job
 from harness.core.protocol import Request
 from harness.core.tensors import shapes
 from harness.core.workload import Workload
 from harness.models import loading
-from harness.models.job import Job
+from harness.models.restoring import configure_torch
 from harness.subgraphs import protocol, subgraph_files
 from harness.subgraphs.subgraph_files import Calls
 from harness.verify import arrays
@@ -85,10 +86,10 @@ class SubgraphRunner:
 
     @answer.register
     def _try_subgraph(self, request: protocol.TrySubgraph) -> protocol.Attempt:
-        job, folder, until = Job.of(request.job), request.folder, request.until
+        job, folder, until = request.job, request.folder, request.until
         name, file = request.backend.name, request.backend.file
         loading.prepare(job.spec)
-        job.configure_torch()
+        configure_torch(job.settings)
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()
         backend = Script(Path(file)) if file else registry.create(name)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core.job import Job
 from harness.core.tensors import detections
 from harness.core.tensors.thresholds import with_thresholds
 from harness.core.verdict import Accuracy
@@ -13,8 +14,8 @@ from harness.core.workload import Workload
 from harness.data import pictures, texts
 from harness.models import inputs
 from harness.models.dataset import Dataset, Loader
-from harness.models.job import Job
 from harness.models.readers import Batch
+from harness.models.restoring import fresh_workload, layout_file, read_layout
 from harness.verify import arrays
 from harness.verify.tensors import Array
 
@@ -42,7 +43,10 @@ def _mean_precision(job: Job, workload: Workload, data: Dataset, truth: Mapping[
     from harness.data.coco_map import MeanPrecision
 
     assert data.categories is not None and data.all_categories is not None and data.evaluation is not None
-    workload, layout = with_thresholds(workload, data.evaluation.changes(job.spec.end_to_end)), job.layout()
+    workload, layout = (
+        with_thresholds(workload, data.evaluation.changes(job.spec.end_to_end)),
+        read_layout(layout_file(job)),
+    )
     precision = MeanPrecision(data.all_categories)
     for names, batch, outputs in calls:
         for name, found in zip(names, detections_in(workload, arrays.into_layout(layout, outputs), batch), strict=True):
@@ -78,7 +82,7 @@ def _scores(task: str | None, answers: Array, labels: Array) -> tuple[str, Array
 
 def measure(job: Job, run: Callable[[list[torch.Tensor]], Mapping[str, Array]]) -> Accuracy | None:
     """That of the model that `run` calls. None if the evaluated examples have too few labels for a figure."""
-    workload, data, task = job.fresh_workload(), Dataset.read(job), job.task
+    workload, data, task = fresh_workload(job), Dataset.read(job), job.program.task
     loader, labelled = Loader.open(job, workload), data.truth or {}
     if not (truth := {name: labelled[name] for name in loader.evaluated if name in labelled}):
         return None

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 
 from harness.backends.export.graph import OnnxGraph, feed_of
+from harness.core.job import Job
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
-from harness.models.job import Job
+from harness.models.restoring import dense, fresh_workload
 from harness.verify import judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array, limits_for
@@ -52,7 +53,7 @@ def _choose(job: Job, reference: Reference, tolerance: float | None) -> str:
         limits = limits_for(precision, job.settings.device)
         needs_task = job.spec.end_to_end
         prefers_task = tolerance is None and any(judge.too_loose(budgets, limits) for budgets in reference.budgets)
-    return "task" if needs_task or (prefers_task and job.task) else "values"
+    return "task" if needs_task or (prefers_task and job.program.task) else "values"
 
 
 def _class_of(reference: Reference) -> type["Comparator"]:
@@ -100,7 +101,7 @@ def _onnx_second_opinion(job: Job, reference: Reference, call: Call) -> str | No
     """
     from harness.backends.export import onnx_values  # other models need not import ONNX
 
-    module = job.plain().fresh_workload().module
+    module = fresh_workload(dense(job).in_fp32()).module
     assert isinstance(module, OnnxGraph)
     model, answer = module.parsed(), reference.answer(call.input)
     values, stuck = onnx_values.evaluate(model, feed_of(reference.inputs(call.input)), independent=True)
@@ -129,7 +130,9 @@ class Comparator:
 
     def paths(self, index: int) -> list[str]:
         """The paths of the outputs for this input, in order."""
-        return self.job.end_to_end_paths or self.reference.judged_paths(index)
+        if self.job.spec.end_to_end:
+            return [f"output[{place}]" for place in range(4)]
+        return self.reference.judged_paths(index)
 
     def remember(self, call: Call) -> None:
         """Called with each call on a reference input, other than repeats."""
@@ -188,7 +191,7 @@ class Comparator:
 
     def _add_boxes(self, calls: Sequence[Call], verdict: Verdict) -> None:
         budgets = [budget for limits in self.reference.budgets for budget in limits.values()]
-        if not self.job.detector_file.exists() or self.state_advanced or math.inf in budgets:
+        if not self.job.program.is_detector or self.state_advanced or math.inf in budgets:
             return
         from harness.verify import detections  # SciPy is slow to import, and only detectors need it
 

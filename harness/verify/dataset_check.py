@@ -13,6 +13,7 @@ import torch
 from harness.backends import needs
 from harness.core import digest
 from harness.core.errors import BadInput, first_few
+from harness.core.job import Job
 from harness.core.model_spec import WITH_EXAMPLE
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import COCO_BOXES, WEAK_SCORE, Evaluation, with_thresholds
@@ -23,7 +24,6 @@ from harness.data.labels import Labels
 from harness.models import dataset, inputs, loading, script
 from harness.models.axes import Names
 from harness.models.dataset import Dataset, Loader
-from harness.models.job import Job
 from harness.models.readers import Source, Tensors, Texts
 from harness.verify import accuracy, task_choice
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from harness.core.job import Job
 from harness.core.tensors.detections import as_found
 from harness.core.verdict import BOX_FAULTS, BoxDrawing, BoxFault, Detection
-from harness.models.job import Job
+from harness.models.restoring import fresh_workload, layout_file, read_layout
 from harness.verify import arrays, boxes
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array, nearest_allowed
@@ -71,8 +72,8 @@ class Detector:
     """A callable that post-processes a model's outputs into each image's detections, and records how long it takes."""
 
     def __init__(self, job: Job) -> None:
-        self._postprocess = job.fresh_workload().postprocess or as_found
-        self._layout = job.layout()
+        self._postprocess = fresh_workload(job).postprocess or as_found
+        self._layout = read_layout(layout_file(job))
         self.durations_s: list[float] = []
 
     def __call__(self, values: Mapping[str, Array]) -> list[dict[str, Array]]:

@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from harness.core.job import Job
 from harness.core.tensors import fixed_size_nms
 from harness.core.verdict import Status, Verdict
-from harness.models.job import Job
+from harness.models.restoring import dense, fresh_workload
 from harness.verify import boxes, detections, judge
 from harness.verify.comparators import STATE_ADVANCED, Call, Comparator, Outputs, box_counts, verdict_of
 from harness.verify.reference.stored import Reference
@@ -25,10 +26,10 @@ class ReferenceDetector:
     """Turns dense outputs into the boxes that the end-to-end model should give, by the model's own post-processing."""
 
     def __init__(self, job: Job) -> None:
-        self._detect = detections.Detector(job.plain())
+        self._detect = detections.Detector(dense(job).in_fp32())
         self.limit: int | None = None  # the most boxes in a picture
         if job.spec.end_to_end:
-            self.limit = fixed_size_nms.limit_of(job.plain().fresh_workload(), job.spec.max_boxes)
+            self.limit = fixed_size_nms.limit_of(fresh_workload(dense(job).in_fp32()), job.spec.max_boxes)
 
     def __call__(self, values: Outputs) -> Pictures:
         pictures = (

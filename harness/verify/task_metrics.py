@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from harness.core.job import Job
 from harness.core.verdict import Verdict
 from harness.core.workload import Workload
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of
-from harness.models.job import Job
+from harness.models.restoring import dense, fresh_workload
 from harness.verify import accuracy, judge, tasks
 from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
 from harness.verify.reference import reference_calls
@@ -32,7 +33,7 @@ Predict = Callable[[Outputs, Sequence[torch.Tensor]], list[Any]]
 
 def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
     """The inputs that calibrate int8: the user's examples, or else the model's own."""
-    if not job.dataset_file.exists():
+    if not job.program.has_dataset:
         return iter([example_of(workload)])
     loader = Loader.open(job, workload)
     return (tensors for _, tensors in loader.spread(loader.calibration, _MOST_CALIBRATED))
@@ -41,7 +42,7 @@ def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
 def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
     """One for each of the user's examples, or without any, for each example in the reference's inputs."""
     found = []
-    has_data = task.on_all_data and task.job.dataset_file.exists()
+    has_data = task.on_all_data and task.job.program.has_dataset
     if has_data and (loader := Loader.open(task.job, task.workload)).evaluated:
         for count, tensors in loader.spread(loader.evaluated, _MOST_EVALUATED):
             made = predict(run(tensors), tensors)
@@ -53,12 +54,12 @@ def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
 
 
 def _eager(job: Job) -> RunModel:
-    return partial(reference_calls.run_model, job, job.fresh_workload())
+    return partial(reference_calls.run_model, job, fresh_workload(job))
 
 
 def float_accuracy(job: Job) -> float | None:
     """Eager's accuracy in fp32. It stays end to end if the job is, so that the thresholds are the same."""
-    in_fp32 = replace(job, settings=job.plain().settings)
+    in_fp32 = replace(job, settings=dense(job).in_fp32().settings)
     found = accuracy.measure(in_fp32, _eager(in_fp32))
     return found.value if found else None
 
@@ -88,14 +89,14 @@ class TaskComparator(Comparator):
     def prepare(job: Job, reference: Reference, tolerance: float | None, int8_budget: float | None) -> None:
         int8 = job.settings.precision == "int8"
         stored = _StoredTask(tolerance, int8_budget if int8 else None)
-        if job.task:
+        if job.program.task:
             task = tasks.of(job, reference)
-            stored.predictions = _predictions(task, _eager(job.plain()), task.predict_dense)
+            stored.predictions = _predictions(task, _eager(dense(job).in_fp32()), task.predict_dense)
             stored.other_outputs = task.other_outputs()
             if not int8:
-                reduced = _predictions(task, _eager(job.dense()), task.predict_dense)
+                reduced = _predictions(task, _eager(dense(job)), task.predict_dense)
                 stored.eager_share = task.disagreement(stored.predictions, reduced).share
-            elif job.spec.labels and job.task in ("classification", "detection"):
+            elif job.spec.labels and job.program.task in ("classification", "detection"):
                 stored.float_accuracy = float_accuracy(job)
         reference.save_extra("task", stored)
 
@@ -117,7 +118,7 @@ class TaskComparator(Comparator):
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
         if (repeatable := self.judge(calls)).status == "wrong":
             return repeatable
-        if not self.job.task:
+        if not self.job.program.task:
             reason = " ".join(filter(None, [self.reference.input_problem, _NO_TASK]))
             return verdict_of("unverified", reason, math.nan, math.nan)
         verdict = self._judge_task(tasks.of(self.job, self.reference), run)

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from scipy.special import bdtrc, log_softmax
 
+from harness.core.job import Job
 from harness.core.model_spec import GENERATE
 from harness.core.workload import Workload
-from harness.models.job import Job
+from harness.models.restoring import dense, fresh_workload, layout_file, read_layout
 from harness.verify import accuracy, arrays, boxes, detections, end_to_end, task_choice
 from harness.verify.comparators import Outputs
 from harness.verify.reference.stored import Reference
@@ -48,7 +49,7 @@ class Task(ABC):
 
     @cached_property
     def workload(self) -> Workload:
-        return self.job.plain().fresh_workload()
+        return fresh_workload(dense(self.job).in_fp32())
 
     @abstractmethod
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
@@ -289,7 +290,7 @@ class OwnMetric(Task):
         return [dict(outputs)]
 
     def disagreement(self, wanted: Predictions, got: Predictions) -> Disagreement:
-        metric, layout = task_choice.own_metric(self.job.spec, self.workload), self.job.layout()
+        metric, layout = task_choice.own_metric(self.job.spec, self.workload), read_layout(layout_file(self.job))
         assert metric is not None
 
         def values(others: Predictions) -> Array:
@@ -320,4 +321,4 @@ _TASKS: dict[str, type[Task]] = {
 
 
 def of(job: Job, reference: Reference) -> Task:
-    return _TASKS[str(job.task)](job, reference)
+    return _TASKS[str(job.program.task)](job, reference)

@@ -12,11 +12,12 @@ from harness.backends.export import files, quantising
 from harness.backends.export.graph import OnnxGraph
 from harness.core import records
 from harness.core.backend import Settings
+from harness.core.job import Job
+from harness.core.model_spec import GENERATE
 from harness.core.protocol import Export
 from harness.core.recipes import EXPORT_REPORT, PLAIN, ExportReport
 from harness.core.workload import Workload
 from harness.models.generation import graphs
-from harness.models.job import Job
 from harness.worker import generation
 
 Calls = Iterable[Sequence[torch.Tensor]]
@@ -64,7 +65,7 @@ def _write_graphs(job: Job, workload: Workload, request: Export) -> Iterator[Exp
 
 def write(job: Job, workload: Workload, request: Export) -> None:
     """Of a generation's two graphs, the report is that of the one which needed more recipes."""
-    if job.generates:
+    if job.program.task == GENERATE:
         reports = list(_write_graphs(job, workload, request))
     else:
         reports = [_write_one(workload, job.settings, request, partial(_calibration, job, workload))]

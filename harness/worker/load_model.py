@@ -1,6 +1,5 @@
 """Load a model, prove that it runs its example, and take its snapshot."""
 
-import json
 import os
 import secrets
 import sys
@@ -16,6 +15,7 @@ import torch
 from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.errors import BadInput
+from harness.core.job import Fp32Tail, Job
 from harness.core.model_spec import SYNTHETIC
 from harness.core.protocol import DYNAMO, ModelInfo
 from harness.core.tensors import detections
@@ -35,8 +35,8 @@ from harness.models import (
 )
 from harness.models.fingerprint import OpTrace
 from harness.models.generation import conversion, prompts
-from harness.models.job import Job
 from harness.models.load_context import LoadContext
+from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout, save_layout
 from harness.verify import arrays, task_choice
 from harness.verify.dataset_check import DatasetCheck
 from harness.worker import stopwatch
@@ -119,7 +119,7 @@ def _repeatable() -> Iterator[None]:
 
 def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
     """A hash of what the model and its post-processing do on the example, and of what they give."""
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     try:
         with _repeatable(), OpTrace() as trace, products:
             output = workload.module(*workload.inputs, **workload.kwargs)
@@ -130,30 +130,31 @@ def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
         return secrets.token_hex()
 
 
-def _try_precision(job: Job, own: str, in_fp32: list[str]) -> str | None:
+def _try_precision(job: Job, own: str, in_fp32: list[str]) -> tuple[Fp32Tail | None, str | None]:
     """Why the model, which computes in `own`, cannot run at the job's precision, if so. The named weights stay fp32."""
     precision = job.settings.precision
     if job.spec.kind == "onnx":
         able = {"fp32", "tf32", "int8"} if own == "fp32" else {"fp32", own}
-        return None if precision in able else f"An ONNX file has its own types, so it cannot be run in {precision}."
+        reason = f"An ONNX file has its own types, so it cannot be run in {precision}."
+        return None, None if precision in able else reason
     if precision not in mixed_precision.PRECISIONS:
-        return None
+        return None, None
     try:
-        tail = mixed_precision.tail_of(job.plain().fresh_workload())
-        job.fp32_layers_file.write_text(json.dumps(tail | {"weights": tail["weights"] + in_fp32}))
-        workload = job.dense().fresh_workload()
+        tail = mixed_precision.tail_of(fresh_workload(dense(job).in_fp32()))
+        tail = replace(tail, weights=tail.weights + in_fp32)
+        workload = fresh_workload(dense(job).knowing(fp32_tail=tail))
         workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
-        return f"The model itself cannot run in {precision}: {script.blamed(error)}"
-    return None
+        return None, f"The model itself cannot run in {precision}: {script.blamed(error)}"
+    return tail, None
 
 
 def _try_end_to_end(job: Job) -> None:
-    if not job.detector_file.exists():
+    if not job.program.is_detector:
         raise BadInput("it is no detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess")
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     try:
-        job.save_layout(workload.module(*workload.inputs, **workload.kwargs))
+        save_layout(workload.module(*workload.inputs, **workload.kwargs), layout_file(job))
     except Exception as error:
         raise BadInput(f"its postprocess cannot run as part of the model: {script.blamed(error)}") from error
 
@@ -164,11 +165,13 @@ def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: L
     for file in onnx_files:
         from harness.backends.export import given_file, onnx_models  # other runs need not import ONNX
 
-        outputs = inputs.output_names(workload, job.layout())
+        outputs = inputs.output_names(workload, read_layout(layout_file(job)))
         try:
             model, others = onnx_models.read(Path(file), weights=False)
             match = given_file.match(model, inputs.input_names(workload), outputs)
-            if len(match.outputs) < len(outputs) and (job.detector_file.exists() or job.task == task_choice.OWN_METRIC):
+            if len(match.outputs) < len(outputs) and (
+                job.program.is_detector or job.program.task == task_choice.OWN_METRIC
+            ):
                 raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
         except BadInput as error:
             raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
@@ -181,7 +184,7 @@ def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: L
 @torch.no_grad()
 def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
-    job, environment, path = asked.plain(), dict(os.environ), tuple(sys.path)
+    job, environment, path = dense(asked).in_fp32(), dict(os.environ), tuple(sys.path)
     spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
     dataset = DatasetCheck(asked, context.data, context.remarks) if context.data else None
     read = fingerprint.watch_reading()
@@ -194,7 +197,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         workload = replace(
             workload, module=snapshot.restore(spec, replace(job, folder=shared_with).snapshot_file, "cpu").module
         )
-    job.configure_torch()
+    configure_torch(job.settings)
     if any(module.training for module in workload.module.modules()):
         workload.module.eval()
         notes.append("The model was in training mode, and was switched to eval.")
@@ -213,19 +216,18 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     takes_pictures = inputs.preprocess_of(workload) is not None
 
     del workload  # so that the weights are in memory once
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
         raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
-    job.save_layout(output)
+    save_layout(output, layout_file(job))
     warnings = dataset.warnings if dataset else []
-    if (boxes := _count_boxes(workload, output)) is not None:
-        job.detector_file.touch()
+    boxes = _count_boxes(workload, output)
     task = task_choice.choose(spec, workload, output, boxes is not None, batch)
-    job.task_file.write_text(json.dumps(task))
+    job = job.knowing(task=task, is_detector=boxes is not None, has_dataset=dataset is not None)
     misfits, has_torchscript = (
         _misfits(job, workload, onnx_files, context),
         isinstance(workload.module, torch.jit.ScriptModule),
@@ -238,12 +240,15 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
 
     if asked.spec.end_to_end:
         context.take("max_boxes")
-        _try_end_to_end(replace(asked, settings=job.settings))
+        job = job.knowing(cache_parts={"max_boxes": spec.max_boxes})
+        _try_end_to_end(replace(job, spec=asked.spec))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
     del workload, output
-    cannot_run, products = _try_precision(asked, precision, in_fp32), mixed_precision.HalfProducts()
+    fp32_tail, cannot_run = _try_precision(replace(job, settings=asked.settings), precision, in_fp32)
+    products = mixed_precision.HalfProducts()
     computation = _computation(job, products)
-    if replace(asked, inner_precision=products.precision).judged_precision != asked.settings.precision:
+    job = job.knowing(fp32_tail=fp32_tail, inner_precision=products.precision)
+    if replace(job, settings=asked.settings).judged_precision != asked.settings.precision:
         notes.append(
             f"The model itself computes in {products.precision}, as under autocast, so it is judged at that precision."
         )
@@ -262,8 +267,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         takes_integers=bool(integers([example])),
         has_torchscript=has_torchscript,
         saved_in=saved_in,
-        inner_precision=products.precision,
-        task=task,
+        program=job.program,
         misfits=misfits,
         cache_digest=digest.of(values, sources, code, computation),
         digest=digest.of(weights, sources),

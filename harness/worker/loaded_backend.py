@@ -16,11 +16,12 @@ from harness.backends.export.files import GIVEN_OUTPUTS, INNER
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, Step
 from harness.core.errors import Stage, first_few
+from harness.core.job import Job
 from harness.core.protocol import Verification
 from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
 from harness.models import fingerprint
-from harness.models.job import Job
+from harness.models.restoring import fresh_workload
 from harness.verify import arrays, comparators, judge
 from harness.verify.comparators import Call, Outputs
 from harness.verify.large_arrays import kept
@@ -79,7 +80,7 @@ class LoadedBackend:
         self.load_s = time.perf_counter() - started
         self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
-            self._runnable.afresh = lambda: job.fresh_workload().module
+            self._runnable.afresh = lambda: fresh_workload(job).module
         self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0
@@ -232,7 +233,7 @@ class LoadedBackend:
         from harness.worker import profiling
 
         call_s = self._run(self._reference.inputs(0))
-        wrappers = locations.wrapper_path(self._job.fresh_workload().module)
+        wrappers = locations.wrapper_path(fresh_workload(self._job).module)
         if file is not None and self._job.spec.kind != "onnx":
             wrappers = [INNER, *wrappers]
         return profiling.profile(self._runnable, call_s, file, wrappers)

@@ -22,13 +22,15 @@ from harness.backends.script import Script
 from harness.core import digest, protocol
 from harness.core.backend import Backend, Settings
 from harness.core.errors import BadInput, Stage, one_line
+from harness.core.job import Job
 from harness.core.manifest import TorchInfo
+from harness.core.model_spec import GENERATE
 from harness.core.protocol import BackendInfo, Cost
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import shapes
 from harness.deploy import bundle, packing, verify_bundle
 from harness.models import inputs
-from harness.models.job import Job
+from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout
 from harness.verify import comparators
 from harness.verify.reference.stored import Reference
 from harness.worker import exporting, load_model, stopwatch, turns
@@ -43,7 +45,7 @@ def _backend(source: protocol.BackendSource, precision: str = "fp32") -> Backend
 
 
 def _for(job: Job, backend: Backend) -> Backend:
-    return Generating(backend) if job.generates else backend
+    return Generating(backend) if job.program.task == GENERATE else backend
 
 
 def _packages() -> dict[str, str]:
@@ -130,8 +132,8 @@ def _for_file(info: BackendInfo, file: str) -> BackendInfo:
 def _source(job: Job, backend: Backend, export: Path | None) -> Any:
     """What the backend reads: the workload, or the path of its export."""
     if export is None:
-        return job.fresh_workload()
-    job.configure_torch()
+        return fresh_workload(job)
+    configure_torch(job.settings)
     return files.path_of(backend.reads, export)
 
 
@@ -148,7 +150,7 @@ def _export_for_build(export: Path | None, settings: Settings) -> Iterator[Path 
 def _with_integers(job: Job, reference: Path | None) -> Settings:
     """Those of every input that it will be verified on, or of the example if it will only be built."""
     if reference is None:
-        calls = [inputs.example_of(job.fresh_workload())]
+        calls = [inputs.example_of(fresh_workload(job))]
     else:
         stored = Reference.read(reference)
         calls = list(map(stored.inputs, range(len(stored.descriptions))))
@@ -200,26 +202,26 @@ class Service:
 
     @answer.register
     def _load_model(self, request: protocol.LoadModel) -> protocol.ModelInfo:
-        return load_model.load(Job.of(request.job), request.shared_with, request.onnx_files)
+        return load_model.load(request.job, request.shared_with, request.onnx_files)
 
     @answer.register
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
         from harness.verify.reference import build_reference  # slow to import
 
-        started, job = time.perf_counter(), Job.of(request.job)
-        build_reference.compute(job.dense(), request.folder, request.inputs, request.tolerance)
+        started, job = time.perf_counter(), request.job
+        build_reference.compute(dense(job), request.folder, request.inputs, request.tolerance)
         comparators.prepare(job, request.folder, request.tolerance, request.int8_budget)
         packing.pack(job, request.folder)
         return self._cost(started)
 
     @answer.register
     def _export(self, request: protocol.Export) -> Cost:
-        job, form = Job.of(request.job), request.form
-        workload, started = job.fresh_workload(), time.perf_counter()
+        job, form = request.job, request.form
+        workload, started = fresh_workload(job), time.perf_counter()
         if request.onnx_file:
             from harness.backends.export import given_file
 
-            names = inputs.input_names(workload), inputs.output_names(workload, job.layout())
+            names = inputs.input_names(workload), inputs.output_names(workload, read_layout(layout_file(job)))
             target = files.path_of(form, request.folder)
             given_file.write(Path(request.onnx_file), *names, inputs.example_of(workload), target)
             return self._cost(started)
@@ -228,7 +230,7 @@ class Service:
 
     @answer.register
     def _build(self, request: protocol.Build) -> Cost:
-        job = Job.of(request.job)
+        job = request.job
         backend = _for(job, registry.create(request.backend, job.settings.precision))
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         with _export_for_build(request.export, settings) as export:
@@ -241,7 +243,7 @@ class Service:
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:
         if request.build is None:
             self._enter("compile")
-        job = Job.of(request.job)
+        job = request.job
         backend = _for(job, _backend(request.backend, job.settings.precision))
         source = _source(job, backend, request.export)
         self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)

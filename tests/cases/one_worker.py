@@ -13,6 +13,7 @@ from harness import Settings
 from harness.backends import registry
 from harness.core import protocol
 from harness.core.errors import one_line
+from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.runner.cases import INPUTS
 from harness.worker.service import Service
@@ -47,8 +48,9 @@ def check(name):
     for module in [key for key in sys.modules if key.startswith("_torchderby_")]:
         del sys.modules[module]
     spec = ModelSpec(name, "script", "build", str(Path(__file__).parent / "models" / f"{name}.py"))
-    job, reference = protocol.JobSpec(spec, Settings(device="cpu", threads=1), folder(), held_out=False), folder()
-    notes = call(protocol.LoadModel(job=job, shared_with=None)).notes
+    job, reference = Job(spec, Settings(device="cpu", threads=1), folder(), held_out=False), folder()
+    info = call(protocol.LoadModel(job=job, shared_with=None))
+    job, notes = replace(job, program=info.program), info.notes
     call(protocol.BuildReference(job=job, folder=reference, inputs=INPUTS, tolerance=None, int8_budget=None))
     for backend in ("eager", "inductor", "onnxruntime", "tvm"):
         first, *_, plain = registry.create(backend).recipes(job.settings)

@@ -1,11 +1,12 @@
 import itertools
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from harness import Settings
-from harness.models.job import Job
+from harness.core.job import Job
 from harness.runner.options import run_options
 from harness.worker import load_model
 
@@ -26,7 +27,8 @@ def load_job(sandbox, monkeypatch):
         (config,) = run_options.make(kind="check", models=model, results="results", reports="reports", **flags).configs
         (folder := sandbox.folder / f"job{next(numbers)}").mkdir()
         job = Job(config.model, Settings(device="cpu", threads=torch.get_num_threads()), folder, False)
-        return job, load_model.load(job, None)
+        info = load_model.load(job, None)
+        return replace(job, program=info.program), info
 
     for name in ("path", "argv"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from harness import BadInput
 from harness.models.dataset import Dataset, Loader
 from harness.models.inputs import example_of
+from harness.models.restoring import fresh_workload
 from tests import text_models
 
 NET = """
@@ -49,7 +50,7 @@ def net(sandbox, load_job):
 
 
 def calls(job):
-    loader = Loader.open(job, job.fresh_workload())
+    loader = Loader.open(job, fresh_workload(job))
     return [loader.reader.batch(names).tensors for names in loader.groups(loader.names)]
 
 
@@ -75,7 +76,7 @@ def test_tensors_give_the_same_calls_however_they_were_saved(net, sandbox, name)
     job, _ = net(data=name)
     wanted = [[STEPS[:2], KEEP[:2]], [STEPS[[2, 2]], KEEP[:2]]]
     torch.testing.assert_close(calls(job), wanted, rtol=0, atol=0)
-    torch.testing.assert_close(example_of(job.fresh_workload()), wanted[0], rtol=0, atol=0)
+    torch.testing.assert_close(example_of(fresh_workload(job)), wanted[0], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_sound_is_mixed_down_and_resampled_for_the_processor(load_job, sandbox):
 
 def test_half_weights_are_taken_and_keep_their_values(net):
     job, info = net("half")
-    weight = job.fresh_workload().module.layer.weight
+    weight = fresh_workload(job).module.layer.weight
     assert info.saved_in == "bf16" and weight.dtype == torch.float32 and weight.equal(weight.bfloat16().float())
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from harness import BadInput, Workload
 from harness.backends.export import files
 from harness.backends.export.graph import OnnxGraph
+from harness.models.restoring import fresh_workload
 from harness.verify import accuracy, arrays
 from harness.verify.reference import build_reference
 from harness.verify.reference.stored import Reference
@@ -66,7 +67,7 @@ class Pair(nn.Module):
 
 
 def call(job):
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     return workload.module(*workload.inputs, **workload.kwargs)
 
 
@@ -104,9 +105,9 @@ def test_a_bad_file_is_reported_with_its_line(sandbox, load_job, source, said):
 
 
 def test_weights_go_into_a_files_model(sandbox, load_job):
-    state = {key: value + 1 for key, value in load_job("tiny.py")[0].fresh_workload().module.state_dict().items()}
+    state = {key: value + 1 for key, value in fresh_workload(load_job("tiny.py")[0]).module.state_dict().items()}
     torch.save(state, "better.pt")
-    loaded = load_job("tiny.py", weights="better.pt")[0].fresh_workload().module
+    loaded = fresh_workload(load_job("tiny.py", weights="better.pt")[0]).module
     assert loaded[3].weight.equal(state["3.weight"])
 
 
@@ -127,7 +128,7 @@ def test_an_onnx_file_gets_fixed_axes_and_the_unoptimised_runtimes_answers(load_
     torch.onnx.export(module, (torch.rand(2, 3, 8, 8), torch.rand(1)), "pair.onnx", **names)
     job, info = load_job("pair.onnx", batch=3, size="10x12")
     assert info.shapes == ((3, 3, 10, 12), (1,))
-    torch.testing.assert_close(call(job), [module(*job.fresh_workload().inputs)["y"]])
+    torch.testing.assert_close(call(job), [module(*fresh_workload(job).inputs)["y"]])
     found = reference(job)
     assert (found.unverified_reason, found.notes) == (
         None,
@@ -180,7 +181,7 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     assert (info.batch, info.size) == (2, "200x200")
     assert info.warnings == ["skipped what is no JPEG, PNG or WebP picture: Thumbs.db."]
     assert "eager finds 1 × red" in info.remarks[0]
-    module = job.fresh_workload().module
+    module = fresh_workload(job).module
     scored = accuracy.measure(job, lambda tensors: arrays.to_arrays(module(tensors)))
     assert (scored.metric, scored.value, scored.pictures) == ("mAP at the model's own threshold", pytest.approx(1), 3)
     colour_blind = accuracy.measure(job, lambda tensors: arrays.to_arrays(module([one[[1, 0, 2]] for one in tensors])))
@@ -197,5 +198,5 @@ def test_labels_need_known_preprocessing(load_job, photos):
 def test_trained_weights_that_find_nothing_suggest_pictures(load_job):
     job, info = load_job("fcos", size="32x32", score=0.99)
     assert (info.warnings, info.options) == ([], ["score"])
-    torch.save(job.fresh_workload().module.state_dict(), "trained.pth")
+    torch.save(fresh_workload(job).module.state_dict(), "trained.pth")
     assert "--images" in load_job("fcos", size="32x32", score=0.99, weights="trained.pth")[1].warnings[0]

@@ -12,6 +12,7 @@ from harness.core.model_spec import ModelSpec
 from harness.data import pictures
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
+from harness.models.restoring import fresh_workload
 from tests import text_models
 
 pytestmark = pytest.mark.slow
@@ -92,13 +93,13 @@ def test_hugging_faces_keywords_and_output_classes_work(sandbox, load_job, photo
     (network := transformers.ViTForImageClassification(config).eval()).save_pretrained("vit")
     (processor := transformers.ViTImageProcessor()).save_pretrained("vit")
     job, info = load_job("hf:vit", labels=photos)
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     theirs = network(**processor(pictures.read(photos / "285" / "chelsea.png"), return_tensors="pt"))
     torch.testing.assert_close(workload.module(**workload.kwargs).logits, theirs.logits)
 
     torch.save({"state_dict": {f"net.{key}": value for key, value in network.state_dict().items()}}, "trained.ckpt")
     job, info = load_job("hf:vit", weights="trained.ckpt")
-    torch.testing.assert_close(job.fresh_workload().module.state_dict(), network.state_dict())
+    torch.testing.assert_close(fresh_workload(job).module.state_dict(), network.state_dict())
     assert info.remarks == ["Of the file's weights, those under 'state_dict.net' are used."]
 
     torch.save({key: value for key, value in network.state_dict().items() if key != "classifier.bias"}, "part.pt")
@@ -115,7 +116,7 @@ def test_a_published_model_may_lack_only_tensors_that_inference_does_not_read(sa
         network.save_pretrained(folder, state_dict={k: v for k, v in network.state_dict().items() if k != lacking})
         transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     job, info = load_job("hf:usual")
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     torch.testing.assert_close(workload.module(**workload.kwargs).logits, network(**workload.kwargs).logits)
     assert "Its weights lack wav2vec2.masked_spec_embed, which it does not read." in info.remarks
     with pytest.raises(BadInput, match=r"1 missing \(lm_head\.bias"):

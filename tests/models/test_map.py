@@ -10,6 +10,7 @@ from PIL import Image
 from harness import BadInput
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
+from harness.models.restoring import fresh_workload
 from harness.verify import accuracy, arrays, task_metrics
 from suites.yolov7 import steps
 
@@ -77,7 +78,7 @@ def labelled(sandbox):
 
 
 def figure(job):
-    module = job.fresh_workload().module
+    module = fresh_workload(job).module
     scored = accuracy.measure(job, lambda tensors: arrays.to_arrays(module(*tensors)))
     return scored.metric, round(scored.value, 6)
 
@@ -96,7 +97,7 @@ def test_only_the_figure_that_papers_give_is_called_map(load_job, labelled, mode
     job, info = load_job(model, **labelled(), **flags)
     assert figure(job) == expected
     assert said in " ".join(info.remarks)
-    assert job.fresh_workload().postprocess(torch.full((1, 3), 0.1))[0]["scores"].tolist() == []
+    assert fresh_workload(job).postprocess(torch.full((1, 3), 0.1))[0]["scores"].tolist() == []
 
 
 def test_asking_for_a_low_score_does_not_hide_a_threshold_in_the_module(load_job, labelled):
@@ -158,7 +159,7 @@ def test_hugging_faces_detectors_are_scored_on_all_of_their_queries(load_job, la
     transformers.YolosImageProcessor().save_pretrained("yolos")
     job, info = load_job("hf:yolos", size="32x32", **labelled())
     assert "at score 0; verification and timing use score 0.5" in " ".join(info.remarks)
-    workload = job.fresh_workload()
+    workload = fresh_workload(job)
     assert accuracy.measure(job, lambda tensors: arrays.to_arrays(workload.module(*tensors))).metric == "mAP"
     output = workload.module(**workload.kwargs)
     assert [len(workload.postprocess(output, **thresholds)[0]["scores"]) for thresholds in ({}, {"score": 0})] == [0, 5]

@@ -129,6 +129,7 @@ class FakeWorker:
         batch = request.job.spec.batch or 1
         request.job.snapshot_file.write_text("weights")
         return protocol.ModelInfo(
+            program=request.job.program,
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
             **{"takes_pictures": True, "takes_integers": False},

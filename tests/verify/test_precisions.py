@@ -71,7 +71,7 @@ def test_box_decoding_stays_in_fp32(name, precision):
 
 
 def test_a_model_that_cannot_run_at_a_reduced_precision_says_why(backends_for, tmp_path):
-    from harness.models.job import Job
+    from harness.core.job import Job
     from harness.models.spec import ModelSpec
     from harness.worker import load_model
 

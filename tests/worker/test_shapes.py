@@ -7,10 +7,10 @@ from torch import nn
 from harness import BadInput, Settings, Workload
 from harness.backends.eager import TorchRunnable
 from harness.backends.export import files
+from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.models import batch_axes
 from harness.models.inputs import example_of
-from harness.models.job import Job
 from harness.verify.reference import reference_calls
 from harness.worker import load_model
 from harness.worker.stopwatch import Stopwatch

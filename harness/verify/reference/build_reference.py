@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.core.job import Job
 from harness.models.inputs import example_of
-from harness.models.job import Job
+from harness.models.restoring import fresh_workload
 from harness.verify import judge
 from harness.verify.large_arrays import kept
 from harness.verify.reference import convolutions, timing_inputs
@@ -37,7 +38,7 @@ def _in_sequence(job: Job, samples: Sequence[InputSample]) -> list[InputSample] 
 
     Returns None if two copies disagree, since the model is then random.
     """
-    pair, second = ModelPair(job, once=True), job.fresh_workload()
+    pair, second = ModelPair(job, once=True), fresh_workload(job)
     calls = [
         (f"{sample.description}, as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
     ]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from harness.core.job import Job
 from harness.core.tensors.dispatch import Arguments, Mode, arguments_of, name_of
-from harness.models.job import Job
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import CEILING, as_reference, tensor_diff
 

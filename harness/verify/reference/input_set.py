@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from harness.backends.export.graph import OnnxGraph
+from harness.core.job import Job
+from harness.core.model_spec import GENERATE
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, arguments_of, name_of
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
 from harness.models.generation import prompts
 from harness.models.inputs import example_of, preprocess_of
-from harness.models.job import Job
+from harness.models.restoring import configure_torch, dense, fresh_workload
 from harness.verify.reference import reference_calls, test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
 
@@ -73,14 +75,14 @@ def index_limits(job: Job) -> list[test_inputs.IndexLimits]:
 
     It runs on the CPU, since a bad index ends a process's use of CUDA.
     """
-    example = example_of(job.fresh_workload())
+    example = example_of(fresh_workload(job))
     limits: list[dict[int | None, int]] = [{} for _ in example]
     places = [(position, field) for position, tensor in enumerate(example) for field in _fields(tensor)]
     if not places:
         return list(limits)
-    on_cpu = replace(job, settings=replace(job.settings, device="cpu")).plain()
-    workload, tables = on_cpu.fresh_workload(), _IndexedLengths()
-    job.configure_torch()
+    on_cpu = replace(job, settings=replace(job.settings, device="cpu")).in_fp32()
+    workload, tables = fresh_workload(on_cpu), _IndexedLengths()
+    configure_torch(job.settings)
 
     def runs(tensors: Sequence[Tensor]) -> bool:
         try:
@@ -125,10 +127,10 @@ class InputSet:
 
     def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[test_inputs.IndexLimits]) -> None:
         self._job, self._pair, self._limits = job, pair, limits
-        self._workload = pair.eager if job == job.plain() else job.plain().fresh_workload()
+        self._workload = pair.eager if job == dense(job).in_fp32() else fresh_workload(dense(job).in_fp32())
         self._example = example_of(pair.eager)
         self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
-        candidates = self._prompts(wanted) if job.generates else self._candidates(wanted)
+        candidates = self._prompts(wanted) if job.program.task == GENERATE else self._candidates(wanted)
         for description, tensors, out_of_range in candidates:
             if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:
                 break
@@ -146,7 +148,7 @@ class InputSet:
         yield from self._generated(wanted)
 
     def _users(self, most: int) -> Iterator[Candidate]:
-        if self._job.dataset_file.exists():
+        if self._job.program.has_dataset:
             for names, tensors in Loader.open(self._job, self._workload).verification_batches(most):
                 yield f"On {', '.join(names[:3])}", tensors, False
 
@@ -162,7 +164,7 @@ class InputSet:
 
         Every second generated input keeps its random tokens, since a model may continue all noise alike.
         """
-        only_users = self._job.settings.precision == "int8" and self._job.dataset_file.exists()
+        only_users = self._job.settings.precision == "int8" and self._job.program.has_dataset
         for description, tensors, _ in self._users(wanted - 1 if only_users else (wanted - 1) // 2):
             yield description, prompts.continued(self._workload, tensors), False
         for number, (description, tensors, out_of_range) in enumerate(() if only_users else self._generated(wanted)):
@@ -213,7 +215,7 @@ class InputSet:
 
     def _int8_problem(self) -> str | None:
         rule = "int8 must be judged on real inputs that did not calibrate it"
-        if not self._job.dataset_file.exists() or not Loader.open(self._job, self._workload).evaluated:
+        if not self._job.program.has_dataset or not Loader.open(self._job, self._workload).evaluated:
             if preprocess_of(self._workload) is None:
                 return f"{rule}; give --data PATH, with at least two different examples."
             return f"{rule}; give --images DIR, with at least two different pictures."

@@ -13,10 +13,11 @@ from torch import Tensor
 from harness.backends.export.graph import OnnxGraph
 from harness.core import private_api
 from harness.core.errors import one_line
+from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
-from harness.models.job import Job
+from harness.models.restoring import configure_torch, dense, fresh_workload
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import rounding, ties, unspecified, widening
@@ -159,7 +160,7 @@ class ModelPair:
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job, self._once = job, once
         self.limits = limits_for(job.judged_precision, job.settings.device)
-        self.eager = job.fresh_workload()
+        self.eager = fresh_workload(job)
         self._in_float64, self._started, self._eager_has_run = True, False, False
         self.notes: dict[str, str] = {}
         self._saturating_file = False
@@ -171,8 +172,8 @@ class ModelPair:
     @cached_property
     def _reference(self) -> Workload:
         """It is made at its first use, so that a call of eager can show which weights stay as they are."""
-        workload = self._job.plain().fresh_workload()
-        self._job.configure_torch()
+        workload = fresh_workload(dense(self._job).in_fp32())
+        configure_torch(self._job.settings)
         if self._eager_has_run:
             widening.to_float64(workload.module, self.eager.module)
         else:
@@ -242,8 +243,8 @@ class ModelPair:
         except Exception as error:
             if self._started or not self._in_float64:
                 raise
-            self._in_float64, self._reference = False, self._job.plain().fresh_workload()
-            self._job.configure_torch()
+            self._in_float64, self._reference = False, fresh_workload(dense(self._job).in_fp32())
+            configure_torch(self._job.settings)
             self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
             return self.evaluate(description, tensors, out_of_range)
         self._started = True

@@ -1,0 +1,78 @@
+"""The model that a request to a worker is about, with the facts that loading it has established."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from harness.core.backend import Settings
+from harness.core.model_spec import ModelSpec
+
+# For each half precision, the precisions that round less than it does.
+_FINER_THAN = {"fp16": ("fp32", "tf32"), "bf16": ("fp32", "tf32", "fp16", "amp")}
+
+
+@dataclass(frozen=True)
+class Fp32Tail:
+    """The end of a network, which stays in fp32 at a half precision.
+
+    The outputs of the last `layers` are cast back to fp32, and the `weights` that are used after them are not cast.
+    """
+
+    layers: list[str]
+    weights: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramInfo:
+    """What loading a model has established. The load stage returns it, and every later request carries it."""
+
+    task: str | None = None  # the name of the task by which a reduced precision is judged
+    is_detector: bool = False
+    has_dataset: bool = False  # whether the user gave examples
+    inner_precision: str | None = None  # the half precision in which the model runs layers itself, as under autocast
+    fp32_tail: Fp32Tail | None = None  # set if the module is to be cast to a half precision
+    cache_parts: dict[str, Any] = field(default_factory=dict)  # further values that its cached builds depend on
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model with the settings that it is to run with. `folder` holds the files that loading it has written.
+
+    With `held_out`, only the examples that did not calibrate int8 are judged. That also applies to the float baseline
+    of an int8 run, so that both are scored on the same examples.
+    """
+
+    spec: ModelSpec
+    settings: Settings
+    folder: Path
+    held_out: bool
+    program: ProgramInfo = field(default_factory=ProgramInfo)
+
+    def in_fp32(self) -> "Job":
+        """Return the same job with the model as the user gave it, in fp32."""
+        return replace(self, settings=replace(self.settings, precision="fp32"))
+
+    def knowing(self, **facts: Any) -> "Job":
+        """Return the same job with these fields of its `ProgramInfo` set."""
+        return replace(self, program=replace(self.program, **facts))
+
+    @property
+    def judged_precision(self) -> str:
+        """Return the precision whose rounding is allowed: the job's, or the model's own if that is coarser."""
+        inner = self.program.inner_precision
+        return inner if inner and self.settings.precision in _FINER_THAN[inner] else self.settings.precision
+
+    @property
+    def snapshot_file(self) -> Path:
+        """Return the file that holds the model's workload, from which each worker restores its own copy."""
+        return self.folder / "workload.pt"
+
+    @property
+    def layout_file(self) -> Path:
+        """Return the file that holds the nesting of the model's output."""
+        return self.folder / "layout.pt"
+
+    @property
+    def dataset_file(self) -> Path:
+        """Return the file that lists the user's examples and their labels."""
+        return self.folder / "dataset.json"
