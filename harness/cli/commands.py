@@ -110,7 +110,7 @@ def save(
         print_json(run=found.id, case=saved.row.case, folder=str(short_path(saved.folder)), files=saved.files)
     else:
         script = shlex.quote(str(short_path(saved.folder) / "run.py"))
-        script += {"pictures": " PICTURE", "texts": " TEXT", "sounds": " SOUND"}.get(saved.reads or "", "")
+        script += f" {saved.operand}" if saved.operand else ""
         name = f"the dynamic {saved.row.precision} build of {saved.row.model}" if saved.row.dynamic else saved.row.title
         print(printable(f"Saved {name} on {saved.row.backend}, and verified it again. Try: python {script}"))
     return 0

@@ -29,3 +29,13 @@ def decode(
         if number < len(forced):
             logits, grown = step([tokens.reshape(-1, 1)], state)
             state = [*grown, *state[len(grown) :]]
+
+
+def from_saved(model: Callable[[list[Any]], Sequence[Any]]) -> Graph:
+    """Adapt a prefill or a step that a saved folder's `runtime.load` has loaded, so that `decode` can call it."""
+
+    def graph(inputs: Sequence[NDArray[Any]], state: Sequence[Any]) -> tuple[NDArray[Any], Sequence[Any]]:
+        logits, *grown = model([*inputs, *state])
+        return logits, grown
+
+    return graph

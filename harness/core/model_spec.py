@@ -6,7 +6,6 @@ SYNTHETIC = "synthetic"
 WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
 BATCH = "batch"  # the name of that axis
 GENERATE = "generate"
-TASKS = ("classification", "detection", "embedding", "segmentation", "regression", GENERATE)
 NEW_TOKENS = "new_tokens"  # the name of that axis, and of the input that has it
 DEFAULT_NEW_TOKENS = 32
 
@@ -34,9 +33,14 @@ class ModelSpec:
     images: str | None = None
     data: str | None = None
     labels: str | None = None
-    task: str | None = None  # one of `TASKS`, or the file of the user's metric
+    task: str | None = None  # the name of a task, or the file of the user's metric
     dynamic: bool = False  # one build serves this and other shapes
     end_to_end: bool = False
+
+    @property
+    def metric_file(self) -> str | None:
+        """Return the Python file that `--task` names, if it names a file."""
+        return self.task if self.task and self.task.lower().endswith(".py") else None
 
     @property
     def data_path(self) -> str | None:

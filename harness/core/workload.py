@@ -24,7 +24,7 @@ class Workload:
 
     `axes` names the axes of inputs, as in `{"x": ("batch", "length")}` or `{"x": {1: "length"}}`.
 
-    `task` says what matters at a reduced precision: one of `model_spec.TASKS`, or a function of the float model's
+    `task` says what matters at a reduced precision: the name of a task, or a function of the float model's
     output and a backend's. An embedding is the "mean" of the tokens or that of the first, "cls", as `pooling` says.
     With `normalize`, a saved folder gives it unit length. With "generate", the module is a model of transformers, its
     inputs are the prompt, and a call is a whole generation.

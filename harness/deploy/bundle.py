@@ -9,6 +9,9 @@ from harness.core import records
 INDEX = "bundle.json"
 MODULE = "model.pt"
 INTERFACE = "interface.json"
+# A bundle has its example and its script in two forms, and a saved folder gets those that suit its backend.
+TORCH_EXAMPLE, NUMPY_EXAMPLE = "example.pt", "example.npz"
+TORCH_SCRIPT, NUMPY_SCRIPT = "run_with_torch.py", "run_with_numpy.py"
 
 
 def folder_in(reference: Path) -> Path:
@@ -30,45 +33,23 @@ class NamedInput:
     most: list[int]
 
 
-@dataclass(frozen=True)
-class Generation:
-    """Of a model that generates. Each of its graphs has a bundle of its own, in a folder of that name."""
-
-    tokenizer: str  # a Python expression
-    forced: list[int | None]  # its first tokens
-    end_tokens: list[int]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Bundle:
-    """`preprocess`, `postprocess` and `output` are Python expressions, which may use the copied `modules`."""
+    """The index of a bundle's folder, which also holds the script, its steps and the model's example."""
 
     refusal: str | None = None  # why the model cannot be saved
-    module_refusal: str | None = None  # why not for a backend that loads the module itself
-    reads: str | None = None  # pictures, texts or sounds, which `preprocess` takes; None for tensors
-    preprocess: str | None = None
-    guessed: bool = False  # the model came without preprocessing
-    postprocess: str | None = None
-    output: str = "results"  # the model's nested output, from the flat list `results`
-    listed: bool = False  # the model takes a list of pictures, and not a batch
-    classifies: bool = False
-    pooling: str | None = None  # if it gives embeddings
-    normalize: bool = False
-    gives_values: bool = False  # its first output is printed as it is
-    generation: Generation | None = None
-    modules: list[str] = field(default_factory=list)
-    inputs: list[NamedInput] = field(default_factory=list)  # in the order of `forward`
+    module_refusal: str | None = None  # why it cannot be saved for a backend that loads the pickled module
+    operand: str | None = None  # what the script's usage line calls one argument; None if it takes files of tensors
+    needs_torch: bool = False  # whether the script needs torch even if the backend does not
+    packages: list[str] = field(default_factory=list)  # what the script needs to read its arguments
+    graphs: list[str] = field(default_factory=list)  # the subfolders that have a bundle each, if there are several
+    inputs: list[NamedInput] = field(default_factory=list)  # in the order of the model's `forward`
     outputs: list[str] = field(default_factory=list)
 
     @property
     def input_names(self) -> list[str]:
         """In the order in which an artefact takes them."""
         return [one.name for one in sorted(self.inputs, key=lambda one: one.position)]
-
-    @property
-    def main_input(self) -> NamedInput:
-        """The one that holds the tokens or the sound."""
-        return min(self.inputs, key=lambda one: (one.name != "input_ids", one.position))
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

@@ -5,12 +5,19 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import jinja2
-
-from harness.core import decoding, records
+from harness.core import records
 from harness.core.backend import Deployment
 from harness.core.rows import Row
-from harness.deploy.bundle import INDEX, INTERFACE, MODULE, Bundle
+from harness.deploy.bundle import (
+    INDEX,
+    INTERFACE,
+    MODULE,
+    NUMPY_EXAMPLE,
+    NUMPY_SCRIPT,
+    TORCH_EXAMPLE,
+    TORCH_SCRIPT,
+    Bundle,
+)
 
 _HERE = Path(__file__).parent
 _MODEL_LIBRARIES = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
@@ -42,12 +49,6 @@ def in_other_python(installed: Mapping[str, str], packages: Sequence[str], versi
     return {name: one for name, one in installed.items() if name not in companions} | {compiler: str(version)}
 
 
-def _run_script(bundle: Bundle, with_torch: bool) -> str:
-    source = (_HERE / ("generate.py.jinja" if bundle.generation else "run.py.jinja")).read_text(encoding="utf-8")
-    template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    return str(template.render(bundle=bundle, with_torch=with_torch, quoted=ascii))
-
-
 def _add_graph(folder: Path, row: Row, deployment: Deployment, bundle: Bundle, artefact: Path | None) -> None:
     """What `runtime.load` reads."""
     if artefact:
@@ -69,19 +70,18 @@ def assemble(
     """`installed` has the version of each package that the row was run with."""
     bundle = Bundle.read(bundle_folder)
     runtime_imports_torch = re.search(rb"^import torch\b", deployment.runtime.read_bytes(), re.MULTILINE)
-    with_torch = bool(bundle.reads == "pictures" or runtime_imports_torch)
+    with_torch = bool(bundle.needs_torch or runtime_imports_torch)
 
-    unwanted = [INDEX, "example.npz" if with_torch else "example.pt"]
+    unwanted = [INDEX, TORCH_SCRIPT, NUMPY_SCRIPT, NUMPY_EXAMPLE if with_torch else TORCH_EXAMPLE]
     if not deployment.loads_module:
         unwanted.append(MODULE)
     shutil.copytree(bundle_folder, folder, ignore=shutil.ignore_patterns(*unwanted), dirs_exist_ok=True)
-    for name in decoding.GRAPHS if bundle.generation else [""]:
+    for name in bundle.graphs or [""]:
         _add_graph(folder / name, row, deployment, Bundle.read(bundle_folder / name), artefact and artefact / name)
     shutil.copyfile(_HERE / "runtime.py", folder / "runtime.py")
-    (folder / "run.py").write_text(_run_script(bundle, with_torch), encoding="utf-8")
+    shutil.copyfile(bundle_folder / (TORCH_SCRIPT if with_torch else NUMPY_SCRIPT), folder / "run.py")
 
-    needed = ["numpy", *model_libraries(folder), *deployment.packages]
+    needed = ["numpy", *model_libraries(folder), *deployment.packages, *bundle.packages]
     if with_torch or row.device == "cuda":  # on a GPU, torch is what brings CUDA's libraries
         needed.append("torch")
-    needed += {"pictures": ["pillow"], "sounds": ["scipy", "soundfile"]}.get(bundle.reads or "", [])
     (folder / "requirements.txt").write_text(requirements(needed, installed, deployment.substitutes))

@@ -90,14 +90,3 @@ def load(folder: Path = HERE, device: str | None = None, threads: int | None = N
         return outputs if listed else dict(zip(interface["outputs"], outputs, strict=True))
 
     return model
-
-
-def load_graph(folder: Path) -> Callable[..., Any]:
-    """The prefill or the step of a model that generates, as `decoding.decode` takes it."""
-    model = load(folder)
-
-    def graph(inputs: list[Any], state: list[Any]) -> tuple[Any, list[Any]]:
-        logits, *grown = model([*inputs, *state])
-        return logits, grown
-
-    return graph

@@ -28,7 +28,7 @@ def _as_timed(backend: Backend, settings: Settings, artefact: Path, tensors: lis
 
 def _generating(runtime: Any, folder: Path) -> Callable[[dict[str, torch.Tensor]], dict[str, Any]]:
     """The saved graphs as a model that gives the logits of every step."""
-    prefill, step = (runtime.load_graph(folder / name) for name in decoding.GRAPHS)
+    prefill, step = (decoding.from_saved(runtime.load(folder / name)) for name in decoding.GRAPHS)
 
     def model(inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
         *prompt, tokens = (tensor.numpy() for tensor in inputs.values())
@@ -51,7 +51,7 @@ def fault(
     names = bundle.Bundle.read(bundle.folder_in(reference_folder))
     backend.finish_saving(folder, settings, names.input_names, names.outputs)
     runtime = user_code.import_file(folder / "runtime.py", "saved")
-    model = _generating(runtime, folder) if names.generation else runtime.load()
+    model = _generating(runtime, folder) if names.graphs else runtime.load()
     for index, description in enumerate(reference.descriptions):
         answer = timed[index] if timed else reference.answer(index)
         outputs = model(dict(zip(names.input_names, inputs[index], strict=True)))

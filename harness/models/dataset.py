@@ -14,7 +14,7 @@ from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.tensors.thresholds import Evaluation
 from harness.core.workload import Workload
-from harness.models.readers import READERS, Reader, Source
+from harness.models.readers.reader import Reader, Source, class_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Dataset:
 
 def reader_of(spec: ModelSpec, source: Source, workload: Workload) -> Reader:
     path = Path(str(spec.data_path))
-    return READERS[source.kind](source, path.parent if source.is_one_file else path, workload)
+    return class_of(source.modality)(source, path.parent if source.is_one_file else path, workload)
 
 
 @dataclass(frozen=True)

@@ -120,11 +120,11 @@ def _published(spec: ModelSpec, workload: Workload, own: Thresholds) -> Threshol
     return {"score": min(own["score"], LOW_SCORE)} | limit
 
 
-def evaluation_of(spec: ModelSpec, workload: Workload) -> Evaluation:
+def evaluation_of(spec: ModelSpec, workload: Workload, fixed_thresholds: bool) -> Evaluation:
     """How to score the mAP of a detector that `load` made."""
     own = {name: float(value) for name, value in thresholds_of(workload).items() if isinstance(value, Real)}
     taken = list(THRESHOLD_NAMES if spec.kind in _SET_OWN_THRESHOLDS else own)
-    if spec.end_to_end:
+    if fixed_thresholds:
         taken.append("max_boxes")
     given = {name: value for name in taken if (value := getattr(spec, name)) is not None}
     return Evaluation(own | given, given, _published(spec, workload, own))

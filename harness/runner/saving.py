@@ -32,7 +32,7 @@ class Saved:
     row: Row
     folder: Path
     files: list[str]
-    reads: str | None  # as in `Bundle`
+    operand: str | None  # as in `Bundle`
 
 
 def _model(run: Run, name: str) -> PlannedModel:
@@ -184,4 +184,4 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
                 path.rename(folder / path.name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.reads)
+    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.operand)

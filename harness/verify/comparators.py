@@ -19,6 +19,7 @@ from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdic
 from harness.models.restoring import dense, fresh_workload
 from harness.verify import judge
 from harness.verify.reference.stored import Reference
+from harness.verify.tasks import TASKS, choice
 from harness.verify.tensors import Array, limits_for
 
 # By `Reference.comparator`. Each is imported when it is needed, since all but the first import SciPy, which is slow.
@@ -157,10 +158,8 @@ class Comparator:
         """None if the user gave no labels."""
         if not self.job.spec.labels:
             return None
-        from harness.verify import accuracy
-
         try:
-            return accuracy.measure(self.job, run)
+            return choice.class_of(self.job.program.task, TASKS).measure_accuracy(self.job, run)
         except Exception:
             if wrong:  # its outputs may not even fit the post-processing
                 return None

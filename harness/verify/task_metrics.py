@@ -14,11 +14,12 @@ from harness.core.workload import Workload
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of
 from harness.models.restoring import dense, fresh_workload
-from harness.verify import accuracy, judge, tasks
+from harness.verify import judge
 from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
 from harness.verify.reference import reference_calls
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks import Task
+from harness.verify.tasks import TASKS, choice
+from harness.verify.tasks.task import Task
 from harness.verify.tensors import CEILING, as_reference, limits_for
 
 _LABELLED_BUDGET = 0.01  # how far the accuracy on the user's labels may fall
@@ -42,7 +43,7 @@ def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
 def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
     """One for each of the user's examples, or without any, for each example in the reference's inputs."""
     found = []
-    has_data = task.on_all_data and task.job.program.has_dataset
+    has_data = task.uses_all_examples and task.job.program.has_dataset
     if has_data and (loader := Loader.open(task.job, task.workload)).evaluated:
         for count, tensors in loader.spread(loader.evaluated, _MOST_EVALUATED):
             made = predict(run(tensors), tensors)
@@ -60,7 +61,7 @@ def _eager(job: Job) -> RunModel:
 def float_accuracy(job: Job) -> float | None:
     """Eager's accuracy in fp32. It stays end to end if the job is, so that the thresholds are the same."""
     in_fp32 = replace(job, settings=dense(job).in_fp32().settings)
-    found = accuracy.measure(in_fp32, _eager(in_fp32))
+    found = choice.class_of(job.program.task, TASKS).measure_accuracy(in_fp32, _eager(in_fp32))
     return found.value if found else None
 
 
@@ -90,13 +91,13 @@ class TaskComparator(Comparator):
         int8 = job.settings.precision == "int8"
         stored = _StoredTask(tolerance, int8_budget if int8 else None)
         if job.program.task:
-            task = tasks.of(job, reference)
-            stored.predictions = _predictions(task, _eager(dense(job).in_fp32()), task.predict_dense)
+            task = choice.class_of(job.program.task, TASKS)(job, reference)
+            stored.predictions = _predictions(task, _eager(dense(job).in_fp32()), task.predict_for_reference)
             stored.other_outputs = task.other_outputs()
             if not int8:
-                reduced = _predictions(task, _eager(dense(job)), task.predict_dense)
+                reduced = _predictions(task, _eager(dense(job)), task.predict_for_reference)
                 stored.eager_share = task.disagreement(stored.predictions, reduced).share
-            elif job.spec.labels and job.program.task in ("classification", "detection"):
+            elif job.spec.labels and task.labels_decide_int8:
                 stored.float_accuracy = float_accuracy(job)
         reference.save_extra("task", stored)
 
@@ -121,7 +122,7 @@ class TaskComparator(Comparator):
         if not self.job.program.task:
             reason = " ".join(filter(None, [self.reference.input_problem, _NO_TASK]))
             return verdict_of("unverified", reason, math.nan, math.nan)
-        verdict = self._judge_task(tasks.of(self.job, self.reference), run)
+        verdict = self._judge_task(choice.class_of(self.job.program.task, TASKS)(self.job, self.reference), run)
         if verdict.status == "ok" and (others := self._judge_other_outputs(calls)):
             return replace(others, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
         return verdict
@@ -147,14 +148,14 @@ class TaskComparator(Comparator):
         measured = self.measure_accuracy(run, wrong=False)
         summary = f"It is judged by the task: against the float model's {found.compared:,} {task.noun}, {found.text}"
         if stored.float_accuracy is None:
-            error, budget = found.share, max(task.budget, _EAGER_MULTIPLE * stored.eager_share)
+            error, budget = found.share, max(task.error_budget, _EAGER_MULTIPLE * stored.eager_share)
         else:
             assert measured is not None
             error, budget = max(stored.float_accuracy - measured.value, 0.0), _LABELLED_BUDGET
             summary += f", and {measured.metric} goes from {stored.float_accuracy:.2%} to {measured.value:.2%}"
         if stored.int8_budget is not None:
             budget = stored.int8_budget
-        allowed = task.allowed(budget)
+        allowed = task.allowance_text(budget)
         if stored.float_accuracy is not None:
             allowed = f"a fall of {100 * budget:.3g} point{'' if budget == 0.01 else 's'}"
         summary += f"; {allowed} is allowed{' (--int8-budget)' if self._int8 else ''}."

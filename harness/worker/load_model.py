@@ -37,8 +37,9 @@ from harness.models.fingerprint import OpTrace
 from harness.models.generation import conversion, prompts
 from harness.models.load_context import LoadContext
 from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout, save_layout
-from harness.verify import arrays, task_choice
+from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
+from harness.verify.tasks import OWN_METRIC, TASKS, choice
 from harness.worker import stopwatch
 
 # Each takes a second or more to import, and leaves a process fit to be forked.
@@ -169,9 +170,7 @@ def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: L
         try:
             model, others = onnx_models.read(Path(file), weights=False)
             match = given_file.match(model, inputs.input_names(workload), outputs)
-            if len(match.outputs) < len(outputs) and (
-                job.program.is_detector or job.program.task == task_choice.OWN_METRIC
-            ):
+            if len(match.outputs) < len(outputs) and (job.program.is_detector or job.program.task == OWN_METRIC):
                 raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
         except BadInput as error:
             raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
@@ -226,15 +225,15 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     save_layout(output, layout_file(job))
     warnings = dataset.warnings if dataset else []
     boxes = _count_boxes(workload, output)
-    task = task_choice.choose(spec, workload, output, boxes is not None, batch)
-    job = job.knowing(task=task, is_detector=boxes is not None, has_dataset=dataset is not None)
+    job = job.knowing(is_detector=boxes is not None, has_dataset=dataset is not None)
+    job = job.knowing(task=choice.choose(job, workload, output, batch, TASKS))
     misfits, has_torchscript = (
         _misfits(job, workload, onnx_files, context),
         isinstance(workload.module, torch.jit.ScriptModule),
     )
     if dataset:
         dataset.describe(workload, output, boxes is not None)
-        dataset.match_labels(workload, output, task)
+        dataset.match_labels(workload, output, choice.class_of(job.program.task, TASKS))
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 

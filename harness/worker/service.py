@@ -291,7 +291,7 @@ class Service:
     @answer.register
     def _verify_bundle(self, request: protocol.VerifyBundle) -> protocol.BundleCheck:
         backend = registry.create(request.backend, request.settings.precision)
-        if bundle.Bundle.read(bundle.folder_in(request.reference)).generation:
+        if bundle.Bundle.read(bundle.folder_in(request.reference)).graphs:
             backend = Generating(backend)
         return protocol.BundleCheck(
             verify_bundle.fault(request.folder, request.reference, request.artefact, backend, request.settings)

@@ -12,7 +12,7 @@ from harness.core.backend import Runnable
 from harness.core.errors import BadInput
 from harness.core.model_spec import ModelSpec
 from harness.models.generation import conversion, graphs, prompts
-from harness.verify import tasks
+from harness.verify.tasks.next_tokens import NextTokens
 from harness.worker.generation import Generating
 from tests.text_models import WORDS, generator
 
@@ -165,7 +165,7 @@ def test_a_models_own_first_tokens_are_forced():
 
 
 def test_int8_is_judged_by_tokens_and_by_distributions():
-    task, logits = tasks.Generation(None, None), np.random.default_rng(0).normal(0, 2, (1, 200, 30))
+    task, logits = NextTokens(None, None), np.random.default_rng(0).normal(0, 2, (1, 200, 30))
 
     def found(got):
         return task.disagreement(*(task.predict({"logits": one}, ()) for one in (logits, got)))
@@ -174,10 +174,10 @@ def test_int8_is_judged_by_tokens_and_by_distributions():
     assert found(logits).doubt is None
     sharper = found(2 * logits)
     assert sharper.text.startswith("0.0% differ")
-    assert sharper.share > task.budget
+    assert sharper.share > task.error_budget
     two = task.disagreement([np.log([0.5, 0.5])], [np.log([0.9, 0.1])])
     assert "0.5108 nats" in two.text
-    assert found(np.full_like(logits, np.nan)).share > task.budget
+    assert found(np.full_like(logits, np.nan)).share > task.error_budget
 
 
 def test_what_cannot_generate_is_refused_with_its_cause():

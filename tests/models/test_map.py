@@ -11,7 +11,8 @@ from harness import BadInput
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.models.restoring import fresh_workload
-from harness.verify import accuracy, arrays, task_metrics
+from harness.verify import arrays, task_metrics
+from harness.verify.tasks import TASKS, choice
 from suites.yolov7 import steps
 
 # It finds the one box of each picture, with the picture's brightness as the score and its colour as the label.
@@ -79,7 +80,9 @@ def labelled(sandbox):
 
 def figure(job):
     module = fresh_workload(job).module
-    scored = accuracy.measure(job, lambda tensors: arrays.to_arrays(module(*tensors)))
+    scored = choice.class_of(job.program.task, TASKS).measure_accuracy(
+        job, lambda tensors: arrays.to_arrays(module(*tensors))
+    )
     return scored.metric, round(scored.value, 6)
 
 
@@ -160,6 +163,11 @@ def test_hugging_faces_detectors_are_scored_on_all_of_their_queries(load_job, la
     job, info = load_job("hf:yolos", size="32x32", **labelled())
     assert "at score 0; verification and timing use score 0.5" in " ".join(info.remarks)
     workload = fresh_workload(job)
-    assert accuracy.measure(job, lambda tensors: arrays.to_arrays(workload.module(*tensors))).metric == "mAP"
+    assert (
+        choice.class_of(job.program.task, TASKS)
+        .measure_accuracy(job, lambda tensors: arrays.to_arrays(workload.module(*tensors)))
+        .metric
+        == "mAP"
+    )
     output = workload.module(**workload.kwargs)
     assert [len(workload.postprocess(output, **thresholds)[0]["scores"]) for thresholds in ({}, {"score": 0})] == [0, 5]

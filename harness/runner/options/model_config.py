@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, TASKS, ModelSpec
+from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, ModelSpec
 from harness.core.rows import BASELINE, ONNX_BASELINE
 from harness.models import spec
 from harness.runner import machine
 from harness.runner.options import backend_spec, schema, values
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option
+from harness.verify.tasks import TASKS
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
 _DIM = "dims/"

@@ -22,7 +22,7 @@ from platformdirs import user_cache_path
 
 from harness.backends import registry
 from harness.core.errors import did_you_mean
-from harness.core.model_spec import DEFAULT_NEW_TOKENS, TASKS
+from harness.core.model_spec import DEFAULT_NEW_TOKENS
 from harness.core.recipes import PLAIN_NAME
 from harness.core.rows import PRECISIONS
 from harness.runner.options import backend_spec, values
@@ -39,6 +39,7 @@ from harness.runner.options.option import (
     options_of,
 )
 from harness.runner.options.values import Name
+from harness.verify.tasks import TASKS
 
 RESUMABLE = ("run", "check")
 _TIMED = ("run", "calibrate")

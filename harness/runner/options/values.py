@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import BadInput, did_you_mean
-from harness.core.model_spec import SYNTHETIC, TASKS
+from harness.core.model_spec import SYNTHETIC
 from harness.core.paths import path_from
 from harness.models import spec
+from harness.verify.tasks import TASKS
 
 Name = str | os.PathLike[str]
 

@@ -1,0 +1,71 @@
+"""Read image files, and prepare them with the model's own preprocessing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import BadInput
+from harness.core.workload import Workload
+from harness.data import labels, pictures, tables
+from harness.data.data_files import DataFiles
+from harness.data.labels import Labels
+from harness.models import inputs
+from harness.models.readers.reader import Batch, Reader, Source
+
+
+class Images(Reader):
+    noun = "image"
+    file_noun = "JPEG, PNG or WebP image"
+    saved_module = "harness.data.pictures"
+    saved_packages = ("pillow",)
+    saved_needs_torch = True
+    saved_operand = "IMAGE"
+    saved_key = "picture"
+
+    def __init__(self, source: Source, folder: Path, workload: Workload) -> None:
+        super().__init__(source, folder, workload)
+        self._preprocess = self.preprocess_of(workload)
+        if self._preprocess is None:
+            raise BadInput(
+                "its first input is no batch or list of RGB images; "
+                "for --images, return a Workload with a preprocess function from a FILE.py"
+            )
+        self._listed = inputs.is_listed(workload)
+        self.capacity = pictures.capacity(self._example, self._listed)
+
+    @staticmethod
+    def preprocess_of(workload: Workload, may_guess: bool = True) -> Any:
+        return inputs.preprocess_of(workload) if may_guess else workload.preprocess
+
+    @staticmethod
+    def is_guessing(workload: Workload) -> bool:
+        return workload.preprocess is None
+
+    def scan(self, remarks: list[str]) -> dict[str, str]:
+        if self.is_guessing(self._workload):
+            remarks.append("Its preprocessing is not known, so images were stretched to fit, as RGB from 0 to 1.")
+        return super().scan(remarks)
+
+    def batch(self, names: Sequence[str]) -> Batch:
+        sizes: list[tuple[int, int]] = []
+
+        def read(name: str) -> Any:
+            image = pictures.read(self._folder / name)
+            sizes.append(image.size)
+            return image
+
+        return Batch(*pictures.prepare(map(read, names), self._preprocess, self._example, self._listed), sizes)
+
+    @staticmethod
+    def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
+        """Read COCO's annotations, or a folder for each class."""
+        assert files.pictures is not None
+        return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.pictures)
+
+    @staticmethod
+    def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
+        return (
+            "image = pictures.read(given)\n"
+            f"tensors, frames = pictures.prepare([image], preprocess, example, listed={inputs.is_listed(workload)})\n"
+            "inputs = dict(zip(INPUTS, tensors))"
+        )

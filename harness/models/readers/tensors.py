@@ -1,0 +1,115 @@
+"""Read files of named tensors, which fill the model's inputs directly."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from harness.core.errors import BadInput
+from harness.core.model_spec import BATCH
+from harness.core.workload import Workload
+from harness.data import tensor_files
+from harness.data.labels import Labels
+from harness.models.readers.reader import Batch, Reader, Source, content_hash
+
+
+def _fitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut, or padded with zeros, at the end of each axis."""
+    fitted, shared = tensor.new_zeros(shape), tuple(slice(min(pair)) for pair in zip(tensor.shape, shape, strict=True))
+    fitted[shared] = tensor[shared]
+    return fitted
+
+
+class Tensors(Reader):
+    """A file holds one example, or several along the batch's axis. The third of a.npz is named "a.npz[2]"."""
+
+    noun = "example"
+    file_noun = "file of tensors"
+
+    def __init__(self, source: Source, folder: Path, workload: Workload) -> None:
+        super().__init__(source, folder, workload)
+        self._stacks = lru_cache(maxsize=1)(self._read)
+
+    def _stack(self, tensor: Tensor, position: int, path: Path) -> Tensor:
+        """With the examples along a first axis, each in the input's shape without its batch."""
+        example, axis, names = self._example[position], self._batch_axes[position], self._source.axes[position]
+        stack, extra = None, tensor.ndim - example.ndim
+        if axis is None and extra in (0, 1):
+            stack = tensor if extra else tensor[None]
+        elif axis is not None and extra in (-1, 0):
+            stack = tensor[None] if extra else tensor.movedim(axis, 0)
+        elif axis is not None and extra == 1:  # a stack of batches
+            stack = tensor.movedim(axis + 1, 1).flatten(0, 1)
+        wanted = [(name, size) for name, size in zip(names, example.shape, strict=True) if name != BATCH]
+        sides = zip(wanted, stack.shape[1:], strict=True) if stack is not None else ()
+        if stack is None or not len(stack) or any(not name and size != side for (name, size), side in sides):
+            taken = ", ".join(name or str(size) for name, size in zip(names, example.shape, strict=True))
+            raise BadInput(
+                f"{self._source.inputs[position]!r} in {path} has the shape {list(tensor.shape)}, and the model takes "
+                f"[{taken}]; only an axis with a name may vary"
+            )
+        return stack
+
+    def _read(self, file: str) -> list[Tensor]:
+        path, names = self._folder / file, self._source.inputs
+        tensors = tensor_files.for_inputs(tensor_files.read(path), names, path)
+        stacks = [self._stack(tensor, position, path) for position, tensor in enumerate(tensors)]
+        count = max(map(len, stacks))
+        for name, stack, axis in zip(names, stacks, self._batch_axes, strict=True):
+            if len(stack) != count and (axis is not None or len(stack) > 1):
+                raise BadInput(f"{path} has {count:,} examples, but only {len(stack):,} of {name!r}")
+        return [stack.expand(count, *stack.shape[1:]) for stack in stacks]
+
+    def _parts(self, name: str) -> Iterator[Tensor]:
+        """The example's share of each input, in the input's type."""
+        file, _, index = name.removesuffix("]").rpartition("[")
+        for stack, own, example in zip(self._stacks(file), self._source.inputs, self._example, strict=True):
+            if (part := tensor_files.converted(stack[int(index)], example.dtype)) is None:
+                kinds = (str(one.dtype).removeprefix("torch.") for one in (stack, example))
+                raise BadInput("{!r} in {} is {}, and the model takes {}".format(own, self._folder / file, *kinds))
+            yield part
+
+    def scan(self, remarks: list[str]) -> dict[str, str]:
+        names = (f"{file}[{index}]" for file in self._source.files for index in range(len(self._stacks(file)[0])))
+        hashes, refitted = {}, 0
+        for name in names:
+            parts = list(self._parts(name))
+            refitted += any(part.shape != self._shape_of(position) for position, part in enumerate(parts))
+            content = (part.contiguous().flatten().view(torch.uint8).numpy().tobytes() for part in parts)
+            hashes[name] = content_hash(b"".join(content))
+        if refitted:
+            remarks.append(
+                f"{refitted:,} of {len(hashes):,} examples are cut, or padded with zeros, along a named axis."
+            )
+        return hashes
+
+    def _shape_of(self, position: int) -> tuple[int, ...]:
+        """Of one example's share of this input."""
+        return tuple(
+            size for axis, size in enumerate(self._example[position].shape) if axis != self._batch_axes[position]
+        )
+
+    def batch(self, names: Sequence[str]) -> Batch:
+        """An input without a batch has the first example's values."""
+        by_input = zip(*(list(self._parts(name)) for name in self._filled(names)), strict=True)
+        tensors = []
+        for position, (parts, axis) in enumerate(zip(by_input, self._batch_axes, strict=True)):
+            fitted = [_fitted(part, self._shape_of(position)) for part in parts]
+            tensors.append(fitted[0] if axis is None else torch.stack(fitted, axis))
+        return Batch(tensors)
+
+    def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
+        """Read the labels. If `--labels` names the data itself, and that has no folders, each file has a label array."""
+        if not is_the_data or any("/" in file for file in self._source.files):
+            return super().labels(path, names, is_the_data)
+        by_name: dict[str, str] = {}
+        for file in self._source.files:
+            content = tensor_files.read(self._folder / file)
+            count = len(self._stacks(file)[0])
+            values = next((content[name] for name in tensor_files.LABELS if name in content), None)
+            if values is None or values.numel() != count:
+                raise BadInput(f"{self._folder / file} needs 'label', with one number for each of its {count} examples")
+            by_name |= {f"{file}[{index}]": str(value) for index, value in enumerate(values.flatten().tolist())}
+        return Labels(path, by_name, noun="label")

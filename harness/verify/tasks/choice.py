@@ -1,0 +1,58 @@
+"""Choose a model's task: the one that the user named, or else the one that its output shows."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from harness.core.errors import BadInput, did_you_mean
+from harness.core.job import Job
+from harness.core.workload import Workload
+from harness.models.readers.images import Images
+from harness.models.readers.reader import Reader
+from harness.verify.tasks import OWN_METRIC
+from harness.verify.tasks.classification import Classification, class_scores
+from harness.verify.tasks.detection import Detection
+from harness.verify.tasks.own_metric import OwnMetric
+from harness.verify.tasks.task import Task
+
+
+def class_of(name: str | None, tasks: Mapping[str, str]) -> type[Task]:
+    """Return the class of the task with this name among `tasks`. A model without a task gets the base class."""
+    if name is None:
+        return Task
+    task: type[Task] = OwnMetric if name == OWN_METRIC else pkgutil.resolve_name(tasks[name])
+    return task
+
+
+def choose(job: Job, workload: Workload, output: Any, batch: int | None, tasks: Mapping[str, str]) -> str | None:
+    """Return the name of the model's task, and raise `BadInput` if its `output` does not suit a task that was named.
+
+    If none was named, a detector has the task detection. A model whose first output holds class scores is a classifier
+    if the user gave labels, or if it has a name for each score.
+    """
+    spec = job.spec
+    named = spec.task or workload.task
+    if named is None:
+        if job.program.is_detector:
+            return "detection"
+        scores = class_scores(output)
+        is_classifier = scores is not None and (spec.labels or scores.shape[1] == len(workload.names or ()))
+        return "classification" if is_classifier else None
+    if callable(named) or spec.metric_file:
+        named = OWN_METRIC
+    elif named not in list(tasks):
+        hint = did_you_mean(str(named), tasks) or f"give one of {', '.join(tasks)}, or a function"
+        raise BadInput(f"its Workload has the unknown task {named!r}: {hint}")
+    class_of(named, tasks).check_output(job.knowing(task=named), workload, output, batch)
+    return named
+
+
+def for_saved_script(job: Job, task: type[Task], layout: Any, reader: type[Reader] | None) -> type[Task]:
+    """Return the task whose answer a saved folder prints.
+
+    A detector prints its boxes whatever it was judged by, and a model without a task prints its best classes if its
+    first output looks like class scores.
+    """
+    if job.program.is_detector and reader is Images:
+        return Detection
+    return Classification if job.program.task is None and class_scores(layout) is not None else task

@@ -1,0 +1,113 @@
+"""Classification: the prediction is the class with the highest score."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.errors import BadInput
+from harness.core.job import Job
+from harness.core.model_spec import WITH_EXAMPLE, ModelSpec
+from harness.core.tensors import trees
+from harness.core.verdict import Accuracy
+from harness.core.workload import Workload
+from harness.data.labels import Labels, are_only_numbers, classes_of_folders
+from harness.models.readers.reader import Reader
+from harness.verify.judge import Outputs
+from harness.verify.tasks.task import (
+    Disagreement,
+    LabelledCall,
+    MatchedLabels,
+    ModelWithExamples,
+    Predictions,
+    SavedAnswer,
+    Task,
+    first_output,
+    first_outputs,
+    mean_accuracy,
+)
+
+_SIGNIFICANCE = 0.05  # Agreement counts as more than chance if its p-value is below this.
+
+
+def class_scores(output: Any) -> torch.Tensor | None:
+    """Return the output's first tensor if that holds floats of shape (examples, classes), and otherwise None."""
+    first = next(iter(trees.tensors(output)), None)
+    return first if first is not None and Classification.accepts(first) else None
+
+
+def class_names(spec: ModelSpec, workload: Workload) -> Sequence[str] | None:
+    """Return the names of the model's classes, or None if a library's loader has only numbered them.
+
+    Numbers that the user gave as names do count as names.
+    """
+    are_placeholders = spec.kind not in WITH_EXAMPLE and are_only_numbers(workload.names or ())
+    return None if are_placeholders else workload.names
+
+
+class Classification(Task):
+    noun = "top-1 answers"
+    output_ranks = (2,)
+    output_form = "scores of (examples, classes)"
+    labels_decide_int8 = True
+
+    @classmethod
+    def accepts(cls, tensor: torch.Tensor) -> bool:
+        return super().accepts(tensor) and tensor.shape[1] > 1
+
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return [int(label) for label in first_output(outputs).argmax(axis=1)]
+
+    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+        return label_disagreement(expected, actual)
+
+    @classmethod
+    def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
+        workload = model.workload
+        count = trees.tensors(model.output)[0].shape[1]
+        if workload.names and len(workload.names) != count:
+            raise BadInput(f"it has {len(workload.names)} names for {count} scores; give one for each score, in order")
+        classes, rule = classes_of_folders(labels, class_names(model.job.spec, workload), count)
+        truth = {name: classes[label] for name, label in labels.truth.items()}
+        return MatchedLabels(replace(model.dataset, truth=truth), rule)
+
+    @classmethod
+    def score(
+        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
+    ) -> Accuracy | None:
+        return mean_accuracy("top-1", first_outputs(calls).argmax(1) == np.array(list(truth.values())))
+
+    @classmethod
+    def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
+        if reader is None:
+            return super().saved_answer(workload, reader)
+        return SavedAnswer(
+            "best = sorted(enumerate(results[0][0].tolist()), key=lambda pair: -pair[1])[:5]\n"
+            'return {"classes": [{**labelled(label), "output": value} for label, value in best]}'
+        )
+
+
+def label_disagreement(expected: Sequence[int], actual: Sequence[int]) -> Disagreement:
+    """Return the share of labels that differ.
+
+    A backend that always gave the commonest label would agree on that label's share of the examples. Agreement is in
+    doubt unless it is significantly higher than that, by a one-sided binomial test.
+    """
+    from scipy.special import bdtrc  # SciPy is slow to import, and only a reduced precision needs it here.
+
+    count = len(expected)
+    agreeing = sum(label == answer for label, answer in zip(expected, actual, strict=True))
+    commonest = max(Counter(expected).values())
+    doubt = None
+    if commonest == count:
+        doubt = "The float model names one class for every input, so agreement proves nothing; give --images or --data."
+    elif bdtrc(agreeing - 1, count, commonest / count) > _SIGNIFICANCE:
+        doubt = (
+            f"It agrees with the float model on {agreeing:,} of {count:,} answers, which may be chance, since one "
+            f"constant answer would agree on {commonest:,}; give more examples, of more classes."
+        )
+    share = (count - agreeing) / count
+    return Disagreement(share, count, f"{share:.1%} differ", doubt=doubt)

@@ -1,0 +1,120 @@
+"""Detection: the prediction is an image's boxes, with their scores and classes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.errors import BadInput
+from harness.core.job import Job
+from harness.core.tensors.detections import as_found
+from harness.core.verdict import Accuracy
+from harness.core.workload import Workload
+from harness.data.labels import Labels
+from harness.models.dataset import Dataset
+from harness.models.readers.images import Images
+from harness.models.readers.reader import Reader
+from harness.models.restoring import layout_file, read_layout
+from harness.verify import boxes, detections
+from harness.verify.judge import Outputs
+from harness.verify.tasks import detection_labels
+from harness.verify.tasks.task import (
+    Disagreement,
+    LabelledCall,
+    MatchedLabels,
+    ModelWithExamples,
+    Predictions,
+    SavedAnswer,
+    Task,
+)
+from harness.verify.tensors import Array
+
+_SAVED_ANSWER = """\
+found = pictures.mapped_back(postprocess(output)[0], frames[0], image.size)
+rows = zip(found["boxes"].tolist(), found["scores"].tolist(), found["labels"].long().tolist())
+return {"detections": [{**labelled(label), "score": score, "box": box} for box, score, label in rows]}"""
+
+
+class Detection(Task):
+    noun = "boxes"
+    error_budget = 0.10
+    labels_decide_int8 = True
+
+    @classmethod
+    def check_output(cls, job: Job, workload: Workload, output: Any, batch: int | None) -> None:
+        if not job.program.is_detector:
+            raise BadInput(
+                "for the task detection it must give boxes; return a Workload with a postprocess from a FILE.py"
+            )
+
+    @cached_property
+    def _detect(self) -> detections.Detector:
+        return detections.Detector(self.job)
+
+    @cached_property
+    def _detect_for_reference(self) -> Callable[[Outputs], list[dict[str, Array]]]:
+        from harness.verify import end_to_end
+
+        return end_to_end.ReferenceDetector(self.job)
+
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return self._detect(outputs)
+
+    def predict_for_reference(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        return self._detect_for_reference(outputs)
+
+    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+        """Return the share of all boxes, the float model's and the backend's, that have no match on the other side."""
+        pairs = zip(expected, actual, strict=True)
+        faults = Counter(fault.kind for pair in pairs for fault in boxes.drift(*pair).faults)
+        expected_count, actual_count = (sum(len(image["scores"]) for image in side) for side in (expected, actual))
+        share = (faults["missing"] + faults["extra"]) / max(expected_count + actual_count, 1)
+        return Disagreement(share, expected_count, f"{share:.1%} differ", faults)
+
+    def weakness(self, expected: Predictions) -> str | None:
+        if any(len(image["scores"]) for image in expected):
+            return None
+        return "The float model detects nothing, and empty lists prove nothing; lower --score, or give --images."
+
+    def _affects_boxes(self, outputs: Outputs, path: str) -> bool:
+        """Return whether changing the output at this path changes any box."""
+        detect = self._detect_for_reference
+        try:
+            images = zip(detect(outputs), detect(dict(outputs) | {path: -1 - outputs[path]}), strict=True)
+        except detections.POSTPROCESS_ERRORS:
+            return True
+        return not all(np.array_equal(before[key], after[key]) for before, after in images for key in before)
+
+    def other_outputs(self) -> list[str]:
+        """Return the paths of the outputs that change no box on any of the reference's inputs."""
+        if self.job.spec.end_to_end:
+            return []
+        paths = self.reference.paths[0]
+        for index in range(len(self.reference.descriptions)):
+            outputs = {path: output.values for path, output in self.reference.answer(index).items()}
+            paths = [path for path in paths if not self._affects_boxes(outputs, path)]
+        return paths
+
+    @classmethod
+    def match_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
+        if not labels.boxes:
+            return super().match_labels(labels, model)
+        return detection_labels.match(labels, model, fixed_thresholds=model.job.spec.end_to_end)
+
+    @classmethod
+    def score(
+        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
+    ) -> Accuracy | None:
+        layout = read_layout(layout_file(job))
+        return detection_labels.mean_average_precision(
+            Dataset.read(job), workload, layout, calls, fixed_thresholds=job.spec.end_to_end
+        )
+
+    @classmethod
+    def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
+        if reader is not Images:
+            return super().saved_answer(workload, reader)
+        return SavedAnswer(_SAVED_ANSWER, steps={"postprocess": workload.postprocess or as_found}, needs_output=True)

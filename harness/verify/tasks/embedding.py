@@ -1,0 +1,145 @@
+"""Embedding: the prediction is a vector of unit length for each example."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.job import Job
+from harness.core.verdict import Accuracy
+from harness.core.workload import Workload
+from harness.data import texts
+from harness.data.labels import Labels
+from harness.models import inputs
+from harness.models.readers.reader import Reader
+from harness.verify import arrays
+from harness.verify.judge import Outputs
+from harness.verify.tasks.task import (
+    Disagreement,
+    LabelledCall,
+    MatchedLabels,
+    ModelWithExamples,
+    Predictions,
+    SavedAnswer,
+    Task,
+    first_output,
+    mean_accuracy,
+)
+from harness.verify.tensors import Array
+
+_FEWEST_EMBEDDINGS = 4  # With fewer different embeddings, nearest neighbours prove nothing.
+_NEAR = 0.25  # A neighbour counts as the nearest if its similarity is within this share of the range of similarities.
+_CHUNK = 1024  # How many embeddings are compared with all the others at a time.
+
+
+def _embed(workload: Workload, output: Array, tensors: Sequence[torch.Tensor]) -> Array:
+    """Pool an output into one unit vector for each example. An input with "mask" in its name marks the padding."""
+    named = zip(inputs.input_names(workload), tensors, strict=True)
+    mask = next((arrays.to_array(tensor) for name, tensor in named if "mask" in name.lower()), None)
+    return texts.embeddings(output.astype(np.float64), mask, workload.pooling, normalize=True)
+
+
+def _nearest_neighbours(vectors: Array) -> Array:
+    """Return, for each of these unit vectors, the index of the most similar other vector."""
+    neighbours = []
+    for start in range(0, len(vectors), _CHUNK):
+        similarities = np.nan_to_num(vectors[start : start + _CHUNK] @ vectors.T)
+        np.fill_diagonal(similarities[:, start:], -np.inf)
+        neighbours.append(similarities.argmax(1))
+    return np.concatenate(neighbours)
+
+
+class Embedding(Task):
+    """Compares each embedding with the float model's by their cosine, and checks that it keeps its nearest neighbour.
+
+    The cosine alone would pass a constant answer from a model whose embeddings are all alike. Every output that has the
+    form of an embedding is judged by the cosine, and the first such output also by its neighbours.
+    """
+
+    noun = "embeddings"
+    output_ranks = (2, 3)
+    output_form = "floats of (examples, features) or (examples, tokens, features)"
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        """Return the paths of the outputs that have the form of an embedding."""
+        answer = self.reference.answer(0)
+        examples = len(next(iter(answer.values())).values)
+        floats = {path: output.values for path, output in answer.items() if not output.exact}
+        return [
+            path
+            for path, values in floats.items()
+            if values.ndim in self.output_ranks and len(values) == examples and values.shape[-1] > 1
+        ]
+
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        vectors = {path: _embed(self.workload, outputs[path], tensors) for path in self._paths}
+        return [dict(zip(vectors, row, strict=True)) for row in zip(*vectors.values(), strict=True)]
+
+    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+        """Return the larger of the worst fall in cosine and half the share of nearest neighbours that are lost."""
+        pairs = [
+            [np.stack([prediction[path] for prediction in predictions]) for predictions in (expected, actual)]
+            for path in self._paths
+        ]
+        # For two unit vectors this is their cosine. Unlike the dot product, it is 1 if both are zero.
+        cosines = np.nan_to_num([1 - np.square(left - right).sum(1) / 2 for left, right in pairs], nan=-1)
+        float_vectors, backend_vectors = pairs[0]
+        count = len(float_vectors)
+        similarities = np.ma.masked_array(float_vectors @ float_vectors.T, np.eye(count, dtype=bool))
+        chosen = similarities[np.arange(count), _nearest_neighbours(backend_vectors)]
+        best, worst = similarities.max(1), similarities.min(1)
+        missed = float(np.ma.filled(chosen < best - _NEAR * (best - worst), False).mean())
+        text = (
+            f"the cosine is {cosines[0].mean():.4f} on average and {cosines.min():.4f} at worst, "
+            f"and {1 - missed:.1%} keep their nearest neighbour"
+        )
+        return Disagreement(max(1 - float(cosines.min()), missed / 2), len(expected), text)
+
+    def allowance_text(self, error_budget: float) -> str:
+        return f"a fall to {1 - error_budget:.3g} and {max(1 - 2 * error_budget, 0):.0%}"
+
+    def weakness(self, expected: Predictions) -> str | None:
+        if len({prediction[self._paths[0]].tobytes() for prediction in expected}) >= _FEWEST_EMBEDDINGS:
+            return None
+        return (
+            f"Nearest neighbours need {_FEWEST_EMBEDDINGS} different embeddings to judge; give twice as many examples."
+        )
+
+    def other_outputs(self) -> list[str]:
+        return [path for path in self.reference.paths[0] if path not in self._paths]
+
+    @classmethod
+    def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
+        truth = {name: label.casefold() for name, label in labels.truth.items()}
+        return MatchedLabels(replace(model.dataset, truth=truth))
+
+    @classmethod
+    def score(
+        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
+    ) -> Accuracy | None:
+        """Return the share of the examples whose nearest neighbour has the same label."""
+        if len(set(truth.values())) < 2:
+            return None
+        vectors = [
+            _embed(workload, first_output(outputs), batch.tensors)[: len(names)] for names, batch, outputs in calls
+        ]
+        labels = np.array(list(truth.values()))
+        return mean_accuracy(
+            "nearest-neighbour accuracy", labels[_nearest_neighbours(np.concatenate(vectors))] == labels
+        )
+
+    @classmethod
+    def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
+        if reader is None:
+            return super().saved_answer(workload, reader)
+        mask = 'next((value for name, value in inputs.items() if "mask" in name.lower()), None)'
+        return SavedAnswer(
+            f"mask = {mask if reader.pads else None}\n"
+            f"vectors = texts.embeddings(np.asarray(results[0]), mask, {workload.pooling!a}, {workload.normalize})\n"
+            'return {"embedding": vectors[0].tolist()}',
+            modules=["harness.data.texts"],
+        )

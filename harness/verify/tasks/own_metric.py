@@ -1,0 +1,71 @@
+"""The task of a model that is judged by the user's own function of the float model's output and a backend's."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core import user_code
+from harness.core.errors import BadInput
+from harness.core.job import Job
+from harness.core.model_spec import ModelSpec
+from harness.core.workload import Workload
+from harness.models import script
+from harness.models.restoring import read_layout
+from harness.verify import arrays
+from harness.verify.judge import Outputs
+from harness.verify.tasks.task import (
+    Disagreement,
+    Predictions,
+    Task,
+)
+from harness.verify.tensors import Array
+
+
+def _metric_of(spec: ModelSpec, workload: Workload) -> Callable[[Any, Any], Any]:
+    """Return the function `metric` from the file of `--task`, or else the function in `Workload.task`."""
+    metric = user_code.import_file(Path(spec.metric_file), "metric").metric if spec.metric_file else workload.task
+    assert callable(metric)
+    return metric
+
+
+class OwnMetric(Task):
+    """The function may be a distance or a score, so what counts is how far it is from its value for equal outputs."""
+
+    noun = "outputs"
+
+    @classmethod
+    def check_output(cls, job: Job, workload: Workload, output: Any, batch: int | None) -> None:
+        try:
+            value = float(_metric_of(job.spec, workload)(output, output))
+        except Exception as error:
+            raise BadInput(f"its metric, given the model's output twice, raised {script.blamed(error)}") from error
+        if not math.isfinite(value):
+            raise BadInput(f"its metric is {value} for two equal outputs, and must be a finite number")
+
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Return the whole call's outputs as one prediction, since the user's function takes a batch."""
+        return [dict(outputs)]
+
+    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+        metric = _metric_of(self.job.spec, self.workload)
+        layout = read_layout(self.job.layout_file)
+
+        def measured(predictions: Predictions) -> Array:
+            pairs = zip(expected, predictions, strict=True)
+            return np.array([float(metric(*(arrays.into_layout(layout, side) for side in pair))) for pair in pairs])
+
+        for_equal = measured(expected)
+        for_backend = measured(actual)
+        share = float(np.nan_to_num(np.abs(for_backend - for_equal).mean(), nan=np.inf, posinf=np.inf))
+        text = f"your metric is {for_backend.mean():.4g}, and {for_equal.mean():.4g} for equal outputs"
+        return Disagreement(share, len(expected), text)
+
+    def allowance_text(self, error_budget: float) -> str:
+        return f"a difference of {error_budget:.3g}"
+
+    def other_outputs(self) -> list[str]:
+        return []

@@ -1,0 +1,226 @@
+"""The base class of the tasks, and the records that its methods exchange."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from harness.core.errors import BadInput
+from harness.core.job import Job
+from harness.core.tensors import trees
+from harness.core.verdict import Accuracy
+from harness.core.workload import Workload
+from harness.data.labels import Labels
+from harness.models.dataset import Dataset, Loader
+from harness.models.readers.reader import Batch, Reader
+from harness.models.restoring import dense, fresh_workload
+from harness.verify.judge import Outputs
+from harness.verify.reference.stored import Reference
+from harness.verify.tensors import Array
+
+Predictions = Sequence[Any]
+RunModel = Callable[[list[torch.Tensor]], Outputs]
+
+
+class Disagreement(NamedTuple):
+    """How far a backend's predictions are from the float model's."""
+
+    share: float  # the figure that is compared with the error budget
+    compared: int  # the number of predictions
+    text: str  # `share` in words, for the row's note
+    box_faults: Counter[str] | None = None  # for a detector, the number of boxes with each fault
+    doubt: str | None = None  # why this much agreement may be chance
+
+
+class LabelledCall(NamedTuple):
+    """A backend's outputs on a batch of labelled examples, with the names of those examples."""
+
+    names: Sequence[str]
+    batch: Batch
+    outputs: Outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelWithExamples:
+    """A model that is being loaded, with its `output` on the first of the user's examples."""
+
+    job: Job
+    workload: Workload
+    output: Any
+    dataset: Dataset
+    loader: Loader
+
+
+class MatchedLabels(NamedTuple):
+    """The user's labels, in the model's own terms."""
+
+    dataset: Dataset  # with the labels filled in
+    rule: str | None = None  # how the labels were matched to the model's classes
+    remark: str | None = None  # a sentence for the run's page on how accuracy is scored
+
+
+@dataclass(frozen=True)
+class SavedAnswer:
+    """The end of `predict` in a saved folder's run.py, which turns `results` into what the script prints.
+
+    The `code` may use `inputs`, `results`, `labelled(label)`, the reader's variables, each of the `steps` by its name,
+    and copies of our `modules`. With `needs_output` it may also use `output`, the results in the model's own nesting.
+    """
+
+    code: str
+    steps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    modules: Sequence[str] = ()
+    needs_output: bool = False
+
+
+def first_output(outputs: Outputs) -> Array:
+    return next(iter(outputs.values()))
+
+
+def as_number(label: str) -> float | None:
+    """Return the label as a finite number, or None if it is not one."""
+    with suppress(ValueError):
+        return number if math.isfinite(number := float(label)) else None
+    return None
+
+
+def _plain_label(label: str) -> str:
+    """Write a whole number without its point, since a spreadsheet or pandas may save the class 1 as 1.0."""
+    number = as_number(label)
+    return str(int(number)) if number is not None and number.is_integer() else label
+
+
+def mean_accuracy(metric: str, scores: Array) -> Accuracy | None:
+    """Return the mean of each example's score as an accuracy, or None if a score is not finite."""
+    if not np.isfinite(scores).all():
+        return None
+    parts = scores.astype(float).tolist()
+    return Accuracy(metric=metric, value=float(scores.mean()), pictures=len(scores), parts=parts)
+
+
+class Task(ABC):
+    """What matters in a model's outputs.
+
+    The class methods need no reference: they check the model's output, match and score labels, and write the end of the
+    saved script. An instance compares a backend's predictions with the float model's.
+    """
+
+    noun: str  # what a row's note calls the predictions
+    output_ranks: Sequence[int]  # the numbers of axes that the first output may have
+    output_form: str  # how an error message describes that output
+    error_budget = 0.05  # the largest `Disagreement.share` that passes
+    uses_all_examples = True  # If this is False, predictions are made on the reference's inputs alone.
+    labels_decide_int8 = False  # If this is True and there are labels, int8 is judged by its fall in accuracy.
+
+    def __init__(self, job: Job, reference: Reference) -> None:
+        self.job = job
+        self.reference = reference
+
+    @cached_property
+    def workload(self) -> Workload:
+        """Return the float model's workload."""
+        return fresh_workload(dense(self.job).in_fp32())
+
+    # The model's output
+
+    @classmethod
+    def accepts(cls, tensor: torch.Tensor) -> bool:
+        """Return whether this tensor can be the first output of a model with this task."""
+        return tensor.ndim in cls.output_ranks and tensor.is_floating_point()
+
+    @classmethod
+    def check_output(cls, job: Job, workload: Workload, output: Any, batch: int | None) -> None:
+        """Raise `BadInput` unless the model's output on its example suits this task."""
+        first = next(iter(trees.tensors(output)), torch.empty(()))
+        if not cls.accepts(first) or batch not in (None, len(first)):
+            described = f"{str(first.dtype).removeprefix('torch.')}{list(first.shape)}"
+            raise BadInput(
+                f"for the task {job.program.task}, its first output must be {cls.output_form}, and it is {described}"
+            )
+
+    # Agreement with the float model
+
+    @abstractmethod
+    def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Return one prediction for each example, from a backend's outputs on these input tensors."""
+
+    def predict_for_reference(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Return the predictions from the outputs of the user's own module, which a backend's may not resemble."""
+        return self.predict(outputs, tensors)
+
+    @abstractmethod
+    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+        """Measure how far a backend's `actual` predictions are from the float model's."""
+
+    def allowance_text(self, error_budget: float) -> str:
+        """Describe the error budget in the terms of `Disagreement.text`."""
+        return f"{error_budget:.1%}"
+
+    def weakness(self, expected: Predictions) -> str | None:
+        """Return why neither agreeing nor disagreeing with these predictions would prove anything, or None."""
+        return None
+
+    def other_outputs(self) -> list[str]:
+        """Return the paths of the outputs that no prediction depends on. Those are compared by value."""
+        return self.reference.paths[0][1:]
+
+    # Labels
+
+    @classmethod
+    def match_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
+        """Translate the user's labels into the model's terms, or raise `BadInput` if they do not suit this task."""
+        if labels.boxes:
+            raise BadInput(
+                f"{labels.file} holds boxes, and this model gives none; a classifier takes a folder per class"
+            )
+        if labels.noun == "label":
+            labels = replace(labels, truth={name: _plain_label(label) for name, label in labels.truth.items()})
+        return cls.match_single_labels(labels, model)
+
+    @classmethod
+    def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
+        """Translate labels that give one text for each example. A task that can score such labels overrides this."""
+        content = "a folder per class" if labels.noun == "folder" else "a label for each example"
+        raise BadInput(
+            f"{labels.file} has {content}, and this is no classifier; a detector takes COCO's JSON, "
+            "and --task may say that it is for embedding or regression"
+        )
+
+    @classmethod
+    def score(
+        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
+    ) -> Accuracy | None:
+        """Return the accuracy of these calls against the labels in `truth`, or None if they give no figure."""
+        return None
+
+    @classmethod
+    def measure_accuracy(cls, job: Job, run: RunModel) -> Accuracy | None:
+        """Run the labelled examples through `run` and score them. Return None if they give no figure."""
+        workload = fresh_workload(job)
+        loader = Loader.open(job, workload)
+        labelled = Dataset.read(job).truth or {}
+        truth = {name: labelled[name] for name in loader.evaluated if name in labelled}
+        if not truth:
+            return None
+        batches = ((names, loader.reader.batch(names)) for names in loader.groups(list(truth)))
+        calls = (LabelledCall(names, batch, run(batch.tensors)) for names, batch in batches)
+        return cls.score(job, workload, truth, calls)
+
+    # The saved folder
+
+    @classmethod
+    def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
+        """Return the code with which run.py answers. `reader` is None if the script takes files of tensors."""
+        return SavedAnswer('return {"shapes": [list(result.shape) for result in results]}')
+
+
+def first_outputs(calls: Iterator[LabelledCall]) -> Array:
+    """Return the first output for each example of these calls, without the examples that only pad a batch."""
+    return np.concatenate([first_output(call.outputs)[: len(call.names)] for call in calls])
