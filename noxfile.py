@@ -186,7 +186,9 @@ def wheels(session: nox.Session) -> None:
     for stale in WHEELS.glob("*.whl"):
         stale.unlink()
     pip = (sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--constraint", str(LOCK))
-    session.run(*pip, "--wheel-dir", str(WHEELS), str(ROOT), "dacite", "platformdirs", external=True)
+    session.run(
+        *pip, "--wheel-dir", str(WHEELS), str(ROOT), "dacite", "platformdirs", "wcwidth", "webencodings", external=True
+    )
 
 
 @nox.session(name="stock-image")

@@ -141,8 +141,8 @@ def _tasks(
     options: RunOptions, here: LoadedPlan, scratch: Path, platforms: Platforms, store: ClusterRunWriter
 ) -> Iterator[tuple[Task, Unit]]:
     @cache
-    def examples(path: str | None, only_pictures: bool) -> list[Any]:
-        return list(map(ray.put, file_transfer.chunks(file_transfer.examples(path, only_pictures)))) if path else []
+    def examples(path: str | None, only_images: bool) -> list[Any]:
+        return list(map(ray.put, file_transfer.chunks(file_transfer.examples(path, only_images)))) if path else []
 
     @cache
     def uploads(name: str) -> list[list[Any]]:

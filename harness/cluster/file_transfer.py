@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.core import user_code
-from harness.data import data_files
+from harness.models.readers import data_files
 from harness.runner.cases import Model
 from harness.runner.options.backend_spec import names_a_file
 
@@ -75,9 +75,9 @@ def of_model(models: Sequence[Model], folder: Path, scratch: Path) -> list[Path]
     return sorted({folder, *found})
 
 
-def examples(path: str, only_pictures: bool) -> list[Path]:
+def examples(path: str, only_images: bool) -> list[Path]:
     """The files of --data or --images that hold examples."""
-    found = data_files.find(Path(path), only_pictures)
+    found = data_files.find(Path(path), only_images)
     return [found.folder / name for name in found.files]
 
 

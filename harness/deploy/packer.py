@@ -1,4 +1,4 @@
-"""Write the files of a bundle. Our own steps are copied as readable source, and any others are pickled with their code."""
+"""Write the files of a bundle. Our own steps are copied as source, and any others are pickled with their code."""
 
 import ast
 import inspect
@@ -39,7 +39,7 @@ from harness.deploy.bundle import (
 )
 from harness.models import inputs
 from harness.models.dataset import Dataset
-from harness.models.readers import READERS, reader
+from harness.models.readers import MODALITIES, reader
 from harness.models.readers.reader import Reader
 
 # Steps from these modules are saved as source, under these names. The modules import nothing of ours but each other.
@@ -53,7 +53,7 @@ _OUR_IMPORT = re.compile(r"^from (harness[\w.]*) import (\w+)(.*)$", re.MULTILIN
 
 
 def named_inputs(workload: Workload, served: Sequence[Shapes]) -> list[NamedInput]:
-    """Describe the input tensors in the order of the model's `forward`. `served` has the shapes that the build takes."""
+    """Describe the input tensors in the order of the model's `forward`. The build takes the `served` shapes."""
     parameters = inputs.parameters_of(workload.module)
     tensors = [
         (argument, leaf) for argument, _, leaf in inputs.arguments_of(workload) if isinstance(leaf, torch.Tensor)
@@ -77,13 +77,13 @@ def main_input(named: Sequence[NamedInput]) -> NamedInput:
     return min(named, key=lambda entry: (entry.name != "input_ids", entry.position))
 
 
-def reader_for(job: Job, workload: Workload) -> tuple[type[Reader], Any] | tuple[None, None]:
+def reader_for(job: Job, workload: Workload) -> tuple[type[Reader] | None, Any]:
     """Return the reader of what the saved script takes, with the workload's step for it. Both are None for tensors.
 
     The preprocessing of images may be a guess, unless the user gave tensors as the examples.
     """
     may_guess = not job.program.has_dataset or Dataset.read(job).source.modality != "tensors"
-    for reader_class in map(reader.class_of, READERS):
+    for reader_class in map(reader.class_of, MODALITIES):
         if (step := reader_class.preprocess_of(workload, may_guess)) is not None:
             return reader_class, step
     return None, None

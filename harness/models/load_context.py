@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.model_spec import BATCH, SYNTHETIC, ModelSpec
-from harness.data import checkpoints, data_files, tensor_files
+from harness.data import checkpoints, tensor_files
 from harness.data.checkpoints import Checkpoint
+from harness.models.readers import data_files
 
 
 @dataclass
@@ -48,12 +49,16 @@ class LoadContext:
     @cached_property
     def data(self) -> data_files.DataFiles | None:
         path = self.spec.data_path
-        return None if path is None else data_files.find(Path(path), only_pictures=self.spec.data is None)
+        return None if path is None else data_files.find(Path(path), only_images=self.spec.data is None)
 
     def sizes_in_data(self, inputs: Sequence[str], axes: Sequence[Sequence[str | None]]) -> dict[str, int]:
         """The longest that the user's tensors are along each named axis but the batch."""
         sizes: dict[str, int] = {}
-        if not self.data or self.data.kind != "tensors" or not {name for own in axes for name in own} - {None, BATCH}:
+        if (
+            not self.data
+            or self.data.modality != "tensors"
+            or not {name for own in axes for name in own} - {None, BATCH}
+        ):
             return sizes
         for path in (self.data.folder / name for name in self.data.files):
             for tensor, own in zip(tensor_files.for_inputs(tensor_files.read(path), inputs, path), axes, strict=True):

@@ -182,7 +182,7 @@ def load(context: LoadContext) -> Workload:
     context.axes = _axis_names(inputs)
     spans, shapes = {value.name: _range_of(graph, value) for value in inputs}, _shapes(inputs, context.axes, context)
     example = [_example(one, shape, spans[one.name], generator) for one, shape in zip(inputs, shapes, strict=True)]
-    from_data = bool(context.data and context.data.kind == "tensors")
+    from_data = bool(context.data and context.data.modality == "tensors")
     guessed = [name for name, one in zip(spans, example, strict=True) if not (spans[name] or one.is_floating_point())]
     onnx_models.rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
     onnx_models.drop_weights_from_inputs(model)

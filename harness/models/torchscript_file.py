@@ -19,7 +19,7 @@ _SIDE = 224
 
 def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
     """What the user's data may mean; then noise of the shapes that it was traced with; then a picture."""
-    if context.data and context.data.kind == "tensors":
+    if context.data and context.data.modality == "tensors":
         content = tensor_files.read(path := context.data.folder / context.data.files[0])
         count = len(content.keys() - set(tensor_files.LABELS))
         names = inputs.parameters_of(module)
@@ -32,7 +32,7 @@ def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[to
             torch.randn(shape).to(kind) if kind.is_floating_point else (torch.rand(shape) < 0.75).to(kind)
             for kind, shape in traced
         ]
-    if context.spec.size or (context.data and context.data.kind == "pictures"):
+    if context.spec.size or (context.data and context.data.modality == "pictures"):
         yield [synthetic.pictures(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
 
 

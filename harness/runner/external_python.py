@@ -11,7 +11,15 @@ from typing import Any
 
 _COMPILERS = ("onnxruntime", "tvm", "apache_tvm", "tensorrt")
 _WITH_TORCH = ("torch", "triton", "nvidia", "functorch")  # these fit only the torch that they came with
-_PURE = ("harness", "suites", "torchderby", "cloudpickle", "dacite")  # these work in any Python
+_PURE = (
+    "harness",
+    "suites",
+    "torchderby",
+    "cloudpickle",
+    "dacite",
+    "wcwidth",
+    "webencodings",
+)  # These work in any Python.
 
 
 class _FallbackFinder:

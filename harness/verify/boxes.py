@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from harness.core.verdict import BoxFault
 from harness.verify.tensors import Array
@@ -53,6 +52,8 @@ def _same_class(first: Detections, second: Detections) -> Array:
 
 def _pairs(weight: Array) -> list[tuple[int, int]]:
     """Return the one-to-one matching with the largest total weight, without the pairs of weight zero."""
+    from scipy.optimize import linear_sum_assignment  # SciPy is slow to import, and only detectors need it.
+
     return [(i, j) for i, j in zip(*linear_sum_assignment(weight, maximize=True), strict=True) if weight[i, j] > 0]
 
 

@@ -17,7 +17,7 @@ from harness.backends.export.graph import OnnxGraph, feed_of
 from harness.core.job import Job
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
 from harness.models.restoring import dense, fresh_workload
-from harness.verify import judge
+from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks import TASKS, choice
 from harness.verify.tensors import Array, limits_for
@@ -192,8 +192,6 @@ class Comparator:
         budgets = [budget for limits in self.reference.budgets for budget in limits.values()]
         if not self.job.program.is_detector or self.state_advanced or math.inf in budgets:
             return
-        from harness.verify import detections  # SciPy is slow to import, and only detectors need it
-
         found = detections.compare(self.job, self.reference, [(call.input, call.outputs) for call in calls])
         verdict.boxes, verdict.postprocess_ms = box_counts(found.compared, found.counts), found.postprocess_ms
         if found.first_faults:

@@ -10,11 +10,11 @@ from harness.core.errors import BadInput, first_few
 from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.workload import Workload
-from harness.data.data_files import DataFiles
 from harness.models import dataset, inputs, script
 from harness.models.axes import Names
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers import reader
+from harness.models.readers.data_files import DataFiles
 from harness.models.readers.reader import Source
 from harness.verify.tasks.classification import class_scores
 from harness.verify.tasks.detection_labels import detections_in
@@ -39,7 +39,7 @@ class DatasetCheck:
         self._files = files
         self.remarks = remarks
         self.warnings: list[str] = []
-        reader_class = reader.class_of(files.kind)
+        reader_class = reader.class_of(files.modality)
         self._labels_path = Path(job.spec.labels) if job.spec.labels else None
         self._labels = reader_class.labels_before_loading(self._labels_path, files) if self._labels_path else None
         if skipped := [name for name in files.other_files if files.folder / name != self._labels_path]:
@@ -65,7 +65,7 @@ class DatasetCheck:
         files = self._files
         input_names = inputs.input_names(workload)
         source = Source(
-            modality=files.kind, files=files.files, is_one_file=files.is_one_file, inputs=input_names, axes=axes
+            modality=files.modality, files=files.files, is_one_file=files.is_one_file, inputs=input_names, axes=axes
         )
         self._reader = dataset.reader_of(self._job.spec, source, workload)
         if self._labels_path and self._reader.is_guessing(workload):

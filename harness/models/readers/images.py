@@ -7,9 +7,9 @@ from typing import Any
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import labels, pictures, tables
-from harness.data.data_files import DataFiles
 from harness.data.labels import Labels
 from harness.models import inputs
+from harness.models.readers.data_files import DataFiles
 from harness.models.readers.reader import Batch, Reader, Source
 
 
@@ -59,8 +59,8 @@ class Images(Reader):
     @staticmethod
     def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
         """Read COCO's annotations, or a folder for each class."""
-        assert files.pictures is not None
-        return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.pictures)
+        assert files.images is not None
+        return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.images)
 
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:

@@ -14,11 +14,11 @@ from torch import Tensor
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import label_tables, labels, pictures, tables
-from harness.data.data_files import DataFiles
 from harness.data.labels import Labels
 from harness.models import axes as named_axes
 from harness.models import inputs
-from harness.models.readers import READERS
+from harness.models.readers import MODALITIES
+from harness.models.readers.data_files import DataFiles
 
 # Code for a saved script that does what `Reader._from_library` does, given the library's tensors as `made`.
 SAVED_INPUTS = """\
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 class Source:
     """Where the user's examples are, and which of the model's inputs they fill."""
 
-    modality: str  # a key of `READERS`
+    modality: str  # a key of `MODALITIES`
     files: list[str]  # paths from the data's folder
     is_one_file: bool
     inputs: list[str]  # the names of the model's input tensors
@@ -51,7 +51,7 @@ def content_hash(content: bytes | memoryview) -> str:
 
 
 def class_of(modality: str) -> type["Reader"]:
-    reader: type[Reader] = pkgutil.resolve_name(READERS[modality])
+    reader: type[Reader] = pkgutil.resolve_name(MODALITIES[modality].reader)
     return reader
 
 

@@ -101,7 +101,7 @@ class Tensors(Reader):
         return Batch(tensors)
 
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
-        """Read the labels. If `--labels` names the data itself, and that has no folders, each file has a label array."""
+        """Read the labels. If `--labels` names the data itself, and that has no subfolders, they are in its files."""
         if not is_the_data or any("/" in file for file in self._source.files):
             return super().labels(path, names, is_the_data)
         by_name: dict[str, str] = {}
