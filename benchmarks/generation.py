@@ -26,28 +26,29 @@ from harness.core.backend import Settings
 from harness.core.job import Job
 from harness.core.model_spec import GENERATE, NEW_TOKENS, ModelSpec
 from harness.core.protocol import Export
-from harness.models.generation import graphs
 from harness.models.restoring import fresh_workload
+from harness.programs.generation import graphs
+from harness.programs.generation.loop import GenerationLoop
+from harness.programs.generation.program import Generation
 from harness.runner import machine
-from harness.worker import exporting, load_model
-from harness.worker.generation import Generating, Generation
+from harness.worker import load_model
 
 _LENGTH, _NEW = 128, 32
 _PAUSE_S = 0.3  # for the other side's threads to stop spinning
 
 
-def _ours(job: Job, name: str) -> Generation:
+def _ours(job: Job, name: str) -> GenerationLoop:
     compiler, workload, folder = registry.create(name), fresh_workload(job), job.folder / name
-    backend = Generating(compiler)
+    backend = Generation.wrap(compiler)
     settings = replace(job.settings, recipe=compiler.recipes(replace(job.settings, chained=True))[0])
     folder.mkdir()
     source: Any = workload
     if backend.reads != "module":
         (export := job.folder / "export").mkdir()
-        exporting.write(job, workload, Export(job=job, folder=export, form=backend.reads, dynamic_int8=False))
+        Generation(job).export(workload, Export(job=job, folder=export, form=backend.reads, dynamic_int8=False))
         backend.build(source := files.path_of(backend.reads, export), settings, folder)
     loaded = backend.load(source, settings, folder)
-    assert isinstance(loaded, Generation)
+    assert isinstance(loaded, GenerationLoop)
     loaded.bind((), workload.kwargs)
     return loaded
 

@@ -13,11 +13,9 @@ from harness.backends.eager import TorchRunnable
 from harness.backends.export import files
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
-from harness.core.protocol import Export
-from harness.models.restoring import dense, fresh_workload
+from harness.core.protocol import BuildReference, Export
+from harness.programs import registry as programs
 from harness.runner.cases import INPUTS
-from harness.verify import comparators
-from harness.verify.reference import build_reference
 from harness.worker import load_model
 from harness.worker.loaded_backend import LoadedBackend
 from harness.worker.service import Service
@@ -35,14 +33,16 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
     """
 
     def backends_for(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
-        monkeypatch.setattr("harness.models.loading.load", lambda _: workload)
+        monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
         job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path, precision == "int8")
         for stale in tmp_path.glob("*.pt"):  # of an earlier workload
             stale.unlink()
         job = replace(job, program=load_model.load(job, None).program)
-        build_reference.compute(dense(job), tmp_path, INPUTS, tolerance)
-        comparators.prepare(job, tmp_path, tolerance, int8_budget)
+        program = programs.program_of(job)
+        program.build_reference(
+            BuildReference(job=job, folder=tmp_path, inputs=INPUTS, tolerance=tolerance, int8_budget=int8_budget)
+        )
 
         exports = Path(tempfile.mkdtemp(dir=tmp_path))
 
@@ -55,8 +55,14 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
 
             if not isinstance(wrap, str):
                 backend = wrap if isinstance(wrap, Backend) else Wrapped()
-                return LoadedBackend(job, backend, fresh_workload(job), None, tmp_path, lambda stage: None)
-            backend, source, folder = registry.create(wrap), fresh_workload(job), Path(tempfile.mkdtemp(dir=tmp_path))
+                return LoadedBackend(
+                    program, program.wrap(backend), program.workload(), None, tmp_path, lambda stage: None
+                )
+            backend, source, folder = (
+                program.wrap(registry.create(wrap)),
+                program.workload(),
+                Path(tempfile.mkdtemp(dir=tmp_path)),
+            )
             if backend.reads != "module":
                 if not (path := files.path_of(backend.reads, exports)).exists():
                     Service(lambda stage: None).answer(
@@ -65,8 +71,8 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
                 source = path
             built = replace(job, settings=with_first_recipe(backend, settings))
             backend.build(source, built.settings, folder)
-            source = fresh_workload(job) if backend.reads == "module" else source
-            return LoadedBackend(built, backend, source, folder, tmp_path, lambda stage: None)
+            source = program.workload() if backend.reads == "module" else source
+            return LoadedBackend(programs.program_of(built), backend, source, folder, tmp_path, lambda stage: None)
 
         return load
 

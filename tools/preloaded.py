@@ -27,10 +27,10 @@ _IMPORTED = [
         "harness.cli.commands",
         "harness.cli.compare",
         "harness.pipeline",
-        "harness.verify.reference.build_reference",
+        "harness.programs.generation.program",
         "harness.worker.service",
     ),
-    *("harness.verify.task_metrics", "harness.subgraphs.extractor", "harness.subgraphs.subgraph_runner", __name__),
+    *("scipy.optimize", "scipy.special", "harness.subgraphs.extractor", "harness.subgraphs.subgraph_runner", __name__),
 ]
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(_IMPORTED)

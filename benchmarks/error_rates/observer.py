@@ -20,8 +20,7 @@ from harness import pipeline
 from harness.backends.export import files
 from harness.core.protocol import TakeTurn
 from harness.core.rows import Sample
-from harness.models import loading
-from harness.models.load_context import LoadContext
+from harness.models.restoring import fresh_workload
 from harness.results.cache import Cache
 from harness.results.stats import intervals, schedule
 from harness.runner import machine, plan
@@ -84,7 +83,7 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
             verified = pipeline.prepare(case, Stages(pool, Cache(made.cache), Progress(), loaded))
             assert isinstance(verified, Verified) and verified.verification.verdict.status == "ok", verified
 
-            workload = loading.load(LoadContext(case.model.spec))
+            workload = fresh_workload(case.job)
             torch.save((workload.module.eval(), *workload.inputs), folder / "model.pt", pickle_module=cloudpickle)
             built, export = verified.artefacts.build, verified.artefacts.export
             onnx = files.path_of("onnx", export.folder) if export else ""

@@ -7,6 +7,7 @@ from typing import Any
 from harness.core.backend import Settings
 from harness.core.model_spec import ModelSpec
 
+FORWARD = "forward"  # The kind of program whose timed call is one forward pass.
 # For each half precision, the precisions that round less than it does.
 _FINER_THAN = {"fp16": ("fp32", "tf32"), "bf16": ("fp32", "tf32", "fp16", "amp")}
 
@@ -26,6 +27,7 @@ class Fp32Tail:
 class ProgramInfo:
     """What loading a model has established. The load stage returns it, and every later request carries it."""
 
+    kind: str = FORWARD  # the name of its entry in `programs.registry.KINDS`
     task: str | None = None  # the name of the task by which a reduced precision is judged
     is_detector: bool = False
     has_dataset: bool = False  # whether the user gave examples

@@ -306,10 +306,10 @@ class WarmUp(Request[Done]):
 
 @dataclass(frozen=True, kw_only=True)
 class TimedTurn:
-    """`cpu` is where the turn ended. Calls that generate each have an entry in `first_token_ns`."""
+    """`cpu` is where the turn ended. If a call has two phases, each call has an entry in `first_phase_ns`."""
 
     calls: list[Interval]
-    first_token_ns: list[int] = field(default_factory=list)
+    first_phase_ns: list[int] = field(default_factory=list)
     cpu: int | None
 
 

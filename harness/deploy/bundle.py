@@ -37,6 +37,7 @@ class NamedInput:
 class Bundle:
     """The index of a bundle's folder, which also holds the script, its steps and the model's example."""
 
+    program: str | None = None  # the kind of workload; None in the bundle of one of several graphs
     refusal: str | None = None  # why the model cannot be saved
     module_refusal: str | None = None  # why it cannot be saved for a backend that loads the pickled module
     operand: str | None = None  # what the script's usage line calls one argument; None if it takes files of tensors

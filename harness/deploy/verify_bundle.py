@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness.backends.export.graph import as_in_file
-from harness.core import decoding, user_code
+from harness.core import user_code
 from harness.core.backend import Backend, Settings
 from harness.deploy import bundle
 from harness.verify import arrays, comparators, judge
@@ -26,23 +26,18 @@ def _as_timed(backend: Backend, settings: Settings, artefact: Path, tensors: lis
     return answers
 
 
-def _generating(runtime: Any, folder: Path) -> Callable[[dict[str, torch.Tensor]], dict[str, Any]]:
-    """The saved graphs as a model that gives the logits of every step."""
-    prefill, step = (decoding.from_saved(runtime.load(folder / name)) for name in decoding.GRAPHS)
-
-    def model(inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
-        *prompt, tokens = (tensor.numpy() for tensor in inputs.values())
-        return {"logits": np.stack([logits for logits, _ in decoding.decode(prefill, step, prompt, list(tokens.T))], 1)}
-
-    return model
-
-
 def fault(
-    folder: Path, reference_folder: Path, artefact: Path | None, backend: Backend, settings: Settings
+    folder: Path,
+    reference_folder: Path,
+    artefact: Path | None,
+    backend: Backend,
+    settings: Settings,
+    load: Callable[[ModuleType, Path], Callable[..., Any]],
 ) -> str | None:
-    """Let the backend finish the saved folder, and say what is wrong with the answers that its runtime.py gives.
+    """Let the backend finish the saved folder, and return what is wrong with the folder's answers, or None.
 
-    A file that was judged by its boxes or its task must answer as it did in the run.
+    `load` loads the folder with the folder's own runtime.py. If the row was judged by values, the answers are compared
+    with the reference. If it was judged by its boxes or its task, they must equal those of the build that was timed.
     """
     reference = Reference.read(reference_folder)
     inputs = list(map(reference.inputs, range(len(reference.descriptions))))
@@ -51,7 +46,7 @@ def fault(
     names = bundle.Bundle.read(bundle.folder_in(reference_folder))
     backend.finish_saving(folder, settings, names.input_names, names.outputs)
     runtime = user_code.import_file(folder / "runtime.py", "saved")
-    model = _generating(runtime, folder) if names.graphs else runtime.load()
+    model = load(runtime, folder)
     for index, description in enumerate(reference.descriptions):
         answer = timed[index] if timed else reference.answer(index)
         outputs = model(dict(zip(names.input_names, inputs[index], strict=True)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import GENERATE, NEW_TOKENS, SYNTHETIC, ModelSpec
+from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import (
     COCO_BOXES,
@@ -22,7 +22,6 @@ from harness.core.tensors.thresholds import (
 from harness.core.workload import Workload
 from harness.data import synthetic, weights
 from harness.models import archive, axes, batch_axes, inputs, live, script, torchscript_file
-from harness.models.generation import conversion
 from harness.models.load_context import LoadContext
 from harness.models.spec import ZOOS
 from suites import catalog
@@ -90,7 +89,8 @@ def _not_builtin(context: LoadContext) -> Workload:
     return workload
 
 
-def load(context: LoadContext) -> Workload:
+def read(context: LoadContext) -> Workload:
+    """Return the model and its example as the user's file, a library or the built-in catalogue gives them."""
     if context.spec.kind == "onnx":
         from harness.models import onnx_file  # other models do not need onnx
 
@@ -98,10 +98,13 @@ def load(context: LoadContext) -> Workload:
     workload = _builtin(context) if context.spec.kind == "builtin" else _not_builtin(context)
     if context.checkpoint and context.checkpoint.note:
         context.remarks.append(context.checkpoint.note)
-    if conversion.is_asked(context.spec, workload):
-        workload, context.axes = conversion.generating(workload, context.spec), None
-    elif NEW_TOKENS in context.spec.dims:
-        raise BadInput(f"--new-tokens needs --task {GENERATE}")
+    return workload
+
+
+def with_sizes(workload: Workload, context: LoadContext) -> Workload:
+    """Return the workload with each named axis at the size that `--dim` gives, or else that the user's tensors have."""
+    if context.spec.kind == "onnx":
+        return workload
     context.axes = context.axes or axes.of(workload, find_batch=False)
     sizes = context.sizes_in_data(inputs.input_names(workload), context.axes) | context.spec.dims
     return axes.resized(workload, context.axes, sizes) if sizes else workload

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,14 +22,17 @@ def weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def save(workload: Workload, path: Path) -> None:
-    """The inputs go beside `path`, so that it has the same content at every batch and size."""
+def save(workload: Workload, path: Path, load: Callable[[LoadContext], Workload]) -> None:
+    """Store the workload. Its inputs go into a second file, so that `path` has the same content at every shape.
+
+    `load` is the function that made the workload. If the workload cannot be pickled, each worker calls that again.
+    """
     torch.save((workload.inputs, workload.kwargs), path.with_suffix(_INPUTS), pickle_module=cloudpickle)
     try:
         torch.save(replace(workload, inputs=(), kwargs={}), path, pickle_module=cloudpickle)
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError):
-        # It holds a lock, a file or TorchScript. Each worker then builds it anew, and takes only the tensors from here.
-        torch.save({name: tensor.detach() for name, tensor in weights(workload.module).items()}, path)
+        # The workload holds a lock, a file or TorchScript, so only its weights are stored.
+        torch.save((load, {name: tensor.detach() for name, tensor in weights(workload.module).items()}), path)
 
 
 def on_device(workload: Workload, device: str) -> Workload:
@@ -44,7 +48,8 @@ def restore(spec: ModelSpec, path: Path, device: str) -> Workload:
     workload = torch.load(path, weights_only=False)
     inputs, kwargs = torch.load(path.with_suffix(_INPUTS), weights_only=False)
     if not isinstance(workload, Workload):
-        tensors, workload = workload, loading.load(LoadContext(spec))
+        load, tensors = workload
+        workload = load(LoadContext(spec))
         for name, tensor in weights(workload.module.eval()).items():
             tensor.data = tensors[name]
     return on_device(replace(workload, inputs=inputs, kwargs=kwargs), device)

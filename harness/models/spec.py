@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from harness.core.errors import BadInput, unknown
-from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS, SYNTHETIC, ModelSpec
+from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.paths import path_from
 from harness.data import tables
 from suites import catalog
@@ -100,12 +100,6 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
         raise BadInput(f"{spec.name} is run as it is, so --end-to-end cannot go with it")
     if spec.kind == "onnx" and spec.weights:
         raise BadInput(f"{spec.name} holds its own weights, so --weights cannot go with it")
-    if spec.task == GENERATE:
-        if spec.kind not in ("hf", "script", "live"):
-            raise BadInput(f"--task {GENERATE} needs a model of transformers, as hf:NAME or from a FILE.py")
-        spec = replace(spec, dims={NEW_TOKENS: DEFAULT_NEW_TOKENS} | spec.dims)
-    if spec.dims.get(NEW_TOKENS) == 1:
-        raise BadInput("--new-tokens must be 2 or more, since the first token comes from the prefill alone")
     if spec.images and spec.data:
         raise BadInput("--images and --data both give the examples; give one")
     if spec.labels and not spec.data_path:

@@ -18,11 +18,11 @@ from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
 from harness.core.model_spec import SYNTHETIC
 from harness.core.rows import Row, Sample, variant_of
+from harness.programs.registry import TASKS
 from harness.results import runs
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 from harness.runner.options import backend_spec, schema
-from harness.verify.tasks import TASKS
 
 _FILES = {one.flag: one.metavar for one in schema.OPTIONS.values() if one.has_paths and not one.repeats}
 _OUR_WORDS = ("The worker ", "It did not finish within ")  # for a crash, a lack of memory or a time-out

@@ -11,7 +11,7 @@ from harness.runner.cases import Case, Model
 from harness.runner.options.backend_spec import names_a_file
 
 # Our own code that decides what an entry holds. Each backend's is in its `BackendInfo.digest`.
-_CODE = ("core", "data", "backends/export", "deploy", "models", "verify", "worker")
+_CODE = ("core", "data", "backends/export", "deploy", "models", "programs", "verify", "worker")
 
 
 def environment(platform: Platform) -> str:
@@ -20,7 +20,15 @@ def environment(platform: Platform) -> str:
 
 
 def _key(step: str, model: Model, *more: Any) -> str:
-    parts = [model.environment, model.info.cache_digest, model.info.program.cache_parts, asdict(model.settings), *more]
+    program = model.info.program
+    parts = [
+        model.environment,
+        model.info.cache_digest,
+        program.kind,
+        program.cache_parts,
+        asdict(model.settings),
+        *more,
+    ]
     if model.settings.precision == "int8":
         parts.append({"calibrated_on": model.info.data_digest})
     return f"{step}-{digest.of(*parts)}"

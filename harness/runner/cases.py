@@ -10,10 +10,12 @@ from harness.core import digest
 from harness.core.backend import Settings
 from harness.core.errors import Failure
 from harness.core.job import Job
-from harness.core.model_spec import GENERATE, ModelSpec
+from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, ONNX_BASELINE, STAND_IN, Row
+from harness.programs import registry
+from harness.programs.kind import Kind
 from harness.runner.capabilities import Capabilities
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.model_config import ModelConfig
@@ -60,8 +62,13 @@ class Model:
         return self.shared_with or self
 
     @property
+    def kind(self) -> Kind:
+        """Return the model's kind of workload."""
+        return registry.named(self.info.program.kind)
+
+    @property
     def has_free_axes(self) -> bool:
-        return self.spec.dynamic or self.info.program.task == GENERATE
+        return self.spec.dynamic or self.kind.is_chained
 
     def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> Job:
         settings = replace(self.settings, options=options, recipe=recipe)
@@ -198,7 +205,7 @@ def _recipes(model: Model, info: BackendInfo, options: dict[str, Any]) -> list[R
     """Return the backend's recipes for this model, without the additions that the user's options turn off."""
     if model.config.recipe == PLAIN_NAME:
         return [PLAIN]
-    wanted = model.settings.precision, model.info.program.task == GENERATE
+    wanted = model.settings.precision, model.kind.is_chained
     offered = next((listed.recipes for listed in info.recipes if (listed.precision, listed.chained) == wanted), [])
     allowed = (tuple(addition for addition in recipe if options.get(addition, True)) for recipe in offered)
     return [*dict.fromkeys(filter(None, allowed)), PLAIN]

@@ -8,8 +8,8 @@ from pathlib import Path
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure
 from harness.core.job import Job
-from harness.core.model_spec import GENERATE
 from harness.core.protocol import DYNAMO, LoadModel
+from harness.programs import registry
 from harness.results import files
 from harness.runner import cache_keys, capabilities, cases
 from harness.runner.capabilities import Capabilities
@@ -72,8 +72,8 @@ class _Loader:
         except Failure as failure:
             name = spec.name if spec.kind == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
-        if info.program.task == GENERATE and self._options.kind == "explain":
-            raise BadInput(f"explain searches one forward pass, so {spec.name} cannot have the task {GENERATE}")
+        if refusal := registry.named(info.program.kind).refusals.get(self._options.kind):
+            raise BadInput(f"cannot {self._options.kind} {spec.name}: {refusal}")
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:
             self._loaded -= 1

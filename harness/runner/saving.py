@@ -105,9 +105,10 @@ def _cached(cache: Path, key: str | None, row: Row) -> Path:
 
 
 def _bundle(reference: Path, row: Row, deployment: Deployment) -> bundle.Bundle:
-    if not bundle.folder_in(reference).is_dir():
+    folder = bundle.folder_in(reference)
+    packed = bundle.Bundle.read(folder) if folder.is_dir() else None
+    if packed is None or packed.program is None:
         raise BadInput(f"{row.title} was cached by another version of torchderby; run it again")
-    packed = bundle.Bundle.read(bundle.folder_in(reference))
     refusal = packed.refusal
     if deployment.loads_module and not refusal:
         refusal = packed.module_refusal

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from harness.core import protocol
 from harness.core.errors import Failure
@@ -37,7 +38,7 @@ class _Timed:
     verified: Verified
     active: bool = True
     turns_ms: list[float] = field(default_factory=list)
-    first_token_ns: dict[int, int] = field(default_factory=dict)  # by the call's start
+    first_phase_ns: dict[int, int] = field(default_factory=dict)  # by the call's start
     host_ns: list[int] = field(default_factory=list)
     device_ns: list[int] = field(default_factory=list)
 
@@ -70,12 +71,13 @@ class _Timed:
 
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
-        if not (self.first_token_ns and samples):
+        if not (self.first_phase_ns and samples):
             return row
-        first_ns = [self.first_token_ns[sample.started_ns] for sample in samples]
-        steps_ns = statistics.median(one.duration_ns - first for one, first in zip(samples, first_ns, strict=True))
-        batch, new_tokens = self.case.model.info.shapes[-1]
-        return replace(row, first_token_ms=_median_ms(first_ns), tokens_per_s=1e9 * batch * (new_tokens - 1) / steps_ns)
+        first_ns = [self.first_phase_ns[sample.started_ns] for sample in samples]
+        rest_ns = [sample.duration_ns - first for sample, first in zip(samples, first_ns, strict=True)]
+        first_ms, rest_ms = statistics.median(first_ns) / 1e6, statistics.median(rest_ns) / 1e6
+        fields: Any = self.case.model.kind.phase_fields(first_ms, rest_ms, self.case.model.info.shapes)
+        return replace(row, **fields)
 
 
 def _active(cases: Sequence[_Timed]) -> list[_Timed]:
@@ -265,8 +267,8 @@ class TimingLoop:
             scale = 1 + one.case.backend.slowdown
             calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in timed.calls]
             samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(calls))
-            for (started_ns, _), first_ns in zip(calls, timed.first_token_ns, strict=False):
-                one.first_token_ns[started_ns] = round(scale * first_ns)
+            for (started_ns, _), first_ns in zip(calls, timed.first_phase_ns, strict=False):
+                one.first_phase_ns[started_ns] = round(scale * first_ns)
             one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
             self._cpu = timed.cpu
             if conditions.on_gpu:

@@ -1,13 +1,11 @@
 """The rules that turn a backend's outputs into a verdict, and the default one, which compares every value.
 
-For a new rule, subclass `Comparator`, list the class in `_COMPARATORS`, and say in `_choose` when it applies.
+For a new rule, subclass `Comparator`, list the class in `Program.comparators`, and say in `choose` when it applies.
 """
 
 import math
-import pkgutil
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,16 +17,10 @@ from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdic
 from harness.models.restoring import dense, fresh_workload
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks import TASKS, choice
+from harness.verify.tasks.task import Task
 from harness.verify.tensors import Array, limits_for
 
-# By `Reference.comparator`. Each is imported when it is needed, since all but the first import SciPy, which is slow.
-_COMPARATORS = {
-    "values": "harness.verify.comparators:Comparator",
-    "end-to-end": "harness.verify.end_to_end:EndToEndComparator",
-    "task": "harness.verify.task_metrics:TaskComparator",
-}
-
+BY_VALUES, BY_TASK = "values", "task"  # the names of the rules
 STATE_ADVANCED = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
 
 Outputs = Mapping[str, Array]
@@ -43,41 +35,27 @@ class Call(NamedTuple):
     outputs: Outputs
 
 
-def _choose(job: Job, reference: Reference, tolerance: float | None) -> str:
-    """The name of the job's comparator."""
+def choose(job: Job, reference: Reference, tolerance: float | None) -> str:
+    """Return the name of the rule by which the job's outputs are judged.
+
+    Values are compared in fp32, and wherever their error budgets are tight enough to catch a fault. Otherwise the task
+    is judged, if the model has one. int8 is judged by values only with a `tolerance` and without a task.
+    """
     precision = job.judged_precision
+    if job.spec.end_to_end:
+        return "end-to-end" if precision == "fp32" else BY_TASK
     if precision == "fp32":
-        return "end-to-end" if job.spec.end_to_end else "values"
+        return BY_VALUES
     if precision == "int8":
-        needs_task, prefers_task = tolerance is None, True
-    else:
-        limits = limits_for(precision, job.settings.device)
-        needs_task = job.spec.end_to_end
-        prefers_task = tolerance is None and any(judge.too_loose(budgets, limits) for budgets in reference.budgets)
-    return "task" if needs_task or (prefers_task and job.program.task) else "values"
-
-
-def _class_of(reference: Reference) -> type["Comparator"]:
-    found: type[Comparator] = pkgutil.resolve_name(_COMPARATORS[reference.comparator])
-    return found
-
-
-def prepare(job: Job, folder: Path, tolerance: float | None, int8_budget: float | None) -> None:
-    """Record in the stored reference which comparator the job gets, and let that store what it needs."""
-    reference = Reference.read(folder)
-    reference = replace(reference, comparator=_choose(job, reference, tolerance))
-    _class_of(reference).prepare(job, reference, tolerance, int8_budget)
-    reference.write()
-
-
-def create(job: Job, reference: Reference) -> "Comparator":
-    """The comparator that `prepare` chose."""
-    return _class_of(reference)(job, reference)
+        return BY_TASK if tolerance is None or job.program.task else BY_VALUES
+    limits = limits_for(precision, job.settings.device)
+    too_loose = tolerance is None and any(judge.too_loose(budgets, limits) for budgets in reference.budgets)
+    return BY_TASK if too_loose and job.program.task else BY_VALUES
 
 
 def by_values(folder: Path) -> bool:
     """Whether outputs are compared value by value with the reference in this folder."""
-    return Reference.read(folder).comparator == "values"
+    return Reference.read(folder).comparator == BY_VALUES
 
 
 def verdict_of(status: Status, reason: str | None, error: float, budget: float, notes: Sequence[str] = ()) -> Verdict:
@@ -121,12 +99,13 @@ class Comparator:
     A subclass overrides `prepare`, `compare`, `judge` and `conclude`, as far as it needs to.
     """
 
-    def __init__(self, job: Job, reference: Reference) -> None:
-        self.job, self.reference = job, reference
+    def __init__(self, job: Job, reference: Reference, task: type[Task]) -> None:
+        self.job = job
+        self.reference = reference
+        self.task = task
         self.state_advanced = False  # whether compiling has run a model that keeps state
 
-    @staticmethod
-    def prepare(job: Job, reference: Reference, tolerance: float | None, int8_budget: float | None) -> None:
+    def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
         """Called once, when the reference is built, to store more with `Reference.save_extra`."""
 
     def paths(self, index: int) -> list[str]:
@@ -159,7 +138,7 @@ class Comparator:
         if not self.job.spec.labels:
             return None
         try:
-            return choice.class_of(self.job.program.task, TASKS).measure_accuracy(self.job, run)
+            return self.task.measure_accuracy(self.job, run)
         except Exception:
             if wrong:  # its outputs may not even fit the post-processing
                 return None

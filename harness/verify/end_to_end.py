@@ -13,7 +13,6 @@ from harness.core.verdict import Status, Verdict
 from harness.models.restoring import dense, fresh_workload
 from harness.verify import boxes, detections, judge
 from harness.verify.comparators import STATE_ADVANCED, Call, Comparator, Outputs, box_counts, verdict_of
-from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array, ReferenceOutput
 
 # A choice that rounding can tip goes the other way in a quarter of the draws at least, and mostly in half.
@@ -70,8 +69,8 @@ def perturbed(values: Outputs, allowed: Outputs, generator: np.random.Generator)
 class EndToEndComparator(Comparator):
     """Accepts the boxes that dense outputs within their budget could lead to."""
 
-    @staticmethod
-    def prepare(job: Job, reference: Reference, tolerance: float | None, int8_budget: float | None) -> None:
+    def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
+        job, reference = self.job, self.reference
         detect, generator = ReferenceDetector(job), np.random.default_rng(0)
         for index, budgets in enumerate(reference.budgets):
             answer = reference.answer(index)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from harness.verify import judge
 from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
 from harness.verify.reference import reference_calls
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks import TASKS, choice
 from harness.verify.tasks.task import Task
 from harness.verify.tensors import CEILING, as_reference, limits_for
 
@@ -58,11 +57,10 @@ def _eager(job: Job) -> RunModel:
     return partial(reference_calls.run_model, job, fresh_workload(job))
 
 
-def float_accuracy(job: Job) -> float | None:
-    """Eager's accuracy in fp32. It stays end to end if the job is, so that the thresholds are the same."""
-    in_fp32 = replace(job, settings=dense(job).in_fp32().settings)
-    found = choice.class_of(job.program.task, TASKS).measure_accuracy(in_fp32, _eager(in_fp32))
-    return found.value if found else None
+def float_accuracy(job: Job, task: type[Task], workload: Workload) -> float | None:
+    """Return the accuracy of this fp32 workload in eager, or None if the labels give no figure."""
+    accuracy = task.measure_accuracy(job.in_fp32(), partial(reference_calls.run_model, job, workload))
+    return accuracy.value if accuracy else None
 
 
 @dataclass
@@ -80,26 +78,32 @@ class _StoredTask:
 class TaskComparator(Comparator):
     """For int8, and for a reduced precision whose values are hidden by NMS or too far off even in eager."""
 
-    def __init__(self, job: Job, reference: Reference) -> None:
-        super().__init__(job, reference)
+    def __init__(self, job: Job, reference: Reference, task: type[Task]) -> None:
+        super().__init__(job, reference, task)
         self._first_outputs: dict[int, Outputs] = {}
-        self._stored = reference.load_extra("task", _StoredTask)
         self._int8 = job.settings.precision == "int8"
 
-    @staticmethod
-    def prepare(job: Job, reference: Reference, tolerance: float | None, int8_budget: float | None) -> None:
-        int8 = job.settings.precision == "int8"
-        stored = _StoredTask(tolerance, int8_budget if int8 else None)
+    @cached_property
+    def _stored(self) -> _StoredTask:
+        return self.reference.load_extra("task", _StoredTask)
+
+    def float_workload(self) -> Workload:
+        """Return the workload whose accuracy an int8 backend must keep: the one that backends get, in fp32."""
+        return fresh_workload(self.job.in_fp32())
+
+    def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
+        job = self.job
+        stored = _StoredTask(tolerance, int8_budget if self._int8 else None)
         if job.program.task:
-            task = choice.class_of(job.program.task, TASKS)(job, reference)
+            task = self.task(job, self.reference)
             stored.predictions = _predictions(task, _eager(dense(job).in_fp32()), task.predict_for_reference)
             stored.other_outputs = task.other_outputs()
-            if not int8:
+            if not self._int8:
                 reduced = _predictions(task, _eager(dense(job)), task.predict_for_reference)
                 stored.eager_share = task.disagreement(stored.predictions, reduced).share
             elif job.spec.labels and task.labels_decide_int8:
-                stored.float_accuracy = float_accuracy(job)
-        reference.save_extra("task", stored)
+                stored.float_accuracy = float_accuracy(job, self.task, self.float_workload())
+        self.reference.save_extra("task", stored)
 
     def remember(self, call: Call) -> None:
         self._first_outputs.setdefault(call.input, call.outputs)
@@ -122,7 +126,7 @@ class TaskComparator(Comparator):
         if not self.job.program.task:
             reason = " ".join(filter(None, [self.reference.input_problem, _NO_TASK]))
             return verdict_of("unverified", reason, math.nan, math.nan)
-        verdict = self._judge_task(choice.class_of(self.job.program.task, TASKS)(self.job, self.reference), run)
+        verdict = self._judge_task(self.task(self.job, self.reference), run)
         if verdict.status == "ok" and (others := self._judge_other_outputs(calls)):
             return replace(others, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
         return verdict

@@ -15,7 +15,7 @@ import torch
 from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.errors import BadInput
-from harness.core.job import Fp32Tail, Job
+from harness.core.job import Job
 from harness.core.model_spec import SYNTHETIC
 from harness.core.protocol import DYNAMO, ModelInfo
 from harness.core.tensors import detections
@@ -28,18 +28,17 @@ from harness.models import (
     fingerprint,
     half_weights,
     inputs,
-    loading,
     mixed_precision,
     script,
     snapshot,
 )
 from harness.models.fingerprint import OpTrace
-from harness.models.generation import conversion, prompts
 from harness.models.load_context import LoadContext
 from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout, save_layout
+from harness.programs import loading, registry
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
-from harness.verify.tasks import OWN_METRIC, TASKS, choice
+from harness.verify.tasks import OWN_METRIC, choice
 from harness.worker import stopwatch
 
 # Each takes a second or more to import, and leaves a process fit to be forked.
@@ -131,25 +130,6 @@ def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
         return secrets.token_hex()
 
 
-def _try_precision(job: Job, own: str, in_fp32: list[str]) -> tuple[Fp32Tail | None, str | None]:
-    """Why the model, which computes in `own`, cannot run at the job's precision, if so. The named weights stay fp32."""
-    precision = job.settings.precision
-    if job.spec.kind == "onnx":
-        able = {"fp32", "tf32", "int8"} if own == "fp32" else {"fp32", own}
-        reason = f"An ONNX file has its own types, so it cannot be run in {precision}."
-        return None, None if precision in able else reason
-    if precision not in mixed_precision.PRECISIONS:
-        return None, None
-    try:
-        tail = mixed_precision.tail_of(fresh_workload(dense(job).in_fp32()))
-        tail = replace(tail, weights=tail.weights + in_fp32)
-        workload = fresh_workload(dense(job).knowing(fp32_tail=tail))
-        workload.module(*workload.inputs, **workload.kwargs)
-    except Exception as error:
-        return None, f"The model itself cannot run in {precision}: {script.blamed(error)}"
-    return tail, None
-
-
 def _try_end_to_end(job: Job) -> None:
     if not job.program.is_detector:
         raise BadInput("it is no detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess")
@@ -189,6 +169,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     read = fingerprint.watch_reading()
     with torch.enable_grad():  # a user's build() may train
         workload = snapshot.on_device(loading.load(context), "cpu")
+    job = job.knowing(kind=registry.for_model(spec, workload.task).name)
     _require_dense_inputs(workload)
     workload, saved_in, in_fp32 = half_weights.widened(workload)
     named_axes = context.axes or axes.of(workload, find_batch=False)
@@ -203,9 +184,9 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     if dataset:
         workload = dataset.with_examples(workload, named_axes)
     inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
-    if conversion.is_asked(spec, workload):  # after the digest, since another torch may break a tie another way
-        workload = prompts.with_own_tokens(workload)
-    snapshot.save(workload, job.snapshot_file)
+    # This comes after the digest, since another version of torch may compute slightly different values.
+    workload = registry.program_of(job).complete_example(workload)
+    snapshot.save(workload, job.snapshot_file, loading.load)
     vocabulary: Any = getattr(workload.tokenizer, "get_vocab", dict)()  # which lies in native code
     values, weights = digest.of(fingerprint.of_values(workload), vocabulary), _weights_digest(workload)
     example = inputs.example_of(workload)
@@ -226,14 +207,14 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     warnings = dataset.warnings if dataset else []
     boxes = _count_boxes(workload, output)
     job = job.knowing(is_detector=boxes is not None, has_dataset=dataset is not None)
-    job = job.knowing(task=choice.choose(job, workload, output, batch, TASKS))
+    job = job.knowing(task=choice.choose(job, workload, output, batch, registry.TASKS))
     misfits, has_torchscript = (
         _misfits(job, workload, onnx_files, context),
         isinstance(workload.module, torch.jit.ScriptModule),
     )
     if dataset:
         dataset.describe(workload, output, boxes is not None)
-        dataset.match_labels(workload, output, choice.class_of(job.program.task, TASKS))
+        dataset.match_labels(workload, output, registry.program_of(job).task)
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 
@@ -243,7 +224,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         _try_end_to_end(replace(job, spec=asked.spec))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
     del workload, output
-    fp32_tail, cannot_run = _try_precision(replace(job, settings=asked.settings), precision, in_fp32)
+    fp32_tail, cannot_run = registry.program_of(replace(job, settings=asked.settings)).try_precision(precision, in_fp32)
     products = mixed_precision.HalfProducts()
     computation = _computation(job, products)
     job = job.knowing(fp32_tail=fp32_tail, inner_precision=products.precision)

@@ -16,18 +16,16 @@ from harness.backends.export.files import GIVEN_OUTPUTS, INNER
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, Step
 from harness.core.errors import Stage, first_few
-from harness.core.job import Job
 from harness.core.protocol import Verification
 from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
 from harness.models import fingerprint
-from harness.models.restoring import fresh_workload
-from harness.verify import arrays, comparators, judge
+from harness.programs.program import Program
+from harness.verify import arrays, judge
 from harness.verify.comparators import Call, Outputs
 from harness.verify.large_arrays import kept
 from harness.verify.reference import timing_inputs
 from harness.verify.reference.stored import Reference
-from harness.worker.generation import Generation
 from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subclass, peak_mb, reads_slowly
 
 # A runtime may switch to other code once it has been called often enough, so the inputs are gone through again.
@@ -51,16 +49,19 @@ class LoadedBackend:
 
     def __init__(
         self,
-        job: Job,
+        program: Program,
         backend: Backend,
         source: Any,
         artefact: Path | None,
         reference: Path,
         enter: Callable[[Stage], None],
     ) -> None:
-        self._job, self._enter, self._prebuilt = job, enter, artefact is not None
+        self._program = program
+        job = self._job = program.job
+        self._enter = enter
+        self._prebuilt = artefact is not None
         self._reference = _for_outputs_of(source, Reference.read(reference))
-        self._comparator = comparators.create(job, self._reference)
+        self._comparator = program.comparator(self._reference)
         self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
         # Our own backends wait for their runtime, however slowly that hands over its outputs.
         self._third_party = isinstance(backend, Script) or not type(backend).__module__.startswith("harness.backends.")
@@ -80,7 +81,7 @@ class LoadedBackend:
         self.load_s = time.perf_counter() - started
         self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
-            self._runnable.afresh = lambda: fresh_workload(job).module
+            self._runnable.afresh = lambda: program.workload().module
         self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0
@@ -210,9 +211,9 @@ class LoadedBackend:
             self.stopwatch.include_reading()
         self._compilations = self._runnable.compilations()
 
-    def first_token_ns(self, calls: int) -> list[int]:
-        """For that many of the last calls, if they generate."""
-        return self._runnable.first_token_ns[-calls:] if isinstance(self._runnable, Generation) else []
+    def first_phase_ns(self, calls: int) -> list[int]:
+        """If a call has two phases, return the duration of the first phase in each of the last `calls` calls."""
+        return self._program.first_phase_ns(self._runnable, calls)
 
     def new_compilations(self) -> int:
         """How often it has compiled since timing began, or since this was last asked."""
@@ -233,7 +234,7 @@ class LoadedBackend:
         from harness.worker import profiling
 
         call_s = self._run(self._reference.inputs(0))
-        wrappers = locations.wrapper_path(fresh_workload(self._job).module)
+        wrappers = locations.wrapper_path(self._program.workload().module)
         if file is not None and self._job.spec.kind != "onnx":
             wrappers = [INNER, *wrappers]
         return profiling.profile(self._runnable, call_s, file, wrappers)

@@ -19,22 +19,22 @@ import torch
 from harness.backends import needs, registry
 from harness.backends.export import files
 from harness.backends.script import Script
-from harness.core import digest, protocol
+from harness.core import digest, protocol, records
 from harness.core.backend import Backend, Settings
 from harness.core.errors import BadInput, Stage, one_line
 from harness.core.job import Job
 from harness.core.manifest import TorchInfo
-from harness.core.model_spec import GENERATE
 from harness.core.protocol import BackendInfo, Cost
+from harness.core.recipes import EXPORT_REPORT
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import shapes
 from harness.deploy import bundle, packing, verify_bundle
 from harness.models import inputs
-from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout
-from harness.verify import comparators
+from harness.models.restoring import configure_torch, fresh_workload
+from harness.programs import registry as programs
+from harness.programs.program import Program
 from harness.verify.reference.stored import Reference
-from harness.worker import exporting, load_model, stopwatch, turns
-from harness.worker.generation import Generating
+from harness.worker import load_model, stopwatch, turns
 from harness.worker.loaded_backend import LoadedBackend
 
 
@@ -42,10 +42,6 @@ def _backend(source: protocol.BackendSource, precision: str = "fp32") -> Backend
     if source.file and not source.onnx_file:
         return Script(Path(source.file))
     return registry.create(source.name, precision)
-
-
-def _for(job: Job, backend: Backend) -> Backend:
-    return Generating(backend) if job.program.task == GENERATE else backend
 
 
 def _packages() -> dict[str, str]:
@@ -129,11 +125,11 @@ def _for_file(info: BackendInfo, file: str) -> BackendInfo:
     return replace(info, file_precision=precision, digest=digest.of(info.digest, content), declined=[], note=note)
 
 
-def _source(job: Job, backend: Backend, export: Path | None) -> Any:
+def _source(program: Program, backend: Backend, export: Path | None) -> Any:
     """What the backend reads: the workload, or the path of its export."""
     if export is None:
-        return fresh_workload(job)
-    configure_torch(job.settings)
+        return program.workload()
+    configure_torch(program.job.settings)
     return files.path_of(backend.reads, export)
 
 
@@ -206,35 +202,35 @@ class Service:
 
     @answer.register
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
-        from harness.verify.reference import build_reference  # slow to import
-
-        started, job = time.perf_counter(), request.job
-        build_reference.compute(dense(job), request.folder, request.inputs, request.tolerance)
-        comparators.prepare(job, request.folder, request.tolerance, request.int8_budget)
-        packing.pack(job, request.folder)
+        started = time.perf_counter()
+        program = programs.program_of(request.job)
+        program.build_reference(request)
+        packing.pack(request.job, request.folder, program.pack)
         return self._cost(started)
 
     @answer.register
     def _export(self, request: protocol.Export) -> Cost:
-        job, form = request.job, request.form
-        workload, started = fresh_workload(job), time.perf_counter()
+        program = programs.program_of(request.job)
+        workload = program.workload()
+        started = time.perf_counter()
         if request.onnx_file:
             from harness.backends.export import given_file
 
-            names = inputs.input_names(workload), inputs.output_names(workload, read_layout(layout_file(job)))
-            target = files.path_of(form, request.folder)
+            names = inputs.input_names(workload), inputs.output_names(workload, program.layout())
+            target = files.path_of(request.form, request.folder)
             given_file.write(Path(request.onnx_file), *names, inputs.example_of(workload), target)
-            return self._cost(started)
-        exporting.write(job, workload, request)
+        elif report := program.export(workload, request):
+            (request.folder / EXPORT_REPORT).write_text(records.dumps(report))
         return self._cost(started)
 
     @answer.register
     def _build(self, request: protocol.Build) -> Cost:
         job = request.job
-        backend = _for(job, registry.create(request.backend, job.settings.precision))
+        program = programs.program_of(job)
+        backend = program.wrap(registry.create(request.backend, job.settings.precision))
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         with _export_for_build(request.export, settings) as export:
-            source = _source(job, backend, export)
+            source = _source(program, backend, export)
             started = time.perf_counter()
             backend.build(source, settings, request.folder)
             return self._cost(started)
@@ -243,10 +239,10 @@ class Service:
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:
         if request.build is None:
             self._enter("compile")
-        job = request.job
-        backend = _for(job, _backend(request.backend, job.settings.precision))
-        source = _source(job, backend, request.export)
-        self._loaded = LoadedBackend(job, backend, source, request.build, request.reference, self._enter)
+        program = programs.program_of(request.job)
+        backend = program.wrap(_backend(request.backend, request.job.settings.precision))
+        source = _source(program, backend, request.export)
+        self._loaded = LoadedBackend(program, backend, source, request.build, request.reference, self._enter)
         return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb)
 
     @answer.register
@@ -261,8 +257,8 @@ class Service:
     @answer.register
     def _take_turn(self, request: protocol.TakeTurn) -> protocol.TimedTurn:
         calls = self._loaded.stopwatch.turn(request.warm_s, request.calls, request.cpu)
-        first_token_ns = self._loaded.first_token_ns(len(calls))
-        return protocol.TimedTurn(calls=calls, first_token_ns=first_token_ns, cpu=turns.current_cpu())
+        first_phase_ns = self._loaded.first_phase_ns(len(calls))
+        return protocol.TimedTurn(calls=calls, first_phase_ns=first_phase_ns, cpu=turns.current_cpu())
 
     @answer.register
     def _count_compilations(self, request: protocol.CountCompilations) -> protocol.Count:
@@ -290,9 +286,10 @@ class Service:
 
     @answer.register
     def _verify_bundle(self, request: protocol.VerifyBundle) -> protocol.BundleCheck:
-        backend = registry.create(request.backend, request.settings.precision)
-        if bundle.Bundle.read(bundle.folder_in(request.reference)).graphs:
-            backend = Generating(backend)
-        return protocol.BundleCheck(
-            verify_bundle.fault(request.folder, request.reference, request.artefact, backend, request.settings)
+        kind = bundle.Bundle.read(bundle.folder_in(request.reference)).program
+        program = programs.program_class(programs.named(str(kind)))
+        backend = program.wrap(registry.create(request.backend, request.settings.precision))
+        fault = verify_bundle.fault(
+            request.folder, request.reference, request.artefact, backend, request.settings, program.load_saved
         )
+        return protocol.BundleCheck(fault)

@@ -11,10 +11,10 @@ from harness import BadInput, Workload
 from harness.backends.export import files
 from harness.backends.export.graph import OnnxGraph
 from harness.models.restoring import fresh_workload
+from harness.programs.registry import program_of
 from harness.verify import arrays
 from harness.verify.reference import build_reference
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks import TASKS, choice
 
 SCRIPT = """
 import runpy
@@ -183,11 +183,9 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     assert info.warnings == ["skipped what is no JPEG, PNG or WebP picture: Thumbs.db."]
     assert "eager finds 1 × red" in info.remarks[0]
     module = fresh_workload(job).module
-    scored = choice.class_of(job.program.task, TASKS).measure_accuracy(
-        job, lambda tensors: arrays.to_arrays(module(tensors))
-    )
+    scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(tensors)))
     assert (scored.metric, scored.value, scored.pictures) == ("mAP at the model's own threshold", pytest.approx(1), 3)
-    colour_blind = choice.class_of(job.program.task, TASKS).measure_accuracy(
+    colour_blind = program_of(job).task.measure_accuracy(
         job, lambda tensors: arrays.to_arrays(module([one[[1, 0, 2]] for one in tensors]))
     )
     assert colour_blind.value == 0

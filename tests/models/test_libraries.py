@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 def load(argument, weights="synthetic", **fields):
-    return loading.load(LoadContext(ModelSpec(**vars(spec.parse(argument)) | {"weights": weights} | fields)))
+    return loading.read(LoadContext(ModelSpec(**vars(spec.parse(argument)) | {"weights": weights} | fields)))
 
 
 @pytest.fixture(autouse=True)

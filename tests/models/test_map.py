@@ -11,8 +11,8 @@ from harness import BadInput
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.models.restoring import fresh_workload
+from harness.programs.registry import program_of
 from harness.verify import arrays, task_metrics
-from harness.verify.tasks import TASKS, choice
 from suites.yolov7 import steps
 
 # It finds the one box of each picture, with the picture's brightness as the score and its colour as the label.
@@ -80,9 +80,7 @@ def labelled(sandbox):
 
 def figure(job):
     module = fresh_workload(job).module
-    scored = choice.class_of(job.program.task, TASKS).measure_accuracy(
-        job, lambda tensors: arrays.to_arrays(module(*tensors))
-    )
+    scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(*tensors)))
     return scored.metric, round(scored.value, 6)
 
 
@@ -119,7 +117,7 @@ def test_end_to_end_is_scored_at_the_threshold_that_is_built_in(load_job, labell
     assert any("mAP at score 0.25, since --end-to-end" in remark for remark in info.remarks)
 
     in_int8 = replace(job, settings=replace(job.settings, precision="int8"))
-    assert task_metrics.float_accuracy(in_int8) == pytest.approx(0.5)
+    assert task_metrics.float_accuracy(in_int8, program_of(job).task, fresh_workload(job)) == pytest.approx(0.5)
 
 
 def test_a_detector_without_names_is_matched_by_id_only_if_its_boxes_agree(load_job, labelled):
@@ -141,7 +139,7 @@ def test_a_detector_without_names_is_matched_by_id_only_if_its_boxes_agree(load_
 )
 def test_each_detector_has_its_own_evaluation_settings(model, given, changes, dense, end_to_end):
     asked = spec.with_defaults(replace(spec.parse(model), weights="synthetic", quick=True, **given))
-    evaluation = loading.evaluation_of(asked, loading.load(LoadContext(asked)))
+    evaluation = loading.evaluation_of(asked, loading.read(LoadContext(asked)), fixed_thresholds=False)
     assert {name: evaluation.changes(False).get(name) for name in changes} == changes
     assert (evaluation.metric(False), evaluation.metric(True)) == (dense, end_to_end)
 
@@ -164,9 +162,7 @@ def test_hugging_faces_detectors_are_scored_on_all_of_their_queries(load_job, la
     assert "at score 0; verification and timing use score 0.5" in " ".join(info.remarks)
     workload = fresh_workload(job)
     assert (
-        choice.class_of(job.program.task, TASKS)
-        .measure_accuracy(job, lambda tensors: arrays.to_arrays(workload.module(*tensors)))
-        .metric
+        program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(workload.module(*tensors))).metric
         == "mAP"
     )
     output = workload.module(**workload.kwargs)

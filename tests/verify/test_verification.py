@@ -384,13 +384,13 @@ def test_the_fingerprint_sees_weights_attributes_and_closures():
     assert len({made(), made(), made(gain=2), made(slope=0.2), made(bias=1e-6)}) == 4
 
 
-def test_a_model_that_cannot_be_pickled_keeps_its_weights(tmp_path, monkeypatch):
-    def build(_):
-        module = nn.Linear(3, 3)
-        module.lock = threading.Lock()
-        return Workload(module=module, inputs=(torch.randn(3),))
+def linear_with_a_lock(_):
+    module = nn.Linear(3, 3)
+    module.lock = threading.Lock()
+    return Workload(module=module, inputs=(torch.randn(3),))
 
-    monkeypatch.setattr("harness.models.loading.load", build)
-    snapshot.save(first := build(None), tmp_path / "copy")
+
+def test_a_model_that_cannot_be_pickled_keeps_its_weights(tmp_path):
+    snapshot.save(first := linear_with_a_lock(None), tmp_path / "copy", linear_with_a_lock)
     again = snapshot.restore(ModelSpec("net"), tmp_path / "copy", "cpu")
     assert again.module(*again.inputs).equal(first.module(*first.inputs))

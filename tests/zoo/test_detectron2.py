@@ -12,7 +12,7 @@ pytestmark = pytest.mark.detectron2
 
 
 def load(config, **fields):
-    return loading.load(LoadContext(replace(spec.parse(f"detectron2:{config}"), **fields)))
+    return loading.read(LoadContext(replace(spec.parse(f"detectron2:{config}"), **fields)))
 
 
 @pytest.mark.parametrize("size", [(256, 320), (203, 333)])

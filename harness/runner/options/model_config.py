@@ -10,11 +10,12 @@ from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, ModelSpec
 from harness.core.rows import BASELINE, ONNX_BASELINE
 from harness.models import spec
+from harness.programs import registry
+from harness.programs.registry import TASKS
 from harness.runner import machine
 from harness.runner.options import backend_spec, schema, values
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option
-from harness.verify.tasks import TASKS
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
 _DIM = "dims/"
@@ -166,7 +167,7 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         chosen = common | dict(zip(axes, combination, strict=True))
         chosen["dims"] = {name.removeprefix(_DIM): chosen[name] for name in axes if name.startswith(_DIM)}
         for_loader = {option.attribute: chosen[name] for name, option in schema.LOADER.items()}
-        model = spec.with_defaults(replace(choice.model, quick=quick, **for_loader))
+        model = spec.with_defaults(registry.complete_spec(replace(choice.model, quick=quick, **for_loader)))
         _require_few_pixels(model)
         own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
         own[NEW_TOKENS] = model.dims.get(NEW_TOKENS)

@@ -25,6 +25,7 @@ from harness.core.errors import did_you_mean
 from harness.core.model_spec import DEFAULT_NEW_TOKENS
 from harness.core.recipes import PLAIN_NAME
 from harness.core.rows import PRECISIONS
+from harness.programs.registry import TASKS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.option import (
@@ -39,7 +40,6 @@ from harness.runner.options.option import (
     options_of,
 )
 from harness.runner.options.values import Name
-from harness.verify.tasks import TASKS
 
 RESUMABLE = ("run", "check")
 _TIMED = ("run", "calibrate")

@@ -15,7 +15,7 @@ from harness.core.errors import BadInput, did_you_mean
 from harness.core.model_spec import SYNTHETIC
 from harness.core.paths import path_from
 from harness.models import spec
-from harness.verify.tasks import TASKS
+from harness.programs.registry import TASKS
 
 Name = str | os.PathLike[str]
 

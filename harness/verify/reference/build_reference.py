@@ -33,12 +33,12 @@ def _noise(calls: Iterable[tuple[InputSample, Outputs]]) -> dict[str, float]:
     return changes
 
 
-def _in_sequence(job: Job, samples: Sequence[InputSample]) -> list[InputSample] | None:
+def _in_sequence(job: Job, pair: ModelPair, samples: Sequence[InputSample]) -> list[InputSample] | None:
     """For a model that keeps state: the same inputs, and the first again, in order through fresh copies.
 
     Returns None if two copies disagree, since the model is then random.
     """
-    pair, second = ModelPair(job, once=True), fresh_workload(job)
+    second = fresh_workload(job)
     calls = [
         (f"{sample.description}, as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
     ]
@@ -122,23 +122,30 @@ def _for_timing(found: InputSet, selected: Sequence[InputSample]) -> tuple[int, 
     return 0, []
 
 
-def compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
-    """Store in `folder` a reference with up to `inputs` test inputs."""
+def compute(
+    job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
+) -> Reference:
+    """Return a reference with up to `inputs` test inputs, whose tensors are stored in `folder`.
+
+    A `set_class` chooses the inputs, and a `pair_class` computes their right answers.
+    """
     with convolutions.with_direct_sums(job):
-        _compute(job, folder, inputs, tolerance)
+        return _compute(job, folder, inputs, tolerance, pair_class, set_class)
 
 
-def _compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> None:
+def _compute(
+    job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
+) -> Reference:
     limits = index_limits(job)  # first, since it loads the model once more
-    pair = ModelPair(job)
+    pair = pair_class(job)
     before = kept(pair.run_eager(example_of(pair.eager)))
-    found = InputSet(job, pair, inputs, limits)
+    found = set_class(job, pair, inputs, limits)
     samples, notes = found.samples, list(pair.notes.values())
     selected = _select(pair, samples, inputs, tolerance)
 
     again = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
     noise = _noise(itertools.chain([(samples[0], before)], again))
-    sequence = _in_sequence(job, samples[:inputs]) if noise else None
+    sequence = _in_sequence(job, pair_class(job, once=True), samples[:inputs]) if noise else None
     if sequence:
         selected, noise = sequence, {}
         notes.append(
@@ -177,4 +184,4 @@ def _compute(job: Job, folder: Path, inputs: int, tolerance: float | None) -> No
         timed_positions=timed_positions,
     )
     reference.save_tensors([sample.inputs for sample in selected], [sample.answer for sample in selected])
-    reference.write()
+    return reference

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from harness.backends.export.graph import OnnxGraph
 from harness.core.job import Job
-from harness.core.model_spec import GENERATE
 from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, arguments_of, name_of
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
-from harness.models.generation import prompts
 from harness.models.inputs import example_of, preprocess_of
 from harness.models.restoring import configure_torch, dense, fresh_workload
 from harness.verify.reference import reference_calls, test_inputs
@@ -126,12 +124,11 @@ class InputSet:
     """Tries inputs until `wanted` are usable. `samples` has all that the model accepted, the example first."""
 
     def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[test_inputs.IndexLimits]) -> None:
-        self._job, self._pair, self._limits = job, pair, limits
-        self._workload = pair.eager if job == dense(job).in_fp32() else fresh_workload(dense(job).in_fp32())
+        self.job, self._pair, self._limits = job, pair, limits
+        self.workload = pair.eager if job == dense(job).in_fp32() else fresh_workload(dense(job).in_fp32())
         self._example = example_of(pair.eager)
         self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
-        candidates = self._prompts(wanted) if job.program.task == GENERATE else self._candidates(wanted)
-        for description, tensors, out_of_range in candidates:
+        for description, tensors, out_of_range in self.candidates(wanted):
             if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:
                 break
             if any(all(map(torch.equal, tensors, sample.inputs)) for sample in self.samples):
@@ -142,34 +139,22 @@ class InputSet:
             if sample is not None:
                 self.samples.append(sample)
 
-    def _candidates(self, wanted: int) -> Iterator[Candidate]:
+    def candidates(self, wanted: int) -> Iterator[Candidate]:
         """The user's examples, with the example, are half of the inputs. The rest are made from the example."""
-        yield from self._users((wanted - 1) // 2)
-        yield from self._generated(wanted)
+        yield from self.from_user_data((wanted - 1) // 2)
+        yield from self.generated(wanted)
 
-    def _users(self, most: int) -> Iterator[Candidate]:
-        if self._job.program.has_dataset:
-            for names, tensors in Loader.open(self._job, self._workload).verification_batches(most):
+    def from_user_data(self, most: int) -> Iterator[Candidate]:
+        if self.job.program.has_dataset:
+            for names, tensors in Loader.open(self.job, self.workload).verification_batches(most):
                 yield f"On {', '.join(names[:3])}", tensors, False
 
-    def _generated(self, wanted: int) -> Iterator[Candidate]:
+    def generated(self, wanted: int) -> Iterator[Candidate]:
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
-        kinds = test_inputs.WITHIN_RANGE * wanted if self._job.settings.precision == "int8" else test_inputs.ALL
+        kinds = test_inputs.WITHIN_RANGE * wanted if self.job.settings.precision == "int8" else test_inputs.ALL
         varied_inputs = test_inputs.variations(self._example, self._limits, kinds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, wanted + _SPARE_TRIES), 1):
             yield f"On generated input {number} ({variation.name})", tensors, variation.stretch is not None
-
-    def _prompts(self, wanted: int) -> Iterator[Candidate]:
-        """Each comes with the tokens that the model generates for it. int8 is judged on the user's prompts alone.
-
-        Every second generated input keeps its random tokens, since a model may continue all noise alike.
-        """
-        only_users = self._job.settings.precision == "int8" and self._job.program.has_dataset
-        for description, tensors, _ in self._users(wanted - 1 if only_users else (wanted - 1) // 2):
-            yield description, prompts.continued(self._workload, tensors), False
-        for number, (description, tensors, out_of_range) in enumerate(() if only_users else self._generated(wanted)):
-            padded = prompts.padded_as_usual(self._workload, tensors)
-            yield description, prompts.continued(self._workload, padded) if number % 2 else padded, out_of_range
 
     def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
         """Whether no output has a NaN, or for an input out of range an infinity, that it lacks on the example."""
@@ -206,7 +191,7 @@ class InputSet:
 
     def _unvaried(self, selected: Sequence[InputSample]) -> Iterator[str]:
         """The names of the arguments, or of their fields, that are the same in all samples."""
-        arguments = {path: leaf for _, path, leaf in model_inputs.arguments_of(self._workload)}
+        arguments = {path: leaf for _, path, leaf in model_inputs.arguments_of(self.workload)}
         names = [name for name, leaf in arguments.items() if isinstance(leaf, torch.Tensor)]
         for position, (name, own, limits) in enumerate(zip(names, self._example, self._limits, strict=True)):
             for field in test_inputs.unchanged(own, [sample.inputs[position] for sample in selected], limits):
@@ -215,16 +200,16 @@ class InputSet:
 
     def _int8_problem(self) -> str | None:
         rule = "int8 must be judged on real inputs that did not calibrate it"
-        if not self._job.program.has_dataset or not Loader.open(self._job, self._workload).evaluated:
-            if preprocess_of(self._workload) is None:
+        if not self.job.program.has_dataset or not Loader.open(self.job, self.workload).evaluated:
+            if preprocess_of(self.workload) is None:
                 return f"{rule}; give --data PATH, with at least two different examples."
             return f"{rule}; give --images DIR, with at least two different pictures."
         return None
 
     def problem(self, selected: Sequence[InputSample]) -> str | None:
         """Why these inputs prove too little, whatever a backend answers."""
-        module = self._workload.module
-        if self._job.settings.precision == "int8" and (reason := self._int8_problem()):
+        module = self.workload.module
+        if self.job.settings.precision == "int8" and (reason := self._int8_problem()):
             return reason
         if len(selected) == 1:
             return "The model rejected every generated input, so only the example was compared."

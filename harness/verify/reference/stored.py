@@ -38,7 +38,7 @@ class Reference:
     notes: list[str]
     timed_input: int
     timed_positions: list[int]
-    comparator: str = "values"  # `comparators.prepare` sets it
+    comparator: str = "values"  # a key of `Program.comparators`
     places: list[int] | None = None  # of the outputs to judge, for a backend that does not give all
 
     @property

@@ -1,6 +1,6 @@
 """Make the test inputs of a workload that generates like those that it meets in use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,7 +10,8 @@ from harness.core.model_spec import NEW_TOKENS
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.models import inputs, script
-from harness.models.generation import graphs
+from harness.programs.generation import graphs
+from harness.verify.reference.input_set import Candidate, InputSet
 
 
 def padded_as_usual(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -36,3 +37,21 @@ def with_own_tokens(workload: Workload) -> Workload:
     except Exception as error:
         raise BadInput(f"it cannot generate with a cache of keys and values: {script.blamed(error)}") from error
     return replace(workload, kwargs=trees.with_tensors(workload.kwargs, tensors))
+
+
+class Prompts(InputSet):
+    """Test inputs whose new tokens are those that the model itself generates for the prompt."""
+
+    def candidates(self, wanted: int) -> Iterator[Candidate]:
+        """Yield the user's prompts, and then generated ones. int8 is judged on the user's alone, if there are any.
+
+        Every second generated input keeps its random new tokens, since a model may continue all random prompts alike.
+        """
+        only_user_data = self.job.settings.precision == "int8" and self.job.program.has_dataset
+        for description, tensors, _ in self.from_user_data(wanted - 1 if only_user_data else (wanted - 1) // 2):
+            yield description, continued(self.workload, tensors), False
+        if only_user_data:
+            return
+        for number, (description, tensors, out_of_range) in enumerate(self.generated(wanted)):
+            padded = padded_as_usual(self.workload, tensors)
+            yield description, continued(self.workload, padded) if number % 2 else padded, out_of_range

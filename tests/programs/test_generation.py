@@ -7,13 +7,12 @@ import torch
 from harness import Backend, Settings, Workload
 from harness.backends import registry
 from harness.backends.eager import TorchRunnable
-from harness.core import decoding
 from harness.core.backend import Runnable
 from harness.core.errors import BadInput
 from harness.core.model_spec import ModelSpec
-from harness.models.generation import conversion, graphs, prompts
-from harness.verify.tasks.next_tokens import NextTokens
-from harness.worker.generation import Generating
+from harness.programs.generation import conversion, decoding, graphs, prompts
+from harness.programs.generation.program import Generation
+from harness.programs.generation.task import NextTokens
 from tests.text_models import WORDS, generator
 
 LENGTH, NEW = 10, 6
@@ -30,7 +29,7 @@ def generating(kind, padding=0, new=NEW, **prompt):
 
 
 def verdict(backends_for, workload, backend, **options):
-    return backends_for(workload, task="generate", **options)(Generating(backend)).verify().verdict
+    return backends_for(workload, task="generate", **options)(backend).verify().verdict
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,7 +138,7 @@ def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp
         calls.append((type(module), inputs, outputs := module(*inputs)))
         return outputs
 
-    loaded = Generating(Faulty(record)).load(workload, Settings(device="cpu", threads=1), tmp_path)
+    loaded = Generation.wrap(Faulty(record)).load(workload, Settings(device="cpu", threads=1), tmp_path)
     loaded.bind((), workload.kwargs)
     calls.clear()
     loaded()

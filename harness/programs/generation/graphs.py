@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.core import decoding
-from harness.core.backend import Settings, Shapes
+from harness.core.backend import Shapes
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
-from harness.models.generation.generators import Generator
 from harness.models.mixed_precision import ReducedPrecision
+from harness.programs.generation import decoding
+from harness.programs.generation.generators import Generator
+from harness.programs.several_graphs import Graph
 
 
 class _Graph(torch.nn.Module):
@@ -35,16 +35,9 @@ class Prefill(_Graph):
         return self._run(self.generator.prefill, dict(zip(self.generator.names, prompt, strict=True)))
 
 
-class Step(_Graph):
+class DecodeStep(_Graph):
     def forward(self, token: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         return self._run(self.generator.step, token, state)
-
-
-class Graph(NamedTuple):
-    """`shapes` are those that one build serves, as in `Settings`."""
-
-    workload: Workload
-    shapes: tuple[Shapes, ...]
 
 
 def generator_of(workload: Workload) -> Generator:
@@ -53,10 +46,10 @@ def generator_of(workload: Workload) -> Generator:
     return module
 
 
-def _modules(workload: Workload) -> tuple[Prefill, Step]:
+def _modules(workload: Workload) -> tuple[Prefill, DecodeStep]:
     outer = workload.module
     autocast = (outer.autocast, outer.dtype) if isinstance(outer, ReducedPrecision) and outer.autocast else None
-    return Prefill(generator_of(workload), autocast).eval(), Step(generator_of(workload), autocast).eval()
+    return Prefill(generator_of(workload), autocast).eval(), DecodeStep(generator_of(workload), autocast).eval()
 
 
 def _step_shapes(state: Sequence[Tensor], axes: Sequence[int], added: int) -> Shapes:
@@ -90,10 +83,6 @@ def _graph(module: _Graph, inputs: Sequence[Tensor], served: Sequence[Shapes]) -
     distinct = tuple(dict.fromkeys(served))
     copies = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
     return Graph(Workload(module=module, inputs=copies), distinct if len(distinct) > 1 else ())
-
-
-def settings_for(settings: Settings, served: Sequence[Shapes]) -> Settings:
-    return replace(settings, shapes=tuple(served), integers={}, chained=True)
 
 
 @torch.no_grad()

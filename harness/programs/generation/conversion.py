@@ -11,13 +11,9 @@ from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS, Mo
 from harness.core.workload import Workload
 from harness.data.synthetic import noise_of
 from harness.models import axes, inputs
-from harness.models.generation.generators import Causal, EncoderDecoder
+from harness.programs.generation.generators import Causal, EncoderDecoder
 
 _MOST_LOGITS = 100_000_000  # of one call; the reference keeps them in float64 for each input
-
-
-def is_asked(spec: ModelSpec, workload: Workload) -> bool:
-    return (spec.task or workload.task) == GENERATE
 
 
 def _prompt(workload: Workload, network: Any) -> dict[str, Tensor]:

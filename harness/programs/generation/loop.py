@@ -1,0 +1,76 @@
+"""The runnable whose one call is a whole generation, made of a backend's prefill and its step."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.backend import Chained, Runnable
+from harness.core.tensors import trees
+from harness.programs.generation import decoding
+
+
+def _copying(runnable: Runnable, device: str, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+    runnable.bind((*(torch.tensor(array, device=device) for array in inputs), *state), {})
+    runnable()
+    first, *others = (torch.as_tensor(output) for output in runnable.outputs())
+    return first.numpy(force=True), [output.to(device, copy=True) for output in others]
+
+
+class GenerationLoop(Runnable):
+    """A call is a whole generation. Each step takes its argmax, and is then fed the token that was bound.
+
+    `first_token_ns` gets an entry for each call.
+    """
+
+    def __init__(self, prefill: Runnable, step: Runnable, device: str) -> None:
+        self._runnables, self._step = (prefill, step), step
+        self.graphs: list[decoding.Graph] = [
+            one.advance if isinstance(one, Chained) else partial(_copying, one, device) for one in self._runnables
+        ]
+        self._logits = np.empty((0, 0, 0), np.float32)
+        self.first_token_ns: list[int] = []
+
+    def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._inputs = trees.tensors((inputs, kwargs))
+
+    def __call__(self) -> None:
+        started = time.perf_counter_ns()
+        *prompt, tokens = (tensor.numpy(force=True) for tensor in self._inputs)
+        prefill, step = self.graphs
+        for number, (logits, _) in enumerate(decoding.decode(prefill, step, prompt, list(tokens.T))):
+            if not number:
+                self.first_token_ns.append(time.perf_counter_ns() - started)
+                if self._logits.shape != (shape := (*tokens.shape, logits.shape[-1])):
+                    self._logits = np.empty(shape, np.float32)
+            self._logits[:, number] = logits
+
+    def outputs(self) -> Any:
+        return {"logits": self._logits}
+
+    def effective(self) -> Mapping[str, Any]:
+        prefill, step = (one.effective() for one in self._runnables)
+        if prefill != step:
+            raise RuntimeError(f"the runtime reads back {prefill} for the prefill, and {step} for a step")
+        return step
+
+    def note(self) -> str | None:
+        notes = {name: graph.note() for name, graph in zip(decoding.GRAPHS, self._runnables, strict=True)}
+        if not isinstance(self._step, Chained):
+            notes[decoding.STEP] = f"Its cache is copied each time. {notes[decoding.STEP] or ''}".strip()
+        if len(set(notes.values())) == 1:
+            return self._step.note()
+        return " ".join(f"For the {name}: {note}" for name, note in notes.items() if note)
+
+    # These three count for the whole process.
+    def compilations(self) -> int:
+        return self._step.compilations()
+
+    def recompilations(self) -> int | None:
+        return self._step.recompilations()
+
+    def graph_breaks(self) -> int | None:
+        return self._step.graph_breaks()

@@ -1,0 +1,65 @@
+"""Write the bundle of a model that generates: one bundle for each graph, and a script that decodes with them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from harness.core.job import Job
+from harness.core.workload import Workload
+from harness.deploy.bundle import Bundle
+from harness.deploy.packer import Packer, bundle_for, main_input, named_inputs, reader_for
+from harness.models.readers.texts import Texts
+from harness.programs.generation import decoding, graphs
+from harness.programs.several_graphs import Graph
+
+
+@torch.no_grad()
+def _write_graph(packer: Packer, graph: Graph) -> str | None:
+    """Write the bundle of the prefill or the step. Return why its module cannot be pickled, or None."""
+    workload = graph.workload
+    packer.write_example(workload)
+    state = workload.module(*workload.inputs)[1:]
+    outputs = ["logits", *(f"state{place}" for place in range(len(state)))]
+    Bundle(inputs=named_inputs(workload, graph.shapes), outputs=outputs).write(packer.folder)
+    return packer.write_module(workload)
+
+
+def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
+    """Write the files of the whole generation, and return their index."""
+    if workload.tokenizer is None:
+        return Bundle(refusal="it has no tokeniser, so its tokens cannot become text")
+    generator = graphs.generator_of(workload)
+    packer.add_step("tokenizer", workload.tokenizer)
+    takes_text = "input_ids" in generator.names
+    reader, preprocess = (Texts, None) if takes_text else reader_for(job, replace(workload, tokenizer=None))
+    if reader is None:
+        return Bundle(refusal="it has no preprocess or processor, so its input cannot be read from a file")
+    if preprocess:
+        packer.add_step("preprocess", preprocess)
+    packer.add_module(reader.saved_module)
+    packer.add_module(decoding.__name__)
+    packer.write_example(workload)
+
+    by_name = graphs.of(workload, job.settings.shapes)
+    module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in by_name.items()]
+
+    named = sorted(named_inputs(workload, job.settings.shapes), key=lambda entry: entry.position)
+    *prompt, new_tokens = named
+    main = main_input(prompt)
+    forced = generator.forced(new_tokens.most[1])
+    while forced and forced[-1] is None:
+        forced.pop()
+    packer.write_script(
+        Path(__file__).with_name("run.py.jinja"),
+        input_names=[entry.name for entry in prompt],
+        reader=reader,
+        guessed=reader.is_guessing(workload),
+        reading=reader.saved_code(workload, main.least, main.most),
+        longest_prompt=main.most[-1] if takes_text else None,
+        new_tokens=new_tokens.most[1],
+        forced=forced,
+        end_tokens=generator.end_tokens(),
+    )
+    module_refusal = next(filter(None, module_refusals), None)
+    return bundle_for(reader, module_refusal=module_refusal, graphs=list(by_name), inputs=named)

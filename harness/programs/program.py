@@ -1,0 +1,169 @@
+"""`Program`: everything that a worker does differently for each kind of workload, as it is done for a forward pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from harness.core.backend import Backend, Runnable
+from harness.core.job import Fp32Tail, Job
+from harness.core.protocol import BuildReference, Export
+from harness.core.recipes import ExportReport
+from harness.core.workload import Workload
+from harness.deploy import packing
+from harness.deploy.bundle import Bundle
+from harness.deploy.packer import Packer
+from harness.models import loading, mixed_precision, script
+from harness.models.load_context import LoadContext
+from harness.models.restoring import dense, fresh_workload, layout_file, read_layout
+from harness.programs import exporting, registry
+from harness.verify import comparators, task_metrics
+from harness.verify.comparators import Comparator
+from harness.verify.end_to_end import EndToEndComparator
+from harness.verify.reference import build_reference
+from harness.verify.reference.input_set import InputSet
+from harness.verify.reference.reference_calls import ModelPair
+from harness.verify.reference.stored import Reference
+from harness.verify.task_metrics import TaskComparator
+from harness.verify.tasks import choice
+from harness.verify.tasks.task import Task
+
+SavedModel = Callable[[Mapping[str, torch.Tensor]], Mapping[str, Any]]
+
+
+class PrecisionTrial(NamedTuple):
+    """The result of trying a model at the precision that was asked for."""
+
+    fp32_tail: Fp32Tail | None = None  # set if its module is to be cast to a half precision
+    refusal: str | None = None  # why it cannot run at that precision
+
+
+class Program:
+    """A job's model as one kind of workload. A subclass overrides only the steps in which its kind differs.
+
+    The methods follow the stages of a run. Each stage has its own worker, so a program keeps no state between them.
+    """
+
+    model_pair: type[ModelPair] = ModelPair  # computes the right answer for an input
+    input_set: type[InputSet] = InputSet  # chooses the inputs to verify on
+    comparators: Mapping[str, type[Comparator]] = {
+        comparators.BY_VALUES: Comparator,
+        comparators.BY_TASK: TaskComparator,
+    }
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @property
+    def task(self) -> type[Task]:
+        return choice.class_of(self.job.program.task, registry.TASKS)
+
+    # Load
+
+    @classmethod
+    def read(cls, context: LoadContext) -> Workload:
+        """Return the model and its example as the user's file or library gives them."""
+        return loading.read(context)
+
+    @classmethod
+    def adapt(cls, workload: Workload, context: LoadContext) -> Workload:
+        """Return the workload that is to be verified, with its example at the sizes that were asked for."""
+        return loading.with_sizes(workload, context)
+
+    def complete_example(self, workload: Workload) -> Workload:
+        """Fill in any inputs that the model itself must compute. This is the last change before the snapshot."""
+        return workload
+
+    def finish_loading(self, context: LoadContext) -> dict[str, Any]:
+        """Check the model once it has run its example, and return any further values that its builds depend on."""
+        return {}
+
+    def own_precision(self, workload: Workload) -> str:
+        """Return the precision in which the model computes as it was given."""
+        return "fp32"
+
+    def try_precision(self, own_precision: str, fp32_weights: list[str]) -> PrecisionTrial:
+        """Run the example at the job's precision. The weights that `fp32_weights` names are not cast."""
+        precision = self.job.settings.precision
+        if self.job.spec.kind == "onnx":
+            able = {"fp32", "tf32", "int8"} if own_precision == "fp32" else {"fp32", own_precision}
+            reason = f"An ONNX file has its own types, so it cannot be run in {precision}."
+            return PrecisionTrial(refusal=None if precision in able else reason)
+        if precision not in mixed_precision.PRECISIONS:
+            return PrecisionTrial()
+        try:
+            tail = mixed_precision.tail_of(fresh_workload(dense(self.job).in_fp32()))
+            tail = replace(tail, weights=tail.weights + fp32_weights)
+            workload = fresh_workload(dense(self.job).knowing(fp32_tail=tail))
+            workload.module(*workload.inputs, **workload.kwargs)
+        except Exception as error:
+            return PrecisionTrial(refusal=f"The model itself cannot run in {precision}: {script.blamed(error)}")
+        return PrecisionTrial(fp32_tail=tail)
+
+    # Export and build
+
+    def workload(self) -> Workload:
+        """Return a new copy of the workload as backends get it. The reference is computed from the stored workload."""
+        return fresh_workload(self.job)
+
+    def layout(self) -> Any:
+        """Return the nesting of the output that `workload` gives."""
+        return read_layout(layout_file(self.job))
+
+    def calibration_calls(self, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
+        """Yield the input tensors of each call that calibrates int8."""
+        return task_metrics.calibration(self.job, workload)
+
+    def export(self, workload: Workload, request: Export) -> ExportReport | None:
+        """Write the export into the request's folder, and return which of the exporter's recipes made it."""
+        return exporting.write(workload, self.job.settings, request, lambda: self.calibration_calls(workload))
+
+    @classmethod
+    def wrap(cls, backend: Backend) -> Backend:
+        """Return a backend that builds and loads this kind of workload with the given backend."""
+        return backend
+
+    # Verify and time
+
+    def choose_comparator(self, reference: Reference, tolerance: float | None) -> str:
+        """Return the key in `comparators` of the rule by which a backend's outputs are judged."""
+        return comparators.choose(self.job, reference, tolerance)
+
+    def comparator(self, reference: Reference) -> Comparator:
+        if reference.comparator == "end-to-end":
+            return EndToEndComparator(self.job, reference, self.task)
+        return self.comparators[reference.comparator](self.job, reference, self.task)
+
+    def build_reference(self, request: BuildReference) -> None:
+        """Store the test inputs, their right answers, and whatever the comparator computes in advance."""
+        reference = build_reference.compute(
+            dense(self.job), request.folder, request.inputs, request.tolerance, self.model_pair, self.input_set
+        )
+        reference = replace(reference, comparator=self.choose_comparator(reference, request.tolerance))
+        self.comparator(reference).prepare(request.tolerance, request.int8_budget)
+        reference.write()
+
+    def first_phase_ns(self, runnable: Runnable, calls: int) -> list[int]:
+        """If a call has two phases, return the duration of the first phase in each of the last `calls` calls."""
+        return []
+
+    # Save
+
+    def pack(self, packer: Packer) -> Bundle:
+        """Write what a saved folder needs of the model, whatever the backend, and return its index."""
+        workload = self.workload()
+        bundle = packing.write_bundle(self.job, packer, workload, self.layout(), self.task)
+        return replace(bundle, module_refusal=self.pack_module(packer, workload))
+
+    def pack_module(self, packer: Packer, workload: Workload) -> str | None:
+        """Pickle the module for the backends that load it. Return why that is impossible, or None."""
+        return packer.write_module(workload)
+
+    @classmethod
+    def load_saved(cls, runtime: ModuleType, folder: Path) -> SavedModel:
+        """Load a saved folder with its own `runtime` module, as a function whose outputs the reference can judge."""
+        model: SavedModel = runtime.load(folder)
+        return model
