@@ -9,8 +9,8 @@ import torch
 
 from harness import Backend, Settings, Workload
 from harness.backends import registry
-from harness.backends.eager import TorchRunnable
 from harness.backends.export import files
+from harness.backends.pytorch import TorchRunnable
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BuildReference, Export

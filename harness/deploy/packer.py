@@ -26,7 +26,6 @@ from harness.core.backend import Shapes
 from harness.core.errors import one_line
 from harness.core.job import Job
 from harness.core.tensors import trees
-from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.core.workload import Workload
 from harness.deploy.bundle import (
     MODULE,
@@ -189,8 +188,6 @@ class Packer:
         """Pickle the module, for backends that load it. Return why it cannot be pickled, or None."""
         if isinstance(workload.module, OnnxGraph):
             return "it is an ONNX file"
-        if isinstance(workload.module, EndToEnd):
-            return "its NMS needs torchderby"
         job = self._job
         seed = digest.of(str(job.folder.parent), job.spec.name, job.settings.precision, self.folder.name)
         try:

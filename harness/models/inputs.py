@@ -1,4 +1,8 @@
-"""A workload's input tensors, and the names that the model has for its inputs and outputs."""
+"""A workload's input tensors, and the names that the model has for its inputs and outputs.
+
+A module of ours can declare three attributes. `torchderby_wraps` names its attribute that holds the user's module.
+`torchderby_input_names` and `torchderby_output_names` give names that are used in place of those that we would find.
+"""
 
 import inspect
 import re
@@ -11,11 +15,8 @@ import torch
 
 from harness.backends.export.graph import OnnxGraph, input_name
 from harness.core.tensors import trees
-from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.core.workload import Workload
 from harness.data import pictures
-
-_END_TO_END_OUTPUTS = ("count", "boxes", "scores", "classes")
 
 
 def example_of(workload: Workload) -> list[torch.Tensor]:
@@ -83,8 +84,8 @@ def input_names(workload: Workload) -> list[str]:
 
 def output_names(workload: Workload, layout: Any, taken: Sequence[str] = ()) -> list[str]:
     """One for each result in `layout`, which is an output of the model. None is among those that are `taken`."""
-    if isinstance(workload.module, EndToEnd):
-        return list(_END_TO_END_OUTPUTS)
+    if declared := getattr(workload.module, "torchderby_output_names", None):
+        return list(declared)
     if isinstance(workload.module, OnnxGraph):
         return [output.name for output in workload.module.parsed().graph.output]
     paths = trees.results(layout._asdict() if hasattr(layout, "_asdict") else layout)

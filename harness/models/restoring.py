@@ -1,7 +1,6 @@
 """Give a worker its own copy of a job's workload, and the layout of the model's output."""
 
 import pickle
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ import torch
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, one_line
 from harness.core.job import Job
-from harness.core.tensors import fixed_size_nms, tf32, trees
+from harness.core.tensors import tf32, trees
 from harness.core.workload import Workload
 from harness.models import mixed_precision, snapshot
-from suites import catalog
 
 
 def configure_torch(settings: Settings) -> None:
@@ -31,18 +29,7 @@ def fresh_workload(job: Job) -> Workload:
     configure_torch(settings)
     if settings.precision in mixed_precision.PRECISIONS and job.program.fp32_tail:
         workload = mixed_precision.at_precision(workload, settings.precision, settings.device, job.program.fp32_tail)
-    if (spec := job.spec).end_to_end:
-        batched = catalog.batched_selection(spec.target) if spec.kind == "builtin" else None
-        workload = fixed_size_nms.end_to_end(workload, fixed_size_nms.limit_of(workload, spec.max_boxes), batched)
     return workload
-
-
-def dense(job: Job) -> Job:
-    return replace(job, spec=replace(job.spec, end_to_end=False))
-
-
-def layout_file(job: Job) -> Path:
-    return job.folder / "fixed-layout.pt" if job.spec.end_to_end else job.layout_file
 
 
 def save_layout(output: Any, file: Path) -> None:

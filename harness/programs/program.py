@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.core.backend import Backend, Runnable
+from harness.core.errors import BadInput
 from harness.core.job import Fp32Tail, Job
 from harness.core.protocol import BuildReference, Export
 from harness.core.recipes import ExportReport
@@ -18,11 +19,10 @@ from harness.deploy.bundle import Bundle
 from harness.deploy.packer import Packer
 from harness.models import loading, mixed_precision, script
 from harness.models.load_context import LoadContext
-from harness.models.restoring import dense, fresh_workload, layout_file, read_layout
+from harness.models.restoring import fresh_workload, read_layout
 from harness.programs import exporting, registry
 from harness.verify import comparators, task_metrics
 from harness.verify.comparators import Comparator
-from harness.verify.end_to_end import EndToEndComparator
 from harness.verify.reference import build_reference
 from harness.verify.reference.input_set import InputSet
 from harness.verify.reference.reference_calls import ModelPair
@@ -71,6 +71,11 @@ class Program:
     @classmethod
     def adapt(cls, workload: Workload, context: LoadContext) -> Workload:
         """Return the workload that is to be verified, with its example at the sizes that were asked for."""
+        own_kind = registry.for_model(context.spec, workload.task)
+        for kind in registry.KINDS:
+            for axis, error in kind.own_axes.items():
+                if kind is not own_kind and axis in context.spec.dims:
+                    raise BadInput(error)
         return loading.with_sizes(workload, context)
 
     def complete_example(self, workload: Workload) -> Workload:
@@ -95,9 +100,9 @@ class Program:
         if precision not in mixed_precision.PRECISIONS:
             return PrecisionTrial()
         try:
-            tail = mixed_precision.tail_of(fresh_workload(dense(self.job).in_fp32()))
+            tail = mixed_precision.tail_of(fresh_workload(self.job.in_fp32()))
             tail = replace(tail, weights=tail.weights + fp32_weights)
-            workload = fresh_workload(dense(self.job).knowing(fp32_tail=tail))
+            workload = fresh_workload(self.job.knowing(fp32_tail=tail))
             workload.module(*workload.inputs, **workload.kwargs)
         except Exception as error:
             return PrecisionTrial(refusal=f"The model itself cannot run in {precision}: {script.blamed(error)}")
@@ -111,7 +116,7 @@ class Program:
 
     def layout(self) -> Any:
         """Return the nesting of the output that `workload` gives."""
-        return read_layout(layout_file(self.job))
+        return read_layout(self.job.layout_file)
 
     def calibration_calls(self, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
         """Yield the input tensors of each call that calibrates int8."""
@@ -133,14 +138,12 @@ class Program:
         return comparators.choose(self.job, reference, tolerance)
 
     def comparator(self, reference: Reference) -> Comparator:
-        if reference.comparator == "end-to-end":
-            return EndToEndComparator(self.job, reference, self.task)
         return self.comparators[reference.comparator](self.job, reference, self.task)
 
     def build_reference(self, request: BuildReference) -> None:
         """Store the test inputs, their right answers, and whatever the comparator computes in advance."""
         reference = build_reference.compute(
-            dense(self.job), request.folder, request.inputs, request.tolerance, self.model_pair, self.input_set
+            self.job, request.folder, request.inputs, request.tolerance, self.model_pair, self.input_set
         )
         reference = replace(reference, comparator=self.choose_comparator(reference, request.tolerance))
         self.comparator(reference).prepare(request.tolerance, request.int8_budget)

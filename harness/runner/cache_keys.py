@@ -10,8 +10,8 @@ from harness.core.paths import ROOT
 from harness.runner.cases import Case, Model
 from harness.runner.options.backend_spec import names_a_file
 
-# Our own code that decides what an entry holds. Each backend's is in its `BackendInfo.digest`.
-_CODE = ("core", "data", "backends/export", "deploy", "models", "programs", "verify", "worker")
+# Our own code that decides what an entry holds. A plug-in's code is in its `BackendInfo.digest`.
+_CODE = ("core", "data", "backends", "deploy", "models", "programs", "verify", "worker")
 
 
 def environment(platform: Platform) -> str:

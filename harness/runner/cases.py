@@ -165,8 +165,8 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Non
         return model.info.misfits[str(backend.file)]
     if model.info.has_torchscript and not info.takes_torchscript:
         return "It needs the model's Python code, and cannot take TorchScript."
-    if model.spec.end_to_end and not info.runs and info.reads != "onnx":
-        return "The NMS of --end-to-end exists for PyTorch and for ONNX, and it converts to neither."
+    if reason := model.kind.declines(info):
+        return reason
     if backend.variant == ONNX_BASELINE and precision == model.info.precision:
         return None  # it runs the file as it is
     if backend.implied and precision == "int8" and backend.variant == BASELINE:

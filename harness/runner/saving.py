@@ -16,6 +16,7 @@ from harness.core.protocol import DeploymentInfo, DescribeDeployment, VerifyBund
 from harness.core.rows import Row
 from harness.deploy import bundle
 from harness.deploy import folder as folders
+from harness.programs import registry
 from harness.results.cache import Cache
 from harness.results.runs import Run
 from harness.runner import environments
@@ -74,8 +75,8 @@ def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
         raise BadInput(
             f"{row.backend} cannot be saved: it declares no runtime in Backend.deployment; name another backend"
         )
-    if row.end_to_end and info.reads != "onnx":
-        raise BadInput(f"in {row.backend}, the NMS of --end-to-end needs torchderby; save a backend that reads ONNX")
+    if row.end_to_end and (refusal := registry.named("end-to-end").save_refusals.get(info.reads)):
+        raise BadInput(f"{row.backend} cannot be saved: {refusal}")
     return info.deployment
 
 

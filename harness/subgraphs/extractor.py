@@ -14,7 +14,7 @@ from harness.core.diagnosis import Part
 from harness.core.protocol import Done, Request
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
-from harness.models.restoring import fresh_workload
+from harness.programs import registry as programs
 from harness.subgraphs import locations, module_calls, protocol, subgraph_files
 from harness.subgraphs.module_calls import ModuleCall
 from harness.subgraphs.onnx_graph import OnnxFile
@@ -36,7 +36,7 @@ class Extractor:
     @answer.register
     def _open_model(self, request: protocol.OpenModel) -> Done:
         self._job, self._budget, reason = request.job, request.budget, request.reason
-        self._workload = workload = fresh_workload(self._job)
+        self._workload = workload = programs.program_of(self._job).workload()
         self._wrappers = locations.wrapper_path(workload.module)
         self._reference = Reference.read(request.reference) if request.reference else None
         descriptions = self._reference.descriptions if self._reference else []

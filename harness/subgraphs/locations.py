@@ -10,14 +10,11 @@ import torch
 
 from harness.core import user_code
 from harness.core.paths import ROOT
-from harness.core.tensors.fixed_size_nms import EndToEnd
 from harness.models.archive import Exported
-from harness.models.mixed_precision import ReducedPrecision
 
 if TYPE_CHECKING:
     import onnx
 
-_WRAPPERS = {EndToEnd: "detector", ReducedPrecision: "network", Exported: "network"}
 _SKIPPED_FOLDERS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, ROOT / "harness"))
 _SKIPPED_FILES = re.compile(
     r"/(contextlib|runpy|functools)\.py$|/subgraph-\d+/model\.py$"
@@ -27,7 +24,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 def wrapper_path(module: torch.nn.Module) -> list[str]:
     """The attribute names that lead from our wrappers to the module that the user gave."""
-    name = _WRAPPERS.get(type(module))
+    name = "network" if isinstance(module, Exported) else getattr(module, "torchderby_wraps", None)
     return [name, *wrapper_path(getattr(module, name))] if name else []
 
 

@@ -14,7 +14,7 @@ import torch
 from harness.backends.export.graph import OnnxGraph, feed_of
 from harness.core.job import Job
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
-from harness.models.restoring import dense, fresh_workload
+from harness.models.restoring import fresh_workload
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.task import Task
@@ -42,8 +42,6 @@ def choose(job: Job, reference: Reference, tolerance: float | None) -> str:
     is judged, if the model has one. int8 is judged by values only with a `tolerance` and without a task.
     """
     precision = job.judged_precision
-    if job.spec.end_to_end:
-        return "end-to-end" if precision == "fp32" else BY_TASK
     if precision == "fp32":
         return BY_VALUES
     if precision == "int8":
@@ -80,7 +78,7 @@ def _onnx_second_opinion(job: Job, reference: Reference, call: Call) -> str | No
     """
     from harness.backends.export import onnx_values  # other models need not import ONNX
 
-    module = fresh_workload(dense(job).in_fp32()).module
+    module = fresh_workload(job.in_fp32()).module
     assert isinstance(module, OnnxGraph)
     model, answer = module.parsed(), reference.answer(call.input)
     values, stuck = onnx_values.evaluate(model, feed_of(reference.inputs(call.input)), independent=True)
@@ -110,8 +108,6 @@ class Comparator:
 
     def paths(self, index: int) -> list[str]:
         """The paths of the outputs for this input, in order."""
-        if self.job.spec.end_to_end:
-            return [f"output[{place}]" for place in range(4)]
         return self.reference.judged_paths(index)
 
     def remember(self, call: Call) -> None:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from PIL import Image
 from harness.core.job import Job
 from harness.core.tensors.detections import as_found
 from harness.core.verdict import BOX_FAULTS, BoxDrawing, BoxFault, Detection
-from harness.models.restoring import fresh_workload, layout_file, read_layout
+from harness.core.workload import Workload
+from harness.models.restoring import fresh_workload, read_layout
 from harness.verify import arrays, boxes
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array, nearest_allowed
@@ -71,9 +73,9 @@ class BoxTotals:
 class Detector:
     """A callable that post-processes a model's outputs into each image's detections, and records how long it takes."""
 
-    def __init__(self, job: Job) -> None:
-        self._postprocess = fresh_workload(job).postprocess or as_found
-        self._layout = read_layout(layout_file(job))
+    def __init__(self, workload: Workload, layout: Any) -> None:
+        self._postprocess = workload.postprocess or as_found
+        self._layout = layout
         self.durations_s: list[float] = []
 
     def __call__(self, values: Mapping[str, Array]) -> list[dict[str, Array]]:
@@ -90,7 +92,7 @@ def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping
     `outputs` holds a pair for each call: the index of the input, and what the backend returned.
     """
     total = BoxTotals()
-    detect = Detector(job)
+    detect = Detector(fresh_workload(job), read_layout(job.layout_file))
     for index, got in outputs:
         answer = reference.answer(index)
         budgets = reference.budgets[index]

@@ -13,7 +13,7 @@ from harness.core.verdict import Verdict
 from harness.core.workload import Workload
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of
-from harness.models.restoring import dense, fresh_workload
+from harness.models.restoring import fresh_workload
 from harness.verify import judge
 from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
 from harness.verify.reference import reference_calls
@@ -96,10 +96,10 @@ class TaskComparator(Comparator):
         stored = _StoredTask(tolerance, int8_budget if self._int8 else None)
         if job.program.task:
             task = self.task(job, self.reference)
-            stored.predictions = _predictions(task, _eager(dense(job).in_fp32()), task.predict_for_reference)
+            stored.predictions = _predictions(task, _eager(job.in_fp32()), task.predict_for_reference)
             stored.other_outputs = task.other_outputs()
             if not self._int8:
-                reduced = _predictions(task, _eager(dense(job)), task.predict_for_reference)
+                reduced = _predictions(task, _eager(job), task.predict_for_reference)
                 stored.eager_share = task.disagreement(stored.predictions, reduced).share
             elif job.spec.labels and task.labels_decide_int8:
                 stored.float_accuracy = float_accuracy(job, self.task, self.float_workload())

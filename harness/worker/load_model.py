@@ -34,7 +34,7 @@ from harness.models import (
 )
 from harness.models.fingerprint import OpTrace
 from harness.models.load_context import LoadContext
-from harness.models.restoring import configure_torch, dense, fresh_workload, layout_file, read_layout, save_layout
+from harness.models.restoring import configure_torch, fresh_workload, read_layout, save_layout
 from harness.programs import loading, registry
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
@@ -130,23 +130,13 @@ def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
         return secrets.token_hex()
 
 
-def _try_end_to_end(job: Job) -> None:
-    if not job.program.is_detector:
-        raise BadInput("it is no detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess")
-    workload = fresh_workload(job)
-    try:
-        save_layout(workload.module(*workload.inputs, **workload.kwargs), layout_file(job))
-    except Exception as error:
-        raise BadInput(f"its postprocess cannot run as part of the model: {script.blamed(error)}") from error
-
-
 def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: LoadContext) -> dict[str, str]:
     """Why any of the user's ONNX files cannot take this example's shapes. One with other names is bad input."""
     found = {}
     for file in onnx_files:
         from harness.backends.export import given_file, onnx_models  # other runs need not import ONNX
 
-        outputs = inputs.output_names(workload, read_layout(layout_file(job)))
+        outputs = inputs.output_names(workload, read_layout(job.layout_file))
         try:
             model, others = onnx_models.read(Path(file), weights=False)
             match = given_file.match(model, inputs.input_names(workload), outputs)
@@ -163,7 +153,7 @@ def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: L
 @torch.no_grad()
 def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
-    job, environment, path = dense(asked).in_fp32(), dict(os.environ), tuple(sys.path)
+    job, environment, path = asked.in_fp32(), dict(os.environ), tuple(sys.path)
     spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
     dataset = DatasetCheck(asked, context.data, context.remarks) if context.data else None
     read = fingerprint.watch_reading()
@@ -203,7 +193,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
-    save_layout(output, layout_file(job))
+    save_layout(output, job.layout_file)
     warnings = dataset.warnings if dataset else []
     boxes = _count_boxes(workload, output)
     job = job.knowing(is_detector=boxes is not None, has_dataset=dataset is not None)
@@ -218,10 +208,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 
-    if asked.spec.end_to_end:
-        context.take("max_boxes")
-        job = job.knowing(cache_parts={"max_boxes": spec.max_boxes})
-        _try_end_to_end(replace(job, spec=asked.spec))
+    job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
     precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
     del workload, output
     fp32_tail, cannot_run = registry.program_of(replace(job, settings=asked.settings)).try_precision(precision, in_fp32)

@@ -79,7 +79,7 @@ def labelled(sandbox):
 
 
 def figure(job):
-    module = fresh_workload(job).module
+    module = program_of(job).workload().module
     scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(*tensors)))
     return scored.metric, round(scored.value, 6)
 
@@ -117,7 +117,7 @@ def test_end_to_end_is_scored_at_the_threshold_that_is_built_in(load_job, labell
     assert any("mAP at score 0.25, since --end-to-end" in remark for remark in info.remarks)
 
     in_int8 = replace(job, settings=replace(job.settings, precision="int8"))
-    assert task_metrics.float_accuracy(in_int8, program_of(job).task, fresh_workload(job)) == pytest.approx(0.5)
+    assert task_metrics.float_accuracy(in_int8, program_of(job).task, program_of(job).workload()) == pytest.approx(0.5)
 
 
 def test_a_detector_without_names_is_matched_by_id_only_if_its_boxes_agree(load_job, labelled):

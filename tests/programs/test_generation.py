@@ -6,7 +6,7 @@ import torch
 
 from harness import Backend, Settings, Workload
 from harness.backends import registry
-from harness.backends.eager import TorchRunnable
+from harness.backends.pytorch import TorchRunnable
 from harness.core.backend import Runnable
 from harness.core.errors import BadInput
 from harness.core.model_spec import ModelSpec

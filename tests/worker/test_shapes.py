@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from harness import BadInput, Settings, Workload
-from harness.backends.eager import TorchRunnable
 from harness.backends.export import files
+from harness.backends.pytorch import TorchRunnable
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.models import batch_axes

@@ -1,19 +1,13 @@
 """Thresholds and NMS inside the model, with outputs of a fixed size: count, boxes, scores and classes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from harness.core.tensors import detections, trees
-from harness.core.tensors.thresholds import thresholds_of
-from harness.core.workload import Workload
+from harness.core.tensors import detections
 
 ABSENT = -1.0  # the score of what is no candidate
-_MOST_BOXES = 300
 
 Fixed = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -66,7 +60,7 @@ def packed(boxes: Tensor, scores: Tensor, labels: Tensor, limit: int) -> Fixed:
     return _counted(_picked(boxes, places), best, labels.gather(1, places))
 
 
-def _best_of(scores: Tensor, most: int) -> Tensor:
+def best_of(scores: Tensor, most: int) -> Tensor:
     """With `ABSENT` for all but the `most` best along the last axis."""
     least = torch.nn.functional.pad(scores, (0, most), value=ABSENT).topk(most).values[..., -1:]
     return torch.where(scores >= least, scores, ABSENT)
@@ -75,68 +69,4 @@ def _best_of(scores: Tensor, most: int) -> Tensor:
 def best_by_level(scores: Tensor, counts: Sequence[int], most: int) -> Tensor:
     """The scores, with `ABSENT` for all but the `most` best of each level. `counts` are the levels' rows."""
     levels = scores.split_with_sizes(counts, dim=1)
-    return torch.cat([_best_of(level.flatten(1), most).view_as(level) for level in levels], dim=1)
-
-
-def _from_dense(
-    output: Mapping[str, Tensor],
-    _: Tensor,
-    size: tuple[int, int],
-    levels: Sequence[int] | None,
-    candidates: int,
-    score: float,
-    iou: float,
-    max_boxes: int,
-) -> Fixed:
-    """What `detections.from_dense` does, for a whole batch."""
-    boxes, scores = output["boxes"].clamp(min=0), output["scores"]
-    if levels:
-        scores = best_by_level(scores, levels, candidates)
-    else:
-        scores = torch.nn.functional.pad(_best_of(scores[..., 1:].mT, candidates).mT, (1, 0), value=ABSENT)
-    return packed(
-        *suppressed(boxes.minimum(boxes.new_tensor(size[::-1] * 2)), scores, score, iou, max_boxes), max_boxes
-    )
-
-
-def _padded(output: Any, _: Tensor, postprocess: Callable[..., Sequence[Mapping[str, Tensor]]], limit: int) -> Fixed:
-    """Run any detector's own post-processing, and pad each picture's result to `limit` boxes."""
-    pictures = []
-    for found in postprocess(output):
-        boxes, scores, labels = found["boxes"], found["scores"], found["labels"]
-        blank = boxes.new_zeros(1, 4), scores.new_full([1], ABSENT), labels.new_zeros(1)  # so that there is a last one
-        whole = [torch.cat(parts)[None] for parts in zip((boxes, scores, labels), blank, strict=True)]
-        pictures.append(packed(whole[0], whole[1], whole[2], limit))
-    count, boxes, scores, labels = map(torch.cat, zip(*pictures, strict=True))
-    return count, boxes, scores, labels
-
-
-class EndToEnd(torch.nn.Module):
-    torchderby_wraps = "detector"
-
-    def __init__(self, detector: torch.nn.Module, select: Callable[[Any, Tensor], Fixed]) -> None:
-        super().__init__()
-        self.detector, self.select = detector, select
-
-    def forward(self, *inputs: Any, **kwargs: Any) -> Fixed:
-        return self.select(self.detector(*inputs, **kwargs), trees.tensors((inputs, kwargs))[0])
-
-
-def limit_of(workload: Workload, asked: int | None) -> int:
-    """How many boxes a picture has in the fixed-size output."""
-    return int(asked or thresholds_of(workload).get("max_boxes") or _MOST_BOXES)
-
-
-def end_to_end(workload: Workload, limit: int, batched: Callable[..., Fixed] | None) -> Workload:
-    """The workload with its post-processing inside the module.
-
-    `batched(output, pictures, score, iou, max_boxes)`, if given, does the post-processing for a whole batch at once.
-    """
-    postprocess = workload.postprocess or detections.as_found
-    if batched:
-        select = partial(batched, **thresholds_of(workload))
-    elif isinstance(postprocess, partial) and postprocess.func is detections.from_dense:
-        select = partial(_from_dense, **postprocess.keywords)
-    else:
-        select = partial(_padded, postprocess=postprocess, limit=limit)
-    return replace(workload, module=EndToEnd(workload.module, select).eval(), postprocess=detections.from_fixed)
+    return torch.cat([best_of(level.flatten(1), most).view_as(level) for level in levels], dim=1)

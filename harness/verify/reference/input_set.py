@@ -18,7 +18,7 @@ from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, arguments
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of, preprocess_of
-from harness.models.restoring import configure_torch, dense, fresh_workload
+from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify.reference import reference_calls, test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
 
@@ -125,7 +125,7 @@ class InputSet:
 
     def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[test_inputs.IndexLimits]) -> None:
         self.job, self._pair, self._limits = job, pair, limits
-        self.workload = pair.eager if job == dense(job).in_fp32() else fresh_workload(dense(job).in_fp32())
+        self.workload = pair.eager if job == job.in_fp32() else fresh_workload(job.in_fp32())
         self._example = example_of(pair.eager)
         self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
         for description, tensors, out_of_range in self.candidates(wanted):

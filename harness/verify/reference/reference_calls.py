@@ -17,7 +17,7 @@ from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
-from harness.models.restoring import configure_torch, dense, fresh_workload
+from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import rounding, ties, unspecified, widening
@@ -172,7 +172,7 @@ class ModelPair:
     @cached_property
     def _reference(self) -> Workload:
         """It is made at its first use, so that a call of eager can show which weights stay as they are."""
-        workload = fresh_workload(dense(self._job).in_fp32())
+        workload = fresh_workload(self._job.in_fp32())
         configure_torch(self._job.settings)
         if self._eager_has_run:
             widening.to_float64(workload.module, self.eager.module)
@@ -243,7 +243,7 @@ class ModelPair:
         except Exception as error:
             if self._started or not self._in_float64:
                 raise
-            self._in_float64, self._reference = False, fresh_workload(dense(self._job).in_fp32())
+            self._in_float64, self._reference = False, fresh_workload(self._job.in_fp32())
             configure_torch(self._job.settings)
             self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
             return self.evaluate(description, tensors, out_of_range)

@@ -1,7 +1,7 @@
 """Detection: the prediction is an image's boxes, with their scores and classes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from harness.data.labels import Labels
 from harness.models.dataset import Dataset
 from harness.models.readers.images import Images
 from harness.models.readers.reader import Reader
-from harness.models.restoring import layout_file, read_layout
+from harness.models.restoring import read_layout
 from harness.verify import boxes, detections
 from harness.verify.judge import Outputs
 from harness.verify.tasks import detection_labels
@@ -42,6 +42,7 @@ class Detection(Task):
     noun = "boxes"
     error_budget = 0.10
     labels_decide_int8 = True
+    has_fixed_thresholds = False  # whether the thresholds are compiled in, so that scoring mAP cannot lower them
 
     @classmethod
     def check_output(cls, job: Job, workload: Workload, output: Any, batch: int | None) -> None:
@@ -50,21 +51,38 @@ class Detection(Task):
                 "for the task detection it must give boxes; return a Workload with a postprocess from a FILE.py"
             )
 
-    @cached_property
-    def _detect(self) -> detections.Detector:
-        return detections.Detector(self.job)
+    @classmethod
+    def postprocessing(cls, job: Job, workload: Workload) -> tuple[Workload, Any]:
+        """Return the workload whose postprocess turns a backend's outputs into boxes, and those outputs' layout."""
+        return workload, read_layout(job.layout_file)
 
     @cached_property
-    def _detect_for_reference(self) -> Callable[[Outputs], list[dict[str, Array]]]:
-        from harness.verify import end_to_end
+    def box_limit(self) -> int | None:
+        """Return the most boxes that a backend can give for one image, or None if there is no limit."""
+        return None
 
-        return end_to_end.ReferenceDetector(self.job)
+    @cached_property
+    def detect(self) -> detections.Detector:
+        """Return the function that turns a backend's outputs into each image's boxes."""
+        return detections.Detector(*self.postprocessing(self.job, self.workload))
+
+    @cached_property
+    def _detect_in_dense(self) -> detections.Detector:
+        return detections.Detector(self.workload, read_layout(self.job.layout_file))
+
+    def detect_for_reference(self, outputs: Outputs) -> list[dict[str, Array]]:
+        """Return each image's best boxes, in order of score, from the outputs of the user's own module."""
+        images = self._detect_in_dense(outputs)
+        orders = (np.argsort(-image["scores"], kind="stable")[: self.box_limit] for image in images)
+        return [
+            {key: values[order] for key, values in image.items()} for image, order in zip(images, orders, strict=True)
+        ]
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return self._detect(outputs)
+        return self.detect(outputs)
 
     def predict_for_reference(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        return self._detect_for_reference(outputs)
+        return self.detect_for_reference(outputs)
 
     def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
         """Return the share of all boxes, the float model's and the backend's, that have no match on the other side."""
@@ -81,7 +99,7 @@ class Detection(Task):
 
     def _affects_boxes(self, outputs: Outputs, path: str) -> bool:
         """Return whether changing the output at this path changes any box."""
-        detect = self._detect_for_reference
+        detect = self.detect_for_reference
         try:
             images = zip(detect(outputs), detect(dict(outputs) | {path: -1 - outputs[path]}), strict=True)
         except detections.POSTPROCESS_ERRORS:
@@ -90,8 +108,6 @@ class Detection(Task):
 
     def other_outputs(self) -> list[str]:
         """Return the paths of the outputs that change no box on any of the reference's inputs."""
-        if self.job.spec.end_to_end:
-            return []
         paths = self.reference.paths[0]
         for index in range(len(self.reference.descriptions)):
             outputs = {path: output.values for path, output in self.reference.answer(index).items()}
@@ -102,15 +118,15 @@ class Detection(Task):
     def match_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
         if not labels.boxes:
             return super().match_labels(labels, model)
-        return detection_labels.match(labels, model, fixed_thresholds=model.job.spec.end_to_end)
+        return detection_labels.match(labels, model, cls.has_fixed_thresholds)
 
     @classmethod
     def score(
         cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
     ) -> Accuracy | None:
-        layout = read_layout(layout_file(job))
+        workload, layout = cls.postprocessing(job, workload)
         return detection_labels.mean_average_precision(
-            Dataset.read(job), workload, layout, calls, fixed_thresholds=job.spec.end_to_end
+            Dataset.read(job), workload, layout, calls, cls.has_fixed_thresholds
         )
 
     @classmethod

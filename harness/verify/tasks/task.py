@@ -20,7 +20,7 @@ from harness.core.workload import Workload
 from harness.data.labels import Labels
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers.reader import Batch, Reader
-from harness.models.restoring import dense, fresh_workload
+from harness.models.restoring import fresh_workload
 from harness.verify.judge import Outputs
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import Array
@@ -126,7 +126,7 @@ class Task(ABC):
     @cached_property
     def workload(self) -> Workload:
         """Return the float model's workload."""
-        return fresh_workload(dense(self.job).in_fp32())
+        return fresh_workload(self.job.in_fp32())
 
     # The model's output
 

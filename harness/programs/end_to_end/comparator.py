@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from harness.core.job import Job
-from harness.core.tensors import fixed_size_nms
 from harness.core.verdict import Status, Verdict
-from harness.models.restoring import dense, fresh_workload
+from harness.core.workload import Workload
+from harness.programs.end_to_end import module
+from harness.programs.end_to_end.task import EndToEndDetection
 from harness.verify import boxes, detections, judge
 from harness.verify.comparators import STATE_ADVANCED, Call, Comparator, Outputs, box_counts, verdict_of
+from harness.verify.task_metrics import TaskComparator
 from harness.verify.tensors import Array, ReferenceOutput
 
 # A choice that rounding can tip goes the other way in a quarter of the draws at least, and mostly in half.
@@ -21,29 +22,13 @@ _DRAWS = 16
 Pictures = list[dict[str, Array]]  # the boxes, scores and labels of each
 
 
-class ReferenceDetector:
-    """Turns dense outputs into the boxes that the end-to-end model should give, by the model's own post-processing."""
-
-    def __init__(self, job: Job) -> None:
-        self._detect = detections.Detector(dense(job).in_fp32())
-        self.limit: int | None = None  # the most boxes in a picture
-        if job.spec.end_to_end:
-            self.limit = fixed_size_nms.limit_of(fresh_workload(dense(job).in_fp32()), job.spec.max_boxes)
-
-    def __call__(self, values: Outputs) -> Pictures:
-        pictures = (
-            (found, np.argsort(-found["scores"], kind="stable")[: self.limit]) for found in self._detect(values)
-        )
-        return [{key: values[order] for key, values in found.items()} for found, order in pictures]
-
-
 @dataclass(frozen=True)
 class _StoredBoxes:
     """The right boxes for one input, and those from each perturbation of its dense outputs."""
 
     wanted: Pictures
     draws: list[Pictures]
-    limit: int | None
+    limit: int
 
 
 def _allowed_error(wanted: ReferenceOutput, budget: float) -> Array:
@@ -66,22 +51,38 @@ def perturbed(values: Outputs, allowed: Outputs, generator: np.random.Generator)
         )
 
 
-class EndToEndComparator(Comparator):
+class _FixedOutputs(Comparator):
+    """A comparator for the four fixed-size outputs, which are not those that the reference has."""
+
+    def paths(self, index: int) -> list[str]:
+        return [f"output[{place}]" for place in range(len(module.OUTPUT_NAMES))]
+
+
+class EndToEndTaskComparator(_FixedOutputs, TaskComparator):
+    """Judges a reduced precision by the task."""
+
+    def float_workload(self) -> Workload:
+        return module.workload_of(self.job.in_fp32())
+
+
+class EndToEndComparator(_FixedOutputs):
     """Accepts the boxes that dense outputs within their budget could lead to."""
 
     def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
         job, reference = self.job, self.reference
-        detect, generator = ReferenceDetector(job), np.random.default_rng(0)
+        task = EndToEndDetection(job, reference)
+        detect = task.detect_for_reference
+        generator = np.random.default_rng(0)
         for index, budgets in enumerate(reference.budgets):
             answer = reference.answer(index)
             values = {path: one.values for path, one in answer.items()}
             allowed = {path: _allowed_error(one, budgets[path]) for path, one in answer.items() if not one.exact}
             draws = list(map(detect, perturbed(values, allowed, generator)))
-            reference.save_extra(f"boxes{index}", _StoredBoxes(detect(values), draws, detect.limit))
+            reference.save_extra(f"boxes{index}", _StoredBoxes(detect(values), draws, task.box_limit))
 
     @cached_property
     def _detect(self) -> detections.Detector:
-        return detections.Detector(self.job)
+        return EndToEndDetection(self.job, self.reference).detect
 
     def _box_diffs(self, call: Call) -> list[boxes.BoxDiff] | str:
         """One for each picture, or else what is wrong with the form of the outputs."""

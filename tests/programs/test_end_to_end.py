@@ -12,8 +12,9 @@ from harness.backends import registry
 from harness.backends.export import files
 from harness.core.tensors import detections, fixed_size_nms
 from harness.models import mixed_precision
+from harness.programs.end_to_end.comparator import perturbed
+from harness.programs.end_to_end.module import with_nms
 from harness.verify.boxes import compare_end_to_end
-from harness.verify.end_to_end import perturbed
 from suites import catalog
 from suites.yolov7 import steps
 
@@ -112,9 +113,7 @@ def test_a_librarys_dense_detector_finds_the_same_boxes_end_to_end(levels):
     postprocess = partial(
         detections.from_dense, size=(20, 30), levels=levels, candidates=9, score=0.3, iou=0.4, max_boxes=15
     )
-    workload = fixed_size_nms.end_to_end(
-        Workload(module=torch.nn.Identity(), inputs=(), postprocess=postprocess), 15, None
-    )
+    workload = with_nms(Workload(module=torch.nn.Identity(), inputs=(), postprocess=postprocess), 15, None)
     torch.testing.assert_close(workload.postprocess(workload.module(dense)), postprocess(dense))
 
 
@@ -123,7 +122,7 @@ def test_a_librarys_dense_detector_finds_the_same_boxes_end_to_end(levels):
 def test_our_wrappers_break_no_graph(precision):
     workload = Workload(module=torch.nn.Linear(9, 9), inputs=(torch.rand(2, 30, 9),), postprocess=steps.postprocess)
     workload = mixed_precision.at_precision(workload, precision, "cpu", mixed_precision.tail_of(workload))
-    module = fixed_size_nms.end_to_end(workload, 300, catalog.batched_selection("yolov7")).module
+    module = with_nms(workload, 300, catalog.batched_selection("yolov7")).module
     try:
         got = torch.compile(module, backend="eager", fullgraph=True)(*workload.inputs)
     finally:
