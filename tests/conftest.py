@@ -23,7 +23,7 @@ from harness.cli.main import main
 from tests.fake_runs import FakeRuns
 from tools import preloaded
 
-pytest_plugins = ["tests.in_process"]
+pytest_plugins = ["tests.in_process", "tests.loading"]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every build compiles and runs probes of the CPU first
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -170,6 +170,15 @@ class ListPackages(Request[Packages]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FileFit:
+    """How an ONNX file that the user gave as a backend matches the model."""
+
+    misfit: str | None  # why the file cannot take the model's shapes
+    output_positions: list[int]  # the positions, among the model's outputs, of those that the file has
+    missing_outputs: list[str]  # the names of the model's outputs that the file lacks
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """What running a model on its example has shown."""
 
@@ -185,7 +194,7 @@ class ModelInfo:
     takes_integers: bool
     has_torchscript: bool = False
     saved_in: str | None = None  # the precision of its weights, if that is half
-    misfits: dict[str, str] = field(default_factory=dict)  # why an ONNX file cannot take its shapes, by the file
+    file_fits: dict[str, FileFit] = field(default_factory=dict)  # for each ONNX file that was given as a backend
     cache_digest: str  # of all that decides its exports and builds
     digest: str  # of its layers, weights and source. `compare` goes by it, so it must outlast a change of torch
     inputs: list[str]  # their types and shapes
@@ -277,6 +286,7 @@ class LoadBackend(Request[LoadCost]):
     reference: Path
     export: Path | None
     build: Path | None
+    file_fit: FileFit | None = None  # set if the export is the user's own ONNX file
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,6 @@ from harness.core.model_spec import GENERATE
 
 BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
-ONNX_BASELINE = "onnxruntime:unoptimised"  # for an ONNX file, which eager cannot run
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
 UNTIMED = ("check", "explain")  # kinds of run

@@ -20,7 +20,6 @@ import numpy as np
 import torch
 
 from harness.backends.export.files import Flat
-from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.backend import Shapes
 from harness.core.errors import one_line
@@ -186,8 +185,6 @@ class Packer:
 
     def write_module(self, workload: Workload) -> str | None:
         """Pickle the module, for backends that load it. Return why it cannot be pickled, or None."""
-        if isinstance(workload.module, OnnxGraph):
-            return "it is an ONNX file"
         job = self._job
         seed = digest.of(str(job.folder.parent), job.spec.name, job.settings.precision, self.folder.name)
         try:

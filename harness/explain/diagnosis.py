@@ -30,7 +30,7 @@ _NOT_SHOWN = (
 def _with_blame(row: Row, reducer: FaultReducer) -> Row:
     cause = known.causes().get(row.cause or "")
     blame = cause.blame if cause and cause.blame else reducer.blame
-    if blame == "exporter" and reducer.fault.case.model.spec.kind == "onnx":
+    if blame == "exporter" and reducer.fault.case.model.kind.is_exported:
         blame = "model"
     return replace(row, blame=blame)
 
@@ -97,7 +97,7 @@ def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter) -> s
         *shown,
         machine=manifest.machine,
         has_file=subgraph.form == "file",
-        bare_file=case.model.spec.kind == "onnx",
+        bare_file=case.model.kind.is_exported,
         source=cause.source if cause else None,
     )
     store.add_reproduction(case, subgraph.folder, {"requirements.txt": shown[0], "report.md": text})

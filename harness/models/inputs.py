@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from harness.backends.export.graph import OnnxGraph, input_name
+from harness.backends.export.graph import input_name
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.data import pictures
@@ -69,7 +69,7 @@ def parameters_of(module: torch.nn.Module) -> list[str]:
 def arguments_of(workload: Workload) -> list[tuple[str, str, Any]]:
     """Each leaf of the inputs, in order: its argument's name, its path from there, and its value."""
     module = workload.module
-    names = list(module.input_names if isinstance(module, OnnxGraph) else parameters_of(module))
+    names = list(getattr(module, "torchderby_input_names", None) or parameters_of(module))
     names += map(input_name, range(len(names), len(workload.inputs)))
     given = [*zip(names, workload.inputs, strict=False), *workload.kwargs.items()]
     return [(name, path, leaf) for name, value in given for path, leaf in trees.leaves(value, name).items()]
@@ -77,8 +77,8 @@ def arguments_of(workload: Workload) -> list[tuple[str, str, Any]]:
 
 def input_names(workload: Workload) -> list[str]:
     """One for each tensor of the example."""
-    if isinstance(workload.module, OnnxGraph):
-        return workload.module.input_names
+    if declared := getattr(workload.module, "torchderby_input_names", None):
+        return list(declared)
     return list(_distinct(_plain(path) for _, path, leaf in arguments_of(workload) if isinstance(leaf, torch.Tensor)))
 
 
@@ -86,8 +86,6 @@ def output_names(workload: Workload, layout: Any, taken: Sequence[str] = ()) -> 
     """One for each result in `layout`, which is an output of the model. None is among those that are `taken`."""
     if declared := getattr(workload.module, "torchderby_output_names", None):
         return list(declared)
-    if isinstance(workload.module, OnnxGraph):
-        return [output.name for output in workload.module.parsed().graph.output]
     paths = trees.results(layout._asdict() if hasattr(layout, "_asdict") else layout)
     names = (_plain(path if re.match(r"output(\[\d|$)", path) else path.removeprefix("output")) for path in paths)
     return list(_distinct((name or "output" for name in names), taken))

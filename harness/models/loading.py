@@ -91,10 +91,6 @@ def _not_builtin(context: LoadContext) -> Workload:
 
 def read(context: LoadContext) -> Workload:
     """Return the model and its example as the user's file, a library or the built-in catalogue gives them."""
-    if context.spec.kind == "onnx":
-        from harness.models import onnx_file  # other models do not need onnx
-
-        return onnx_file.load(context)
     workload = _builtin(context) if context.spec.kind == "builtin" else _not_builtin(context)
     if context.checkpoint and context.checkpoint.note:
         context.remarks.append(context.checkpoint.note)
@@ -103,8 +99,6 @@ def read(context: LoadContext) -> Workload:
 
 def with_sizes(workload: Workload, context: LoadContext) -> Workload:
     """Return the workload with each named axis at the size that `--dim` gives, or else that the user's tensors have."""
-    if context.spec.kind == "onnx":
-        return workload
     context.axes = context.axes or axes.of(workload, find_batch=False)
     sizes = context.sizes_in_data(inputs.input_names(workload), context.axes) | context.spec.dims
     return axes.resized(workload, context.axes, sizes) if sizes else workload

@@ -96,10 +96,6 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
     """The spec with its defaults filled in. Raises `BadInput` if its options conflict."""
-    if spec.kind == "onnx" and spec.end_to_end:
-        raise BadInput(f"{spec.name} is run as it is, so --end-to-end cannot go with it")
-    if spec.kind == "onnx" and spec.weights:
-        raise BadInput(f"{spec.name} holds its own weights, so --weights cannot go with it")
     if spec.images and spec.data:
         raise BadInput("--images and --data both give the examples; give one")
     if spec.labels and not spec.data_path:

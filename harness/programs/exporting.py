@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from harness.backends.export import files, quantising
-from harness.backends.export.graph import OnnxGraph
 from harness.core.backend import Settings
 from harness.core.protocol import Export
 from harness.core.recipes import PLAIN, ExportReport
@@ -28,15 +27,12 @@ def quantise(float_folder: Path, request: Export, device: str, calibration: Call
         torch_quantising.quantise(source, target, calibration)
 
 
-def write(
-    workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]
-) -> ExportReport | None:
+def write(workload: Workload, settings: Settings, request: Export, calibration: Callable[[], Calls]) -> ExportReport:
     """Export the workload into the request's folder. `calibration` is called only for int8."""
     recipes = files.recipes_for(workload, request.form, settings.shapes)
     if request.plain and PLAIN in recipes:
         recipes = [PLAIN]
-    already_int8 = isinstance(workload.module, OnnxGraph) and workload.module.precision == "int8"
-    if settings.precision != "int8" or already_int8:
+    if settings.precision != "int8":
         return files.write(workload, request.form, request.folder, settings.shapes, recipes)
     with tempfile.TemporaryDirectory() as float_folder:
         report = files.write(workload, request.form, Path(float_folder), settings.shapes, recipes)

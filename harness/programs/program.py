@@ -93,10 +93,6 @@ class Program:
     def try_precision(self, own_precision: str, fp32_weights: list[str]) -> PrecisionTrial:
         """Run the example at the job's precision. The weights that `fp32_weights` names are not cast."""
         precision = self.job.settings.precision
-        if self.job.spec.kind == "onnx":
-            able = {"fp32", "tf32", "int8"} if own_precision == "fp32" else {"fp32", own_precision}
-            reason = f"An ONNX file has its own types, so it cannot be run in {precision}."
-            return PrecisionTrial(refusal=None if precision in able else reason)
         if precision not in mixed_precision.PRECISIONS:
             return PrecisionTrial()
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from harness.core.job import FORWARD, Job
 from harness.core.model_spec import ModelSpec
-from harness.programs import end_to_end, generation
+from harness.programs import end_to_end, generation, onnx_file
 from harness.programs.kind import Kind
 from harness.verify import tasks
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A model is of the first kind that applies to it.
 KINDS = (
+    onnx_file.KIND,
     end_to_end.KIND,
     generation.KIND,
     Kind(name=FORWARD, program="harness.programs.program:Program", applies=lambda spec: True),

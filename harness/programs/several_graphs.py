@@ -64,7 +64,7 @@ class SeveralGraphs(Program, ABC):
             calibration = partial(self.calibration_calls_of, name, workload)
             reports.append(exporting.write(graph.workload, settings, graph_request, calibration))
         (request.folder / _SHAPES).write_text(json.dumps({name: graph.shapes for name, graph in graphs.items()}))
-        return max(filter(None, reports), key=lambda report: len(report.dropped), default=None)
+        return max(reports, key=lambda report: len(report.dropped))
 
     @classmethod
     def wrap(cls, backend: Backend) -> Backend:

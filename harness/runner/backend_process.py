@@ -73,6 +73,7 @@ class BackendProcess:
             reference=artefacts.reference.folder,
             export=folder_of(artefacts.export),
             build=folder_of(artefacts.build),
+            file_fit=case.model.info.file_fits.get(case.backend.file or ""),
         )
         try:
             return self.call(request)

@@ -13,7 +13,7 @@ from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
-from harness.core.rows import BASELINE, ONNX_BASELINE, STAND_IN, Row
+from harness.core.rows import BASELINE, STAND_IN, Row
 from harness.programs import registry
 from harness.programs.kind import Kind
 from harness.runner.capabilities import Capabilities
@@ -152,23 +152,17 @@ class Case:
         return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
-def _can_read(model: Model, info: BackendInfo) -> bool:
-    return model.spec.kind != "onnx" or info.reads == "onnx"
-
-
 def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | None:
     """Why a backend that works on this machine cannot take this model, if so."""
     precision = model.settings.precision
-    if not _can_read(model, info):
-        return "It needs a PyTorch model, and cannot read an ONNX file."
-    if backend.file in model.info.misfits:
-        return model.info.misfits[str(backend.file)]
-    if model.info.has_torchscript and not info.takes_torchscript:
-        return "It needs the model's Python code, and cannot take TorchScript."
     if reason := model.kind.declines(info):
         return reason
-    if backend.variant == ONNX_BASELINE and precision == model.info.precision:
-        return None  # it runs the file as it is
+    if (fit := model.info.file_fits.get(backend.file or "")) and fit.misfit:
+        return fit.misfit
+    if model.info.has_torchscript and not info.takes_torchscript:
+        return "It needs the model's Python code, and cannot take TorchScript."
+    if backend.variant == model.kind.baseline and precision == model.info.precision:
+        return None  # The baseline always runs a model at the model's own precision.
     if backend.implied and precision == "int8" and backend.variant == BASELINE:
         return f"It is only the baseline here; for its own int8, add --backend {BASELINE}."
     for declined in info.declined:
@@ -265,7 +259,7 @@ def cases_of(model: Model, capabilities: Capabilities) -> list[Case]:
     cases = [
         _case(model, backend, capabilities)
         for backend in model.config.backends
-        if backend.by_name or _can_read(model, capabilities.backends[backend.name])
+        if backend.by_name or model.kind.lists_declined or not model.kind.declines(capabilities.backends[backend.name])
     ]
     baseline, any_runs = cases[0], any(case.info.runs and not case.info.unavailable for case in cases)
     unfit = baseline.info.unavailable or model.settings.precision == "int8"

@@ -27,7 +27,7 @@ _BUILD_COPIES = 4
 
 def _exporter(case: Case) -> Interpreter:
     model = case.model.built_as
-    return model.interpreter([] if model.spec.kind == "onnx" or case.source.onnx_file else _EXPORTERS[case.info.reads])
+    return model.interpreter([] if model.kind.is_exported or case.source.onnx_file else _EXPORTERS[case.info.reads])
 
 
 class Stages:

@@ -62,15 +62,14 @@ class Extractor:
     def _open_file(self, request: protocol.OpenFile) -> protocol.FileInfo:
         path = files.path_of("onnx", request.export)
         calls = self._calls if self._job.spec.dynamic else self._calls[-1:]
-        self._file = graph = OnnxFile(path, calls, self._file_wrappers(), request.independent)
+        self._file = graph = OnnxFile(
+            path, calls, locations.wrappers_in_export(self._job, self._wrappers), request.independent
+        )
         reference, sound = self._reference, None
         if reference and graph.stuck is None and comparators.by_values(reference.folder):
             got = dict(zip(reference.paths[self._input], graph.outputs(), strict=False))
             sound = not judge.worst(reference.answer(self._input), reference.budgets[self._input], got).wrong
         return protocol.FileInfo(nodes=len(graph), stuck=graph.stuck, sound=sound)
-
-    def _file_wrappers(self) -> list[str]:
-        return [] if self._job.spec.kind == "onnx" else [files.INNER, *self._wrappers]
 
     @answer.register
     def _open_children(self, request: protocol.OpenChildren) -> protocol.PartCount:

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from harness.backends.export.files import INNER
 from harness.core import user_code
+from harness.core.job import Job
 from harness.core.paths import ROOT
 from harness.models.archive import Exported
+from harness.programs import registry
 
 if TYPE_CHECKING:
     import onnx
@@ -26,6 +29,11 @@ def wrapper_path(module: torch.nn.Module) -> list[str]:
     """The attribute names that lead from our wrappers to the module that the user gave."""
     name = "network" if isinstance(module, Exported) else getattr(module, "torchderby_wraps", None)
     return [name, *wrapper_path(getattr(module, name))] if name else []
+
+
+def wrappers_in_export(job: Job, wrappers: list[str]) -> list[str]:
+    """Return the attribute names that precede the user's own module paths in the job's ONNX export."""
+    return [] if registry.named(job.program.kind).is_exported else [INNER, *wrappers]
 
 
 def within(path: str, wrappers: list[str]) -> str:

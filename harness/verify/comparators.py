@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from harness.backends.export.graph import OnnxGraph, feed_of
 from harness.core.job import Job
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
-from harness.models.restoring import fresh_workload
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.task import Task
@@ -71,26 +69,6 @@ def box_counts(compared: int, counts: Counter[str]) -> BoxCounts:
     return BoxCounts(compared=compared, **{kind: counts[kind] for kind in BOX_FAULTS})
 
 
-def _onnx_second_opinion(job: Job, reference: Reference, call: Call) -> str | None:
-    """Why outputs that differ from the reference may be right. None if ONNX's own evaluator finds them wrong too.
-
-    The reference of an ONNX file is ONNX Runtime, whose own faults must not make another backend wrong.
-    """
-    from harness.backends.export import onnx_values  # other models need not import ONNX
-
-    module = fresh_workload(job.in_fp32()).module
-    assert isinstance(module, OnnxGraph)
-    model, answer = module.parsed(), reference.answer(call.input)
-    values, stuck = onnx_values.evaluate(model, feed_of(reference.inputs(call.input)), independent=True)
-    if stuck is not None:
-        return f"ONNX's own evaluator cannot confirm that, since it fails on {model.graph.node[stuck].op_type}."
-    outputs = zip(answer.items(), model.graph.output, strict=True)
-    second = {path: wanted.with_values(values[output.name]) for (path, wanted), output in outputs}
-    if judge.worst(second, reference.budgets[call.input], call.outputs).wrong:
-        return None
-    return "ONNX's own evaluator agrees with this backend, so the fault may be ONNX Runtime's, which is the reference."
-
-
 class Comparator:
     """Compares every value of every output with the reference, and a detector's boxes as well.
 
@@ -140,6 +118,10 @@ class Comparator:
                 return None
             raise
 
+    def doubt_about_reference(self, call: Call) -> str | None:
+        """Return why a call that differs from the reference may still be right, or None if the reference stands."""
+        return None
+
     def _judge_values(self, calls: Sequence[Call]) -> Verdict:
         diffs = [self.compare(call) for call in calls]
         pairs = list(zip(diffs, calls, strict=True))
@@ -153,8 +135,8 @@ class Comparator:
             reason = STATE_ADVANCED
         elif diff.wrong:
             status, reason = "wrong", diff.reason(call.description)
-            if self.job.spec.kind == "onnx" and (opinion := _onnx_second_opinion(self.job, self.reference, call)):
-                status, reason = "unverified", f"{reason} {opinion}"
+            if doubt := self.doubt_about_reference(call):
+                status, reason = "unverified", f"{reason} {doubt}"
         elif not reason and unexplained:
             reason = f"{unexplained[0]} depends on ties or thresholds, but differs by more than they explain."
         elif not reason:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from harness.backends.export.graph import OnnxGraph
 from harness.core import digest, user_code
 from harness.core.errors import BadInput
 from harness.core.job import Job
@@ -34,11 +33,11 @@ from harness.models import (
 )
 from harness.models.fingerprint import OpTrace
 from harness.models.load_context import LoadContext
-from harness.models.restoring import configure_torch, fresh_workload, read_layout, save_layout
+from harness.models.restoring import configure_torch, fresh_workload, save_layout
 from harness.programs import loading, registry
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
-from harness.verify.tasks import OWN_METRIC, choice
+from harness.verify.tasks import choice
 from harness.worker import stopwatch
 
 # Each takes a second or more to import, and leaves a process fit to be forked.
@@ -130,26 +129,6 @@ def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
         return secrets.token_hex()
 
 
-def _misfits(job: Job, workload: Workload, onnx_files: Sequence[str], context: LoadContext) -> dict[str, str]:
-    """Why any of the user's ONNX files cannot take this example's shapes. One with other names is bad input."""
-    found = {}
-    for file in onnx_files:
-        from harness.backends.export import given_file, onnx_models  # other runs need not import ONNX
-
-        outputs = inputs.output_names(workload, read_layout(job.layout_file))
-        try:
-            model, others = onnx_models.read(Path(file), weights=False)
-            match = given_file.match(model, inputs.input_names(workload), outputs)
-            if len(match.outputs) < len(outputs) and (job.program.is_detector or job.program.task == OWN_METRIC):
-                raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
-        except BadInput as error:
-            raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
-        context.files += map(str, others)
-        if reason := given_file.misfit(model, match, inputs.example_of(workload)):
-            found[file] = reason
-    return found
-
-
 @torch.no_grad()
 def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
     """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
@@ -198,10 +177,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     boxes = _count_boxes(workload, output)
     job = job.knowing(is_detector=boxes is not None, has_dataset=dataset is not None)
     job = job.knowing(task=choice.choose(job, workload, output, batch, registry.TASKS))
-    misfits, has_torchscript = (
-        _misfits(job, workload, onnx_files, context),
-        isinstance(workload.module, torch.jit.ScriptModule),
-    )
+    has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
     if dataset:
         dataset.describe(workload, output, boxes is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
@@ -209,8 +185,13 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
 
     job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
-    precision = workload.module.precision if isinstance(workload.module, OnnxGraph) else "fp32"
+    precision = registry.program_of(job).own_precision(workload)
     del workload, output
+    file_fits = {}
+    for file in onnx_files:
+        from harness.worker import given_onnx
+
+        file_fits[file] = given_onnx.fit(registry.program_of(job), file, context)
     fp32_tail, cannot_run = registry.program_of(replace(job, settings=asked.settings)).try_precision(precision, in_fp32)
     products = mixed_precision.HalfProducts()
     computation = _computation(job, products)
@@ -235,7 +216,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         has_torchscript=has_torchscript,
         saved_in=saved_in,
         program=job.program,
-        misfits=misfits,
+        file_fits=file_fits,
         cache_digest=digest.of(values, sources, code, computation),
         digest=digest.of(weights, sources),
         inputs=described,

@@ -1,6 +1,5 @@
 """A loaded backend: verified, then timed, then checked once more."""
 
-import json
 import math
 import tempfile
 import time
@@ -12,11 +11,10 @@ from typing import Any
 import torch
 
 from harness.backends.eager import ChannelsLast
-from harness.backends.export.files import GIVEN_OUTPUTS, INNER
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, Step
 from harness.core.errors import Stage, first_few
-from harness.core.protocol import Verification
+from harness.core.protocol import FileFit, Verification
 from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
 from harness.models import fingerprint
@@ -33,15 +31,12 @@ _REPEATS = 128
 _REPEATS_S = 0.5
 
 
-def _for_outputs_of(source: Any, reference: Reference) -> Reference:
-    """The user's own ONNX file may lack some of the model's outputs."""
-    if not isinstance(source, Path) or not source.with_name(GIVEN_OUTPUTS).exists():
+def _for_outputs_of(fit: FileFit | None, reference: Reference) -> Reference:
+    """Return the reference without the outputs that the user's own ONNX file lacks."""
+    if fit is None or not fit.missing_outputs:
         return reference
-    places, missing = json.loads(source.with_name(GIVEN_OUTPUTS).read_bytes())
-    if not missing:
-        return reference
-    note = f"The file lacks the model's {first_few(missing)}, so that is neither compared nor timed."
-    return replace(reference, places=places, notes=[*reference.notes, note])
+    note = f"The file lacks the model's {first_few(fit.missing_outputs)}, so that is neither compared nor timed."
+    return replace(reference, places=fit.output_positions, notes=[*reference.notes, note])
 
 
 class LoadedBackend:
@@ -55,12 +50,14 @@ class LoadedBackend:
         artefact: Path | None,
         reference: Path,
         enter: Callable[[Stage], None],
+        file_fit: FileFit | None = None,
     ) -> None:
         self._program = program
         job = self._job = program.job
         self._enter = enter
+        self._runs_given_file = file_fit is not None
         self._prebuilt = artefact is not None
-        self._reference = _for_outputs_of(source, Reference.read(reference))
+        self._reference = _for_outputs_of(file_fit, Reference.read(reference))
         self._comparator = program.comparator(self._reference)
         self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
         # Our own backends wait for their runtime, however slowly that hands over its outputs.
@@ -235,8 +232,10 @@ class LoadedBackend:
 
         call_s = self._run(self._reference.inputs(0))
         wrappers = locations.wrapper_path(self._program.workload().module)
-        if file is not None and self._job.spec.kind != "onnx":
-            wrappers = [INNER, *wrappers]
+        if self._runs_given_file:
+            file = None  # The nodes of the user's own file cannot be traced to the model's layers.
+        if file is not None:
+            wrappers = locations.wrappers_in_export(self._job, wrappers)
         return profiling.profile(self._runnable, call_s, file, wrappers)
 
     def on_the_device(self) -> list[int]:

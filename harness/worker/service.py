@@ -21,7 +21,7 @@ from harness.backends.export import files
 from harness.backends.script import Script
 from harness.core import digest, protocol, records
 from harness.core.backend import Backend, Settings
-from harness.core.errors import BadInput, Stage, one_line
+from harness.core.errors import Stage, one_line
 from harness.core.job import Job
 from harness.core.manifest import TorchInfo
 from harness.core.protocol import BackendInfo, Cost
@@ -113,18 +113,6 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
     )
 
 
-def _for_file(info: BackendInfo, file: str) -> BackendInfo:
-    """For a backend that runs the user's ONNX file, in whatever precision that has."""
-    from harness.backends.export import given_file  # other runs need not import ONNX
-
-    try:
-        precision, content = given_file.describe(Path(file))
-    except BadInput:
-        return info  # loading the model refuses it
-    note = f"This is your file, on ONNX Runtime {info.version}."
-    return replace(info, file_precision=precision, digest=digest.of(info.digest, content), declined=[], note=note)
-
-
 def _source(program: Program, backend: Backend, export: Path | None) -> Any:
     """What the backend reads: the workload, or the path of its export."""
     if export is None:
@@ -183,7 +171,11 @@ class Service:
         backend = None
         try:
             info = _describe(backend := _backend(request.backend), request)
-            return _for_file(info, file) if (file := request.backend.onnx_file) else info
+            if file := request.backend.onnx_file:
+                from harness.worker import given_onnx
+
+                return given_onnx.describe(info, file)
+            return info
         except ModuleNotFoundError as error:
             if not registry.is_absent(request.backend.name, error):
                 raise
@@ -211,15 +203,15 @@ class Service:
     @answer.register
     def _export(self, request: protocol.Export) -> Cost:
         program = programs.program_of(request.job)
+        if request.onnx_file:
+            from harness.worker import given_onnx
+
+            started = time.perf_counter()
+            given_onnx.export(program, request.onnx_file, request)
+            return self._cost(started)
         workload = program.workload()
         started = time.perf_counter()
-        if request.onnx_file:
-            from harness.backends.export import given_file
-
-            names = inputs.input_names(workload), inputs.output_names(workload, program.layout())
-            target = files.path_of(request.form, request.folder)
-            given_file.write(Path(request.onnx_file), *names, inputs.example_of(workload), target)
-        elif report := program.export(workload, request):
+        if report := program.export(workload, request):
             (request.folder / EXPORT_REPORT).write_text(records.dumps(report))
         return self._cost(started)
 
@@ -242,7 +234,9 @@ class Service:
         program = programs.program_of(request.job)
         backend = program.wrap(_backend(request.backend, request.job.settings.precision))
         source = _source(program, backend, request.export)
-        self._loaded = LoadedBackend(program, backend, source, request.build, request.reference, self._enter)
+        self._loaded = LoadedBackend(
+            program, backend, source, request.build, request.reference, self._enter, request.file_fit
+        )
         return protocol.LoadCost(seconds=self._loaded.load_s, idle_mb=self._idle_mb)
 
     @answer.register
@@ -275,8 +269,7 @@ class Service:
     @answer.register
     def _profile(self, request: protocol.Profile) -> protocol.ProfileSteps:
         file = files.path_of("onnx", request.export) if request.export else None
-        is_our_export = file and file.exists() and not file.with_name(files.GIVEN_OUTPUTS).exists()
-        return protocol.ProfileSteps(self._loaded.profile(file if is_our_export else None))
+        return protocol.ProfileSteps(self._loaded.profile(file if file and file.exists() else None))
 
     @answer.register
     def _describe_deployment(self, request: protocol.DescribeDeployment) -> protocol.DeploymentInfo:

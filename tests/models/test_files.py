@@ -9,8 +9,8 @@ from torch import nn
 
 from harness import BadInput, Workload
 from harness.backends.export import files
-from harness.backends.export.graph import OnnxGraph
 from harness.models.restoring import fresh_workload
+from harness.programs.onnx_file.module import OnnxGraph
 from harness.programs.registry import program_of
 from harness.verify import arrays
 from harness.verify.reference import build_reference

@@ -15,8 +15,8 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files, quantising
-from harness.backends.export.graph import OnnxGraph
 from harness.data import pictures
+from harness.programs.onnx_file.module import OnnxGraph
 from harness.verify.reference import test_inputs
 
 pytestmark = pytest.mark.slow

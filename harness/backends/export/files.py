@@ -10,7 +10,7 @@ import torch
 
 from harness.backends import needs
 from harness.backends.export import free_axes, tracing
-from harness.backends.export.graph import OnnxGraph, input_name
+from harness.backends.export.graph import input_name
 from harness.core.backend import Form, Shapes
 from harness.core.errors import CannotRun, one_line
 from harness.core.recipes import PLAIN, TRACING, ExportReport, Recipe, name_of
@@ -19,9 +19,6 @@ from harness.core.tensors.shapes import varying
 from harness.core.workload import Workload
 
 INNER = "module"  # the attribute of `Flat` that holds the model, and so the prefix of module paths in an export
-# The file beside the copy of a user's ONNX file. It lists the positions of the model's outputs that the ONNX file has,
-# and the names of the outputs that it lacks.
-GIVEN_OUTPUTS = "outputs.json"
 _BF16_OPSET = 22  # the first ONNX opset whose convolutions take bf16
 _WEIGHT_TYPES = "weight_types"  # the addition that `_restore_weight_types` makes
 
@@ -180,16 +177,12 @@ def _note(recipe: Recipe, shapes: Sequence[Shapes]) -> str | None:
 
 def write(
     workload: Workload, form: Form, folder: Path, shapes: Sequence[Shapes] = (), recipes: Sequence[Recipe] | None = None
-) -> ExportReport | None:
+) -> ExportReport:
     """Write a file that serves all of `shapes`, with the first of the `recipes` that works.
 
-    Returns a report on the recipes that were tried, or None for a model that is already an ONNX file. If no recipe
-    works, this raises the plain recipe's error.
+    Returns a report on the recipes that were tried. If no recipe works, this raises the plain recipe's error.
     """
     path = path_of(form, folder)
-    if isinstance(workload.module, OnnxGraph):
-        path.write_bytes(workload.module.serialised())
-        return None
     recipes = recipes or recipes_for(workload, form, shapes)
     errors: dict[Recipe, Exception] = {}
     for recipe in recipes:

@@ -1,7 +1,6 @@
 """Use the user's own ONNX file as a model's export, by matching the file's inputs and outputs to the model's."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ import onnx
 import torch
 
 from harness.backends.export import onnx_models
-from harness.backends.export.files import GIVEN_OUTPUTS
 from harness.backends.export.graph import input_name
 from harness.core.errors import BadInput, did_you_mean
 
@@ -106,5 +104,3 @@ def write(file: Path, inputs: Sequence[str], outputs: Sequence[str], example: Se
     del graph.output[:]
     graph.output.extend(by_name[name] for name in matched.outputs)
     onnx.save(model, to, save_as_external_data=True, location=f"{to.name}.data")
-    missing = [name for position, name in enumerate(outputs) if position not in matched.outputs.values()]
-    to.with_name(GIVEN_OUTPUTS).write_text(json.dumps([list(matched.outputs.values()), missing]))

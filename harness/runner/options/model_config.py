@@ -8,7 +8,6 @@ from typing import Any
 
 from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, ModelSpec
-from harness.core.rows import BASELINE, ONNX_BASELINE
 from harness.models import spec
 from harness.programs import registry
 from harness.programs.registry import TASKS
@@ -132,7 +131,7 @@ class ModelConfig(schema.ConfigFields):
 
 
 def _backends(choice: ModelChoice, slowdown: float | None) -> tuple[BackendSpec, ...]:
-    baseline = ONNX_BASELINE if choice.model.kind == "onnx" else BASELINE
+    baseline = registry.for_model(choice.model).baseline
     if slowdown is None:
         return backend_spec.with_baseline(choice.value("backends"), baseline)
     return backend_spec.for_calibration(choice.value("backends"), baseline, slowdown)

@@ -13,8 +13,8 @@ from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
 from harness.verify.large_arrays import kept
-from harness.verify.reference import convolutions, timing_inputs
-from harness.verify.reference.input_set import InputSet, index_limits
+from harness.verify.reference import convolutions, index_limits, timing_inputs
+from harness.verify.reference.input_set import InputSet
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, run_model
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import FLOOR, ReferenceOutput, as_reference, tensor_diff
@@ -136,7 +136,7 @@ def compute(
 def _compute(
     job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
 ) -> Reference:
-    limits = index_limits(job)  # first, since it loads the model once more
+    limits = index_limits.find(job, set_class.table_lengths)  # first, since it loads the model once more
     pair = pair_class(job)
     before = kept(pair.run_eager(example_of(pair.eager)))
     found = set_class(job, pair, inputs, limits)

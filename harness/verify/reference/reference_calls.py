@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.backends.export.graph import OnnxGraph
 from harness.core import private_api
 from harness.core.errors import one_line
 from harness.core.job import Job
@@ -161,13 +160,8 @@ class ModelPair:
         self._job, self._once = job, once
         self.limits = limits_for(job.judged_precision, job.settings.device)
         self.eager = fresh_workload(job)
-        self._in_float64, self._started, self._eager_has_run = True, False, False
+        self.in_float64, self._started, self._eager_has_run = True, False, False
         self.notes: dict[str, str] = {}
-        self._saturating_file = False
-        if isinstance(module := self.eager.module, OnnxGraph):
-            self._in_float64, self._saturating_file = False, module.saturates()
-            kind = "float32" if module.precision == "fp32" else module.precision
-            self.notes["reference"] = f"The reference is ONNX Runtime without optimisations, in {kind}."
 
     @cached_property
     def _reference(self) -> Workload:
@@ -185,24 +179,24 @@ class ModelPair:
         return run_model(self._job, self.eager, tensors, *contexts)
 
     @cached_property
-    def _nudged_model(self) -> Workload:
-        """An ONNX file's weights are nudged too, since its inputs may all be whole numbers."""
-        module = self.eager.module
-        return replace(self.eager, module=module.nudged()) if isinstance(module, OnnxGraph) else self.eager
+    def nudged_workload(self) -> Workload:
+        """Return the workload that is run on inputs which are one rounding away."""
+        return self.eager
 
     @cached_property
-    def _perturbed(self) -> list[Workload]:
-        """A workload for each draw. `rounding.Perturbed` cannot reach into an ONNX file, so its weights are moved."""
-        module, seeds = self.eager.module, range(rounding.SENSITIVITY_DRAWS)
-        if not isinstance(module, OnnxGraph):
-            return [self.eager for _ in seeds]
-        return [replace(self.eager, module=module.nudged(self.limits.step, seed)) for seed in seeds]
+    def perturbed_workloads(self) -> list[Workload]:
+        """Return the workload that is run for each random draw of the sensitivity."""
+        return [self.eager] * rounding.SENSITIVITY_DRAWS
+
+    def adjust_sensitivity(self, values: Array, sensitivity: Array) -> Array:
+        """Return an output's sensitivity, with any error added that the random draws cannot show."""
+        return sensitivity
 
     def _with_sensitivity(
         self, answer: dict[str, ReferenceOutput], tensors: Tensors, eager: Outputs
     ) -> dict[str, ReferenceOutput]:
         draws: list[Outputs] = []
-        for seed, workload in enumerate([] if self._once else self._perturbed):
+        for seed, workload in enumerate([] if self._once else self.perturbed_workloads):
             mode = rounding.Perturbed(self.limits.step, seed)
             with suppress(Exception):  # the model rejects it, so the estimate is coarser
                 draws.append(run_model(self._job, workload, list(map(mode.moved, tensors)), mode))
@@ -211,8 +205,8 @@ class ModelPair:
             found = rounding.estimate_sensitivity(
                 wanted.values, eager.get(path), [one.get(path) for one in draws], self.limits
             )
-            if found is not None and self._saturating_file:
-                found = rounding.with_absolute_error(wanted.values, found)
+            if found is not None:
+                found = self.adjust_sensitivity(wanted.values, found)
             estimated[path] = replace(wanted, sensitivity=found)
         return estimated
 
@@ -222,11 +216,11 @@ class ModelPair:
                 other = self._run_reference(tensors, unspecified.Alternatives(taken=True))
         except Exception:  # the model relies on the way that eager goes
             return answer
-        noise = _FLOAT64_NOISE if self._in_float64 else CEILING / 10
+        noise = _FLOAT64_NOISE if self.in_float64 else CEILING / 10
         return {path: unspecified.with_unspecified(wanted, other.get(path), noise) for path, wanted in answer.items()}
 
     def _run_reference(self, tensors: Tensors, *modes: Any, casts: Float64 | None = None) -> Outputs:
-        if not self._in_float64:
+        if not self.in_float64:
             return run_model(self._job, self._reference, tensors, *modes)
         # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
         if self._job.spec.kind == "builtin" and len(tensors[0]) > 1:
@@ -241,9 +235,9 @@ class ModelPair:
         try:
             outputs = self._run_reference(tensors, choices, alternatives, casts=casts)
         except Exception as error:
-            if self._started or not self._in_float64:
+            if self._started or not self.in_float64:
                 raise
-            self._in_float64, self._reference = False, fresh_workload(self._job.in_fp32())
+            self.in_float64, self._reference = False, fresh_workload(self._job.in_fp32())
             configure_torch(self._job.settings)
             self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
             return self.evaluate(description, tensors, out_of_range)
@@ -267,8 +261,8 @@ class ModelPair:
         few = any(not wanted.exact and 0 < wanted.values.size < _FEW_VALUES for wanted in answer.values())
         few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
         # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
-        nudges = _NUDGES if few else int(not self._in_float64)
-        nudged = [kept(run_model(self._job, self._nudged_model, _nudge(tensors, seed))) for seed in range(nudges)]
+        nudges = _NUDGES if few else int(not self.in_float64)
+        nudged = [kept(run_model(self._job, self.nudged_workload, _nudge(tensors, seed))) for seed in range(nudges)]
         return sample(kept(answer), kept(eager), nudged)
 
     def against_eager(self, sample: InputSample) -> InputSample:

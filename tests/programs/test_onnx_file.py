@@ -7,8 +7,10 @@ import torch
 
 from harness.backends import registry
 from harness.backends.export import files
-from harness.backends.export.graph import OnnxGraph
+from harness.core.protocol import Export
 from harness.models.restoring import fresh_workload
+from harness.programs.onnx_file.module import OnnxGraph
+from harness.programs.registry import program_of
 from harness.verify.reference import build_reference
 from harness.verify.reference.stored import Reference
 from harness.worker.loaded_backend import LoadedBackend
@@ -76,7 +78,7 @@ def test_a_second_evaluator_confirms_a_wrong_verdict(load_job, monkeypatch, faul
             patch.setattr(OnnxGraph, "forward", lambda *given: [1.01 * one for one in honest(*given)])
         reference(job)
     backend, path = registry.create("openvino"), files.path_of("onnx", job.folder)
-    files.write(fresh_workload(job), "onnx", job.folder)
+    program_of(job).export(fresh_workload(job), Export(job=job, folder=job.folder, form="onnx", dynamic_int8=False))
     if faulty == "the backend":
         (model := onnx.load(path)).graph.node[0].op_type = "Softsign"
         onnx.save(model, path)

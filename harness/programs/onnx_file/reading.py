@@ -8,13 +8,14 @@ import onnx
 import torch
 
 from harness.backends.export import onnx_models
-from harness.backends.export.graph import OnnxGraph, input_name
+from harness.backends.export.graph import input_name
 from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH
 from harness.core.workload import Workload
 from harness.data import synthetic
 from harness.models import axes
 from harness.models.load_context import LoadContext
+from harness.programs.onnx_file.module import OnnxGraph
 
 # The lengths that free axes get, unless one was asked for.
 _SIDE = 224

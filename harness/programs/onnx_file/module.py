@@ -1,0 +1,93 @@
+"""`OnnxGraph`, which wraps an ONNX file as a PyTorch module."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.backends.export.graph import feed_of
+from harness.core.workload import Workload
+
+_SATURATING = {"Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Elu", "Mish", "Swish", "HardSigmoid", "HardSwish"}
+_SATURATING |= {"LSTM", "GRU", "RNN", "FastGelu", "BiasGelu", "QuickGelu"}
+
+
+class OnnxGraph(torch.nn.Module):
+    """Wraps an ONNX file as a module, so that the file gets a reference and an export like any other model.
+
+    Calls run in ONNX Runtime on the CPU, without optimisations. `input_names` are the names of the inputs in the user's
+    file. `guessed` names the inputs whose range of values had to be guessed. `precision` is the precision that the
+    graph computes in.
+    """
+
+    graph: torch.Tensor
+
+    def __init__(
+        self, serialised: bytes, input_names: Sequence[str] = (), guessed: Sequence[str] = (), precision: str = "fp32"
+    ) -> None:
+        super().__init__()
+        self.register_buffer("graph", torch.frombuffer(bytearray(serialised), dtype=torch.uint8))
+        self.torchderby_input_names = list(input_names)
+        self.guessed = list(guessed)
+        self.precision = precision
+        self._session: Any = None
+        self.eval()
+
+    @property
+    def torchderby_output_names(self) -> list[str]:
+        return [output.name for output in self.parsed().graph.output]
+
+    def serialised(self) -> bytes:
+        return self.graph.numpy(force=True).tobytes()
+
+    def parsed(self) -> Any:
+        import onnx
+
+        return onnx.load_from_string(self.serialised())
+
+    def saturates(self) -> bool:
+        """Return whether the graph has a function, such as a sigmoid, that runtimes compute to an absolute error."""
+        return any(node.op_type in _SATURATING for node in self.parsed().graph.node)
+
+    def table_lengths(self) -> set[int]:
+        """Return the lengths of the first two axes of every weight. Any of them could be a look-up table's length."""
+        return {length for tensor in self.parsed().graph.initializer for length in tensor.dims[:2]}
+
+    def nudged(self, step: float | None = None, seed: int = 0) -> "OnnxGraph":
+        """Return a copy of the graph with its weights slightly perturbed at random.
+
+        Each weight moves to a neighbouring float, or by a relative amount of about `step` if that is given. Whole
+        numbers, scalars and vectors stay unchanged, because they may be scales or thresholds.
+        """
+        import onnx
+
+        model = self.parsed()
+        generator = np.random.default_rng(seed)
+        for tensor in model.graph.initializer:
+            if tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16) and len(tensor.dims) > 1:
+                values = onnx.numpy_helper.to_array(tensor)
+                if step is None:
+                    moved = np.nextafter(values, np.where(generator.random(values.shape) < 0.5, 0, 2 * values))
+                else:
+                    moved = values * (1 + step * generator.standard_normal(values.shape, np.float32))
+                new_values = np.where(values == values.round(), values, moved).astype(values.dtype)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(new_values, tensor.name))
+        return OnnxGraph(model.SerializeToString())
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if self._session is None:
+            os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.intra_op_num_threads = torch.get_num_threads()
+            self._session = onnxruntime.InferenceSession(self.serialised(), options, ["CPUExecutionProvider"])
+        return [torch.from_numpy(np.array(result)) for result in self._session.run(None, feed_of(tensors))]
+
+
+def graph_of(workload: Workload) -> OnnxGraph:
+    assert isinstance(workload.module, OnnxGraph)
+    return workload.module

@@ -1,0 +1,53 @@
+"""An ONNX file as a `Program`. Its export is the file itself, with the names of an export's inputs."""
+
+import tempfile
+from pathlib import Path
+
+from harness.backends.export import files
+from harness.core.protocol import Export
+from harness.core.workload import Workload
+from harness.deploy.packer import Packer
+from harness.models.load_context import LoadContext
+from harness.programs import exporting
+from harness.programs.onnx_file import verification
+from harness.programs.onnx_file.module import graph_of
+from harness.programs.program import PrecisionTrial, Program
+from harness.verify.comparators import BY_VALUES
+
+
+class OnnxFile(Program):
+    model_pair = verification.OnnxPair
+    input_set = verification.OnnxInputs
+    comparators = {**Program.comparators, BY_VALUES: verification.OnnxComparator}  # noqa: RUF012
+
+    @classmethod
+    def read(cls, context: LoadContext) -> Workload:
+        from harness.programs.onnx_file import reading  # It imports ONNX, which a worker that times need not have.
+
+        return reading.load(context)
+
+    @classmethod
+    def adapt(cls, workload: Workload, context: LoadContext) -> Workload:
+        """Return the workload unchanged, since its example was made at the right sizes as the file was read."""
+        return workload
+
+    def own_precision(self, workload: Workload) -> str:
+        return graph_of(workload).precision
+
+    def try_precision(self, own_precision: str, fp32_weights: list[str]) -> PrecisionTrial:
+        precision = self.job.settings.precision
+        if precision in ({"fp32", "tf32", "int8"} if own_precision == "fp32" else {"fp32", own_precision}):
+            return PrecisionTrial()
+        return PrecisionTrial(refusal=f"An ONNX file has its own types, so it cannot be run in {precision}.")
+
+    def export(self, workload: Workload, request: Export) -> None:
+        graph = graph_of(workload)
+        if self.job.settings.precision != "int8" or graph.precision == "int8":
+            files.path_of(request.form, request.folder).write_bytes(graph.serialised())
+            return
+        with tempfile.TemporaryDirectory() as float_folder:
+            files.path_of(request.form, Path(float_folder)).write_bytes(graph.serialised())
+            exporting.quantise(Path(float_folder), request, self.job.settings.device, self.calibration_calls(workload))
+
+    def pack_module(self, packer: Packer, workload: Workload) -> str | None:
+        return "it is an ONNX file"

@@ -1,0 +1,77 @@
+"""How an ONNX file's reference is computed, which inputs it is verified on, and how a difference is confirmed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from harness.backends.export.graph import feed_of
+from harness.core.job import Job
+from harness.core.workload import Workload
+from harness.models.restoring import fresh_workload
+from harness.programs.onnx_file.module import graph_of
+from harness.verify import judge
+from harness.verify.comparators import Call, Comparator
+from harness.verify.reference import rounding
+from harness.verify.reference.input_set import InputSet
+from harness.verify.reference.reference_calls import InputSample, ModelPair
+from harness.verify.tensors import Array
+
+
+class OnnxPair(ModelPair):
+    """An ONNX file cannot run in float64, and its operators cannot be intercepted, so its weights are perturbed."""
+
+    def __init__(self, job: Job, once: bool = False) -> None:
+        super().__init__(job, once)
+        self._graph = graph_of(self.eager)
+        self._saturates = self._graph.saturates()
+        self.in_float64 = False
+        precision = "float32" if self._graph.precision == "fp32" else self._graph.precision
+        self.notes["reference"] = f"The reference is ONNX Runtime without optimisations, in {precision}."
+
+    @cached_property
+    def nudged_workload(self) -> Workload:
+        """Return the workload with its weights nudged too, since its inputs may all be whole numbers."""
+        return replace(self.eager, module=self._graph.nudged())
+
+    @cached_property
+    def perturbed_workloads(self) -> list[Workload]:
+        seeds = range(rounding.SENSITIVITY_DRAWS)
+        return [replace(self.eager, module=self._graph.nudged(self.limits.step, seed)) for seed in seeds]
+
+    def adjust_sensitivity(self, values: Array, sensitivity: Array) -> Array:
+        """Allow for the absolute error of a sigmoid or the like, which perturbing the weights does not show."""
+        return rounding.with_absolute_error(values, sensitivity) if self._saturates else sensitivity
+
+
+class OnnxInputs(InputSet):
+    @staticmethod
+    def table_lengths(workload: Workload) -> set[int] | None:
+        return graph_of(workload).table_lengths()
+
+    def problem(self, selected: Sequence[InputSample]) -> str | None:
+        if problem := super().problem(selected):
+            return problem
+        if guessed := graph_of(self.workload).guessed:
+            return (
+                f"The file does not say what values {', '.join(guessed)} takes, so they were guessed; "
+                "give real inputs with --data."
+            )
+        return None
+
+
+class OnnxComparator(Comparator):
+    def doubt_about_reference(self, call: Call) -> str | None:
+        """Ask ONNX's own evaluator, since a fault in ONNX Runtime, the reference, must not make a backend wrong."""
+        from harness.backends.export import onnx_values  # It imports ONNX, which a right answer does not need.
+
+        model = graph_of(fresh_workload(self.job.in_fp32())).parsed()
+        values, stuck = onnx_values.evaluate(model, feed_of(self.reference.inputs(call.input)), independent=True)
+        if stuck is not None:
+            return f"ONNX's own evaluator cannot confirm that, since it fails on {model.graph.node[stuck].op_type}."
+        outputs = zip(self.reference.answer(call.input).items(), model.graph.output, strict=True)
+        evaluated = {path: expected.with_values(values[output.name]) for (path, expected), output in outputs}
+        if judge.worst(evaluated, self.reference.budgets[call.input], call.outputs).wrong:
+            return None
+        return (
+            "ONNX's own evaluator agrees with this backend, so the fault may be ONNX Runtime's, which is the reference."
+        )

@@ -1,0 +1,61 @@
+"""The user's own ONNX file as a backend (`--backend FILE.onnx`). It takes the place of the model's export.
+
+Importing this file imports ONNX, so it is done only if the user gave such a file.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from harness.backends.export import files, given_file, onnx_models
+from harness.core import digest
+from harness.core.errors import BadInput
+from harness.core.protocol import BackendInfo, Export, FileFit
+from harness.models import inputs
+from harness.models.load_context import LoadContext
+from harness.programs.program import Program
+from harness.verify.tasks import OWN_METRIC
+
+
+def describe(runtime: BackendInfo, file: str) -> BackendInfo:
+    """Describe the backend that runs this file on ONNX Runtime, in whatever precision the file has."""
+    try:
+        precision, content_digest = given_file.describe(Path(file))
+    except BadInput:
+        return runtime  # `fit` refuses the file as the model is loaded.
+    return replace(
+        runtime,
+        file_precision=precision,
+        digest=digest.of(runtime.digest, content_digest),
+        declined=[],
+        note=f"This is your file, on ONNX Runtime {runtime.version}.",
+    )
+
+
+def fit(program: Program, file: str, context: LoadContext) -> FileFit:
+    """Match the file's inputs and outputs to the model's. Raise `BadInput` if their names cannot be matched."""
+    workload = program.workload()
+    facts = program.job.program
+    outputs = inputs.output_names(workload, program.layout())
+    try:
+        model, weight_files = onnx_models.read(Path(file), weights=False)
+        match = given_file.match(model, inputs.input_names(workload), outputs)
+        if len(match.outputs) < len(outputs) and (facts.is_detector or facts.task == OWN_METRIC):
+            raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
+    except BadInput as error:
+        raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
+    context.files += map(str, weight_files)
+    positions = list(match.outputs.values())
+    return FileFit(
+        misfit=given_file.misfit(model, match, inputs.example_of(workload)),
+        output_positions=positions,
+        missing_outputs=[name for position, name in enumerate(outputs) if position not in positions],
+    )
+
+
+def export(program: Program, file: str, request: Export) -> None:
+    """Write a copy of the file that has the interface of the model's own export."""
+    workload = program.workload()
+    input_names = inputs.input_names(workload)
+    output_names = inputs.output_names(workload, program.layout())
+    target = files.path_of(request.form, request.folder)
+    given_file.write(Path(file), input_names, output_names, inputs.example_of(workload), target)
