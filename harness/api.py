@@ -61,7 +61,9 @@ def _execute(kind: str, models: Any, inputs: Any, keywords: dict[str, Any]) -> t
     with tempfile.TemporaryDirectory(prefix="torchderby-") as folder:
         arguments, has_command = _arguments(kind, models, inputs, keywords, Path(folder))
         prepared = launch.prepare(kind, arguments)
-        stored = prepared.start(Progress(), schema.command_line(kind, arguments) if has_command else None)
+        stored = prepared.start(
+            Progress(), schema.as_arguments(schema.given(kind, arguments)).words(kind) if has_command else None
+        )
     launch.report(stored, prepared.reports)
     for warning in stored.manifest.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -1,11 +1,11 @@
 import math
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 
 from harness.core.manifest import FORMAT_VERSION
 from harness.core.rows import Row, Sample, by_case
-from harness.results import migrations, runs
+from harness.results import migrations, old_wording, runs
 from harness.runner import ranking
 
 MACHINE = {
@@ -36,6 +36,7 @@ def manifest_of(model, backends, day=0, identity=None, **changes):
         "command": ["torchderby", "run", f"{model}.py"],
         "seed": 0,
         "warnings": [],
+        "warning_notes": [],
         "plan": {
             "models": [planned],
             "backends": [{"name": name, "version": None} for name in backends],
@@ -53,6 +54,9 @@ def manifest_of(model, backends, day=0, identity=None, **changes):
     }
     for key, value in changes.items():
         stored[key] = stored.get(key, {}) | value if isinstance(value, dict) else value
+    if stored["command"]:
+        stored.setdefault("arguments", asdict(old_wording.arguments(stored["command"])))
+    stored["warning_notes"] = stored["warning_notes"] or [{"text": text} for text in stored["warnings"]]
     return migrations.to_manifest(stored)
 
 
@@ -88,12 +92,13 @@ class FakeRuns:
             for name in times
         ]
         scores = ranking.score(
-            [row for row in made if row.case[len(model) + 1 :] in timed], made[0].case, by_case(samples), True, ()
+            [row for row in made if row.case[len(model) + 1 :] in timed], made[0], by_case(samples), True, ()
         )
         run = runs.Run(self.results / manifest.id, manifest)
         run.save_manifest()
         for row in made:
             fields = {"status": times[row.backend], "stage": "compile", "symptom": "error", "reason": "It fell over."}
+            fields["public_reason"] = "It raised Error."
             if row.case in scores:
                 fields = vars(scores[row.case]) | costs | {"build_s": 0.1 if row.backend == "eager" else 30.1}
             run.put(replace(row, **fields | (rows or {}).get(row.backend, {})))

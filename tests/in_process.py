@@ -55,11 +55,9 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
 
             if not isinstance(wrap, str):
                 backend = wrap if isinstance(wrap, Backend) else Wrapped()
-                return LoadedBackend(
-                    program, program.wrap(backend), program.workload(), None, tmp_path, lambda stage: None
-                )
+                return LoadedBackend(program, backend, program.workload(), None, tmp_path, lambda stage: None)
             backend, source, folder = (
-                program.wrap(registry.create(wrap)),
+                registry.create(wrap),
                 program.workload(),
                 Path(tempfile.mkdtemp(dir=tmp_path)),
             )
@@ -70,7 +68,7 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
                     )
                 source = path
             built = replace(job, settings=with_first_recipe(backend, settings))
-            backend.build(source, built.settings, folder)
+            program.wrap(backend).build(source, built.settings, folder)
             source = program.workload() if backend.reads == "module" else source
             return LoadedBackend(programs.program_of(built), backend, source, folder, tmp_path, lambda stage: None)
 

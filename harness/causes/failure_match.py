@@ -20,7 +20,7 @@ def same(first: Failure, second: Failure) -> bool:
 
     Failures of unknown cause are the same if their messages differ only in words that vary with the subgraph.
     """
-    first_finding, second_finding = reading.cause_of(first.trace), reading.cause_of(second.trace)
+    first_finding, second_finding = reading.cause_of_failure(first), reading.cause_of_failure(second)
     if first.symptom != second.symptom or first_finding.cause != second_finding.cause:
         return False
     if first_finding.cause != known.UNKNOWN:
@@ -34,7 +34,7 @@ def same(first: Failure, second: Failure) -> bool:
 
 def telltale(failure: Failure) -> str:
     """Return a substring of the failure's message that will appear again when the failure is reproduced."""
-    finding = reading.cause_of(failure.trace)
+    finding = reading.cause_of_failure(failure)
     if finding.cause != known.UNKNOWN:
         return next(
             pattern.needle for pattern in known.causes()[finding.cause].patterns if pattern.needle in failure.trace

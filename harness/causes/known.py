@@ -48,6 +48,7 @@ class Cause:
     refines: str | None = None  # the id of a general cause; this cause is sought only at and just after its line
     needs: str | None = None  # text that the log must contain for this cause to apply
     gives_way_to: Sequence[str] = ()  # the ids of more specific causes, which hide this cause in the same failure
+    wrong_answer_from: str | None = None  # a compiler, or "exporter"; the patterns then match a subgraph's operators
     follows: bool = False  # whether this error is often just a consequence of an earlier error
 
     def is_explained_by(self, cause_ids: Collection[str]) -> bool:

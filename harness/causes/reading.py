@@ -17,6 +17,7 @@ from functools import cache
 from harness.causes import decoding, known
 from harness.causes.known import Cause
 from harness.core.diagnosis import Finding
+from harness.core.errors import Failure
 
 _LOOKAHEAD = 1 << 16  # how many characters after a line are searched for the rest of its traceback
 _LONGEST_LINE = 4000  # how many characters before a needle are searched for the start of its line
@@ -59,6 +60,7 @@ _CODE = re.compile(r"\braise [\w.]+\(|\bwarnings\.warn\(| TRACE [A-Za-z_]+ ")
 _LISTED_STRING = re.compile(r"[\s│❱>-]*\d+[\s│]{2,}f?[\"']")  # a numbered source line in a notebook's traceback
 _GRAPH_BREAK_LOGGER = "__graph_breaks"  # a logger whose errors were caught, and only cost a graph break
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_CAUSE_BY_SYMPTOM = {"crash": "crash", "timeout": "timeout", "out_of_memory": "out-of-memory"}
 _NOISE = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -104,7 +106,7 @@ def _needles() -> dict[str, list[Cause]]:
     """Map each needle to the causes to try on a line that contains it. General signs of an error are needles too."""
     causes_by_needle: dict[str, list[Cause]] = {marker: [] for marker in _ERROR_MARKERS}
     for cause in known.causes().values():
-        for pattern in () if cause.refines else cause.patterns:
+        for pattern in () if cause.refines or cause.wrong_answer_from else cause.patterns:
             causes_by_needle.setdefault(pattern.needle, []).append(cause)
     return causes_by_needle
 
@@ -368,3 +370,11 @@ def cause_of(error: str) -> Finding:
         (finding for finding in failures if finding.cause != known.UNKNOWN),
         next(iter(failures), _unknown_finding(1, lines[0])),
     )
+
+
+def cause_of_failure(failure: Failure) -> Finding:
+    """Return the cause of a worker's failure. If it left no traceback, its symptom alone gives the cause."""
+    if failure.raised or failure.symptom not in _CAUSE_BY_SYMPTOM:
+        return cause_of(failure.trace)
+    cause = known.causes()[_CAUSE_BY_SYMPTOM[failure.symptom]]
+    return Finding(cause=cause.id, line=1, summary=cause.cause, fix=cause.fix, message=failure.reason)

@@ -12,16 +12,15 @@ from harness.cli.display import print_json, short_path, table_console, warn
 from harness.cli.live import LiveProgress
 from harness.core import records
 from harness.core.errors import BadInput
-from harness.core.model_spec import GENERATE
+from harness.programs import registry
 from harness.report import figures, next_steps, terminal
 from harness.results import files
-from harness.runner.options import run_options
+from harness.runner.options import run_options, schema
 
 
 def bisect(
     as_json: bool,
     arguments: Mapping[str, Any],
-    words: Sequence[str],
     good: str | None,
     bad: str | None,
     pythons: Sequence[str] | None,
@@ -42,9 +41,10 @@ def bisect(
     plot = runs.folder / "steps.png"
     files.write_atomically(plot, figures.to_file(partial(figures.bisection, found=found), "png"))
     lines, explain = [f"Steps: {short_path(runs.folder)}", f"Figure: {short_path(plot)}"], None
-    if found.change and found.change.status in ("wrong", "failed") and options.configs[0].model.task != GENERATE:
+    can_be_explained = "explain" not in registry.for_model(options.configs[0].model).refusals
+    if found.change and found.change.status in ("wrong", "failed") and can_be_explained:
         first_bad = next(one for one in backends if one.name == found.first_bad)
-        explain = next_steps.explain_backend(words, first_bad.argument)
+        explain = next_steps.explain_backend(schema.as_arguments(arguments), first_bad.argument)
         lines.append(f"To find the cause: {explain}")
     terminal.show_bisection(found, lines, table_console(as_json))
     if as_json:

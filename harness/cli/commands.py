@@ -17,7 +17,7 @@ from harness.report.cells import printable
 from harness.results import decision
 from harness.results.runs import Run
 from harness.runner import resume, saving
-from harness.runner.options import run_options, values
+from harness.runner.options import run_options, schema, values
 
 
 def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:
@@ -43,8 +43,9 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
     except resume.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
-    words = (run.manifest.command or command) if prepared.resumed else command
-    _show([run], table_console(as_json), links, next_steps.advice(run, words) if run.manifest.finished else ())
+    typed = schema.as_arguments(arguments)
+    repeatable = (run.manifest.arguments or typed) if prepared.resumed else typed
+    _show([run], table_console(as_json), links, next_steps.advice(run, repeatable) if run.manifest.finished else ())
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
         if run.manifest.plan.max_latency_ms:

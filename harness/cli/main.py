@@ -21,7 +21,7 @@ def _run_command(as_json: bool, kind: str, flags: dict[str, Any], words: list[st
         from harness.cli import bisecting
 
         ends = {name: flags.pop(name) for name in ("good", "bad", "pythons")}
-        return bisecting.bisect(as_json, schema.given(kind, flags), ["torchderby", *words], **ends)
+        return bisecting.bisect(as_json, schema.given(kind, flags), **ends)
     log = flags.pop("log", None)
     given = schema.given(kind, flags)
     if log is not None:

@@ -44,13 +44,23 @@ class Task:
     nodes: Sequence[Node]
     alone: bool = True
     gpu: bool = False
-    losses: list[str] = field(default_factory=list)
+    losses: list["Loss"] = field(default_factory=list)
     node: Node | None = None
     last_message: float = 0.0
 
 
 class Began(NamedTuple):
     node: Node
+
+
+class Loss(NamedTuple):
+    """One failed attempt at a task. `node` is None if no node had begun it."""
+
+    node: Node | None
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.why}" if self.node else self.why
 
 
 class Lost(NamedTuple):
@@ -127,13 +137,13 @@ class Dispatch:
     def _lose(self, stream: Any, why: str) -> tuple[Task, Lost]:
         task = self._streams.pop(stream)
         ray.cancel(stream, force=True)
-        task.losses.append(f"{task.node}: {why}" if task.node else why)
+        task.losses.append(Loss(task.node, why))
         usable = set(alive()) - self._frozen - {task.node}
         task.nodes = [node for node in task.nodes if node in usable]
         again = task.alone and len(task.losses) == 1 and bool(task.nodes)
         if again:
             self._submit(task)
-        return task, Lost(task.losses[-1], again)
+        return task, Lost(str(task.losses[-1]), again)
 
     def _read(self, stream: Any) -> Iterator[tuple[Task, Any]]:
         task = self._streams[stream]

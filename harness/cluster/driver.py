@@ -14,6 +14,7 @@ from harness.cluster.dispatch import Began, Dispatch, Finished, Lost, Node, Task
 from harness.cluster.run_writer import ClusterRunWriter
 from harness.core.errors import BadInput, HarnessError
 from harness.core.manifest import Cluster, Plan, PlannedBackend, Platform, Setup, Unit
+from harness.core.notes import Note
 from harness.results.runs import Run
 from harness.runner import capabilities, resume, run_setup
 from harness.runner import plan as planning
@@ -49,7 +50,7 @@ def execute(options: RunOptions, progress: Progress, command: Sequence[str] | No
         return run
 
 
-def _ask_nodes(options: RunOptions, progress: Progress) -> tuple[Platforms, list[str]]:
+def _ask_nodes(options: RunOptions, progress: Progress) -> tuple[Platforms, list[Note]]:
     """What each node is, and why any are left out."""
     code = node.our_code()
     tasks = {
@@ -57,14 +58,12 @@ def _ask_nodes(options: RunOptions, progress: Progress) -> tuple[Platforms, list
     }
     messages = Dispatch(list(tasks), progress.tick)
     platforms = {tasks[task]: message for task, message in messages if isinstance(message, Platform)}
-    faults = [
-        f"{one} ({task.losses[0].removeprefix(f'{one}: ')})" for task, one in tasks.items() if one not in platforms
-    ]
+    faults = {one: f"{one} ({task.losses[0].why})" for task, one in tasks.items() if one not in platforms}
     if not platforms:
-        raise BadInput(
-            f"no node of the cluster at {options.cluster} can run models: {'; '.join(faults) or 'none has a CPU'}"
-        )
-    return {one: platforms[one] for one in sorted(platforms)}, [f"{fault} was left out." for fault in faults]
+        causes = "; ".join(faults.values()) or "none has a CPU"
+        raise BadInput(f"no node of the cluster at {options.cluster} can run models: {causes}")
+    warnings = [Note(f"{fault} was left out.", redacted=f"{one} was left out.") for one, fault in faults.items()]
+    return {one: platforms[one] for one in sorted(platforms)}, warnings
 
 
 def _as_before(run: Run, cluster: Cluster, platforms: Platforms) -> Platforms:
@@ -121,7 +120,7 @@ def _cluster(options: RunOptions, plan: Plan, platforms: Platforms) -> Cluster:
             plan=replace(plan, models=models, backends=backends, device=options.device or "cpu"),
             begun=False,
             finished=False,
-            warnings=[],
+            warning_notes=[],
         )
 
     machines: Sequence[str | None] = [None]
@@ -133,7 +132,7 @@ def _cluster(options: RunOptions, plan: Plan, platforms: Platforms) -> Cluster:
         device=options.device,
         platforms={platform.name: platform for platform in platforms.values()},
         units=[unit(name, machine) for machine in machines for name in names],
-        warnings=[],
+        warning_notes=[],
     )
 
 
@@ -183,10 +182,10 @@ def _run_tasks(units: dict[Task, Unit], store: ClusterRunWriter, progress: Progr
             show_count()
         elif isinstance(message, Lost) and message.again:
             warning = f"{unit.model} was lost ({message.why}), and went to another node."
-            store.warn(warning)
+            store.warn(Note(warning, redacted=f"{unit.model} was lost, and went to another node."))
             progress.waiting(warning)
         elif isinstance(message, Lost):
-            missing.append(f"{unit.model} ({'; '.join(task.losses)})")
+            missing.append(f"{unit.model} ({'; '.join(map(str, task.losses))})")
             task.node = None
     if missing:
         raise HarnessError(f"no node could finish {', '.join(missing)}; check the nodes")

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from harness.cluster.node import NodeUpdate
 from harness.core.errors import HarnessError
 from harness.core.manifest import Unit
+from harness.core.notes import Note
 from harness.core.rows import Row
 from harness.results.files import write_atomically
 from harness.results.privacy import Scrubber
@@ -40,17 +41,17 @@ class ClusterRunWriter:
             unit.finished &= len(self.kept(unit)) == len(self._rows(unit))
 
     def begin(self, unit: Unit) -> None:
-        unit.warnings = resume.warnings_left(unit.warnings, self._rows(unit), self.kept(unit))
+        unit.warning_notes = resume.warnings_left(unit.warning_notes, self._rows(unit), self.kept(unit))
 
     def add(self, unit: Unit, update: NodeUpdate) -> None:
         """The rows go last, so that none is stored without its files and samples."""
         setup, before = update.setup, replace(unit)
         if setup.platform.name != unit.platform:  # its times could not be set beside those that are to come
             self._run.forget(self._rows(unit))
-            unit.warnings = []
+            unit.warning_notes = []
         files = {model.name: model.file for model in unit.plan.models}  # a node knows only its own copy
         unit.plan = replace(setup.plan, models=[replace(one, file=files[one.name]) for one in setup.plan.models])
-        unit.warnings = list(dict.fromkeys([*unit.warnings, *setup.warnings]))
+        unit.warning_notes = list(dict.fromkeys([*unit.warning_notes, *setup.warning_notes]))
         unit.platform, unit.begun = setup.platform.name, True
         if unit != before:
             self._cluster.platforms[unit.platform] = setup.platform
@@ -70,8 +71,8 @@ class ClusterRunWriter:
         unit.finished = True
         self._save()
 
-    def warn(self, warning: str) -> None:
-        self._cluster.warnings = list(dict.fromkeys([*self._cluster.warnings, self._scrub(warning)]))
+    def warn(self, warning: Note) -> None:
+        self._cluster.warning_notes = list(dict.fromkeys([*self._cluster.warning_notes, warning.changed(self._scrub)]))
         self._save()
 
     def put_in_order(self) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.core.notes import Note
 from harness.core.recipes import PLAIN, Recipe
 
 Form = Literal["module", "exported", "onnx"]  # the form in which a backend reads a model
@@ -92,7 +93,7 @@ class Runnable(ABC):
         The row fails if a value differs from the requested value. Leave out any setting that cannot be read back.
         """
 
-    def note(self) -> str | None:
+    def note(self) -> str | Note | None:
         """Return a sentence about this build to show with its row, or None."""
         return None
 

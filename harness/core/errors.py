@@ -42,6 +42,11 @@ class CannotRun(Exception):
     The row's status is then `unavailable`, not `failed`.
     """
 
+    def __init__(self, message: str, redacted: str | None = None) -> None:
+        """Give `redacted` as well if the message quotes an error, as for a `Note`."""
+        super().__init__(message)
+        self.public_reason = redacted or message
+
 
 class UnsupportedVersion(CannotRun):
     """A library lacks a private interface that we use."""
@@ -53,6 +58,7 @@ class ErrorReport:
 
     symptom: Symptom
     reason: str
+    public_reason: str  # the reason without the exception's message, which may hold anything of the user's
     trace: str
     unavailable: bool = False  # whether the exception was a `CannotRun`
     unsupported: bool = False  # whether the exception was an `UnsupportedVersion`
@@ -64,14 +70,17 @@ class ErrorReport:
         while cause is not None:  # A compiler may have wrapped our exception in its own.
             if isinstance(cause, CannotRun):
                 unsupported = isinstance(cause, UnsupportedVersion)
-                return ErrorReport("error", one_line(cause), trace, unavailable=True, unsupported=unsupported)
+                return ErrorReport(
+                    "error", one_line(cause), cause.public_reason, trace, unavailable=True, unsupported=unsupported
+                )
             cause = cause.__context__
         out_of_memory = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
-        return ErrorReport("out_of_memory" if out_of_memory else "error", one_line(error), trace)
+        symptom: Symptom = "out_of_memory" if out_of_memory else "error"
+        return ErrorReport(symptom, one_line(error), f"It raised {type(error).__name__}.", trace)
 
     def at(self, stage: Stage) -> "Failure":
         """Return this error as a `Failure` of the given stage."""
-        failure = Failure(stage, self.symptom, self.reason, self.trace)
+        failure = Failure(stage, self.symptom, self.reason, self.trace, self.public_reason)
         failure.unavailable = self.unavailable
         failure.unsupported = self.unsupported
         return failure
@@ -80,11 +89,15 @@ class ErrorReport:
 class Failure(Exception):
     """A stage that did not finish. When a backend fails, only its row is marked as failed, and the run continues."""
 
-    def __init__(self, stage: Stage, symptom: Symptom, reason: str, trace: str | None = None) -> None:
+    def __init__(
+        self, stage: Stage, symptom: Symptom, reason: str, trace: str | None = None, public_reason: str | None = None
+    ) -> None:
         super().__init__(reason)
         self.stage = stage
         self.symptom = symptom
         self.reason = reason
+        self.public_reason = public_reason or reason  # what a published page may show of the reason
+        self.raised = trace is not None  # False if the worker died, hung or was stopped, and so left no traceback
         self.trace = trace or reason  # the whole traceback, or the reason if there is no traceback
         self.unavailable = False  # whether the cause was a `CannotRun`
         self.unsupported = False  # whether the cause was an `UnsupportedVersion`

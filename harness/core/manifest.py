@@ -11,8 +11,10 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from harness.core import digest
+from harness.core.arguments import Arguments
+from harness.core.notes import Note
 
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 
@@ -20,7 +22,10 @@ def as_json(value: Any) -> Any:
     """Any of these dataclasses as run.json holds it."""
     if is_dataclass(value):
         stored = (one.name for one in fields(value) if getattr(value, one.name) or one.metadata != _ONLY_IF_SET)
-        return {name: as_json(getattr(value, name)) for name in stored}
+        keys = {name: as_json(getattr(value, name)) for name in stored}
+        if "warning_notes" in keys:  # People's own scripts read the warnings as plain texts.
+            keys["warnings"] = [note["text"] for note in keys["warning_notes"]]
+        return keys
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -165,7 +170,7 @@ class Setup:
 
     plan: Plan
     platform: Platform
-    warnings: list[str]
+    warning_notes: list[Note]
 
 
 @dataclass(kw_only=True)
@@ -178,7 +183,7 @@ class Unit:
     plan: Plan
     begun: bool
     finished: bool
-    warnings: list[str]
+    warning_notes: list[Note]
 
 
 @dataclass(kw_only=True)
@@ -187,7 +192,7 @@ class Cluster:
     device: str | None
     platforms: dict[str, Platform]  # by name
     units: list[Unit]
-    warnings: list[str]
+    warning_notes: list[Note]
 
     def setup_of(self, units: Sequence[Unit]) -> Setup:
         """These units as a run on one machine would describe them. The first that has begun gives the platform."""
@@ -199,7 +204,7 @@ class Cluster:
             backends=list({one.name: one for plan in (*plans, first.plan) for one in plan.backends}.values()),
             precision=",".join(dict.fromkeys(one for plan in plans for one in plan.precision.split(","))),
         )
-        warnings = [*self.warnings, *(warning for unit in units for warning in unit.warnings)]
+        warnings = [*self.warning_notes, *(warning for unit in units for warning in unit.warning_notes)]
         return Setup(merged, self.platforms[first.platform], list(dict.fromkeys(warnings)))
 
 
@@ -213,9 +218,10 @@ class Manifest:
     finished: bool
     kind: str  # the command: "run", "check", "explain", "calibrate" or "bisect"
     command: list[str] | None  # None for a run from Python
+    arguments: Arguments | None = None  # the same command, as fields
     seed: int  # of the shuffles
     plan: Plan
-    warnings: list[str]
+    warning_notes: list[Note]
     machine: Machine
     packages: dict[str, str]
     torch: TorchInfo
@@ -224,7 +230,14 @@ class Manifest:
     cluster: Cluster | None = field(default=None, metadata=_ONLY_IF_SET)
 
     @classmethod
-    def new(cls, kind: str, command: list[str] | None, setup: Setup, cluster: Cluster | None = None) -> Self:
+    def new(
+        cls,
+        kind: str,
+        command: list[str] | None,
+        arguments: Arguments | None,
+        setup: Setup,
+        cluster: Cluster | None = None,
+    ) -> Self:
         """For a run that starts now, with a fresh id and seed."""
         now = datetime.now(UTC)
         return cls(
@@ -234,12 +247,17 @@ class Manifest:
             finished=False,
             kind=kind,
             command=command,
+            arguments=arguments,
             seed=secrets.randbits(32),
             plan=setup.plan,
-            warnings=setup.warnings,
+            warning_notes=setup.warning_notes,
             cluster=cluster,
             **vars(setup.platform),
         )
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note.text for note in self.warning_notes]
 
     @property
     def platform(self) -> Platform:
@@ -247,10 +265,10 @@ class Manifest:
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.plan, self.platform, self.warnings)
+        return Setup(self.plan, self.platform, self.warning_notes)
 
     def with_setup(self, setup: Setup) -> Self:
-        return replace(self, plan=setup.plan, warnings=setup.warnings, **vars(setup.platform))
+        return replace(self, plan=setup.plan, warning_notes=setup.warning_notes, **vars(setup.platform))
 
     @property
     def on_each(self) -> bool:

@@ -12,6 +12,7 @@ from harness.core.backend import Deployment, Form, Reproduction, Settings, Shape
 from harness.core.errors import ErrorReport, Stage
 from harness.core.job import Job, ProgramInfo
 from harness.core.manifest import TorchInfo
+from harness.core.notes import Note
 from harness.core.recipes import Recipe
 from harness.core.verdict import Verdict
 
@@ -122,6 +123,7 @@ class BackendInfo:
     """`refusals` has an entry for each option that was asked about. `digest` is a hash of the backend's code."""
 
     unavailable: str | None = None
+    redacted: str | None = None  # `unavailable` without an error that it quotes, as in a `Note`
     version: str | None = None
     note: str | None = None
     reads: Form = "module"
@@ -139,6 +141,14 @@ class BackendInfo:
     refusals: list[str | None] = field(default_factory=list)
     reproduction: Reproduction | None = None
     at_int8: "BackendInfo | None" = None  # if another takes its place there
+
+    @staticmethod
+    def lacking_in_python(error: str) -> "BackendInfo":
+        """Describe a backend that a Python of the user's cannot run, with the error that showed this."""
+        remedy = "install what is lacking there."
+        return BackendInfo(
+            unavailable=f"Its Python cannot run it ({error}); {remedy}", redacted=f"Its Python cannot run it; {remedy}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +197,7 @@ class ModelInfo:
     batch: int | None
     size: str | None
     precision: str  # its own, which is fp32 unless it is an ONNX file
-    cannot_run: str | None  # why not at the precision that was asked for
+    cannot_run: Note | None  # why not at the precision that was asked for
     peak_mb: float  # of the worker that loaded it
     libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
     takes_pictures: bool
@@ -203,7 +213,7 @@ class ModelInfo:
     options: list[str]  # those of `models.spec.OPTIONS` that it takes
     notes: list[str]  # for its rows
     remarks: list[str]  # for the run's page
-    warnings: list[str]
+    warnings: list[Note]
     code_files: list[str]
     read_files: list[str]
 

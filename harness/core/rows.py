@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from harness.core import recipes
-from harness.core.model_spec import GENERATE
+from harness.core.job import FORWARD
+from harness.core.notes import Note
 
 BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
-STAND_IN = "baseline-for-"  # with a precision, it ends the case of a baseline that runs in fp32 for lack of that
 UNTIMED = ("check", "explain")  # kinds of run
 YARDSTICK_VERSION = 1
 UNSUPPORTED_VERSION = "unsupported-version"  # the `cause` of a row that an `UnsupportedVersion` made unavailable
@@ -25,11 +25,13 @@ class Row:
     backend: str
     device: str
     precision: str
+    stands_in_for: str | None = None
     batch: int | None
     size: str | None
     dims: str | None = None
     threads: int
     options: Mapping[str, Any] = field(default_factory=dict)
+    program: str = FORWARD
     dynamic: bool | None = None
     end_to_end: bool | None = None
     machine: str
@@ -44,6 +46,8 @@ class Row:
     symptom: str | None = None
     reason: str | None = None
     note: str | None = None
+    public_reason: str | None = None
+    public_note: str | None = None
     log: str | None = None
     error: float | None = None
     error_budget: float | None = None
@@ -67,13 +71,13 @@ class Row:
     p90_ms: float | None = None
     p99_ms: float | None = None
     examples_per_s: float | None = None
-    pictures_per_s: float | None = None
     first_token_ms: float | None = None
     tokens_per_s: float | None = None
     device_ms: float | None = None
     host_latency_ms: float | None = None
     postprocess_ms: float | None = None
     baseline: str | None = None
+    baseline_label: str | None = None
     speedup: float | None = None
     speedup_low: float | None = None
     speedup_high: float | None = None
@@ -134,11 +138,6 @@ class Row:
         return self.is_timed or self.status == "built"
 
     @property
-    def can_be_explained(self) -> bool:
-        """`explain` searches one forward pass."""
-        return self.task != GENERATE
-
-    @property
     def has_our_kernels(self) -> bool:
         is_tvm = variant_of(self.backend).partition(":")[0] == "tvm"
         return is_tvm and recipes.TVM_KERNELS in recipes.parse(self.recipe)
@@ -150,23 +149,31 @@ class Row:
 
     @property
     def heat_precision(self) -> str:
-        """That of the rows that it is compared with, which a baseline may lack."""
-        last = self.case.rpartition("/")[2]
-        return last.removeprefix(STAND_IN) if last.startswith(STAND_IN) else self.precision
+        """Return the precision of this row's comparison group. An fp32 baseline in an int8 run returns int8."""
+        return self.stands_in_for or self.precision
 
     @property
     def label(self) -> str:
-        """What tells it from the rows that it is compared with."""
-        return label_of(self.backend, self.case)
+        """Return the name that tells this row from the others in its comparison group."""
+        return f"{self.backend} in {self.precision}" if self.stands_in_for else self.backend
+
+    def with_reason(self, reason: str | Note | None) -> Self:
+        note = Note.join([reason])
+        return replace(self, reason=note.text if note else None, public_reason=note.public if note else None)
+
+    def with_notes(self, *notes: str | Note | None) -> Self:
+        """Return the row with these sentences in place of its note. Give `own_note` among them to keep that."""
+        note = Note.join(notes)
+        return replace(self, note=note.text if note else None, public_note=note.public if note else None)
+
+    @property
+    def own_note(self) -> Note | None:
+        return Note(self.note, self.public_note) if self.note else None
 
 
 def variant_of(backend: str) -> str:
     """The backend's name in the registry, without its @PYTHON or ==VERSION."""
     return re.split("@|==", backend)[0]
-
-
-def label_of(backend: str, case: str) -> str:
-    return f"{backend} in fp32" if case.rpartition("/")[2].startswith(STAND_IN) else backend
 
 
 class Sample(NamedTuple):

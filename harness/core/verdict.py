@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from harness.core.notes import Note
+
 Status = Literal["ok", "wrong", "unverified"]
 BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
@@ -40,6 +42,7 @@ class BoxDrawing:
     """
 
     input: str
+    public_input: str = "On your data"  # `input` without the names of the user's files
     picture: int
     size: tuple[int, int] | None
     jpeg: str | None  # in base64
@@ -73,10 +76,16 @@ class Accuracy:
 class Verdict:
     status: Status
     reason: str | None
+    public_reason: str | None = None  # the reason without the names of the user's examples
+    wrong_input: int | None = None  # the index of the reference's input that is wrong, if one input shows the fault
     error: float | None
     error_budget: float | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     boxes: BoxCounts | None = None
     drawing: BoxDrawing | None = None
     postprocess_ms: float | None = None
     accuracy: Accuracy | None = None
+
+    def set_reason(self, reason: str | Note | None) -> None:
+        note = Note.of(reason) if reason else None
+        self.reason, self.public_reason = (note.text, note.public) if note else (None, None)

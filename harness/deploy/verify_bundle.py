@@ -52,5 +52,5 @@ def fault(
         outputs = model(dict(zip(names.input_names, inputs[index], strict=True)))
         got = dict(zip(answer, map(arrays.to_array, outputs.values()), strict=True))
         if (finding := judge.worst(answer, {} if timed else reference.budgets[index], got)).wrong:
-            return finding.reason(description)
+            return finding.reason(description).text
     return None

@@ -49,15 +49,18 @@ def _with_place(row: Row, reducer: FaultReducer) -> Row:
 
 
 def _with_cause_of_wrong_answer(row: Row, reducer: FaultReducer) -> Row:
-    backend, parts = reducer.fault.case.backend, reducer.smallest.parts if reducer.smallest else []
-    who, why = "a script" if backend.file else backend.variant, "The answer is wrong"
+    """Add the known cause that matches the compiler at fault and the operators of the smallest wrong subgraph."""
+    backend = reducer.fault.case.backend
+    culprit = None if backend.file else backend.variant.partition(":")[0]
+    what_happened = "The answer is wrong"
     if row.blame == "exporter":
-        who, why = "the exporter", "The ONNX file itself gives another answer than PyTorch"
-    text = f"wrong answer from {who}: {' '.join(part.detail for part in parts)}"
+        culprit = "exporter"
+        what_happened = "The ONNX file itself gives another answer than PyTorch"
+    operators = " ".join(part.detail for part in reducer.smallest.parts) if reducer.smallest else ""
     for cause in known.causes().values():
-        if any(one.needle.startswith("wrong answer") for one in cause.patterns) and cause.match(text) is not None:
+        if culprit and cause.wrong_answer_from == culprit and cause.match(operators) is not None:
             return replace(row, cause=cause.id, why=cause.cause, fix=cause.fix)
-    return replace(row, cause=known.UNKNOWN, why=f"{why}, for a reason that is unknown.")
+    return replace(row, cause=known.UNKNOWN, why=f"{what_happened}, for a reason that is unknown.")
 
 
 def _located(reducer: FaultReducer) -> Row:
@@ -135,7 +138,7 @@ def _explain_fault(
             ]
             found.remark = " ".join(filter(None, remarks)) or None
         except Failure as failure:
-            found.remark = f"The search stopped early: {reading.cause_of(failure.trace).message}"
+            found.remark = f"The search stopped early: {reading.cause_of_failure(failure).message}"
         return replace(found, builds=reducer.builds)
 
 
@@ -165,7 +168,10 @@ def explain(
     for one in outcomes:
         row = store.row(one.case)
         if isinstance(one, Failed | Verified) and row.status in ("failed", "wrong"):
-            fault = Fault(one.case, row, one.artefacts, one.failure if isinstance(one, Failed) else None)
+            if isinstance(one, Failed):
+                fault = Fault(one.case, row, one.artefacts, one.failure, wrong_input=None)
+            else:
+                fault = Fault(one.case, row, one.artefacts, None, one.verification.verdict.wrong_input)
             with lock.building():
                 found = _explain_fault(fault, plan, pool, store, partial(tell, row))
             store.add_diagnosis(one.case, found)

@@ -34,6 +34,7 @@ class Fault:
     row: Row
     artefacts: Artefacts
     failure: Failure | None
+    wrong_input: int | None  # as in `Verdict`
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ class FaultReducer:
             protocol.OpenModel(
                 job=case.job,
                 reference=folder_of(artefacts.reference),
-                reason=row.reason or "",
+                wrong_input=self.fault.wrong_input,
                 budget=None if self.fault.failure else least,
             )
         )

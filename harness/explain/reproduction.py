@@ -18,6 +18,10 @@ from harness.runner.cases import Case
 from harness.subgraphs.protocol import MakeStandalone, RunReproduction
 
 _TEMPLATES = Path(__file__).with_name("templates")
+# Python also exits with status 1 after any uncaught error, so the script prints this marker when it meets the fault.
+# After a time-out, faulthandler prints its own.
+_FAULT_MARKER = "The fault is there"
+_FAULT_SHOWN = re.compile(rf"^({re.escape(_FAULT_MARKER)}|Timeout \()", re.MULTILINE)
 _EXPORTER = Reproduction(template=_TEMPLATES / "exporter.py.jinja", packages=["onnx", "onnxscript"])
 _START_S = 600.0  # beyond --timeout, for importing and for cold caches
 _OUTPUT_LINES = 25
@@ -30,7 +34,9 @@ def _render(name: str, folders: Sequence[Path], **values: Any) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    return environment.get_template(f"{name}.jinja").render(quoted=ascii, **values)
+    # Our template is read directly, since one in `folders` may have the same name.
+    template = environment.from_string((_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"))
+    return template.render(quoted=ascii, fault_marker=_FAULT_MARKER, **values)
 
 
 def script(declared: Reproduction, **values: Any) -> str:
@@ -80,7 +86,7 @@ def assemble(
     )
     (folder / "repro.py").write_text(text, encoding="utf-8")
     ran = reducer.call_runner(RunReproduction(folder), timeout_s + _START_S)
-    if ran.status != 1 or not re.search(r"^(The fault is there|Timeout \()", ran.output, re.MULTILINE):
+    if ran.status != 1 or not _FAULT_SHOWN.search(ran.output):
         return None
     needed = ["numpy", "torch", *tool.packages, *model_libraries(folder)]
     output = "\n".join(ran.output.strip().splitlines()[-_OUTPUT_LINES:])

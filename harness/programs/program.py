@@ -11,6 +11,7 @@ import torch
 from harness.core.backend import Backend, Runnable
 from harness.core.errors import BadInput
 from harness.core.job import Fp32Tail, Job
+from harness.core.notes import Note
 from harness.core.protocol import BuildReference, Export
 from harness.core.recipes import ExportReport
 from harness.core.workload import Workload
@@ -38,7 +39,7 @@ class PrecisionTrial(NamedTuple):
     """The result of trying a model at the precision that was asked for."""
 
     fp32_tail: Fp32Tail | None = None  # set if its module is to be cast to a half precision
-    refusal: str | None = None  # why it cannot run at that precision
+    refusal: Note | None = None  # why it cannot run at that precision
 
 
 class Program:
@@ -101,7 +102,8 @@ class Program:
             workload = fresh_workload(self.job.knowing(fp32_tail=tail))
             workload.module(*workload.inputs, **workload.kwargs)
         except Exception as error:
-            return PrecisionTrial(refusal=f"The model itself cannot run in {precision}: {script.blamed(error)}")
+            refusal = f"The model itself cannot run in {precision}"
+            return PrecisionTrial(refusal=Note(f"{refusal}: {script.blamed(error)}", redacted=f"{refusal}."))
         return PrecisionTrial(fp32_tail=tail)
 
     # Export and build

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from harness.core.rows import BASELINE, UNTIMED, Row, label_of
+from harness.core.rows import BASELINE, UNTIMED, Row
 from harness.results.runs import Run
 
 
@@ -36,8 +36,7 @@ def ratio(value: float) -> str:
 
 def baseline(row: Row) -> str:
     """The name of the backend that this row's speed-up is over."""
-    case = row.baseline or ""
-    return label_of(case.removeprefix(f"{row.model}/").partition("/")[0] or BASELINE, case)
+    return row.baseline_label or BASELINE
 
 
 def _names(rows: Sequence[Row], name: Callable[[Row], str] = attrgetter("label")) -> str:

@@ -66,8 +66,10 @@ def _detection_shape(detection: Detection, is_reference: bool) -> Shape:
     return _shape("detected", False, detection.corners, str(detection.label), tooltip)
 
 
-def drawing(run: Run, row: Row) -> Drawing | None:
+def drawing(run: Run, row: Row, withhold: bool = False) -> Drawing | None:
     """Return the drawing of the row's boxes, or None if their file is missing or damaged.
+
+    With `withhold`, the image and the name of its file are left out.
 
     The run may have been copied from someone else, so every value in the file is checked before it reaches a page.
     """
@@ -78,9 +80,10 @@ def drawing(run: Run, row: Row) -> Drawing | None:
         shapes += [_detection_shape(detection, is_reference=False) for detection in stored.got]
         shapes += [_detection_shape(detection, is_reference=True) for detection in stored.wanted]
         size = stored.size or (max(box.x + box.width for box in shapes), max(box.y + box.height for box in shapes))
-        jpeg = base64.b64encode(base64.b64decode(stored.jpeg)).decode() if stored.jpeg else None
+        jpeg = base64.b64encode(base64.b64decode(stored.jpeg)).decode() if stored.jpeg and not withhold else None
     except (ValueError, TypeError):
         return None
     fault_names = [fault.kind for fault in faults]
     counts = [(name, _SIGNS[name], fault_names.count(name)) for name in BOX_FAULTS if name in fault_names]
-    return Drawing(f"{stored.input}, image {stored.picture + 1}", size[0], size[1], jpeg, shapes, faults, counts)
+    caption = f"{stored.public_input if withhold else stored.input}, image {stored.picture + 1}"
+    return Drawing(caption, size[0], size[1], jpeg, shapes, faults, counts)

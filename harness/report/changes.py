@@ -188,10 +188,10 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
 
 def bisect_commands(comparison: Comparison) -> Iterator[str]:
     """For each regression that came with another release of its compiler."""
-    words = next_steps.words_of(comparison.new)
+    arguments = next_steps.arguments_of(comparison.new)
     for change in comparison.changes:
-        if words and change.regression and change.old and change.new:
-            yield from filter(None, [next_steps.bisect(words, change.old, change.new)])
+        if arguments and change.regression and change.old and change.new:
+            yield from filter(None, [next_steps.bisect(arguments, change.old, change.new)])
 
 
 def method(comparison: Comparison) -> Iterator[str]:

@@ -6,10 +6,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from harness.core.arguments import Arguments
 from harness.core.model_spec import SYNTHETIC
 from harness.core.rows import Row, variant_of
+from harness.programs import registry
 from harness.report import answers
 from harness.results import decision
 from harness.results.runs import Run
@@ -23,55 +25,31 @@ _FLAGS = {option.flag: option for option in schema.OPTIONS.values()}
 _SPARE = 2  # times what the scatter so far suggests
 
 
-class _Command(NamedTuple):
-    """A command line, with each flag's value beside it. A switch has None."""
-
-    models: list[str]
-    flags: list[tuple[str, str | None]]
-
-    @staticmethod
-    def parse(words: Sequence[str]) -> "_Command":
-        found, rest = _Command([], []), iter(words[2:])
-        for word in rest:
-            flag, equals, value = word.partition("=")
-            if not word.startswith("--"):
-                found.models.append(word)
-            elif equals:
-                found.flags.append((flag, value))
-            elif flag != "--json":
-                is_switch = flag in _FLAGS and _FLAGS[flag].accepts is bool
-                found.flags.append((flag, None if is_switch else next(rest, "")))
-        return found
-
-    def values(self, flag: str) -> list[str]:
-        return [value or "" for name, value in self.flags if name == flag]
-
-    def without(self, *flags: str) -> "_Command":
-        return _Command(self.models, [pair for pair in self.flags if pair[0] not in flags])
-
-    def setting(self, flag: str, *values: str) -> "_Command":
-        return _Command(self.models, [*self.without(flag).flags, *((flag, value) for value in values)])
-
-    def text(self, kind: str) -> str:
-        """As a command of this kind, without the flags that it does not take."""
-        taken = [pair for pair in self.flags if pair[0] in _FLAGS and kind in _FLAGS[pair[0]].commands]
-        return shlex.join(["torchderby", kind, *self.models, *(word for pair in taken for word in pair if word)])
+def _text(arguments: Arguments, verb: str) -> str:
+    """Return the command line for this verb, without the flags that the verb does not take."""
+    flags = [(flag, value) for flag, value in arguments.flags if flag in _FLAGS and verb in _FLAGS[flag].commands]
+    return shlex.join(Arguments(arguments.models, flags).words(verb))
 
 
-def words_of(run: Run) -> list[str] | None:
-    """The command as it was typed, or if the run stored none, one that does the same. None for a module in Python."""
-    if run.manifest.command:
-        return run.manifest.command
+def can_be_explained(row: Row) -> bool:
+    return "explain" not in registry.named(row.program).refusals
+
+
+def arguments_of(run: Run) -> Arguments | None:
+    """Return the run's arguments, or ones that do the same if it stored none. Return None for a module in Python."""
+    if run.manifest.arguments:
+        return run.manifest.arguments
     plan = run.manifest.plan
     if any(model.kind == "live" for model in plan.models):
         return None
-    words = ["torchderby", run.manifest.kind]
+    models = []
     for model in plan.models:
         function = "".join(model.name.partition(":")[1:])
-        words.append(Path(model.file).name + function if model.file else model.name)
-    for backend in plan.backends:
-        words += ["--backend", str(backend.version) if backend.is_script else backend.name]
-    flags = {
+        models.append(Path(model.file).name + function if model.file else model.name)
+    flags: list[tuple[str, str | None]] = [
+        ("--backend", str(backend.version) if backend.is_script else backend.name) for backend in plan.backends
+    ]
+    settings = {
         "device": plan.device,
         "threads": plan.threads,
         "inputs": plan.inputs,
@@ -82,17 +60,19 @@ def words_of(run: Run) -> list[str] | None:
     if not any(model.file for model in plan.models):
         for axis in ("batch", "size"):
             if len(values := {getattr(row, axis) for row in run.rows}) == 1:
-                flags[axis] = values.pop()
-    words += [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
-    return [*words, "--quick"] if plan.quick else words
+                settings[axis] = values.pop()
+    flags += [(f"--{name}", str(value)) for name, value in settings.items() if value]
+    return Arguments(models, [*flags, ("--quick", None)] if plan.quick else flags)
 
 
 def repeat(run: Run) -> str:
-    words = words_of(run)
+    """Return the command that repeats the run: the one that was typed, if that is stored."""
+    arguments = arguments_of(run)
+    words = run.manifest.command or (arguments.words(run.manifest.kind) if arguments else None)
     return shlex.join(words) if words else "harness.run(module, inputs)  # in Python"
 
 
-def _backend_arguments(command: _Command, row: Row) -> list[str]:
+def _backend_arguments(command: Arguments, row: Row) -> list[str]:
     """How the row's backend was given. Other environments of one compiler cannot be told apart, so all are kept."""
     variant, at, _ = row.backend.partition("@")
     given = command.values("--backend")
@@ -107,12 +87,12 @@ def _names_model(word: str, row: Row) -> bool:
     return row.model in (word, Path(word).name, Path(file).stem + colon + function)
 
 
-def _for_model(command: _Command, row: Row) -> _Command:
+def _for_model(command: Arguments, row: Row) -> Arguments:
     """A model from a suite file keeps the suite, for its settings."""
     listed = (catalog.SUITES.get(name, ()) for name in command.values("--suite") if name not in catalog.SUITE_FILES)
     own = [word for word in command.models if _names_model(word, row)]
     if own := own or [name for names in listed for name in names if name == row.model]:
-        command = _Command(own, command.without("--suite").flags)
+        command = Arguments(own, command.without("--suite").flags)
     axes = {"--threads": row.threads, "--precision": row.precision}
     if not row.dynamic:
         axes |= {"--batch": row.batch or "", "--size": row.size or ""}
@@ -129,7 +109,7 @@ def _for_model(command: _Command, row: Row) -> _Command:
     return command
 
 
-def _for_backends(command: _Command, rows: Sequence[Row]) -> _Command:
+def _for_backends(command: Arguments, rows: Sequence[Row]) -> Arguments:
     variants = [variant_of(row.backend) for row in rows]
     prefixes = tuple(f"{name}." for variant in variants for name in (variant, variant.partition(":")[0]))
     command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
@@ -137,30 +117,31 @@ def _for_backends(command: _Command, rows: Sequence[Row]) -> _Command:
     return command.setting("--backend", *backends)
 
 
-def _narrowed(words: Sequence[str], row: Row) -> _Command:
+def _narrowed(command: Arguments, row: Row) -> Arguments:
     """The run's command for this row alone."""
-    return _for_backends(_for_model(_Command.parse(words), row), [row])
+    return _for_backends(_for_model(command, row), [row])
 
 
-def explain(words: Sequence[str], row: Row) -> str:
-    return _narrowed(words, row).text("explain")
+def explain(command: Arguments | None, row: Row) -> str:
+    """Return the command that explains this row. Without arguments, the model is a file that the user must write."""
+    return _text(_narrowed(command or Arguments(["FILE.py"]), row), "explain")
 
 
-def explain_backend(words: Sequence[str], backend: str) -> str:
+def explain_backend(command: Arguments, backend: str) -> str:
     """A command that has one case, as `explain` of this backend."""
-    return _Command.parse(words).setting("--backend", backend).text("explain")
+    return _text(command.setting("--backend", backend), "explain")
 
 
-def bisect(words: Sequence[str], old: Row, new: Row) -> str | None:
+def bisect(command: Arguments, old: Row, new: Row) -> str | None:
     """None unless the backend's version has changed from one release to another."""
     versions = [(row.version or "").rpartition(" ")[2].partition("+")[0] for row in (old, new)]
     are_releases = all(re.fullmatch(r"[0-9.]+(post[0-9]+)?", version) for version in versions)
-    command = _narrowed(words, new)
+    command = _narrowed(command, new)
     if not are_releases or versions[0] == versions[1] or command.values("--backend") != [variant_of(new.backend)]:
         return None
     if not command.models:  # it is from a suite
-        command = _Command([new.model], command.flags)
-    return f"{command.text('bisect')} --good {versions[0]} --bad {versions[1]}"
+        command = Arguments([new.model], command.flags)
+    return f"{_text(command, 'bisect')} --good {versions[0]} --bad {versions[1]}"
 
 
 def _unclear(run: Run) -> Iterator[tuple[list[Row], "Speedup"]]:
@@ -180,7 +161,7 @@ def _timed_s(run: Run, title: str) -> float:
     return (max(starts) - min(starts)) / 1e9
 
 
-def _settling_line(run: Run, command: _Command, unclear: Sequence[tuple[list[Row], "Speedup"]]) -> str:
+def _settling_line(run: Run, command: Arguments, unclear: Sequence[tuple[list[Row], "Speedup"]]) -> str:
     from harness.results.stats.intervals import width_to_settle
 
     goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in unclear)
@@ -189,10 +170,10 @@ def _settling_line(run: Run, command: _Command, unclear: Sequence[tuple[list[Row
     command = _for_backends(command, [row for rows, _ in unclear for row in rows])
     command = command.setting("--resolve", f"{100 * goal:.2g}%").setting("--budget", f"{budget_s:.0f}")
     limit = f"up to {budget_s / 60:,.0f} min{'' if command.models else ' for each model'}"
-    return f"To settle what is unclear, on the same builds and in {limit}: {command.text('run')}"
+    return f"To settle what is unclear, on the same builds and in {limit}: {_text(command, 'run')}"
 
 
-def _settle(run: Run, command: _Command) -> list[str]:
+def _settle(run: Run, command: Arguments) -> list[str]:
     """A command for each model that has an unclear verdict. The builds are cached, so it only verifies and times."""
     if run.manifest.kind != "run" or not any(row.verdict for row in run.rows):
         return []
@@ -200,22 +181,24 @@ def _settle(run: Run, command: _Command) -> list[str]:
     by_command = defaultdict(list)
     for rows, found in unclear:
         if found.high:
-            by_command[_for_model(command, rows[0]).text("run")].append((rows, found))
+            by_command[_text(_for_model(command, rows[0]), "run")].append((rows, found))
     if unclear and not by_command:
-        return [f"To settle what is unclear, follow the warnings, then: {command.text('run')}"]
-    return [_settling_line(run, _Command.parse(shlex.split(text)), found) for text, found in by_command.items()]
+        return [f"To settle what is unclear, follow the warnings, then: {_text(command, 'run')}"]
+    return [_settling_line(run, _for_model(command, found[0][0][0]), found) for found in by_command.values()]
 
 
-def _folder_flags(command: _Command, *flags: str) -> list[str]:
+def _folder_flags(command: Arguments, *flags: str) -> list[str]:
     return [word for flag in flags for value in command.values(flag) for word in (flag, value)]
 
 
-def _save(run: Run, command: _Command) -> str | None:
+def _save(run: Run, command: Arguments) -> str | None:
     """For the first model that has a winner which `save` takes. Under --max-latency, that is the row that it chose."""
     plan, chosen = run.manifest.plan, [[one.best.row] for one in decision.of(run) if one.best]
     for first in chosen or map(answers.leaders, answers.by_model(run).values()):
         model = plan.model(title := first[0].title) if first else None
-        if run.manifest.cluster or not first or model is None or model.weights == SYNTHETIC or first[0].end_to_end:
+        if run.manifest.cluster or not first or model is None or model.weights == SYNTHETIC:
+            continue
+        if registry.named(first[0].program).save_refusals:
             continue
         backend, *others = _backend_arguments(command, first[0]) or [first[0].backend]
         if not others and not backend.lower().endswith((".py", ".onnx")):
@@ -224,24 +207,24 @@ def _save(run: Run, command: _Command) -> str | None:
     return None
 
 
-def _after_success(run: Run, command: _Command) -> str:
+def _after_success(run: Run, command: Arguments) -> str:
     if run.manifest.kind == "calibrate":
-        return f"To compare the backends: {command.without('--backend', '--option').text('run')}"
+        return f"To compare the backends: {_text(command.without('--backend', '--option'), 'run')}"
     if not any(row.status == "ok" for row in run.rows):
         return "To see what can run here: torchderby list"
     if run.manifest.kind != "run" or run.manifest.plan.quick:
-        return f"To find the fastest: {command.without('--quick').text('run')}"
+        return f"To find the fastest: {_text(command.without('--quick'), 'run')}"
     words = ["torchderby", "report", run.id, "--figures", "png", *_folder_flags(command, "--results", "--reports")]
     return _save(run, command) or f"To draw the figures: {shlex.join(words)}"
 
 
-def advice(run: Run, words: Sequence[str]) -> list[str]:
-    """At least one line, for a finished run that was made by these words."""
-    command, lines = _Command.parse(words), []
-    if faulty := [row for row in run.rows if row.status in ("wrong", "failed") and row.can_be_explained]:
+def advice(run: Run, command: Arguments) -> list[str]:
+    """At least one line, for a finished run that was made with these arguments."""
+    lines = []
+    if faulty := [row for row in run.rows if row.status in ("wrong", "failed") and can_be_explained(row)]:
         if run.manifest.kind != "explain":
-            lines.append(f"To find the cause: {explain(words, faulty[0])}")
+            lines.append(f"To find the cause: {explain(command, faulty[0])}")
         else:
-            lines.append(f"To check a fix: {command.text('check')}")
+            lines.append(f"To check a fix: {_text(command, 'check')}")
     lines += _settle(run, command)
     return lines or [_after_success(run, command)]

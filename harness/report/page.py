@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -108,10 +108,7 @@ class Section:
 
     def drawing(self, row: Row) -> boxes.Drawing | None:
         """Return the drawing of the row's boxes. A public page leaves out the user's own image and its name."""
-        drawing = boxes.drawing(self.run, row)
-        if drawing and not self.private and public.saw_own_pictures(self.run, row):
-            return replace(drawing, jpeg=None, caption=public.without_picture_names(drawing.caption))
-        return drawing
+        return boxes.drawing(self.run, row, withhold=not self.private and public.saw_own_pictures(self.run, row))
 
 
 def _link_to(run: Run, folder: Path) -> str | None:

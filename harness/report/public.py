@@ -7,16 +7,18 @@ catches every secret, so such text is left out whole.
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import PurePath
 from typing import Any
 
 from harness.backends import registry
 from harness.causes import decoding, known
+from harness.core.arguments import Arguments
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
 from harness.core.model_spec import SYNTHETIC
+from harness.core.notes import Note
 from harness.core.rows import Row, Sample, variant_of
 from harness.programs.registry import TASKS
 from harness.results import runs
@@ -25,11 +27,7 @@ from harness.results.runs import Run
 from harness.runner.options import backend_spec, schema
 
 _FILES = {one.flag: one.metavar for one in schema.OPTIONS.values() if one.has_paths and not one.repeats}
-_OUR_WORDS = ("The worker ", "It did not finish within ")  # for a crash, a lack of memory or a time-out
-_BEFORE_FIGURES = ("was busy", "still warming up")  # in warnings about timing
-_QUOTED = re.compile(r" ?\(.*\)", re.DOTALL)  # our notes quote errors in brackets
-_EXCEPTION = re.compile(r"[A-Za-z_]\w*(?=: |$)")
-_ON_PICTURES = re.compile(r"^On (?!the example|(?:fresh|generated) input).*?(?=, (?:output|eager itself)|$)", re.DOTALL)
+_WITHHELD = "The reason is left out of this page."
 _BLANK = re.compile(r"\{[^{}]*\}")
 
 
@@ -52,33 +50,19 @@ def saw_own_pictures(run: Run, row: Row) -> bool:
     return model is None or model.pictures != "synthetic"
 
 
-def without_picture_names(text: str) -> str:
-    """For a text that may begin by naming the pictures of a call."""
-    return _ON_PICTURES.sub("On your data", text)
-
-
-def _public_reason(row: Row, reason: str) -> str:
-    if row.status == "unavailable":
-        return _QUOTED.sub("", reason).partition(": ")[0]
-    if row.status != "failed" or reason.startswith(_OUR_WORDS):
-        return reason
-    kind = _EXCEPTION.match(reason)
-    return f"It raised {kind[0]}." if kind else "The log has the error."
-
-
-def _without_own_words(row: Row) -> Row:
-    cause = known.causes().get(row.cause or "")
-    why, fix = (_BLANK.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)
-    note = _QUOTED.sub("", row.note) if row.note else None
-    reason = _public_reason(row, row.reason) if row.reason else None
-    return replace(row, reason=reason, note=note, why=why, fix=fix, source_line=None, dropped_recipes=None)
-
-
 def _public_row(run: Run, row: Row) -> Row:
+    """Return the row without the errors that the user's code raised, and without the names of their examples."""
+    reason = row.reason and (row.public_reason or _WITHHELD)
     if ran_own_code(run, row):
-        row = _without_own_words(row)
+        cause = known.causes().get(row.cause or "")
+        why, fix = (_BLANK.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)
+        return replace(
+            row, reason=reason, note=row.public_note, why=why, fix=fix, source_line=None, dropped_recipes=None
+        )
     if saw_own_pictures(run, row):
-        row = replace(row, reason=row.reason and without_picture_names(row.reason), dropped_recipes=None)
+        # Only a verdict names examples. The error of a built-in model on a built-in backend is shown whole.
+        has_verdict = row.status in ("wrong", "unverified")
+        return replace(row, reason=reason if has_verdict else row.reason, dropped_recipes=None)
     return row
 
 
@@ -96,26 +80,14 @@ def _public_word(word: str) -> str:
     return f"{library}:{PurePath(target).name}" if colon and target.startswith((".", "/", "~")) else word
 
 
-def _public_command(words: Sequence[str]) -> Iterator[str]:
-    flag = None
-    for word in words:
-        name, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
-        if name and not equals:
-            flag = name
-            yield word
-            continue
-        placeholder = _FILES.get(name or flag or "")
-        yield name + equals + (placeholder if placeholder and value not in (SYNTHETIC, *TASKS) else _public_word(value))
-        flag = None
+def _public_arguments(arguments: Arguments) -> Arguments:
+    """Return the arguments with a placeholder in place of each of the user's paths."""
 
+    def public_value(flag: str, value: str) -> str:
+        return _FILES[flag] if flag in _FILES and value not in (SYNTHETIC, *TASKS) else _public_word(value)
 
-def _public_warning(run: Run, warning: str) -> str:
-    """A model's may end with a list of its files' names, and a cluster's quote errors."""
-    for lead in (f"{model.name}: " for model in run.manifest.plan.models if _has_files(model)):
-        text, colon, _ = warning.removeprefix(lead).partition(": ")
-        if warning.startswith(lead) and colon and not text.endswith(_BEFORE_FIGURES):
-            return f"{lead}{text}."
-    return _QUOTED.sub("", warning) if re.search(r"was lost \(|\) was left out", warning) else warning
+    flags = [(flag, value and public_value(flag, value)) for flag, value in arguments.flags]
+    return Arguments(list(map(_public_word, arguments.models)), flags)
 
 
 def _public_plan(plan: Plan) -> Plan:
@@ -124,25 +96,43 @@ def _public_plan(plan: Plan) -> Plan:
     return replace(plan, models=models)
 
 
-def _withheld(run: Run) -> Run:
-    def public(warnings: list[str]) -> list[str]:
-        return [_public_warning(run, warning) for warning in warnings]
+def _public_warnings(warnings: list[Note]) -> list[Note]:
+    return [Note(warning.public, model=warning.model) for warning in warnings]
 
+
+def _withheld(run: Run) -> Run:
+    """Return a copy of the run that has only the public form of everything."""
     stored = run.manifest
-    command = list(_public_command(stored.command or ()))
-    manifest = replace(stored, plan=_public_plan(stored.plan), warnings=public(stored.warnings), command=command)
+    manifest = replace(
+        stored,
+        plan=_public_plan(stored.plan),
+        warning_notes=_public_warnings(stored.warning_notes),
+        arguments=_public_arguments(stored.arguments) if stored.arguments else None,
+        command=None,
+    )
     if cluster := stored.cluster:
-        units = [replace(unit, plan=_public_plan(unit.plan), warnings=public(unit.warnings)) for unit in cluster.units]
-        manifest.cluster = replace(cluster, units=units, warnings=public(cluster.warnings))
+        units = [
+            replace(unit, plan=_public_plan(unit.plan), warning_notes=_public_warnings(unit.warning_notes))
+            for unit in cluster.units
+        ]
+        manifest.cluster = replace(cluster, units=units, warning_notes=_public_warnings(cluster.warning_notes))
     return replace(run, manifest=manifest, rows=[_public_row(run, row) for row in run.rows])
 
 
 def shown(run: Run, scrub: Scrubber, private: bool) -> Run:
-    """With `private`, it keeps the user's own text. An old or copied run may not have been scrubbed when stored."""
+    """Return the run as its pages show it. With `private`, the user's own text is kept.
+
+    It is scrubbed again either way, since an old or a copied run may not have been scrubbed when it was stored.
+    """
     if not private:
         run = _withheld(run)
-    command, warnings = scrub.within(run.manifest.command), scrub.within(run.manifest.warnings)
-    manifest = replace(run.manifest, command=command, warnings=warnings)
+    stored = run.manifest
+    manifest = replace(
+        stored,
+        command=scrub.within(stored.command),
+        arguments=stored.arguments.changed(scrub) if stored.arguments else None,
+        warning_notes=[warning.changed(scrub) for warning in stored.warning_notes],
+    )
     return replace(run, manifest=manifest, rows=list(map(scrub.row, run.rows)))
 
 

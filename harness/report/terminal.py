@@ -205,8 +205,8 @@ def show_changes(comparison: Comparison, console: Console) -> None:
     for line in changes.method(comparison):
         say(line, "dim")
     finding = next((change.new for change in comparison.changes if change.finding), None)
-    if finding and finding.can_be_explained and (words := next_steps.words_of(comparison.new)):
-        say(f"To look into it: {next_steps.explain(words, finding)}")
+    if finding and next_steps.can_be_explained(finding) and (arguments := next_steps.arguments_of(comparison.new)):
+        say(f"To look into it: {next_steps.explain(arguments, finding)}")
     for command in changes.bisect_commands(comparison):
         say(f"To find the release: {command}")
 

@@ -4,18 +4,30 @@ Keys and columns that an older format lacks take their fields' defaults. The res
 """
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
+
+import pyarrow as pa
 
 from harness.core import recipes, records
 from harness.core.errors import BadInput
+from harness.core.job import FORWARD
 from harness.core.manifest import FORMAT_VERSION, Manifest
 from harness.core.rows import BASELINE, CHANNELS_LAST, Row, variant_of
+from harness.results import old_wording
 
 
 def require_readable(version: int) -> None:
     if version > FORMAT_VERSION:
         raise BadInput(f"it has format {version}, which needs a newer torchderby; this one reads {FORMAT_VERSION}")
+
+
+def _add_warning_notes(stored: dict[str, Any]) -> None:
+    """Give the run, its cluster and each of the cluster's units their warnings as notes."""
+    cluster = stored.get("cluster")
+    for holder in (stored, cluster, *cluster["units"]) if cluster else (stored,):
+        notes = (old_wording.warning(text, stored["plan"]["models"]) for text in holder["warnings"])
+        holder["warning_notes"] = list(map(asdict, notes))
 
 
 def to_manifest(stored: dict[str, Any]) -> Manifest:
@@ -24,19 +36,63 @@ def to_manifest(stored: dict[str, Any]) -> Manifest:
     for platform in (stored, *(stored.get("cluster") or {}).get("platforms", {}).values()):
         # A package with damaged metadata was stored with null for its version.
         platform["packages"] = {name: version or "" for name, version in platform["packages"].items()}
+    if stored["format_version"] < 12:
+        _add_warning_notes(stored)
     manifest = records.parse(Manifest, stored)
+    if manifest.format_version < 12 and manifest.command:
+        manifest.arguments = old_wording.arguments(manifest.command)
     for model in manifest.plan.models:
         model.pictures = model.pictures or model.weights  # before format 3, both were synthetic or neither was
     return manifest
 
 
+def with_present_columns(table: pa.Table) -> pa.Table:
+    """Return a table of rows without `pictures_per_s`, whose values are those of the later `examples_per_s`."""
+    if "pictures_per_s" not in table.column_names:
+        return table
+    if "examples_per_s" in table.column_names:
+        return table.drop_columns("pictures_per_s")
+    return table.rename_columns({"pictures_per_s": "examples_per_s"})
+
+
+def _stands_in_for(case: str) -> str | None:
+    """Return the precision that a baseline in fp32 stands in for. Before format 12, only its `case` said that."""
+    last_part = case.rpartition("/")[2]
+    return last_part.removeprefix("baseline-for-") if last_part.startswith("baseline-for-") else None
+
+
+def _program(manifest: Manifest, row: Row) -> str:
+    model = manifest.plan.model(row.title)
+    if model and model.kind == "onnx":
+        return "onnx-file"
+    if row.end_to_end:
+        return "end-to-end"
+    return "generation" if row.task == "generate" else FORWARD
+
+
+def _with_fields_of_format_12(manifest: Manifest, row: Row) -> Row:
+    baseline_label = None
+    if row.baseline:
+        backend = row.baseline.removeprefix(f"{row.model}/").partition("/")[0]
+        baseline_label = f"{backend} in fp32" if _stands_in_for(row.baseline) else backend
+    return replace(
+        row,
+        program=_program(manifest, row),
+        stands_in_for=_stands_in_for(row.case),
+        baseline_label=baseline_label,
+        public_reason=row.reason and old_wording.public_reason(row.status, row.reason),
+        public_note=row.note and old_wording.public_note(row.note),
+    )
+
+
 def to_row(manifest: Manifest, stored: dict[str, Any]) -> Row:
-    """Read one stored row. Before format 11 there was no `recipe`, and only the note said whose kernels TVM ran."""
+    """Return one stored row with the fields of the present format."""
     row = Row(**stored | {"options": json.loads(stored["options"])})
+    if manifest.format_version < 12:
+        row = _with_fields_of_format_12(manifest, row)
     if records_recipes(manifest) or row.device != "cpu" or variant_of(row.backend) not in ("tvm", "tvm:tuned"):
         return row
-    is_stock = "it has TVM's own scalar loops" in (row.note or "")
-    return replace(row, recipe=recipes.PLAIN_NAME if is_stock else recipes.TVM_KERNELS)
+    return replace(row, recipe=recipes.PLAIN_NAME if old_wording.has_stock_kernels(row.note) else recipes.TVM_KERNELS)
 
 
 def records_recipes(manifest: Manifest) -> bool:

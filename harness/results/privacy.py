@@ -15,7 +15,7 @@ from typing import Any
 from harness.core.paths import ROOT
 from harness.core.rows import Row
 
-_FREE_TEXT_FIELDS = ("reason", "note", "dropped_recipes", "why", "fix", "source_line")
+_FREE_TEXT_FIELDS = ("reason", "note", "public_reason", "public_note", "dropped_recipes", "why", "fix", "source_line")
 _SECRET_NAME = (
     r"(?:[A-Z0-9]+_)*[A-Z0-9]*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIAL|KEY|AUTH|COOKIE)S?(?:_[A-Z0-9]+)*"
 )

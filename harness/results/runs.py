@@ -229,7 +229,7 @@ def read(folder: Path) -> Run:
     """Raises `BadInput` for a damaged run or a newer format. Fields that an older format lacks are None."""
     manifest = read_manifest(folder)
     with _reading(folder / "cases.parquet"):
-        items = _items(_open_table(folder / "cases.parquet"), Row)
+        items = _items(migrations.with_present_columns(_open_table(folder / "cases.parquet")), Row)
         return Run(folder, manifest, [migrations.to_row(manifest, item) for item in items])
 
 

@@ -81,7 +81,7 @@ def _describe_external(pool: WorkerPool, log: Path, spec: BackendSpec, device: s
             worker.call(DescribeEnvironment(), _IMPORT_TIMEOUT_S)
         except Failure as failure:
             cause = _last_line(log, failure).rstrip(".")
-            return BackendInfo(unavailable=f"Its Python cannot run it ({cause}); install what is lacking there.")
+            return BackendInfo.lacking_in_python(cause)
         info = _describe(worker, spec, device, options)
     if spec.version and not info.unavailable and not environments.is_version(info.version, spec.version):
         reason = f"Its worker reports the version {info.version}; look for another copy in PYTHONPATH."
@@ -93,7 +93,8 @@ def _import_failure(failure: Failure) -> Failure:
     if failure.unsupported:
         return failure
     reason = f"It is installed, but cannot be imported ({failure.reason.rstrip('.')}); repair it."
-    return Failure("load", failure.symptom, reason, failure.trace)
+    trace = failure.trace if failure.raised else None
+    return Failure("load", failure.symptom, reason, trace, "It is installed, but cannot be imported; repair it.")
 
 
 def _require_taken(backends: Sequence[BackendSpec], found: Capabilities, options: Options) -> None:
@@ -141,7 +142,7 @@ def take(
             else:
                 info = _describe(worker, spec, device, meant)
         except environments.NotInstalled as error:
-            info = BackendInfo(unavailable=str(error))
+            info = BackendInfo(unavailable=str(error), redacted="That version could not be installed.")
         except Failure as failure:
             found.broken[spec.name] = broken = _import_failure(failure)
             info = BackendInfo(unavailable=broken.reason, reads="onnx")  # so that it has a row for an ONNX file too

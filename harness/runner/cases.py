@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness.backends import registry as backends
 from harness.core import digest
 from harness.core.backend import Settings
 from harness.core.errors import Failure
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
+from harness.core.notes import Note
 from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
-from harness.core.rows import BASELINE, STAND_IN, Row
+from harness.core.rows import BASELINE, Row
 from harness.programs import registry
 from harness.programs.kind import Kind
 from harness.runner.capabilities import Capabilities
@@ -152,7 +154,7 @@ class Case:
         return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
-def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | None:
+def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
     """Why a backend that works on this machine cannot take this model, if so."""
     precision = model.settings.precision
     if reason := model.kind.declines(info):
@@ -191,7 +193,7 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
         parts.append("end-to-end")
     parts += [f"{name}={value}" for name, value in sorted(options.items())]
     if model.stands_in_for:
-        parts.append(STAND_IN + model.stands_in_for)
+        parts.append(f"baseline-for-{model.stands_in_for}")
     return "/".join(parts)
 
 
@@ -211,7 +213,9 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
     if model.settings.precision == "int8":
         info = installed.at_int8 or installed
     if not info.unavailable and (reason := _why_not(model, backend, info)):
-        info = BackendInfo(unavailable=reason)
+        info = BackendInfo(unavailable=Note.of(reason).text, redacted=Note.of(reason).redacted)
+    if info.unavailable and not (backend.file or backends.is_built_in(backend.variant)):
+        info = replace(info, redacted="This plug-in cannot run the model here.")  # Its own words may quote anything.
     options = capabilities.options_for(backend, model.config.options)
     shown = {name: Path(value).name if names_a_file(name) else value for name, value in options.items()}
     row = Row(
@@ -221,6 +225,8 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
         backend=backend.name,
         device=model.settings.device,
         precision=model.settings.precision,
+        stands_in_for=model.stands_in_for,
+        program=model.kind.name,
         batch=model.info.batch,
         size=model.info.size,
         dims=_dims(model),
@@ -234,6 +240,7 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
         version=installed.version,
         status="unavailable",
         note=info.note,
+        public_note=info.note,
         tolerance=model.config.tolerance,
     )
     broken = capabilities.broken.get(backend.name)

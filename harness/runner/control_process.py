@@ -1,6 +1,7 @@
 """The worker that runs the control workload. It takes a turn in every round, and has no row."""
 
 from harness.core.errors import Failure
+from harness.core.notes import Note
 from harness.core.protocol import TakeControlTurn
 from harness.core.rows import Sample, yardstick_case
 from harness.results.stats.schedule import Turn
@@ -37,7 +38,9 @@ class ControlProcess:
         try:
             timed = self.worker.call(TakeControlTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=cpu), _TIMEOUT_S)
         except Failure as failure:
-            self._store.warn(f"{title}: the fixed workload stopped, so 'compare' will be less sure: {failure.reason}")
+            stopped = "the control workload stopped, so 'compare' will be less sure"
+            warning = Note(f"{stopped}: {failure.reason}", redacted=f"{stopped}: {failure.public_reason}")
+            self._store.warn(warning.about(title))
             self.enabled, self.worker = False, None
             return [], cpu
         self.worker.pause()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from harness.causes import reading
 from harness.core import recipes
 from harness.core.errors import Failure
+from harness.core.notes import Note
 from harness.core.protocol import LoadCost, Verification
 from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.core.verdict import Verdict
@@ -60,11 +61,11 @@ Outcome = Unavailable | Failed | Built | Verified
 
 
 def with_failure(row: Row, failure: Failure) -> Row:
-    row = replace(row, reason=failure.reason, error=None, error_budget=None)
+    row = replace(row, error=None, error_budget=None).with_reason(Note(failure.reason, failure.public_reason))
     if failure.unavailable:
         cause = UNSUPPORTED_VERSION if failure.unsupported else None
         return replace(row, status="unavailable", stage=None, cause=cause)
-    found = reading.cause_of(failure.trace)
+    found = reading.cause_of_failure(failure)
     row = replace(row, status="failed", stage=failure.stage, symptom=failure.symptom)
     return replace(row, cause=found.cause, why=found.summary, fix=found.fix)
 
@@ -76,6 +77,7 @@ def with_verdict(row: Row, verdict: Verdict) -> Row:
         status=verdict.status,
         stage=None if verdict.status == "ok" else "verify",
         reason=verdict.reason,
+        public_reason=verdict.public_reason,
         error=verdict.error,
         error_budget=verdict.error_budget,
     )
@@ -114,10 +116,8 @@ def _verified_row(outcome: Verified) -> Row:
             build_s=(row.build_s or 0) + load.seconds + found.compile_s,
             build_memory_mb=max(row.build_memory_mb or 0, outcome.load_peak_mb - load.idle_mb, run_mb),
         )
-    notes = [*case.model.info.notes, *found.verdict.notes, case.row.note]
     return replace(
-        row,
-        note=" ".join(filter(None, notes)) or None,
+        row.with_notes(*case.model.info.notes, *found.verdict.notes, case.row.own_note),
         inputs_compared=found.inputs_compared,
         graph_breaks=found.graph_breaks,
         recompilations=found.recompilations,
@@ -131,15 +131,14 @@ def _verified_row(outcome: Verified) -> Row:
 def _with_recipes(row: Row, case: Case, artefacts: Artefacts) -> Row:
     """Add the recipes that made the export and the build, and why any others were dropped."""
     export, name = artefacts.export_report, recipes.name_of(case.recipe)
-    notes = [row.note, export.note if export else None]
+    notes: list[str | Note | None] = [row.own_note, export.note if export else None]
     if case.recipe != case.recipes[0] and row.status not in ("failed", "wrong", "unavailable"):
         notes.append(f"It runs with the recipe {name} in place of {recipes.name_of(case.recipes[0])}.")
     return replace(
-        row,
+        row.with_notes(*notes),
         recipe=name,
         export_recipe=recipes.name_of(export.recipe) if export else None,
         dropped_recipes=" ".join([*(export.dropped if export else ()), *case.dropped]) or None,
-        note=" ".join(filter(None, notes)) or None,
     )
 
 
@@ -147,7 +146,8 @@ def row_of(outcome: Outcome) -> Row:
     row = outcome.case.row
     match outcome:
         case Unavailable():
-            return replace(row, status="unavailable", reason=outcome.case.info.unavailable)
+            info = outcome.case.info
+            return replace(row, status="unavailable").with_reason(Note(str(info.unavailable), info.redacted))
         case Failed():
             row = with_failure(row, outcome.failure)
             if not outcome.reached_backend:
@@ -159,7 +159,7 @@ def row_of(outcome: Outcome) -> Row:
     return _with_recipes(row, outcome.case, outcome.artefacts)
 
 
-def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:
+def shape_warnings(rows: Sequence[Row]) -> Iterator[Note]:
     """A row that is ok vouches only for its own shape, and its build was meant for all."""
     builds: dict[tuple[str, str, str, int], set[str]] = {}
     for row in rows:
@@ -167,4 +167,4 @@ def shape_warnings(rows: Sequence[Row]) -> Iterator[str]:
             builds.setdefault((row.model, row.backend, row.precision, row.threads), set()).add(row.status)
     for (model, backend, precision, _), statuses in builds.items():
         if "ok" in statuses and statuses & {"wrong", "failed"}:
-            yield f"{model}: the {precision} build of {backend} is right at only some of its shapes."
+            yield Note(f"the {precision} build of {backend} is right at only some of its shapes.").about(model)

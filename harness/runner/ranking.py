@@ -23,15 +23,15 @@ def _with_times(row: Row, samples: list[Sample]) -> Row:
         p90_ms=intervals.percentile_ms(samples, 90),
         p99_ms=intervals.percentile_ms(samples, 99),
         examples_per_s=per_s,
-        pictures_per_s=per_s if row.size else None,
     )
 
 
-def _with_speedup(row: Row, baseline: str, samples: Samples, verdicts: bool, withheld: bool) -> Row:
+def _with_speedup(row: Row, baseline_row: Row, samples: Samples, verdicts: bool, withheld: bool) -> Row:
+    baseline = baseline_row.case
     found = intervals.speedup(samples.get(baseline, ()), samples[row.case])
     if found is None:
         return row
-    row = replace(row, baseline=baseline)
+    row = replace(row, baseline=baseline, baseline_label=baseline_row.label)
     if verdicts and row.status == "ok":
         row = replace(row, verdict="unclear" if withheld else found.verdict)
     if withheld:
@@ -60,10 +60,10 @@ def _with_ranks(rows: Sequence[Row], samples: Samples) -> list[Row]:
     return ranked
 
 
-def score(rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, bad: Collection[str]) -> dict[str, Row]:
+def score(rows: Sequence[Row], baseline: Row, samples: Samples, verdicts: bool, bad: Collection[str]) -> dict[str, Row]:
     """The rows that have samples, with their times, by case. No ratio rests on a case whose timing is `bad`."""
     timed = [_with_times(row, samples[row.case]) for row in rows if samples[row.case]]
-    withheld = {row.case for row in timed if row.case in bad or baseline in bad}
+    withheld = {row.case for row in timed if row.case in bad or baseline.case in bad}
     scored = {row.case: _with_speedup(row, baseline, samples, verdicts, row.case in withheld) for row in timed}
     ranked = [row for row in scored.values() if row.status == "ok" and row.case not in withheld]
     alone = withheld and len(ranked) == 1  # it would come first for lack of others
@@ -75,7 +75,7 @@ def score(rows: Sequence[Row], baseline: str, samples: Samples, verdicts: bool, 
 def with_launch_note(row: Row) -> Row:
     if row.device_ms is None or row.latency_ms is None or row.device_ms >= _BUSY * row.latency_ms:
         return row
-    return replace(row, note=" ".join(filter(None, [row.note, _LAUNCH_BOUND])))
+    return row.with_notes(row.own_note, _LAUNCH_BOUND)
 
 
 def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:

@@ -17,6 +17,7 @@ from harness.core import digest, records
 from harness.core.errors import BadInput, HarnessError, first_few, one_line
 from harness.core.manifest import FORMAT_VERSION, Cluster, Manifest, Setup
 from harness.core.model_spec import ModelSpec
+from harness.core.notes import Note
 from harness.core.paths import path_from
 from harness.core.rows import UNTIMED, Row
 from harness.results import files, privacy, runs
@@ -204,9 +205,14 @@ def create(
         run_setup.require_options_used(plan)
         if options.kind in KINDS:
             files[NAME] = _resume_file(options, _fingerprints(plan))
-    words = [word.replace(options.cluster, "ADDRESS") if options.cluster else word for word in command or ()]
-    shown = list(map(privacy.Scrubber(), map(privacy.portable, words))) or None
-    return runs.store_new(options.results, Manifest.new(options.kind, shown, setup, cluster), files)
+    scrub = privacy.Scrubber()
+
+    def shareable(word: str) -> str:
+        return scrub(privacy.portable(word.replace(options.cluster, "ADDRESS") if options.cluster else word))
+
+    words = list(map(shareable, command)) if command else None
+    arguments = schema.as_arguments(options.asked).changed(shareable) if command and options.asked is not None else None
+    return runs.store_new(options.results, Manifest.new(options.kind, words, arguments, setup, cluster), files)
 
 
 def _refuse(run: Run, change: str) -> BadInput:
@@ -304,10 +310,10 @@ def settled(run: Run) -> list[Row]:
     return list(filter(is_done, run.rows))
 
 
-def warnings_left(warnings: Sequence[str], rows: Sequence[Row], kept: Sequence[Row]) -> list[str]:
-    """The warnings that are not about a model which will be timed again."""
-    again = tuple(f"{row.title}: " for row in rows if row not in kept)
-    return [warning for warning in warnings if not warning.startswith(again)]
+def warnings_left(warnings: Sequence[Note], rows: Sequence[Row], kept: Sequence[Row]) -> list[Note]:
+    """Return the warnings that are not about a model which will be timed again."""
+    timed_again = {row.title for row in rows if row not in kept}
+    return [warning for warning in warnings if warning.model not in timed_again]
 
 
 @contextmanager
@@ -330,8 +336,8 @@ def opened(
     run = resumed or create(options, plan, command, setup, cluster=None)
     with working_on(run, plan, scratch, progress):
         kept = settled(run) if resumed else [row for row in kept if row.platform == setup.platform.name]
-        warnings = [*setup.warnings, *warnings_left(run.manifest.warnings, run.rows, kept)]
-        run.manifest.warnings = list(dict.fromkeys(warnings))
+        warnings = [*setup.warning_notes, *warnings_left(run.manifest.warning_notes, run.rows, kept)]
+        run.manifest.warning_notes = list(dict.fromkeys(warnings))
         run.save_manifest()
         run.put(*kept)
         private_folders = [scratch.scratch, *run_setup.private_folders(options)]

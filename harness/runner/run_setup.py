@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.core.errors import BadInput
 from harness.core.manifest import CacheKeys, Plan, PlannedBackend, PlannedModel, Setup
 from harness.core.model_spec import SYNTHETIC, ModelSpec
+from harness.core.notes import Note
 from harness.core.rows import YARDSTICK_VERSION
 from harness.models.spec import OPTIONS, ZOOS
 from harness.results import privacy
@@ -99,7 +100,10 @@ def _plan(plan: LoadedPlan, scrub: privacy.Scrubber) -> Plan:
 def describe(plan: LoadedPlan) -> Setup:
     options, cpus = plan.options, machine.thread_budget()
     scrub = privacy.Scrubber(private_folders(options))
-    warnings = [scrub(f"{model.spec.name}: {warning}") for model in plan.cases for warning in model.info.warnings]
+    warnings = [
+        warning.about(model.spec.name).changed(scrub) for model in plan.cases for warning in model.info.warnings
+    ]
     if options.timed and options.threads > cpus:
-        warnings.append(f"{options.threads} threads share {cpus} CPUs, which slows some runtimes far more than others.")
-    return Setup(_plan(plan, scrub), plan.capabilities.platform, plan.warnings + list(dict.fromkeys(warnings)))
+        crowded = f"{options.threads} threads share {cpus} CPUs, which slows some runtimes far more than others."
+        warnings.append(Note(crowded))
+    return Setup(_plan(plan, scrub), plan.capabilities.platform, [*map(Note, plan.warnings), *dict.fromkeys(warnings)])

@@ -9,6 +9,7 @@ from harness.causes import decoding
 from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
 from harness.core.manifest import GpuReadings, PlannedModel
+from harness.core.notes import Note
 from harness.core.rows import Row, Sample
 from harness.core.verdict import Accuracy, Verdict
 from harness.results import privacy
@@ -129,7 +130,7 @@ class RunWriter:
         row = self.row(case)
         self.put(replace(row, repro=self.run.put_folder(row, "repros/{}", folder)))
 
-    def warn(self, warning: str) -> None:
-        if (warning := self._scrub(warning)) not in self.run.manifest.warnings:
-            self.run.manifest.warnings.append(warning)
+    def warn(self, warning: Note) -> None:
+        if (warning := warning.changed(self._scrub)) not in self.run.manifest.warning_notes:
+            self.run.manifest.warning_notes.append(warning)
             self.run.save_manifest()

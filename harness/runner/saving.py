@@ -75,7 +75,7 @@ def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
         raise BadInput(
             f"{row.backend} cannot be saved: it declares no runtime in Backend.deployment; name another backend"
         )
-    if row.end_to_end and (refusal := registry.named("end-to-end").save_refusals.get(info.reads)):
+    if refusal := registry.named(row.program).save_refusals.get(info.reads):
         raise BadInput(f"{row.backend} cannot be saved: {refusal}")
     return info.deployment
 

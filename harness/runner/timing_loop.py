@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.core import protocol
 from harness.core.errors import Failure
+from harness.core.notes import Note
 from harness.core.rows import Row, Sample, by_case, yardstick_parts
 from harness.results.stats import controls, drift, intervals, memory_groups, schedule
 from harness.runner import machine, ranking
@@ -352,10 +353,10 @@ class TimingLoop:
         title, samples = self._model.title, self._samples()
         rows = [one.with_further_times(self._store.row(one.case), samples[one.id]) for one in _active(self._cases)]
         for warning in self._warnings(rows, finished):
-            self._store.warn(f"{title}: {warning}")
+            self._store.warn(Note(warning).about(title))
         if self._conditions.on_gpu:
             self._store.add_gpu_readings(title, self._conditions.on_gpu.describe())
         bad = set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}
         verdicts = finished and not self._options.quick
-        scored = ranking.score(rows, self._all_cases[0].row.case, samples, verdicts, bad)
+        scored = ranking.score(rows, self._all_cases[0].row, samples, verdicts, bad)
         self._store.add_times(title, list(map(ranking.with_launch_note, scored.values())), finished)

@@ -35,12 +35,12 @@ class Extractor:
 
     @answer.register
     def _open_model(self, request: protocol.OpenModel) -> Done:
-        self._job, self._budget, reason = request.job, request.budget, request.reason
+        self._job = request.job
+        self._budget = request.budget
+        self._input = request.wrong_input or 0
         self._workload = workload = programs.program_of(self._job).workload()
         self._wrappers = locations.wrapper_path(workload.module)
         self._reference = Reference.read(request.reference) if request.reference else None
-        descriptions = self._reference.descriptions if self._reference else []
-        self._input = next((index for index, one in enumerate(descriptions) if reason.startswith(f"{one}, ")), 0)
         self._calls = self._calls_of(trees.tensors((workload.inputs, workload.kwargs)))
         arguments = [trees.with_tensors((workload.inputs, dict(workload.kwargs)), call) for call in self._calls]
         self._current = ModuleCall(workload.module, "", None, arguments)

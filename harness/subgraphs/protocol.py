@@ -21,11 +21,11 @@ Until = Literal["run", "exported", "evaluated", "evaluated independently"]
 
 @dataclass(frozen=True, kw_only=True)
 class OpenModel(Request[Done]):
-    """`reason` is the row's, which names the input. With `budget`, the least one, subgraphs get expected outputs."""
+    """Load the model. With `budget`, the least error budget, each subgraph is stored with its expected outputs."""
 
     job: Job
     reference: Path | None
-    reason: str
+    wrong_input: int | None  # the index of the reference's input that shows the fault; None stands for the example
     budget: float | None
 
 

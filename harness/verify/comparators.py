@@ -6,12 +6,14 @@ For a new rule, subclass `Comparator`, list the class in `Program.comparators`, 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
@@ -28,7 +30,7 @@ RunModel = Callable[[list[torch.Tensor]], Outputs]
 class Call(NamedTuple):
     """What the backend returned for the reference's input number `input`. `description` begins the row's reason."""
 
-    description: str
+    description: Note
     input: int
     outputs: Outputs
 
@@ -54,15 +56,25 @@ def by_values(folder: Path) -> bool:
     return Reference.read(folder).comparator == BY_VALUES
 
 
-def verdict_of(status: Status, reason: str | None, error: float, budget: float, notes: Sequence[str] = ()) -> Verdict:
-    """An error or a budget that is not finite is stored as None."""
-    return Verdict(
+def verdict_of(
+    status: Status, reason: str | Note | None, error: float, budget: float, notes: Sequence[str] = ()
+) -> Verdict:
+    """Return a verdict with these fields. An error or an error budget that is not finite is stored as None."""
+    verdict = Verdict(
         status=status,
-        reason=reason,
+        reason=None,
         error=float(error) if math.isfinite(error) else None,
         error_budget=float(budget) if math.isfinite(budget) else None,
-        notes=list(notes),
+        notes=list(map(Note, notes)),
     )
+    verdict.set_reason(reason)
+    return verdict
+
+
+def wrong_on(call: Call, diff: judge.OutputDiff) -> Verdict:
+    """Return the verdict that this call is wrong by this difference."""
+    verdict = verdict_of("wrong", diff.reason(call.description), diff.error, diff.budget)
+    return replace(verdict, wrong_input=call.input)
 
 
 def box_counts(compared: int, counts: Counter[str]) -> BoxCounts:
@@ -127,7 +139,7 @@ class Comparator:
         pairs = list(zip(diffs, calls, strict=True))
         diff, call = next((pair for pair in pairs if pair[0].wrong), max(pairs, key=lambda pair: pair[0].closeness))
         status: Status = "unverified"
-        reason = self.reference.unverified_reason
+        reason: str | Note | None = self.reference.unverified_reason
         # A difference that no tie explains is put up with unless it is on the example, or on all calls but one.
         counts = Counter(path for one in diffs for path in one.unexplained)
         unexplained = [*sorted(diffs[0].unexplained), *(path for path in counts if len(calls) - counts[path] < 2)]
@@ -136,14 +148,15 @@ class Comparator:
         elif diff.wrong:
             status, reason = "wrong", diff.reason(call.description)
             if doubt := self.doubt_about_reference(call):
-                status, reason = "unverified", f"{reason} {doubt}"
+                status, reason = "unverified", Note.join([reason, doubt])
         elif not reason and unexplained:
             reason = f"{unexplained[0]} depends on ties or thresholds, but differs by more than they explain."
         elif not reason:
             status = "ok"
         excused = sum(one.excused for one in diffs)
         notes = [f"{excused} values differ only by a tie or a threshold, which is allowed."] if excused else []
-        return verdict_of(status, reason, diff.error, diff.budget, notes)
+        verdict = verdict_of(status, reason, diff.error, diff.budget, notes)
+        return replace(verdict, wrong_input=call.input if status == "wrong" else None)
 
     def _add_boxes(self, calls: Sequence[Call], verdict: Verdict) -> None:
         budgets = [budget for limits in self.reference.budgets for budget in limits.values()]
@@ -152,12 +165,18 @@ class Comparator:
         found = detections.compare(self.job, self.reference, [(call.input, call.outputs) for call in calls])
         verdict.boxes, verdict.postprocess_ms = box_counts(found.compared, found.counts), found.postprocess_ms
         if found.first_faults:
-            dense = verdict.reason if verdict.status == "wrong" else ""
-            verdict.status, verdict.reason = "wrong", f"{dense} {found.sentence()}".strip()
+            if verdict.status == "wrong":  # The outputs before NMS differ too, and that reason comes first.
+                verdict.set_reason(Note(str(verdict.reason), verdict.public_reason) + f" {found.sentence()}")
+            else:
+                verdict.status = "wrong"
+                verdict.wrong_input = found.first_faults[0]
+                verdict.set_reason(found.sentence())
         elif not found.compared and verdict.status != "wrong":
-            verdict.notes.append("Nothing was detected, so no boxes were compared; the outputs before NMS decided.")
+            verdict.notes.append(
+                Note("Nothing was detected, so no boxes were compared; the outputs before NMS decided.")
+            )
         verdict.drawing = detections.drawing(self.job, self.reference, found, wrong=verdict.status == "wrong")
         if self.job.judged_precision != "fp32" and not found.first_faults:
             verdict.boxes = box_counts(found.compared, found.drift)
         elif found.excused:
-            verdict.notes.append(f"{found.excused} boxes differ only by a threshold, which is allowed.")
+            verdict.notes.append(Note(f"{found.excused} boxes differ only by a threshold, which is allowed."))

@@ -1,6 +1,7 @@
 """Check that the user's examples and labels fit the model, before anything is built."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from harness.core import digest
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.models import dataset, inputs, script
@@ -38,12 +40,16 @@ class DatasetCheck:
         self._job = job
         self._files = files
         self.remarks = remarks
-        self.warnings: list[str] = []
+        self.warnings: list[Note] = []
         reader_class = reader.class_of(files.modality)
         self._labels_path = Path(job.spec.labels) if job.spec.labels else None
         self._labels = reader_class.labels_before_loading(self._labels_path, files) if self._labels_path else None
         if skipped := [name for name in files.other_files if files.folder / name != self._labels_path]:
-            self.warnings.append(f"skipped what is no {reader_class.file_noun}: {first_few(skipped)}.")
+            self._warn_of(f"skipped what is no {reader_class.file_noun}", skipped)
+
+    def _warn_of(self, text: str, names: Sequence[str]) -> None:
+        """Add a warning that ends with the names of some of the user's examples, which are not to be published."""
+        self.warnings.append(Note(f"{text}: {first_few(names)}.", redacted=f"{text}."))
 
     def _split(self, source: Source) -> Dataset:
         """Choose the examples that calibrate int8: every second one, with its duplicates. The rest are held out."""
@@ -119,11 +125,9 @@ class DatasetCheck:
         rule = f", matched to its classes by {matched.rule}" if matched.rule else ""
         self.remarks += filter(None, [matched.remark, f"{len(labels.truth):,} {nouns} have labels{rule}."])
         if unlabelled := [name for name in self._hashes if name not in labels.truth]:
-            self.warnings.append(f"{nouns} without labels are left out of the figure: {first_few(unlabelled)}.")
+            self._warn_of(f"{nouns} without labels are left out of the figure", unlabelled)
         if labels.empty:
-            self.warnings.append(f"annotations with no box, or one of no area, are left out: {labels.empty:,}.")
+            self.warnings.append(Note(f"annotations with no box, or one of no area, are left out: {labels.empty:,}."))
         if labels.absent:
             place = "file" if self._files.is_one_file else "folder"
-            self.warnings.append(
-                f"labelled {nouns} that are not in the {place} are left out: {first_few(labels.absent)}."
-            )
+            self._warn_of(f"labelled {nouns} that are not in the {place} are left out", labels.absent)

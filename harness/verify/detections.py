@@ -132,7 +132,10 @@ def _background(reference: Reference, index: int, position: int, longest_side: i
         image.thumbnail((longest_side, longest_side))
         image.save(file := io.BytesIO(), "JPEG", quality=70)
         jpeg = base64.b64encode(file.getvalue()).decode()
-    return BoxDrawing(input=reference.descriptions[index], picture=position, size=size, jpeg=jpeg, faults=[])
+    description = reference.descriptions[index]
+    return BoxDrawing(
+        input=description.text, public_input=description.public, picture=position, size=size, jpeg=jpeg, faults=[]
+    )
 
 
 def _top_detections(detections: boxes.Detections) -> list[Detection]:

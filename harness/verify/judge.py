@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.verify.tensors import FLOOR, FP32, Array, BudgetLimits, ReferenceOutput, tensor_diff
+from harness.core.notes import Note
+from harness.verify.tensors import FLOOR, FP32, REFERENCE, Array, BudgetLimits, ReferenceOutput, tensor_diff
 
 Outputs = Mapping[str, Array]
 
@@ -38,21 +39,23 @@ class OutputDiff:
             return self.error / self.budget
         return math.inf if self.error else -1.0
 
-    def reason(self, description: str) -> str:
-        """The row's reason. `description` names the input, as in "On the example"."""
+    def reason(self, description: Note) -> Note:
+        """Return the row's reason. `description` names the input, as in "On the example"."""
         if self.budget and math.isfinite(self.error):
-            return f"{description}, {self.detail} (error {self.error:.1e}, allowed {self.budget:.1e})."
-        return f"{description}, {self.detail} (no such difference is allowed)."
+            return description + f", {self.detail} (error {self.error:.1e}, allowed {self.budget:.1e})."
+        return description + f", {self.detail} (no such difference is allowed)."
 
 
-def worst(expected: Mapping[str, ReferenceOutput], budgets: Mapping[str, float], got: Outputs) -> OutputDiff:
+def worst(
+    expected: Mapping[str, ReferenceOutput], budgets: Mapping[str, float], got: Outputs, source: str = REFERENCE
+) -> OutputDiff:
     """The output that is nearest to failing, or furthest beyond it."""
     if got.keys() != expected.keys():
         anything_goes = all(map(math.isinf, budgets.values()))
-        detail = f"it returned {_names(got)} where the reference has {_names(expected)}"
+        detail = f"it returned {_names(got)} where {source} has {_names(expected)}"
         return OutputDiff(math.inf, math.inf if budgets and anything_goes else 0.0, detail)
     limits = {path: budgets.get(path, FLOOR) for path in expected}
-    by_path = {path: tensor_diff(expected[path], got[path], limits[path]) for path in expected}
+    by_path = {path: tensor_diff(expected[path], got[path], limits[path], source) for path in expected}
     diffs = [OutputDiff(found.error, limits[path], f"{path} {found.detail}") for path, found in by_path.items()]
     return replace(
         max(diffs, key=lambda diff: diff.closeness, default=OutputDiff(0.0, 0.0, "there is no output")),

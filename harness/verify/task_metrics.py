@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.verdict import Verdict
 from harness.core.workload import Workload
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
-from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of
+from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of, wrong_on
 from harness.verify.reference import reference_calls
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.task import Task
@@ -111,20 +112,20 @@ class TaskComparator(Comparator):
     def compare(self, call: Call) -> judge.OutputDiff:
         """Compares with the backend's own first outputs for that input, so that a later change is noticed."""
         first = as_reference(self._first_outputs[call.input], self.reference.answer(call.input))
-        diff = judge.worst(first, dict.fromkeys(first, CEILING), call.outputs)
-        return judge.OutputDiff(diff.error, diff.budget, diff.detail.replace("the reference has", "it first gave"))
+        diff = judge.worst(first, dict.fromkeys(first, CEILING), call.outputs, source="its own first answer")
+        return judge.OutputDiff(diff.error, diff.budget, diff.detail)
 
     def judge(self, calls: Sequence[Call]) -> Verdict:
         diff, call = max(((self.compare(call), call) for call in calls), key=lambda pair: pair[0].closeness)
         if diff.wrong and not self.reference.stateful:
-            return verdict_of("wrong", diff.reason(call.description), diff.error, diff.budget)
+            return wrong_on(call, diff)
         return verdict_of("ok", None, math.nan, math.nan)
 
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
         if (repeatable := self.judge(calls)).status == "wrong":
             return repeatable
         if not self.job.program.task:
-            reason = " ".join(filter(None, [self.reference.input_problem, _NO_TASK]))
+            reason = Note.join([self.reference.input_problem, _NO_TASK])
             return verdict_of("unverified", reason, math.nan, math.nan)
         verdict = self._judge_task(self.task(self.job, self.reference), run)
         if verdict.status == "ok" and (others := self._judge_other_outputs(calls)):
@@ -188,7 +189,7 @@ class TaskComparator(Comparator):
                 got = {path: call.outputs[path]} if path in call.outputs else {}
                 diff = judge.worst({path: answer[path]}, {path: budgets[path]}, got)
                 if diff.wrong and (has_tolerance or not self._int8):
-                    return verdict_of("wrong", diff.reason(call.description), diff.error, diff.budget)
+                    return wrong_on(call, diff)
                 if verdict is None and (diff.wrong or (budgets[path] > ceiling and not has_tolerance)):
                     reason = f"The task does not judge {path}; give --tolerance, which judges its values."
                     verdict = verdict_of("unverified", reason, math.nan, math.nan)

@@ -60,6 +60,7 @@ CEILING = 1e-3
 # Two values tie if each is within this share of its `tie_scale` of a common value. It is about 80 roundings, which the
 # layers of a network can add up to, so a correct backend may put either value first.
 TIE_WIDTH = 1e-5
+REFERENCE = "the reference"  # what a message calls the source of the expected values, unless it is told otherwise
 
 
 class BudgetLimits(NamedTuple):
@@ -157,7 +158,7 @@ def tie_scale(values: Array) -> Array:
 
 
 @np.errstate(invalid="ignore")
-def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR) -> TensorDiff:
+def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR, source: str = REFERENCE) -> TensorDiff:
     """Compare a backend's tensor with the reference.
 
     The error of floats is the largest of their `distances`, and the error of integers is the share that differ.
@@ -167,9 +168,9 @@ def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR) ->
         budget = 0.0
     if (got.dtype.kind != "f") != expected.exact:
         expected_type = "integers" if expected.exact else "floats"
-        return TensorDiff(math.inf, f"holds {got.dtype} where the reference holds {expected_type}")
+        return TensorDiff(math.inf, f"holds {got.dtype} where {source} holds {expected_type}")
     if got.shape != expected.values.shape:
-        return _shape_diff(expected, got, budget)
+        return _shape_diff(expected, got, budget, source)
     if not got.size:
         return TensorDiff(0.0)
 
@@ -181,7 +182,7 @@ def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR) ->
     np.copyto(errors, 0.0, where=is_excused)
 
     error = errors.mean(dtype=float) if expected.exact else errors.max()
-    detail = _describe_worst(errors, expected.values, got) + _describe_extent(np.asarray(errors > budget))
+    detail = _describe_worst(errors, expected.values, got, source) + _describe_extent(np.asarray(errors > budget))
     return TensorDiff(float(error), detail, int(is_excused.sum()), explained)
 
 
@@ -214,10 +215,10 @@ def _float_distances(got: Array, expected: Array, scale: Array, allowance: Array
     return np.where(agrees, 0.0, np.where(np.isnan(distance), np.inf, distance))
 
 
-def _shape_diff(expected: ReferenceOutput, got: Array, budget: float) -> TensorDiff:
+def _shape_diff(expected: ReferenceOutput, got: Array, budget: float, source: str) -> TensorDiff:
     """Compare tensors of different shapes. The difference is excused if ties change the shape of the reference too."""
     if expected.tie_sizes is None or got.ndim != expected.values.ndim:
-        return TensorDiff(math.inf, f"has shape {got.shape} where the reference has {expected.values.shape}")
+        return TensorDiff(math.inf, f"has shape {got.shape} where {source} has {expected.values.shape}")
     fewest, most = expected.tie_sizes
     explained = fewest <= got.size <= most and _are_tie_values(expected, got, budget)
     return TensorDiff(0.0, "has another length", max(got.size, expected.values.size), bool(explained))
@@ -258,10 +259,10 @@ def _picks_tied_value(expected: ReferenceOutput, got: Array) -> Array:
     return is_tied.reshape(got.shape)
 
 
-def _describe_worst(errors: Array, expected: Array, got: Array) -> str:
+def _describe_worst(errors: Array, expected: Array, got: Array, source: str) -> str:
     worst = np.unravel_index(np.argmax(errors), errors.shape)
     location = f" at {[int(index) for index in worst]}" if worst else ""
-    return f"is {got[worst].item():.8g}{location} where the reference has {expected[worst].item():.8g}"
+    return f"is {got[worst].item():.8g}{location} where {source} has {expected[worst].item():.8g}"
 
 
 def _describe_extent(is_off: Array) -> str:

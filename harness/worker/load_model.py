@@ -16,6 +16,7 @@ from harness.core import digest, user_code
 from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.model_spec import SYNTHETIC
+from harness.core.notes import Note
 from harness.core.protocol import DYNAMO, ModelInfo
 from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
@@ -182,7 +183,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         dataset.describe(workload, output, boxes is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
     elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
-        warnings.append("it finds nothing in its example; give --images DIR, so that real boxes are compared.")
+        warnings.append(Note("it finds nothing in its example; give --images DIR, so that real boxes are compared."))
 
     job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
     precision = registry.program_of(job).own_precision(workload)

@@ -14,6 +14,7 @@ from harness.backends.eager import ChannelsLast
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, Step
 from harness.core.errors import Stage, first_few
+from harness.core.notes import Note
 from harness.core.protocol import FileFit, Verification
 from harness.core.tensors import shapes, trees
 from harness.core.verdict import Verdict
@@ -36,7 +37,7 @@ def _for_outputs_of(fit: FileFit | None, reference: Reference) -> Reference:
     if fit is None or not fit.missing_outputs:
         return reference
     note = f"The file lacks the model's {first_few(fit.missing_outputs)}, so that is neither compared nor timed."
-    return replace(reference, places=fit.output_positions, notes=[*reference.notes, note])
+    return replace(reference, places=fit.output_positions, notes=[*reference.notes, Note(note)])
 
 
 class LoadedBackend:
@@ -74,7 +75,7 @@ class LoadedBackend:
         state = fingerprint.of_values(source.module) if watched else None
         folder = artefact or Path(tempfile.mkdtemp())
         started = time.perf_counter()
-        self._runnable = backend.load(source, job.settings, folder)
+        self._runnable = program.wrap(backend).load(source, job.settings, folder)
         self.load_s = time.perf_counter() - started
         self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
@@ -139,7 +140,7 @@ class LoadedBackend:
                 self.stopwatch.call()
             else:
                 self._run(self._reference.inputs(first.input))
-            description = f"{first.description}, when it was run again as call {len(calls) + number + 1}"
+            description = first.description + f", when it was run again as call {len(calls) + number + 1}"
             call = Call(description, first.input, self._outputs(first.input))
             if not judge.identical(call.outputs, first.outputs) and self._comparator.compare(call).wrong:
                 return [call]
@@ -147,7 +148,7 @@ class LoadedBackend:
                 break
         return []
 
-    def _call(self, description: str, index: int) -> tuple[Call, float]:
+    def _call(self, description: Note, index: int) -> tuple[Call, float]:
         seconds = self._run(self._reference.inputs(index))
         call = Call(description, index, kept(self._outputs(index)))
         self._comparator.remember(call)
@@ -170,9 +171,9 @@ class LoadedBackend:
 
         self._enter("verify")
         verdict = self._comparator.conclude([*calls, *late], self._run_on)
-        verdict.notes = [*filter(None, [self._runnable.note()]), *self._reference.notes, *verdict.notes]
+        verdict.notes = [*self._backend_notes(), *self._reference.notes, *verdict.notes]
         if deferred:
-            verdict.notes.append(DEFERRED_NOTE)
+            verdict.notes.append(Note(DEFERRED_NOTE))
             call_s += self._read_s
         self._bind_for_timing(deferred)
         first_s = build_shape_s or calls_s
@@ -189,6 +190,14 @@ class LoadedBackend:
             compile_s=max(first_s[0] - min(first_s[1:] or first_s), 0.0),
             peak_mb=memory_mb,
         )
+
+    def _backend_notes(self) -> list[Note]:
+        """Return the runnable's note, if it has one. A note from someone else's code may quote anything."""
+        if not (note := self._runnable.note()):
+            return []
+        if self._third_party:
+            return [Note(Note.of(note).text, redacted="The backend's own note is left out of this page.")]
+        return [Note.of(note)]
 
     def _defers(self, call_s: float, outputs: Outputs) -> bool:
         """Whether its call returns before its outputs are computed, so that reading them must be timed too."""
@@ -250,9 +259,9 @@ class LoadedBackend:
         self._require_settings()
         if self._reference.stateful:
             return None
-        calls = [self._call("At the end of timing", 0)[0]]
+        calls = [self._call(Note("At the end of timing"), 0)[0]]
         # A slow model makes fewer calls in timing than it passed in verification.
         if 1 < len(self._reference.descriptions) < self.stopwatch.timed_calls:
-            calls.append(self._call(f"{self._reference.descriptions[1]}, after timing", 1)[0])
+            calls.append(self._call(self._reference.descriptions[1] + ", after timing", 1)[0])
         wrong = any(self._comparator.compare(call).wrong for call in calls)
         return self._comparator.judge(calls) if wrong else None

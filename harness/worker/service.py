@@ -180,7 +180,7 @@ class Service:
             if not registry.is_absent(request.backend.name, error):
                 raise
             if request.external:
-                return BackendInfo(unavailable=f"Its Python cannot run it ({one_line(error)}); install that there.")
+                return BackendInfo.lacking_in_python(one_line(error))
             packages = backend.packages(request.device) if backend else []
             return BackendInfo(unavailable=needs.install(str(error.name), packages or [str(error.name)]))
 
@@ -232,7 +232,7 @@ class Service:
         if request.build is None:
             self._enter("compile")
         program = programs.program_of(request.job)
-        backend = program.wrap(_backend(request.backend, request.job.settings.precision))
+        backend = _backend(request.backend, request.job.settings.precision)
         source = _source(program, backend, request.export)
         self._loaded = LoadedBackend(
             program, backend, source, request.build, request.reference, self._enter, request.file_fit

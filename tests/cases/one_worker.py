@@ -57,7 +57,10 @@ def check(name):
         for recipe in (first, plain):
             try:
                 found = verdict(replace(job, settings=replace(job.settings, recipe=recipe)), reference, backend)
-                row = asdict(found) | {"note": " ".join(notes + found.notes), "recipe": list(recipe)}
+                row = asdict(found) | {
+                    "note": " ".join([*notes, *(note.text for note in found.notes)]),
+                    "recipe": list(recipe),
+                }
             except Exception as error:
                 row = {"status": "failed", "reason": one_line(error)}
             if row["status"] == "ok":

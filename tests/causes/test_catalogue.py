@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.causes import decoding, known, reading
+from harness.core.errors import Failure
 
 HERE = Path(__file__).parent
 QUOTED = [
@@ -18,7 +19,7 @@ QUOTED = [
     for quote in quotes
 ]
 # These have no message of a tool's. tests/explain/test_compilers.py holds that each is met in a real search.
-SEARCHED = {name for name, cause in known.causes().items() if "wrong answer" in cause.patterns[0].needle} | {"timeout"}
+SEARCHED = {name for name, cause in known.causes().items() if cause.wrong_answer_from} | {"timeout"}
 PROVOKED = [
     name.replace("_", "-") for name in re.findall(r"@provokes\ndef (\w+)", (HERE / "provocations.py").read_text())
 ]
@@ -97,5 +98,16 @@ def test_each_entry_is_whole():
         assert set(cause.gives_way_to) <= set(known.causes())
         for pattern in cause.patterns:
             assert not (pattern.regex.groupindex and (cause.follows or cause.gives_way_to))  # one is kept per failure
-            assert len(pattern.needle) >= 8
+            assert cause.wrong_answer_from or len(pattern.needle) >= 8  # A short one would match many logs.
             known.filled(cause.cause + cause.fix, dict.fromkeys(pattern.regex.groupindex, "x"))
+
+
+@pytest.mark.parametrize(
+    ("symptom", "cause"), [("crash", "crash"), ("timeout", "timeout"), ("out_of_memory", "out-of-memory")]
+)
+def test_a_worker_that_left_no_traceback_gets_its_cause_whatever_the_wording(symptom, cause):
+    assert reading.cause_of_failure(Failure("run", symptom, "Any words at all.")).cause == cause
+
+
+def test_a_log_that_lists_the_operators_of_a_wrong_answer_shows_no_cause():
+    assert reading.read(["Resize(x, antialias=1)"]).findings == []

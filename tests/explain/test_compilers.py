@@ -30,7 +30,7 @@ FAULTS = {
 
 
 def test_every_cause_of_a_wrong_answer_is_among_these_faults():
-    wrong = {name for name, cause in known.causes().items() if "wrong answer" in cause.patterns[0].needle}
+    wrong = {name for name, cause in known.causes().items() if cause.wrong_answer_from}
     assert set() < wrong <= {cause for faults in FAULTS.values() for *_, cause, _ in faults.values()}
 
 

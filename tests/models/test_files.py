@@ -9,11 +9,12 @@ from torch import nn
 
 from harness import BadInput, Workload
 from harness.backends.export import files
+from harness.core.notes import Note
+from harness.core.protocol import BuildReference
 from harness.models.restoring import fresh_workload
 from harness.programs.onnx_file.module import OnnxGraph
 from harness.programs.registry import program_of
 from harness.verify import arrays
-from harness.verify.reference import build_reference
 from harness.verify.reference.stored import Reference
 
 SCRIPT = """
@@ -73,7 +74,9 @@ def call(job):
 
 
 def reference(job):
-    build_reference.compute(job, job.folder, 4, None)
+    program_of(job).build_reference(
+        BuildReference(job=job, folder=job.folder, inputs=4, tolerance=None, int8_budget=None)
+    )
     return Reference.read(job.folder)
 
 
@@ -119,7 +122,7 @@ def test_an_archive_keeps_its_keywords_and_gets_a_reference_in_float64(load_job)
     torch.testing.assert_close(call(job), module(x, shift))
     assert (info.notes, info.batch, info.size) == ([], 2, "8x8")
     assert info.cache_digest == load_job("pair.pt2")[1].cache_digest
-    assert "float32, since" not in " ".join(reference(job).notes)
+    assert "float32, since" not in " ".join(note.text for note in reference(job).notes)
 
 
 def test_an_onnx_file_gets_fixed_axes_and_the_unoptimised_runtimes_answers(load_job):
@@ -133,7 +136,7 @@ def test_an_onnx_file_gets_fixed_axes_and_the_unoptimised_runtimes_answers(load_
     found = reference(job)
     assert (found.unverified_reason, found.notes) == (
         None,
-        ["The reference is ONNX Runtime without optimisations, in float32."],
+        [Note("The reference is ONNX Runtime without optimisations, in float32.")],
     )
     model = onnx.load("pair.onnx")
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
@@ -189,7 +192,7 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
         job, lambda tensors: arrays.to_arrays(module([one[[1, 0, 2]] for one in tensors]))
     )
     assert colour_blind.value == 0
-    assert "On 2.png" in reference(job).descriptions
+    assert Note("On 2.png", redacted="On your data") in reference(job).descriptions
 
 
 def test_labels_need_known_preprocessing(load_job, photos):

@@ -68,7 +68,7 @@ def test_a_box_on_the_threshold_may_come_or_go(backends_for):
     workload = Workload(module=Rows().eval(), inputs=(torch.rand(1, 4),), postprocess=above_half)
     verified = backends_for(workload, end_to_end=True)(nudged).verify()
     assert verified.verdict.status == "ok"
-    assert "differ only by a threshold" in verified.verdict.notes[0]
+    assert "differ only by a threshold" in verified.verdict.notes[0].text
 
 
 def test_empty_lists_prove_nothing(backends_for, detector):

@@ -63,7 +63,7 @@ class Faulty(Backend):
 
 def cache_not_updated(module, inputs):
     logits, *state = module(*inputs)
-    if isinstance(module, graphs.Step):
+    if isinstance(module, graphs.DecodeStep):
         for tensor in (tensor for tensor in state if tensor.ndim == 4):
             tensor[:, :, -1] = tensor[:, :, -2]
     return logits, *state
@@ -88,11 +88,14 @@ def padding_of_the_first(mask):
     ("kind", "plant", "place"),
     [
         *((kind, cache_not_updated, "[:, 2:6, :]") for kind in ("GPT2LMHeadModel", "T5ForConditionalGeneration")),
-        *((kind, changing("position_ids", lambda ids: ids + 1, graphs.Step), "[:, 1:6, :]") for kind in CAUSAL[:2]),
+        *(
+            (kind, changing("position_ids", lambda ids: ids + 1, graphs.DecodeStep), "[:, 1:6, :]")
+            for kind in CAUSAL[:2]
+        ),
         ("GPT2LMHeadModel", changing("attention_mask", torch.ones_like), "generated input"),
-        ("LlamaForCausalLM", changing("attention_mask", torch.ones_like, graphs.Step), "1:6"),
+        ("LlamaForCausalLM", changing("attention_mask", torch.ones_like, graphs.DecodeStep), "1:6"),
         ("LlamaForCausalLM", changing("attention_mask", padding_of_the_first), "all in [1, "),
-        ("T5ForConditionalGeneration", changing("attention_mask", torch.ones_like, graphs.Step), "1:6"),
+        ("T5ForConditionalGeneration", changing("attention_mask", torch.ones_like, graphs.DecodeStep), "1:6"),
     ],
 )
 def test_a_planted_fault_is_found_at_its_steps(backends_for, kind, plant, place):
@@ -128,7 +131,7 @@ def test_a_runnable_that_reuses_its_buffers_generates_with_a_copied_cache(backen
             return Reusing(source.module)
 
     found = verdict(backends_for, generating("T5ForConditionalGeneration"), Plain())
-    assert (found.status, found.notes[0]) == ("ok", "For the step: Its cache is copied each time.")
+    assert (found.status, found.notes[0].text) == ("ok", "For the step: Its cache is copied each time.")
 
 
 def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp_path):
@@ -142,7 +145,7 @@ def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp
     loaded.bind((), workload.kwargs)
     calls.clear()
     loaded()
-    assert [kind for kind, *_ in calls] == [graphs.Prefill] + [graphs.Step] * (NEW - 1)
+    assert [kind for kind, *_ in calls] == [graphs.Prefill] + [graphs.DecodeStep] * (NEW - 1)
     assert torch.cat([inputs[0] for _, inputs, _ in calls[1:]], 1).equal(workload.kwargs["new_tokens"][:, :-1])
     assert all(calls[number][1][-1] is calls[number - 1][2][-1] for number in range(1, NEW))
     assert len(loaded.first_token_ns) == 1

@@ -7,11 +7,10 @@ import torch
 
 from harness.backends import registry
 from harness.backends.export import files
-from harness.core.protocol import Export
+from harness.core.protocol import BuildReference, Export
 from harness.models.restoring import fresh_workload
 from harness.programs.onnx_file.module import OnnxGraph
 from harness.programs.registry import program_of
-from harness.verify.reference import build_reference
 from harness.verify.reference.stored import Reference
 from harness.worker.loaded_backend import LoadedBackend
 
@@ -28,7 +27,9 @@ def saved(text, **weights):
 
 
 def reference(job):
-    build_reference.compute(job, job.folder, 4, None)
+    program_of(job).build_reference(
+        BuildReference(job=job, folder=job.folder, inputs=4, tolerance=None, int8_budget=None)
+    )
     return Reference.read(job.folder)
 
 

@@ -7,11 +7,19 @@ import pytest
 
 from harness.cli import parsers
 from harness.report import next_steps
+from harness.runner.options import schema
+
+
+def parsed(typed):
+    """Return the arguments that the command's own parser reads from this line."""
+    _, verb, *words = shlex.split(typed)
+    flags = vars(parsers.build()[1][verb].parse_intermixed_args(words))
+    return schema.as_arguments(schema.given(verb, {name: flags[name] for name in flags.keys() - {"json", "log"}}))
 
 
 def advised(run, typed):
     """The commands, each of which the program must accept."""
-    commands = [line.partition(": torchderby ")[2] for line in next_steps.advice(run, shlex.split(typed))]
+    commands = [line.partition(": torchderby ")[2] for line in next_steps.advice(run, parsed(typed))]
     for name, *words in map(shlex.split, commands):
         parsers.build()[1][name].parse_intermixed_args(words)
     return commands
@@ -23,7 +31,7 @@ def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
     (command,) = advised(run, "torchderby run 'my net.py' --budget 5 --resolve=9% --backend tvm")
     same, _, budget = command.rpartition(" --budget ")
     assert same == "run 'my net.py' --backend tvm --resolve 2.3%" and int(budget) >= 600
-    (line,) = next_steps.advice(run, ["torchderby", "run", "a.py"])
+    (line,) = next_steps.advice(run, parsed("torchderby run a.py"))
     assert f"in up to {int(budget) // 60} min: " in line
 
 
@@ -59,7 +67,7 @@ def test_a_failure_comes_with_explain_for_that_row_alone(fake_runs, backend, typ
 
 def test_a_dynamic_build_is_explained_with_all_its_shapes(fake_runs):
     row = replace(fake_runs.add().rows[1], dynamic=True)
-    assert "--batch 1,4 --dynamic" in next_steps.explain(shlex.split("torchderby run net --batch 1,4 --dynamic"), row)
+    assert "--batch 1,4 --dynamic" in next_steps.explain(parsed("torchderby run net --batch 1,4 --dynamic"), row)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from harness.core.manifest import FORMAT_VERSION
 from harness.report import asv_site
 
 BUILT_IN = {"summary": "one of ours", "file": None, "weights": "synthetic", "pictures": "synthetic"}
@@ -66,9 +67,9 @@ def test_a_deleted_runs_pages_go_and_the_users_files_stay(fake_runs, command):
     assert [name for name, text in left.items() if gone.id in name + text or "tvm" in name] == ["as it was.html"]
 
 
-@pytest.fixture
-def leaky(fake_runs):
-    """Everything of the user's in it holds the word LEAK."""
+@pytest.fixture(params=[11, FORMAT_VERSION])
+def leaky(fake_runs, request):
+    """A run in which everything of the user's holds the word LEAK. Before format 12, only its wording said that."""
     words = ["run", "LEAK_dir/net.py", "--weights", "LEAK.pt", "--images=LEAK_photos", "--backend=tvm@~/LEAK/python"]
     rows = {
         "mine": {"reason": "Denied: LEAK_message", "why": "Unknown: LEAK", "cause": "unknown", "log": "log"},
@@ -81,12 +82,21 @@ def leaky(fake_runs):
             "diagnosis": "why",
         },
     }
+    notes = []
+    if request.param >= 12:  # These sentences have none of the forms that older runs are recognised by.
+        rows["mine"] |= {"reason": "LEAK_message was denied", "public_reason": "It raised Denied."}
+        rows["tvm"] |= {"reason": "LEAK.jpg gives 3.", "public_reason": "The output is 3 where 2 is right."}
+        rows["openvino"] |= {"reason": "LEAK cannot run", "public_reason": None}
+        rows["inductor"] |= {"note": "LEAK made it run channels first.", "public_note": "It runs channels first."}
+        notes = [{"text": "LEAK.jpg has no label.", "redacted": "An image has no label.", "model": "net"}]
     fake_runs.add(trials=3)
     run = fake_runs.add(
         {"mine": "failed", "tvm": "wrong", "openvino": "unavailable"},
         trials=3,
         rows=rows,
         command=["torchderby", *words],
+        format_version=request.param,
+        warning_notes=notes,
         warnings=["net: pictures without labels are left out of the figure: LEAK.jpg."],
         identity={"remarks": ["In LEAK.jpg, the first of 2 pictures, eager finds a cat."]},
     )

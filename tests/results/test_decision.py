@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from harness.core.arguments import Arguments
 from harness.report import decisions, next_steps, page
 from harness.results import decision
 
@@ -39,7 +40,7 @@ def test_each_length_gets_the_correct_row_with_the_most_throughput_whose_p90_fit
     assert "nothing fits; the nearest is tvm" in decisions.sentence(long)
     assert [dot.name for dot in decisions.chart(short).dots if dot.chosen] == ["tvm fp32 b4 t2"]
     assert "length 16, within 22 ms" in page.write([run], fake_runs.reports).read_text()
-    assert " net tvm deploy" in next_steps.advice(run, ["torchderby", "run", "net.py"])[-1]
+    assert " net tvm deploy" in next_steps.advice(run, Arguments(["net.py"]))[-1]
 
 
 def test_without_a_p90_the_slowest_call_must_fit(fake_runs):

@@ -142,7 +142,7 @@ def test_padded_places_of_a_stock_encoder_are_unspecified_and_real_tokens_are_no
     given = {"src": torch.randn(2, 12, 16), "src_key_padding_mask": torch.arange(12) >= torch.tensor([[12], [7]])}
     load_backend = backends_for(Workload(module=encoder, inputs=(), kwargs=given))
     verified = load_backend("onnxruntime").verify()
-    assert (verified.verdict.status, "leaves unspecified" in verified.verdict.notes[0]) == ("ok", True)
+    assert (verified.verdict.status, "leaves unspecified" in verified.verdict.notes[0].text) == ("ok", True)
     last_real = torch.zeros(2, 12, 1).index_put_((torch.tensor(1), torch.tensor(6)), torch.tensor(1e-3))
     assert row_of(load_backend, lambda module: lambda **given: module(**given) + last_real).status == "wrong"
 

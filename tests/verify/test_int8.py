@@ -80,7 +80,7 @@ def test_boxes_are_judged_against_an_adjustable_budget(backends_for, detector, p
     # Far beyond any budget for values, and the same objects.
     verified = load_backend(changed(lambda rows: rows + torch.tensor([0.5, 0, 0.5, 0, 0, 0, 0]))).verify()
     assert (verified.verdict.status, verified.verdict.error_budget) == ("ok", 0.1)
-    assert "10.0% is allowed" in verified.verdict.notes[0]
+    assert "10.0% is allowed" in verified.verdict.notes[0].text
 
     def timid(rows):
         return rows * torch.tensor([1, 1, 1, 1, 0.65, 0.65, 0.65])

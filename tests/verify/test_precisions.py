@@ -40,7 +40,7 @@ def test_the_task_decides_where_even_eagers_values_prove_nothing(backends_for):
     workload, module.more = Workload(module=module, inputs=(torch.randn(8, 16),), names=names), False
     load_backend = backends_for(workload, precision="bf16")
     verified = load_backend(lambda module: module).verify()
-    assert (verified.verdict.status, "judged by the task" in verified.verdict.notes[-1]) == ("ok", True)
+    assert (verified.verdict.status, "judged by the task" in verified.verdict.notes[-1].text) == ("ok", True)
     assert load_backend(lambda module: lambda x: (-module(x)[0],)).verify().verdict.status == "wrong"
     module.more = True
     assert (

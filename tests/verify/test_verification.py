@@ -155,7 +155,7 @@ def only_float32(x):
 def test_a_model_without_float64_says_so(load_backend):
     verified = load_backend(Net(before=only_float32), one_value_off).verify()
     assert verified.verdict.status == "wrong"
-    assert "reference is eager in float32" in verified.verdict.notes[0]
+    assert "reference is eager in float32" in verified.verdict.notes[0].text
 
 
 def test_where_float64_branches_on_the_example_eager_is_its_reference(load_backend):
@@ -165,7 +165,7 @@ def test_where_float64_branches_on_the_example_eager_is_its_reference(load_backe
     verified = load_backend(module, example=example).verify()
     assert verified.verdict.status == "ok"
     assert verified.verdict.error_budget < 1e-4
-    assert "another branch" in verified.verdict.notes[0]
+    assert "another branch" in verified.verdict.notes[0].text
     assert (
         load_backend(module, lambda m: lambda x: m(x) * (not x.equal(example)), example).verify().verdict.status
         == "wrong"
@@ -197,7 +197,7 @@ def test_a_detector_is_compared_box_by_box(load_backend):
 def test_two_empty_lists_of_boxes_prove_nothing(load_backend):
     honest = load_backend(Net(), postprocess=detect(999)).verify()
     assert (honest.verdict.status, honest.verdict.boxes.compared) == ("ok", 0)
-    assert "no boxes were compared" in honest.verdict.notes[0]
+    assert "no boxes were compared" in honest.verdict.notes[0].text
     assert load_backend(Net(), one_value_off, postprocess=detect(999)).verify().verdict.status == "wrong"
 
 
@@ -296,7 +296,7 @@ def test_a_backend_must_update_state_as_eager_does(load_backend, keep, wrap, sta
     loaded = load_backend(Smoother(keep), wrap)
     verified = loaded.verify()
     assert verified.verdict.status == status
-    assert "keeps state" in verified.verdict.notes[0]
+    assert "keeps state" in verified.verdict.notes[0].text
     assert loaded.recheck() is None
 
 
@@ -312,7 +312,7 @@ def test_eager_stays_in_step_when_a_model_with_state_fails_on_channels_last(load
 
     verified = load_backend(Counter(3, 4, 1).eval(), EagerChannelsLast(), torch.randn(2, 3, 5, 5)).verify()
     assert verified.verdict.status == "ok"
-    notes = " ".join(verified.verdict.notes)
+    notes = " ".join(note.text for note in verified.verdict.notes)
     assert "keeps state" in notes
     assert ("channels first" in notes) == views
 
@@ -327,7 +327,7 @@ def test_the_steady_outputs_of_a_random_model_are_still_checked(load_backend):
 def test_leaving_out_a_cast_to_half_is_not_called_wrong(load_backend, gain, status):
     verified = load_backend(Net(before=lambda x: x.half().float()), lambda m: lambda x: gain * m.layer(x)).verify()
     assert verified.verdict.status == status
-    assert "casts to float16" in verified.verdict.notes[0]
+    assert "casts to float16" in verified.verdict.notes[0].text
 
 
 @pytest.mark.parametrize(("tolerance", "status"), [(None, "wrong"), (1e-2, "ok"), (1e-5, "wrong")])
@@ -348,7 +348,7 @@ def test_what_follows_from_a_tie_is_excused(load_backend, shift, status):
     other = lambda m: lambda x: best_cells(m.layer(x).clamp(max=0.2), m.layer(x) + shift, flip=True)  # noqa: E731
     verified = load_backend(module, other).verify()
     assert verified.verdict.status == status
-    assert "differ only by a tie" in verified.verdict.notes[0]
+    assert "differ only by a tie" in verified.verdict.notes[0].text
 
 
 def suppress(y, order=slice(None), iou=0.3, shift=0):

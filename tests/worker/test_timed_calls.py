@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from harness import Backend, Runnable, Workload
+from harness.core.notes import Note
 from harness.worker import stopwatch
 
 
@@ -122,7 +123,7 @@ def test_deferred_work_is_done_once_and_timed(backends_for, monkeypatch, backend
     load_backend = backends_for(Workload(module=Sums().eval(), inputs=(torch.randn(4, 10),)))
     loaded = load_backend(backend(lambda module, x: done.append(1) or module(x)))
     verified = loaded.verify()
-    assert (verified.verdict.status, verified.verdict.notes) == ("ok", [stopwatch.DEFERRED_NOTE])
+    assert (verified.verdict.status, verified.verdict.notes) == ("ok", [Note(stopwatch.DEFERRED_NOTE)])
     assert not load_backend(lambda module: module).verify().deferred
     monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"perf_counter_ns": done.__len__}))
     assert [duration for _, duration in loaded.stopwatch.turn(0, 3)] == [1, 1, 1]

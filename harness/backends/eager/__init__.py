@@ -15,6 +15,7 @@ from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.backends.torchao import runtime as torchao_runtime
 from harness.core.backend import Backend, Deployment, Runnable, Settings
 from harness.core.errors import one_line
+from harness.core.notes import Note
 from harness.core.recipes import PLAIN, Recipe
 from harness.core.tensors import trees
 from harness.core.workload import Workload
@@ -65,11 +66,11 @@ class ChannelsLast(TorchRunnable):
         if self._layout_error:
             super().__call__()
 
-    def note(self) -> str | None:
-        notes = [super().note()]
-        if self._layout_error:
-            notes.insert(0, f"It runs channels first, since the model fails on channels last ({self._layout_error}).")
-        return " ".join(filter(None, notes)) or None
+    def note(self) -> str | Note | None:
+        if not self._layout_error:
+            return super().note()
+        fallback = "It runs channels first, since the model fails on channels last"
+        return Note.join([Note(f"{fallback} ({self._layout_error}).", redacted=f"{fallback}."), super().note()])
 
 
 class Eager(InTorch):

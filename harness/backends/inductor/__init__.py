@@ -25,6 +25,7 @@ from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.backends.torchao import runtime as torchao_runtime
 from harness.core import private_api, recipes
 from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step
+from harness.core.notes import Note
 from harness.core.protocol import DYNAMO
 from harness.core.recipes import PLAIN, Recipe
 from harness.core.tensors import shapes, trees
@@ -85,9 +86,9 @@ class _Compiled(TorchRunnable):
             self._graph_note = f"Only a part of the model runs in CUDA graphs ({cause})."
         return replayed
 
-    def note(self) -> str | None:
+    def note(self) -> Note | None:
         at_limit = _AT_RECOMPILE_LIMIT if private_api.reached_recompile_limit() else None
-        return " ".join(filter(None, [super().note(), self._graph_note, at_limit])) or None
+        return Note.join([super().note(), self._graph_note, at_limit])
 
     def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
         """Compile the model again with options that make its kernels visible to the profiler, and profile that build.

@@ -97,7 +97,8 @@ def _require_session(source: Path, settings: Settings) -> None:
     except Exception as error:
         if settings.precision == "bf16" and any(words in str(error) for words in _NO_KERNEL):
             cause = str(error).rpartition("was false. ")[2].strip().removesuffix(".")
-            raise CannotRun(f"ONNX Runtime lacks a bf16 kernel for this model ({cause}); use fp16.") from error
+            lacking = "ONNX Runtime lacks a bf16 kernel for this model"
+            raise CannotRun(f"{lacking} ({cause}); use fp16.", redacted=f"{lacking}; use fp16.") from error
         raise
 
 

@@ -10,6 +10,7 @@ from harness.backends import needs
 from harness.backends.pytorch import profiler
 from harness.core import private_api
 from harness.core.backend import Backend, Chained, OnGpu, Profiled, Runnable, Settings, Step
+from harness.core.notes import Note
 from harness.core.tensors import tf32
 
 
@@ -63,7 +64,7 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
     def replays_graph(self) -> bool | None:
         return False
 
-    def note(self) -> str | None:
+    def note(self) -> str | Note | None:
         return _emulation_note(self._settings.device, self._settings.precision)
 
     def compilations(self) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from harness.core.notes import Note
 from harness.core.verdict import Status, Verdict
 from harness.core.workload import Workload
 from harness.programs.end_to_end import module
@@ -120,7 +121,7 @@ class EndToEndComparator(_FixedOutputs):
                     total.add(picture, call.input, place)
         diff, call = max(diffs, key=lambda pair: pair[0].closeness)
         status: Status = "unverified"
-        reason = self.reference.unverified_reason
+        reason: str | Note | None = self.reference.unverified_reason
         if diff.wrong and not self.state_advanced:
             status, reason = "wrong", total.sentence() if total.first_faults else diff.reason(call.description)
         elif diff.wrong:
@@ -130,8 +131,10 @@ class EndToEndComparator(_FixedOutputs):
         elif not reason:
             status = "ok"
         verdict = verdict_of(status, reason, diff.error, diff.budget)
+        if status == "wrong":
+            verdict.wrong_input = total.first_faults[0] if total.first_faults else call.input
         if total.excused:
-            verdict.notes.append(f"{total.excused} boxes differ only by a threshold, which is allowed.")
+            verdict.notes.append(Note(f"{total.excused} boxes differ only by a threshold, which is allowed."))
         verdict.boxes = box_counts(total.compared, total.counts)
         if status == "ok":
             wanted = self.reference.load_extra(f"boxes{calls[0].input}", _StoredBoxes).wanted

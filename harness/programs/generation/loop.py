@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from harness.core.backend import Chained, Runnable
+from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.programs.generation import decoding
 
@@ -57,13 +58,15 @@ class GenerationLoop(Runnable):
             raise RuntimeError(f"the runtime reads back {prefill} for the prefill, and {step} for a step")
         return step
 
-    def note(self) -> str | None:
-        notes = {name: graph.note() for name, graph in zip(decoding.GRAPHS, self._runnables, strict=True)}
+    def note(self) -> str | Note | None:
+        """Return the note that both graphs have, or else each graph's own note with the graph's name."""
+        prefill_note, step_note = (Note.join([runnable.note()]) for runnable in self._runnables)
         if not isinstance(self._step, Chained):
-            notes[decoding.STEP] = f"Its cache is copied each time. {notes[decoding.STEP] or ''}".strip()
-        if len(set(notes.values())) == 1:
-            return self._step.note()
-        return " ".join(f"For the {name}: {note}" for name, note in notes.items() if note)
+            step_note = Note.join(["Its cache is copied each time.", step_note])
+        if prefill_note == step_note:
+            return step_note
+        named = zip(decoding.GRAPHS, (prefill_note, step_note), strict=True)
+        return Note.join(Note.join([f"For the {name}:", note]) for name, note in named if note)
 
     # These three count for the whole process.
     def compilations(self) -> int:

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from harness.backends.export import files
+from harness.core.notes import Note
 from harness.core.protocol import Export
 from harness.core.workload import Workload
 from harness.deploy.packer import Packer
@@ -38,7 +39,7 @@ class OnnxFile(Program):
         precision = self.job.settings.precision
         if precision in ({"fp32", "tf32", "int8"} if own_precision == "fp32" else {"fp32", own_precision}):
             return PrecisionTrial()
-        return PrecisionTrial(refusal=f"An ONNX file has its own types, so it cannot be run in {precision}.")
+        return PrecisionTrial(refusal=Note(f"An ONNX file has its own types, so it cannot be run in {precision}."))
 
     def export(self, workload: Workload, request: Export) -> None:
         graph = graph_of(workload)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from harness.backends.export.graph import feed_of
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.workload import Workload
 from harness.models.restoring import fresh_workload
 from harness.programs.onnx_file.module import graph_of
@@ -26,7 +27,7 @@ class OnnxPair(ModelPair):
         self._saturates = self._graph.saturates()
         self.in_float64 = False
         precision = "float32" if self._graph.precision == "fp32" else self._graph.precision
-        self.notes["reference"] = f"The reference is ONNX Runtime without optimisations, in {precision}."
+        self.notes["reference"] = Note(f"The reference is ONNX Runtime without optimisations, in {precision}.")
 
     @cached_property
     def nudged_workload(self) -> Workload:

@@ -67,13 +67,14 @@ class Option:
     def _item(self, text: str) -> str | int:
         return int(text) if self.accepts is int and re.fullmatch(r"[-+]?[0-9]{1,99}", text) else text
 
-    def words(self, value: Any) -> list[str]:
-        """A keyword's value as words of a command line."""
+    def as_flags(self, value: Any) -> list[tuple[str, str | None]]:
+        """Return the flag, with its text, that gives this value. A flag that repeats is listed once for each item."""
         if self.accepts is bool:
-            return [self.flag]
+            return [(self.flag, None)]
         if self.repeats:
-            return [word for item in self.repeats(value) for word in (self.flag, str(item))]
-        return [self.flag, ",".join(map(str, values.as_list(value)))]
+            return [(self.flag, str(item)) for item in self.repeats(value)]
+        texts = (f"{item:.15g}" if isinstance(item, float) else str(item) for item in values.as_list(value))
+        return [(self.flag, ",".join(texts))]
 
     @property
     def placeholder(self) -> str:

@@ -21,6 +21,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from harness.backends import registry
+from harness.core.arguments import Arguments
 from harness.core.errors import did_you_mean
 from harness.core.model_spec import DEFAULT_NEW_TOKENS
 from harness.core.recipes import PLAIN_NAME
@@ -439,11 +440,8 @@ def given(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def command_line(command: str, arguments: Mapping[str, Any]) -> list[str]:
-    """The words of the command that does the same as these keywords."""
-    arguments = given(command, arguments)
-    words = ["torchderby", command, *map(str, values.as_list(arguments.get("models", ())))]
-    for name, one in OPTIONS.items():
-        if name in arguments and arguments[name] != one.default:
-            words += one.words(arguments[name])
-    return words
+def as_arguments(keywords: Mapping[str, Any]) -> Arguments:
+    """Return the models and flags that do the same as these keywords, which `given` has filtered."""
+    models = list(map(str, values.as_list(keywords.get("models", ()))))
+    chosen = (option for name, option in OPTIONS.items() if name in keywords and keywords[name] != option.default)
+    return Arguments(models, [flag for option in chosen for flag in option.as_flags(keywords[option.name])])

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
@@ -40,7 +41,7 @@ def _in_sequence(job: Job, pair: ModelPair, samples: Sequence[InputSample]) -> l
     """
     second = fresh_workload(job)
     calls = [
-        (f"{sample.description}, as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
+        (sample.description + f", as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
     ]
     sequence = [pair.evaluate(description, sample.inputs, sample.out_of_range) for description, sample in calls]
     return None if _noise((sample, run_model(job, second, sample.inputs)) for sample in sequence) else sequence
@@ -84,7 +85,7 @@ def _output_problem(
     budgets: Sequence[Mapping[str, float]],
     noise: Mapping[str, float],
     tolerance: float | None,
-) -> str | None:
+) -> Note | None:
     """Why agreement with these answers would prove too little, if so."""
     ceiling = max(samples[0].limits.ceiling, tolerance or 0)
     for sample, limits in zip(samples, budgets, strict=True):
@@ -92,15 +93,21 @@ def _output_problem(
             compared = [path for path, budget in limits.items() if budget <= ceiling]
             rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
             if loose in noise:
-                return f"Eager disagrees with itself on {loose}, as a random model does, so it has no one answer.{rest}"
-            return (
-                f"{sample.description}, eager itself is so far from the reference on {loose} that agreement would "
+                return Note(
+                    f"Eager disagrees with itself on {loose}, as a random model does, so it has no one answer.{rest}"
+                )
+            return sample.description + (
+                f", eager itself is so far from the reference on {loose} that agreement would "
                 f"prove little; --tolerance sets the allowed error.{rest}"
             )
     if paths := [path for path, wanted in samples[0].answer.items() if not _is_judged(wanted)]:
-        return f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
+        return Note(
+            f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
+        )
     if len(samples) > 1 and not judge.depends_on_input([sample.answer for sample in samples], budgets):
-        return "Within the allowed error, the output was the same for every valid input, so agreement proves nothing."
+        return Note(
+            "Within the allowed error, the output was the same for every valid input, so agreement proves nothing."
+        )
     return None
 
 
@@ -140,7 +147,8 @@ def _compute(
     pair = pair_class(job)
     before = kept(pair.run_eager(example_of(pair.eager)))
     found = set_class(job, pair, inputs, limits)
-    samples, notes = found.samples, list(pair.notes.values())
+    samples = found.samples
+    notes: list[str | Note] = list(pair.notes.values())
     selected = _select(pair, samples, inputs, tolerance)
 
     again = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
@@ -179,7 +187,7 @@ def _compute(
         input_problem=input_problem,
         output_problem=_output_problem(selected, budgets, noise, tolerance),
         stateful=sequence is not None,
-        notes=notes,
+        notes=list(map(Note.of, notes)),
         timed_input=timed_input,
         timed_positions=timed_positions,
     )

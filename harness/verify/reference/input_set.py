@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.workload import Workload
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
@@ -18,7 +19,7 @@ from harness.verify.reference import test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
 
 _SPARE_TRIES = 8
-Candidate = tuple[str, list[Tensor], bool]  # an input's description, its tensors, and whether it is out of range
+Candidate = tuple[Note, list[Tensor], bool]  # an input's description, its tensors, and whether it is out of range
 
 
 def _finite(outputs: Outputs) -> set[str]:
@@ -36,7 +37,7 @@ class InputSet:
         self.job, self._pair, self._limits = job, pair, limits
         self.workload = pair.eager if job == job.in_fp32() else fresh_workload(job.in_fp32())
         self._example = example_of(pair.eager)
-        self.samples = [pair.evaluate("On the example", self._example, out_of_range=False)]
+        self.samples = [pair.evaluate(Note("On the example"), self._example, out_of_range=False)]
         for description, tensors, out_of_range in self.candidates(wanted):
             if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:
                 break
@@ -61,14 +62,14 @@ class InputSet:
     def from_user_data(self, most: int) -> Iterator[Candidate]:
         if self.job.program.has_dataset:
             for names, tensors in Loader.open(self.job, self.workload).verification_batches(most):
-                yield f"On {', '.join(names[:3])}", tensors, False
+                yield Note(f"On {', '.join(names[:3])}", redacted="On your data"), tensors, False
 
     def generated(self, wanted: int) -> Iterator[Candidate]:
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
         kinds = test_inputs.WITHIN_RANGE * wanted if self.job.settings.precision == "int8" else test_inputs.ALL
         varied_inputs = test_inputs.variations(self._example, self._limits, kinds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, wanted + _SPARE_TRIES), 1):
-            yield f"On generated input {number} ({variation.name})", tensors, variation.stretch is not None
+            yield Note(f"On generated input {number} ({variation.name})"), tensors, variation.stretch is not None
 
     def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
         """Whether no output has a NaN, or for an input out of range an infinity, that it lacks on the example."""
@@ -82,7 +83,7 @@ class InputSet:
         except Exception:
             return False
 
-    def _sample(self, description: str, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample | None:
+    def _sample(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample | None:
         """None if the model rejects this input, or if it lies outside the model's domain."""
         try:
             sample = self._pair.evaluate(description, tensors, out_of_range)

@@ -13,6 +13,7 @@ from torch import Tensor
 from harness.core import private_api
 from harness.core.errors import one_line
 from harness.core.job import Job
+from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
@@ -84,7 +85,7 @@ class InputSample:
     rounding away.
     """
 
-    description: str
+    description: Note
     inputs: list[torch.Tensor]
     out_of_range: bool
     answer: Mapping[str, ReferenceOutput]
@@ -161,7 +162,7 @@ class ModelPair:
         self.limits = limits_for(job.judged_precision, job.settings.device)
         self.eager = fresh_workload(job)
         self.in_float64, self._started, self._eager_has_run = True, False, False
-        self.notes: dict[str, str] = {}
+        self.notes: dict[str, Note] = {}
 
     @cached_property
     def _reference(self) -> Workload:
@@ -229,7 +230,7 @@ class ModelPair:
         # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
         return run_model(self._job, self._reference, wide, float64_by_default(), *modes, casts or Float64())
 
-    def evaluate(self, description: str, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample:
+    def evaluate(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample:
         """Run both copies on this input. If float64 fails on the first input, the reference becomes float32."""
         choices, alternatives, casts = ties.TieRecorder(), unspecified.Alternatives(), Float64()
         try:
@@ -239,12 +240,13 @@ class ModelPair:
                 raise
             self.in_float64, self._reference = False, fresh_workload(self._job.in_fp32())
             configure_torch(self._job.settings)
-            self.notes["reference"] = f"The reference is eager in float32, since float64 fails ({one_line(error)})."
+            fallback = "The reference is eager in float32, since float64 fails"
+            self.notes["reference"] = Note(f"{fallback} ({one_line(error)}).", redacted=f"{fallback}.")
             return self.evaluate(description, tensors, out_of_range)
         self._started = True
         if casts.narrow_types:
             names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in casts.narrow_types))
-            self.notes["casts"] = f"The model casts to {names} inside, which the float64 reference leaves out."
+            self.notes["casts"] = Note(f"The model casts to {names} inside, which the float64 reference leaves out.")
         eager = self.run_eager(tensors)
         answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
         answer = self._with_sensitivity(answer, tensors, eager)

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from harness.core import records
+from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.verify.tensors import ReferenceOutput
 
@@ -29,29 +31,29 @@ class Reference:
     """
 
     folder: Path
-    descriptions: list[str]  # how a reason names each input, as in "On the example"
+    descriptions: list[Note]  # how a reason names each input, as in "On the example"
     paths: list[list[str]]
     budgets: list[dict[str, float]]
     input_problem: str | None
-    output_problem: str | None
+    output_problem: Note | None
     stateful: bool
-    notes: list[str]
+    notes: list[Note]
     timed_input: int
     timed_positions: list[int]
     comparator: str = "values"  # a key of `Program.comparators`
     places: list[int] | None = None  # of the outputs to judge, for a backend that does not give all
 
     @property
-    def unverified_reason(self) -> str | None:
-        return self.input_problem or self.output_problem
+    def unverified_reason(self) -> Note | None:
+        return Note(self.input_problem) if self.input_problem else self.output_problem
 
     @staticmethod
     def read(folder: Path) -> "Reference":
-        return Reference(folder, **json.loads((folder / "reference.json").read_bytes()))
+        return records.parse(Reference, json.loads((folder / "reference.json").read_bytes()) | {"folder": folder})
 
     def write(self) -> None:
         described = {name: value for name, value in vars(self).items() if name != "folder"}
-        (self.folder / "reference.json").write_text(json.dumps(described))
+        (self.folder / "reference.json").write_text(records.dumps(described))
 
     def save_tensors(self, inputs: list[list[torch.Tensor]], answers: list[Mapping[str, ReferenceOutput]]) -> None:
         for index, (tensors, answer) in enumerate(zip(inputs, answers, strict=True)):
