@@ -30,7 +30,7 @@ from harness.models.restoring import fresh_workload
 from harness.programs.generation import graphs
 from harness.programs.generation.loop import GenerationLoop
 from harness.programs.generation.program import Generation
-from harness.runner import machine
+from harness.runner.host import machine
 from harness.worker import load_model
 
 _LENGTH, _NEW = 128, 32

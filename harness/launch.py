@@ -14,10 +14,11 @@ from harness.report import page
 from harness.results import runs
 from harness.results.run_index import RunIndex
 from harness.results.runs import Run
-from harness.runner import disks, resume
+from harness.runner.host import disks
 from harness.runner.options import run_options, schema, values
 from harness.runner.options.run_options import RunOptions
 from harness.runner.progress import Progress
+from harness.runner.storing import resume
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,19 @@ from harness.core.rows import Row
 from harness.explain import diagnosis, slowness
 from harness.results.cache import Cache
 from harness.results.runs import Run
-from harness.runner import plan as planning
-from harness.runner import recipe_search, resume
-from harness.runner.backend_process import Artefacts
-from harness.runner.cases import Case, Model
-from harness.runner.lock import MachineLock
+from harness.runner.host.lock import MachineLock
 from harness.runner.options.run_options import RunOptions
-from harness.runner.outcomes import Built, Failed, Outcome, Unavailable, Verified, shape_warnings
-from harness.runner.plan import LoadedPlan
+from harness.runner.planning import plan as planning
+from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.plan import LoadedPlan
+from harness.runner.preparing import recipe_search
+from harness.runner.preparing.backend_process import Artefacts
+from harness.runner.preparing.outcomes import Built, Failed, Outcome, Unavailable, Verified, shape_warnings
+from harness.runner.preparing.stages import Stages
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.run_writer import RunWriter
-from harness.runner.stages import Stages
-from harness.runner.workers import WorkerPool
+from harness.runner.storing import resume
+from harness.runner.storing.run_writer import RunWriter
 
 _PRUNE_AFTER = 0.02  # of its limit has been added to the cache; pruning looks at every file
 
@@ -42,7 +43,7 @@ def execute(
         with lock.building():
             planning.start_servers(options, pool)
             if options.timed:  # SciPy is slow to import, so that happens while the servers import torch
-                from harness.runner.timing_loop import TimingLoop
+                from harness.runner.timing.timing_loop import TimingLoop
         plan = planning.begin(options, pool, progress)
         plan, resumed = resume.loaded(options, plan, command, resumed, pool, progress)
         stages = Stages(pool, cache, progress, plan)

@@ -187,8 +187,8 @@ def nvml(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, create_autospec(getattr(pynvml, name), side_effect=answer))
-    monkeypatch.setattr("harness.runner.gpu._POLL_S", 1e-3)
-    monkeypatch.setattr("harness.runner.gpu._SETTLE_S", 2e-3)
+    monkeypatch.setattr("harness.runner.host.gpu._POLL_S", 1e-3)
+    monkeypatch.setattr("harness.runner.host.gpu._SETTLE_S", 2e-3)
     return state
 
 

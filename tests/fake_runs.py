@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from harness.core.manifest import FORMAT_VERSION
 from harness.core.rows import Row, Sample, by_case
 from harness.results import migrations, old_wording, runs
-from harness.runner import ranking
+from harness.runner.timing import ranking
 
 MACHINE = {
     "name": "here",

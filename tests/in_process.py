@@ -15,7 +15,7 @@ from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BuildReference, Export
 from harness.programs import registry as programs
-from harness.runner.cases import INPUTS
+from harness.runner.planning.cases import INPUTS
 from harness.worker import load_model
 from harness.worker.loaded_backend import LoadedBackend
 from harness.worker.service import Service

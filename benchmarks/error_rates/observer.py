@@ -23,13 +23,14 @@ from harness.core.rows import Sample
 from harness.models.restoring import fresh_workload
 from harness.results.cache import Cache
 from harness.results.stats import intervals, schedule
-from harness.runner import machine, plan
-from harness.runner.lock import MachineLock
+from harness.runner.host import machine
+from harness.runner.host.lock import MachineLock
 from harness.runner.options import run_options
-from harness.runner.outcomes import Verified
+from harness.runner.planning import plan
+from harness.runner.preparing.outcomes import Verified
+from harness.runner.preparing.stages import Stages
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.stages import Stages
-from harness.runner.workers import WorkerPool
 
 _BACKENDS = ("eager", "inductor", "onnxruntime", "tvm")
 _MODELS = ("resnet50", "proxylessnas")

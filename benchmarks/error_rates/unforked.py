@@ -4,7 +4,7 @@ import sys
 
 from harness.cli.main import main
 from harness.core.protocol import Fork
-from harness.runner.processes import Launcher
+from harness.runner.processes.launcher import Launcher
 
 if __name__ == "__main__":
     Launcher.server = lambda *_: None

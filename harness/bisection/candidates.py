@@ -6,10 +6,11 @@ from packaging.version import Version
 
 from harness import pipeline
 from harness.core.errors import BadInput
-from harness.runner import capabilities, environments
 from harness.runner.options import backend_spec
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.run_options import RunOptions
+from harness.runner.planning import capabilities
+from harness.runner.processes import environments
 from harness.runner.progress import Progress
 
 

@@ -16,8 +16,9 @@ from harness.report import answers, next_steps, ownership, page, plotting, termi
 from harness.report.cells import printable
 from harness.results import decision
 from harness.results.runs import Run
-from harness.runner import resume, saving
+from harness.runner import saving
 from harness.runner.options import run_options, schema, values
+from harness.runner.storing import resume
 
 
 def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:

@@ -2,10 +2,10 @@
 
 from harness.backends import registry
 from harness.cli.display import print_json
-from harness.runner import capabilities
 from harness.runner.options import values
 from harness.runner.options.backend_spec import BackendSpec
-from harness.runner.workers import WorkerPool
+from harness.runner.planning import capabilities
+from harness.runner.processes.workers import WorkerPool
 from suites import catalog
 
 _OTHER_MODELS = {

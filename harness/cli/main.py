@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.cli import parsers
 from harness.core.errors import BadInput, one_line
-from harness.runner import disks
+from harness.runner.host import disks
 from harness.runner.options import schema
 from harness.runner.options.option import COMMANDS
 

@@ -16,11 +16,12 @@ from harness.core.errors import BadInput, HarnessError
 from harness.core.manifest import Cluster, Plan, PlannedBackend, Platform, Setup, Unit
 from harness.core.notes import Note
 from harness.results.runs import Run
-from harness.runner import capabilities, resume, run_setup
-from harness.runner import plan as planning
 from harness.runner.options.run_options import RunOptions
-from harness.runner.plan import LoadedPlan
+from harness.runner.planning import capabilities, run_setup
+from harness.runner.planning import plan as planning
+from harness.runner.planning.plan import LoadedPlan
 from harness.runner.progress import Progress
+from harness.runner.storing import resume
 
 Platforms = dict[Node, Platform]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from harness.core import user_code
 from harness.models.readers import data_files
-from harness.runner.cases import Model
 from harness.runner.options.backend_spec import names_a_file
+from harness.runner.planning.cases import Model
 
 Piece = tuple[str, bytes | None]  # a path, and more of its content; None makes a folder
 _CHUNK_BYTES = 32 << 20

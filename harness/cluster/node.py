@@ -18,13 +18,14 @@ from harness.core.manifest import Setup
 from harness.core.paths import PACKAGES
 from harness.core.rows import Row, Sample, yardstick_parts
 from harness.results.runs import Run
-from harness.runner import capabilities, machine
-from harness.runner.lock import MachineLock
+from harness.runner.host import machine
+from harness.runner.host.lock import MachineLock
 from harness.runner.options import run_options as planning
 from harness.runner.options.run_options import RunOptions
+from harness.runner.planning import capabilities
+from harness.runner.processes.scratch import Scratch
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.scratch import Scratch
-from harness.runner.workers import WorkerPool
 
 Send = Callable[[Any], None]
 

@@ -11,7 +11,7 @@ from harness.core.rows import Row
 from harness.results.files import write_atomically
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
-from harness.runner import resume
+from harness.runner.storing import resume
 
 
 class ClusterRunWriter:

@@ -11,12 +11,12 @@ from harness.core.errors import Failure
 from harness.core.rows import Row
 from harness.explain import reproduction, slowness
 from harness.explain.fault_reducer import Fault, FaultReducer, Subgraph
-from harness.runner.lock import MachineLock
-from harness.runner.outcomes import Failed, Outcome, Verified
-from harness.runner.plan import LoadedPlan
+from harness.runner.host.lock import MachineLock
+from harness.runner.planning.plan import LoadedPlan
+from harness.runner.preparing.outcomes import Failed, Outcome, Verified
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.run_writer import RunWriter
-from harness.runner.workers import WorkerPool
+from harness.runner.storing.run_writer import RunWriter
 from harness.subgraphs.protocol import FindSourceLine
 
 _SEND = "Send the reproduction to the tool's makers."

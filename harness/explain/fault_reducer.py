@@ -14,9 +14,9 @@ from harness.core.protocol import Reply, Request
 from harness.core.rows import Row
 from harness.explain import search
 from harness.explain.search import Parts
-from harness.runner.backend_process import Artefacts, folder_of
-from harness.runner.cases import Case
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.planning.cases import Case
+from harness.runner.preparing.backend_process import Artefacts, folder_of
+from harness.runner.processes.workers import Worker, WorkerPool
 from harness.subgraphs import protocol
 from harness.subgraphs.protocol import Form, Until
 from harness.verify.tensors import CEILING

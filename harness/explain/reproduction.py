@@ -14,7 +14,7 @@ from harness.core.diagnosis import Part
 from harness.core.rows import Row
 from harness.deploy.folder import in_other_python, model_libraries, requirements
 from harness.explain.fault_reducer import FaultReducer, Subgraph
-from harness.runner.cases import Case
+from harness.runner.planning.cases import Case
 from harness.subgraphs.protocol import MakeStandalone, RunReproduction
 
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -10,9 +10,9 @@ from harness.core.backend import Step
 from harness.core.diagnosis import CpuFallback, Diagnosis, ProfileRow
 from harness.core.errors import Failure
 from harness.core.protocol import Profile
-from harness.runner.backend_process import folder_of
-from harness.runner.gpu import Gpu
-from harness.runner.outcomes import Verified
+from harness.runner.host.gpu import Gpu
+from harness.runner.preparing.backend_process import folder_of
+from harness.runner.preparing.outcomes import Verified
 
 LOGS = "graph_breaks,recompiles"  # for TORCH_LOGS
 _NUMBERING = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")

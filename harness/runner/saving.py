@@ -19,13 +19,13 @@ from harness.deploy import folder as folders
 from harness.programs import registry
 from harness.results.cache import Cache
 from harness.results.runs import Run
-from harness.runner import environments
 from harness.runner.options import backend_spec
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.run_options import DEFAULT_TIMEOUT_S
-from harness.runner.processes import Interpreter
+from harness.runner.processes import environments
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.workers import Worker, WorkerPool
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import signal
 import pytest
 from packaging.version import Version
 
-from harness.runner import environments
+from harness.runner.processes import environments
 from tools import local_index
 
 RELEASES = {

@@ -15,7 +15,7 @@ from harness.core import protocol
 from harness.core.errors import one_line
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
-from harness.runner.cases import INPUTS
+from harness.runner.planning.cases import INPUTS
 from harness.worker.service import Service
 
 ROOT = Path(sys.argv[1])

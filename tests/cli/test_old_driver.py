@@ -9,7 +9,7 @@ import torch
 
 from harness.backends import needs
 from harness.core.manifest import TorchInfo
-from harness.runner import capabilities
+from harness.runner.planning import capabilities
 
 DRIVER = """
 extern "C" {

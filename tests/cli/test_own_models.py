@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from harness.data import checkpoints, pictures
-from harness.runner import capabilities
 from harness.runner.options.backend_spec import parse
-from harness.runner.workers import WorkerPool
+from harness.runner.planning import capabilities
+from harness.runner.processes.workers import WorkerPool
 from suites import catalog, weights, yolov7
 
 pytestmark = pytest.mark.slow

@@ -4,8 +4,8 @@ import pytest
 
 from harness import pipeline
 from harness.cluster import file_transfer
-from harness.runner import plan
 from harness.runner.options import run_options
+from harness.runner.planning import plan
 from harness.runner.progress import Progress
 
 pytestmark = pytest.mark.slow

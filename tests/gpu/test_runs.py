@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import harness
-from harness.runner import gpu
+from harness.runner.host import gpu
 
 pytestmark = pytest.mark.gpu
 

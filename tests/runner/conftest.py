@@ -15,9 +15,12 @@ from harness.core import protocol, recipes, records
 from harness.core.errors import Failure
 from harness.core.manifest import TorchInfo
 from harness.core.verdict import Verdict
-from harness.runner import conditions, machine, progress, stages, timing_loop
+from harness.runner import progress
+from harness.runner.host import conditions, machine
 from harness.runner.options import run_options
-from harness.runner.workers import WorkerPool
+from harness.runner.preparing import stages
+from harness.runner.processes.workers import WorkerPool
+from harness.runner.timing import timing_loop
 
 COST = protocol.Cost(seconds=2.0, peak_mb=500.0, idle_mb=200.0)
 

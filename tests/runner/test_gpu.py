@@ -10,9 +10,9 @@ import pynvml
 import pytest
 
 from harness.core.errors import BadInput
-from harness.runner import conditions, gpu, machine
+from harness.runner.host import conditions, gpu, machine
 from harness.runner.options import values
-from harness.runner.workers import WorkerPool
+from harness.runner.processes.workers import WorkerPool
 
 OURS = [SimpleNamespace(pid=os.getpid(), pids=lambda pid=pid: [pid]) for pid in (11, 12)]
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from harness.runner.lock import MachineLock
+from harness.runner.host.lock import MachineLock
 from harness.runner.progress import Progress
 
 

@@ -5,8 +5,8 @@ import pytest
 from harness import BadInput
 from harness.core.protocol import LoadModel
 from harness.results import runs
-from harness.runner import resume
 from harness.runner.progress import Progress
+from harness.runner.storing import resume
 
 BATCHES = ",".join(map(str, range(1, 11)))
 

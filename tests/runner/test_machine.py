@@ -8,8 +8,8 @@ import pytest
 
 from harness.core.errors import Failure
 from harness.core.protocol import DescribeEnvironment
-from harness.runner import conditions, machine
-from harness.runner.workers import WorkerPool
+from harness.runner.host import conditions, machine
+from harness.runner.processes.workers import WorkerPool
 
 
 @pytest.mark.parametrize(

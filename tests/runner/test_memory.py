@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import harness
-from harness.runner import conditions, machine
+from harness.runner.host import conditions, machine
 
 GREEDY = {
     "modest": "return module",

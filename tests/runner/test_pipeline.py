@@ -10,7 +10,8 @@ from harness.core import protocol
 from harness.core.errors import ErrorReport, UnsupportedVersion
 from harness.core.protocol import Build, BuildReference, Export, LoadBackend, LoadModel, TakeTurn, Verify
 from harness.results import runs
-from harness.runner import resume, timing_plan
+from harness.runner.storing import resume
+from harness.runner.timing import timing_plan
 
 STAGES = LoadModel, BuildReference, Export, Build, LoadBackend, Verify
 

@@ -9,8 +9,8 @@ import pytest
 
 from harness.core.errors import Failure
 from harness.core.protocol import MARK, DescribeEnvironment
-from harness.runner.processes import Interpreter
-from harness.runner.workers import WorkerPool
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import WorkerPool
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,7 @@ def test_a_server_whose_import_hangs_is_killed_and_its_workers_start_anew(pool, 
     (pool.scratch / "hangs.py").write_text("import time; time.sleep(3600)")
     pool.environment["PYTHONPATH"] = str(pool.scratch)
     bystander = started(pool, "first")
-    monkeypatch.setattr("harness.runner.processes.START_TIMEOUT_S", 1)
+    monkeypatch.setattr("harness.runner.processes.launcher.START_TIMEOUT_S", 1)
     assert started(pool, "second", "hangs", "colorsys").alive
     pool.wait_until_idle()
     assert bystander.call(DescribeEnvironment(), 60)

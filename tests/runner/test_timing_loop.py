@@ -6,7 +6,7 @@ import pytest
 
 from harness.core import protocol
 from harness.results.stats import schedule
-from harness.runner.gpu import Gpu
+from harness.runner.host.gpu import Gpu
 
 STEADY = itertools.repeat
 

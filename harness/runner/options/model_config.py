@@ -11,7 +11,7 @@ from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, ModelSpec
 from harness.models import spec
 from harness.programs import registry
 from harness.programs.registry import TASKS
-from harness.runner import machine
+from harness.runner.host import machine
 from harness.runner.options import backend_spec, schema, values
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness.core.rows import Row, Sample
 from harness.results.stats import drift, schedule
 from harness.results.stats.intervals import Noise, Speedup, percentile_ms, smallest_change, speedup
-from harness.runner import ranking
+from harness.runner.timing import ranking
 
 COSTS = schedule.Costs(start_s=3, round_s=0.35)
 

@@ -13,8 +13,8 @@ import harness
 from harness import launch
 from harness.core.model_spec import ModelSpec
 from harness.core.paths import ROOT
-from harness.runner import resume
 from harness.runner.options import run_options, schema
+from harness.runner.storing import resume
 
 NEW_FIELDS = {
     "class RunFields:\n": (
@@ -28,7 +28,7 @@ import inspect, json, pathlib, sys
 import harness
 from harness import launch
 from harness.cli.main import main
-from harness.runner import resume
+from harness.runner.storing import resume
 
 class Started(BaseException):
     pass

@@ -11,15 +11,15 @@ from harness.core.job import Job
 from harness.core.protocol import DYNAMO, LoadModel
 from harness.programs import registry
 from harness.results import files
-from harness.runner import cache_keys, capabilities, cases
-from harness.runner.capabilities import Capabilities
-from harness.runner.cases import Case, Model
-from harness.runner.lock import MachineLock
+from harness.runner.host.lock import MachineLock
 from harness.runner.options.model_config import ModelConfig, with_files_at
 from harness.runner.options.run_options import RunOptions
-from harness.runner.processes import Interpreter
+from harness.runner.planning import cache_keys, capabilities, cases
+from harness.runner.planning.capabilities import Capabilities
+from harness.runner.planning.cases import Case, Model
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.workers import WorkerPool
 
 # A short --timeout is meant for compilers, and should not cut off loading the model or working out its reference.
 LEAST_TIMEOUT_S = 60.0

@@ -18,7 +18,7 @@ from pathlib import Path
 from harness.core import records
 from harness.core.paths import ROOT
 from harness.core.protocol import MARK, Fork, Role
-from harness.runner import scratch
+from harness.runner.processes import scratch
 
 START_TIMEOUT_S = 300.0  # for a process's imports, which are not the backend's time
 _POLL_S = 0.1

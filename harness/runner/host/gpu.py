@@ -14,7 +14,7 @@ from typing import Any
 import pynvml
 
 from harness.core.manifest import GpuReadings, GpuSettings
-from harness.runner.workers import Worker
+from harness.runner.processes.workers import Worker
 
 _MB = 1e6
 # A healthy card under load sits at its power limit: an H100 ran at 75% of its clock in a plain loop of products.

@@ -14,16 +14,17 @@ from harness.core.errors import Failure
 from harness.core.notes import Note
 from harness.core.rows import Row, Sample, by_case, yardstick_parts
 from harness.results.stats import controls, drift, intervals, memory_groups, schedule
-from harness.runner import machine, ranking
-from harness.runner.cases import Case, Model
-from harness.runner.conditions import Conditions, wait_for_quiet
-from harness.runner.control_process import ControlProcess
-from harness.runner.outcomes import Verified
-from harness.runner.plan import LoadedPlan
+from harness.runner.host import machine
+from harness.runner.host.conditions import Conditions, wait_for_quiet
+from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.plan import LoadedPlan
+from harness.runner.preparing.outcomes import Verified
+from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.run_writer import RunWriter
-from harness.runner.timing_plan import IMPORT_S, TimingPlan
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.storing.run_writer import RunWriter
+from harness.runner.timing import ranking
+from harness.runner.timing.control_process import ControlProcess
+from harness.runner.timing.timing_plan import IMPORT_S, TimingPlan
 
 _USABLE = 0.85  # of the memory that is left
 _WARM_UP_CALLS = 2

@@ -13,8 +13,8 @@ from harness.core.protocol import TakeTurn
 from harness.core.recipes import PLAIN, PLAIN_NAME, name_of
 from harness.core.rows import Row
 from harness.results.stats import schedule
-from harness.runner.cases import Case
-from harness.runner.outcomes import Failed, Outcome, Unavailable, Verified, row_of
+from harness.runner.planning.cases import Case
+from harness.runner.preparing.outcomes import Failed, Outcome, Unavailable, Verified, row_of
 
 Prepare = Callable[[Case], Outcome]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import psutil
 
-from harness.runner import machine
-from harness.runner.gpu import Gpu, GpuConditions
-from harness.runner.workers import Worker
+from harness.runner.host import machine
+from harness.runner.host.gpu import Gpu, GpuConditions
+from harness.runner.processes.workers import Worker
 
 _BUSY = 0.05  # of the threads' cores
 _HEAVY = 0.25

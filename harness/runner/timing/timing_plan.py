@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from harness.results.stats import controls, intervals, schedule
 from harness.runner.options.run_options import RunOptions
 from harness.runner.options.schema import DEFAULT_BUDGET_S
-from harness.runner.outcomes import Verified
-from harness.runner.ranking import Samples
+from harness.runner.preparing.outcomes import Verified
+from harness.runner.timing.ranking import Samples
 
 IMPORT_S = 2.0  # roughly, for a trial's fork server
 _SHORT_S = 30.0  # within this time, every interval is made narrow, since `compare` gains by that

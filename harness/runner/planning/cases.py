@@ -18,10 +18,10 @@ from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, Row
 from harness.programs import registry
 from harness.programs.kind import Kind
-from harness.runner.capabilities import Capabilities
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.model_config import ModelConfig
-from harness.runner.processes import Interpreter
+from harness.runner.planning.capabilities import Capabilities
+from harness.runner.processes.launcher import Interpreter
 
 INPUTS = 8  # that a model is verified on
 # Values in the example. Such a model is slow in float64, and gets half as many inputs for each that it passes.

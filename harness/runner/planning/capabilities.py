@@ -9,11 +9,12 @@ from typing import Any
 from harness.core.errors import BadInput, Failure
 from harness.core.manifest import Platform, TorchInfo
 from harness.core.protocol import BackendInfo, BackendSource, DescribeBackend, DescribeEnvironment
-from harness.runner import environments, gpu, machine
-from harness.runner.gpu import Gpu
+from harness.runner.host import gpu, machine
+from harness.runner.host.gpu import Gpu
 from harness.runner.options.backend_spec import BackendSpec
-from harness.runner.processes import Interpreter
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.processes import environments
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import Worker, WorkerPool
 
 _IMPORT_TIMEOUT_S = 300.0
 

@@ -11,14 +11,15 @@ from harness.core import protocol
 from harness.core.errors import Failure
 from harness.core.protocol import DYNAMO
 from harness.results.cache import Artefact, BuildCost, Cache
-from harness.runner import cache_keys, machine
-from harness.runner.backend_process import Artefacts, BackendProcess, folder_of
-from harness.runner.cases import Case, Model
-from harness.runner.outcomes import Verified
-from harness.runner.plan import LEAST_TIMEOUT_S, LoadedPlan
-from harness.runner.processes import Interpreter
+from harness.runner.host import machine
+from harness.runner.planning import cache_keys
+from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
+from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
+from harness.runner.preparing.outcomes import Verified
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.workers import WorkerPool
 
 _EXPORTERS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}  # their imports
 _BUILD_MB = 2000  # a guess at what a build needs: this, and `_BUILD_COPIES` times what loading the model took

@@ -22,8 +22,8 @@ from harness.core.errors import HarnessError
 from harness.core.protocol import ListPackages
 from harness.results.cache import BuildCost
 from harness.runner.options.backend_spec import BackendSpec
-from harness.runner.processes import START_TIMEOUT_S
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.processes.launcher import START_TIMEOUT_S
+from harness.runner.processes.workers import Worker, WorkerPool
 
 _LONGEST_CAUSE = 300  # characters
 

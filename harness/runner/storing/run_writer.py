@@ -15,9 +15,10 @@ from harness.core.verdict import Accuracy, Verdict
 from harness.results import privacy
 from harness.results.runs import Run
 from harness.results.stats import paired
-from harness.runner import cache_keys, outcomes
-from harness.runner.cases import Case
-from harness.runner.outcomes import Failed, Outcome, Verified
+from harness.runner.planning import cache_keys
+from harness.runner.planning.cases import Case
+from harness.runner.preparing import outcomes
+from harness.runner.preparing.outcomes import Failed, Outcome, Verified
 from harness.runner.progress import Progress
 
 _LOG_BYTES = 1 << 20

@@ -10,8 +10,8 @@ from harness.core.errors import Failure
 from harness.core.protocol import LoadBackend, LoadCost, Reply, Request, WarmUp
 from harness.core.recipes import EXPORT_REPORT, ExportReport
 from harness.results.cache import Artefact
-from harness.runner.cases import Case
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.planning.cases import Case
+from harness.runner.processes.workers import Worker, WorkerPool
 
 
 @dataclass

@@ -5,10 +5,10 @@ from harness.core.notes import Note
 from harness.core.protocol import TakeControlTurn
 from harness.core.rows import Sample, yardstick_case
 from harness.results.stats.schedule import Turn
-from harness.runner.cases import Model
-from harness.runner.processes import Interpreter
-from harness.runner.run_writer import RunWriter
-from harness.runner.workers import Worker, WorkerPool
+from harness.runner.planning.cases import Model
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import Worker, WorkerPool
+from harness.runner.storing.run_writer import RunWriter
 
 _TIMEOUT_S = 60.0
 

@@ -10,11 +10,12 @@ from harness.core.notes import Note
 from harness.core.rows import YARDSTICK_VERSION
 from harness.models.spec import OPTIONS, ZOOS
 from harness.results import privacy
-from harness.runner import cache_keys, machine
-from harness.runner.cases import Case, Model
+from harness.runner.host import machine
 from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
-from harness.runner.plan import LoadedPlan
+from harness.runner.planning import cache_keys
+from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.plan import LoadedPlan
 from suites import catalog
 
 

@@ -20,9 +20,10 @@ from harness.core import protocol, records
 from harness.core.errors import Failure, Stage
 from harness.core.protocol import Envelope, Reply, Request, Response, Role
 from harness.results.cache import Cache
-from harness.runner import disks, machine, scratch
-from harness.runner.processes import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
-from harness.runner.scratch import Scratch
+from harness.runner.host import disks, machine
+from harness.runner.processes import scratch
+from harness.runner.processes.launcher import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
+from harness.runner.processes.scratch import Scratch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -10,8 +10,8 @@ from harness.core.notes import Note
 from harness.core.protocol import LoadCost, Verification
 from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.core.verdict import Verdict
-from harness.runner.backend_process import Artefacts, BackendProcess
-from harness.runner.cases import Case
+from harness.runner.planning.cases import Case
+from harness.runner.preparing.backend_process import Artefacts, BackendProcess
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,18 @@ from harness.core.rows import UNTIMED, Row
 from harness.results import files, privacy, runs
 from harness.results.compare import differences
 from harness.results.runs import Run
-from harness.runner import disks, run_setup
-from harness.runner import plan as planning
+from harness.runner.host import disks
 from harness.runner.options import run_options, schema, values
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
-from harness.runner.plan import LoadedPlan
+from harness.runner.planning import plan as planning
+from harness.runner.planning import run_setup
+from harness.runner.planning.plan import LoadedPlan
+from harness.runner.processes.scratch import Scratch
+from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.run_writer import RunWriter
-from harness.runner.scratch import Scratch
-from harness.runner.workers import WorkerPool
+from harness.runner.storing.run_writer import RunWriter
 
 NAME = "resume.json"
 KINDS = schema.RESUMABLE

@@ -7,8 +7,8 @@ from typing import Any
 from harness.core import digest
 from harness.core.manifest import Platform, as_json
 from harness.core.paths import ROOT
-from harness.runner.cases import Case, Model
 from harness.runner.options.backend_spec import names_a_file
+from harness.runner.planning.cases import Case, Model
 
 # Our own code that decides what an entry holds. A plug-in's code is in its `BackendInfo.digest`.
 _CODE = ("core", "data", "backends", "deploy", "models", "programs", "verify", "worker")

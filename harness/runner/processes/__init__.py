@@ -1,0 +1,1 @@
+"""Start, call and end worker processes, in this Python or in another."""

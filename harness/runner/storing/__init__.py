@@ -1,0 +1,1 @@
+"""Create or resume a stored run, and write its rows as they come."""
