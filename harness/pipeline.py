@@ -1,33 +1,28 @@
-"""The main path of a run: load, reference, export, build, verify, time, store.
+"""The main path of a run: load the models, and then build, verify, time and store each model's cases.
 
-The command, `harness.run` and each node of a cluster all come through `execute`.
+A case is one model on one backend. The command, `harness.run` and each node of a cluster all come through `execute`.
+Work is done under a lock on the machine, which lets several runs build at once but gives one that times sole use.
 """
 
-import os
 import random
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from harness.core.errors import Failure
 from harness.core.rows import Row
-from harness.explain import diagnosis, slowness
-from harness.results.cache import Cache
+from harness.explain import diagnosis
 from harness.results.runs import Run
-from harness.runner.host.lock import MachineLock
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import plan as planning
 from harness.runner.planning.cases import Case, Model
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.preparing import recipe_search
 from harness.runner.preparing.backend_process import Artefacts
-from harness.runner.preparing.outcomes import Built, Failed, Outcome, Unavailable, Verified, shape_warnings
+from harness.runner.preparing.outcomes import Built, Failed, Outcome, Unavailable, shape_warnings, timeable
 from harness.runner.preparing.stages import Stages
-from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
-from harness.runner.storing import resume
+from harness.runner.resources import Resources, open_resources
+from harness.runner.storing import opening
 from harness.runner.storing.run_writer import RunWriter
-
-_PRUNE_AFTER = 0.02  # of its limit has been added to the cache; pruning looks at every file
 
 
 def execute(
@@ -37,130 +32,139 @@ def execute(
     resumed: Run | None = None,
     kept: Sequence[Row] = (),
 ) -> Run:
-    """A new run is a resumed run with nothing stored. A cluster's node gets the rows to keep as `kept`."""
-    with pool_for(options, progress) as pool, Cache(options.cache, pool.tick) as cache:
-        lock = MachineLock(options.lock, progress, pool.wait_until_idle)
-        with lock.building():
-            planning.start_servers(options, pool)
-            if options.timed:  # SciPy is slow to import, so that happens while the servers import torch
-                from harness.runner.timing.timing_loop import TimingLoop
-        plan = planning.begin(options, pool, progress)
-        plan, resumed = resume.loaded(options, plan, command, resumed, pool, progress)
-        stages = Stages(pool, cache, progress, plan)
-        with resume.opened(options, plan, command, resumed, kept, pool, progress) as (store, done):
-            shuffler = random.Random(store.run.manifest.seed)
-            pending = _pending(plan, done)
+    """Carry out a run, and return it once it has finished.
+
+    `command` is the command line to record. `resumed` is a stored run that stopped, whose finished cases are skipped.
+    A cluster's node has no such run, and gets the rows of its finished cases as `kept` instead.
+    """
+    with open_resources(options, progress) as resources:
+        survey = planning.survey_machine(options, resources.pool, progress)
+        stored_run = resumed or opening.store_before_loading(options, survey, command)
+        with opening.loading(stored_run, is_new=not resumed, scratch=resources.pool):
+            plan = planning.load_models(survey, resources.pool, progress)
+            opening.add_models(stored_run, plan)
+
+        with opening.opened(options, plan, command, stored_run, kept, resources.pool, progress) as (store, finished):
+            runner = _ModelRunner(plan, resources, store)
+            pending = _unfinished_cases(plan, finished)
             for model in list(pending):
-                cases, outcomes = pending.pop(model), list[Outcome]()
-                progress.begin_model(_heading(model, plan, pending), [case.row for case in cases])
-                with lock.building():
-                    stages.build_side_by_side(cases)
-                for case in cases:
-                    with lock.building():
-                        outcomes.append(_with_best_recipe(case, stages, options.timed))
-                        store.add(outcomes[-1], baseline=plan.cases[model][0])
-                        _keep_or_stop_worker(outcomes, plan, pool)
-                if options.kind == "explain":
-                    diagnosis.explain(outcomes, plan, pool, store, lock, progress)
-                while options.timed and outcomes:
-                    with lock.timing():
-                        TimingLoop(plan, model, _correct(outcomes), pool, store, progress, shuffler).run()
-                    with lock.building():
-                        outcomes = _to_time_again(outcomes, plan.cases[model][0], stages, store)
-                _prune_cache(cache, plan, pending, lock)
+                cases = pending.pop(model)
+                progress.begin_model(_heading(model, plan, len(pending)), [case.row for case in cases])
+                runner.run(model, cases)
+                resources.prune_cache(plan, pending)
             for warning in shape_warnings(store.run.rows):
                 store.warn(warning)
     return store.run
 
 
 def prepare(case: Case, stages: Stages) -> Outcome:
-    """Take one model on one backend, with one recipe, as far as a status."""
-    made = Artefacts()
+    """Take one case, with one recipe, through every stage before timing, and return how that ended.
+
+    The reference, the export and the build come from the cache if they are there.
+    """
+    artefacts = Artefacts()
     if case.broken:
-        return Failed(case, made, case.broken)
+        return Failed(case, artefacts, case.broken)
     if case.info.unavailable:
         return Unavailable(case)
     try:
-        made.reference = stages.reference(case)
-        made.add_export(stages.export(case))
-        made.build = stages.build(case, made.export)
+        artefacts.reference = stages.reference(case)
+        artefacts.add_export(stages.export(case))
+        artefacts.build = stages.build(case, artefacts.export)
         if not case.info.runs:
-            return Built(case, made)
-        return stages.verify(case, made)
+            return Built(case, artefacts)
+        return stages.verify(case, artefacts)
     except Failure as failure:
-        return Failed(case, made, failure)
+        return Failed(case, artefacts, failure)
 
 
-def _with_best_recipe(case: Case, stages: Stages, timed: bool) -> Outcome:
-    attempt = partial(prepare, stages=stages)
-    outcome = recipe_search.first_that_works(case, attempt)
-    return recipe_search.fastest(outcome, attempt) if timed else outcome
+class _ModelRunner:
+    """Runs the cases of one model after another, and stores each result as it comes."""
+
+    def __init__(self, plan: LoadedPlan, resources: Resources, store: RunWriter) -> None:
+        self._plan = plan
+        self._resources = resources
+        self._store = store
+        self._stages = Stages(resources.pool, resources.cache, resources.progress, plan)
+        self._shuffler = random.Random(store.run.manifest.seed)
+
+    def run(self, model: Model, cases: Sequence[Case]) -> None:
+        """Build and verify these cases, and then explain or time them if the run's verb asks for that."""
+        options = self._plan.options
+        resources = self._resources
+        outcomes = self._prepare_all(model, cases)
+        if options.kind == "explain":
+            diagnosis.explain(outcomes, self._plan, resources.pool, self._store, resources.lock, resources.progress)
+        while options.timed and outcomes:
+            self._time(model, outcomes)
+            outcomes = self._retry_late_faults(model, outcomes)
+
+    def _prepare(self, case: Case) -> Outcome:
+        return prepare(case, self._stages)
+
+    def _store_outcome(self, model: Model, outcome: Outcome) -> None:
+        baseline = self._plan.cases[model][0]
+        self._store.add(outcome, baseline)
+
+    def _prepare_all(self, model: Model, cases: Sequence[Case]) -> list[Outcome]:
+        """Return the outcome of each case with its best recipe.
+
+        Most exports and builds are made first, in parallel, so `prepare` usually finds them in the cache and only has
+        to verify. It builds anything else itself, such as a plainer recipe for a case that fails.
+        """
+        with self._resources.lock.building():
+            self._stages.build_ahead(cases)
+        outcomes: list[Outcome] = []
+        for case in cases:
+            with self._resources.lock.building():
+                outcome = recipe_search.first_that_works(case, self._prepare)
+                if self._plan.options.timed:
+                    outcome = recipe_search.fastest(outcome, self._prepare)
+                self._store_outcome(model, outcome)
+                self._stages.keep_or_stop_worker(outcome, earlier=outcomes)
+                outcomes.append(outcome)
+        return outcomes
+
+    def _time(self, model: Model, outcomes: Sequence[Outcome]) -> None:
+        """Time the cases that are not wrong, together, and store their times."""
+        from harness.runner.timing.timing_loop import TimingLoop  # It needs SciPy, which `check` need not wait for.
+
+        pool, progress = self._resources.pool, self._resources.progress
+        with self._resources.lock.timing():
+            TimingLoop(self._plan, model, timeable(outcomes), pool, self._store, progress, self._shuffler).run()
+
+    def _retry_late_faults(self, model: Model, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Try the plain recipe for each case that failed or was wrong during timing. Return the cases to time again.
+
+        If no retried case is right, there is nothing to time again. Otherwise the cases that were right all along are
+        timed again with them, since a speed-up is measured only between cases that were timed in the same rounds.
+        """
+        to_time_again = []
+        any_recovered = False
+        with self._resources.lock.building():
+            for outcome in outcomes:
+                row = self._store.row(outcome.case)
+                if plain_case := recipe_search.after_timing(outcome, row):
+                    retried = self._prepare(plain_case)
+                    self._store_outcome(model, retried)
+                    to_time_again.append(retried)
+                    any_recovered |= bool(timeable([retried]))
+                elif row.is_timed:
+                    to_time_again.append(outcome)
+            if not any_recovered:
+                return []
+            for outcome in to_time_again:
+                self._store_outcome(model, outcome)  # This drops the times that the case's row had.
+        return to_time_again
 
 
-def _to_time_again(outcomes: Sequence[Outcome], baseline: Case, stages: Stages, store: RunWriter) -> list[Outcome]:
-    """Give the plain recipe to each case that went wrong during timing. Returns the cases to time again, if any.
-
-    Speed-ups come from shared rounds, so the cases that were right are timed again too.
-    """
-    again, replaced = [], False
-    for outcome in outcomes:
-        row = store.row(outcome.case)
-        if plain := recipe_search.after_timing(outcome, row):
-            store.add(retried := prepare(plain, stages), baseline)
-            again.append(retried)
-            replaced |= bool(_correct([retried]))
-        elif row.is_timed:
-            again.append(outcome)
-    if not replaced:
-        return []
-    for outcome in again:
-        store.add(outcome, baseline)  # without the times that it had
-    return again
+def _unfinished_cases(plan: LoadedPlan, finished: set[str]) -> dict[Model, list[Case]]:
+    """Return the cases whose ids are not in `finished`, by model. A model that has none is left out."""
+    by_model = {model: [case for case in cases if case.row.case not in finished] for model, cases in plan.cases.items()}
+    return {model: cases for model, cases in by_model.items() if cases}
 
 
-def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
-    pool = WorkerPool(options.threads, progress.tick, options.cache, options.folder, options.gpu_index)
-    if options.kind == "explain":
-        pool.environment["TORCH_LOGS"] = slowness.LOGS
-    if options.python_path:
-        pool.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*options.python_path, os.getenv("PYTHONPATH")]))
-    return pool
-
-
-def _pending(plan: LoadedPlan, done: set[str]) -> dict[Model, list[Case]]:
-    """The cases that are still to do."""
-    left = {model: [case for case in cases if case.row.case not in done] for model, cases in plan.cases.items()}
-    return {model: cases for model, cases in left.items() if cases}
-
-
-def _heading(model: Model, plan: LoadedPlan, pending: Collection[Model]) -> str:
+def _heading(model: Model, plan: LoadedPlan, models_after: int) -> str:
+    """Return the heading under which a model's progress is shown, such as "fcos: 1 of 2"."""
     count = len(plan.cases)
-    return model.title + (f": {count - len(pending)} of {count}" if count > 1 else "")
-
-
-def _prune_cache(cache: Cache, plan: LoadedPlan, pending: Collection[Model], lock: MachineLock) -> None:
-    """Unless a model that is still to come shares a build with one that is done, as with --dynamic."""
-    built = {model.built_as for model in plan.cases if model not in pending}
-    if any(model.built_as in built for model in pending):
-        return
-    cache.release()
-    limit_mb = plan.options.cache_limit_mb
-    if not pending or cache.unpruned_mb > _PRUNE_AFTER * limit_mb:
-        with lock.building():
-            cache.prune(limit_mb)
-
-
-def _correct(outcomes: Sequence[Outcome]) -> list[Verified]:
-    return [one for one in outcomes if isinstance(one, Verified) and one.verification.verdict.status != "wrong"]
-
-
-def _keep_or_stop_worker(outcomes: Sequence[Outcome], plan: LoadedPlan, pool: WorkerPool) -> None:
-    """The worker of the last outcome waits to be timed, unless it would be in the way of the next build."""
-    last, gpu = outcomes[-1], plan.capabilities.gpu
-    if not isinstance(last, Verified) or (worker := last.process.worker) is None:
-        return
-    held_mb = sum(one.gpu_memory_mb or 0 for one in _correct(outcomes) if one.process.worker)
-    if plan.options.kind == "check" or (gpu is not None and (gpu.exclusive or held_mb > gpu.free_mb())):
-        last.process.stop()
-    else:
-        pool.spare[worker] = worker.held_mb()
+    return model.title + (f": {count - models_after} of {count}" if count > 1 else "")

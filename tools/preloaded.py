@@ -106,7 +106,6 @@ def _fresh_path() -> list[str]:
 
 def _command(arguments: list[str], out: Connection, err: Connection, folder: Path, environment: dict[str, str]) -> None:
     from harness.cli.main import main
-    from harness.runner.processes import launcher as processes
 
     os.setsid()
     del sys.modules[__name__], sys.modules[__package__]  # or they would count among the user's own files

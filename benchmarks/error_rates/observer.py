@@ -78,7 +78,7 @@ def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, WorkerPool(machine.thread_budget()) as pool:
         folder = Path(name)
         made = run_options.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
-        loaded = plan.load(plan.begin(made, pool, Progress()), pool, Progress())
+        loaded = plan.load_models(plan.survey_machine(made, pool, Progress()), pool, Progress())
         ((*_, case),) = loaded.cases.values()
         with MachineLock(made.lock, Progress()).timing():
             verified = pipeline.prepare(case, Stages(pool, Cache(made.cache), Progress(), loaded))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from harness import pipeline
 from harness.core.errors import BadInput
 from harness.runner.options import backend_spec
 from harness.runner.options.backend_spec import BackendSpec
@@ -12,6 +11,7 @@ from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import capabilities
 from harness.runner.processes import environments
 from harness.runner.progress import Progress
+from harness.runner.resources import pool_for
 
 
 def _variant(options: RunOptions) -> str:
@@ -27,7 +27,7 @@ def _variant(options: RunOptions) -> str:
 def _releases(options: RunOptions, variant: str, ends: Sequence[Version], progress: Progress) -> list[Version]:
     """Return the releases of the backend's main package that lie between the two ends."""
     progress.preparing("listing the releases")
-    with pipeline.pool_for(options, progress) as pool:
+    with pool_for(options, progress) as pool:
         device = options.device or capabilities.take(pool, [], None).device
         with pool.start(pool.scratch / "packages.log") as worker:
             try:

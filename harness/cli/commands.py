@@ -18,7 +18,7 @@ from harness.results import decision
 from harness.results.runs import Run
 from harness.runner import saving
 from harness.runner.options import run_options, schema, values
-from harness.runner.storing import resume
+from harness.runner.storing import opening, resume
 
 
 def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:
@@ -41,7 +41,7 @@ def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: 
             run = prepared.start(progress, command)
         nothing_fits = any(one.best is None for one in decision.of_parts(run))
         status = 1 if nothing_fits or (kind == "check" and answers.findings(run)) else 0
-    except resume.Interrupted as interruption:
+    except opening.Interrupted as interruption:
         run, status = interruption.run, 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
     typed = schema.as_arguments(arguments)

@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from harness import pipeline
 from harness.cluster import connection, dispatch, file_transfer, node
 from harness.cluster.dispatch import Began, Dispatch, Finished, Lost, Node, Task
 from harness.cluster.run_writer import ClusterRunWriter
@@ -21,7 +20,8 @@ from harness.runner.planning import capabilities, run_setup
 from harness.runner.planning import plan as planning
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.progress import Progress
-from harness.runner.storing import resume
+from harness.runner.resources import pool_for
+from harness.runner.storing import opening, resume
 
 Platforms = dict[Node, Platform]
 
@@ -29,10 +29,12 @@ Platforms = dict[Node, Platform]
 def execute(options: RunOptions, progress: Progress, command: Sequence[str] | None, resumed: Run | None) -> Run:
     """The models are loaded here first, which finds bad input before any build, and shows which files they read."""
     assert options.cluster is not None
-    with pipeline.pool_for(options, progress) as pool, connection.joined(options.cluster, pool.scratch):
+    with pool_for(options, progress) as pool, connection.joined(options.cluster, pool.scratch):
         progress.preparing("asking the nodes what they have")
         platforms, warnings = _ask_nodes(options, progress)
-        here = planning.load(planning.begin(replace(options, device="cpu"), pool, progress), pool, progress)
+        here = planning.load_models(
+            planning.survey_machine(replace(options, device="cpu"), pool, progress), pool, progress
+        )
         if resumed and (before := resumed.manifest.cluster):
             platforms, device = _as_before(resumed, before, platforms), before.device
         else:
@@ -40,8 +42,8 @@ def execute(options: RunOptions, progress: Progress, command: Sequence[str] | No
         sent = replace(options, device=device, python_path=tuple(file_transfer.python_path()), cluster=None, asked=None)
         if (run := resumed) is None:
             cluster = _cluster(sent, run_setup.describe(here).plan, platforms)
-            run = resume.create(options, here, command, cluster.setup_of(cluster.units), cluster)
-        with resume.working_on(run, here, pool, progress):
+            run = opening.create(options, here, command, cluster.setup_of(cluster.units), cluster)
+        with opening.working_on(run, here, pool, progress):
             store = ClusterRunWriter(run)
             store.reopen()
             for warning in warnings:

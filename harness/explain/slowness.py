@@ -14,7 +14,6 @@ from harness.runner.host.gpu import Gpu
 from harness.runner.preparing.backend_process import folder_of
 from harness.runner.preparing.outcomes import Verified
 
-LOGS = "graph_breaks,recompiles"  # for TORCH_LOGS
 _NUMBERING = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
 _NEAR = 12  # places, by which a compiler may move an operator among those of its kind
 _KINDS = {

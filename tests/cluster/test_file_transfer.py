@@ -2,11 +2,11 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import pipeline
 from harness.cluster import file_transfer
 from harness.runner.options import run_options
 from harness.runner.planning import plan
 from harness.runner.progress import Progress
+from harness.runner.resources import pool_for
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +25,8 @@ def packed(sandbox, monkeypatch):
 
     def packed(model, **flags):
         made = run_options.make(kind="check", models=model, results="results", reports="reports", device="cpu", **flags)
-        with pipeline.pool_for(made, Progress()) as pool:
-            loaded = plan.load(plan.begin(made, pool, Progress()), pool, Progress())
+        with pool_for(made, Progress()) as pool:
+            loaded = plan.load_models(plan.survey_machine(made, pool, Progress()), pool, Progress())
         paths = file_transfer.of_model(list(loaded.cases), made.folder, pool.scratch)
         file_transfer.unpack(file_transfer.chunks(paths), node := sandbox.folder / "node")
         there = node / sandbox.folder.relative_to("/")

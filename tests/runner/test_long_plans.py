@@ -6,7 +6,7 @@ from harness import BadInput
 from harness.core.protocol import LoadModel
 from harness.results import runs
 from harness.runner.progress import Progress
-from harness.runner.storing import resume
+from harness.runner.storing import opening, resume
 
 BATCHES = ",".join(map(str, range(1, 11)))
 
@@ -33,7 +33,7 @@ def test_it_is_stored_and_shown_before_its_models_load(fake):
 
 def test_it_can_be_resumed_if_it_stops_while_they_load(fake):
     fake.raises = {LoadModel: KeyboardInterrupt()}
-    with pytest.raises(resume.Interrupted) as raised:
+    with pytest.raises(opening.Interrupted) as raised:
         fake.run("tvm", kind="check", batch=BATCHES)
     stopped = runs.read(raised.value.run.folder)
     assert [model.title for model in stopped.manifest.plan.models] == [f"resnet50, batch {n}" for n in range(1, 11)]

@@ -10,7 +10,7 @@ from harness.core import protocol
 from harness.core.errors import ErrorReport, UnsupportedVersion
 from harness.core.protocol import Build, BuildReference, Export, LoadBackend, LoadModel, TakeTurn, Verify
 from harness.results import runs
-from harness.runner.storing import resume
+from harness.runner.storing import opening, resume
 from harness.runner.timing import timing_plan
 
 STAGES = LoadModel, BuildReference, Export, Build, LoadBackend, Verify
@@ -137,7 +137,7 @@ def test_a_model_that_does_not_load_is_bad_input_and_nothing_is_stored(fake):
 def test_an_interrupted_run_is_resumed_without_the_rows_that_are_settled(fake):
     fake.script("openvino", verdicts=["wrong"])
     fake.script("tvm", raises={protocol.Recheck: KeyboardInterrupt()})
-    with pytest.raises(resume.Interrupted) as raised:
+    with pytest.raises(opening.Interrupted) as raised:
         fake.run("openvino", "tvm")
     stopped = runs.read(raised.value.run.folder)
     assert (stopped.manifest.cut_short, stopped.rows[-1].verdict) == (["resnet50"], None)

@@ -74,11 +74,16 @@ def _model_paths(model: ModelSpec) -> dict[str, str]:
 class ModelConfig(schema.ConfigFields):
     """One model at one batch, size, number of threads and precision. Its base class has its options."""
 
-    title: str  # the model's name, and the values that differ between its configs
+    base_title: str  # the model's name, and the values other than the precision that differ between its configs
+    names_precision: bool  # whether its configs differ in precision, so that the title ends with that
     model: ModelSpec
     threads_asked: bool  # if not, `threads` is as many as the machine has
     precision_asked: bool
     has_build_shape: bool  # the build is made for its shape; with --dynamic, the other shapes reuse that build
+
+    @property
+    def title(self) -> str:
+        return f"{self.base_title}, {self.precision}" if self.names_precision else self.base_title
 
     @property
     def heat(self) -> str | None:
@@ -126,8 +131,7 @@ class ModelConfig(schema.ConfigFields):
         """Itself, or if no precision was given, one config for each of the device's default precisions."""
         precisions = (self.precision,) if self.precision else _DEFAULT_PRECISIONS[device]
         for precision in precisions:
-            title = f"{self.title}, {precision}" if len(precisions) > 1 else self.title
-            yield replace(self, precision=precision, title=title)
+            yield replace(self, precision=precision, names_precision=self.names_precision or len(precisions) > 1)
 
 
 def _backends(choice: ModelChoice, slowdown: float | None) -> tuple[BackendSpec, ...]:
@@ -171,9 +175,10 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
         own[NEW_TOKENS] = model.dims.get(NEW_TOKENS)
         own |= {"backends": backends, "threads": chosen["threads"] or machine.thread_budget()}
-        varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1]
+        varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1 and name != "precision"]
         yield ModelConfig(
-            title=", ".join([model.name, *varied]),
+            base_title=", ".join([model.name, *varied]),
+            names_precision=len(axes["precision"]) > 1,
             model=model,
             threads_asked=chosen["threads"] is not None,
             precision_asked=chosen["precision"] is not None,
@@ -225,9 +230,9 @@ def with_files_at(precisions: Mapping[str, str], configs: Sequence[ModelConfig])
     """
     groups: dict[str, list[ModelConfig]] = {}
     for config in configs:
-        groups.setdefault(config.title.removesuffix(f", {config.precision}"), []).append(config)
+        groups.setdefault(config.base_title, []).append(config)
     found: list[ModelConfig] = []
-    for title, group in groups.items():
+    for group in groups.values():
         baseline, *others = dict.fromkeys(one for config in group for one in config.backends)
         if not any(one.name in precisions for one in others):
             found += group
@@ -239,8 +244,13 @@ def with_files_at(precisions: Mapping[str, str], configs: Sequence[ModelConfig])
         for precision in wanted:
             runs_at = {one: [precisions[one.name]] if one.name in precisions else asked for one in others}
             own = [one for one in others if precision in runs_at[one]]
-            named = f"{title}, {precision}" if len(wanted) > 1 else title
             found.append(
-                replace(group[0], title=named, precision=precision, precision_asked=True, backends=(baseline, *own))
+                replace(
+                    group[0],
+                    names_precision=len(wanted) > 1,
+                    precision=precision,
+                    precision_asked=True,
+                    backends=(baseline, *own),
+                )
             )
     return tuple(found)

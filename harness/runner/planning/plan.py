@@ -27,26 +27,32 @@ _LONG = 8  # models, counting each batch, size, precision and number of threads
 
 
 @dataclass(frozen=True)
-class LoadedPlan:
-    """`options` has the choices that were left to the machine. There are no `cases` before `load`."""
+class Survey:
+    """What this machine can do, and the options with the choices filled in that the user left to the machine."""
 
     options: RunOptions
     capabilities: Capabilities
-    cases: dict[Model, list[Case]]  # in the order in which they run, with each model's baseline first
     warnings: list[str]
 
     @property
     def is_long(self) -> bool:
-        """Whether its models take so long to load that the run should be stored and shown before that."""
+        """Return whether the models take so long to load that the run should be stored and shown before that."""
         return len(self.options.configs) > _LONG
 
 
+@dataclass(frozen=True)
+class LoadedPlan(Survey):
+    """The survey, with every model loaded and paired with its backends."""
+
+    cases: dict[Model, list[Case]]  # in the order in which they run, with each model's baseline first
+
+
 class _Loader:
-    def __init__(self, plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> None:
-        self._options, self._found, self._pool = plan.options, plan.capabilities, pool
-        self._lock = MachineLock(plan.options.lock, progress, pool.wait_until_idle)
-        self._say = progress.stage if plan.is_long else progress.preparing
-        self._environment = cache_keys.environment(plan.capabilities.platform)
+    def __init__(self, survey: Survey, pool: WorkerPool, progress: Progress) -> None:
+        self._options, self._found, self._pool = survey.options, survey.capabilities, pool
+        self._lock = MachineLock(survey.options.lock, progress, pool.wait_until_idle)
+        self._say = progress.stage if survey.is_long else progress.preparing
+        self._environment = cache_keys.environment(survey.capabilities.platform)
         self._loaded = 0
         self._libraries: dict[str, tuple[str, ...]] = {}  # by the model's name
         self._duplicates = files.Duplicates()
@@ -77,13 +83,11 @@ class _Loader:
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:
             self._loaded -= 1
-            title = config.title.replace(", fp32", f", {info.saved_in}")
-            return self._model(replace(config, title=title, precision=info.saved_in), shared_with)
+            return self._model(replace(config, precision=info.saved_in), shared_with)
         if sum(other.model.name == spec.name for other in self._options.configs) > 1:
             self._duplicates.link(job.snapshot_file, files.checksum(job.snapshot_file))
         if config.precision == "fp32" and info.precision != "fp32":  # an ONNX file has its own types
-            title = config.title.replace(", fp32", f", {info.precision}")
-            config = replace(config, title=title, precision=info.precision)
+            config = replace(config, precision=info.precision)
             settings = replace(settings, precision=info.precision)
         inputs = self._options.inputs or cases.default_inputs(info)
         return Model(
@@ -112,16 +116,8 @@ class _Loader:
         ]
 
 
-def start_servers(options: RunOptions, pool: WorkerPool) -> None:
-    """For the first model: the fork server of its stages, and that of its second trial of timing."""
-    first = [Interpreter(options.configs[0].threads)]
-    pool.preload(first)
-    if options.timed:
-        pool.preload(first, next_trial=True)
-
-
-def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPlan:
-    """The plan with what this machine can do, but without its models."""
+def survey_machine(options: RunOptions, pool: WorkerPool, progress: Progress) -> Survey:
+    """Ask a worker which devices and backends this machine has, and choose the device and the precisions."""
     progress.preparing("finding the backends")
     with MachineLock(options.lock, progress, pool.wait_until_idle).building():
         found = capabilities.take(pool, options.backends, options.device, options.options, progress.waiting)
@@ -134,18 +130,20 @@ def begin(options: RunOptions, pool: WorkerPool, progress: Progress) -> LoadedPl
     pool.memory_limit_mb = options.memory_limit_mb  # only now, since the worker above held every compiler
     options = options.on(found.device)
     precisions = {name: info.file_precision for name, info in found.backends.items() if info.file_precision}
-    return LoadedPlan(replace(options, configs=with_files_at(precisions, options.configs)), found, {}, warnings)
+    return Survey(replace(options, configs=with_files_at(precisions, options.configs)), found, warnings)
 
 
-def load(plan: LoadedPlan, pool: WorkerPool, progress: Progress) -> LoadedPlan:
-    options, found = plan.options, plan.capabilities
+def load_models(survey: Survey, pool: WorkerPool, progress: Progress) -> LoadedPlan:
+    """Load each model in a worker of its own, and return the cases that follow from the models."""
+    options = survey.options
     build_groups: dict[object, list[ModelConfig]] = {}
     for config in sorted(options.configs, key=lambda config: not config.has_build_shape):
         build_groups.setdefault(config.build_group, []).append(config)
-    loader = _Loader(plan, pool, progress)
+    loader = _Loader(survey, pool, progress)
     loaded: dict[str, Model] = {}  # by the title that was asked for
     for configs in build_groups.values():
         loaded |= {config.title: model for config, model in zip(configs, loader.build_group(configs), strict=True)}
     # An int8 file is one model, even if both fp32 and int8 were asked for.
     models = {loaded[config.title].title: loaded[config.title] for config in options.configs}
-    return replace(plan, cases={model: cases.cases_of(model, found) for model in models.values()})
+    cases_by_model = {model: cases.cases_of(model, survey.capabilities) for model in models.values()}
+    return LoadedPlan(options, survey.capabilities, survey.warnings, cases_by_model)

@@ -1,6 +1,6 @@
 """What is known of a run once its models are loaded: its plan for run.json, and what to warn of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness.core.errors import BadInput
@@ -15,7 +15,7 @@ from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import cache_keys
 from harness.runner.planning.cases import Case, Model
-from harness.runner.planning.plan import LoadedPlan
+from harness.runner.planning.plan import LoadedPlan, Survey
 from suites import catalog
 
 
@@ -71,12 +71,12 @@ def _unloaded(config: ModelConfig) -> PlannedModel:
     )
 
 
-def _plan(plan: LoadedPlan, scrub: privacy.Scrubber) -> Plan:
+def _plan(plan: Survey, cases_by_model: Mapping[Model, Sequence[Case]], scrub: privacy.Scrubber) -> Plan:
     options, installed = plan.options, plan.capabilities.backends
-    backends = dict.fromkeys(case.backend.name for cases in plan.cases.values() for case in cases)
+    backends = dict.fromkeys(case.backend.name for cases in cases_by_model.values() for case in cases)
     tolerances = {config.tolerance for config in options.configs}
-    models = [_model(model, cases, scrub) for model, cases in plan.cases.items()]
-    configs = [model.config for model in plan.cases] or options.configs
+    models = [_model(model, cases, scrub) for model, cases in cases_by_model.items()]
+    configs = [model.config for model in cases_by_model] or options.configs
     return Plan(
         models=models or list(map(_unloaded, configs)),
         backends=[
@@ -98,13 +98,19 @@ def _plan(plan: LoadedPlan, scrub: privacy.Scrubber) -> Plan:
     )
 
 
-def describe(plan: LoadedPlan) -> Setup:
+def describe(plan: Survey) -> Setup:
+    """Return what run.json says of the run. From a mere `Survey`, it lacks what only loading the models shows."""
+    cases_by_model = plan.cases if isinstance(plan, LoadedPlan) else {}
     options, cpus = plan.options, machine.thread_budget()
     scrub = privacy.Scrubber(private_folders(options))
     warnings = [
-        warning.about(model.spec.name).changed(scrub) for model in plan.cases for warning in model.info.warnings
+        warning.about(model.spec.name).changed(scrub) for model in cases_by_model for warning in model.info.warnings
     ]
     if options.timed and options.threads > cpus:
         crowded = f"{options.threads} threads share {cpus} CPUs, which slows some runtimes far more than others."
         warnings.append(Note(crowded))
-    return Setup(_plan(plan, scrub), plan.capabilities.platform, [*map(Note, plan.warnings), *dict.fromkeys(warnings)])
+    return Setup(
+        _plan(plan, cases_by_model, scrub),
+        plan.capabilities.platform,
+        [*map(Note, plan.warnings), *dict.fromkeys(warnings)],
+    )

@@ -60,6 +60,12 @@ class Verified:
 Outcome = Unavailable | Failed | Built | Verified
 
 
+def timeable(outcomes: Sequence[Outcome]) -> list[Verified]:
+    """Return the outcomes whose cases ran and were not wrong. Their status is `ok` or `unverified`."""
+    verified = (outcome for outcome in outcomes if isinstance(outcome, Verified))
+    return [outcome for outcome in verified if outcome.verification.verdict.status != "wrong"]
+
+
 def with_failure(row: Row, failure: Failure) -> Row:
     row = replace(row, error=None, error_budget=None).with_reason(Note(failure.reason, failure.public_reason))
     if failure.unavailable:

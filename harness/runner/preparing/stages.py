@@ -16,7 +16,7 @@ from harness.runner.planning import cache_keys
 from harness.runner.planning.cases import Case, Model
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
-from harness.runner.preparing.outcomes import Verified
+from harness.runner.preparing.outcomes import Outcome, Verified, timeable
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
@@ -37,6 +37,7 @@ class Stages:
     def __init__(self, pool: WorkerPool, cache: Cache, progress: Progress, plan: LoadedPlan) -> None:
         self._pool, self._cache, self._progress = pool, cache, progress
         self._timeout_s, self._timed, self._gpu = plan.options.timeout_s, plan.options.timed, plan.capabilities.gpu
+        self._only_checks = plan.options.kind == "check"
         self._failed: dict[str, Failure] = {}  # by key, so that an export fails once for all that read it
         self._making: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -174,14 +175,32 @@ class Stages:
             gpu_memory_mb=gpu_memory_mb,
         )
 
+    def keep_or_stop_worker(self, outcome: Outcome, earlier: Sequence[Outcome]) -> None:
+        """Keep the worker that verified a case alive for timing or profiling, unless it would obstruct the next build.
+
+        `earlier` has the outcomes of the model's other cases so far, whose workers may hold memory on the GPU too.
+        """
+        if not isinstance(outcome, Verified) or (worker := outcome.process.worker) is None:
+            return
+        waiting = [verified for verified in timeable([*earlier, outcome]) if verified.process.worker]
+        held_mb = sum(verified.gpu_memory_mb or 0 for verified in waiting)
+        crowds_gpu = self._gpu is not None and (self._gpu.exclusive or held_mb > self._gpu.free_mb())
+        if self._only_checks or crowds_gpu:
+            outcome.process.stop()
+        else:
+            self._pool.spare[worker] = worker.held_mb()
+
     def _preload(self, cases: Sequence[Case]) -> None:
         """Have the imports that these cases need done while other work goes on."""
         exported = (case for case in cases if case.info.reads != "module")
         exporters = [_exporter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
         self._pool.preload([*exporters, *(case.interpreter() for case in cases if case.info.runs)])
 
-    def build_side_by_side(self, cases: Sequence[Case]) -> None:
-        """Fill the cache, with a core for each export or build. The reference comes first, since it uses every core.
+    def build_ahead(self, cases: Sequence[Case]) -> None:
+        """Make these cases' exports and builds in parallel, one on each core, and leave them in the cache.
+
+        This only saves time: `export` and `build` then find their results there, and make whatever is still missing.
+        The reference comes first, since it uses every core.
 
         A build that times kernels has its device to itself: on a CPU it waits for its own stage, and on a GPU such
         builds take turns beside the others, which only use the CPU.

@@ -1,4 +1,4 @@
-"""Create a stored run, or carry on with one that stopped: what of it still holds, and whether it may go on.
+"""Decide whether a run that stopped may go on, with which options, and which of its rows still hold.
 
 resume.json has the options that `--resume` needs. It is in the run's folder until the run has finished.
 """
@@ -6,7 +6,6 @@ resume.json has the options that `--resume` needs. It is in the run's folder unt
 import json
 import os
 import shlex
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,27 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import digest, records
-from harness.core.errors import BadInput, HarnessError, first_few, one_line
-from harness.core.manifest import FORMAT_VERSION, Cluster, Manifest, Setup
+from harness.core.errors import BadInput, first_few, one_line
+from harness.core.manifest import FORMAT_VERSION, Setup
 from harness.core.model_spec import ModelSpec
 from harness.core.notes import Note
 from harness.core.paths import path_from
 from harness.core.rows import UNTIMED, Row
-from harness.results import files, privacy, runs
+from harness.results import files
 from harness.results.compare import differences
 from harness.results.runs import Run
-from harness.runner.host import disks
 from harness.runner.options import run_options, schema, values
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
-from harness.runner.planning import plan as planning
-from harness.runner.planning import run_setup
 from harness.runner.planning.plan import LoadedPlan
-from harness.runner.processes.scratch import Scratch
-from harness.runner.processes.workers import WorkerPool
-from harness.runner.progress import Progress
-from harness.runner.storing.run_writer import RunWriter
 
 NAME = "resume.json"
 KINDS = schema.RESUMABLE
@@ -172,129 +164,6 @@ def claimed(run: Run) -> Iterator[None]:
         os.close(descriptor)
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C after the run was opened. What was done is stored in `run`."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(f"what was done is stored in {run.folder}")
-        self.run = run
-
-
-def _fingerprints(plan: LoadedPlan) -> dict[str, str]:
-    """A hash of each thing of the user's that must stay the same until the run has finished, by what to call it."""
-    found = {}
-    for model, cases in plan.cases.items():
-        info, labels = model.info, model.spec.labels
-        labels_digest = digest.of_sources([Path(labels)]) if labels and Path(labels).is_file() else None
-        found[f"the source or weights of {model.title}"] = info.digest
-        found[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.data_digest, labels_digest)
-        for case in cases:
-            if case.backend.file:
-                found[f"the backend {case.backend.name}"] = digest.of_sources([Path(case.backend.file)])
-        for name, value in model.config.options.items():
-            if names_a_file(name):
-                found[f"the library {Path(value).name}"] = digest.of_sources([Path(value)])
-    return found
-
-
-def create(
-    options: RunOptions, plan: LoadedPlan, command: Sequence[str] | None, setup: Setup, cluster: Cluster | None
-) -> Run:
-    """A stored run without rows. `options` are as the user gave them, before the machine made its choices."""
-    files = {}
-    if options.asked is not None:
-        run_setup.require_options_used(plan)
-        if options.kind in KINDS:
-            files[NAME] = _resume_file(options, _fingerprints(plan))
-    scrub = privacy.Scrubber()
-
-    def shareable(word: str) -> str:
-        return scrub(privacy.portable(word.replace(options.cluster, "ADDRESS") if options.cluster else word))
-
-    words = list(map(shareable, command)) if command else None
-    arguments = schema.as_arguments(options.asked).changed(shareable) if command and options.asked is not None else None
-    return runs.store_new(options.results, Manifest.new(options.kind, words, arguments, setup, cluster), files)
-
-
-def _refuse(run: Run, change: str) -> BadInput:
-    return BadInput(f"cannot resume {run.id}: {change}; undo that, or start a new run")
-
-
-def require_same_platform(run: Run, before: Setup, now: Setup) -> None:
-    old, new = (replace(run, manifest=run.manifest.with_setup(setup)) for setup in (before, now))
-    if hardware := differences.hardware(old, new):
-        raise _refuse(run, f"the hardware has changed ({hardware})")
-    moved = differences.versions(old, new)
-    if names := [f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in moved.items()]:
-        raise _refuse(run, f"versions have changed ({first_few(names)})")
-
-
-@contextmanager
-def _stoppable(run: Run, scratch: Scratch) -> Iterator[None]:
-    """Claims the run. If the block is stopped, the user is told how to go on."""
-    again = finish_command(run)
-    then = f", then finish the run with: {again}" if again else ""
-    try:
-        with claimed(run):
-            scratch.if_killed(f"torchderby: the run was killed; finish it with: {again}" if again else "")
-            yield
-    except KeyboardInterrupt:
-        raise Interrupted(run) from None
-    except OSError as error:
-        raise HarnessError(disks.advice(error) + then) from error
-    except HarnessError as error:
-        raise HarnessError(f"{error}{then}") from error
-
-
-@contextmanager
-def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress) -> Iterator[None]:
-    """The run has finished if the block does."""
-    if finish_command(run):
-        before, now = _read(run).fingerprints, _fingerprints(plan)
-        if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-            raise _refuse(run, f"{first_few(changed)} changed")
-    with _stoppable(run, scratch):
-        latest = runs.read(run.folder)  # another process may have had it until now
-        run.manifest, run.rows = latest.manifest, latest.rows
-        progress.opened(run)
-        yield
-        run.manifest.finished = True
-        run.save_manifest()
-
-
-def loaded(
-    options: RunOptions,
-    plan: LoadedPlan,
-    command: Sequence[str] | None,
-    resumed: Run | None,
-    pool: WorkerPool,
-    progress: Progress,
-) -> tuple[LoadedPlan, Run | None]:
-    """The plan with its models, and its run if that is stored already.
-
-    A long plan is stored first, so that it can be resumed while its models load. Bad input removes it again.
-    """
-    run = resumed
-    if run is None and plan.is_long and options.asked is not None and options.kind in KINDS:
-        run = create(options, plan, command, run_setup.describe(plan), cluster=None)
-    if run is None or _read(run).fingerprints:
-        return planning.load(plan, pool, progress), run
-    try:
-        with _stoppable(run, pool):
-            plan = planning.load(plan, pool, progress)
-            run_setup.require_options_used(plan)
-            run.manifest = run.manifest.with_setup(run_setup.describe(plan))
-            run.save_manifest()
-            files.write_atomically(
-                run.folder / NAME, records.dumps(replace(_read(run), fingerprints=_fingerprints(plan)))
-            )
-    except BadInput:
-        if not resumed:
-            shutil.rmtree(run.folder)
-        raise
-    return plan, run
-
-
 def settled(run: Run) -> list[Row]:
     """The rows that need no more work. One that ran out of time or memory is tried again, since limits may change.
 
@@ -317,29 +186,53 @@ def warnings_left(warnings: Sequence[Note], rows: Sequence[Row], kept: Sequence[
     return [warning for warning in warnings if warning.model not in timed_again]
 
 
-@contextmanager
-def opened(
-    options: RunOptions,
-    plan: LoadedPlan,
-    command: Sequence[str] | None,
-    resumed: Run | None,
-    kept: Sequence[Row],
-    scratch: Scratch,
-    progress: Progress,
-) -> Iterator[tuple[RunWriter, set[str]]]:
-    """`working_on` the `resumed` run, or a new one that starts with those `kept` rows that are from this platform.
+def _fingerprints(plan: LoadedPlan) -> dict[str, str]:
+    """A hash of each thing of the user's that must stay the same until the run has finished, by what to call it."""
+    found = {}
+    for model, cases in plan.cases.items():
+        info, labels = model.info, model.spec.labels
+        labels_digest = digest.of_sources([Path(labels)]) if labels and Path(labels).is_file() else None
+        found[f"the source or weights of {model.title}"] = info.digest
+        found[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.data_digest, labels_digest)
+        for case in cases:
+            if case.backend.file:
+                found[f"the backend {case.backend.name}"] = digest.of_sources([Path(case.backend.file)])
+        for name, value in model.config.options.items():
+            if names_a_file(name):
+                found[f"the library {Path(value).name}"] = digest.of_sources([Path(value)])
+    return found
 
-    It gives the run's writer, and the cases that are done.
-    """
-    setup = run_setup.describe(plan)
-    if resumed:
-        require_same_platform(resumed, resumed.manifest.setup, setup)
-    run = resumed or create(options, plan, command, setup, cluster=None)
-    with working_on(run, plan, scratch, progress):
-        kept = settled(run) if resumed else [row for row in kept if row.platform == setup.platform.name]
-        warnings = [*setup.warning_notes, *warnings_left(run.manifest.warning_notes, run.rows, kept)]
-        run.manifest.warning_notes = list(dict.fromkeys(warnings))
-        run.save_manifest()
-        run.put(*kept)
-        private_folders = [scratch.scratch, *run_setup.private_folders(options)]
-        yield RunWriter(run, progress, private_folders), {row.case for row in kept}
+
+def _refuse(run: Run, change: str) -> BadInput:
+    return BadInput(f"cannot resume {run.id}: {change}; undo that, or start a new run")
+
+
+def require_same_platform(run: Run, before: Setup, now: Setup) -> None:
+    old, new = (replace(run, manifest=run.manifest.with_setup(setup)) for setup in (before, now))
+    if hardware := differences.hardware(old, new):
+        raise _refuse(run, f"the hardware has changed ({hardware})")
+    moved = differences.versions(old, new)
+    if names := [f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in moved.items()]:
+        raise _refuse(run, f"versions have changed ({first_few(names)})")
+
+
+def require_same_files(run: Run, plan: LoadedPlan) -> None:
+    """Raise `BadInput` if a model, its data or a backend of the user's has changed since the run was started."""
+    before, now = _read(run).fingerprints, _fingerprints(plan)
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+        raise _refuse(run, f"{first_few(changed)} changed")
+
+
+def new_file(options: RunOptions, plan: LoadedPlan | None) -> str:
+    """Return the content of resume.json for a new run. `plan` is None if its models are not loaded yet."""
+    return _resume_file(options, _fingerprints(plan) if plan else {})
+
+
+def knows_models(run: Run) -> bool:
+    """Return whether the run's models were loaded before it was stopped."""
+    return bool(_read(run).fingerprints)
+
+
+def record_models(run: Run, plan: LoadedPlan) -> None:
+    """Add the hashes of the user's files to the resume.json of a run that was stored before its models were loaded."""
+    files.write_atomically(run.folder / NAME, records.dumps(replace(_read(run), fingerprints=_fingerprints(plan))))

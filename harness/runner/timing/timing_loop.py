@@ -24,6 +24,7 @@ from harness.runner.progress import Progress
 from harness.runner.storing.run_writer import RunWriter
 from harness.runner.timing import ranking
 from harness.runner.timing.control_process import ControlProcess
+from harness.runner.timing.server_schedule import ServerSchedule
 from harness.runner.timing.timing_plan import IMPORT_S, TimingPlan
 
 _USABLE = 0.85  # of the memory that is left
@@ -130,7 +131,7 @@ class TimingLoop:
         self._patience_s = _PATIENCE_S
         self._plan = TimingPlan(plan.options, correct, controlled)
         self._rounds_s = 0.0
-        self._preloaded = True  # whether the next trial's fork servers have been started
+        self._servers = ServerSchedule(pool)
         self._cpu: int | None = None  # where the last turn ended, and the next begins
 
     def run(self) -> None:
@@ -154,7 +155,9 @@ class TimingLoop:
                 self._progress.stage(label, plan.seconds(stage[index:]))
                 cases = [one for one in self._cases if one.id in trial.cases]
                 if plan.done:
-                    self._renew_servers(cases, more=index + 1 < len(stage))
+                    interpreters = [one.case.interpreter() for one in _active(cases)]
+                    loads_slowly = any(one.loads_slowly for one in cases)
+                    self._servers.begin_trial(interpreters, loads_slowly, more_trials=index + 1 < len(stage))
                 for group in next(groupings):
                     if group := [one for one in group if one in cases]:
                         self._time_group(group, trial.rounds)
@@ -162,16 +165,6 @@ class TimingLoop:
             if self._options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
                 return
             stage = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
-
-    def _renew_servers(self, cases: Sequence[_Timed], more: bool) -> None:
-        """The trial after this does its imports now, if that keeps nothing waiting."""
-        interpreters = [one.case.interpreter() for one in _active(cases)]
-        self._pool.next_trial()
-        self._pool.preload(interpreters)
-        loads_slowly = any(one.loads_slowly for one in cases)
-        self._preloaded = loads_slowly or (more and not self._preloaded)
-        if self._preloaded:
-            self._pool.preload(interpreters, next_trial=True)
 
     def _memory_limits(self) -> memory_groups.Need:
         """Megabytes on the machine and on the GPU, and how many processes may use the GPU."""

@@ -1,0 +1,68 @@
+"""What the stages of one run share: its worker processes, the cache, and the lock on the machine."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+
+from harness.results.cache import Cache
+from harness.runner.host.lock import MachineLock
+from harness.runner.options.run_options import RunOptions
+from harness.runner.planning.cases import Model
+from harness.runner.planning.plan import LoadedPlan
+from harness.runner.processes.launcher import Interpreter
+from harness.runner.processes.workers import WorkerPool
+from harness.runner.progress import Progress
+
+# Pruning the cache looks at every file, so between models it waits until this share of the limit has been added.
+_PRUNE_AFTER = 0.02
+# The messages that `explain` reads from a worker's log, to learn why a model is slow in PyTorch's compiler.
+_EXPLAIN_LOGS = "graph_breaks,recompiles"
+
+
+def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
+    """Return a pool whose workers have the environment that these options need."""
+    pool = WorkerPool(options.threads, progress.tick, options.cache, options.folder, options.gpu_index)
+    if options.kind == "explain":
+        pool.environment["TORCH_LOGS"] = _EXPLAIN_LOGS
+    if options.python_path:
+        pool.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*options.python_path, os.getenv("PYTHONPATH")]))
+    return pool
+
+
+@dataclass(frozen=True)
+class Resources:
+    pool: WorkerPool
+    cache: Cache
+    lock: MachineLock
+    progress: Progress
+
+    def prune_cache(self, plan: LoadedPlan, pending: Collection[Model]) -> None:
+        """Bring the cache back within its limit after a model is done. `pending` has the models that are still to do.
+
+        Nothing is removed while a pending model shares a build with one that is done, as happens with `--dynamic`.
+        """
+        built = {model.built_as for model in plan.cases if model not in pending}
+        if any(model.built_as in built for model in pending):
+            return
+        self.cache.release()
+        limit_mb = plan.options.cache_limit_mb
+        if not pending or self.cache.unpruned_mb > _PRUNE_AFTER * limit_mb:
+            with self.lock.building():
+                self.cache.prune(limit_mb)
+
+
+@contextmanager
+def open_resources(options: RunOptions, progress: Progress) -> Iterator[Resources]:
+    """Open the pool and the cache, and start the first fork servers, which import torch in the background."""
+    with pool_for(options, progress) as pool, Cache(options.cache, pool.tick) as cache:
+        lock = MachineLock(options.lock, progress, pool.wait_until_idle)
+        with lock.building():
+            first_interpreter = Interpreter(options.configs[0].threads)
+            pool.preload([first_interpreter])
+            if options.timed:
+                pool.preload([first_interpreter], next_trial=True)
+                # Timing needs SciPy, which is slow to import, so the parent imports it while the servers are busy.
+                import_module("harness.runner.timing.timing_loop")
+        yield Resources(pool, cache, lock, progress)
