@@ -138,7 +138,7 @@ def main() -> None:
     others = {"eager": _transformers, "onnxruntime": _genai}
     print("| Backend | Our time over theirs (95%) | Median ms, ours and theirs | Same tokens | The loop's share |")
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(spec, Settings(device="cpu", threads=machine.thread_budget()), Path(folder), held_out=False)
+        job = Job(spec, Settings(device="cpu", threads=machine.usable_threads()), Path(folder), held_out=False)
         job = replace(job, program=load_model.load(job, None).program)
         for name in arguments.backend or others:
             ours, theirs = _ours(job, name), others[name](job)

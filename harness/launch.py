@@ -59,26 +59,26 @@ def report(run: Run, reports: Path) -> Path:
         raise HarnessError(f"the results are stored, but {disks.advice(error)}, {then}") from error
 
 
-def _run_to_resume(kind: str, name: str, results: Path) -> Run:
+def _run_to_resume(verb: str, name: str, results: Path) -> Run:
     index = RunIndex(results, Progress().waiting)
-    found = index.unfinished(kind) if name == "latest" else index.find(name)
+    found = index.unfinished(verb) if name == "latest" else index.find(name)
     run = runs.read(found.folder.absolute())  # the whole run, even if the name is that of one platform's part
-    stored_kind = run.manifest.kind
-    if stored_kind not in resume.KINDS:
-        raise BadInput(f"cannot resume {run.id}: only 'run' and 'check' can be, and it is from '{stored_kind}'")
-    if stored_kind != kind:
-        raise BadInput(f"{run.id} is a {stored_kind}: use 'torchderby {stored_kind} --resume {name}'")
+    stored_verb = run.manifest.kind
+    if stored_verb not in resume.VERBS:
+        raise BadInput(f"cannot resume {run.id}: only 'run' and 'check' can be, and it is from '{stored_verb}'")
+    if stored_verb != verb:
+        raise BadInput(f"{run.id} is a {stored_verb}: use 'torchderby {stored_verb} --resume {name}'")
     return run
 
 
-def prepare(kind: str, arguments: Mapping[str, Any]) -> Launch:
+def prepare(verb: str, arguments: Mapping[str, Any]) -> Launch:
     """`arguments` are `models` and options by name."""
-    given = schema.given(kind, arguments)
+    given = schema.given(verb, arguments)
     if "resume" not in given:
-        options = run_options.make(kind=kind, **given)
+        options = run_options.make(verb=verb, **given)
         return Launch(options, None, options.reports)
     results = values.text("--results", given.get("results", schema.OPTIONS["results"].default))
-    run = _run_to_resume(kind, schema.OPTIONS["resume"].from_argument(given["resume"]), path_from(results))
+    run = _run_to_resume(verb, schema.OPTIONS["resume"].from_argument(given["resume"]), path_from(results))
     if run.manifest.finished:
         return Launch(None, run, schema.OPTIONS["reports"].from_argument(given.get("reports")))
     values.writable_folder("--resume", run.folder)

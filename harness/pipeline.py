@@ -13,7 +13,7 @@ from harness.explain import diagnosis
 from harness.results.runs import Run
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import plan as planning
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.preparing import recipe_search
 from harness.runner.preparing.backend_process import Artefacts
@@ -88,12 +88,12 @@ class _ModelRunner:
         self._stages = Stages(resources.pool, resources.cache, resources.progress, plan)
         self._shuffler = random.Random(store.run.manifest.seed)
 
-    def run(self, model: Model, cases: Sequence[Case]) -> None:
+    def run(self, model: LoadedModel, cases: Sequence[Case]) -> None:
         """Build and verify these cases, and then explain or time them if the run's verb asks for that."""
         options = self._plan.options
         resources = self._resources
         outcomes = self._prepare_all(model, cases)
-        if options.kind == "explain":
+        if options.verb == "explain":
             diagnosis.explain(outcomes, self._plan, resources.pool, self._store, resources.lock, resources.progress)
         while options.timed and outcomes:
             self._time(model, outcomes)
@@ -102,11 +102,11 @@ class _ModelRunner:
     def _prepare(self, case: Case) -> Outcome:
         return prepare(case, self._stages)
 
-    def _store_outcome(self, model: Model, outcome: Outcome) -> None:
+    def _store_outcome(self, model: LoadedModel, outcome: Outcome) -> None:
         baseline = self._plan.cases[model][0]
         self._store.add(outcome, baseline)
 
-    def _prepare_all(self, model: Model, cases: Sequence[Case]) -> list[Outcome]:
+    def _prepare_all(self, model: LoadedModel, cases: Sequence[Case]) -> list[Outcome]:
         """Return the outcome of each case with its best recipe.
 
         Most exports and builds are made first, in parallel, so `prepare` usually finds them in the cache and only has
@@ -125,7 +125,7 @@ class _ModelRunner:
                 outcomes.append(outcome)
         return outcomes
 
-    def _time(self, model: Model, outcomes: Sequence[Outcome]) -> None:
+    def _time(self, model: LoadedModel, outcomes: Sequence[Outcome]) -> None:
         """Time the cases that are not wrong, together, and store their times."""
         from harness.runner.timing.timing_loop import TimingLoop  # It needs SciPy, which `check` need not wait for.
 
@@ -133,7 +133,7 @@ class _ModelRunner:
         with self._resources.lock.timing():
             TimingLoop(self._plan, model, timeable(outcomes), pool, self._store, progress, self._shuffler).run()
 
-    def _retry_late_faults(self, model: Model, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    def _retry_late_faults(self, model: LoadedModel, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Try the plain recipe for each case that failed or was wrong during timing. Return the cases to time again.
 
         If no retried case is right, there is nothing to time again. Otherwise the cases that were right all along are
@@ -158,13 +158,13 @@ class _ModelRunner:
         return to_time_again
 
 
-def _unfinished_cases(plan: LoadedPlan, finished: set[str]) -> dict[Model, list[Case]]:
+def _unfinished_cases(plan: LoadedPlan, finished: set[str]) -> dict[LoadedModel, list[Case]]:
     """Return the cases whose ids are not in `finished`, by model. A model that has none is left out."""
     by_model = {model: [case for case in cases if case.row.case not in finished] for model, cases in plan.cases.items()}
     return {model: cases for model, cases in by_model.items() if cases}
 
 
-def _heading(model: Model, plan: LoadedPlan, models_after: int) -> str:
+def _heading(model: LoadedModel, plan: LoadedPlan, models_after: int) -> str:
     """Return the heading under which a model's progress is shown, such as "fcos: 1 of 2"."""
     count = len(plan.cases)
     return model.title + (f": {count - models_after} of {count}" if count > 1 else "")

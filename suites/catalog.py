@@ -32,7 +32,7 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class CatalogEntry:
     """What is known about a built-in model without importing it.
 
     `code` names the function in `suites` that builds the model from `BuildOptions`, by default `NAME.build`.
@@ -47,13 +47,13 @@ class ModelInfo:
     evaluation: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _pitfall(name: str, summary: str, size: tuple[int, int], quick_size: tuple[int, int]) -> dict[str, ModelInfo]:
-    return {name: ModelInfo(summary, size, quick_size, f"pitfalls.{name}")}
+def _pitfall(name: str, summary: str, size: tuple[int, int], quick_size: tuple[int, int]) -> dict[str, CatalogEntry]:
+    return {name: CatalogEntry(summary, size, quick_size, f"pitfalls.{name}")}
 
 
 # detectron2 evaluates at 0.2, since its score is the square root of the score that the paper thresholds at 0.05.
 _FCOS = partial(
-    ModelInfo,
+    CatalogEntry,
     size=(800, 1199),
     quick_size=(128, 190),
     takes_thresholds=True,
@@ -61,17 +61,17 @@ _FCOS = partial(
 )
 MODELS = {
     "fcos": _FCOS("FCOS R50-FPN, torchderby's implementation of detectron2's model"),
-    "yolov7": ModelInfo(
+    "yolov7": CatalogEntry(
         "YOLOv7, torchderby's implementation, fused for deployment",
         (640, 640),
         (128, 128),
         takes_thresholds=True,
         evaluation={"score": 0.001, "iou": 0.65, "max_boxes": 300, "every_class": True},
     ),
-    "resnet50": ModelInfo("ResNet-50, torchvision's", (224, 224), (64, 64)),
-    "proxylessnas": ModelInfo("ProxylessNAS (CPU variant), torchderby's implementation", (224, 224), (64, 64)),
+    "resnet50": CatalogEntry("ResNet-50, torchvision's", (224, 224), (64, 64)),
+    "proxylessnas": CatalogEntry("ProxylessNAS (CPU variant), torchderby's implementation", (224, 224), (64, 64)),
     "fcos_bn": _FCOS("FCOS as TorchBench runs it, with batch norm in the head", code="fcos.build_bn"),
-    "monodle": ModelInfo("MonoDLE, a 3D detector, torchderby's implementation", (384, 1280), (64, 128)),
+    "monodle": CatalogEntry("MonoDLE, a 3D detector, torchderby's implementation", (384, 1280), (64, 128)),
     **_pitfall("yolo_head", "a small YOLO whose decoder caches its grid and assigns to slices", (640, 640), (64, 64)),
     **_pitfall("yolo_head_fixed", "yolo_head with a fresh grid and no assignment", (640, 640), (64, 64)),
     **_pitfall("fcos_padding", "a small backbone that breaks Dynamo's graph as FCOS did", (200, 300), (50, 70)),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from harness.core.workload import Workload
-from harness.data import pictures, synthetic
+from harness.data import imaging, synthetic
 from suites import weights
 from suites.catalog import BuildOptions
 
@@ -158,20 +158,20 @@ def postprocess(output: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     return results
 
 
-def _warped(image: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
+def _warped(image: Image.Image, size: imaging.Size) -> tuple[Tensor, imaging.Frame]:
     """Scale the image to the input's width, centre it on black, and normalise it. Return the tensor and its frame."""
     scale = image.width / size[1]
     top = (size[0] - image.height / scale) / 2
     warp = (scale, 0, 0, 0, scale, -top * scale)
     canvas = image.transform(size[::-1], Image.Transform.AFFINE, warp, Image.Resampling.BILINEAR)
-    return pictures.stretched(canvas, size, _MEAN, _STD), (0, top, size[1], size[0] - top)
+    return imaging.stretched(canvas, size, _MEAN, _STD), (0, top, size[1], size[0] - top)
 
 
 def build(options: BuildOptions) -> Workload:
     names = weights.names(MonoDLE, options, lambda: ["Pedestrian", "Car", "Cyclist"])
     return Workload(
         module=weights.filled(MonoDLE, len(names), options, SCALES),
-        inputs=(synthetic.imagenet_pictures(SCALES.seed, options.batch, options.size),),
+        inputs=(synthetic.imagenet_images(SCALES.seed, options.batch, options.size),),
         preprocess=partial(_warped, size=options.size),
         postprocess=postprocess,
         names=names,

@@ -137,7 +137,7 @@ def _build_small(make: Callable[..., nn.Module], options: BuildOptions, fixed: b
     if options.weights:
         raise BadInput("it only shows a pitfall, and takes no weights")
     module = weights.filled(partial(make, fixed=fixed), options.classes or 13, options, SCALES)
-    example = synthetic.imagenet_pictures(SCALES.seed, options.batch, options.size)
+    example = synthetic.imagenet_images(SCALES.seed, options.batch, options.size)
     with torch.no_grad():
         module(example)  # Export scripts make such a dry run, which fills the decoder's cached grid.
     return Workload(module=module, inputs=(example,))

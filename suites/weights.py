@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from harness.core.workload import Workload
-from harness.data import pictures, synthetic, weights
+from harness.data import imaging, synthetic, weights
 from harness.data.checkpoints import State
 from harness.data.synthetic import WeightScales
 from harness.data.weights import COUNTER
@@ -74,7 +74,7 @@ def classifier(make: Callable[[int], Net], options: BuildOptions, scales: Weight
     class_names = names(make, options, imagenet)
     return Workload(
         module=filled(make, len(class_names), options, scales),
-        inputs=(synthetic.imagenet_pictures(scales.seed, options.batch, options.size),),
-        preprocess=partial(pictures.cropped, size=options.size),
+        inputs=(synthetic.imagenet_images(scales.seed, options.batch, options.size),),
+        preprocess=partial(imaging.cropped, size=options.size),
         names=class_names,
     )

@@ -35,7 +35,7 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
     def backends_for(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
         monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
-        job = Job(ModelSpec(**{"name": "net", "kind": "script"} | spec), settings, tmp_path, precision == "int8")
+        job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path, precision == "int8")
         for stale in tmp_path.glob("*.pt"):  # of an earlier workload
             stale.unlink()
         job = replace(job, program=load_model.load(job, None).program)

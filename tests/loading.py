@@ -24,7 +24,7 @@ def load_job(sandbox, monkeypatch):
 
     def load_job(model, **flags):
         forget()
-        (config,) = run_options.make(kind="check", models=model, results="results", reports="reports", **flags).configs
+        (config,) = run_options.make(verb="check", models=model, results="results", reports="reports", **flags).configs
         (folder := sandbox.folder / f"job{next(numbers)}").mkdir()
         job = Job(config.model, Settings(device="cpu", threads=torch.get_num_threads()), folder, False)
         info = load_model.load(job, None)

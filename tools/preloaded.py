@@ -106,11 +106,12 @@ def _fresh_path() -> list[str]:
 
 def _command(arguments: list[str], out: Connection, err: Connection, folder: Path, environment: dict[str, str]) -> None:
     from harness.cli.main import main
+    from harness.runner.processes import launcher
 
     os.setsid()
     del sys.modules[__name__], sys.modules[__package__]  # or they would count among the user's own files
     sys.path[:] = _fresh_path()
-    vars(processes)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
+    vars(launcher)["subprocess"] = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
     _become(lambda: main(arguments), (0, out.fileno(), err.fileno()), folder, environment)
 
 

@@ -21,7 +21,7 @@ _PLANTED = {"unchanged": (), "backend": ("onnxruntime",), "both": ("eager", "onn
 def _run(folder: Path, side: int, slowed: tuple[str, ...]) -> str:
     """`compare` is given no hint of the slowdown: every version and the model stay the same."""
     plan = planning.make(
-        kind="run",
+        verb="run",
         models=stopwatch.MODEL,
         backends="onnxruntime",
         device="cpu",

@@ -75,9 +75,9 @@ def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int,
 
 
 def _race(model: str, backend: str, narrow: bool) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as name, WorkerPool(machine.thread_budget()) as pool:
+    with tempfile.TemporaryDirectory() as name, WorkerPool(machine.usable_threads()) as pool:
         folder = Path(name)
-        made = run_options.make(kind="run", models=model, backends=backend, results=name, reports=name, device="cpu")
+        made = run_options.make(verb="run", models=model, backends=backend, results=name, reports=name, device="cpu")
         loaded = plan.load_models(plan.survey_machine(made, pool, Progress()), pool, Progress())
         ((*_, case),) = loaded.cases.values()
         with MachineLock(made.lock, Progress()).timing():

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from harness.core.bisection import Bisection, Step
+from harness.core.bisection import Bisection, BisectionStep
 from harness.core.rows import Row, Sample
 from harness.results.stats import intervals
 from harness.results.stats.intervals import Speedup
@@ -38,8 +38,10 @@ class Runs(ABC):
         """Time the candidates at these two indices in the same rounds. Later looks are longer; the first is 0."""
 
 
-def _step(name: str, row: Row, side: str, slowdown: Speedup | None = None, looks: int = 0) -> Step:
-    step = Step(candidate=name, version=row.version, side=side, status=row.status, reason=row.reason, looks=looks)
+def _step(name: str, row: Row, side: str, slowdown: Speedup | None = None, looks: int = 0) -> BisectionStep:
+    step = BisectionStep(
+        candidate=name, version=row.version, side=side, status=row.status, reason=row.reason, looks=looks
+    )
     return step if slowdown is None else replace(step, ratio=slowdown.ratio, low=slowdown.low, high=slowdown.high)
 
 
@@ -62,9 +64,11 @@ class Search:
     def __init__(self, names: Sequence[str], runs: Runs) -> None:
         self._names = names
         self._runs = runs
-        self._steps: dict[int, Step] = {}  # by the candidate's index, in the order in which the steps were taken
+        self._steps: dict[
+            int, BisectionStep
+        ] = {}  # by the candidate's index, in the order in which the steps were taken
 
-    def _timed(self, first: int, second: int, side_of: Callable[[float, float], str | None]) -> Step:
+    def _timed(self, first: int, second: int, side_of: Callable[[float, float], str | None]) -> BisectionStep:
         """Time two candidates against each other, and return the step of the second candidate.
 
         `side_of` gets the confidence interval of the second candidate's time over the first's, from the trials of all
@@ -84,7 +88,7 @@ class Search:
                 break
         return _step(self._names[second], timings[1][0], side or "skipped", slowdown, look + 1)
 
-    def _by_time(self, index: int, bad_end: Step) -> Step:
+    def _by_time(self, index: int, bad_end: BisectionStep) -> BisectionStep:
         """Time a candidate against the good end, and return its step.
 
         The candidate is good if it shows less than half of the slowdown between the ends, on a log scale. Failing that,
@@ -99,7 +103,7 @@ class Search:
 
         return self._timed(0, index, side_of)
 
-    def _by_status(self, index: int, bad_end: Step) -> Step:
+    def _by_status(self, index: int, bad_end: BisectionStep) -> BisectionStep:
         """Verify a candidate, and return its step.
 
         A candidate that fails while the bad end is wrong, or the reverse, has a different fault and is skipped.
@@ -109,7 +113,7 @@ class Search:
         side = "good" if row.status in _CORRECT else "bad" if has_same_fault else "skipped"
         return _step(self._names[index], row, side)
 
-    def _compare_ends(self) -> Step:
+    def _compare_ends(self) -> BisectionStep:
         """Record the steps of both ends, and return the bad end's. Its side is "bad" only if it is really worse."""
         last = len(self._names) - 1
         good, bad = self._runs.check([0, last])

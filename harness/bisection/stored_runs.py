@@ -56,12 +56,12 @@ class StoredRuns(Runs):
     def _run(self, options: RunOptions, places: Sequence[int]) -> Run:
         """The first run is always made anew, since it shows whether the stored ones are of this model and machine."""
         backends = tuple(self._candidates[place] for place in places)
-        what, is_first = f"{options.kind} {' and '.join(one.name for one in backends)}", not self._asked
+        what, is_first = f"{options.verb} {' and '.join(one.name for one in backends)}", not self._asked
         self._asked[what] += 1
         key = f"{what}, {self._asked[what]}"
         if key in self._state.runs and not is_first:
             return runs.read(self.folder / self._state.runs[key])
-        self._progress.stage(f"bisect: {'checking' if options.kind == 'check' else 'timing'} {what.partition(' ')[2]}")
+        self._progress.stage(f"bisect: {'checking' if options.verb == 'check' else 'timing'} {what.partition(' ')[2]}")
         configs = tuple(replace(config, backends=backends) for config in options.configs)
         options = replace(options, configs=configs, results=self.folder, asked=None)
         run = launch.Launch(options, None, options.reports).start(self._progress, None)
@@ -78,11 +78,11 @@ class StoredRuns(Runs):
         return [rows[self._candidates[place].name] for place in places]
 
     def check(self, places: Sequence[int]) -> list[Row]:
-        return self._rows(self._run(replace(self._options, kind="check"), places), places)
+        return self._rows(self._run(replace(self._options, verb="check"), places), places)
 
     def race(self, first: int, second: int, look: int) -> list[Timed]:
-        budget_s, resolve = self._options.budget_s * 2**look, schedule.NARROW / 2 ** (look / 2)
-        run = self._run(replace(self._options, budget_s=budget_s, resolve=resolve), (first, second))
+        budget_s, resolve = self._options.time_budget_s * 2**look, schedule.NARROW / 2 ** (look / 2)
+        run = self._run(replace(self._options, time_budget_s=budget_s, resolve=resolve), (first, second))
         rows = self._rows(run, (first, second))
         return [(row, () if row.time_withheld else run.samples.get(row.case, ())) for row in rows]
 

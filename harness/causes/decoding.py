@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from harness.core import text_files
-from harness.core.errors import BadInput, strip_colour
+from harness.core.errors import BadInput, strip_escapes
 
 _PIECE_BYTES = 1 << 20
 _SAMPLE_CHARACTERS = 4096  # how much of the file is examined to tell a log from a binary file
@@ -19,7 +19,7 @@ def plain(text: str) -> str:
     """Remove terminal escapes and nulls, turn every line end into LF, and turn no-break spaces into spaces."""
     for old, new in _REPLACEMENTS:
         text = text.replace(old, new)
-    return strip_colour(text)
+    return strip_escapes(text)
 
 
 def pieces(file: BinaryIO, name: str) -> Iterator[str]:

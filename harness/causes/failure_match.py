@@ -32,7 +32,7 @@ def same(first: Failure, second: Failure) -> bool:
     )
 
 
-def telltale(failure: Failure) -> str:
+def stable_substring(failure: Failure) -> str:
     """Return a substring of the failure's message that will appear again when the failure is reproduced."""
     finding = reading.cause_of_failure(failure)
     if finding.cause != known.UNKNOWN:

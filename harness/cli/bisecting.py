@@ -28,7 +28,7 @@ def bisect(
     """Exits 1 if the ends do not differ."""
     if not arguments.get("models"):
         raise BadInput("bisect needs a MODEL")
-    options = run_options.make(kind="bisect", **{"precision": "fp32", **arguments})
+    options = run_options.make(verb="bisect", **{"precision": "fp32", **arguments})
     with LiveProgress() as progress:
         backends = candidates.of(options, good, bad, pythons or (), progress)
         runs = StoredRuns(options, backends, progress)

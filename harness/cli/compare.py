@@ -38,7 +38,7 @@ def _newest(index: RunIndex) -> Run:
     """The newest run. Damage to its samples is a reason that nothing can be judged, not a mistake in the arguments."""
     run = index.newest_run()
     try:
-        _ = [(part.samples, part.yardstick) for part in run.parts]
+        _ = [(part.samples, part.control_samples) for part in run.parts]
     except BadInput as error:
         raise HarnessError(f"{error}, so nothing was judged") from error
     return run

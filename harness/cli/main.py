@@ -16,14 +16,14 @@ from harness.runner.options.option import COMMANDS
 _FOLDERS = ("results", "reports", "cache")  # a script may pass these to every command, so --log ignores them
 
 
-def _run_command(as_json: bool, kind: str, flags: dict[str, Any], words: list[str]) -> int:
-    if kind == "bisect":
+def _run_command(as_json: bool, verb: str, flags: dict[str, Any], words: list[str]) -> int:
+    if verb == "bisect":
         from harness.cli import bisecting
 
         ends = {name: flags.pop(name) for name in ("good", "bad", "pythons")}
-        return bisecting.bisect(as_json, schema.given(kind, flags), **ends)
+        return bisecting.bisect(as_json, schema.given(verb, flags), **ends)
     log = flags.pop("log", None)
-    given = schema.given(kind, flags)
+    given = schema.given(verb, flags)
     if log is not None:
         for name in given:
             if name not in _FOLDERS:
@@ -32,11 +32,11 @@ def _run_command(as_json: bool, kind: str, flags: dict[str, Any], words: list[st
         from harness.cli import logs
 
         return logs.explain(as_json, log)
-    if kind == "explain" and not (given.get("models") or given.get("suite")):
+    if verb == "explain" and not (given.get("models") or given.get("suite")):
         raise BadInput("explain needs a MODEL, with --backend B for one backend, or --log FILE")
     from harness.cli import commands
 
-    return commands.run_models(as_json, kind, given, ["torchderby", *words])
+    return commands.run_models(as_json, verb, given, ["torchderby", *words])
 
 
 def _dispatch(words: list[str]) -> int:

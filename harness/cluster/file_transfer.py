@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.core import user_code
 from harness.models.readers import data_files
 from harness.runner.options.backend_spec import names_a_file
-from harness.runner.planning.cases import Model
+from harness.runner.planning.cases import LoadedModel
 
 Piece = tuple[str, bytes | None]  # a path, and more of its content; None makes a folder
 _CHUNK_BYTES = 32 << 20
@@ -41,7 +41,9 @@ def _with_imported(sources: Iterable[Path], roots: Sequence[Path]) -> set[Path]:
     while pending:
         if (file := pending.pop()).suffix.lower() == ".py":
             with suppress(SyntaxError, ValueError, OSError):
-                named = {Path(os.path.normpath(one)) for one in _imported_in(file, roots) if user_code.is_own(str(one))}
+                named = {
+                    Path(os.path.normpath(one)) for one in _imported_in(file, roots) if user_code.is_user_code(str(one))
+                }
                 pending += named - found
                 found |= named
     return found
@@ -53,7 +55,7 @@ def _contents(path: Path) -> Iterator[Path]:
     yield path
 
 
-def of_model(models: Sequence[Model], folder: Path, scratch: Path) -> list[Path]:
+def of_model(models: Sequence[LoadedModel], folder: Path, scratch: Path) -> list[Path]:
     """Its files and its backends', its weights and labels, and what it read from their folders while it was loaded.
 
     `folder` is the working folder, and `scratch` is ours.

@@ -16,7 +16,7 @@ from harness.core import digest
 from harness.core.errors import HarnessError
 from harness.core.manifest import Setup
 from harness.core.paths import PACKAGES
-from harness.core.rows import Row, Sample, yardstick_parts
+from harness.core.rows import Row, Sample, control_parts
 from harness.results.runs import Run
 from harness.runner.host import machine
 from harness.runner.host.lock import MachineLock
@@ -69,10 +69,10 @@ class _Relay(Progress):
         rows = [row for row in run.rows if row not in self._known]
         if not rows and not always:
             return
-        self._known, stored = list(run.rows), Run(run.folder, run.manifest)  # which reads the samples afresh
+        self._known, stored = list(run.rows), Run(run.folder, run.manifest)  # which reads the samples reload_module
         titles = {row.title for row in rows if row.latency_ms is not None}
         samples = [one for row in run.rows if row.title in titles for one in stored.samples.get(row.case, ())]
-        parts = (calls for title in titles for calls in yardstick_parts(title, stored.yardstick).values())
+        parts = (calls for title in titles for calls in control_parts(title, stored.control_samples).values())
         control = [one for calls in parts for one in calls]
         setup = copy.deepcopy(run.manifest.setup)  # the run changes its own in place
         self._send(NodeUpdate(setup, rows, self._new_files(run.folder), samples, control))
@@ -90,7 +90,7 @@ class _Relay(Progress):
 
 def _for_this_node(options: RunOptions, node: Node, root: Path) -> RunOptions:
     """With the user's files where they were unpacked, and this node's own threads, cache and lock."""
-    move, threads = partial(file_transfer.place, root / "files"), min(machine.thread_budget(), int(node.cpus))
+    move, threads = partial(file_transfer.place, root / "files"), min(machine.usable_threads(), int(node.cpus))
     configs = (one if one.threads_asked else replace(one, threads=threads) for one in options.configs)
     return replace(
         options,

@@ -111,7 +111,7 @@ class Runnable(ABC):
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfileStep:
     """An entry of a profile: the time that an operator or a kernel took in a single call.
 
     Attributes:
@@ -136,7 +136,7 @@ class Profiled(ABC):
     """A mixin for a runnable whose runtime has a profiler."""
 
     @abstractmethod
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         """Run the model `calls` times on the bound inputs, and return the steps of each call.
 
         `clock` returns the time in seconds, for a runtime that does not time its own steps. The runnable is not timed

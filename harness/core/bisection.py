@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class BisectionStep:
     """One candidate, whose `side` is good, bad or skipped. `version` is what its worker reported.
 
     If it was timed, in that many `looks`, `ratio` is its time over the good end's.
@@ -29,10 +29,10 @@ class Bisection:
     """
 
     candidates: list[str]
-    steps: list[Step]
+    steps: list[BisectionStep]
     last_good: str | None = None
     first_bad: str | None = None
-    change: Step | None = None
+    change: BisectionStep | None = None
 
     @property
     def skipped(self) -> list[str]:

@@ -117,7 +117,7 @@ def first_few(names: Sequence[str]) -> str:
     return f"{listed} and {more} more" if more > 0 else listed
 
 
-def strip_colour(text: str) -> str:
+def strip_escapes(text: str) -> str:
     """Remove terminal escape sequences, such as colours, cursor movements and links."""
     if "\x1b" not in text:
         return text
@@ -138,7 +138,7 @@ def unknown(noun: str, name: str, valid_names: Iterable[str]) -> BadInput:
 
 def one_line(error: BaseException) -> str:
     """Return the first line of an exception's message, preceded by its type unless the exception is ours."""
-    lines = [line.strip() for line in strip_colour(str(error)).splitlines() if line.strip()]
+    lines = [line.strip() for line in strip_escapes(str(error)).splitlines() if line.strip()]
     # A line that ends in a colon only introduces the next line, so both are kept.
     message = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
     if isinstance(error, BadInput | HarnessError | CannotRun):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 SYNTHETIC = "synthetic"
-WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
+ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
 BATCH = "batch"  # the name of that axis
 GENERATE = "generate"
 NEW_TOKENS = "new_tokens"  # the name of that axis, and of the input that has it
@@ -12,13 +12,13 @@ DEFAULT_NEW_TOKENS = 32
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`kind` is builtin, script, pt2, torchscript, onnx, live, or one of `ZOOS`.
+    """`origin` is builtin, script, pt2, torchscript, onnx, live, or one of `ZOOS`.
 
     `target` is its name there, or a function.
     """
 
     name: str
-    kind: str = "builtin"
+    origin: str = "builtin"
     target: str = ""
     file: str | None = None
     batch: int | None = None
@@ -50,4 +50,4 @@ class ModelSpec:
     @property
     def has_synthetic_inputs(self) -> bool:
         """Whether its inputs hold nothing of the user's."""
-        return self.kind not in WITH_EXAMPLE and not self.data_path
+        return self.origin not in ORIGINS_WITH_EXAMPLE and not self.data_path

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
-from harness.core.backend import Deployment, Form, Reproduction, Settings, Shapes, Step
+from harness.core.backend import Deployment, Form, ProfileStep, Reproduction, Settings, Shapes
 from harness.core.errors import ErrorReport, Stage
 from harness.core.job import Job, ProgramInfo
 from harness.core.manifest import TorchInfo
@@ -39,7 +39,7 @@ def reply_type(kind: type[Request[Reply]]) -> type[Reply]:
 class Envelope:
     """A request, by the name of its class."""
 
-    kind: str
+    request_type: str
     fields: dict[str, Any]
 
 
@@ -200,7 +200,7 @@ class ModelInfo:
     cannot_run: Note | None  # why not at the precision that was asked for
     peak_mb: float  # of the worker that loaded it
     libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
-    takes_pictures: bool
+    takes_images: bool
     takes_integers: bool
     has_torchscript: bool = False
     saved_in: str | None = None  # the precision of its weights, if that is half
@@ -390,7 +390,7 @@ class Recheck(Request[Rechecked]):
 
 @dataclass(frozen=True)
 class ProfileSteps:
-    steps: list[Step] | None  # None if the backend has no profiler
+    steps: list[ProfileStep] | None  # None if the backend has no profiler
 
 
 @dataclass(frozen=True)

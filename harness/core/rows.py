@@ -13,7 +13,7 @@ BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 UNTIMED = ("check", "explain")  # kinds of run
-YARDSTICK_VERSION = 1
+CONTROL_VERSION = 1
 UNSUPPORTED_VERSION = "unsupported-version"  # the `cause` of a row that an `UnsupportedVersion` made unavailable
 
 
@@ -187,12 +187,12 @@ class Sample(NamedTuple):
     duration_ns: int
 
 
-def yardstick_case(model: str, part: str) -> str:
+def control_case(model: str, part: str) -> str:
     """The `case` of the samples that a part of the yardstick gave in this model's rounds."""
     return f"{model}/{part}"
 
 
-def yardstick_parts(model: str, samples: Mapping[str, list[Sample]]) -> dict[str, list[Sample]]:
+def control_parts(model: str, samples: Mapping[str, list[Sample]]) -> dict[str, list[Sample]]:
     return {case.rpartition("/")[2]: found for case, found in samples.items() if case.rpartition("/")[0] == model}
 
 

@@ -76,19 +76,22 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(f"{folder}{os.sep}" for folder in (*folders, *PACKAGES))
 
 
-def is_own(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     """Return whether the file exists and is the user's code, rather than part of Python, a library or torchderby."""
     return not file.startswith(_installed_folders()) and os.path.isfile(file)  # noqa: PTH113  # Path's can raise.
 
 
-def own_modules() -> dict[str, ModuleType]:
+def user_modules() -> dict[str, ModuleType]:
     """Return the imported modules that are the user's code, by name. The main module is left out."""
     installed = _installed_folders()
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     return {
         name: sys.modules[name]
         for name, file in files.items()
-        if isinstance(file, str) and not file.startswith(installed) and is_own(file) and not name.endswith("_main__")
+        if isinstance(file, str)
+        and not file.startswith(installed)
+        and is_user_code(file)
+        and not name.endswith("_main__")
     }
 
 
@@ -98,7 +101,7 @@ def with_own_code(*packages: ModuleType) -> Iterator[None]:
 
     By default it stores only their names, which a process without those modules cannot resolve.
     """
-    modules = [*packages, *(module for name, module in own_modules().items() if module.__name__ == name)]
+    modules = [*packages, *(module for name, module in user_modules().items() if module.__name__ == name)]
     already_registered = cloudpickle.list_registry_pickle_by_value()
     added = {module.__name__: module for module in modules if module.__name__ not in already_registered}
     try:

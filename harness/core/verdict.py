@@ -68,7 +68,7 @@ class Accuracy:
 
     metric: str
     value: float
-    pictures: int
+    examples: int
     parts: list[float]
 
 

@@ -137,7 +137,7 @@ def fill(workload: Workload) -> None:
             layer.training = training
 
 
-def pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
+def images(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
     """Return a batch of images as float64, with whole values from 0 to 255.
 
     Each image is the sum of random square tiles of four sizes.
@@ -150,7 +150,7 @@ def pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
     return torch.from_numpy(np.floor(128 + 56 * total).clip(0, 255))
 
 
-def imagenet_pictures(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
+def imagenet_images(seed: int, batch: int, size: tuple[int, int]) -> torch.Tensor:
     """Return a batch of synthetic images as float32, normalised with ImageNet's mean and standard deviation."""
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=torch.float64).view(2, 3, 1, 1)
-    return (pictures(seed, batch, size) / 255).sub(mean).div(std).float()
+    return (images(seed, batch, size) / 255).sub(mean).div(std).float()

@@ -42,7 +42,7 @@ from harness.models.readers.reader import Reader
 
 # Steps from these modules are saved as source, under these names. The modules import nothing of ours but each other.
 _STEP_MODULES = {
-    "harness.data.pictures": "pictures",
+    "harness.data.imaging": "imaging",
     "harness.core.tensors.detections": "detections",
     "suites.fcos.steps": "fcos",
     "suites.yolov7.steps": "yolov7",

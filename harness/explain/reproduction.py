@@ -72,7 +72,7 @@ def assemble(
     if subgraph.failure:
         symptom = subgraph.failure.symptom
         if symptom == "error":
-            message = failure_match.telltale(subgraph.failure)
+            message = failure_match.stable_substring(subgraph.failure)
     text = script(
         tool,
         row=row,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.causes import decoding, reading
-from harness.core.backend import Step
+from harness.core.backend import ProfileStep
 from harness.core.diagnosis import CpuFallback, Diagnosis, ProfileRow
 from harness.core.errors import Failure
 from harness.core.protocol import Profile
@@ -23,7 +23,7 @@ _KINDS = {
 }
 
 
-def profile(verified: Verified, gpu: Gpu | None) -> list[Step] | str:
+def profile(verified: Verified, gpu: Gpu | None) -> list[ProfileStep] | str:
     """Or why there is none."""
     process = verified.process
     try:
@@ -39,11 +39,11 @@ def profile(verified: Verified, gpu: Gpu | None) -> list[Step] | str:
     return "This backend has no profiler." if steps is None else steps
 
 
-def _kind(step: Step) -> str | None:
+def _kind(step: ProfileStep) -> str | None:
     return next((kind for kind, words in _KINDS.items() if any(word in step.operator.lower() for word in words)), None)
 
 
-def _counterpart(step: Step, same_kind: dict[int, Step], expected: int) -> int | None:
+def _counterpart(step: ProfileStep, same_kind: dict[int, ProfileStep], expected: int) -> int | None:
     """A runtime may pad a kernel's input and pack its weights, so one size in common serves where it is expected."""
     shared = {place: (Counter(one.sizes) & Counter(step.sizes)).total() for place, one in same_kind.items()}
     fitting = [
@@ -52,7 +52,7 @@ def _counterpart(step: Step, same_kind: dict[int, Step], expected: int) -> int |
     return max(fitting, key=lambda place: (shared[place], -abs(place - expected)), default=None)
 
 
-def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
+def placed(steps: Sequence[ProfileStep], eager: Sequence[ProfileStep]) -> list[ProfileStep]:
     """A step whose runtime names no module gets that of eager's operator with its kind, place and sizes."""
     found = list(steps)
     for kind in _KINDS:
@@ -65,12 +65,12 @@ def placed(steps: Sequence[Step], eager: Sequence[Step]) -> list[Step]:
     return found
 
 
-def table(steps: Sequence[Step], baseline: Sequence[Step]) -> list[ProfileRow]:
+def table(steps: Sequence[ProfileStep], baseline: Sequence[ProfileStep]) -> list[ProfileRow]:
     """A row for each module, and one for each kind of step that has none; the slowest first."""
     theirs: dict[str | None, float] = {}
     for step in baseline:
         theirs[step.module] = theirs.get(step.module, 0.0) + step.ms
-    groups: dict[tuple[str | None, str], list[Step]] = {}
+    groups: dict[tuple[str | None, str], list[ProfileStep]] = {}
     for step in placed(steps, baseline):
         step = replace(step, operator=_NUMBERING.sub("", step.operator))
         groups.setdefault((step.module, step.operator if step.module is None else ""), []).append(step)
@@ -86,7 +86,7 @@ def table(steps: Sequence[Step], baseline: Sequence[Step]) -> list[ProfileRow]:
     return sorted(rows, key=lambda row: -row.ms)
 
 
-def explain(verified: Verified, baseline: list[Step] | str, gpu: Gpu | None) -> Diagnosis:
+def explain(verified: Verified, baseline: list[ProfileStep] | str, gpu: Gpu | None) -> Diagnosis:
     with verified.case.log.open("rb") as log:  # before profiling, which may compile again
         findings = reading.read(decoding.pieces(log, "the log")).findings
     slowdowns = [one for one in findings if one.kind == "slowdown"]

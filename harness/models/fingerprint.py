@@ -30,7 +30,7 @@ _TORCH_PLAIN = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 @cache
 def _is_own(file: str | None) -> bool:
     """Whether the code is the user's. A module that was sent by value may have no file."""
-    return file is None or file.startswith("<") or user_code.is_own(file)
+    return file is None or file.startswith("<") or user_code.is_user_code(file)
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -140,9 +140,9 @@ def of_values(value: Any) -> str:
 
 def of_sources(watched: Iterable[str]) -> str:
     """A hash of the user's modules, the user's files among `watched`, and the built-in models' modules."""
-    modules = user_code.own_modules() | {name: one for name, one in sys.modules.items() if name.startswith("suites.")}
+    modules = user_code.user_modules() | {name: one for name, one in sys.modules.items() if name.startswith("suites.")}
     files = {vars(module).get("__file__") or "" for module in modules.values()}
-    files |= set(filter(user_code.is_own, list(watched)))
+    files |= set(filter(user_code.is_user_code, list(watched)))
     return digest.of_sources(Path(file) for file in files if os.path.isfile(file))  # noqa: PTH113  # never raises
 
 

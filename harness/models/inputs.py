@@ -16,7 +16,7 @@ import torch
 from harness.backends.export.graph import input_name
 from harness.core.tensors import trees
 from harness.core.workload import Workload
-from harness.data import pictures
+from harness.data import imaging
 
 
 def example_of(workload: Workload) -> list[torch.Tensor]:
@@ -37,7 +37,7 @@ def preprocess_of(workload: Workload) -> Callable[..., Any] | None:
     first, rank = example[0], 3 if is_listed(workload) else 4
     if first.ndim != rank or first.shape[-3] != 3 or not first.is_floating_point():
         return None
-    return partial(pictures.stretched, size=(first.shape[-2], first.shape[-1]))
+    return partial(imaging.stretched, size=(first.shape[-2], first.shape[-1]))
 
 
 def _plain(path: str) -> str:

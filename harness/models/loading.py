@@ -31,9 +31,9 @@ _SET_OWN_THRESHOLDS = ("torchvision", "detectron2")  # their loaders set the thr
 
 def prepare(spec: ModelSpec) -> None:
     """Make the model's classes known to this process."""
-    if spec.file and spec.kind == "script":
+    if spec.file and spec.origin == "script":
         script.import_model(spec.file)
-    elif spec.file and spec.kind == "live":
+    elif spec.file and spec.origin == "live":
         live.follow_imports(spec.file)
 
 
@@ -57,12 +57,12 @@ def _with_new_caches(_: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
 
 def _users_own(context: LoadContext) -> Workload:
     spec, file = context.spec, str(context.spec.file)
-    if spec.kind == "script":
+    if spec.origin == "script":
         workload = script.load(file, spec.target)
-    elif spec.kind == "live":
+    elif spec.origin == "live":
         prepare(spec)
         workload = script.as_workload(live.receive(file), "the call")
-    elif spec.kind == "torchscript":
+    elif spec.origin == "torchscript":
         workload = torchscript_file.load(context)
     else:
         workload = archive.load(file)
@@ -76,7 +76,7 @@ def _users_own(context: LoadContext) -> Workload:
 
 
 def _not_builtin(context: LoadContext) -> Workload:
-    kind = context.spec.kind
+    kind = context.spec.origin
     torch.manual_seed(0)
     workload: Workload = _zoo(kind).load(context) if kind in ZOOS else _users_own(context)
     if kind not in _SET_OWN_THRESHOLDS and callable(workload.postprocess):
@@ -91,7 +91,7 @@ def _not_builtin(context: LoadContext) -> Workload:
 
 def read(context: LoadContext) -> Workload:
     """Return the model and its example as the user's file, a library or the built-in catalogue gives them."""
-    workload = _builtin(context) if context.spec.kind == "builtin" else _not_builtin(context)
+    workload = _builtin(context) if context.spec.origin == "builtin" else _not_builtin(context)
     if context.checkpoint and context.checkpoint.note:
         context.remarks.append(context.checkpoint.note)
     return workload
@@ -106,10 +106,10 @@ def with_sizes(workload: Workload, context: LoadContext) -> Workload:
 
 def _published(spec: ModelSpec, workload: Workload, own: Thresholds) -> Thresholds | None:
     """The thresholds to change for the mAP that papers give, or None if the score threshold cannot be set."""
-    if spec.kind == "builtin":
+    if spec.origin == "builtin":
         return dict(catalog.MODELS[spec.target].evaluation)
-    if spec.kind in ZOOS:
-        published: Thresholds | None = _zoo(spec.kind).evaluation(workload)
+    if spec.origin in ZOOS:
+        published: Thresholds | None = _zoo(spec.origin).evaluation(workload)
         return published
     if "score" not in own:
         return None
@@ -120,7 +120,7 @@ def _published(spec: ModelSpec, workload: Workload, own: Thresholds) -> Threshol
 def evaluation_of(spec: ModelSpec, workload: Workload, fixed_thresholds: bool) -> Evaluation:
     """How to score the mAP of a detector that `load` made."""
     own = {name: float(value) for name, value in thresholds_of(workload).items() if isinstance(value, Real)}
-    taken = list(THRESHOLD_NAMES if spec.kind in _SET_OWN_THRESHOLDS else own)
+    taken = list(THRESHOLD_NAMES if spec.origin in _SET_OWN_THRESHOLDS else own)
     if fixed_thresholds:
         taken.append("max_boxes")
     given = {name: value for name in taken if (value := getattr(spec, name)) is not None}

@@ -18,7 +18,7 @@ from harness.core.workload import Workload
 
 def blamed(error: BaseException) -> str:
     """The error in one line, with the last place in the user's own code that it passed."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if user_code.is_own(frame.filename)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if user_code.is_user_code(frame.filename)]
     return one_line(error) + (f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else "")
 
 

@@ -104,7 +104,7 @@ def with_defaults(spec: ModelSpec) -> ModelSpec:
         spec = replace(spec, data=spec.labels)
     if spec.images and not Path(spec.images).is_dir():
         raise BadInput(f"--images {spec.images} is not a folder; --data takes files of texts, tensors and sound")
-    if spec.kind != "builtin":
+    if spec.origin != "builtin":
         return spec
     info = catalog.MODELS[spec.target]
     size = spec.size or (info.quick_size if spec.quick else info.size)

@@ -33,7 +33,7 @@ def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[to
             for kind, shape in traced
         ]
     if context.spec.size or (context.data and context.data.modality == "pictures"):
-        yield [synthetic.pictures(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
+        yield [synthetic.images(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
 
 
 def load(context: LoadContext) -> Workload:

@@ -2,14 +2,14 @@
 
 from packaging.version import Version
 
-from harness.core.bisection import Bisection, Step
+from harness.core.bisection import Bisection, BisectionStep
 from harness.report import cells
 from harness.report.changes import percent
 
 HEADINGS = ("step", "candidate", "reports", "status", "side", "time over the good end (95%)")
 
 
-def _interval(step: Step) -> str:
+def _interval(step: BisectionStep) -> str:
     if step.low is None or step.high is None:
         return cells.MISSING
     return f"{percent(step.ratio)} ({percent(step.low)} to {percent(step.high)})"
@@ -24,7 +24,7 @@ def table(found: Bisection) -> list[tuple[str, ...]]:
     ]
 
 
-def _why_no_search(good: Step, bad: Step) -> str:
+def _why_no_search(good: BisectionStep, bad: BisectionStep) -> str:
     if good.side != "good":
         swap = " If the ends are the wrong way round, swap them." if bad.side == "good" else ""
         return f"the good end, {good.candidate}, is {good.status}: {good.reason}{swap}"

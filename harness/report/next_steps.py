@@ -166,7 +166,7 @@ def _settling_line(run: Run, command: Arguments, unclear: Sequence[tuple[list[Ro
 
     goal = min(min(width_to_settle(one.ratio), one.half_width / 2) for _, one in unclear)
     budget_s = max(_SPARE * _timed_s(run, rows[0].title) * (one.half_width / goal) ** 2 for rows, one in unclear)
-    budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_BUDGET_S)
+    budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_TIME_BUDGET_S)
     command = _for_backends(command, [row for rows, _ in unclear for row in rows])
     command = command.setting("--resolve", f"{100 * goal:.2g}%").setting("--budget", f"{budget_s:.0f}")
     limit = f"up to {budget_s / 60:,.0f} min{'' if command.models else ' for each model'}"

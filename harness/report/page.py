@@ -108,7 +108,7 @@ class Section:
 
     def drawing(self, row: Row) -> boxes.Drawing | None:
         """Return the drawing of the row's boxes. A public page leaves out the user's own image and its name."""
-        return boxes.drawing(self.run, row, withhold=not self.private and public.saw_own_pictures(self.run, row))
+        return boxes.drawing(self.run, row, withhold=not self.private and public.saw_own_images(self.run, row))
 
 
 def _link_to(run: Run, folder: Path) -> str | None:

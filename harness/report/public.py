@@ -45,7 +45,7 @@ def ran_own_code(run: Run, row: Row) -> bool:
     return is_script or not registry.is_built_in(variant_of(row.backend))
 
 
-def saw_own_pictures(run: Run, row: Row) -> bool:
+def saw_own_images(run: Run, row: Row) -> bool:
     model = run.manifest.plan.model(row.title)
     return model is None or model.pictures != "synthetic"
 
@@ -59,7 +59,7 @@ def _public_row(run: Run, row: Row) -> Row:
         return replace(
             row, reason=reason, note=row.public_note, why=why, fix=fix, source_line=None, dropped_recipes=None
         )
-    if saw_own_pictures(run, row):
+    if saw_own_images(run, row):
         # Only a verdict names examples. The error of a built-in model on a built-in backend is shown whole.
         has_verdict = row.status in ("wrong", "unverified")
         return replace(row, reason=reason if has_verdict else row.reason, dropped_recipes=None)

@@ -104,12 +104,12 @@ def _point(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
 def record(run: Run) -> RunRecord:
     summary, points = RunSummary.of(run.manifest), []
     if summary.full:
-        from harness.results.compare.compare import yardstick_series  # it imports SciPy
+        from harness.results.compare.compare import control_series  # it imports SciPy
 
         timed = {row.title for row in run.rows if row.status == "ok" and row.latency_ms}
-        yardsticks = {model: yardstick_series(run, model) for model in timed}
+        yardsticks = {model: control_series(run, model) for model in timed}
         points = [_point(run, row, yardsticks.get(row.title, {})) for row in run.rows]
-    return RunRecord(summary, differences.compilers(run), differences.yardstick_of(run), points)
+    return RunRecord(summary, differences.compilers(run), differences.control_of(run), points)
 
 
 def upgrades(before: RunRecord | None, after: RunRecord) -> dict[str, str]:

@@ -22,7 +22,7 @@ from harness.core.rows import Row, Sample, by_case
 from harness.results import migrations
 from harness.results.files import write_atomically
 
-_SAMPLES, _YARDSTICK = "samples.parquet", "yardstick.parquet"
+_SAMPLES, _CONTROL = "samples.parquet", "yardstick.parquet"
 
 
 @cache
@@ -138,8 +138,8 @@ class Run:
     def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = (), of: Sequence[Row] = ()) -> None:
         """Store all the samples `of` these rows, which share a platform; or without any, all of the run's."""
         self._replace_samples(_SAMPLES, samples, of)
-        if yardstick or (self.folder / _YARDSTICK).exists():
-            self._replace_samples(_YARDSTICK, yardstick, of)
+        if yardstick or (self.folder / _CONTROL).exists():
+            self._replace_samples(_CONTROL, yardstick, of)
 
     def forget(self, rows: Sequence[Row]) -> None:
         """Remove rows that share a platform, with their samples and files."""
@@ -172,8 +172,8 @@ class Run:
         return self._samples_in(_SAMPLES)
 
     @cached_property
-    def yardstick(self) -> dict[str, list[Sample]]:
-        return self._samples_in(_YARDSTICK) if (self.folder / _YARDSTICK).exists() else {}
+    def control_samples(self) -> dict[str, list[Sample]]:
+        return self._samples_in(_CONTROL) if (self.folder / _CONTROL).exists() else {}
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""

@@ -9,7 +9,7 @@ from importlib import import_module
 from harness.results.cache import Cache
 from harness.runner.host.lock import MachineLock
 from harness.runner.options.run_options import RunOptions
-from harness.runner.planning.cases import Model
+from harness.runner.planning.cases import LoadedModel
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
@@ -24,7 +24,7 @@ _EXPLAIN_LOGS = "graph_breaks,recompiles"
 def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
     """Return a pool whose workers have the environment that these options need."""
     pool = WorkerPool(options.threads, progress.tick, options.cache, options.folder, options.gpu_index)
-    if options.kind == "explain":
+    if options.verb == "explain":
         pool.environment["TORCH_LOGS"] = _EXPLAIN_LOGS
     if options.python_path:
         pool.environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*options.python_path, os.getenv("PYTHONPATH")]))
@@ -38,7 +38,7 @@ class Resources:
     lock: MachineLock
     progress: Progress
 
-    def prune_cache(self, plan: LoadedPlan, pending: Collection[Model]) -> None:
+    def prune_cache(self, plan: LoadedPlan, pending: Collection[LoadedModel]) -> None:
         """Bring the cache back within its limit after a model is done. `pending` has the models that are still to do.
 
         Nothing is removed while a pending model shares a build with one that is done, as happens with `--dynamic`.

@@ -46,7 +46,7 @@ def line_among(frames: Iterable[tuple[str, int]]) -> str | None:
     """The innermost of these frames that is in the user's own code, or failing that in a library of models."""
     named = [(file, number) for file, number in frames if not file.startswith((*_SKIPPED_FOLDERS, "<"))]
     named = [frame for frame in named if Path(frame[0]).is_file() and not _SKIPPED_FILES.search(frame[0])]
-    own = [frame for frame in named if user_code.is_own(frame[0])]
+    own = [frame for frame in named if user_code.is_user_code(frame[0])]
     return "{}:{}".format(*(own or named)[-1]) if named else None
 
 

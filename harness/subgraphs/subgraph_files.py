@@ -32,7 +32,7 @@ class _Layers:
 def _is_foreign(name: str) -> bool:
     """Whether the module will be missing where the reproduction runs."""
     root = name.partition(".")[0]
-    return root in (*_OURS, "cloudpickle", "__main__") or root in user_code.own_modules()
+    return root in (*_OURS, "cloudpickle", "__main__") or root in user_code.user_modules()
 
 
 def _bound(statement: ast.stmt) -> set[str]:

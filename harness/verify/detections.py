@@ -58,7 +58,7 @@ class BoxTotals:
         if diff.faults and self.first_faults is None:
             self.first_faults = index, position, diff.faults
 
-    def add_found(self, expected: boxes.Detections, got: boxes.Detections, index: int, position: int) -> None:
+    def keep_first_boxes(self, expected: boxes.Detections, got: boxes.Detections, index: int, position: int) -> None:
         """Keep this image's detections for the drawing, if it is the first image in which the reference has a box."""
         if self.first_boxes is None and len(expected["scores"]):
             self.first_boxes = index, position, expected, got
@@ -104,7 +104,7 @@ def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping
             continue  # the comparison of tensors already reports outputs that cannot be post-processed
         for position, (expected_boxes, got_boxes, allowed_boxes) in enumerate(per_image):
             total.add(boxes.compare_dense(expected_boxes, got_boxes, allowed_boxes), index, position)
-            total.add_found(expected_boxes, got_boxes, index, position)
+            total.keep_first_boxes(expected_boxes, got_boxes, index, position)
             if job.judged_precision != "fp32":
                 total.drift.update(fault.kind for fault in boxes.drift(expected_boxes, got_boxes).faults)
     total.postprocess_ms = 1e3 * statistics.median(detect.durations_s)

@@ -2,7 +2,7 @@
 
 A shared host slows arithmetic, memory, traffic between cores and the interpreter by different amounts, so each is a
 part that is timed by itself.
-Any change to the work needs a new `harness.core.rows.YARDSTICK_VERSION`.
+Any change to the work needs a new `harness.core.rows.CONTROL_VERSION`.
 """
 
 import json

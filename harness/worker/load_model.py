@@ -21,7 +21,7 @@ from harness.core.protocol import DYNAMO, ModelInfo
 from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
 from harness.core.workload import Workload
-from harness.data import pictures
+from harness.data import imaging
 from harness.models import (
     axes,
     batch_axes,
@@ -71,7 +71,7 @@ def _batch_and_size(workload: Workload, named: axes.Names) -> tuple[int | None, 
     example = inputs.example_of(workload)
     shapes = [tuple(one.shape) for one in example]
     if inputs.is_listed(workload):
-        return pictures.capacity(example, True), "{}x{}".format(*shapes[0][1:])
+        return imaging.capacity(example, True), "{}x{}".format(*shapes[0][1:])
     size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
     batch = axes.batch_of(named)
     pairs = zip(shapes, batch_axes.leading(example) if set(batch) == {None} else batch, strict=True)
@@ -163,7 +163,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     shapes = tuple(tuple(one.shape) for one in example)
     described = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in example]
     batch, size = _batch_and_size(workload, named_axes)
-    takes_pictures = inputs.preprocess_of(workload) is not None
+    takes_images = inputs.preprocess_of(workload) is not None
 
     del workload  # so that the weights are in memory once
     workload = fresh_workload(job)
@@ -182,7 +182,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     if dataset:
         dataset.describe(workload, output, boxes is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
-    elif boxes == 0 and spec.weights != SYNTHETIC and takes_pictures:
+    elif boxes == 0 and spec.weights != SYNTHETIC and takes_images:
         warnings.append(Note("it finds nothing in its example; give --images DIR, so that real boxes are compared."))
 
     job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
@@ -203,7 +203,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         )
 
     sources = fingerprint.of_sources(watched)
-    code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.kind == "live" else None
+    code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.origin == "live" else None
     return ModelInfo(
         shapes=shapes,
         batch=batch,
@@ -212,7 +212,7 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         cannot_run=cannot_run,
         peak_mb=stopwatch.peak_mb(),
         libraries=_libraries(environment, path),
-        takes_pictures=takes_pictures,
+        takes_images=takes_images,
         takes_integers=bool(integers([example])),
         has_torchscript=has_torchscript,
         saved_in=saved_in,
@@ -227,6 +227,6 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
         notes=notes,
         remarks=context.remarks,
         warnings=warnings,
-        code_files=sorted(filter(user_code.is_own, list(watched))) + context.files,
-        read_files=sorted(filter(user_code.is_own, list(read))),
+        code_files=sorted(filter(user_code.is_user_code, list(watched))) + context.files,
+        read_files=sorted(filter(user_code.is_user_code, list(read))),
     )

@@ -12,7 +12,7 @@ import torch
 
 from harness.backends.eager import ChannelsLast
 from harness.backends.script import Script
-from harness.core.backend import Backend, OnGpu, Profiled, Step
+from harness.core.backend import Backend, OnGpu, Profiled, ProfileStep
 from harness.core.errors import Stage, first_few
 from harness.core.notes import Note
 from harness.core.protocol import FileFit, Verification
@@ -79,7 +79,7 @@ class LoadedBackend:
         self.load_s = time.perf_counter() - started
         self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
         if watched and isinstance(self._runnable, ChannelsLast):
-            self._runnable.afresh = lambda: program.workload().module
+            self._runnable.reload_module = lambda: program.workload().module
         self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0
@@ -232,7 +232,7 @@ class LoadedBackend:
         self.stopwatch.call()  # a runtime may plan in its first call and allocate in its second, as ONNX Runtime does
         self._bind_for_timing(deferred)
 
-    def profile(self, file: Path | None) -> list[Step] | None:
+    def profile(self, file: Path | None) -> list[ProfileStep] | None:
         """`file` is the ONNX file that the backend read, if any."""
         if not isinstance(self._runnable, Profiled):
             return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core.backend import Profiled, Step
+from harness.core.backend import Profiled, ProfileStep
 from harness.subgraphs import locations
 
 _CALLS = (3, 15)
@@ -15,7 +15,7 @@ _SECONDS = 2.0
 _ADDED = (r"^fused |(_nchwc|_token_\d+|_kernel_time)$", r"/\w*/?$")  # what runtimes add to the name of a node
 
 
-def _typical(calls: list[list[Step]]) -> list[Step]:
+def _typical(calls: list[list[ProfileStep]]) -> list[ProfileStep]:
     """Each step with its median time, over the calls that have as many steps as the last."""
     alike = [steps for steps in calls if len(steps) == len(calls[-1])]
     return [replace(same[0], ms=statistics.median(step.ms for step in same)) for same in zip(*alike, strict=True)]
@@ -53,7 +53,7 @@ def _producers(file: Path) -> dict[str, str]:
     return found
 
 
-def profile(runnable: Profiled, call_s: float, file: Path | None, wrappers: list[str]) -> list[Step]:
+def profile(runnable: Profiled, call_s: float, file: Path | None, wrappers: list[str]) -> list[ProfileStep]:
     """`file` is the ONNX file that the backend read, if any. `wrappers` is the path in it to the user's model."""
     count = min(max(int(_SECONDS / call_s), _CALLS[0]), _CALLS[1])
     steps = _typical(runnable.profile(count, time.perf_counter))
@@ -61,7 +61,7 @@ def profile(runnable: Profiled, call_s: float, file: Path | None, wrappers: list
         return [replace(one, module=locations.within(one.module, wrappers)) if one.module else one for one in steps]
     modules, producers = _modules(file, wrappers), _producers(file)
 
-    def module_of(step: Step) -> str | None:
+    def module_of(step: ProfileStep) -> str | None:
         name = next((stem for one in step.names for stem in _stems(one) if stem in modules), "")
         return modules.get(producers.get(name, name) if re.search("Conv|Gemm|MatMul", step.operator) else name)
 

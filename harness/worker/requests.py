@@ -36,7 +36,7 @@ def _answerer(role: str, enter: Callable[[Stage], None], imported_mb: float) -> 
 def _parse(line: str) -> Request[Any]:
     envelope = Envelope(**json.loads(line))
     kinds = {kind.__name__: kind for kind in Request.__subclasses__()}
-    return records.parse(kinds[envelope.kind], envelope.fields)
+    return records.parse(kinds[envelope.request_type], envelope.fields)
 
 
 def answer_all(channel: socket.socket, role: str, imported_mb: float) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from harness.core.tensors import detections, fixed_size_nms
 from harness.core.workload import Workload
-from harness.data import pictures, synthetic
+from harness.data import imaging, synthetic
 from suites import weights
 from suites.catalog import BuildOptions
 from suites.fcos.steps import CANDIDATES_PER_LEVEL, PAD_TO, STRIDES, cells_per_level, postprocess
@@ -218,8 +218,8 @@ def build(options: BuildOptions, batch_norm: bool = False) -> Workload:
     names = weights.names(make, options, weights.coco)
     return Workload(
         module=weights.filled(make, len(names), options, scales, ignore=_is_same_constant),
-        inputs=(synthetic.pictures(scales.seed, options.batch, options.size).float(),),
-        preprocess=partial(pictures.padded, size=options.size, short=800, long=1333, fill=_MEAN_BGR, bgr=True),
+        inputs=(synthetic.images(scales.seed, options.batch, options.size).float(),),
+        preprocess=partial(imaging.padded, size=options.size, short=800, long=1333, fill=_MEAN_BGR, bgr=True),
         postprocess=partial(postprocess, **options.thresholds),
         names=names,
     )

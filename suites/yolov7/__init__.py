@@ -96,7 +96,7 @@ def build(options: BuildOptions) -> Workload:
     state = _fused_state(network, options.weights) if options.weights else fuse(network, synthetic_state(network))
     return Workload(
         module=weights.assign(network, state),
-        inputs=((synthetic.pictures(SCALES.seed, options.batch, options.size) / 255).float(),),
+        inputs=((synthetic.images(SCALES.seed, options.batch, options.size) / 255).float(),),
         preprocess=partial(letterbox, size=options.size),
         postprocess=partial(postprocess, **options.thresholds),
         names=names,

@@ -8,18 +8,18 @@ from PIL import Image
 from torch import Tensor
 
 from harness.core.tensors import detections
-from harness.data import pictures
+from harness.data import imaging
 
 GREY = 114
 _MAX_CANDIDATES = 30_000
 
 
-def letterbox(image: Image.Image, size: pictures.Size) -> tuple[Tensor, pictures.Frame]:
+def letterbox(image: Image.Image, size: imaging.Size) -> tuple[Tensor, imaging.Frame]:
     """Resize the image to fit `size`, and centre it on grey. Return the tensor, from 0 to 1, and the image's frame."""
     scale = min(size[0] / image.height, size[1] / image.width)
     width, height = (max(1, round(side * scale)) for side in image.size)
-    values = pictures.resized(image, (height, width), antialias=False).round()
-    canvas = pictures.placed(values, size, [GREY] * 3, (size[0] - height) // 2, (size[1] - width) // 2)
+    values = imaging.resized(image, (height, width), antialias=False).round()
+    canvas = imaging.placed(values, size, [GREY] * 3, (size[0] - height) // 2, (size[1] - width) // 2)
     # Upstream maps boxes back with the unrounded margins, so the frame uses those too.
     left, top = (size[1] - image.width * scale) / 2, (size[0] - image.height * scale) / 2
     return canvas / 255, (left, top, size[1] - left, size[0] - top)

@@ -9,7 +9,7 @@ from harness.runner.options import run_options
 
 DEFAULTS = {
     **dict.fromkeys(("suite", "device", "threads", "batch", "size", "cache")),
-    **{"kind": "run", "models": (), "backends": (), "precision": "fp32", "timeout": 9, "quick": False},
+    **{"verb": "run", "models": (), "backends": (), "precision": "fp32", "timeout": 9, "quick": False},
     **{"results": "results", "reports": "reports"},
 }
 

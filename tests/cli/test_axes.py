@@ -28,7 +28,7 @@ def rows_of(sandbox, *arguments, status=0):
 
 
 def test_the_run_is_the_product_of_the_axes(tmp_path):
-    asked = {"kind": "run", "models": "resnet50", "results": tmp_path, "reports": tmp_path}
+    asked = {"verb": "run", "models": "resnet50", "results": tmp_path, "reports": tmp_path}
     made = run_options.make(
         **asked, batch="1,6,12", size="64x64, 32x32", threads="1,2", precision="fp32,bf16", dynamic=True
     )

@@ -41,8 +41,8 @@ def test_real_runs_hold_what_compare_needs(sandbox):
     assert [row["graph_breaks"] for row in rows.values()] == [None, 1]
     run = runs.read(folder)
     rounds = {(call.process, call.round) for call in run.samples[rows["net", "eager"]["case"]]}
-    assert len(run.yardstick) == 5
-    assert all({(call.process, call.round) for call in calls} == rounds for calls in run.yardstick.values())
+    assert len(run.control_samples) == 5
+    assert all({(call.process, call.round) for call in calls} == rounds for calls in run.control_samples.values())
     sandbox.race("check", model, backends=["eager"], NAP_S="0.002")
     first, second = (runs.read(one).manifest.plan.models[0] for one in sorted(folder.parent.iterdir()))
     asked = {"cache": None, "named_backends": None}  # a key holds the threads too

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness.data import checkpoints, pictures
+from harness.data import checkpoints, imaging
 from harness.runner.options.backend_spec import parse
 from harness.runner.planning import capabilities
 from harness.runner.processes.workers import WorkerPool
@@ -69,10 +69,10 @@ def test_a_trained_yolov7_is_run_on_pictures_and_saved(sandbox, photos, pickle_a
     assert rows["yolov7", "onnxruntime"]["boxes_compared"] > 0
 
     workload = catalog.build("yolov7", (96, 96), weights=checkpoints.read(best), thresholds=thresholds)
-    picture = pictures.read(file := photos / "967" / "coffee.png")
+    picture = imaging.read(file := photos / "967" / "coffee.png")
     values, frame = workload.preprocess(picture)
     with torch.no_grad():
-        wanted = pictures.mapped_back(workload.postprocess(workload.module(values[None]))[0], frame, picture.size)
+        wanted = imaging.mapped_back(workload.postprocess(workload.module(values[None]))[0], frame, picture.size)
     for backend in ("onnxruntime", "eager"):
         sandbox.call("save", "latest", "yolov7", backend, f"my {backend}")
         ((_, found),) = [line.values() for line in run_saved(sandbox, f"my {backend}", file)]

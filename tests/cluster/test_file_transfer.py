@@ -24,7 +24,7 @@ def packed(sandbox, monkeypatch):
     monkeypatch.setattr(file_transfer, "_CHUNK_BYTES", 100)
 
     def packed(model, **flags):
-        made = run_options.make(kind="check", models=model, results="results", reports="reports", device="cpu", **flags)
+        made = run_options.make(verb="check", models=model, results="results", reports="reports", device="cpu", **flags)
         with pool_for(made, Progress()) as pool:
             loaded = plan.load_models(plan.survey_machine(made, pool, Progress()), pool, Progress())
         paths = file_transfer.of_model(list(loaded.cases), made.folder, pool.scratch)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.causes import failure_match
-from harness.core.backend import Step
+from harness.core.backend import ProfileStep
 from harness.core.errors import Failure
 from harness.explain import search, slowness
 
@@ -42,7 +42,13 @@ def test_only_the_same_failure_counts(first, second, alike):
 
 
 def test_a_kernel_gets_the_module_of_eagers_operator_with_its_sizes():
-    eager = [Step("aten::conv2d", 2, sizes=(64, weights), module=name) for name, weights in (("main", 9), ("skip", 4))]
-    kernels = [Step("fused_conv2d", 3, sizes=(4, 64)), Step("fused_conv2d", 1, sizes=(64, 9)), Step("fused_add", 0.5)]
+    eager = [
+        ProfileStep("aten::conv2d", 2, sizes=(64, weights), module=name) for name, weights in (("main", 9), ("skip", 4))
+    ]
+    kernels = [
+        ProfileStep("fused_conv2d", 3, sizes=(4, 64)),
+        ProfileStep("fused_conv2d", 1, sizes=(64, 9)),
+        ProfileStep("fused_add", 0.5),
+    ]
     rows = [(row.module, row.ms, row.baseline_ms) for row in slowness.table(kernels, eager)]
     assert rows == [("skip", 3, 2), ("main", 1, 2), (None, 0.5, None)]

@@ -187,7 +187,7 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     assert "eager finds 1 × red" in info.remarks[0]
     module = fresh_workload(job).module
     scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(tensors)))
-    assert (scored.metric, scored.value, scored.pictures) == ("mAP at the model's own threshold", pytest.approx(1), 3)
+    assert (scored.metric, scored.value, scored.examples) == ("mAP at the model's own threshold", pytest.approx(1), 3)
     colour_blind = program_of(job).task.measure_accuracy(
         job, lambda tensors: arrays.to_arrays(module([one[[1, 0, 2]] for one in tensors]))
     )

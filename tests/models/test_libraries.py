@@ -9,7 +9,7 @@ import torch
 
 from harness import BadInput
 from harness.core.model_spec import ModelSpec
-from harness.data import pictures
+from harness.data import imaging
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.models.restoring import fresh_workload
@@ -57,7 +57,7 @@ def test_synthetic_weights_leave_the_output_depending_on_the_input(model):
 def test_timms_preprocessing_is_its_own(photos):
     import timm
 
-    workload, picture = load("timm:test_resnet"), pictures.read(photos / "285" / "chelsea.png")
+    workload, picture = load("timm:test_resnet"), imaging.read(photos / "285" / "chelsea.png")
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(workload.module))
     torch.testing.assert_close(workload.preprocess(picture), theirs(picture))
 
@@ -94,7 +94,7 @@ def test_hugging_faces_keywords_and_output_classes_work(sandbox, load_job, photo
     (processor := transformers.ViTImageProcessor()).save_pretrained("vit")
     job, info = load_job("hf:vit", labels=photos)
     workload = fresh_workload(job)
-    theirs = network(**processor(pictures.read(photos / "285" / "chelsea.png"), return_tensors="pt"))
+    theirs = network(**processor(imaging.read(photos / "285" / "chelsea.png"), return_tensors="pt"))
     torch.testing.assert_close(workload.module(**workload.kwargs).logits, theirs.logits)
 
     torch.save({"state_dict": {f"net.{key}": value for key, value in network.state_dict().items()}}, "trained.ckpt")

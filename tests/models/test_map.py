@@ -21,7 +21,7 @@ from functools import partial
 
 import torch
 from harness import Workload
-from harness.data.pictures import stretched
+from harness.data.imaging import stretched
 
 class Net(torch.nn.Module):
     def forward(self, pictures):

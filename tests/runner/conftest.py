@@ -135,7 +135,7 @@ class FakeWorker:
             program=request.job.program,
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
-            **{"takes_pictures": True, "takes_integers": False},
+            **{"takes_images": True, "takes_integers": False},
             **{"cache_digest": f"c{batch}", "digest": "d", "inputs": [], "inputs_digest": "i", "data_digest": None},
             **{name: [] for name in ("options", "notes", "remarks", "warnings", "code_files", "read_files")},
         )
@@ -219,10 +219,10 @@ class FakeMachine:
             yield conditions.Counters()
             yield conditions.Counters(wall_s=10, others_s=10 * next(self.loads, 0))
 
-    def run(self, *backends, kind="run", resumed=None, watcher=None, **flags):
+    def run(self, *backends, verb="run", resumed=None, watcher=None, **flags):
         """The stored run, with its rows by label and its warnings as one text."""
         places = {name: self.folder / name for name in ("results", "reports", "cache")}
-        options = run_options.make(kind=kind, models="resnet50", backends=backends, threads=2, **places | flags)
+        options = run_options.make(verb=verb, models="resnet50", backends=backends, threads=2, **places | flags)
         self.requests.clear()
         run = pipeline.execute(options, watcher or progress.Progress(), None, resumed)
         rows = {row.label: row for row in run.rows}
@@ -244,7 +244,7 @@ def fake(tmp_path, monkeypatch):
     monkeypatch.setattr(WorkerPool, "preload", lambda *_, **__: None)
     monkeypatch.setattr(conditions, "_read", lambda _: next(counters))
     monkeypatch.setattr(machine, "usable_cpus", lambda: [0, 1])
-    monkeypatch.setattr(machine, "thread_budget", lambda: 2)
+    monkeypatch.setattr(machine, "usable_threads", lambda: 2)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("secrets.randbits", lambda _: 0)
     for module in (conditions, stages, timing_loop):

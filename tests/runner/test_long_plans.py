@@ -23,7 +23,7 @@ class Watcher(Progress):
 
 
 def test_it_is_stored_and_shown_before_its_models_load(fake):
-    found = fake.run("tvm", kind="check", batch=BATCHES, watcher=(watcher := Watcher(fake.folder / "results")))
+    found = fake.run("tvm", verb="check", batch=BATCHES, watcher=(watcher := Watcher(fake.folder / "results")))
     assert watcher.seen[0] == ("resnet50, batch 1: loading, 1 of 10", 1)
     assert ("resnet50, batch 10: 10 of 10", 1) in watcher.seen
     stored = runs.read(found.run.folder)
@@ -34,11 +34,11 @@ def test_it_is_stored_and_shown_before_its_models_load(fake):
 def test_it_can_be_resumed_if_it_stops_while_they_load(fake):
     fake.raises = {LoadModel: KeyboardInterrupt()}
     with pytest.raises(opening.Interrupted) as raised:
-        fake.run("tvm", kind="check", batch=BATCHES)
+        fake.run("tvm", verb="check", batch=BATCHES)
     stopped = runs.read(raised.value.run.folder)
     assert [model.title for model in stopped.manifest.plan.models] == [f"resnet50, batch {n}" for n in range(1, 11)]
     fake.raises = {}
-    found = fake.run("tvm", kind="check", batch=BATCHES, resumed=stopped).run
+    found = fake.run("tvm", verb="check", batch=BATCHES, resumed=stopped).run
     assert (found.id, found.manifest.finished, len(found.rows)) == (stopped.id, True, 20)
 
 

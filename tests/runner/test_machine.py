@@ -27,7 +27,7 @@ def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, files, threads
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert machine.thread_budget(tmp_path) == threads
+    assert machine.usable_threads(tmp_path) == threads
 
 
 @pytest.mark.parametrize(

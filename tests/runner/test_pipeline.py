@@ -21,7 +21,7 @@ def statuses(found):
 
 
 def test_each_case_goes_through_the_stages_that_it_needs_and_shares_what_it_can(fake):
-    fake.run("onnxruntime", "tvm", kind="check")
+    fake.run("onnxruntime", "tvm", verb="check")
     assert [(backend, type(request)) for backend, request in fake.sent(*STAGES, TakeTurn)] == [
         *[(None, LoadModel), (None, BuildReference), ("eager", LoadBackend), ("eager", Verify)],
         *[(None, Export), ("onnxruntime", Build), ("onnxruntime", LoadBackend), ("onnxruntime", Verify)],
@@ -37,7 +37,7 @@ def test_a_run_stores_times_verdicts_and_costs(fake):
     assert (stored.manifest.finished, stored.rows, found.warnings) == (True, [eager, other], "")
     assert (other.speedup, other.verdict, other.rank, eager.rank) == (pytest.approx(2, rel=0.01), "faster", 1, 2)
     assert (other.build_s, other.build_memory_mb, other.run_memory_mb, eager.build_s) == (4, 300, 100, 0.75)
-    assert (set(stored.samples), list(stored.yardstick)) == ({eager.case, other.case}, ["resnet50/matrix"])
+    assert (set(stored.samples), list(stored.control_samples)) == ({eager.case, other.case}, ["resnet50/matrix"])
 
 
 def test_timing_that_cannot_reach_its_goal_ends_with_the_budget(fake):
@@ -48,11 +48,11 @@ def test_timing_that_cannot_reach_its_goal_ends_with_the_budget(fake):
 
 
 def test_a_second_run_takes_all_from_the_cache_until_a_version_changes(fake):
-    assert not fake.run("tvm", kind="check").rows["tvm"].cached
-    assert fake.run("tvm", kind="check").rows["tvm"].cached
+    assert not fake.run("tvm", verb="check").rows["tvm"].cached
+    assert fake.run("tvm", verb="check").rows["tvm"].cached
     assert not fake.sent(BuildReference, Export, Build)
     fake.packages = {"torch": "2.1"}
-    fake.run("tvm", kind="check")
+    fake.run("tvm", verb="check")
     assert len(fake.sent(BuildReference, Export, Build)) == 3
 
 
@@ -70,16 +70,16 @@ def test_a_failure_at_any_stage_costs_one_row(fake, request_type):
 def test_an_export_fails_once_for_all_that_read_it_and_is_tried_again_in_the_next_run(fake):
     fake.raises = {Export: fake.failure("export")}
     for _ in range(2):
-        found = fake.run("tvm", "onnxruntime", kind="check")
+        found = fake.run("tvm", "onnxruntime", verb="check")
         assert statuses(found) == {"eager": "ok", "tvm": "failed", "onnxruntime": "failed"}
         assert len(fake.sent(Export)) == 1
 
 
 def test_a_build_that_does_not_load_is_not_taken_from_the_cache_again(fake):
     fake.script("tvm", raises={LoadBackend: fake.failure("load")})
-    fake.run("tvm", kind="check")
+    fake.run("tvm", verb="check")
     fake.script("tvm")
-    assert (fake.run("tvm", kind="check").rows["tvm"].status, len(fake.sent(Build))) == ("ok", 1)
+    assert (fake.run("tvm", verb="check").rows["tvm"].status, len(fake.sent(Build))) == ("ok", 1)
 
 
 def test_what_is_wrong_gets_no_time_even_if_that_shows_only_after_timing(fake):
@@ -119,7 +119,7 @@ def test_a_baseline_that_lacks_the_precision_runs_in_fp32(fake):
 
 
 def test_with_dynamic_one_build_serves_every_batch(fake):
-    found = fake.run("tvm", kind="check", batch="1,2,4", dynamic=True)
+    found = fake.run("tvm", verb="check", batch="1,2,4", dynamic=True)
     ((_, build),) = fake.sent(Build)
     assert [shapes[0][0] for shapes in build.job.settings.shapes] == [2, 1, 4]
     assert [(row.batch, row.cached) for row in found.run.rows if row.backend == "tvm"] == [
@@ -181,7 +181,7 @@ def test_a_build_that_hit_a_limit_beside_another_is_tried_again_alone(fake, symp
     fake.script("tvm", info={"times_kernels": False}, raises={Build: fake.failure("compile", symptom)})
     fake.script("openvino", info={"times_kernels": False})
     fake.script("onnxruntime", info={"times_kernels": True})
-    found = fake.run("onnxruntime", "tvm", "openvino", kind="check")
+    found = fake.run("onnxruntime", "tvm", "openvino", verb="check")
     assert statuses(found) == {"eager": "ok", "onnxruntime": "ok", "tvm": "failed", "openvino": "ok"}
     sent = [(backend, type(request)) for backend, request in fake.sent(Export, Build, Verify)]
     assert (sent[0], set(sent[1:3])) == ((None, Export), {("tvm", Build), ("openvino", Build)})

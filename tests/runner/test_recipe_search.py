@@ -39,13 +39,13 @@ def test_the_plain_recipe_is_second_and_the_first_that_works_is_kept(fake, fault
 @pytest.mark.parametrize(("fault", "status"), [(WRONG, "wrong"), (raising(Build, "compile"), "failed")])
 def test_a_fault_that_the_plain_recipe_has_too_costs_two_builds(fake, fault, status):
     fake.script("tvm", recipes=RECIPES, by_recipe={"a+b": fault, "plain": fault})
-    row = fake.run("tvm", kind="check").rows["tvm"]
+    row = fake.run("tvm", verb="check").rows["tvm"]
     assert (row.status, row.recipe, built(fake)) == (status, "plain", ["a+b", "plain"])
 
 
 def test_a_recipe_between_may_work_where_the_plain_one_fails_in_another_way(fake):
     fake.script("tvm", recipes=RECIPES, by_recipe={"a+b": WRONG, "plain": raising(Build, "compile")})
-    row = fake.run("tvm", kind="check").rows["tvm"]
+    row = fake.run("tvm", verb="check").rows["tvm"]
     assert (row.status, row.recipe) == ("ok", "a")
 
 
@@ -83,7 +83,7 @@ def test_an_addition_that_may_cost_time_is_timed_against_a_build_without_it(fake
 
 def test_the_user_can_ask_for_the_plain_recipe_and_compare_names_the_change(fake):
     fake.script("tvm", recipes=RECIPES)
-    best, plain = fake.run("tvm", kind="check").run, fake.run("tvm", kind="check", recipe="plain").run
+    best, plain = fake.run("tvm", verb="check").run, fake.run("tvm", verb="check", recipe="plain").run
     assert (built(fake), fake.sent(Export)[0][1].plain) == (["plain"], True)
     comparison = compare(best, plain)
     assert [text for text, _ in changes.details(comparison)] == [
@@ -95,7 +95,7 @@ def test_the_user_can_ask_for_the_plain_recipe_and_compare_names_the_change(fake
 
 def test_an_option_that_is_off_leaves_every_recipe(fake):
     fake.script("tvm", recipes=RECIPES, by_recipe={"b": WRONG})
-    assert fake.run("tvm", kind="check", options=["tvm.a=false"]).rows["tvm"].recipe == "plain"
+    assert fake.run("tvm", verb="check", options=["tvm.a=false"]).rows["tvm"].recipe == "plain"
     assert built(fake) == ["b", "plain"]
 
 
@@ -103,7 +103,7 @@ def test_an_option_that_is_off_leaves_every_recipe(fake):
 def test_a_backend_is_blamed_only_on_the_plainest_export(fake, is_plainest, exports):
     fake.export_report = ExportReport(recipe=("ranges",), is_plainest=is_plainest, dropped=[])
     fake.script("tvm", verdicts=["wrong"])
-    row = fake.run("tvm", kind="check").rows["tvm"]
+    row = fake.run("tvm", verb="check").rows["tvm"]
     assert [request.plain for _, request in fake.sent(Export)] == exports
     assert row.status == ("wrong" if is_plainest else "ok")
 
@@ -112,11 +112,11 @@ def test_a_backend_is_blamed_only_on_the_plainest_export(fake, is_plainest, expo
 def test_no_recipe_is_tried_when_the_backend_was_never_reached(fake, request_type, stage):
     fake.script("tvm", recipes=RECIPES)
     fake.raises[request_type] = fake.failure(stage)
-    row = fake.run("tvm", kind="check").rows["tvm"]
+    row = fake.run("tvm", verb="check").rows["tvm"]
     assert (row.status, row.stage, row.recipe, row.dropped_recipes) == ("failed", stage, None, None)
 
 
 def test_what_a_backend_does_not_offer_is_unavailable(fake):
     fake.script("tvm", recipes=RECIPES, raises={Build: ErrorReport.of(CannotRun("No such kernel.")).at("compile")})
-    row = fake.run("tvm", kind="check").rows["tvm"]
+    row = fake.run("tvm", verb="check").rows["tvm"]
     assert (row.status, row.reason, row.cause, built(fake)) == ("unavailable", "No such kernel.", None, ["a+b"])

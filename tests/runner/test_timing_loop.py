@@ -117,6 +117,6 @@ def test_a_case_that_waits_on_launches_has_a_note(on_gpu):
 
 
 def test_calibrate_plants_exactly_the_slowdown_that_it_states(fake):
-    first, again, slowed = fake.run(kind="calibrate", slowdown="10%").run.rows
+    first, again, slowed = fake.run(verb="calibrate", slowdown="10%").run.rows
     assert again.latency_ms == pytest.approx(first.latency_ms, rel=0.002)
     assert slowed.latency_ms == pytest.approx(1.1 * first.latency_ms, rel=0.002)

@@ -15,7 +15,7 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files, quantising
-from harness.data import pictures
+from harness.data import imaging
 from harness.programs.onnx_file.module import OnnxGraph
 from harness.verify.reference import test_inputs
 
@@ -52,7 +52,7 @@ class Brightest(nn.Module):
 
 
 def classifier(names=NAMES, **how):
-    preprocess = lambda picture: pictures.stretched(picture, (8, 8))  # noqa: E731
+    preprocess = lambda picture: imaging.stretched(picture, (8, 8))  # noqa: E731
     return Workload(
         module=Brightest(**how).eval(), inputs=(torch.rand(2, 3, 8, 8),), preprocess=preprocess, names=names
     )
@@ -115,7 +115,7 @@ def test_no_picture_that_calibrates_is_judged_and_neither_is_its_copy(backends_f
         {(tmp_path / "colours" / name).read_bytes() for name in dataset[part]} for part in ("calibration", "held_out")
     )
     assert (len(calibrating), len(held_out), calibrating & held_out) == (6, 6, set())
-    assert (row.status, row.accuracy.value, row.accuracy.pictures) == ("ok", 1, len(dataset["held_out"]))
+    assert (row.status, row.accuracy.value, row.accuracy.examples) == ("ok", 1, len(dataset["held_out"]))
 
 
 def test_one_picture_can_only_calibrate(backends_for, colours, tmp_path):

@@ -39,7 +39,7 @@ class ChannelsLast(TorchRunnable):
         self._tried_shapes: set[tuple[torch.Size, ...]] = set()
         self._layout_error: str | None = None
         # A function that returns a new copy of the module. It is set if a failed call could advance the model's state.
-        self.afresh: Callable[[], torch.nn.Module] | None = None
+        self.reload_module: Callable[[], torch.nn.Module] | None = None
         runtime.set_layout(module, torch.channels_last)
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -59,8 +59,8 @@ class ChannelsLast(TorchRunnable):
             super().__call__()
         except RuntimeError as error:
             self._layout_error = one_line(error)[:120]
-            if self.afresh:
-                self._function = self._module = self.afresh()
+            if self.reload_module:
+                self._function = self._module = self.reload_module()
             runtime.set_layout(self._module, torch.contiguous_format)
         self.bind(*arguments)
         if self._layout_error:

@@ -24,7 +24,7 @@ from harness.backends.inductor.configuration import CPP_WRAPPER, FREEZING, GRAPH
 from harness.backends.pytorch import InTorch, TorchRunnable
 from harness.backends.torchao import runtime as torchao_runtime
 from harness.core import private_api, recipes
-from harness.core.backend import Backend, Deployment, Reproduction, Runnable, Settings, Step
+from harness.core.backend import Backend, Deployment, ProfileStep, Reproduction, Runnable, Settings
 from harness.core.notes import Note
 from harness.core.protocol import DYNAMO
 from harness.core.recipes import PLAIN, Recipe
@@ -90,7 +90,7 @@ class _Compiled(TorchRunnable):
         at_limit = _AT_RECOMPILE_LIMIT if private_api.reached_recompile_limit() else None
         return Note.join([super().note(), self._graph_note, at_limit])
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         """Compile the model again with options that make its kernels visible to the profiler, and profile that build.
 
         The profiler sees a generated kernel only if it was compiled for profiling, and sees nothing that the C++

@@ -23,10 +23,10 @@ from harness.core.backend import (
     Deployment,
     OnGpu,
     Profiled,
+    ProfileStep,
     Reproduction,
     Runnable,
     Settings,
-    Step,
 )
 from harness.core.recipes import PLAIN, Recipe, combinations
 
@@ -36,9 +36,11 @@ _CURAND = "nvidia-curand"  # a library that the CUDA provider links, and that to
 _ON_TENSOR_CORES = ("tf32", "fp16")
 
 
-def _step(event: dict[str, Any], device: str) -> Step:
+def _step(event: dict[str, Any], device: str) -> ProfileStep:
     on_cpu = event["args"].get("provider") == PROVIDERS["cpu"]
-    return Step(event["args"]["op_name"], event["dur"] / 1e3, [event["name"]], fell_back=on_cpu and device != "cpu")
+    return ProfileStep(
+        event["args"]["op_name"], event["dur"] / 1e3, [event["name"]], fell_back=on_cpu and device != "cpu"
+    )
 
 
 def _buffer(tensor: torch.Tensor) -> Buffer:
@@ -73,7 +75,7 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
         tensors = {input_name(index): tensor for index, tensor in enumerate(inputs)}
         self.bind_buffers({name: _buffer(tensors[name]) for name in self._input_names})
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         with tempfile.TemporaryDirectory() as folder:
             options = runtime.library().SessionOptions()
             options.enable_profiling = True
@@ -83,7 +85,7 @@ class _Runnable(runtime.Session, Runnable, Chained, Profiled, OnGpu):
             for _ in range(calls):
                 self()
             events = json.loads(Path(self._session.end_profiling()).read_bytes())
-        steps_by_call: list[list[Step]] = [[]]
+        steps_by_call: list[list[ProfileStep]] = [[]]
         for event in events:
             if event["name"] == "model_run":
                 steps_by_call.append([])

@@ -8,7 +8,7 @@ from typing import Any
 from harness.backends import needs
 from harness.backends.export.graph import input_name, position_of
 from harness.backends.openvino import runtime
-from harness.core.backend import Backend, Chained, Deployment, Profiled, Reproduction, Runnable, Settings, Step
+from harness.core.backend import Backend, Chained, Deployment, Profiled, ProfileStep, Reproduction, Runnable, Settings
 
 _SET_BY_FLAGS = {"INFERENCE_NUM_THREADS": "--threads", "INFERENCE_PRECISION_HINT": "--precision"}
 
@@ -47,14 +47,16 @@ class _Runnable(runtime.InferRequest, Runnable, Chained, Profiled):
         self._inputs = inputs
         self.bind_arrays({input_name(index): tensor.numpy() for index, tensor in enumerate(inputs)})
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         """Return a single list of steps, because OpenVINO reports only each node's mean time over the calls."""
         self._compile(PERF_COUNT=True)
         self.bind(self._inputs, {})
         for _ in range(calls):
             self()
         executed = (node for node in self._request.profiling_info if node.status.name == "EXECUTED")
-        return [[Step(node.node_type, node.real_time.total_seconds() * 1e3, [node.node_name]) for node in executed]]
+        return [
+            [ProfileStep(node.node_type, node.real_time.total_seconds() * 1e3, [node.node_name]) for node in executed]
+        ]
 
     def effective(self) -> Mapping[str, Any]:
         float_type = self._model.get_property("INFERENCE_PRECISION_HINT").get_type_name()

@@ -9,7 +9,7 @@ import torch
 from harness.backends import needs
 from harness.backends.pytorch import profiler
 from harness.core import private_api
-from harness.core.backend import Backend, Chained, OnGpu, Profiled, Runnable, Settings, Step
+from harness.core.backend import Backend, Chained, OnGpu, Profiled, ProfileStep, Runnable, Settings
 from harness.core.notes import Note
 from harness.core.tensors import tf32
 
@@ -73,7 +73,7 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
     def recompilations(self) -> int | None:
         return private_api.recompilations() if self.compilations() else None
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         module = None
         # The profiler adds hooks to the module, which would make a compiled module compile again.
         if isinstance(self._function, torch.nn.Module) and not self.compilations():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from harness.core.backend import Step
+from harness.core.backend import ProfileStep
 from harness.core.tensors import trees
 
 _MODULE = "module call "  # the prefix of the event that marks a module's call; the call's index follows
@@ -50,11 +50,11 @@ def _ms(event: Any, on_gpu: bool) -> float:
     return float(event.device_time_total if on_gpu else event.cpu_time_total) / 1e3
 
 
-def _steps(event: Any, calls: ModuleCalls, within: tuple[str | None, list[int]], on_gpu: bool) -> Iterator[Step]:
+def _steps(event: Any, calls: ModuleCalls, within: tuple[str | None, list[int]], on_gpu: bool) -> Iterator[ProfileStep]:
     """Yield a step for each outermost operator under `event`. `within` is the module's call that encloses `event`."""
     if event.name.startswith(_OPERATORS):
         sizes = [math.prod(shape) for shape in event.input_shapes[:3] if shape and isinstance(shape[0], int)]
-        yield Step(event.name, _ms(event, on_gpu), sizes=[*sizes, *within[1]], module=within[0])
+        yield ProfileStep(event.name, _ms(event, on_gpu), sizes=[*sizes, *within[1]], module=within[0])
         return
     if event.name.startswith(_MODULE):
         within = calls[int(event.name.removeprefix(_MODULE))]
@@ -62,7 +62,9 @@ def _steps(event: Any, calls: ModuleCalls, within: tuple[str | None, list[int]],
         yield from _steps(child, calls, within, on_gpu)
 
 
-def steps(call: Callable[[], None], count: int, on_gpu: bool, module: torch.nn.Module | None) -> list[list[Step]]:
+def steps(
+    call: Callable[[], None], count: int, on_gpu: bool, module: torch.nn.Module | None
+) -> list[list[ProfileStep]]:
     """Profile `count` calls of `call`, and return the steps of each call.
 
     If `module` is the module that `call` runs, each step gets the path of the submodule that ran it. If `module` is
@@ -79,5 +81,5 @@ def steps(call: Callable[[], None], count: int, on_gpu: bool, module: torch.nn.M
             steps_by_call.append(list(_steps(event, calls, (None, []), on_gpu)))
             if not calls:
                 unseen_ms = _ms(event, on_gpu) - sum(step.ms for step in steps_by_call[-1])
-                steps_by_call[-1].append(Step("unseen by the profiler", unseen_ms))
+                steps_by_call[-1].append(ProfileStep("unseen by the profiler", unseen_ms))
     return steps_by_call

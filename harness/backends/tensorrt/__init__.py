@@ -16,10 +16,10 @@ from harness.core.backend import (
     Deployment,
     OnGpu,
     Profiled,
+    ProfileStep,
     Reproduction,
     Runnable,
     Settings,
-    Step,
 )
 from harness.core.recipes import Recipe, combinations
 
@@ -73,12 +73,12 @@ class _Runnable(runtime.Engine, Runnable, Profiled, OnGpu):
     def note(self) -> str | None:
         return " ".join(self._notes) or None
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
-        steps_by_call: list[list[Step]] = []
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
+        steps_by_call: list[list[ProfileStep]] = []
 
         class Profiler(self._trt.IProfiler):  # type: ignore[name-defined,misc]
             def report_layer_time(self, name: str, ms: float) -> None:
-                steps_by_call[-1].append(Step(name, ms, name.split(" + ")))
+                steps_by_call[-1].append(ProfileStep(name, ms, name.split(" + ")))
 
         self._context.profiler = self._profiler = Profiler()
         self._graph = None

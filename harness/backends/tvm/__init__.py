@@ -19,11 +19,11 @@ from harness.core.backend import (
     Deployment,
     OnGpu,
     Profiled,
+    ProfileStep,
     Reproduction,
     Runnable,
     Settings,
     Shapes,
-    Step,
 )
 from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.recipes import PLAIN, TVM_KERNELS, Recipe, name_of
@@ -176,12 +176,12 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
     def replays_graph(self) -> bool:
         return _GRAPHS in self._contents
 
-    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[Step]]:
+    def profile(self, calls: int, clock: Callable[[], float]) -> list[list[ProfileStep]]:
         """Time each kernel in `calls` calls of the model, and return a list of steps for each call.
 
         TVM has no profiler, so this method uses the hook that the virtual machine calls before and after each kernel.
         """
-        steps_by_call: list[list[Step]] = []
+        steps_by_call: list[list[ProfileStep]] = []
         started = 0.0
 
         def record_step(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
@@ -195,7 +195,7 @@ class _Runnable(runtime.Machine, Runnable, Chained, Profiled, OnGpu):
                         for argument in arguments
                         if isinstance(argument, self._tvm.runtime.Tensor)
                     ]
-                    steps_by_call[-1].append(Step(str(name), elapsed_ms, sizes=sizes))
+                    steps_by_call[-1].append(ProfileStep(str(name), elapsed_ms, sizes=sizes))
                 started = clock()
             return 0  # VMInstrumentReturnKind.NO_OP, which lets the call proceed
 

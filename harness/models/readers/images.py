@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from harness.data import labels, pictures, tables
+from harness.data import imaging, labels, tables
 from harness.data.labels import Labels
 from harness.models import inputs
 from harness.models.readers.data_files import DataFiles
@@ -16,7 +16,7 @@ from harness.models.readers.reader import Batch, Reader, Source
 class Images(Reader):
     noun = "image"
     file_noun = "JPEG, PNG or WebP image"
-    saved_module = "harness.data.pictures"
+    saved_module = "harness.data.imaging"
     saved_packages = ("pillow",)
     saved_needs_torch = True
     saved_operand = "IMAGE"
@@ -31,7 +31,7 @@ class Images(Reader):
                 "for --images, return a Workload with a preprocess function from a FILE.py"
             )
         self._listed = inputs.is_listed(workload)
-        self.capacity = pictures.capacity(self._example, self._listed)
+        self.capacity = imaging.capacity(self._example, self._listed)
 
     @staticmethod
     def preprocess_of(workload: Workload, may_guess: bool = True) -> Any:
@@ -50,11 +50,11 @@ class Images(Reader):
         sizes: list[tuple[int, int]] = []
 
         def read(name: str) -> Any:
-            image = pictures.read(self._folder / name)
+            image = imaging.read(self._folder / name)
             sizes.append(image.size)
             return image
 
-        return Batch(*pictures.prepare(map(read, names), self._preprocess, self._example, self._listed), sizes)
+        return Batch(*imaging.prepare(map(read, names), self._preprocess, self._example, self._listed), sizes)
 
     @staticmethod
     def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
@@ -65,7 +65,7 @@ class Images(Reader):
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
         return (
-            "image = pictures.read(given)\n"
-            f"tensors, frames = pictures.prepare([image], preprocess, example, listed={inputs.is_listed(workload)})\n"
+            "image = imaging.read(given)\n"
+            f"tensors, frames = imaging.prepare([image], preprocess, example, listed={inputs.is_listed(workload)})\n"
             "inputs = dict(zip(INPUTS, tensors))"
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from harness.data import label_tables, labels, pictures, tables
+from harness.data import imaging, label_tables, labels, tables
 from harness.data.labels import Labels
 from harness.models import axes as named_axes
 from harness.models import inputs
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """The input tensors of one call. For images, it also says where each lies in the input, and its original size."""
 
     tensors: list[Tensor]
-    frames: Sequence[pictures.Frame] = ()
+    frames: Sequence[imaging.Frame] = ()
     sizes: Sequence[tuple[int, int]] = ()  # each image's width and height
 
 

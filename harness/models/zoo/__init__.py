@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from harness.core.errors import BadInput, did_you_mean, one_line
-from harness.data import pictures, synthetic
+from harness.data import imaging, synthetic
 from harness.models.load_context import LoadContext
 
 _QUICK_SIZE = (128, 192)
@@ -56,15 +56,15 @@ def classes_asked(context: LoadContext) -> int | None:
     return asked
 
 
-def free_size(context: LoadContext, usual: pictures.Size) -> pictures.Size:
+def free_size(context: LoadContext, usual: imaging.Size) -> imaging.Size:
     """The input size of a model that takes any: the one asked for, a small one for `--quick`, or `usual`."""
     return context.spec.size or (_QUICK_SIZE if context.spec.quick else usual)
 
 
-def picture(size: pictures.Size, seed: int = 0) -> Image.Image:
-    return Image.fromarray(synthetic.pictures(seed, 1, size)[0].permute(1, 2, 0).byte().numpy())
+def picture(size: imaging.Size, seed: int = 0) -> Image.Image:
+    return Image.fromarray(synthetic.images(seed, 1, size)[0].permute(1, 2, 0).byte().numpy())
 
 
-def example(preprocess: Callable[[Image.Image], Any], batch: int, size: pictures.Size) -> tuple[torch.Tensor, ...]:
+def example(preprocess: Callable[[Image.Image], Any], batch: int, size: imaging.Size) -> tuple[torch.Tensor, ...]:
     """Synthetic pictures of this size, prepared as real ones would be."""
-    return tuple(pictures.stacked([pictures.parts(preprocess, picture(size, seed))[0] for seed in range(batch)]))
+    return tuple(imaging.stacked([imaging.parts(preprocess, picture(size, seed))[0] for seed in range(batch)]))

@@ -17,7 +17,7 @@ from harness.core.errors import BadInput
 from harness.core.tensors import detections
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
-from harness.data import checkpoints, pictures, weights
+from harness.data import checkpoints, imaging, weights
 from harness.data.checkpoints import Checkpoint
 from harness.models import zoo
 from harness.models.load_context import LoadContext
@@ -123,7 +123,7 @@ def load(context: LoadContext) -> Workload:
         for part, name in ((part, name) for part in network.modules() for name in attributes if hasattr(part, name)):
             setattr(part, name, context.take(option).get(option, getattr(part, name)))
     size = zoo.free_size(context, (fit["short"], fit["short"] * 3 // 2))
-    preprocess = partial(pictures.padded, size=size, fill=network.pixel_mean.flatten().tolist(), **fit)
+    preprocess = partial(imaging.padded, size=size, fill=network.pixel_mean.flatten().tolist(), **fit)
     known = MetadataCatalog.get(dataset).get("thing_classes") if dataset else None
     detects = any(hasattr(part, "test_score_thresh") for part in network.modules())
     return Workload(

@@ -18,7 +18,7 @@ from harness.core.model_spec import GENERATE
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
-from harness.data import pictures, weights
+from harness.data import imaging, weights
 from harness.data.checkpoints import Checkpoint, State
 from harness.data.synthetic import noise_of
 from harness.models import axes, zoo
@@ -104,7 +104,7 @@ def _processed(picture: Image.Image, processor: Any, keys: Sequence[str], **opti
     return [made[key][0] for key in keys]
 
 
-def _detections(output: Any, processor: Any, size: pictures.Size, score: float) -> Any:
+def _detections(output: Any, processor: Any, size: imaging.Size, score: float) -> Any:
     return processor.post_process_object_detection(output, threshold=score, target_sizes=[size] * len(output.logits))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import timm
 
 from harness.core.workload import Workload
-from harness.data import pictures, weights
+from harness.data import imaging, weights
 from harness.models import zoo
 from harness.models.load_context import LoadContext
 
@@ -21,13 +21,13 @@ def _names(network: Any) -> list[str] | None:
     return [f"{info.label_name_to_description(synset)}, {synset}" for synset in info.label_names()]
 
 
-def _preprocess(network: Any, size: pictures.Size) -> Any:
+def _preprocess(network: Any, size: imaging.Size) -> Any:
     config = timm.data.resolve_model_data_config(network)
     if config["crop_mode"] != "center" or size[0] != size[1] or config["input_size"][0] != 3:
         return timm.data.create_transform(**config | {"input_size": (3, *size)})
     zoom = math.floor(size[0] / config["crop_pct"]) / size[0]
     scale: dict[str, Any] = {"mean": list(config["mean"]), "std": list(config["std"])}
-    return partial(pictures.cropped, size=size, zoom=zoom, resample=config["interpolation"], **scale)
+    return partial(imaging.cropped, size=size, zoom=zoom, resample=config["interpolation"], **scale)
 
 
 def load(context: LoadContext) -> Workload:

@@ -15,7 +15,7 @@ from harness.core.errors import BadInput
 from harness.core.tensors import detections
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
-from harness.data import pictures, weights
+from harness.data import imaging, weights
 from harness.models import zoo
 from harness.models.load_context import LoadContext
 
@@ -70,18 +70,18 @@ def _levels(network: Any, batch: Tensor) -> list[int]:
     return [count * level.shape[2] * level.shape[3] for count, level in zip(anchors, features, strict=True)]
 
 
-def _detector_preprocess(context: LoadContext, transform: Any) -> tuple[partial[Any], pictures.Size]:
+def _detector_preprocess(context: LoadContext, transform: Any) -> tuple[partial[Any], imaging.Size]:
     """The preprocess and the input size. It resizes as the network would, and turns the network's own resizing off."""
     size = context.spec.size
     if transform.fixed_size:
         if size not in (None, fixed := tuple(transform.fixed_size)[::-1]):
             raise BadInput("it takes pictures of {}x{} only, so --size cannot be set".format(*fixed))
-        return partial(pictures.stretched, size=fixed, antialias=False), fixed
+        return partial(imaging.stretched, size=fixed, antialias=False), fixed
     short, long = transform.min_size[-1], transform.max_size
     size = zoo.free_size(context, (short, short * 3 // 2))
     transform.min_size, transform.max_size = (min(size),), max(size)
     fit = {"short": short, "long": long, "fill": list(transform.image_mean), "unit": 255.0, "antialias": False}
-    return partial(pictures.padded, size=size, **fit), size
+    return partial(imaging.padded, size=size, **fit), size
 
 
 def _detector(context: LoadContext, network: Any, names: list[str] | None) -> Workload:
@@ -173,16 +173,16 @@ def load(context: LoadContext) -> Workload:
     if _is_in(models.optical_flow, name):
         size = zoo.free_size(context, _FLOW_SIZE)
         (frame,) = zoo.example(
-            partial(pictures.stretched, size=size, mean=[0.5] * 3, std=[0.5] * 3), context.batch, size
+            partial(imaging.stretched, size=size, mean=[0.5] * 3, std=[0.5] * 3), context.batch, size
         )
         return Workload(module=network, inputs=(frame, frame.roll((2, 3), (2, 3))))
     scale: dict[str, Any] = {"mean": list(steps.mean), "std": list(steps.std)}
     if _is_in(models.segmentation, name):
         size = zoo.free_size(context, (steps.resize_size[0],) * 2)
-        preprocess = partial(pictures.stretched, size=size, **scale)
+        preprocess = partial(imaging.stretched, size=size, **scale)
     else:
         size, zoom = size or (steps.crop_size[0], steps.crop_size[-1]), steps.resize_size[0] / steps.crop_size[0]
-        preprocess = partial(pictures.cropped, size=size, zoom=zoom, resample=steps.interpolation.value, **scale)
+        preprocess = partial(imaging.cropped, size=size, zoom=zoom, resample=steps.interpolation.value, **scale)
     if _is_in(models.video, name):
         (frames,) = zoo.example(preprocess, context.batch * _FRAMES, size)
         return Workload(module=network, inputs=(frames.unflatten(0, (-1, _FRAMES)).transpose(1, 2).contiguous(),))

@@ -139,6 +139,6 @@ class EndToEndComparator(_FixedOutputs):
         if status == "ok":
             wanted = self.reference.load_extra(f"boxes{calls[0].input}", _StoredBoxes).wanted
             for place, pair in enumerate(zip(wanted, self._detect(calls[0].outputs), strict=True)):
-                total.add_found(*pair, calls[0].input, place)
+                total.keep_first_boxes(*pair, calls[0].input, place)
         verdict.drawing = detections.drawing(self.job, self.reference, total, wrong=status == "wrong")
         return verdict

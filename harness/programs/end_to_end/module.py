@@ -90,7 +90,7 @@ def workload_of(job: Job) -> Workload:
     """Return a new copy of the job's workload, with its post-processing inside the module."""
     spec = job.spec
     workload = fresh_workload(job)
-    batched = catalog.batched_selection(spec.target) if spec.kind == "builtin" else None
+    batched = catalog.batched_selection(spec.target) if spec.origin == "builtin" else None
     return with_nms(workload, limit_of(workload, spec.max_boxes), batched)
 
 

@@ -10,7 +10,7 @@ from harness.programs.kind import Kind
 
 def _complete_spec(spec: ModelSpec) -> ModelSpec:
     if spec.task == GENERATE:
-        if spec.kind not in ("hf", "script", "live"):
+        if spec.origin not in ("hf", "script", "live"):
             raise BadInput(f"--task {GENERATE} needs a model of transformers, as hf:NAME or from a FILE.py")
         spec = replace(spec, dims={NEW_TOKENS: DEFAULT_NEW_TOKENS} | spec.dims)
     if spec.dims.get(NEW_TOKENS) == 1:

@@ -10,7 +10,7 @@ from harness.programs.kind import Kind
 
 
 def _applies(spec: ModelSpec) -> bool:
-    return spec.kind == "onnx"
+    return spec.origin == "onnx"
 
 
 def _complete_spec(spec: ModelSpec) -> ModelSpec:

@@ -160,7 +160,7 @@ def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generat
     if dtype.is_floating_point and dtype not in (torch.float32, torch.float64):
         raise BadInput(f"its input {value.name!r} is {dtype}, and only fp32 and fp64 inputs are supported")
     if len(shape) == 4 and shape[1] == 3 and span in (None, (0, 255)):
-        pixels = synthetic.pictures(0, shape[0], (shape[2], shape[3]))
+        pixels = synthetic.images(0, shape[0], (shape[2], shape[3]))
         return (pixels / 255 if dtype.is_floating_point else pixels).to(dtype)
     if dtype.is_floating_point:
         return torch.randn(shape, generator=generator, dtype=dtype)

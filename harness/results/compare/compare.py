@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from harness.core.rows import CHANNELS_LAST, Row, yardstick_parts
+from harness.core.rows import CHANNELS_LAST, Row, control_parts
 from harness.results import migrations
 from harness.results.compare import differences
 from harness.results.compare.expected import Expected
@@ -48,8 +48,8 @@ class _TimeChange:
     obstacle: str | None = None
 
 
-def yardstick_series(run: Run, title: str) -> dict[str, Series]:
-    return {part: controls.series(samples) for part, samples in yardstick_parts(title, run.yardstick).items()}
+def control_series(run: Run, title: str) -> dict[str, Series]:
+    return {part: controls.series(samples) for part, samples in control_parts(title, run.control_samples).items()}
 
 
 class _ModelPair:
@@ -57,7 +57,7 @@ class _ModelPair:
 
     def __init__(self, old: Run, new: Run, rows: Sequence[tuple[Row, Row]]) -> None:
         self._runs, titles = (old, new), (rows[0][0].title, rows[0][1].title)
-        self._yardsticks = list(map(yardstick_series, self._runs, titles))
+        self._yardsticks = list(map(control_series, self._runs, titles))
         self._why_no_yardstick = self._check_yardstick()
         if self._why_no_yardstick:
             self._yardsticks = [{}, {}]
@@ -65,7 +65,7 @@ class _ModelPair:
         self._why_no_eager = differences.why_eager_may_differ(old, new, titles) or self._check_eager()
 
     def _check_yardstick(self) -> str | None:
-        before, after = map(differences.yardstick_of, self._runs)
+        before, after = map(differences.control_of, self._runs)
         if not all(self._yardsticks) or self._yardsticks[0].keys() != self._yardsticks[1].keys():
             return "it was not timed in both runs"
         return None if before == after else f"it changed ({before} → {after})"

@@ -86,7 +86,7 @@ def untimed(run: Run) -> str | None:
     return None if run.manifest.finished else "an unfinished run"
 
 
-def yardstick_of(run: Run) -> str:
+def control_of(run: Run) -> str:
     """Two runs timed the same yardstick only if this is the same."""
     manifest = run.manifest
     python = manifest.machine.python.rpartition(".")[0]

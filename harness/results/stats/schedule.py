@@ -77,7 +77,7 @@ def _round_s(calls_s: Sequence[float]) -> float:
     return total_s
 
 
-def yardstick_turn(calls_s: Sequence[float]) -> Turn:
+def control_turn(calls_s: Sequence[float]) -> Turn:
     """Plan the control workload's turn. It grows with the round, since a brief turn samples a long round poorly."""
     calls = _CONTROL_SHARE * _round_s(calls_s) / _CONTROL_CALL_S
     return Turn(_WARM_S / 2, _clamp(calls, _CONTROL_CALLS))
@@ -90,7 +90,7 @@ def costs_of(calls_s: Sequence[float], start_s: float, yardstick: bool = False) 
     """
     round_s = _round_s(calls_s)
     if yardstick:
-        turn = yardstick_turn(calls_s)
+        turn = control_turn(calls_s)
         round_s += turn.warm_s + turn.calls * _CONTROL_CALL_S
     return Costs(start_s, round_s)
 

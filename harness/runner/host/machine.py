@@ -44,7 +44,7 @@ def _quotas(root: Path) -> Iterator[float]:
                 yield int(found[1]) / int(found[2])
 
 
-def thread_budget(cgroups: Path = _CGROUPS) -> int:
+def usable_threads(cgroups: Path = _CGROUPS) -> int:
     """Rounded down, since threads beyond a quota get throttled."""
     return max(1, int(min([len(usable_cpus()), *_quotas(cgroups)])))
 

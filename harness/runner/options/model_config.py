@@ -174,7 +174,7 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         _require_few_pixels(model)
         own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
         own[NEW_TOKENS] = model.dims.get(NEW_TOKENS)
-        own |= {"backends": backends, "threads": chosen["threads"] or machine.thread_budget()}
+        own |= {"backends": backends, "threads": chosen["threads"] or machine.usable_threads()}
         varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1 and name != "precision"]
         yield ModelConfig(
             base_title=", ".join([model.name, *varied]),

@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT_S = float(schema.OPTIONS["timeout"].default)
 class RunOptions(schema.RunFields):
     """All that a run was asked to do. Its base class has the options that hold for the whole run."""
 
-    kind: str  # run, check, explain, calibrate or bisect
+    verb: str  # run, check, explain, calibrate or bisect
     configs: tuple[ModelConfig, ...]
     gpu_index: int | None  # the N of --device cuda:N
     folder: Path  # the workers' working directory
@@ -31,7 +31,7 @@ class RunOptions(schema.RunFields):
 
     @property
     def timed(self) -> bool:
-        return self.kind not in UNTIMED
+        return self.verb not in UNTIMED
 
     @property
     def threads(self) -> int:
@@ -76,20 +76,20 @@ def _models(models: Any, suite: str | None) -> list[ModelChoice]:
     return [*(ModelChoice(one, {}) for one in specs), *from_file]
 
 
-def _configs(kind: str, given: Mapping[str, Any]) -> tuple[ModelConfig, ...]:
+def _configs(verb: str, given: Mapping[str, Any]) -> tuple[ModelConfig, ...]:
     choices = _models(given.get("models", ()), schema.OPTIONS["suite"].from_argument(given.get("suite")))
     if given.get("weights", SYNTHETIC) != SYNTHETIC and len(choices) > 1:
         raise BadInput(f"--weights fits one model, and {len(choices)} are named; a suite file can give each its own")
     flags = {name: option.from_argument(given[name]) for name, option in schema.PER_MODEL.items() if name in given}
-    slowdown = schema.OPTIONS["slowdown"].from_argument(given.get("slowdown")) if kind == "calibrate" else None
+    slowdown = schema.OPTIONS["slowdown"].from_argument(given.get("slowdown")) if verb == "calibrate" else None
     quick = schema.OPTIONS["quick"].from_argument(given.get("quick"))
     return model_config.expand([choice.overridden(flags) for choice in choices], quick, slowdown)
 
 
-def make(*, kind: str, configs: Sequence[ModelConfig] = (), **arguments: Any) -> RunOptions:
+def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) -> RunOptions:
     """`arguments` are `models` and options by name. A resumed run gives its stored `configs` in place of models."""
-    given = schema.given(kind, arguments)
-    configs = tuple(configs) or _configs(kind, given)
+    given = schema.given(verb, arguments)
+    configs = tuple(configs) or _configs(verb, given)
     checked = {option.attribute: option.from_argument(given.get(name)) for name, option in schema.RUN_WIDE.items()}
     _, gpu_index = values.device(given.get("device"))
     if "on" in given and "cluster" not in given:
@@ -102,8 +102,8 @@ def make(*, kind: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
         raise BadInput("--max-latency cannot go with --quick, whose times are of small inputs and few calls")
     if "on" not in given:
         checked["on_each"] = False
-    if "budget" not in given and kind == "bisect":
-        checked["budget_s"] = schema.BISECT_BUDGET_S
+    if "budget" not in given and verb == "bisect":
+        checked["time_budget_s"] = schema.BISECT_TIME_BUDGET_S
     elif "budget" not in given:
-        checked["budget_s"] = schema.RESOLVE_BUDGET_S if "resolve" in given else schema.DEFAULT_BUDGET_S
-    return RunOptions(kind=kind, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=given, **checked)
+        checked["time_budget_s"] = schema.RESOLVE_TIME_BUDGET_S if "resolve" in given else schema.DEFAULT_TIME_BUDGET_S
+    return RunOptions(verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=given, **checked)

@@ -47,9 +47,9 @@ _TIMED = ("run", "calibrate")
 _SEVERAL_MODELS = ("run", "check", "explain")
 _NOT_BISECT = (*_SEVERAL_MODELS, "calibrate")
 
-DEFAULT_BUDGET_S = 90.0
-RESOLVE_BUDGET_S = 600.0
-BISECT_BUDGET_S = 20.0
+DEFAULT_TIME_BUDGET_S = 90.0
+RESOLVE_TIME_BUDGET_S = 600.0
+BISECT_TIME_BUDGET_S = 20.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -314,15 +314,15 @@ class RunFields:
         accepts=str | float,
         commands=("run",),
     )
-    budget_s: float = option(
+    time_budget_s: float = option(
         "stop timing each model after about this many seconds",
         values.seconds,
         group=TIMING,
         name="budget",
         metavar="SECONDS",
         accepts=float,
-        default_text=f"{DEFAULT_BUDGET_S:g}, or {RESOLVE_BUDGET_S:g} with --resolve; for bisect, "
-        f"{BISECT_BUDGET_S:g} in a step's first look",
+        default_text=f"{DEFAULT_TIME_BUDGET_S:g}, or {RESOLVE_TIME_BUDGET_S:g} with --resolve; for bisect, "
+        f"{BISECT_TIME_BUDGET_S:g} in a step's first look",
         commands=(*_TIMED, "bisect"),
     )
     timeout_s: float = option(

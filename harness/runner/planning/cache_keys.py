@@ -8,7 +8,7 @@ from harness.core import digest
 from harness.core.manifest import Platform, as_json
 from harness.core.paths import ROOT
 from harness.runner.options.backend_spec import names_a_file
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 
 # Our own code that decides what an entry holds. A plug-in's code is in its `BackendInfo.digest`.
 _CODE = ("core", "data", "backends", "deploy", "models", "programs", "verify", "worker")
@@ -19,7 +19,7 @@ def environment(platform: Platform) -> str:
     return digest.of(as_json(replace(platform, gpu=None)), code)  # no build depends on the GPU's power limit
 
 
-def _key(step: str, model: Model, *more: Any) -> str:
+def _key(step: str, model: LoadedModel, *more: Any) -> str:
     program = model.info.program
     parts = [
         model.environment,
@@ -34,7 +34,7 @@ def _key(step: str, model: Model, *more: Any) -> str:
     return f"{step}-{digest.of(*parts)}"
 
 
-def reference(model: Model) -> str:
+def reference(model: LoadedModel) -> str:
     config = model.config
     asked = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
     return _key("reference", model, *asked, model.info.data_digest)

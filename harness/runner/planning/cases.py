@@ -38,7 +38,7 @@ def default_inputs(info: ModelInfo) -> int:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Model:
+class LoadedModel:
     """A model that has run its example, at one batch, size, number of threads and precision."""
 
     config: ModelConfig
@@ -47,7 +47,7 @@ class Model:
     folder: Path  # holds its snapshot and its logs
     inputs: int  # how many it is verified on
     environment: str  # a hash of the platform and of our own code, for cache keys
-    shared_with: "Model | None"  # with --dynamic, the one whose exports and builds it uses
+    shared_with: "LoadedModel | None"  # with --dynamic, the one whose exports and builds it uses
     stands_in_for: str | None = None  # the precision of the run, if this is its baseline in fp32
 
     @property
@@ -59,7 +59,7 @@ class Model:
         return self.config.model
 
     @property
-    def built_as(self) -> "Model":
+    def built_as(self) -> "LoadedModel":
         """The model that its exports and builds are made from."""
         return self.shared_with or self
 
@@ -84,7 +84,7 @@ class Model:
     def log(self, step: str) -> Path:
         return self.folder / f"{digest.of(step, self.stands_in_for)[:10]}.log"
 
-    def in_fp32(self) -> "Model":
+    def in_fp32(self) -> "LoadedModel":
         return replace(
             self,
             settings=replace(self.settings, precision="fp32"),
@@ -97,7 +97,7 @@ class Model:
 class Case:
     """One model on one backend. `info` says what the backend can do with this model."""
 
-    model: Model
+    model: LoadedModel
     backend: BackendSpec
     info: BackendInfo
     broken: Failure | None
@@ -154,7 +154,7 @@ class Case:
         return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
-def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
+def _why_not(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
     """Why a backend that works on this machine cannot take this model, if so."""
     precision = model.settings.precision
     if reason := model.kind.declines(info):
@@ -173,11 +173,11 @@ def _why_not(model: Model, backend: BackendSpec, info: BackendInfo) -> str | Not
     return None if model.stands_in_for else model.info.cannot_run
 
 
-def _dims(model: Model) -> str | None:
+def _dims(model: LoadedModel) -> str | None:
     return ",".join(f"{name}={size}" for name, size in sorted(model.spec.dims.items())) or None
 
 
-def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str:
+def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) -> str:
     settings, info = model.settings, model.info
     parts = [model.spec.name, backend.name, settings.device, settings.precision]
     if info.batch:
@@ -197,7 +197,7 @@ def _case_id(model: Model, backend: BackendSpec, options: dict[str, Any]) -> str
     return "/".join(parts)
 
 
-def _recipes(model: Model, info: BackendInfo, options: dict[str, Any]) -> list[Recipe]:
+def _recipes(model: LoadedModel, info: BackendInfo, options: dict[str, Any]) -> list[Recipe]:
     """Return the backend's recipes for this model, without the additions that the user's options turn off."""
     if model.config.recipe == PLAIN_NAME:
         return [PLAIN]
@@ -207,7 +207,7 @@ def _recipes(model: Model, info: BackendInfo, options: dict[str, Any]) -> list[R
     return [*dict.fromkeys(filter(None, allowed)), PLAIN]
 
 
-def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Case:
+def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) -> Case:
     backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
     info = installed = capabilities.backends[backend.name]
     if model.settings.precision == "int8":
@@ -258,7 +258,7 @@ def _case(model: Model, backend: BackendSpec, capabilities: Capabilities) -> Cas
     )
 
 
-def cases_of(model: Model, capabilities: Capabilities) -> list[Case]:
+def cases_of(model: LoadedModel, capabilities: Capabilities) -> list[Case]:
     """The baseline first. It runs in fp32 too if it lacks a precision that another backend has, and for int8.
 
     Its own int8 may fail or lose accuracy like any other.

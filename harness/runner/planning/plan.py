@@ -16,7 +16,7 @@ from harness.runner.options.model_config import ModelConfig, with_files_at
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import cache_keys, capabilities, cases
 from harness.runner.planning.capabilities import Capabilities
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
@@ -44,7 +44,7 @@ class Survey:
 class LoadedPlan(Survey):
     """The survey, with every model loaded and paired with its backends."""
 
-    cases: dict[Model, list[Case]]  # in the order in which they run, with each model's baseline first
+    cases: dict[LoadedModel, list[Case]]  # in the order in which they run, with each model's baseline first
 
 
 class _Loader:
@@ -57,7 +57,7 @@ class _Loader:
         self._libraries: dict[str, tuple[str, ...]] = {}  # by the model's name
         self._duplicates = files.Duplicates()
 
-    def _model(self, config: ModelConfig, shared_with: Model | None) -> Model:
+    def _model(self, config: ModelConfig, shared_with: LoadedModel | None) -> LoadedModel:
         assert config.precision is not None
         self._loaded, count = self._loaded + 1, len(self._options.configs)
         self._say(f"{config.title}: loading" + (f", {self._loaded} of {count}" if count > 1 else ""))
@@ -76,10 +76,10 @@ class _Loader:
                 request = LoadModel(job=job, shared_with=folder_shared, onnx_files=config.onnx_files)
                 info = worker.call(request, max(self._options.timeout_s, LEAST_TIMEOUT_S))
         except Failure as failure:
-            name = spec.name if spec.kind == "live" else spec.file or spec.name
+            name = spec.name if spec.origin == "live" else spec.file or spec.name
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
-        if refusal := registry.named(info.program.kind).refusals.get(self._options.kind):
-            raise BadInput(f"cannot {self._options.kind} {spec.name}: {refusal}")
+        if refusal := registry.named(info.program.kind).refusals.get(self._options.verb):
+            raise BadInput(f"cannot {self._options.verb} {spec.name}: {refusal}")
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:
             self._loaded -= 1
@@ -90,7 +90,7 @@ class _Loader:
             config = replace(config, precision=info.precision)
             settings = replace(settings, precision=info.precision)
         inputs = self._options.inputs or cases.default_inputs(info)
-        return Model(
+        return LoadedModel(
             config=config,
             info=info,
             settings=settings,
@@ -100,7 +100,7 @@ class _Loader:
             shared_with=None,
         )
 
-    def build_group(self, configs: Sequence[ModelConfig]) -> list[Model]:
+    def build_group(self, configs: Sequence[ModelConfig]) -> list[LoadedModel]:
         """Models that share their builds, which are made for the first and serve the shapes of all."""
         first = self._model(configs[0], None)
         others = [self._model(config, first) for config in configs[1:]]
@@ -140,7 +140,7 @@ def load_models(survey: Survey, pool: WorkerPool, progress: Progress) -> LoadedP
     for config in sorted(options.configs, key=lambda config: not config.has_build_shape):
         build_groups.setdefault(config.build_group, []).append(config)
     loader = _Loader(survey, pool, progress)
-    loaded: dict[str, Model] = {}  # by the title that was asked for
+    loaded: dict[str, LoadedModel] = {}  # by the title that was asked for
     for configs in build_groups.values():
         loaded |= {config.title: model for config, model in zip(configs, loader.build_group(configs), strict=True)}
     # An int8 file is one model, even if both fp32 and int8 were asked for.

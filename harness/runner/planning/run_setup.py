@@ -7,14 +7,14 @@ from harness.core.errors import BadInput
 from harness.core.manifest import CacheKeys, Plan, PlannedBackend, PlannedModel, Setup
 from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.core.notes import Note
-from harness.core.rows import YARDSTICK_VERSION
+from harness.core.rows import CONTROL_VERSION
 from harness.models.spec import OPTIONS, ZOOS
 from harness.results import privacy
 from harness.runner.host import machine
 from harness.runner.options.model_config import ModelConfig
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import cache_keys
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LoadedPlan, Survey
 from suites import catalog
 
@@ -38,20 +38,20 @@ def private_folders(options: RunOptions) -> list[Path]:
 def _weights(spec: ModelSpec) -> str:
     if spec.weights == SYNTHETIC:
         return SYNTHETIC
-    return "pretrained" if spec.kind in ZOOS and not (spec.weights or spec.file) else "own"
+    return "pretrained" if spec.origin in ZOOS and not (spec.weights or spec.file) else "own"
 
 
-def _model(model: Model, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
+def _model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
     spec, info = model.spec, model.info
     cases = [case for case in cases if case.model is model]  # without a baseline in fp32
-    synthetic_pictures = spec.has_synthetic_inputs and info.takes_pictures
+    synthetic_pictures = spec.has_synthetic_inputs and info.takes_images
     builds = {case.backend.name: cache_keys.build(case) for case in cases if case.info.builds}
     return PlannedModel(
         name=spec.name,
         heat=model.config.heat,
-        kind=spec.kind,
-        file=scrub(privacy.portable(spec.file)) if spec.file and spec.kind != "live" else None,
-        summary=catalog.MODELS[spec.target].summary if spec.kind == "builtin" else None,
+        kind=spec.origin,
+        file=scrub(privacy.portable(spec.file)) if spec.file and spec.origin != "live" else None,
+        summary=catalog.MODELS[spec.target].summary if spec.origin == "builtin" else None,
         weights=_weights(spec),
         pictures=SYNTHETIC if synthetic_pictures else "own",
         options={option: getattr(spec, option) for option in info.options},
@@ -67,11 +67,11 @@ def _model(model: Model, cases: Sequence[Case], scrub: privacy.Scrubber) -> Plan
 def _unloaded(config: ModelConfig) -> PlannedModel:
     spec = config.model
     return PlannedModel(
-        name=spec.name, heat=config.heat, kind=spec.kind, file=None, summary=None, weights=_weights(spec)
+        name=spec.name, heat=config.heat, kind=spec.origin, file=None, summary=None, weights=_weights(spec)
     )
 
 
-def _plan(plan: Survey, cases_by_model: Mapping[Model, Sequence[Case]], scrub: privacy.Scrubber) -> Plan:
+def _plan(plan: Survey, cases_by_model: Mapping[LoadedModel, Sequence[Case]], scrub: privacy.Scrubber) -> Plan:
     options, installed = plan.options, plan.capabilities.backends
     backends = dict.fromkeys(case.backend.name for cases in cases_by_model.values() for case in cases)
     tolerances = {config.tolerance for config in options.configs}
@@ -85,13 +85,13 @@ def _plan(plan: Survey, cases_by_model: Mapping[Model, Sequence[Case]], scrub: p
         device=plan.capabilities.device,
         gpu_index=options.gpu_index,
         precision=",".join(dict.fromkeys(str(config.precision) for config in configs)),
-        yardstick=YARDSTICK_VERSION,
+        yardstick=CONTROL_VERSION,
         threads=options.threads,
         timeout_s=options.timeout_s,
         quick=options.quick,
         inputs=options.inputs,
         resolve=options.resolve,
-        budget_s=options.budget_s,
+        budget_s=options.time_budget_s,
         tolerance=tolerances.pop() if len(tolerances) == 1 else None,
         slowdown=options.backends[-1].slowdown or None,
         max_latency_ms=options.max_latency_ms,
@@ -101,7 +101,7 @@ def _plan(plan: Survey, cases_by_model: Mapping[Model, Sequence[Case]], scrub: p
 def describe(plan: Survey) -> Setup:
     """Return what run.json says of the run. From a mere `Survey`, it lacks what only loading the models shows."""
     cases_by_model = plan.cases if isinstance(plan, LoadedPlan) else {}
-    options, cpus = plan.options, machine.thread_budget()
+    options, cpus = plan.options, machine.usable_threads()
     scrub = privacy.Scrubber(private_folders(options))
     warnings = [
         warning.about(model.spec.name).changed(scrub) for model in cases_by_model for warning in model.info.warnings

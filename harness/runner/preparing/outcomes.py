@@ -98,7 +98,7 @@ def with_verdict(row: Row, verdict: Verdict) -> Row:
             postprocess_ms=verdict.postprocess_ms,
         )
     if accuracy := verdict.accuracy:
-        row = replace(row, metric=accuracy.metric, metric_value=accuracy.value, pictures=accuracy.pictures)
+        row = replace(row, metric=accuracy.metric, metric_value=accuracy.value, pictures=accuracy.examples)
     return row
 
 

@@ -13,7 +13,7 @@ from harness.core.protocol import DYNAMO
 from harness.results.cache import Artefact, BuildCost, Cache
 from harness.runner.host import machine
 from harness.runner.planning import cache_keys
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
 from harness.runner.preparing.outcomes import Outcome, Verified, timeable
@@ -37,7 +37,7 @@ class Stages:
     def __init__(self, pool: WorkerPool, cache: Cache, progress: Progress, plan: LoadedPlan) -> None:
         self._pool, self._cache, self._progress = pool, cache, progress
         self._timeout_s, self._timed, self._gpu = plan.options.timeout_s, plan.options.timed, plan.capabilities.gpu
-        self._only_checks = plan.options.kind == "check"
+        self._only_checks = plan.options.verb == "check"
         self._failed: dict[str, Failure] = {}  # by key, so that an export fails once for all that read it
         self._making: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -71,7 +71,7 @@ class Stages:
                 self._failed[key] = failure
                 raise
 
-    def _reference_of(self, model: Model, case: Case) -> Artefact:
+    def _reference_of(self, model: LoadedModel, case: Case) -> Artefact:
         def request(folder: Path) -> protocol.BuildReference:
             return protocol.BuildReference(
                 job=model.job({}),
@@ -152,7 +152,7 @@ class Stages:
         """The worker is left paused, to be timed first."""
         self._progress.step(case.row, "verifying")
         self._pool.wait_until_idle()  # its first call is timed
-        if self._timed and case.info.libraries and not case.info.times_kernels and machine.thread_budget() > 1:
+        if self._timed and case.info.libraries and not case.info.times_kernels and machine.usable_threads() > 1:
             self._pool.preload([case.interpreter()], next_trial=True)  # it traces the model on one core
         key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
@@ -211,7 +211,7 @@ class Stages:
         self._preload(cases)
         builds = [case for case in cases if case.info.builds and (self._gpu or not case.times_kernels)]
         need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in builds), default=_BUILD_MB)
-        at_once = min(len(builds), machine.thread_budget(), int(machine.available_mb() / need_mb))
+        at_once = min(len(builds), machine.usable_threads(), int(machine.available_mb() / need_mb))
         if at_once < 2 or (self._gpu and self._gpu.exclusive):
             return
         device = threading.Lock()

@@ -33,7 +33,7 @@ class Interpreter:
     libraries: tuple[str, ...] = ()  # to import after torch
 
 
-def thread_budget(threads: int) -> dict[str, str]:
+def thread_variables(threads: int) -> dict[str, str]:
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
 
 
@@ -128,7 +128,7 @@ class Launcher:
         return f"{self._temporary}/{os.urandom(4).hex()}"
 
     def _spawn(self, interpreter: Interpreter, order: Fork, log: Path) -> tuple[Process, socket.socket]:
-        own = {**thread_budget(interpreter.threads), "TMPDIR": order.temporary, MARK: order.mark}
+        own = {**thread_variables(interpreter.threads), "TMPDIR": order.temporary, MARK: order.mark}
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             process = subprocess.Popen(

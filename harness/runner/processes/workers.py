@@ -22,7 +22,7 @@ from harness.core.protocol import Envelope, Reply, Request, Response, Role
 from harness.results.cache import Cache
 from harness.runner.host import disks, machine
 from harness.runner.processes import scratch
-from harness.runner.processes.launcher import START_TIMEOUT_S, Interpreter, Launcher, thread_budget
+from harness.runner.processes.launcher import START_TIMEOUT_S, Interpreter, Launcher, thread_variables
 from harness.runner.processes.scratch import Scratch
 
 Item = TypeVar("Item")
@@ -72,7 +72,7 @@ class WorkerPool(Scratch):
         self.environment = {
             **_ALLOCATOR,
             **os.environ,
-            **thread_budget(threads),
+            **thread_variables(threads),
             "MKL_DYNAMIC": "FALSE",  # or torch gets no more threads than there are physical cores
             "ORT_DISABLE_TELEMETRY": "1",  # for FILE.py backends too
             "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -37,7 +37,7 @@ def create(
         loaded = plan if isinstance(plan, LoadedPlan) else None
         if loaded:
             run_setup.require_options_used(loaded)
-        if options.kind in resume.KINDS:
+        if options.verb in resume.VERBS:
             files[resume.NAME] = resume.new_file(options, loaded)
     scrub = privacy.Scrubber()
 
@@ -46,7 +46,7 @@ def create(
 
     words = list(map(shareable, command)) if command else None
     arguments = schema.as_arguments(options.asked).changed(shareable) if command and options.asked is not None else None
-    return runs.store_new(options.results, Manifest.new(options.kind, words, arguments, setup, cluster), files)
+    return runs.store_new(options.results, Manifest.new(options.verb, words, arguments, setup, cluster), files)
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress)
 
 def store_before_loading(options: RunOptions, survey: Survey, command: Sequence[str] | None) -> Run | None:
     """If the models will take long to load, store the run now, so that it can be resumed if loading is stopped."""
-    if survey.is_long and options.asked is not None and options.kind in resume.KINDS:
+    if survey.is_long and options.asked is not None and options.verb in resume.VERBS:
         return create(options, survey, command, run_setup.describe(survey), cluster=None)
     return None
 

@@ -29,7 +29,7 @@ from harness.runner.options.run_options import RunOptions
 from harness.runner.planning.plan import LoadedPlan
 
 NAME = "resume.json"
-KINDS = schema.RESUMABLE
+VERBS = schema.RESUMABLE
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _require_files(run: Run, configs: Sequence[ModelConfig]) -> None:
     for config in configs:
         for path in config.files:
             if not Path(path).exists():
-                remedy = "give harness.run the same module" if config.model.kind == "live" else f"put {path} back"
+                remedy = "give harness.run the same module" if config.model.origin == "live" else f"put {path} back"
                 raise BadInput(f"cannot resume {run.id}: a file of {config.model.name} is gone; {remedy}")
 
 
@@ -131,7 +131,7 @@ def options_of(run: Run, given: Mapping[str, Any]) -> RunOptions:
         name: absolute(value) if schema.OPTIONS[name].has_paths else value for name, value in stored.arguments.items()
     }
     arguments |= {name: given[name] for name in given.keys() & changeable}
-    options = run_options.make(kind=run.manifest.kind, configs=configs, results=results, **arguments)
+    options = run_options.make(verb=run.manifest.kind, configs=configs, results=results, **arguments)
     folder = Path(absolute(stored.folder))
     return replace(options, folder=folder) if folder.is_dir() else options
 

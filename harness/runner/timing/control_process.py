@@ -3,9 +3,9 @@
 from harness.core.errors import Failure
 from harness.core.notes import Note
 from harness.core.protocol import TakeControlTurn
-from harness.core.rows import Sample, yardstick_case
+from harness.core.rows import Sample, control_case
 from harness.results.stats.schedule import Turn
-from harness.runner.planning.cases import Model
+from harness.runner.planning.cases import LoadedModel
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.storing.run_writer import RunWriter
@@ -16,7 +16,7 @@ _TIMEOUT_S = 60.0
 class ControlProcess:
     """If it fails, that is a warning, and it is no longer `enabled`."""
 
-    def __init__(self, model: Model, pool: WorkerPool, store: RunWriter, enabled: bool) -> None:
+    def __init__(self, model: LoadedModel, pool: WorkerPool, store: RunWriter, enabled: bool) -> None:
         self._model, self._pool, self._store, self.enabled = model, pool, store, enabled
         self.worker: Worker | None = None
 
@@ -45,7 +45,7 @@ class ControlProcess:
             return [], cpu
         self.worker.pause()
         samples = [
-            Sample(yardstick_case(title, part), trial, number, index, *call)
+            Sample(control_case(title, part), trial, number, index, *call)
             for index, parts in enumerate(timed.calls)
             for part, call in parts.items()
         ]

@@ -12,11 +12,11 @@ from typing import Any
 from harness.core import protocol
 from harness.core.errors import Failure
 from harness.core.notes import Note
-from harness.core.rows import Row, Sample, by_case, yardstick_parts
+from harness.core.rows import Row, Sample, by_case, control_parts
 from harness.results.stats import controls, drift, intervals, memory_groups, schedule
 from harness.runner.host import machine
 from harness.runner.host.conditions import Conditions, wait_for_quiet
-from harness.runner.planning.cases import Case, Model
+from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.preparing.outcomes import Verified
 from harness.runner.processes.workers import Worker, WorkerPool
@@ -109,7 +109,7 @@ class TimingLoop:
     def __init__(
         self,
         plan: LoadedPlan,
-        model: Model,
+        model: LoadedModel,
         correct: Sequence[Verified],
         pool: WorkerPool,
         store: RunWriter,
@@ -121,7 +121,7 @@ class TimingLoop:
         self._all_cases: list[Case] = plan.cases[model]
         self._cases = list(map(_Timed, correct))
         # Only runs whose times `compare` reads need the control workload, and it says nothing about a GPU.
-        controlled = plan.options.kind == "run" and not plan.options.quick and plan.capabilities.device == "cpu"
+        controlled = plan.options.verb == "run" and not plan.options.quick and plan.capabilities.device == "cpu"
         self._control = ControlProcess(model, pool, store, controlled)
         self._conditions = Conditions(model.settings.threads, self._gpu)
         self._calls: list[Sample] = []
@@ -207,7 +207,7 @@ class TimingLoop:
         stopped = [one for one in group if not one.process.worker]
         self._shuffler.shuffle(stopped)  # so that none is always the first fork
         stopped.sort(key=lambda one: not one.loads_slowly)  # the slow ones begin at once
-        at_once = 1 if self._groups_warning else machine.thread_budget()
+        at_once = 1 if self._groups_warning else machine.usable_threads()
         self._each([one for one in stopped if one.loads_beside_others], _Timed.load, at_once)
         if self._cases[0] in group:
             self._control.start()
@@ -275,7 +275,7 @@ class TimingLoop:
             if isinstance(member, _Timed):
                 self._each([member], take_turn)
             elif member.worker:
-                turn = schedule.yardstick_turn([one.call_s for one in _active(self._cases)])
+                turn = schedule.control_turn([one.call_s for one in _active(self._cases)])
                 control, self._cpu = member.take_turn(turn, self._cpu, trial, number)
         if conditions.on_gpu:
             conditions.on_gpu.count_others(self._workers())
@@ -321,7 +321,7 @@ class TimingLoop:
         return [found for samples in others if (found := intervals.speedup(first, samples))]
 
     def _control_series(self) -> dict[str, controls.Series]:
-        parts = yardstick_parts(self._model.title, by_case(self._control_calls)) if self._control.enabled else {}
+        parts = control_parts(self._model.title, by_case(self._control_calls)) if self._control.enabled else {}
         return {part: controls.series(samples) for part, samples in parts.items()}
 
     def _warnings(self, rows: Sequence[Row], finished: bool) -> Iterator[str]:
@@ -340,7 +340,7 @@ class TimingLoop:
         if finished and options.resolve and widest > options.resolve:
             yield (
                 f"the widest interval is ±{widest:.2%}, not the ±{options.resolve:.2%} that --resolve asks for; raise "
-                f"--budget above {options.budget_s:g} s, or use a quieter machine."
+                f"--budget above {options.time_budget_s:g} s, or use a quieter machine."
             )
 
     def _store_times(self, finished: bool) -> None:

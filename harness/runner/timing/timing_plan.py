@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.results.stats import controls, intervals, schedule
 from harness.runner.options.run_options import RunOptions
-from harness.runner.options.schema import DEFAULT_BUDGET_S
+from harness.runner.options.schema import DEFAULT_TIME_BUDGET_S
 from harness.runner.preparing.outcomes import Verified
 from harness.runner.timing.ranking import Samples
 
@@ -36,7 +36,7 @@ class TimingPlan:
         self._options, self._controlled = options, controlled
         self._verified = {one.case.row.case: one for one in correct}
         self._narrow = options.resolve or schedule.NARROW
-        self._wide = self._narrow if options.resolve or options.budget_s > DEFAULT_BUDGET_S else schedule.WIDE
+        self._wide = self._narrow if options.resolve or options.time_budget_s > DEFAULT_TIME_BUDGET_S else schedule.WIDE
         self._start_factor = self._round_factor = 1.0  # the time that they have taken, over what was expected
         self.done: list[Trial] = []
 
@@ -53,7 +53,9 @@ class TimingPlan:
 
     def pilot(self) -> list[Trial]:
         cases, options = list(self._verified), self._options
-        return [Trial(rounds, cases) for rounds in schedule.pilot(self._costs(cases), options.budget_s, options.quick)]
+        return [
+            Trial(rounds, cases) for rounds in schedule.pilot(self._costs(cases), options.time_budget_s, options.quick)
+        ]
 
     def follow_up(
         self, samples: Samples, control: Mapping[str, controls.Series], spent_s: float, rounds_s: float
@@ -61,7 +63,7 @@ class TimingPlan:
         """The next stage, if any. `samples` are of the cases that have not failed. `spent_s` includes `rounds_s`."""
         self._start_factor *= (spent_s - rounds_s) / sum(self._costs(one.cases).start_s for one in self.done[1:])
         self._round_factor *= rounds_s / sum(one.rounds * self._costs(one.cases).round_s for one in self.done)
-        budget_s = self._options.budget_s
+        budget_s = self._options.time_budget_s
         for width, until_s in ((self._wide, budget_s), (self._narrow, min(_SHORT_S, budget_s))):
             if stage := self._stage(self._goals(samples, control, width), list(samples), until_s - spent_s):
                 return stage

@@ -224,7 +224,7 @@ class ModelPair:
         if not self.in_float64:
             return run_model(self._job, self._reference, tensors, *modes)
         # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
-        if self._job.spec.kind == "builtin" and len(tensors[0]) > 1:
+        if self._job.spec.origin == "builtin" and len(tensors[0]) > 1:
             return _concatenated([self._run_reference([one], *modes, casts=casts) for one in tensors[0].split(1)])
         wide = _floats(torch.Tensor.double, tensors)
         # The mode that is entered first is the inner one, and what it does to find ties must not be widened.

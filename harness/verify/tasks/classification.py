@@ -10,7 +10,7 @@ import torch
 
 from harness.core.errors import BadInput
 from harness.core.job import Job
-from harness.core.model_spec import WITH_EXAMPLE, ModelSpec
+from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, ModelSpec
 from harness.core.tensors import trees
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
@@ -44,7 +44,7 @@ def class_names(spec: ModelSpec, workload: Workload) -> Sequence[str] | None:
 
     Numbers that the user gave as names do count as names.
     """
-    are_placeholders = spec.kind not in WITH_EXAMPLE and are_only_numbers(workload.names or ())
+    are_placeholders = spec.origin not in ORIGINS_WITH_EXAMPLE and are_only_numbers(workload.names or ())
     return None if are_placeholders else workload.names
 
 

@@ -33,7 +33,7 @@ from harness.verify.tasks.task import (
 from harness.verify.tensors import Array
 
 _SAVED_ANSWER = """\
-found = pictures.mapped_back(postprocess(output)[0], frames[0], image.size)
+found = imaging.mapped_back(postprocess(output)[0], frames[0], image.size)
 rows = zip(found["boxes"].tolist(), found["scores"].tolist(), found["labels"].long().tolist())
 return {"detections": [{**labelled(label), "score": score, "box": box} for box, score, label in rows]}"""
 

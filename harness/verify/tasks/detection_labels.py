@@ -9,13 +9,13 @@ import torch
 
 from harness.backends import needs
 from harness.core.errors import BadInput
-from harness.core.model_spec import WITH_EXAMPLE
+from harness.core.model_spec import ORIGINS_WITH_EXAMPLE
 from harness.core.tensors import trees
 from harness.core.tensors.detections import as_found
 from harness.core.tensors.thresholds import COCO_BOXES, WEAK_SCORE, Evaluation, with_thresholds
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
-from harness.data import pictures
+from harness.data import imaging
 from harness.data.labels import Labels, categories_of_classes
 from harness.models import loading
 from harness.models.dataset import Dataset
@@ -37,7 +37,7 @@ Detections = dict[str, torch.Tensor]
 def detections_in(workload: Workload, output: Any, batch: Batch) -> Iterator[Detections]:
     """Post-process an output into each image's detections, in the pixels of the original image."""
     detections = (workload.postprocess or as_found)(output)
-    return map(pictures.mapped_back, detections, batch.frames, batch.sizes)
+    return map(imaging.mapped_back, detections, batch.frames, batch.sizes)
 
 
 def _sample(model: ModelWithExamples, workload: Workload, images: list[str]) -> Iterator[tuple[str, Detections]]:
@@ -71,7 +71,7 @@ def _evaluation(model: ModelWithExamples, labels: Labels, fixed_thresholds: bool
     """
     spec = model.job.spec
     evaluation = loading.evaluation_of(spec, model.workload, fixed_thresholds)
-    if spec.kind not in WITH_EXAMPLE or evaluation.metric(fixed_thresholds) != "mAP":
+    if spec.origin not in ORIGINS_WITH_EXAMPLE or evaluation.metric(fixed_thresholds) != "mAP":
         return evaluation
     lowered = with_thresholds(model.workload, evaluation.changes(fixed_thresholds))
     return replace(evaluation, lacks_weak_boxes=_lacks_weak_boxes(model, lowered, labels))
@@ -147,4 +147,4 @@ def mean_average_precision(
             precision.add(dataset.truth[name], _coco_boxes(detections, dataset.categories))
         images += len(names)
     value, parts = precision.values(_BLOCKS)
-    return Accuracy(metric=dataset.evaluation.metric(fixed_thresholds), value=value, pictures=images, parts=parts)
+    return Accuracy(metric=dataset.evaluation.metric(fixed_thresholds), value=value, examples=images, parts=parts)

@@ -102,7 +102,7 @@ def mean_accuracy(metric: str, scores: Array) -> Accuracy | None:
     if not np.isfinite(scores).all():
         return None
     parts = scores.astype(float).tolist()
-    return Accuracy(metric=metric, value=float(scores.mean()), pictures=len(scores), parts=parts)
+    return Accuracy(metric=metric, value=float(scores.mean()), examples=len(scores), parts=parts)
 
 
 class Task(ABC):

@@ -29,7 +29,7 @@ def add(fake_runs, slow_times=None, on="each", models=("net", "net")):
     for name, part in platforms.items():
         rows = [replace(row, platform=name) for row in part.rows]
         run.put(*rows)
-        run.put_samples([*chain(*part.samples.values())], [*chain(*part.yardstick.values())], of=rows)
+        run.put_samples([*chain(*part.samples.values())], [*chain(*part.control_samples.values())], of=rows)
         shutil.rmtree(part.folder)
     return runs.read(run.folder.rename(parts[0].folder))
 

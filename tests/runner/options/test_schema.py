@@ -98,7 +98,7 @@ def test_help_shows_the_keywords():
     assert parameters.keys() == {"models", *schema.taken_by("run")}
     assert (parameters["timeout"].default, parameters["cache"].default) == (1200, None)
     defaults = {name: parameter.default for name, parameter in parameters.items()}
-    explicit, implicit = run_options.make(kind="run", **defaults), run_options.make(kind="run")
+    explicit, implicit = run_options.make(verb="run", **defaults), run_options.make(verb="run")
     assert replace(explicit, asked={}) == replace(implicit, asked={})
     assert "other stage takes longer than this (default: 1200)" in harness.run.__doc__
 
@@ -119,18 +119,18 @@ def test_keywords_are_recorded_as_the_command_that_does_the_same():
 
 def test_the_environment_overrides_a_default_and_a_flag_overrides_both(monkeypatch):
     monkeypatch.setenv("TORCHDERBY_CACHE_LIMIT", "3GB")
-    assert run_options.make(kind="run").cache_limit_mb == 3000
-    assert run_options.make(kind="run", cache_limit="1GB").cache_limit_mb == 1000
+    assert run_options.make(verb="run").cache_limit_mb == 3000
+    assert run_options.make(verb="run", cache_limit="1GB").cache_limit_mb == 1000
     monkeypatch.setenv("TORCHDERBY_CACHE_LIMIT", "much")
     with pytest.raises(harness.BadInput, match=r"\$TORCHDERBY_CACHE_LIMIT 'much'"):
-        run_options.make(kind="run")
+        run_options.make(verb="run")
 
 
 def test_a_resumed_run_has_the_same_options_but_for_those_that_may_change(fake_runs, sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.folder)
     folder = fake_runs.add(finished=False).folder
     arguments = {"models": ["yolov7", "tiny.py"], "size": "64x96,32x32", "options": ["tvm.trials=8"], "score": 0.5}
-    first = run_options.make(kind="run", results=folder.parent, timeout=7, resolve="2%", cache="kept", **arguments)
+    first = run_options.make(verb="run", results=folder.parent, timeout=7, resolve="2%", cache="kept", **arguments)
     (folder / resume.NAME).write_text(resume._resume_file(first, {}))
     monkeypatch.chdir(folder)
 

@@ -31,7 +31,7 @@ def read(sandbox):
         (path := sandbox.folder / "our suites" / "release.toml").parent.mkdir(exist_ok=True)
         path.write_bytes(text.encode(encoding))
         return run_options.make(
-            kind="run", models=(), suite=path, results="results", reports="reports", **flags
+            verb="run", models=(), suite=path, results="results", reports="reports", **flags
         ).configs
 
     return read

@@ -5,7 +5,7 @@ from PIL import Image
 from torchvision.models import ResNet50_Weights
 
 from harness import BadInput
-from harness.data import image_folder, pictures
+from harness.data import image_folder, imaging
 from suites.yolov7.steps import letterbox
 
 GREY = np.repeat(np.repeat(np.array([[20, 100, 180], [240, 60, 140]], np.uint8), 16, 0), 16, 1)
@@ -33,7 +33,7 @@ FILES = {
 def test_every_kind_of_picture_reads_the_same(tmp_path, name):
     FILES[name](tmp_path / name)
     assert image_folder.read(tmp_path).sizes == {name: (48, 32)}
-    np.testing.assert_allclose(np.asarray(pictures.read(tmp_path / name), int), np.dstack([GREY] * 3), atol=2)
+    np.testing.assert_allclose(np.asarray(imaging.read(tmp_path / name), int), np.dstack([GREY] * 3), atol=2)
 
 
 def test_other_files_are_listed_and_damage_is_refused(tmp_path):
@@ -56,9 +56,9 @@ def test_a_huge_picture_is_refused_unread(tmp_path):
 
 @pytest.mark.parametrize("name", ["285/chelsea.png", "872/camera.png"])
 def test_the_crop_is_torchvisions(photos, name):
-    picture = pictures.read(photos / name)
+    picture = imaging.read(photos / name)
     torch.testing.assert_close(
-        pictures.cropped(picture, (224, 224)), ResNet50_Weights.IMAGENET1K_V1.transforms()(picture)
+        imaging.cropped(picture, (224, 224)), ResNet50_Weights.IMAGENET1K_V1.transforms()(picture)
     )
 
 
@@ -67,14 +67,14 @@ def test_the_crop_is_torchvisions(photos, name):
     "preprocess",
     [
         lambda picture: letterbox(picture, (320, 256)),
-        lambda picture: pictures.padded(picture, (320, 480), 300, 400, [0] * 3, unit=255),
-        lambda picture: pictures.stretched(picture, (320, 256)),
+        lambda picture: imaging.padded(picture, (320, 480), 300, 400, [0] * 3, unit=255),
+        lambda picture: imaging.stretched(picture, (320, 256)),
     ],
 )
 def test_a_box_is_mapped_back_to_where_it_was_drawn(size, preprocess):
     box, picture = [size[0] // 4, size[1] // 5, size[0] // 2, size[1] * 4 // 5], Image.new("RGB", size)
     picture.paste("white", box)
-    (values,), frame = pictures.parts(preprocess, picture)
+    (values,), frame = imaging.parts(preprocess, picture)
     rows, columns = (values[0] > 0.5).nonzero().T
     seen = {"boxes": [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]], "scores": [1.0], "labels": [0]}
-    np.testing.assert_allclose(pictures.mapped_back(seen, frame, size)["boxes"][0], box, atol=max(size) / 256)
+    np.testing.assert_allclose(imaging.mapped_back(seen, frame, size)["boxes"][0], box, atol=max(size) / 256)
