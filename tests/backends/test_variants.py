@@ -138,7 +138,7 @@ def test_eager_runs_channels_last_if_the_model_can(views):
     runnable()
     torch.testing.assert_close(runnable.outputs(), wanted)
     assert runnable.outputs().is_contiguous(memory_format=torch.channels_last) != views
-    assert ("channels first" in (runnable.note() or "")) == views
+    assert ("channels first" in str(runnable.note())) == views
 
 
 @pytest.mark.slow

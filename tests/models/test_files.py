@@ -183,7 +183,9 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     sandbox.write("shots/coco.json", json.dumps(coco))
     job, info = load_job(sandbox.write("spotter.py", SPOTTER), images="shots", labels="shots/coco.json")
     assert (info.batch, info.size) == (2, "200x200")
-    assert info.warnings == ["skipped what is no JPEG, PNG or WebP picture: Thumbs.db."]
+    assert info.warnings == [
+        Note("skipped what is no JPEG, PNG or WebP image: Thumbs.db.", "skipped what is no JPEG, PNG or WebP image.")
+    ]
     assert "eager finds 1 × red" in info.remarks[0]
     module = fresh_workload(job).module
     scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(tensors)))
@@ -205,4 +207,4 @@ def test_trained_weights_that_find_nothing_suggest_pictures(load_job):
     job, info = load_job("fcos", size="32x32", score=0.99)
     assert (info.warnings, info.options) == ([], ["score"])
     torch.save(fresh_workload(job).module.state_dict(), "trained.pth")
-    assert "--images" in load_job("fcos", size="32x32", score=0.99, weights="trained.pth")[1].warnings[0]
+    assert "--images" in load_job("fcos", size="32x32", score=0.99, weights="trained.pth")[1].warnings[0].text

@@ -46,7 +46,7 @@ def test_bytes_range_over_their_type(load_job):
 
 def test_an_integer_of_unknown_range_is_named(load_job):
     found = reference(load_job(saved("(int64[1, 12] steps) => (float[1, 12] y) { y = Cast<to = 1>(steps) }"))[0])
-    assert "what values steps takes" in found.unverified_reason
+    assert "what values steps takes" in found.unverified_reason.text
 
 
 def test_the_batch_is_the_axis_that_is_named_so(load_job):
@@ -84,5 +84,5 @@ def test_a_second_evaluator_confirms_a_wrong_verdict(load_job, monkeypatch, faul
         (model := onnx.load(path)).graph.node[0].op_type = "Softsign"
         onnx.save(model, path)
     backend.build(path, job.settings, job.folder)
-    row = LoadedBackend(job, backend, path, job.folder, job.folder, lambda stage: None).verify().verdict
+    row = LoadedBackend(program_of(job), backend, path, job.folder, job.folder, lambda stage: None).verify().verdict
     assert (row.status, "ONNX's own evaluator agrees" in row.reason) == (status, status == "unverified")

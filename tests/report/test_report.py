@@ -16,6 +16,7 @@ def row(backend, speedup=None, verdict="faster", model="net", status="ok", **fie
         times = {"latency_ms": 10 / speedup[1], "baseline": f"{model}/eager", "verdict": verdict}
         fields |= times | dict(zip(("speedup_low", "speedup", "speedup_high"), speedup, strict=True))
     axes = {"device": "cpu", "precision": "fp32", "batch": 1, "size": "8x8", "threads": 2, "machine": "here"}
+    fields |= {"public_reason": fields.get("reason"), "public_note": fields.get("note")}
     return Row(case=f"{model}/{backend}", model=model, backend=backend, status=status, **axes, **fields)
 
 

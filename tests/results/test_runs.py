@@ -57,15 +57,18 @@ def test_every_format_opens_whole(version, fake_runs, command):
     assert renamed == ({("eager", "eager:channels-last")} if version in (4, 5, 6) else set())
     assert {model.pictures for model in run.manifest.plan.models} == {"own"}
     for row, stored in zip(run.rows, pq.read_table(folder / "cases.parquet").to_pylist(), strict=True):
+        if images_per_s := stored.pop("pictures_per_s", None):
+            assert row.examples_per_s == images_per_s
         assert {name: getattr(row, name) for name in stored} == stored | {"options": json.loads(stored["options"])}
         assert all(run.read_file(name) for name in (row.log, row.boxes_file) if name)
     for file in {*folder.glob("*.parquet")} - {folder / "cases.parquet"}:
-        samples = [sample for calls in getattr(run, file.stem).values() for sample in calls]
+        attribute = {"samples": "samples", "yardstick": "control_samples"}[file.stem]
+        samples = [sample for calls in getattr(run, attribute).values() for sample in calls]
         stored = pq.read_table(file).to_pylist()
         assert sorted(samples) == sorted(tuple(item.values())[:6] for item in stored)
         for part in run.parts:
             own = sum(item.get("platform") == part.platform for item in stored)
-            assert sum(map(len, getattr(part, file.stem).values())) == own
+            assert sum(map(len, getattr(part, attribute).values())) == own
     assert {row.status for row in run.rows} >= {"ok", "wrong", "failed"}
     assert "is fastest and correct" in command("report", run.id).out
     assert 1 in [change["ratio"] for change in command.json("compare", folder, "latest", status=1)["changes"]]
@@ -172,3 +175,20 @@ def test_precisions_shapes_and_options_are_shown(fake_runs, command):
     assert "eager: of 433 boxes in fp32, 4 lost, 0 extra, 9 moved." in out
     assert "tensorrt:build on detector had the options workspace_mb=3000." in out
     assert "onnxruntime, batch 4: 26,878" in next(fake_runs.reports.glob("*/index.html")).read_text()
+
+
+def test_facts_that_older_runs_kept_in_ids_and_sentences_become_fields():
+    run = runs.read(Path(__file__).parents[1] / "released" / "data" / "kinds")
+    assert {(row.task == "generate", bool(row.end_to_end), row.program) for row in run.rows} == {
+        (True, False, "generation"),
+        (False, True, "end-to-end"),
+    }
+    assert run.manifest.arguments.words("run")[2:] == run.manifest.command[2:]
+    assert all(bool(row.public_reason) == bool(row.reason) for row in run.rows)
+
+
+def test_an_older_baseline_in_fp32_is_known_by_its_case(fake_runs):
+    case = "net/eager/cpu/fp32/t2/baseline-for-int8"
+    rows = {"eager": {"case": case}, "inductor": {"baseline": case, "precision": "int8"}}
+    eager, inductor = runs.read(fake_runs.add(trials=3, rows=rows, format_version=11).folder).rows
+    assert (eager.heat_precision, eager.label, inductor.baseline_label) == ("int8", "eager in fp32", "eager in fp32")

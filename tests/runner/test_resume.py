@@ -11,7 +11,9 @@ import pandas as pd
 import pytest
 
 from harness.cli.main import main
+from harness.core.notes import Note
 from harness.results import files, runs
+from harness.runner.storing import resume
 
 pytestmark = pytest.mark.slow
 
@@ -160,3 +162,10 @@ def test_a_change_is_named_and_nothing_is_touched(moved, sandbox, file, old, new
 )
 def test_the_options_cannot_be_changed(moved, flag, said):
     assert said in moved[1](flag, status=2)
+
+
+def test_a_warning_is_dropped_by_its_model_and_not_by_its_wording(fake_runs):
+    rows = fake_runs.add(trials=3).rows
+    about_it, about_another = Note("It was busy.", model="net"), Note("net: This one only starts alike.", model="other")
+    assert resume.warnings_left([about_it, about_another], rows, kept=[]) == [about_another]
+    assert resume.warnings_left([about_it], rows, kept=rows) == [about_it]

@@ -394,3 +394,11 @@ def test_a_model_that_cannot_be_pickled_keeps_its_weights(tmp_path):
     snapshot.save(first := linear_with_a_lock(None), tmp_path / "copy", linear_with_a_lock)
     again = snapshot.restore(ModelSpec("net"), tmp_path / "copy", "cpu")
     assert again.module(*again.inputs).equal(first.module(*first.inputs))
+
+
+def test_a_wrong_verdict_has_the_index_of_the_input_that_shows_it(load_backend):
+    example = torch.linspace(-1, 1, 480).view(30, 16)
+    loaded = load_backend(nn.Identity(), lambda module: lambda x: x if x.equal(example) else x + 1, example)
+    verdict = loaded.verify().verdict
+    assert (verdict.status, verdict.wrong_input) == ("wrong", 1)
+    assert load_backend(nn.Identity(), example=example).verify().verdict.wrong_input is None

@@ -49,6 +49,13 @@ def option_pairs(value: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", inner
 
 
+def option_words(value: object) -> list[str]:
+    """Return a keyword's value as the arguments of `--option`. Texts are kept as they were typed."""
+    if isinstance(value, Mapping):
+        return [f"{name}={setting}" for name, setting in option_pairs(value)]
+    return list(map(str, values.as_list(value)))
+
+
 def check_options(label: str, value: object, base: Path) -> dict[str, Any]:
     found = dict(option_pairs(value))
     for name, one in found.items():

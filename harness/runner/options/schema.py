@@ -223,7 +223,7 @@ class ConfigFields:
         metavar="B.NAME=VALUE",
         accepts=Mapping[str, Any] | str,
         default=(),
-        repeats=lambda value: [f"{name}={one}" for name, one in backend_spec.option_pairs(value)],
+        repeats=backend_spec.option_words,
         has_paths=True,
     )
     recipe: str = option(

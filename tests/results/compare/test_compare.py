@@ -248,7 +248,7 @@ def test_since_names_the_runs_around_each_change(fake_runs, command):
 
 def add_unsupported(fake_runs, *backends):
     reason = "torchderby does not support torch 2.15.0, which lacks torch._C._aoti."
-    row = {"cause": UNSUPPORTED_VERSION, "reason": reason, "stage": None, "symptom": None}
+    row = {"cause": UNSUPPORTED_VERSION, "reason": reason, "public_reason": reason, "stage": None, "symptom": None}
     return fake_runs.add(dict.fromkeys(backends, "unavailable"), rows=dict.fromkeys(backends, row), **UPGRADE)
 
 

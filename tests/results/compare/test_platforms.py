@@ -18,11 +18,19 @@ def add(fake_runs, slow_times=None, on="each", models=("net", "net")):
     ]
     platforms = {part.manifest.machine.name: part for part in parts}
     units = [
-        Unit(model=model, machine=None, platform=name, plan=part.manifest.plan, begun=True, finished=True, warnings=[])
+        Unit(
+            model=model,
+            machine=None,
+            platform=name,
+            plan=part.manifest.plan,
+            begun=True,
+            finished=True,
+            warning_notes=[],
+        )
         for model, (name, part) in zip(models, platforms.items(), strict=True)
     ]
     described = {name: part.manifest.platform for name, part in platforms.items()}
-    cluster = Cluster(on=on, device=None, platforms=described, units=units, warnings=[])
+    cluster = Cluster(on=on, device=None, platforms=described, units=units, warning_notes=[])
     manifest = replace(parts[0].manifest.with_setup(cluster.setup_of(units)), cluster=cluster)
     run = runs.Run(fake_runs.results / "joined", manifest)
     run.save_manifest()
