@@ -43,6 +43,14 @@ def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, k
     assert verdict(backends_for, workload, registry.create("eager")).status == "ok"
 
 
+@pytest.mark.parametrize("length", [2, 4, 8])
+def test_a_short_prompt_is_verified(backends_for, length):
+    ids = torch.arange(5, 5 + length)[None]
+    workload = generating("GPT2LMHeadModel", input_ids=ids, attention_mask=torch.ones_like(ids))
+    found = verdict(backends_for, workload, registry.create("eager"))
+    assert found.status == "ok", found.reason
+
+
 @pytest.mark.parametrize("precision", ["bf16", "amp"])
 def test_a_reduced_precision_is_right(backends_for, precision):
     found = verdict(backends_for, generating("LlamaForCausalLM"), registry.create("eager"), precision=precision)

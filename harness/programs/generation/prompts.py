@@ -6,12 +6,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from harness.core.errors import BadInput
+from harness.core.job import Job
 from harness.core.model_spec import NEW_TOKENS
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.models import inputs, script
 from harness.programs.generation import graphs
 from harness.verify.reference.input_set import Candidate, InputSet
+from harness.verify.reference.reference_calls import ModelPair
+from harness.verify.reference.test_inputs import IndexLimits
 
 
 def padded_as_usual(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,6 +44,12 @@ def with_own_tokens(workload: Workload) -> Workload:
 
 class Prompts(InputSet):
     """Test inputs whose new tokens are those that the model itself generates for the prompt."""
+
+    def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[IndexLimits]) -> None:
+        # A model finds its positions from the mask, so the columns of a short mask look like indices into a table.
+        names = inputs.input_names(pair.eager)
+        limits = [{} if name == "attention_mask" else limit for name, limit in zip(names, limits, strict=True)]
+        super().__init__(job, pair, wanted, limits)
 
     def candidates(self, wanted: int) -> Iterator[Candidate]:
         """Yield the user's prompts, and then generated ones. int8 is judged on the user's alone, if there are any.
