@@ -2,7 +2,7 @@
 
 asv chooses its penalty under a model in which the noise may be a random walk. In a history of 14 runs, that model takes
 a step of 15 standard deviations for noise. Adjusted times are independent from run to run, so the penalty can be set
-from their scatter alone.
+from their standard deviation alone.
 """
 
 import itertools
@@ -17,15 +17,16 @@ from harness.core import private_api
 
 # For normally distributed values, the standard deviation is this multiple of the median distance between two values.
 _TO_DEVIATION = 1.05
-# The least scatter, as a fraction of the largest value. A cached build repeats its values exactly, and has no scatter.
-_LEAST_SCATTER = 0.002
+# The smallest standard deviation that is assumed, as a fraction of the largest value. A cached build repeats its values
+# exactly, which would otherwise make the penalty zero.
+_MIN_DEVIATION = 0.002
 
 
 def _solve(y: list[float], w: list[float]) -> tuple[Any, ...]:
     """Fit a step function to the values `y` with weights `w`, in place of asv's solver. The names are asv's."""
     differences = [abs(after - before) for before, after in itertools.pairwise(y)]
-    scatter = max(_TO_DEVIATION * statistics.median_low(differences or [0]), _LEAST_SCATTER * max(y, default=0))
-    penalty = 2 * scatter * math.log(len(y) + 1)
+    deviation = max(_TO_DEVIATION * statistics.median_low(differences or [0]), _MIN_DEVIATION * max(y, default=0))
+    penalty = 2 * deviation * math.log(len(y) + 1)
     return *step_detect.solve_potts_approx(y, w, gamma=penalty), penalty
 
 

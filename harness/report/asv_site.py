@@ -112,14 +112,14 @@ def _write_results(records: Sequence[RunRecord], series: Series, commits: Mappin
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(json.dumps(content))
 
-    common = {"param_names": ["backend"], "version": _VERSION, "code": ""}
+    shared_fields = {"param_names": ["backend"], "version": _VERSION, "code": ""}
     benchmarks = {
         f"{group}.{metric}": {
             "name": f"{group}.{metric}",
             "params": [list(names)],
             "type": asv_type,
             "unit": unit,
-            **common,
+            **shared_fields,
         }
         for group, names in backends.items()
         for metric, (asv_type, unit, _) in _METRICS.items()

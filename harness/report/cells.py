@@ -1,4 +1,4 @@
-"""Rows as text, for the terminal and the page alike."""
+"""Formats the fields of rows, and the notes on a run, for both the terminal and the pages."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,17 +11,17 @@ from harness.report import answers
 from harness.results.runs import Run
 
 MISSING = "–"
-# So that no status is told by its colour alone.
+# A sign is shown beside each status, so that readers need not tell the statuses apart by colour.
 SIGNS = {"ok": "✓", "wrong": "✗", "failed": "!", "unverified": "?", "built": "◆"}
 
 
 def printable(text: str) -> str:
-    """On one line, and without escape codes."""
+    """Replace control characters with spaces, so that the text stays on one line and has no escape codes."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def figure(value: float | None) -> str:
-    """To three significant digits, since a timing is no more precise."""
+    """Format a measurement to three significant digits, since timings are no more precise, or as a whole number."""
     if value is None:
         return MISSING
     if value >= 99.95:
@@ -30,6 +30,7 @@ def figure(value: float | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return the number followed by the noun, in the plural unless the number is 1."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
@@ -38,7 +39,8 @@ def speedup(row: Row) -> str:
         return MISSING
     if row.case == row.baseline:
         return "baseline"
-    ratio, interval = answers.ratio(row.speedup), answers.interval(row)
+    ratio = answers.ratio(row.speedup)
+    interval = answers.interval(row)
     return f"{ratio}× ({interval})" if interval else f"{ratio}×"
 
 
@@ -51,6 +53,7 @@ def rank(row: Row) -> str:
 
 
 def error(row: Row) -> str:
+    """Format the row's error and its error budget, as in "1.2e-06 of 3.0e-05"."""
     return MISSING if row.error is None or row.error_budget is None else f"{row.error:.1e} of {row.error_budget:.1e}"
 
 
@@ -59,7 +62,7 @@ def metric(row: Row) -> str:
 
 
 def metric_change(row: Row) -> str:
-    """In points, with its interval."""
+    """Format the change in the row's accuracy metric in percentage points, with its confidence interval."""
     if row.metric_change is None:
         return MISSING
     if row.metric_change_low is None or row.metric_change_high is None:
@@ -70,14 +73,17 @@ def metric_change(row: Row) -> str:
 
 
 def build(row: Row) -> str:
+    """Format the build time in seconds. An asterisk marks a cached build, and `footnotes` explains it."""
     return figure(row.build_s) + ("*" if row.cached else "")
 
 
 def outcome(row: Row) -> str:
+    """Return the row's status. For a failed row, add the stage and the symptom of the failure."""
     return f"{row.status} at {row.stage} ({row.symptom})" if row.status == "failed" else row.status
 
 
 def setting(row: Row, *left_out: str) -> str:
+    """List the device, precision, input sizes and threads that the row ran with, except the axes in `left_out`."""
     parts = {
         "device": row.device,
         "precision": row.heat_precision,
@@ -96,19 +102,19 @@ def options(row: Row) -> str:
 
 
 def box_drift(row: Row) -> str:
-    """What a reduced precision did to the boxes."""
+    """Say how a reduced precision changed the detected boxes. Return "" in fp32, or if no boxes were compared."""
     if row.precision == "fp32" or not row.boxes_compared:
         return ""
-    counts = {kind: getattr(row, f"boxes_{kind}") for kind in BOX_FAULTS}
+    counts = {fault: getattr(row, f"boxes_{fault}") for fault in BOX_FAULTS}
     words = (
-        f"{number:,} {'lost' if kind == 'missing' else kind}"
-        for kind, number in counts.items()
-        if number or kind != "relabelled"
+        f"{number:,} {'lost' if fault == 'missing' else fault}"
+        for fault, number in counts.items()
+        if number or fault != "relabelled"
     )
     return f"of {row.boxes_compared:,} boxes in fp32, {', '.join(words)}"
 
 
-def _evidence(row: Row) -> Iterator[str]:
+def _evidence_clauses(row: Row) -> Iterator[str]:
     if row.inputs_compared:
         yield f"{row.inputs_compared} inputs compared"
     if row.boxes_compared is not None:
@@ -138,8 +144,8 @@ def _evidence(row: Row) -> Iterator[str]:
 
 
 def evidence(row: Row) -> str:
-    """What a status rests on, and what else was measured."""
-    text = "; ".join(_evidence(row))
+    """List the checks behind the row's status, its further measurements, and the recipes and options it used."""
+    text = "; ".join(_evidence_clauses(row))
     return f"{text}." if text else ""
 
 
@@ -150,20 +156,23 @@ def cuda_graph(row: Row) -> str | None:
 
 
 def when(started: str) -> str:
+    """Format an ISO 8601 time in UTC, to the minute."""
     return f"{datetime.fromisoformat(started).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def upgrades(versions: Mapping[str, str]) -> str:
+    """List the compilers' new versions, as `history.upgrades` returns them."""
     return ", ".join(f"{name.removeprefix('backend ')} {version}" for name, version in versions.items())
 
 
 def times(rows: list[Row]) -> str:
-    """The median call of each correct backend."""
+    """List each correct backend with its median latency."""
     timed = (row for row in rows if row.status == "ok" and row.latency_ms)
     return ", ".join(f"{row.label} {figure(row.latency_ms)} ms" for row in timed)
 
 
 def hardware(run: Run) -> str:
+    """Return the name of the GPU if the run used it, and otherwise the name of the CPU."""
     machine = run.manifest.machine
     return machine.gpu if run.manifest.plan.device == "cuda" and machine.gpu else machine.cpu
 
@@ -181,27 +190,28 @@ def gpu_settings(run: Run) -> str:
     return ", ".join(text.format(value) for text, value in settings.items() if value)
 
 
-def _synthetic(model: PlannedModel) -> str:
-    parts = {"weights": model.weights, "pictures": model.pictures}
-    return " and ".join(part for part, origin in parts.items() if origin == "synthetic")
+def _synthetic_parts(model: PlannedModel) -> str:
+    """Say which parts of the model are synthetic: "weights", "images", "weights and images", or "" for neither."""
+    parts = {"weights": model.weights, "images": model.pictures}
+    return " and ".join(part for part, source in parts.items() if source == "synthetic")
 
 
 def _model_notes(models: list[PlannedModel]) -> Iterator[str]:
-    for parts in dict.fromkeys(filter(None, map(_synthetic, models))):
-        names = dict.fromkeys(model.name for model in models if _synthetic(model) == parts)
+    for parts in dict.fromkeys(filter(None, map(_synthetic_parts, models))):
+        names = dict.fromkeys(model.name for model in models if _synthetic_parts(model) == parts)
         yield f"The {parts} of {', '.join(names)} are synthetic."
     yield from (f"{model.name} is {model.summary}." for model in models if model.summary)
     yield from (f"{model.name}: {remark}" for model in models for remark in model.remarks)
 
 
 def footnotes(run: Run) -> list[str]:
-    """What a reader must know about these figures."""
+    """Return the notes that qualify the run's figures, such as cached builds, options and synthetic weights."""
     notes = []
     if any(row.cached for row in run.rows):
         notes.append("* The build was cached; the time shown is that of the cold build.")
     for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
-        judged = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
-        notes.append(f"{judged}: errors were judged by --tolerance {tolerance:g}, not by eager's own error.")
+        model_names = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
+        notes.append(f"{model_names}: errors were judged by --tolerance {tolerance:g}, not by eager's own error.")
     notes += dict.fromkeys(
         f"{row.backend} on {row.model} had the options {options(row)}." for row in run.rows if row.options
     )
@@ -210,13 +220,13 @@ def footnotes(run: Run) -> list[str]:
 
 
 def shared_notes(run: Run, text_of: Callable[[Row], str | None]) -> Iterator[str]:
-    """Yield each distinct text once, after the backends and models whose rows have it."""
-    shared: dict[str, list[Row]] = {}
+    """Yield each distinct result of `text_of` once, prefixed with the backends and models whose rows gave it."""
+    rows_by_text: dict[str, list[Row]] = {}
     for row in run.rows:
         if text := text_of(row):
-            shared.setdefault(text, []).append(row)
-    for text, rows in shared.items():
-        one_title = len({row.title for row in rows}) == 1
-        models = rows[0].title if one_title else ", ".join(dict.fromkeys(row.model for row in rows))
+            rows_by_text.setdefault(text, []).append(row)
+    for text, rows in rows_by_text.items():
+        share_a_title = len({row.title for row in rows}) == 1
+        models = rows[0].title if share_a_title else ", ".join(dict.fromkeys(row.model for row in rows))
         backends = ", ".join(dict.fromkeys(row.label for row in rows))
         yield f"{backends} on {models}: {text}"

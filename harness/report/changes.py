@@ -1,4 +1,4 @@
-"""A comparison in words, for the terminal, Markdown and the page alike."""
+"""Describes a comparison of two runs in sentences, tables and JSON, for the terminal, Markdown and the pages."""
 
 import re
 from collections import Counter
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from harness.core.rows import Row
 from harness.report import cells, next_steps
 from harness.results.compare.differences import VersionChange
-from harness.results.compare.outcome import FALSE_ALARMS, KINDS, UNLIKE_TIMES, Change, Comparison, Origin
+from harness.results.compare.outcome import CHANGES_BY_URGENCY, FALSE_ALARMS, UNLIKE_TIMES, Change, Comparison, Origin
 
-_MOST_VERSIONS = 12  # in a sentence
+_MAX_LISTED_VERSIONS = 12  # the most changed versions that a sentence lists
+# The columns of the table of costs: for each field of a row, its heading and the function that formats its value.
 _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "build_s": ("build s", cells.figure),
     "build_memory_mb": ("build MB", cells.figure),
@@ -18,7 +19,7 @@ _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "error": ("error", "{:.1e}".format),
     "graph_breaks": ("graph breaks", str),
 }
-_CHANGE_JSON = (
+_CHANGE_JSON_FIELDS = (
     "change",
     "ratio",
     "ratio_low",
@@ -30,87 +31,110 @@ _CHANGE_JSON = (
     "old_run",
     "recipe_changed",
 )
-_ROW_JSON = ("status", "reason", "latency_ms", "error_budget", "recipe", "export_recipe", *_COSTS)
+_ROW_JSON_FIELDS = ("status", "reason", "latency_ms", "error_budget", "recipe", "export_recipe", *_COSTS)
 
 
 class Table(NamedTuple):
     title: str
     headings: list[str]
     rows: list[list[str]]
-    text_columns: int  # on the left; the rest are figures
+    text_columns: int  # the number of columns on the left that hold text; the remaining columns hold numbers
 
 
 def percent(ratio: float | None) -> str:
+    """Format a ratio as a signed percentage change. For example, 1.1 becomes "+10.0%"."""
     return cells.MISSING if ratio is None else f"{ratio - 1:+.1%}"
 
 
 def interval(change: Change) -> str:
+    """Format the case's adjusted change in time as a percentage, with its confidence interval."""
     if change.ratio is None:
         return cells.MISSING
     return f"{percent(change.ratio)} ({percent(change.ratio_low)} to {percent(change.ratio_high)})"
 
 
-def _both(change: Change, field: str, text: Callable[[Any], str]) -> str:
+def _old_and_new(change: Change, field: str, format_value: Callable[[Any], str]) -> str:
+    """Format a field of the old and the new row as "OLD → NEW", or as a single value if both read the same."""
     values = (getattr(row, field) if row else None for row in (change.old, change.new))
-    before, after = (cells.MISSING if value is None else text(value) for value in values)
+    before, after = (cells.MISSING if value is None else format_value(value) for value in values)
     return before if before == after else f"{before} → {after}"
 
 
 def names(comparison: Comparison) -> Callable[[Change], str]:
-    """A case's short name, or its key where that would be ambiguous; with its machine, if it ran on several."""
-    uses = Counter((change.row.model, change.row.backend) for change in comparison.changes)
-    repeats = Counter(change.row.case for change in comparison.changes)
+    """Return a function that names the case of a change.
+
+    The name is "MODEL on BACKEND", or the case's full key if the short name would be ambiguous. The machine is added if
+    the case ran on several machines.
+    """
+    per_model_and_backend = Counter((change.row.model, change.row.backend) for change in comparison.changes)
+    per_case = Counter(change.row.case for change in comparison.changes)
 
     def name(change: Change) -> str:
         row = change.row
-        short = row.case if uses[row.model, row.backend] > repeats[row.case] else f"{row.model} on {row.backend}"
-        return f"{short} ({row.machine})" if repeats[row.case] > 1 else short
+        case_name = (
+            row.case
+            if per_model_and_backend[row.model, row.backend] > per_case[row.case]
+            else f"{row.model} on {row.backend}"
+        )
+        return f"{case_name} ({row.machine})" if per_case[row.case] > 1 else case_name
 
     return name
 
 
 def label(change: Change) -> str:
+    """Name the change, and add in brackets whether it is expected or its new row is wrong or failed."""
     if change.faulty and not change.regression:
         return f"{change.change} ({change.row.status})"
     return change.change + (" (expected)" if change.expected else "")
 
 
-def _ran(comparison: Comparison) -> list[Change]:
-    """The cases that the table lists and the headline counts: without those that could run in neither run."""
+def _available_changes(comparison: Comparison) -> list[Change]:
+    """Return the changes that are listed and counted, which omit the cases that were available in neither run."""
     changes = comparison.changes
-    return [one for one in changes if any(row and row.status != "unavailable" for row in (one.old, one.new))]
+    return [
+        change for change in changes if any(row and row.status != "unavailable" for row in (change.old, change.new))
+    ]
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    name, ran = names(comparison), _ran(comparison)
+    """Return the tables of cases, of costs and errors, and of versions. A table without rows is omitted."""
+    name = names(comparison)
+    ran = _available_changes(comparison)
     columns: dict[str, Callable[[Change], str]] = {"case": name, "change": label}
-    if comparison.status_only or any(row and row.status != "ok" for one in ran for row in (one.old, one.new)):
-        columns["status"] = lambda change: _both(change, "status", str)
+    if comparison.status_only or any(row and row.status != "ok" for change in ran for row in (change.old, change.new)):
+        columns["status"] = lambda change: _old_and_new(change, "status", str)
     text_columns = len(columns)
     if not comparison.status_only:
         columns |= {
             "time, adjusted": interval,
             "raw": lambda change: percent(change.raw_ratio),
-            "ms": lambda change: _both(change, "latency_ms", cells.figure),
+            "ms": lambda change: _old_and_new(change, "latency_ms", cells.figure),
         }
-    built = [one for one in ran if one.old and one.new and one.old.build_s is not None and one.new.build_s is not None]
-    costs = [[name(one), *(_both(one, field, text) for field, (_, text) in _COSTS.items())] for one in built]
+    built = [
+        change
+        for change in ran
+        if change.old and change.new and change.old.build_s is not None and change.new.build_s is not None
+    ]
+    costs = [
+        [name(change), *(_old_and_new(change, field, format_value) for field, (_, format_value) in _COSTS.items())]
+        for change in built
+    ]
     versions = [
         [package, pair["old"] or cells.MISSING, pair["new"] or cells.MISSING]
         for package, pair in comparison.versions.items()
     ]
-    found = [
-        Table("Cases", list(columns), [[cell(one) for cell in columns.values()] for one in ran], text_columns),
+    all_tables = [
+        Table("Cases", list(columns), [[cell(change) for cell in columns.values()] for change in ran], text_columns),
         Table("Costs and errors, each measured once", ["case", *(title for title, _ in _COSTS.values())], costs, 1),
         Table("Versions that differ", ["package", "old", "new"], versions, 3),
     ]
-    return [table for table in found if table.rows]
+    return [table for table in all_tables if table.rows]
 
 
 def headline(comparison: Comparison) -> str:
-    counts = Counter(map(label, _ran(comparison)))
-    order = sorted(counts, key=lambda kind: KINDS.index(kind.split()[0]))
-    cases = ", ".join(f"{counts[kind]} {kind}" for kind in order) or "no rows"
+    """Return the comparison's overall verdict, followed by the number of cases with each label."""
+    by_urgency = sorted(_available_changes(comparison), key=lambda change: CHANGES_BY_URGENCY.index(change.change))
+    cases = ", ".join(f"{count} {text}" for text, count in Counter(map(label, by_urgency)).items()) or "no rows"
     if any(change.regression for change in comparison.changes):
         lead = "Regression"
     elif comparison.failed:
@@ -127,28 +151,39 @@ def headline(comparison: Comparison) -> str:
 
 
 def _commits_link(commits: VersionChange) -> str | None:
-    known = all(re.fullmatch(r"[0-9a-f]{7,40}", str(commit)) for commit in commits.values())
-    if not known or commits["old"] == commits["new"]:
+    """Return the URL of GitHub's list of torch's commits in this range, or None if it is unknown or empty."""
+    are_hashes = all(re.fullmatch(r"[0-9a-f]{7,40}", str(commit)) for commit in commits.values())
+    if not are_hashes or commits["old"] == commits["new"]:
         return None
     return f"https://github.com/pytorch/pytorch/compare/{commits['old']}...{commits['new']}"
 
 
-def _ends(change: Change) -> tuple[str, str]:
+def _origin_keys(change: Change) -> tuple[str, str]:
+    """Return the JSON keys for the last run before the change and the first run after it."""
     return ("last_good", "first_bad") if change.change in ("broke", "slower") else ("last_bad", "first_good")
 
 
-def _origin(change: Change, origin: Origin) -> str:
-    before, after = (end.replace("_", " ") for end in _ends(change))
-    moved = [f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in origin.versions.items()]
-    rest = f" and {len(moved) - _MOST_VERSIONS} more" if len(moved) > _MOST_VERSIONS else ""
+def _describe_origin(change: Change, origin: Origin) -> str:
+    """Name the two runs between which the change came, and the versions that differ between those runs."""
+    before, after = (end.replace("_", " ") for end in _origin_keys(change))
+    version_changes = [
+        f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in origin.versions.items()
+    ]
+    rest = (
+        f" and {len(version_changes) - _MAX_LISTED_VERSIONS} more"
+        if len(version_changes) > _MAX_LISTED_VERSIONS
+        else ""
+    )
     versions = (
-        f"Between them: {', '.join(moved[:_MOST_VERSIONS])}{rest}." if moved else "No version differs between them."
+        f"Between them: {', '.join(version_changes[:_MAX_LISTED_VERSIONS])}{rest}."
+        if version_changes
+        else "No version differs between them."
     )
     return f"The {before} run is {origin.before}, and the {after} one {origin.after}. {versions}"
 
 
 def _what_changed(change: Change) -> str | None:
-    """The end of a sentence that begins with the case's name. None if there is nothing to tell."""
+    """Return the rest of a sentence that begins with the case's name, or None if there is nothing to report."""
     old, new = change.old, change.new
     if change.change in ("slower", "faster"):
         return f"is {change.change}: {interval(change)} in time."
@@ -163,7 +198,7 @@ def _what_changed(change: Change) -> str | None:
 
 
 def _recipe_changes(change: Change) -> Iterator[str]:
-    """Yield the ends of sentences that begin with the case's name."""
+    """Yield the rest of a sentence that begins with the case's name, for each recipe that changed."""
     for field, label in (("recipe", "recipe"), ("export_recipe", "export recipe")) if change.recipe_changed else ():
         before, after = getattr(change.old, field), getattr(change.new, field)
         if before != after:
@@ -171,23 +206,29 @@ def _recipe_changes(change: Change) -> Iterator[str]:
 
 
 def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
-    """Sentences on the cases that changed, each with any link to torch's commits; then why others have no verdict."""
+    """Yield a sentence on each case that changed, and then the reasons why other cases have no verdict.
+
+    Each sentence is paired with a link to the range of torch's commits in which the change came, or with None.
+    """
     name = names(comparison)
-    undecided: dict[str, list[str]] = {}
+    undecided_by_reason: dict[str, list[str]] = {}
     for change in comparison.changes:
-        what = _what_changed(change)
-        if what and change.origin:
-            yield f"{name(change)} {what} {_origin(change, change.origin)}", _commits_link(change.origin.torch_commits)
-        elif what:
-            yield f"{name(change)} {what}", None
+        description = _what_changed(change)
+        if description and change.origin:
+            yield (
+                f"{name(change)} {description} {_describe_origin(change, change.origin)}",
+                _commits_link(change.origin.torch_commits),
+            )
+        elif description:
+            yield f"{name(change)} {description}", None
         elif change.reason and (change.change == "unclear" or change.unsupported):
-            undecided.setdefault(change.reason, []).append(name(change))
+            undecided_by_reason.setdefault(change.reason, []).append(name(change))
         yield from ((f"{name(change)} {sentence}", None) for sentence in _recipe_changes(change))
-    yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided.items())
+    yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided_by_reason.items())
 
 
 def bisect_commands(comparison: Comparison) -> Iterator[str]:
-    """For each regression that came with another release of its compiler."""
+    """Yield a `bisect` command for each regression that came with a different release of its compiler."""
     arguments = next_steps.arguments_of(comparison.new)
     for change in comparison.changes:
         if arguments and change.regression and change.old and change.new:
@@ -195,10 +236,13 @@ def bisect_commands(comparison: Comparison) -> Iterator[str]:
 
 
 def method(comparison: Comparison) -> Iterator[str]:
+    """Yield the notes that explain how the comparison judged the times and the statuses."""
     judged = [change for change in comparison.changes if change.ratio_high]
     if judged:
-        controls = {"eager": "eager", "yardstick": "a fixed workload"}
-        if used := [words for name, words in controls.items() if any(name in (one.control or "") for one in judged)]:
+        controls = {"eager": "eager", "yardstick": "the control workload"}  # by the name in `Change.control`
+        if used := [
+            words for name, words in controls.items() if any(name in (change.control or "") for change in judged)
+        ]:
             yield f"Times are adjusted for the machine's speed, as shown by {' and '.join(used)} in the same rounds."
         yield (
             f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
@@ -207,25 +251,27 @@ def method(comparison: Comparison) -> Iterator[str]:
         )
     worst = max((change.ratio_high or 1 for change in judged if change.change == "unclear"), default=1)
     if worst > 1 + comparison.threshold:
-        yield f"An unclear case may hide a slowdown of up to {worst - 1:.0%}; longer runs (--budget) narrow that."
+        yield f"An unclear case may hide a slowdown of up to {worst - 1:.0%}; raise --budget to narrow that."
     yield from comparison.notes
     if any(change.faulty for change in comparison.changes):
-        yield "A wrong or failed row makes compare exit 1 until it is fixed, or listed in the file of --expected."
+        yield "A wrong or failed row makes compare exit 1 until it is fixed, or listed in the --expected file."
 
 
-def _side(row: Row | None) -> dict[str, Any] | None:
-    return None if row is None else {field: getattr(row, field) for field in _ROW_JSON}
+def _row_as_json(row: Row | None) -> dict[str, Any] | None:
+    return None if row is None else {field: getattr(row, field) for field in _ROW_JSON_FIELDS}
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
+    """Return the comparison as `compare --json` prints it."""
+
     def describe(change: Change) -> dict[str, Any]:
-        found = {axis: getattr(change.row, axis) for axis in ("case", "model", "backend", "machine")}
-        found |= {name: getattr(change, name) for name in _CHANGE_JSON}
-        found |= {"old": _side(change.old), "new": _side(change.new)}
+        entry = {axis: getattr(change.row, axis) for axis in ("case", "model", "backend", "machine")}
+        entry |= {name: getattr(change, name) for name in _CHANGE_JSON_FIELDS}
+        entry |= {"old": _row_as_json(change.old), "new": _row_as_json(change.new)}
         if origin := change.origin:
-            found |= dict(zip(_ends(change), (origin.before, origin.after), strict=True))
-            found |= {"versions": origin.versions, "torch_commits": origin.torch_commits}
-        return found
+            entry |= dict(zip(_origin_keys(change), (origin.before, origin.after), strict=True))
+            entry |= {"versions": origin.versions, "torch_commits": origin.torch_commits}
+        return entry
 
     return {
         "old": comparison.old.id,

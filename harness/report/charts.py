@@ -187,7 +187,7 @@ def costs(rows: Sequence[Row]) -> Scatter | None:
     return Scatter(points, "build (s)", "median call (ms)") if len(points) > 1 else None
 
 
-def scatter(points: Sequence[Point], limit_ms: float) -> Scatter:
+def throughput_against_p90(points: Sequence[Point], limit_ms: float) -> Scatter:
     """Chart throughput against p90 latency for the candidates under a latency limit."""
     return Scatter(points, "p90 (ms)", "examples per second", limit_ms)
 

@@ -1,4 +1,4 @@
-"""The choice under --max-latency, in words and as a chart."""
+"""Presents the row that was chosen under --max-latency, in words and as a chart."""
 
 from dataclasses import replace
 
@@ -6,18 +6,21 @@ from harness.report import answers, cells, charts
 from harness.results.decision import Candidate, Decision
 
 
-def _setting(one: Candidate) -> str:
-    row = one.row
+def _setting(candidate: Candidate) -> str:
+    """Name the candidate's backend, precision, batch size and number of threads."""
+    row = candidate.row
     batch = f", batch {row.batch}" if row.batch else ""
     return f"{answers.credited(replace(row, case=''))}, {row.precision}{batch}, {cells.count(row.threads, 'thread')}"
 
 
-def _tail(one: Candidate) -> str:
-    name = "p90" if one.row.p90_ms else f"the slowest of {one.calls} calls"
-    return f"{name} {cells.figure(one.tail_ms)} ms"
+def _tail_latency(candidate: Candidate) -> str:
+    """Format the candidate's tail latency, which is its p90 or else its slowest call."""
+    name = "p90" if candidate.row.p90_ms else f"the slowest of {candidate.calls} calls"
+    return f"{name} {cells.figure(candidate.tail_ms)} ms"
 
 
 def title(decision: Decision) -> str:
+    """Name the model, the size of its input and the latency limit."""
     parts = decision.model, (decision.size or "").replace("x", "×"), (decision.dims or "").replace("=", " ")
     return f"{', '.join(filter(None, parts))}, within {decision.limit_ms:g} ms"
 
@@ -27,23 +30,29 @@ def headline(decision: Decision) -> str:
 
 
 def sentence(decision: Decision) -> str:
+    """Say which candidate has the most throughput within the limit, or which comes nearest if none fits."""
     if (best := decision.best) is None:
         if not decision.candidates:
             return "nothing fits, since no backend was shown to be correct"
-        nearest = min(decision.candidates, key=lambda one: one.tail_ms)
-        return f"nothing fits; the nearest is {_setting(nearest)} ({_tail(nearest)})"
-    text = f"{_setting(best)} has the most throughput, {cells.figure(best.throughput)} examples/s ({_tail(best)})"
-    return text + "".join(f"; {_setting(one)} is within 5% of that" for one in decision.close[:2])
+        nearest = min(decision.candidates, key=lambda candidate: candidate.tail_ms)
+        return f"nothing fits; the nearest is {_setting(nearest)} ({_tail_latency(nearest)})"
+    text = (
+        f"{_setting(best)} has the most throughput, {cells.figure(best.throughput)} examples/s ({_tail_latency(best)})"
+    )
+    return text + "".join(f"; {_setting(candidate)} is within 5% of that" for candidate in decision.close[:2])
 
 
 def chart(decision: Decision) -> charts.Scatter | None:
-    """Throughput against p90. Only the rows that no other beats on both have a label."""
+    """Chart throughput against p90. A candidate has no label if another beats it on both measures."""
     points = []
-    for one in decision.candidates:
+    for candidate in decision.candidates:
         is_beaten = any(
-            other.tail_ms < one.tail_ms and other.throughput > one.throughput for other in decision.candidates
+            rival.tail_ms < candidate.tail_ms and rival.throughput > candidate.throughput
+            for rival in decision.candidates
         )
-        row = one.row
+        row = candidate.row
         label = f"{row.backend} {row.precision} b{row.batch or 1} t{row.threads}"
-        points.append(charts.Point(label, one.tail_ms, one.throughput, not is_beaten, one is decision.best))
-    return charts.scatter(points, decision.limit_ms) if points else None
+        points.append(
+            charts.Point(label, candidate.tail_ms, candidate.throughput, not is_beaten, candidate is decision.best)
+        )
+    return charts.throughput_against_p90(points, decision.limit_ms) if points else None

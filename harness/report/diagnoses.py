@@ -1,11 +1,11 @@
-"""What a row's stored files say went wrong or was slow: its diagnosis, and the place of the error in its log."""
+"""Formats a row's stored diagnosis, which says what went wrong or was slow, and finds the error in the row's log."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from harness.causes import reading
+from harness.causes import known, reading
 from harness.core import records
 from harness.core.diagnosis import Diagnosis
 from harness.core.rows import Row
@@ -13,53 +13,60 @@ from harness.report import cells
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 
-_LINES_BEFORE, _LINES_AFTER, _LONGEST_LINE = 6, 100, 2000
-_SHOWN_PARTS = 8
+_LINES_BEFORE, _LINES_AFTER = 6, 100  # how many lines of a log are shown around its error
+_MAX_LINE_LENGTH = 2000  # the number of characters after which a line of a log is cut off
+_SHOWN_PARTS = 8  # the most operators and modules of a faulty subgraph that are listed
 HEADINGS = ("module", "operators", "ms", "baseline ms")
 
 
 @dataclass(frozen=True)
 class DiagnosisText:
-    """`lines` are a label and its text. `profile` has the cells under `HEADINGS`, the slowest first."""
+    """A row's diagnosis, formatted for the terminal or a page."""
 
-    lines: list[tuple[str, str]]
-    profile: list[tuple[str, str, str, str]]
-    total: tuple[str, str, str, str] | None = None
+    lines: list[tuple[str, str]]  # each line's label and text
+    profile: list[tuple[str, str, str, str]]  # the cells under `HEADINGS` for each module, slowest first
+    total: tuple[str, str, str, str] | None = None  # the cells for the whole model, if there is a profile
 
 
-def _module(path: str | None) -> str:
+def _module_name(path: str | None) -> str:
+    """Format the path of a module. An empty path means the whole model, and None means an unknown module."""
     return cells.MISSING if path is None else path or "(the model itself)"
 
 
-def _fault(row: Row, stored: Diagnosis) -> Iterator[tuple[str, str | None]]:
+def _fault_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
+    """Yield the labelled lines that explain a failed or wrong row. The caller drops the lines without text."""
     if row.blame:
         yield "Fault", f"in the {row.blame}"
     if row.operator:
-        yield "Where", row.operator if row.culprit is None else f"{row.operator} in {_module(row.culprit)}"
+        yield "Where", row.operator if row.culprit is None else f"{row.operator} in {_module_name(row.culprit)}"
     if row.source_line:
-        yield "Line", ": ".join(filter(None, [row.source_line, stored.code]))
+        yield "Line", ": ".join(filter(None, [row.source_line, diagnosis.code]))
     if row.why:
-        repeats_reason = row.reason and row.why.endswith(row.reason)
+        # For an unknown cause, `why` may just quote the error, which is already shown as the row's reason.
+        repeats_reason = row.cause == known.UNKNOWN and row.reason and row.reason in row.why
         yield "Why", "This failure is unknown." if repeats_reason else f"{row.why} [{row.cause}]"
     yield "Fix", row.fix
-    if parts := stored.parts:
+    if parts := diagnosis.parts:
         details = [part.detail for part in parts[:_SHOWN_PARTS]]
         if len(parts) > _SHOWN_PARTS:
             details.append(f"and {len(parts) - _SHOWN_PARTS} more")
-        yield "Graph", f"{'; '.join(details)}, found in {cells.count(stored.builds, 'build')}"
+        yield "Graph", f"{'; '.join(details)}, found in {cells.count(diagnosis.builds, 'build')}"
     yield "Repro", row.repro
 
 
-def _slowness(row: Row, stored: Diagnosis) -> Iterator[tuple[str, str | None]]:
-    for one in stored.slowdowns or ():
-        advice = " ".join(filter(None, [one.summary, one.fix]))
-        yield "Slow", f"{one.place}: {advice}" if one.place else advice
-    if row.graph_breaks == 0 and row.recompilations == 0 and stored.slowdowns is not None:
+def _slowness_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
+    """Yield the labelled lines that say what slows a correct row down. The caller drops the lines without text."""
+    for slowdown in diagnosis.slowdowns or ():
+        advice = " ".join(filter(None, [slowdown.summary, slowdown.fix]))
+        yield "Slow", f"{slowdown.place}: {advice}" if slowdown.place else advice
+    if row.graph_breaks == 0 and row.recompilations == 0 and diagnosis.slowdowns is not None:
         yield "Graph", "No graph breaks, and no recompilations."
-    yield "On CPU", "; ".join(dict.fromkeys(f"{one.operator} in {_module(one.module)}" for one in stored.on_the_cpu))
+    fallbacks = (f"{fallback.operator} in {_module_name(fallback.module)}" for fallback in diagnosis.on_the_cpu)
+    yield "On CPU", "; ".join(dict.fromkeys(fallbacks))
 
 
-def _stored(run: Run, row: Row) -> Diagnosis:
+def _read_diagnosis(run: Run, row: Row) -> Diagnosis:
+    """Read and scrub the row's diagnosis. The result is empty if the file is absent, and only a remark if damaged."""
     if row.diagnosis is None:
         return Diagnosis()
     try:
@@ -68,47 +75,50 @@ def _stored(run: Run, row: Row) -> Diagnosis:
         return Diagnosis(remark=f"{row.diagnosis} is damaged.")
 
 
-def _public(stored: Diagnosis) -> Diagnosis:
-    """It names what may be published, so that a new field is withheld until it is added here."""
+def _public_fields(diagnosis: Diagnosis) -> Diagnosis:
+    """Return a copy with only the fields that may be published. A new field is withheld until it is added here."""
     return Diagnosis(
-        parts=stored.parts,
-        builds=stored.builds,
-        profile=stored.profile,
-        total_ms=stored.total_ms,
-        baseline_ms=stored.baseline_ms,
-        on_the_cpu=stored.on_the_cpu,
+        parts=diagnosis.parts,
+        builds=diagnosis.builds,
+        profile=diagnosis.profile,
+        total_ms=diagnosis.total_ms,
+        baseline_ms=diagnosis.baseline_ms,
+        on_the_cpu=diagnosis.on_the_cpu,
     )
 
 
 def of(run: Run, row: Row, withhold: bool = False) -> DiagnosisText:
-    """With `withhold`, it leaves out what comes from the user's source or from a log."""
-    stored = _stored(run, row)
+    """Format the row's diagnosis. With `withhold`, omit the stored text that comes from the user's source or a log."""
+    diagnosis = _read_diagnosis(run, row)
     if withhold:
-        stored = _public(stored)
-    lines = [*_fault(row, stored), *_slowness(row, stored), ("Note", stored.remark)]
+        diagnosis = _public_fields(diagnosis)
+    lines = [*_fault_lines(row, diagnosis), *_slowness_lines(row, diagnosis), ("Note", diagnosis.remark)]
     profile = [
-        (_module(one.module), one.operators, cells.figure(one.ms), cells.figure(one.baseline_ms))
-        for one in stored.profile
+        (_module_name(entry.module), entry.operators, cells.figure(entry.ms), cells.figure(entry.baseline_ms))
+        for entry in diagnosis.profile
     ]
-    total = ("all", "", cells.figure(stored.total_ms), cells.figure(stored.baseline_ms)) if profile else None
+    total = ("all", "", cells.figure(diagnosis.total_ms), cells.figure(diagnosis.baseline_ms)) if profile else None
     return DiagnosisText([(label, text) for label, text in lines if text], profile, total)
 
 
 class LogExcerpt(NamedTuple):
-    """`error` is one line, whose `number` counts from 1."""
+    """The line of a log that holds the error, with the lines around it."""
 
-    number: int
+    number: int  # the line number of `error`, counted from 1
     before: list[str]
     error: str
     after: list[str]
 
 
 def log_excerpt(row: Row, log: str) -> LogExcerpt:
-    """Around the error of a failed row. Otherwise it is the end, where the row's reason stands."""
+    """Return the lines around the error in a failed row's log.
+
+    If the row did not fail, or no error is recognised, return the end of the log, where the row's reason is written.
+    """
     lines = log.rstrip("\n").split("\n")
     findings = reading.read([log]).findings if row.status == "failed" else []
-    failures = [one for one in findings if one.kind == "failure"]
-    failures = [one for one in failures if one.cause == row.cause] or failures
+    failures = [finding for finding in findings if finding.kind == "failure"]
+    failures = [finding for finding in failures if finding.cause == row.cause] or failures
     index = min(failures[0].line, len(lines)) - 1 if failures else len(lines) - 1
-    lines = [line[:_LONGEST_LINE] for line in lines[: index + 1 + _LINES_AFTER]]
+    lines = [line[:_MAX_LINE_LENGTH] for line in lines[: index + 1 + _LINES_AFTER]]
     return LogExcerpt(index + 1, lines[max(index - _LINES_BEFORE, 0) : index], lines[index], lines[index + 1 :])

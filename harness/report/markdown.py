@@ -1,4 +1,4 @@
-"""A comparison for a pull request or a job's summary, in GitHub's Markdown."""
+"""Formats a comparison of two runs in GitHub's Markdown, for a pull request or the summary of a CI job."""
 
 import html
 import re
@@ -7,24 +7,28 @@ from collections.abc import Iterator, Sequence
 from harness.report import cells, changes
 from harness.results.compare.outcome import Comparison
 
-_UNSEEN = "&#8203;"  # a space of no width, which stops GitHub from making a mention or a link
+_ZERO_WIDTH_SPACE = "&#8203;"  # stops GitHub from making a mention or a link
 
 
 def text(words: str) -> str:
+    """Escape text so that GitHub shows it literally, and makes no markup, mention, link or emoji of it."""
     escaped = re.sub(r"[\\`*_\[\]|~$]|^[#=+-](?![0-9.]+%)", r"\\\g<0>", cells.printable(words))
-    return re.sub(r"@|#(?=\d)|:(?=//|\w+:)|\bwww(?=\.)", rf"\g<0>{_UNSEEN}", html.escape(escaped, quote=False))
+    return re.sub(
+        r"@|#(?=\d)|:(?=//|\w+:)|\bwww(?=\.)", rf"\g<0>{_ZERO_WIDTH_SPACE}", html.escape(escaped, quote=False)
+    )
 
 
-def _line(row: Sequence[str]) -> str:
+def _table_row(row: Sequence[str]) -> str:
     return f"| {' | '.join(map(text, row))} |"
 
 
 def _table(table: changes.Table) -> str:
     rule = "|" + "---|" * table.text_columns + "--:|" * (len(table.headings) - table.text_columns)
-    return "\n".join([_line(table.headings), rule, *map(_line, table.rows)])
+    return "\n".join([_table_row(table.headings), rule, *map(_table_row, table.rows)])
 
 
 def _blocks(comparison: Comparison) -> Iterator[str]:
+    """Yield the document's heading, paragraphs and tables. Every table but the first is collapsed."""
     yield f"### {text(changes.headline(comparison))}"
     yield text(f"From {comparison.old.id} to {comparison.new.id}.")
     yield from (f"> **Warning:** {text(warning)}" for warning in comparison.warnings)
@@ -40,4 +44,5 @@ def _blocks(comparison: Comparison) -> Iterator[str]:
 
 
 def of(comparison: Comparison) -> str:
+    """Return the comparison as a Markdown document."""
     return "\n\n".join(filter(None, _blocks(comparison)))

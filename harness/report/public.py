@@ -1,7 +1,7 @@
-"""A run as reports/ shows it, and its files to download.
+"""Prepares a run for publication in reports/, and makes the files that its page offers for download.
 
-Unless the user asks, that is without what their code printed or raised, their pictures and their file names. No pattern
-catches every secret, so such text is left out whole.
+Unless the user asks to keep them, a published run omits the output and the errors of the user's code, the user's images
+and the user's file names. No pattern can catch every secret, so such text is omitted entirely.
 """
 
 import csv
@@ -26,26 +26,31 @@ from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 from harness.runner.options import backend_spec, schema
 
-_FILES = {one.flag: one.metavar for one in schema.OPTIONS.values() if one.has_paths and not one.repeats}
+# For each flag that takes a single path, the placeholder that is shown in place of the path.
+_PATH_PLACEHOLDERS = {
+    option.flag: option.metavar for option in schema.OPTIONS.values() if option.has_paths and not option.repeats
+}
 _WITHHELD = "The reason is left out of this page."
-_BLANK = re.compile(r"\{[^{}]*\}")
+_TEMPLATE_FIELD = re.compile(r"\{[^{}]*\}")  # a field in the catalogue's text for a cause, which is filled from a log
 
 
 def _has_files(model: PlannedModel) -> bool:
+    """Return whether the model's images, weights or source come from the user's files."""
     return model.pictures != "synthetic" or model.weights == "own" or bool(model.file)
 
 
 def ran_own_code(run: Run, row: Row) -> bool:
-    """True unless it is a built-in model on a built-in backend."""
+    """Return whether the row ran the user's code, which is so unless both its model and its backend are built in."""
     plan = run.manifest.plan
     model = plan.model(row.title)
-    if model is None or not model.summary:  # only built-in models have one
+    if model is None or not model.summary:  # Only built-in models have a summary.
         return True
     is_script = any(backend.is_script for backend in plan.backends if backend.name == row.backend)
     return is_script or not registry.is_built_in(variant_of(row.backend))
 
 
 def saw_own_images(run: Run, row: Row) -> bool:
+    """Return whether the row's model may have been given the user's data instead of synthetic images."""
     model = run.manifest.plan.model(row.title)
     return model is None or model.pictures != "synthetic"
 
@@ -55,19 +60,23 @@ def _public_row(run: Run, row: Row) -> Row:
     reason = row.reason and (row.public_reason or _WITHHELD)
     if ran_own_code(run, row):
         cause = known.causes().get(row.cause or "")
-        why, fix = (_BLANK.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)
+        why, fix = (_TEMPLATE_FIELD.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)
         return replace(
             row, reason=reason, note=row.public_note, why=why, fix=fix, source_line=None, dropped_recipes=None
         )
     if saw_own_images(run, row):
-        # Only a verdict names examples. The error of a built-in model on a built-in backend is shown whole.
+        # Only the reason for a verdict names the user's examples. An error from built-in code is shown in full.
         has_verdict = row.status in ("wrong", "unverified")
         return replace(row, reason=reason if has_verdict else row.reason, dropped_recipes=None)
     return row
 
 
 def _public_word(word: str) -> str:
-    """Models and backends are named after their files, so those names stay, without their folders."""
+    """Remove the user's paths from one argument of a command.
+
+    Models and backends are named after their files, so those files keep their names and lose only their folders. Other
+    files are replaced by a placeholder.
+    """
     if word.lower().endswith(".toml"):
         return "SUITE.toml"
     if "=" in word and backend_spec.names_a_file(word.partition("=")[0]):
@@ -84,15 +93,22 @@ def _public_arguments(arguments: Arguments) -> Arguments:
     """Return the arguments with a placeholder in place of each of the user's paths."""
 
     def public_value(flag: str, value: str) -> str:
-        return _FILES[flag] if flag in _FILES and value not in (SYNTHETIC, *TASKS) else _public_word(value)
+        return (
+            _PATH_PLACEHOLDERS[flag]
+            if flag in _PATH_PLACEHOLDERS and value not in (SYNTHETIC, *TASKS)
+            else _public_word(value)
+        )
 
     flags = [(flag, value and public_value(flag, value)) for flag, value in arguments.flags]
     return Arguments(list(map(_public_word, arguments.models)), flags)
 
 
 def _public_plan(plan: Plan) -> Plan:
+    """Return the plan without the remarks on any model that uses the user's files."""
     remarks = ["Remarks on your files are left out of this page; 'torchderby report' prints them."]
-    models = [replace(one, remarks=remarks) if one.remarks and _has_files(one) else one for one in plan.models]
+    models = [
+        replace(model, remarks=remarks) if model.remarks and _has_files(model) else model for model in plan.models
+    ]
     return replace(plan, models=models)
 
 
@@ -100,7 +116,7 @@ def _public_warnings(warnings: list[Note]) -> list[Note]:
     return [Note(warning.public, model=warning.model) for warning in warnings]
 
 
-def _withheld(run: Run) -> Run:
+def _public_run(run: Run) -> Run:
     """Return a copy of the run that has only the public form of everything."""
     stored = run.manifest
     manifest = replace(
@@ -122,10 +138,10 @@ def _withheld(run: Run) -> Run:
 def shown(run: Run, scrub: Scrubber, private: bool) -> Run:
     """Return the run as its pages show it. With `private`, the user's own text is kept.
 
-    It is scrubbed again either way, since an old or a copied run may not have been scrubbed when it was stored.
+    The run is scrubbed in both cases, since an old or a copied run may not have been scrubbed when it was stored.
     """
     if not private:
-        run = _withheld(run)
+        run = _public_run(run)
     stored = run.manifest
     manifest = replace(
         stored,
@@ -137,28 +153,36 @@ def shown(run: Run, scrub: Scrubber, private: bool) -> Run:
 
 
 def log_name(row: Row) -> str:
+    """Return the path of the row's log within the run's published folder."""
     return f"logs/{slug(row.case)}.txt"
 
 
 def logs(run: Run, scrub: Scrubber, private: bool) -> dict[str, str]:
-    """Those that may be shown, by case."""
+    """Return the scrubbed text of each log that may be published, keyed by case."""
     rows = (row for row in run.rows if row.log and (private or not ran_own_code(run, row)))
     return {row.case: scrub(decoding.plain(text)) for row in rows if (text := run.read_file(row.log))}
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet takes a leading apostrophe to mean text, where it would otherwise run a formula."""
-    formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r"))
-    return f"'{value}" if formula else value
+def _csv_cell(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    is_formula = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r"))
+    return f"'{value}" if is_formula else value
 
 
 def downloads(run: Run, log_names: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
-    """`log_names` has the published logs by case. The CSV has the run's id too, so that several can be joined."""
+    """Yield the name and the content of each file that the run's page offers for download.
+
+    `log_names` holds the path of each published log, keyed by case. The CSV file has an extra column with the run's id,
+    so that the files of several runs can be concatenated.
+    """
     rows = [runs.flat(replace(row, log=log_names.get(row.case))) for row in run.rows]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow([*(field.name for field in fields(Row)), "run"])
-    writer.writerows([*map(_cell, row.values()), run.id] for row in rows)
+    writer.writerows([*map(_csv_cell, row.values()), run.id] for row in rows)
     yield "cases.csv", text.getvalue().encode()
     yield "cases.parquet", runs.to_parquet(Row, rows)
-    yield "samples.parquet", runs.to_parquet(Sample, (one._asdict() for calls in run.samples.values() for one in calls))
+    yield (
+        "samples.parquet",
+        runs.to_parquet(Sample, (sample._asdict() for calls in run.samples.values() for sample in calls)),
+    )

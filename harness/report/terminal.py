@@ -1,4 +1,4 @@
-"""Runs and comparisons in a terminal."""
+"""Prints runs, comparisons and bisections in a terminal."""
 
 import os
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
 
-_SLOWEST = 10  # rows of a profile; the page has all
+_MAX_PROFILE_ROWS = 10  # the most rows of a profile that are printed; the run's page shows them all
 _STYLES = {
     "ok": "green",
     "wrong": "bold red",
@@ -29,7 +29,7 @@ _STYLES = {
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text in which neither markup nor escape codes have any effect."""
+    """Wrap text for printing, so that neither rich's markup nor escape codes in it have any effect."""
     return Text(cells.printable(text), style)
 
 
@@ -45,7 +45,8 @@ def _say(console: Console, text: str, style: str = "") -> None:
     console.print(plain(text, style), soft_wrap=True)
 
 
-def _table(rows: list[Row], timed: bool) -> Table:
+def _main_table(rows: list[Row], timed: bool) -> Table:
+    """Return a model's main table. It shows the speed of each backend if `timed`, and otherwise its error."""
     table = _bare_table()
     figures = {
         "ms": lambda row: cells.figure(row.latency_ms),
@@ -63,8 +64,8 @@ def _table(rows: list[Row], timed: bool) -> Table:
     return table
 
 
-def _further(rows: list[Row]) -> Table | None:
-    """The figures that only some runs have."""
+def _extra_table(rows: list[Row]) -> Table | None:
+    """Return a table of the measurements that only some runs have, or None if these rows have none of them."""
     columns: dict[str, Callable[[Row], float | str | None]] = {
         "first token ms": lambda row: row.first_token_ms,
         "later tokens/s": lambda row: row.tokens_per_s,
@@ -84,16 +85,18 @@ def _further(rows: list[Row]) -> Table | None:
         values = [cell(row) for cell in columns.values()]
         if any(value is not None for value in values):
             table.add_row(
-                plain(row.label), *(str(one) if isinstance(one, int | str) else cells.figure(one) for one in values)
+                plain(row.label),
+                *(str(value) if isinstance(value, int | str) else cells.figure(value) for value in values),
             )
     return table if columns else None
 
 
-def _against_labels(rows: list[Row]) -> Table:
+def _accuracy_table(rows: list[Row]) -> Table:
+    """Return a table of each backend's accuracy on the labelled examples."""
     table = _bare_table()
     table.add_column("backend", overflow="fold")
     for heading in (
-        f"{rows[0].metric} on {rows[0].pictures:,} {'pictures' if rows[0].size else 'examples'}",
+        f"{rows[0].metric} on {rows[0].pictures:,} {'images' if rows[0].size else 'examples'}",
         "change in points (95%)",
     ):
         table.add_column(heading, justify="right")
@@ -102,62 +105,66 @@ def _against_labels(rows: list[Row]) -> Table:
     return table
 
 
-def _diagnosis(run: Run, row: Row, console: Console) -> None:
-    found = diagnoses.of(run, row)
-    if not row.reason and (found.lines or found.profile):
+def _show_diagnosis(run: Run, row: Row, console: Console) -> None:
+    """Print the row's diagnosis and the slowest modules in its profile."""
+    diagnosis = diagnoses.of(run, row)
+    if not row.reason and (diagnosis.lines or diagnosis.profile):
         _say(console, f"{row.label}, {row.status}:")
-    for label, text in found.lines:
-        _say(console, f"  {label + ':':<8}{os.path.relpath(run.folder / text) if label == 'Repro' else text}")
-    if found.total:
+    for label, text in diagnosis.lines:
+        # The path of a reproduction is stored relative to the run's folder, and printed relative to the current folder.
+        _say(console, f"  {label + ':':<8}{os.path.relpath(run.folder / text) if text == row.repro else text}")
+    if diagnosis.total:
         table = _bare_table()
         for index, heading in enumerate(diagnoses.HEADINGS):
             table.add_column(heading, justify="left" if index < 2 else "right", overflow="fold")
-        for line in (*found.profile[:_SLOWEST], found.total):
+        for line in (*diagnosis.profile[:_MAX_PROFILE_ROWS], diagnosis.total):
             table.add_row(*map(plain, line))
         console.print(table)
 
 
 def _show_model(run: Run, rows: list[Row], console: Console) -> None:
+    """Print a model's tables, followed by each row's reason and diagnosis."""
     say = partial(_say, console)
     say("")
     say(f"{rows[0].model} ({cells.setting(rows[0])})", "bold")
-    console.print(_table(rows, timed=run.manifest.kind not in UNTIMED))
-    if further := _further(rows):
+    console.print(_main_table(rows, timed=run.manifest.kind not in UNTIMED))
+    if further := _extra_table(rows):
         console.print("", further)
     if labelled := [row for row in rows if row.metric]:
-        console.print("", _against_labels(labelled))
+        console.print("", _accuracy_table(labelled))
     for row in rows:
         if drift := cells.box_drift(row):
             say(f"{row.label}: {drift}.")
         if row.reason:
             say(f"{row.label}, {cells.outcome(row)}: {row.reason}" + (f" [{row.log}]" if row.log else ""))
-        _diagnosis(run, row, console)
+        _show_diagnosis(run, row, console)
 
 
-def _unavailable(run: Run) -> list[str]:
-    """Each reason once, however many models it holds for."""
+def _unavailable_lines(run: Run) -> list[str]:
+    """Return a line for each backend and reason for being unavailable, however many models share the reason."""
     groups: dict[tuple[str, str | None], list[Row]] = {}
     for row in run.rows:
         if row.status == "unavailable":
             groups.setdefault((row.label, row.reason), []).append(row)
     lines = []
-    for (label, reason), own in groups.items():
-        every, precisions = [row for row in run.rows if row.label == label], dict.fromkeys(row.precision for row in own)
-        if own == every:
+    for (label, reason), unavailable_rows in groups.items():
+        backend_rows = [row for row in run.rows if row.label == label]
+        precisions = dict.fromkeys(row.precision for row in unavailable_rows)
+        if unavailable_rows == backend_rows:
             where = ""
-        elif own == [row for row in every if row.precision in precisions]:
+        elif unavailable_rows == [row for row in backend_rows if row.precision in precisions]:
             where = f" at {', '.join(precisions)}"
         else:
-            where = f" for {'; '.join(row.title for row in own)}"
+            where = f" for {'; '.join(row.title for row in unavailable_rows)}"
         lines.append(f"{label} is unavailable{where}: {reason}")
     return lines
 
 
 def show(run: Run, console: Console, heading: str | None = None) -> None:
-    """The answers and their warnings, then each model's table and reasons, then the notes."""
+    """Print a run: first the answers and the warnings, then each model's tables and reasons, and then the notes."""
     say = partial(_say, console)
     say("")
-    chosen = [f"{decisions.title(one)}: {decisions.sentence(one)}" for one in decision.of(run)]
+    chosen = [f"{decisions.title(choice)}: {decisions.sentence(choice)}" for choice in decision.of(run)]
     for sentence in filter(None, [heading, *chosen]):
         say(sentence, "bold")
     for sentence in answers.sentences(run):
@@ -167,13 +174,18 @@ def show(run: Run, console: Console, heading: str | None = None) -> None:
     for rows in answers.by_model(run).values():
         if ran := [row for row in rows if row.status != "unavailable"]:
             _show_model(run, ran, console)
-    if notes := [*_unavailable(run), *cells.footnotes(run), *cells.shared_notes(run, attrgetter("dropped_recipes"))]:
+    if notes := [
+        *_unavailable_lines(run),
+        *cells.footnotes(run),
+        *cells.shared_notes(run, attrgetter("dropped_recipes")),
+    ]:
         for line in ("", *notes):
             say(line, "dim")
     say("")
 
 
 def show_winners(runs: list[Run], console: Console) -> None:
+    """Print a table of each model's winner in each of these runs."""
     table = _bare_table()
     for heading in ("model", "machine", "run", "winner"):
         table.add_column(heading, overflow="fold")
@@ -184,7 +196,7 @@ def show_winners(runs: list[Run], console: Console) -> None:
 
 
 def show_changes(comparison: Comparison, console: Console) -> None:
-    """The answer, the cases that changed, the tables, and last how times were judged."""
+    """Print a comparison: the headline, the cases that changed, the tables, the method and the next commands."""
     say = partial(_say, console)
     say(changes.headline(comparison), {0: "bold", 1: "bold red", 3: "bold yellow"}[comparison.exit_status])
     say(f"From {comparison.old.id} to {comparison.new.id}")
@@ -192,14 +204,14 @@ def show_changes(comparison: Comparison, console: Console) -> None:
         say(f"Warning: {warning}", "yellow")
     for sentence, link in changes.details(comparison):
         say(f"{sentence} {link}" if link else sentence)
-    for found in changes.tables(comparison):
+    for content in changes.tables(comparison):
         table = _bare_table()
-        for index, heading in enumerate(found.headings):
-            table.add_column(heading, justify="left" if index < found.text_columns else "right", overflow="fold")
-        for row in found.rows:
+        for index, heading in enumerate(content.headings):
+            table.add_column(heading, justify="left" if index < content.text_columns else "right", overflow="fold")
+        for row in content.rows:
             table.add_row(*map(plain, row))
         say("")
-        say(found.title, "bold")
+        say(content.title, "bold")
         console.print(table)
     say("")
     for line in changes.method(comparison):
@@ -211,18 +223,20 @@ def show_changes(comparison: Comparison, console: Console) -> None:
         say(f"To find the release: {command}")
 
 
-def show_bisection(found: Bisection, last_lines: list[str], console: Console) -> None:
-    headline, *details = bisections.answer(found)
+def show_bisection(bisection: Bisection, last_lines: list[str], console: Console) -> None:
+    """Print a bisection's answer and the table of its steps, followed by `last_lines`."""
+    headline, *details = bisections.answer(bisection)
     _say(console, "")
     _say(console, headline, "bold")
     for line in details:
         _say(console, line)
-    table, lines = _bare_table(), bisections.table(found)
-    shown = len(bisections.HEADINGS) - (not found.steps[1].looks)
-    for heading in bisections.HEADINGS[:shown]:
+    table = _bare_table()
+    was_timed = bool(bisection.steps[1].looks)
+    column_count = len(bisections.HEADINGS) - (not was_timed)  # The last column holds the times.
+    for heading in bisections.HEADINGS[:column_count]:
         table.add_column(heading, overflow="fold")
-    for cells_of_step in lines:
-        table.add_row(*map(plain, cells_of_step[:shown]))
+    for cells_of_step in bisections.table(bisection):
+        table.add_row(*map(plain, cells_of_step[:column_count]))
     console.print("", table, "")
     for line in last_lines:
         _say(console, line)

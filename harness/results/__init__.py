@@ -1,1 +1,4 @@
-"""Runs on disk, the build cache, statistics, and comparing runs. It imports only `core`, and never torch."""
+"""Stores, reads and compares runs, and holds the build cache and the statistics.
+
+Of torchderby's packages, this package imports only `core`. It never imports torch.
+"""

@@ -1,4 +1,7 @@
-"""Each case's figures from run to run, on each machine. Only full runs count."""
+"""Follows each case's measurements from run to run on each machine.
+
+Only full runs count, which are those of the verb `run` that finished and were made without --quick.
+"""
 
 import math
 import statistics
@@ -14,11 +17,11 @@ from harness.results.runs import Run
 if TYPE_CHECKING:
     from harness.results.stats.controls import Series
 
-_TAIL = 0.005  # asv holds 99% intervals
+_TAIL = 0.005  # the probability beyond each end of an interval, since asv stores 99% intervals
 
 
 class Measurement(NamedTuple):
-    """One row, with what its samples add. Half-widths are of the log of the time."""
+    """The figures of one row that the history needs, including those computed from the row's samples."""
 
     case: str
     model: str
@@ -28,34 +31,35 @@ class Measurement(NamedTuple):
     build_memory_mb: float | None
     run_memory_mb: float | None
     latency_ms: float | None = None
-    half_width: float | None = None
-    # The log of its nanoseconds less the yardstick's, by `weights`. None if the timing was disturbed.
+    half_width: float | None = None  # the half-width of the interval of the log of the latency
+    # The log of the case's time in nanoseconds, minus the weighted sum of the logs of the control workload's times.
+    # The level is None if the timing was disturbed.
     level: float | None = None
-    level_half_width: float | None = None
-    weights: dict[str, float] | None = None
-    yardstick: dict[str, float] | None = None  # the log of each part's nanoseconds
+    level_half_width: float | None = None  # the half-width of the interval of `level`
+    weights: dict[str, float] | None = None  # the weight in `level` of each part of the control workload
+    control_levels: dict[str, float] | None = None  # the median log of each part's time in nanoseconds
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """All that history needs of a run. It is small, and kept as JSON, so that old runs need not be read again."""
+    """Everything that the history needs from a run. Records are cached as JSON, so that each run is read once."""
 
     summary: RunSummary
-    compilers: dict[str, str]
-    yardstick: str
+    compilers: dict[str, str]  # each compiler's version
+    control_version: str  # identifies the control workload, as `differences.control_of` does
     points: list[Measurement]
 
     def to_json(self) -> list[Any]:
-        return [self.summary, self.compilers, self.yardstick, self.points]
+        return [self.summary, self.compilers, self.control_version, self.points]
 
     @staticmethod
     def from_json(stored: list[Any]) -> "RunRecord":
-        summary, compilers, yardstick, points = stored
-        return RunRecord(RunSummary(*summary), compilers, yardstick, [Measurement(*point) for point in points])
+        summary, compilers, control_version, points = stored
+        return RunRecord(RunSummary(*summary), compilers, control_version, [Measurement(*point) for point in points])
 
 
 class Span(NamedTuple):
-    """A value with its interval."""
+    """A value with the ends of its confidence interval, if it has an interval."""
 
     value: float
     low: float | None = None
@@ -63,17 +67,18 @@ class Span(NamedTuple):
 
 
 class HistoryStep(NamedTuple):
-    """A case in one run. `adjusted` is its latency with the yardstick at its usual speed in this series."""
+    """The result of a case in one run of its history."""
 
     summary: RunSummary
     point: Measurement
     latency: Span | None
-    adjusted: Span | None
-    upgrades: dict[str, str]  # compilers' new versions, since the step before
+    adjusted: Span | None  # the latency if the control workload had run at its median speed over this history
+    upgrades: dict[str, str]  # the new version of each compiler that changed since the previous step
 
 
-def _point(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
-    from harness.results.stats import controls  # SciPy is slow to import, and records that are kept do not need it
+def _measurement(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
+    """Return the row's measurement. `parts` holds the timings of each part of the control workload."""
+    from harness.results.stats import controls  # SciPy is slow to import, and cached records do not need it.
 
     costs = row.build_s, row.build_memory_mb, row.run_memory_mb
     point = Measurement(row.case, row.model, row.backend, row.status, *costs)
@@ -82,74 +87,96 @@ def _point(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
         point = point._replace(case=case_key, backend=backend)
     if row.status != "ok" or not row.latency_ms:
         return point
-    case = controls.series(run.samples.get(row.case, ()))
+    case_series = controls.series(run.samples.get(row.case, ()))
     point = point._replace(latency_ms=row.latency_ms)
-    if case:
-        raw, _ = controls.adjusted(controls.Timings(case, {}))
+    if case_series:
+        raw, _ = controls.adjusted(controls.Timings(case_series, {}))
         if raw.variances:
             point = point._replace(half_width=raw.half_width(_TAIL))
     if row.time_withheld:
         return point
-    timings = controls.Timings(case, parts)
+    timings = controls.Timings(case_series, parts)
     if parts and timings.turns():
-        found, weights = controls.adjusted(timings)
-        if found.variances:
-            usual = {part: statistics.median(times.values()) for part, times in parts.items()}
+        estimate, weights = controls.adjusted(timings)
+        if estimate.variances:
+            medians = {part: statistics.median(times.values()) for part, times in parts.items()}
             return point._replace(
-                level=found.centre, level_half_width=found.half_width(_TAIL), weights=weights, yardstick=usual
+                level=estimate.centre,
+                level_half_width=estimate.half_width(_TAIL),
+                weights=weights,
+                control_levels=medians,
             )
     return point._replace(level=math.log(1e6 * row.latency_ms), level_half_width=point.half_width)
 
 
 def record(run: Run) -> RunRecord:
-    summary, points = RunSummary.of(run.manifest), []
+    """Return the run's record. The record has no measurements unless the run is full."""
+    summary = RunSummary.of(run.manifest)
+    points = []
     if summary.full:
-        from harness.results.compare.compare import control_series  # it imports SciPy
+        from harness.results.compare.compare import control_series  # That module imports SciPy, which is slow.
 
-        timed = {row.title for row in run.rows if row.status == "ok" and row.latency_ms}
-        yardsticks = {model: control_series(run, model) for model in timed}
-        points = [_point(run, row, yardsticks.get(row.title, {})) for row in run.rows]
+        timed_titles = {row.title for row in run.rows if row.status == "ok" and row.latency_ms}
+        controls_by_title = {title: control_series(run, title) for title in timed_titles}
+        points = [_measurement(run, row, controls_by_title.get(row.title, {})) for row in run.rows]
     return RunRecord(summary, differences.compilers(run), differences.control_of(run), points)
 
 
 def upgrades(before: RunRecord | None, after: RunRecord) -> dict[str, str]:
-    """A new commit of torch is named only if its version stayed."""
-    found = {name: now for name, now in after.compilers.items() if before and before.compilers.get(name, now) != now}
-    if commit := found.pop("torch commit", None):
-        found.setdefault("torch", commit[:10])
-    return found
+    """Return the new version of each compiler whose version differs between the two records.
+
+    If torch has a new commit but the same version, the commit is given as its version.
+    """
+    new_versions = {
+        name: version
+        for name, version in after.compilers.items()
+        if before and before.compilers.get(name, version) != version
+    }
+    if commit := new_versions.pop("torch commit", None):
+        new_versions.setdefault("torch", commit[:10])
+    return new_versions
 
 
 def _span(value: float, half_width: float | None) -> Span:
+    """Return the value with its interval, given the interval's half-width on a log scale."""
     if half_width is None:
         return Span(value)
     return Span(value, value / math.exp(half_width), value * math.exp(half_width))
 
 
-def _steps(seen: Sequence[tuple[RunRecord, Measurement]]) -> Iterator[HistoryStep]:
-    # When the yardstick changes, the machine's median speed is assumed to be the same before and after.
-    parts: dict[tuple[str, str], list[float]] = {}
-    for one, point in seen:
-        for part, level in (point.yardstick or {}).items():
-            parts.setdefault((one.yardstick, part), []).append(level)
-    usual = {key: statistics.median(levels) for key, levels in parts.items()}
-    before = None
-    for one, point in seen:
+def _steps(measurements: Sequence[tuple[RunRecord, Measurement]]) -> Iterator[HistoryStep]:
+    """Yield a step for each measurement of a case on one machine, with its latency adjusted for the machine's speed."""
+    # Each version of the control workload has its own medians. This assumes that the machine's median speed is the same
+    # before and after the version changes.
+    levels_by_part: dict[tuple[str, str], list[float]] = {}
+    for run_record, point in measurements:
+        for part, level in (point.control_levels or {}).items():
+            levels_by_part.setdefault((run_record.control_version, part), []).append(level)
+    medians = {key: statistics.median(levels) for key, levels in levels_by_part.items()}
+    previous_record = None
+    for run_record, point in measurements:
         latency = None if point.latency_ms is None else _span(point.latency_ms, point.half_width)
-        machine = sum(weight * usual[one.yardstick, part] for part, weight in (point.weights or {}).items())
-        adjusted = None if point.level is None else _span(math.exp(point.level + machine) / 1e6, point.level_half_width)
-        yield HistoryStep(one.summary, point, latency, adjusted, upgrades(before, one))
-        before = one
+        control_level = sum(
+            weight * medians[run_record.control_version, part] for part, weight in (point.weights or {}).items()
+        )
+        adjusted = (
+            None if point.level is None else _span(math.exp(point.level + control_level) / 1e6, point.level_half_width)
+        )
+        yield HistoryStep(run_record.summary, point, latency, adjusted, upgrades(previous_record, run_record))
+        previous_record = run_record
 
 
 def series(records: Sequence[RunRecord]) -> dict[tuple[str, str], list[HistoryStep]]:
-    """By machine and case, from records that are oldest first. A case that could never run there is left out."""
-    seen: dict[tuple[str, str], list[tuple[RunRecord, Measurement]]] = {}
-    for one in records:
-        for point in one.points:
-            seen.setdefault((one.summary.machine, point.case), []).append((one, point))
+    """Return the history of each case, keyed by machine and case. `records` must be sorted oldest first.
+
+    A case is omitted if it was unavailable in every run on the machine.
+    """
+    measurements: dict[tuple[str, str], list[tuple[RunRecord, Measurement]]] = {}
+    for run_record in records:
+        for point in run_record.points:
+            measurements.setdefault((run_record.summary.machine, point.case), []).append((run_record, point))
     return {
         key: list(_steps(pairs))
-        for key, pairs in seen.items()
+        for key, pairs in measurements.items()
         if any(point.status != "unavailable" for _, point in pairs)
     }

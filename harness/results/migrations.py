@@ -1,6 +1,6 @@
-"""Reads a run of any format as one of the present format. Nothing else needs to know a run's format.
+"""Converts a stored run of any format to the current format as it is read, so that other code can ignore formats.
 
-Keys and columns that an older format lacks take their fields' defaults. The rest of what changed is here.
+A key or a column that an older format lacks takes its field's default. This module handles every other difference.
 """
 
 import json
@@ -18,12 +18,13 @@ from harness.results import old_wording
 
 
 def require_readable(version: int) -> None:
+    """Raise `BadInput` if this format version is newer than the format that this torchderby reads."""
     if version > FORMAT_VERSION:
         raise BadInput(f"it has format {version}, which needs a newer torchderby; this one reads {FORMAT_VERSION}")
 
 
 def _add_warning_notes(stored: dict[str, Any]) -> None:
-    """Give the run, its cluster and each of the cluster's units their warnings as notes."""
+    """Convert the warnings of the run, of its cluster and of each of the cluster's units to notes, in place."""
     cluster = stored.get("cluster")
     for holder in (stored, cluster, *cluster["units"]) if cluster else (stored,):
         notes = (old_wording.warning(text, stored["plan"]["models"]) for text in holder["warnings"])
@@ -31,7 +32,10 @@ def _add_warning_notes(stored: dict[str, Any]) -> None:
 
 
 def to_manifest(stored: dict[str, Any]) -> Manifest:
-    """Raises `ValueError` if a key is missing or has the wrong type. `format_version` stays as it is stored."""
+    """Parse the content of run.json. The manifest keeps the `format_version` that was stored.
+
+    Raise `ValueError` if a key is missing or has the wrong type.
+    """
     require_readable(stored["format_version"])
     for platform in (stored, *(stored.get("cluster") or {}).get("platforms", {}).values()):
         # A package with damaged metadata was stored with null for its version.
@@ -42,12 +46,13 @@ def to_manifest(stored: dict[str, Any]) -> Manifest:
     if manifest.format_version < 12 and manifest.command:
         manifest.arguments = old_wording.arguments(manifest.command)
     for model in manifest.plan.models:
-        model.pictures = model.pictures or model.weights  # before format 3, both were synthetic or neither was
+        # Before format 3, the images were synthetic exactly when the weights were.
+        model.pictures = model.pictures or model.weights
     return manifest
 
 
 def with_present_columns(table: pa.Table) -> pa.Table:
-    """Return a table of rows without `pictures_per_s`, whose values are those of the later `examples_per_s`."""
+    """Rename the old column `pictures_per_s` to `examples_per_s`, or drop it if the table of rows has both."""
     if "pictures_per_s" not in table.column_names:
         return table
     if "examples_per_s" in table.column_names:
@@ -56,12 +61,16 @@ def with_present_columns(table: pa.Table) -> pa.Table:
 
 
 def _stands_in_for(case: str) -> str | None:
-    """Return the precision that a baseline in fp32 stands in for. Before format 12, only its `case` said that."""
+    """Return the precision for which this case is the fp32 baseline, or None if the case is no such baseline.
+
+    Before format 12, only the case's key recorded that precision.
+    """
     last_part = case.rpartition("/")[2]
     return last_part.removeprefix("baseline-for-") if last_part.startswith("baseline-for-") else None
 
 
 def _program(manifest: Manifest, row: Row) -> str:
+    """Infer the kind of workload of a row that was stored before format 12."""
     model = manifest.plan.model(row.title)
     if model and model.kind == "onnx":
         return "onnx-file"
@@ -71,6 +80,7 @@ def _program(manifest: Manifest, row: Row) -> str:
 
 
 def _with_fields_of_format_12(manifest: Manifest, row: Row) -> Row:
+    """Fill in the fields that format 12 added, from what an older row stored."""
     baseline_label = None
     if row.baseline:
         backend = row.baseline.removeprefix(f"{row.model}/").partition("/")[0]
@@ -86,7 +96,7 @@ def _with_fields_of_format_12(manifest: Manifest, row: Row) -> Row:
 
 
 def to_row(manifest: Manifest, stored: dict[str, Any]) -> Row:
-    """Return one stored row with the fields of the present format."""
+    """Return a stored row with the fields of the current format."""
     row = Row(**stored | {"options": json.loads(stored["options"])})
     if manifest.format_version < 12:
         row = _with_fields_of_format_12(manifest, row)
@@ -96,11 +106,16 @@ def to_row(manifest: Manifest, stored: dict[str, Any]) -> Row:
 
 
 def records_recipes(manifest: Manifest) -> bool:
+    """Return whether the run's format stores each row's recipes."""
     return manifest.format_version >= 11
 
 
 def present_backend(manifest: Manifest, row: Row) -> str:
-    """The name that this row's backend has now. In formats 4 to 6, `eager` converted the model to channels last."""
+    """Return the current name of this row's backend, which may differ from the stored name.
+
+    In formats 4 to 6, `eager` converted the model to channels last, except in fp32 on a GPU. That behaviour belongs to
+    the backend that `CHANNELS_LAST` names.
+    """
     is_eager = row.backend.partition("@")[0] == BASELINE and "channels_last" not in row.options
     if is_eager and manifest.format_version in (4, 5, 6) and (row.device, row.precision) != ("cuda", "fp32"):
         return row.backend.replace(BASELINE, CHANNELS_LAST, 1)

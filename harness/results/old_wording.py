@@ -1,6 +1,7 @@
-"""Recover the facts that runs before format 12 stored only in their sentences and their command line.
+"""Recovers the facts that runs before format 12 stored only in their sentences and their command line.
 
-The patterns here match the wording of those releases, which is fixed. Only `migrations` uses this file.
+The patterns here match the wording of the releases that wrote those runs, so the patterns must not change. Only
+`migrations` uses this module.
 """
 
 import re
@@ -34,6 +35,7 @@ def arguments(command: Sequence[str]) -> Arguments:
 
 
 def public_reason(status: str, reason: str) -> str:
+    """Return a row's reason without the errors that it quotes and without the names of the user's examples."""
     if status == "unavailable":
         return _BRACKETED.sub("", reason).partition(": ")[0]
     if status != "failed" or reason.startswith(_WORKER_FAILURES):
@@ -43,13 +45,15 @@ def public_reason(status: str, reason: str) -> str:
 
 
 def public_note(note: str) -> str:
+    """Return a row's note without the error that it quotes."""
     return _BRACKETED.sub("", note)
 
 
 def warning(text: str, models: Sequence[dict[str, Any]]) -> Note:
-    """Return a warning as a note. A model's could end with a list of file names, and a cluster's could quote an error.
+    """Convert a stored warning to a note whose redacted form omits file names and quoted errors.
 
-    `models` are the entries of the run's plan, as run.json has them.
+    A warning about a model could end with a list of file names, and a warning about a cluster could quote an error.
+    `models` holds the entries of the run's plan, as run.json stores them.
     """
     for model in models:
         has_files = (model.get("pictures") or model["weights"]) != "synthetic" or model["weights"] == "own"

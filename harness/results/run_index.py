@@ -1,4 +1,7 @@
-"""Find runs in a results folder. Ids begin with the time, so that takes a listing and a few reads, however many."""
+"""Finds runs in a results folder.
+
+A run's id begins with its start time, so a search usually lists the folder once and reads only a few runs.
+"""
 
 import itertools
 import os
@@ -16,19 +19,19 @@ from harness.results import runs
 _ID = re.compile(r"([0-9]{8}T[0-9]{6})Z-\w+")
 
 
-def _second(manifest: Manifest) -> str:
-    """The second in which the run began, written as in an id."""
+def _start_second(manifest: Manifest) -> str:
+    """Return the second in which the run began, in the format that a run's id uses."""
     return f"{datetime.fromisoformat(manifest.started).astimezone(UTC):%Y%m%dT%H%M%S}"
 
 
 class RunSummary(NamedTuple):
-    """Enough of a run to choose it by. A `full` one is a finished `run` without `--quick`."""
+    """The few facts about a run that are needed to choose among runs."""
 
     id: str
     started: str
-    kind: str
+    kind: str  # the run's verb
     finished: bool
-    full: bool
+    full: bool  # whether the verb is `run`, and the run finished and was made without --quick
     machine: str
     models: list[str]
 
@@ -44,57 +47,64 @@ class RunSummary(NamedTuple):
             models=list(dict.fromkeys(model.name for model in manifest.plan.models)),
         )
 
-    def shares_run(self, other: "RunSummary") -> bool:
-        """Whether both are parts of one run on several platforms."""
-        return self.started == other.started and self.id.split("-")[:2] == other.id.split("-")[:2]
+    def shares_run(self, summary: "RunSummary") -> bool:
+        """Return whether both summaries describe parts of the same run on several platforms."""
+        return self.started == summary.started and self.id.split("-")[:2] == summary.id.split("-")[:2]
 
     @property
     def order(self) -> tuple[float, str]:
+        """Return a key that sorts runs from oldest to newest."""
         return datetime.fromisoformat(self.started).timestamp(), self.id
 
 
 class RunIndex:
-    """The runs in a results folder. One that cannot be read is skipped, and `warn` is called with the reason."""
+    """The runs in a results folder. A run that cannot be read is skipped, and `warn` is called with the reason."""
 
     def __init__(self, results: Path, warn: Callable[[str], None]) -> None:
-        self._results, self._warn = results, warn
+        self._results = results
+        self._warn = warn
         self._folders: dict[str, Path] = {}
         self._unreadable: set[Path] = set()
 
-    def _names(self) -> Iterator[tuple[str, str]]:
-        """The second in which each run began, and its folder's name."""
-        for name in os.listdir(self._results) if self._results.is_dir() else ():  # noqa: PTH208  # paths cost more
+    def _dated_names(self) -> Iterator[tuple[str, str]]:
+        """Yield the second in which each run began, with the name of the run's folder."""
+        # `Path.iterdir` is slower, since it makes a path for every run.
+        for name in os.listdir(self._results) if self._results.is_dir() else ():  # noqa: PTH208
             if dated := _ID.fullmatch(name):
                 yield dated[1], name
-            elif name[0] != "." and (self._results / name / "run.json").is_file():  # it was renamed
+            elif name[0] != "." and (self._results / name / "run.json").is_file():  # a renamed run's folder
                 second = "0"
                 with suppress(BadInput):
-                    second = _second(runs.read_manifest(self._results / name))
+                    second = _start_second(runs.read_manifest(self._results / name))
                 yield second, name
 
     def folders(self) -> list[Path]:
-        return [self._results / name for _, name in sorted(self._names())]
+        """Return the folder of every run, oldest first."""
+        return [self._results / name for _, name in sorted(self._dated_names())]
 
     def _skip(self, folder: Path, error: BadInput) -> None:
+        """Record that the run in this folder cannot be read, and warn about it the first time."""
         if folder not in self._unreadable:
             self._unreadable.add(folder)
             self._warn(f"{error}; that run is left out")
 
     def newest_first(self, until: runs.Run | None = None) -> Iterator[RunSummary]:
-        """Without reading the runs that began in a later second than `until`."""
-        last = _second(until.manifest) if until else "~"
-        names = sorted((name for name in self._names() if name[0] <= last), reverse=True)
-        for _, together in itertools.groupby(names, lambda name: name[0]):
+        """Yield a summary of each run, newest first. Runs that began in a later second than `until` are skipped."""
+        last_second = _start_second(until.manifest) if until else "~"  # "~" sorts after every digit.
+        names = sorted((name for name in self._dated_names() if name[0] <= last_second), reverse=True)
+        for _, same_second in itertools.groupby(names, lambda name: name[0]):
             summaries = {}
-            for _, name in together:
+            for _, name in same_second:
                 try:
                     summary = RunSummary.of(runs.read_manifest(self._results / name))
-                    summaries[summary.id], self._folders[summary.id] = summary, self._results / name
+                    summaries[summary.id] = summary
+                    self._folders[summary.id] = self._results / name
                 except BadInput as error:
                     self._skip(self._results / name, error)
             yield from sorted(summaries.values(), key=lambda summary: summary.order, reverse=True)
 
     def open(self, summary: RunSummary) -> runs.Run | None:
+        """Read the run of a summary that `newest_first` yielded. Warn and return None if the run cannot be read."""
         try:
             return runs.read(self._folders[summary.id])
         except BadInput as error:
@@ -102,43 +112,52 @@ class RunIndex:
             return None
 
     def find(self, name: str, kinds: tuple[str, ...] = ("run",)) -> runs.Run:
-        """The run with this id, in this folder, or the `latest` of these kinds."""
+        """Return the run that `name` identifies, or raise `BadInput`.
+
+        `name` is a run's id, the id of a part of a run, a run's folder, or "latest". "latest" means the newest finished
+        run whose verb is among `kinds`.
+        """
         if name == "latest":
             for summary in self.newest_first():
                 if summary.finished and summary.kind in kinds and (run := self.open(summary)):
                     return run
             raise BadInput(f"no finished run in {self._results}: make one with 'torchderby run', or give --results")
         for folder in (self._results / name, Path(name).expanduser()):
-            if any(os.path.isfile(folder / file) for file in ("run.json", "cases.parquet")):  # noqa: PTH113  # never raises
+            # Unlike `Path.is_file`, `os.path.isfile` never raises, even for a name that is too long.
+            if any(os.path.isfile(folder / file) for file in ("run.json", "cases.parquet")):  # noqa: PTH113
                 return runs.read(folder)
         if any(summary.id == name for summary in self.newest_first()):
             return runs.read(self._folders[name])
-        whole = self._results / "-".join(name.split("-")[:2])
-        if _ID.fullmatch(whole.name) and whole.is_dir():
-            for part in runs.read(whole).parts:
+        whole_run_folder = self._results / "-".join(name.split("-")[:2])
+        if _ID.fullmatch(whole_run_folder.name) and whole_run_folder.is_dir():
+            for part in runs.read(whole_run_folder).parts:
                 if part.id == name:
                     return part
         raise BadInput(f"unknown run {name!r}: give the id of a run in {self._results}, a run's folder, or 'latest'")
 
-    def unfinished(self, kind: str) -> runs.Run:
-        """The newest of this kind; or if all have finished, the newest of those."""
+    def unfinished(self, verb: str) -> runs.Run:
+        """Return the newest unfinished run of this verb. If all its runs have finished, return the newest run."""
         summaries = sorted(
-            (summary for summary in self.newest_first() if summary.kind == kind), key=lambda summary: summary.finished
+            (summary for summary in self.newest_first() if summary.kind == verb), key=lambda summary: summary.finished
         )
         for summary in summaries:
             if run := self.open(summary):
                 return run
-        raise BadInput(f"no {kind} in {self._results} to resume; if it stopped while loading, start it again")
+        raise BadInput(f"no {verb} in {self._results} to resume; if it stopped while loading, start it again")
 
     def newest_run(self) -> runs.Run:
-        """The newest `run`, even if unfinished. If it is damaged this raises, so that `compare` uses no older one."""
+        """Return the newest run of the verb `run`, even if it is unfinished.
+
+        Raise `HarnessError` if that run or a later folder cannot be read, so that `compare` never judges an older run
+        in place of a damaged run.
+        """
         for summary in self.newest_first():
             if summary.kind != "run":
                 continue
-            later = [
+            later_unreadable = [
                 folder for folder in self._unreadable if self._began(folder) >= self._began(self._folders[summary.id])
             ]
-            if not later and (run := self.open(summary)):
+            if not later_unreadable and (run := self.open(summary)):
                 return run
             break
         if self._unreadable:
@@ -146,10 +165,11 @@ class RunIndex:
         raise BadInput(f"no run in {self._results}: make one with 'torchderby run', or give --results")
 
     def _began(self, folder: Path) -> str:
-        return next(second for second, name in self._names() if name == folder.name)
+        """Return the second in which the run in this folder began."""
+        return next(second for second, name in self._dated_names() if name == folder.name)
 
     def between(self, old: runs.Run, new: runs.Run) -> list[RunSummary]:
-        """Oldest first, without those two."""
+        """Return the summaries of the runs that began after `old` and before `new`, oldest first."""
         first, last = RunSummary.of(old.manifest).order, RunSummary.of(new.manifest).order
         summaries = itertools.takewhile(lambda summary: summary.order > first, self.newest_first(new))
         return [summary for summary in summaries if summary.order < last][::-1]

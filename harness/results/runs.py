@@ -1,4 +1,8 @@
-"""A run's folder: run.json, cases.parquet, samples.parquet, yardstick.parquet, and the files that rows name."""
+"""Reads and writes a run's folder.
+
+The folder holds run.json, cases.parquet, samples.parquet, the control workload's samples in yardstick.parquet, and the
+files that rows refer to, such as logs.
+"""
 
 import json
 import re
@@ -22,12 +26,15 @@ from harness.core.rows import Row, Sample, by_case
 from harness.results import migrations
 from harness.results.files import write_atomically
 
-_SAMPLES, _CONTROL = "samples.parquet", "yardstick.parquet"
+_SAMPLES_FILE, _CONTROL_FILE = "samples.parquet", "yardstick.parquet"
 
 
 @cache
 def _schema(record: type) -> pa.Schema:
-    """Fixed column types, so that a column that holds only nulls has the same type in every run."""
+    """Return the Arrow schema for `Row` or `Sample`.
+
+    The types come from the annotations, so that a column that holds only nulls has the same type in every run.
+    """
     types = {int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
     columns = [
         (name, types.get((get_args(hint) or [hint])[0], pa.string())) for name, hint in get_type_hints(record).items()
@@ -35,29 +42,31 @@ def _schema(record: type) -> pa.Schema:
     return pa.schema(columns, metadata={"format_version": str(FORMAT_VERSION)})
 
 
-def _packed(table: pa.Table) -> bytes:
+def _parquet_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd")
     return bytes(sink.getvalue().to_pybytes())
 
 
 def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
-    return _packed(pa.Table.from_pylist(list(items), schema=_schema(record)))
+    """Return the bytes of a Parquet file that holds these items, with a column for each field of the class `record`."""
+    return _parquet_bytes(pa.Table.from_pylist(list(items), schema=_schema(record)))
 
 
 def flat(row: Row) -> dict[str, Any]:
-    """A row as a table holds it."""
+    """Return the row's fields as a table stores them, with the options encoded as JSON."""
     return vars(row) | {"options": json.dumps(row.options, sort_keys=True)}
 
 
-def _name_of(row: Row) -> str:
+def _file_stem(row: Row) -> str:
+    """Return the stem of the names of this row's files. A hash of the case and the platform makes the stem unique."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{row.model}-{row.backend}")[:80]
     return f"{name}-{digest.of(row.case, row.platform)[:6]}"
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Turns whatever a missing or damaged file raises into a `BadInput` that names it."""
+    """Convert any error from reading a missing or damaged file into a `BadInput` that names the file."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
@@ -69,25 +78,27 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _open_table(path: Path) -> pa.Table:
+    """Read a Parquet file. Raise `BadInput` if its format is too new."""
     table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
     migrations.require_readable(int((table.schema.metadata or {}).get(b"format_version", 1)))
     return table
 
 
 def _items(table: pa.Table, record: type) -> list[dict[str, Any]]:
-    wanted = _schema(record)
-    columns = pa.schema([wanted.field(name) for name in table.column_names])
+    """Return the table's rows as dictionaries, with each column cast to the type of its field in the class `record`."""
+    schema = _schema(record)
+    columns = pa.schema([schema.field(name) for name in table.column_names])
     return list(table.cast(columns).to_pylist())
 
 
 @dataclass
 class Run:
-    """A stored run. One that is a part of a run on a cluster has a `platform`."""
+    """A stored run, or the part of a run on a cluster that ran on one platform."""
 
     folder: Path
     manifest: Manifest
     rows: list[Row] = field(default_factory=list)
-    platform: str | None = None
+    platform: str | None = None  # set only in a part of a run
 
     @property
     def id(self) -> str:
@@ -95,66 +106,73 @@ class Run:
 
     @cached_property
     def parts(self) -> list["Run"]:
-        """What ran on each platform, as a run of its own. Only one on a cluster can have several."""
-        found = [
+        """Return a run for each platform, or just this run if it used one platform. Only a cluster has several."""
+        platform_runs = [
             Run(self.folder, manifest, [row for row in self.rows if row.platform == platform], platform)
             for platform, manifest in self.manifest.parts().items()
         ]
-        return found if len(found) > 1 else [self]
+        return platform_runs if len(platform_runs) > 1 else [self]
 
     def part_of(self, row: Row) -> "Run":
+        """Return the part of the run that holds this row."""
         return next((part for part in self.parts if part.platform == row.platform), self)
 
     def present_backend(self, row: Row) -> str:
-        """The name that this row's backend has now, which in an old run may differ from the stored one."""
+        """Return the current name of this row's backend, which in an old run may differ from the stored name."""
         return migrations.present_backend(self.manifest, row)
 
     def save_manifest(self) -> None:
         write_atomically(self.folder / "run.json", json.dumps(as_json(self.manifest), indent=1, allow_nan=False) + "\n")
 
     def put(self, *rows: Row) -> None:
-        """Store rows, each in the place of an earlier one of its case and platform."""
+        """Store these rows. Each row replaces any stored row with the same case and platform."""
         self.rows = list({(row.case, row.platform): row for row in (*self.rows, *rows)}.values())
         write_atomically(self.folder / "cases.parquet", to_parquet(Row, map(flat, self.rows)))
 
     def _replace_samples(self, name: str, samples: Sequence[Sample], rows: Sequence[Row]) -> None:
-        path, on_each = self.folder / name, self.manifest.on_each
+        """Write the samples to the file `name`, replacing those of `rows`, or all samples if `rows` is empty."""
+        path = self.folder / name
+        on_each = self.manifest.on_each
         table = pa.Table.from_pylist(list(map(Sample._asdict, samples)), schema=_schema(Sample))
-        if on_each:  # the same case then runs on several platforms
+        if on_each:  # The same case runs on several platforms, so each sample records its platform.
             table = table.append_column("platform", pa.array([rows[0].platform for _ in samples], pa.string()))
         if rows and path.exists():
-            old = _open_table(path)
-            if name == _SAMPLES:
+            stored = _open_table(path)
+            if name == _SAMPLES_FILE:
                 cases = [row.case for row in rows]
-            else:  # the yardstick's cases are TITLE/PART
+            else:  # The control workload's cases are named TITLE/PART.
                 titles = {row.title for row in rows}
-                cases = [case for case in old["case"].unique().to_pylist() if case.rpartition("/")[0] in titles]
+                cases = [case for case in stored["case"].unique().to_pylist() if case.rpartition("/")[0] in titles]
             stale = pc.field("case").isin(pa.array(cases, pa.string()))
             if on_each:
                 stale &= pc.field("platform") == rows[0].platform
-            table = pa.concat_tables([old.filter(~stale), table])
-        write_atomically(path, _packed(table))
+            table = pa.concat_tables([stored.filter(~stale), table])
+        write_atomically(path, _parquet_bytes(table))
 
-    def put_samples(self, samples: Sequence[Sample], yardstick: Sequence[Sample] = (), of: Sequence[Row] = ()) -> None:
-        """Store all the samples `of` these rows, which share a platform; or without any, all of the run's."""
-        self._replace_samples(_SAMPLES, samples, of)
-        if yardstick or (self.folder / _CONTROL).exists():
-            self._replace_samples(_CONTROL, yardstick, of)
+    def put_samples(self, samples: Sequence[Sample], control: Sequence[Sample] = (), of: Sequence[Row] = ()) -> None:
+        """Store the samples of the rows in `of` and of their control workload, replacing any that were stored before.
+
+        The rows must share a platform. If `of` is empty, these samples replace all of the run's samples.
+        """
+        self._replace_samples(_SAMPLES_FILE, samples, of)
+        if control or (self.folder / _CONTROL_FILE).exists():
+            self._replace_samples(_CONTROL_FILE, control, of)
 
     def forget(self, rows: Sequence[Row]) -> None:
-        """Remove rows that share a platform, with their samples and files."""
+        """Remove these rows from the run, with their samples and their files. The rows must share a platform."""
         if not rows:
             return
         self.rows = [row for row in self.rows if row not in rows]
         self.put()
         self.put_samples([], of=rows)
-        for path in (path for row in rows for path in self.folder.glob(f"*/{_name_of(row)}*")):
+        for path in (path for row in rows for path in self.folder.glob(f"*/{_file_stem(row)}*")):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink()
 
     def _samples_in(self, name: str) -> dict[str, list[Sample]]:
+        """Read the samples in the file `name`, keyed by case. A part of a run reads only its platform's samples."""
         with _reading(self.folder / name):
             table = _open_table(self.folder / name)
             if "platform" in table.column_names:
@@ -168,29 +186,36 @@ class Run:
 
     @cached_property
     def samples(self) -> dict[str, list[Sample]]:
-        """By case, read when first asked for."""
-        return self._samples_in(_SAMPLES)
+        """Return the timed calls of each case. The file is read on first use."""
+        return self._samples_in(_SAMPLES_FILE)
 
     @cached_property
     def control_samples(self) -> dict[str, list[Sample]]:
-        return self._samples_in(_CONTROL) if (self.folder / _CONTROL).exists() else {}
+        """Return the timed calls of the control workload, keyed by "TITLE/PART". The file is read on first use."""
+        return self._samples_in(_CONTROL_FILE) if (self.folder / _CONTROL_FILE).exists() else {}
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
-        """Store a file of this row's, and return its path within the run: `pattern` with the row's name in it."""
-        path = pattern.format(_name_of(row))
+        """Store a text file for this row, and return its path within the run's folder.
+
+        The path is `pattern` with the stem of the row's file names in place of "{}".
+        """
+        path = pattern.format(_file_stem(row))
         write_atomically(self.folder / path, text)
         return path
 
     def put_folder(self, row: Row, pattern: str, folder: Path) -> str:
-        """Like `put_file`, for a copy of a folder."""
-        path = pattern.format(_name_of(row))
+        """Store a copy of a folder for this row, and return its path within the run, as `put_file` does."""
+        path = pattern.format(_file_stem(row))
         target = self.folder / path
         partial = target.with_name(f".{target.name}")
         shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("__pycache__")).rename(target)
         return path
 
     def read_file(self, name: str | None) -> str | None:
-        """A file that a row names. A run may come from elsewhere, so nothing outside its folder is read."""
+        """Return the text of a file that a row refers to, or None if the run has no such file.
+
+        A run may have been copied from an untrusted source, so nothing outside its folder is read.
+        """
         path = (self.folder / (name or "")).resolve()
         if not path.is_file() or not path.is_relative_to(self.folder.resolve()):
             return None
@@ -198,7 +223,10 @@ class Run:
 
 
 def store_new(results: Path, manifest: Manifest, files: dict[str, str]) -> Run:
-    """Store a run that has no rows yet, with these other files. Its folder gets its name once it can be read."""
+    """Create the folder of a run that has no rows yet. `files` holds the text of any further files, keyed by name.
+
+    The folder is written under a hidden name and then renamed, so that no reader sees an incomplete run.
+    """
     draft = results / f".{manifest.id}"
     run = Run(draft, manifest)
     try:
@@ -214,11 +242,13 @@ def store_new(results: Path, manifest: Manifest, files: dict[str, str]) -> Run:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read the run.json in this folder. Raise `BadInput` if the file is missing, is damaged or has a newer format."""
     with _reading(folder / "run.json"):
         manifest = migrations.to_manifest(json.loads((folder / "run.json").read_bytes()))
-        if not re.fullmatch(r"(?!asv$|history$)[\w-]{1,100}", manifest.id):  # it names the report's folder
+        # The id becomes the name of a folder in reports/, where "asv" and "history" are taken.
+        if not re.fullmatch(r"(?!asv$|history$)[\w-]{1,100}", manifest.id):
             raise BadInput(f"{manifest.id!r} is not a run's id")
-        datetime.fromisoformat(manifest.started)
+        datetime.fromisoformat(manifest.started)  # This raises ValueError if the time is malformed.
         for part in manifest.parts().values():
             if not re.fullmatch(r"[\w-]{1,250}", part.id):
                 raise ValueError(f"{part.id!r} is not a platform's name")
@@ -226,7 +256,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read(folder: Path) -> Run:
-    """Raises `BadInput` for a damaged run or a newer format. Fields that an older format lacks are None."""
+    """Read the run in this folder. Raise `BadInput` if the run is damaged or has a newer format."""
     manifest = read_manifest(folder)
     with _reading(folder / "cases.parquet"):
         items = _items(migrations.with_present_columns(_open_table(folder / "cases.parquet")), Row)
@@ -234,9 +264,9 @@ def read(folder: Path) -> Run:
 
 
 def rows_of_frame(frame: Any) -> list[Row]:
-    """From a pandas DataFrame, without their options. Columns of the user's own are ignored."""
-    known = [name for name in _schema(Row).names if name in frame.columns and name != "options"]
+    """Convert a pandas DataFrame to rows. The options, and any columns that the user added, are ignored."""
+    columns = [name for name in _schema(Row).names if name in frame.columns and name != "options"]
     try:
-        return [Row(**item) for item in _items(pa.Table.from_pandas(frame[known], preserve_index=False), Row)]
+        return [Row(**item) for item in _items(pa.Table.from_pandas(frame[columns], preserve_index=False), Row)]
     except (TypeError, pa.ArrowException) as error:
         raise BadInput(f"this is not a table of torchderby's rows ({one_line(error)})") from error

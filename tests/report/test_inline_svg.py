@@ -19,7 +19,7 @@ def test_a_chart_does_not_depend_on_the_charts_before_it(fake_runs):
     (sweep,) = sweeps.of(along_the_batch(fake_runs).rows)
     page_charts = PageCharts()
     for chart in (
-        charts.scatter([charts.Point("a", 2, 50), charts.Point("b", 300, 10)], limit_ms=5),
+        charts.throughput_against_p90([charts.Point("a", 2, 50), charts.Point("b", 300, 10)], limit_ms=5),
         charts.speedups(run.rows, run.rows),
         charts.memory(run.rows),
         charts.calls(run.rows, run.samples),

@@ -1,1 +1,1 @@
-"""Compares two stored runs. It reads runs and writes nothing."""
+"""Compares two stored runs. This package reads runs and writes nothing."""

@@ -1,4 +1,4 @@
-"""What differs between two runs besides their results: hardware, versions, settings, models and inputs."""
+"""Finds what differs between two runs apart from their results: hardware, versions, settings, models and inputs."""
 
 import re
 from collections.abc import Iterator
@@ -7,36 +7,41 @@ from typing import TypedDict
 from harness.core.manifest import GpuSettings, PlannedModel
 from harness.results.runs import Run
 
+# If any of these versions changes, eager's own speed may change, so eager cannot serve as a control.
 _AFFECT_EAGER = ("torch", "torch commit", "cuda", "cudnn", "driver", "torchvision", "python")
 _COMPILERS = r"torch|torchvision|(pytorch-)?triton|onnx|onnxscript|onnxruntime(-gpu)?|apache-tvm|tensorrt"
 
-Titles = tuple[str, str]  # a model's, in the old run and the new
+Titles = tuple[str, str]  # a model's title in the old run and in the new run
 
 
 class VersionChange(TypedDict):
-    """As `compare --json` prints it."""
+    """A package's version in the old and the new run, as `compare --json` prints it. None means absent."""
 
     old: str | None
     new: str | None
 
 
 def _gpu(run: Run) -> GpuSettings | None:
-    """The settings of the GPU, if the run used one and recorded them."""
+    """Return the settings of the GPU, or None if the run used no GPU or did not record its settings."""
     return None if run.manifest.plan.device == "cpu" else run.manifest.gpu
 
 
 def _versions(run: Run) -> dict[str, str]:
-    """A backend's own version is listed only if no package has it."""
-    manifest, torch = run.manifest, run.manifest.torch
-    found: dict[str, str | int | None] = dict(manifest.packages)
-    numbers = {version.partition("+")[0] for version in manifest.packages.values()}
+    """Return the versions of the run's packages, Python, torch's commit and the GPU's software, keyed by name.
+
+    A backend is listed as "backend NAME", but only if no package has the same version number.
+    """
+    manifest = run.manifest
+    torch = manifest.torch
+    by_name: dict[str, str | int | None] = dict(manifest.packages)
+    package_versions = {version.partition("+")[0] for version in manifest.packages.values()}
     for backend in manifest.plan.backends:
-        if backend.version and backend.version.partition("+")[0] not in numbers and not backend.is_script:
-            found[f"backend {backend.name}"] = backend.version
-    found |= {"python": manifest.machine.python, "torch commit": torch.commit, "cuda": torch.cuda}
+        if backend.version and backend.version.partition("+")[0] not in package_versions and not backend.is_script:
+            by_name[f"backend {backend.name}"] = backend.version
+    by_name |= {"python": manifest.machine.python, "torch commit": torch.commit, "cuda": torch.cuda}
     if gpu := _gpu(run):
-        found |= {"cudnn": torch.cudnn, "driver": gpu.driver}
-    return {name: str(version) for name, version in found.items() if version}
+        by_name |= {"cudnn": torch.cudnn, "driver": gpu.driver}
+    return {name: str(version) for name, version in by_name.items() if version}
 
 
 def _is_compiler(name: str) -> bool:
@@ -44,11 +49,12 @@ def _is_compiler(name: str) -> bool:
 
 
 def compilers(run: Run) -> dict[str, str]:
+    """Return the versions of the compilers and of the packages that belong with them, such as torch and ONNX."""
     return {name: version for name, version in _versions(run).items() if _is_compiler(name)}
 
 
 def versions(old: Run, new: Run) -> dict[str, VersionChange]:
-    """Those that differ, the compilers first."""
+    """Return the versions that differ between the runs, with the compilers first."""
     before, after = _versions(old), _versions(new)
     names = sorted(before.keys() | after.keys(), key=lambda name: (not _is_compiler(name), name))
     return {
@@ -57,7 +63,7 @@ def versions(old: Run, new: Run) -> dict[str, VersionChange]:
 
 
 def hardware(old: Run, new: Run) -> str | None:
-    """How the hardware differs, in words, if it does."""
+    """Describe how the hardware differs between the runs, or return None if it is the same."""
     before, after = old.manifest.machine, new.manifest.machine
     pairs: dict[str, tuple[object, object]] = {
         "CPU": (before.cpu, after.cpu),
@@ -70,15 +76,19 @@ def hardware(old: Run, new: Run) -> str | None:
         pairs["GPU power limit in W"] = old_gpu.power_limit_w, new_gpu.power_limit_w
         pairs["GPU clock in MHz"] = old_gpu.max_sm_mhz, new_gpu.max_sm_mhz
         pairs["MIG"] = old_gpu.mig, new_gpu.mig
-    if found := [f"{label} {was} → {now}" for label, (was, now) in pairs.items() if was != now]:
-        return ", ".join(found)
+    if differing := [
+        f"{label} {old_value} → {new_value}"
+        for label, (old_value, new_value) in pairs.items()
+        if old_value != new_value
+    ]:
+        return ", ".join(differing)
     if (before.name, before.vector_extensions) != (after.name, after.vector_extensions):
         return f"{before.name} → {after.name}"
     return None
 
 
 def untimed(run: Run) -> str | None:
-    """Why this run's times cannot be compared, if so."""
+    """Return a phrase such as "a quick run" if this run's times cannot be compared, and otherwise None."""
     if run.manifest.kind != "run":
         return f"a {run.manifest.kind} run"
     if run.manifest.plan.quick:
@@ -87,20 +97,20 @@ def untimed(run: Run) -> str | None:
 
 
 def control_of(run: Run) -> str:
-    """Two runs timed the same yardstick only if this is the same."""
+    """Return a text that identifies the run's control workload. Runs timed the same work only if their texts match."""
     manifest = run.manifest
     python = manifest.machine.python.rpartition(".")[0]
     return f"version {manifest.plan.yardstick} on NumPy {manifest.packages.get('numpy')}, Python {python}"
 
 
 def _models(old: Run, new: Run, titles: Titles) -> tuple[PlannedModel, PlannedModel] | None:
-    """The model in each run, if both recorded its digest and its inputs."""
+    """Return the model's entry in the plan of each run, or None unless both runs recorded the model's digest."""
     before, after = old.manifest.plan.model(titles[0]), new.manifest.plan.model(titles[1])
     return (before, after) if before and after and before.digest and after.digest else None
 
 
 def input_shapes(old: Run, new: Run, titles: Titles) -> str | None:
-    """How the types and shapes of the model's inputs differ, in words, if they do."""
+    """Describe how the types and shapes of the model's inputs differ, or return None if no difference is known."""
     models = _models(old, new, titles)
     if models is None or models[0].inputs == models[1].inputs:
         return None
@@ -108,7 +118,7 @@ def input_shapes(old: Run, new: Run, titles: Titles) -> str | None:
 
 
 def why_eager_may_differ(old: Run, new: Run, titles: Titles) -> str | None:
-    """Why eager cannot be trusted to have stayed the same on this model, if so."""
+    """Return why eager may have done different work on this model in the two runs, or None if nothing suggests so."""
     differing = versions(old, new)
     if changed := [name for name in _AFFECT_EAGER if name in differing]:
         return f"{changed[0].removesuffix(' commit')} changed"
@@ -124,18 +134,20 @@ def why_eager_may_differ(old: Run, new: Run, titles: Titles) -> str | None:
 
 
 def _model_warnings(old: Run, new: Run, title: str) -> Iterator[str]:
+    """Yield a warning if the model's inputs differ between the runs, and another if the model itself differs."""
     if (models := _models(old, new, (title, title))) is None:
         return
     before, after = models
     if shapes := input_shapes(old, new, (title, title)):
         yield f"{title}: the inputs differ ({shapes}), so times get no verdict."
     elif before.inputs_digest != after.inputs_digest:
-        yield f"{title}: the inputs hold other values, which matters if its work depends on them."
+        yield f"{title}: the inputs have different values, which matters if the model's work depends on them."
     if before.digest != after.digest:
-        yield f"{title}: the model's source or weights differ, so a change may be the model's own."
+        yield f"{title}: the model's source or weights differ, so a change may come from the model itself."
 
 
 def warnings(old: Run, new: Run) -> Iterator[str]:
+    """Yield a warning for each difference between the runs that limits the comparison or could explain a change."""
     for run in {old.id: old, new.id: new}.values():
         if why := untimed(run):
             yield f"{run.id} is {why}, so the runs are compared by status only."
@@ -148,9 +160,9 @@ def warnings(old: Run, new: Run) -> Iterator[str]:
             "device": (before.device, after.device),
             "precision": (before.precision, after.precision),
         }
-        for setting, (was, now) in settings.items():
-            if was != now:
-                yield f"The runs differ in {setting} ({was} → {now}), so they have no case in common."
+        for setting, (old_value, new_value) in settings.items():
+            if old_value != new_value:
+                yield f"The runs differ in {setting} ({old_value} → {new_value}), so they have no case in common."
     if before.tolerance != after.tolerance:
         tolerances = f"{before.tolerance or 'none'} → {after.tolerance or 'none'}"
         yield f"The runs differ in --tolerance ({tolerances}), which can change a status."

@@ -1,4 +1,4 @@
-"""What `previous` means: for each case of a run, the last full run that has it."""
+"""Resolves the run name `previous`, which means, for each case of a run, the last full run that has the case."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -11,50 +11,56 @@ Key = tuple[str, str]  # a row's case and machine
 
 
 class StoredCase(NamedTuple):
-    """That a run has a row of this case. It is `unusable` if its timing was disturbed or its version unsupported."""
+    """A case for which a run has a row, and the machine on which the case ran."""
 
     case: str
     machine: str
-    unusable: bool
+    unusable: bool  # whether the row's timing was disturbed, or the row met an unsupported version
 
 
 def stored_cases(run: Run) -> list[StoredCase]:
     return [StoredCase(row.case, row.machine, row.time_withheld or is_unsupported(row)) for row in run.rows]
 
 
-def _distance(key: Key, seen: StoredCase) -> int:
-    """A usable row from the same machine is best, and a row from another machine is the last resort."""
-    return 2 if seen.machine != key[1] else int(seen.unusable)
+def _distance(key: Key, stored: StoredCase) -> int:
+    """Rate how well a stored row suits the case and machine in `key`. Lower is better.
+
+    A usable row from the same machine gets 0, an unusable row from that machine 1, and a row from another machine 2.
+    """
+    return 2 if stored.machine != key[1] else int(stored.unusable)
 
 
 def find(
     summary: RunSummary,
     keys: Iterable[Key],
     newest_first: Iterable[RunSummary],
-    seen_in: Callable[[RunSummary], Sequence[StoredCase] | None],
+    cases_in: Callable[[RunSummary], Sequence[StoredCase] | None],
 ) -> tuple[RunSummary | None, dict[Key, RunSummary]]:
-    """The latest of the runs that were chosen, or if none has a case in common, of all; and the run for each case.
+    """Choose an earlier full run for each case and machine in `keys`, which belong to the run of `summary`.
 
-    `seen_in` gives None for a run that cannot be read.
+    Return the newest of the chosen runs, and the chosen run for each key. If no earlier run has a case in common, the
+    first value is the newest earlier full run, or None if there is no such run.
+
+    `cases_in` returns the cases of a run, or None if the run cannot be read.
     """
-    wanted: dict[str, list[Key]] = {}
+    keys_by_case: dict[str, list[Key]] = {}
     for key in keys:
-        wanted.setdefault(key[0], []).append(key)
+        keys_by_case.setdefault(key[0], []).append(key)
     best: dict[Key, tuple[int, RunSummary]] = {}
     latest = None
-    for other in newest_first:
-        if not other.full or other.order >= summary.order or summary.shares_run(other):
+    for candidate in newest_first:
+        if not candidate.full or candidate.order >= summary.order or summary.shares_run(candidate):
             continue
-        if latest and set(other.models).isdisjoint(summary.models):
+        if latest and set(candidate.models).isdisjoint(summary.models):
             continue
-        if (found := seen_in(other)) is None:
+        if (cases := cases_in(candidate)) is None:
             continue
-        latest = latest or other
-        for seen in found:
-            for key in wanted.get(seen.case, ()):
-                if key not in best or _distance(key, seen) < best[key][0]:
-                    best[key] = _distance(key, seen), other
-        if len(best) == sum(map(len, wanted.values())) and not any(distance for distance, _ in best.values()):
+        latest = latest or candidate
+        for stored in cases:
+            for key in keys_by_case.get(stored.case, ()):
+                if key not in best or _distance(key, stored) < best[key][0]:
+                    best[key] = _distance(key, stored), candidate
+        if len(best) == sum(map(len, keys_by_case.values())) and not any(distance for distance, _ in best.values()):
             break
-    chosen = {key: other for key, (_, other) in best.items()}
-    return max(chosen.values(), key=lambda other: other.order, default=latest), chosen
+    chosen = {key: candidate for key, (_, candidate) in best.items()}
+    return max(chosen.values(), key=lambda candidate: candidate.order, default=latest), chosen

@@ -1,4 +1,4 @@
-"""Find the runs between which each change came."""
+"""Finds the two successive runs between which each change came."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,12 +16,16 @@ _Observation = tuple[Run, Change]  # a run, and how a case in it differs from th
 
 
 def step(levels: Sequence[float]) -> int:
-    """The index at which levels that go from the first to the last most likely jumped, by least squares.
+    """Return the index of the first level after the jump, by fitting a single step to the levels with least squares.
 
-    They are clipped to lie between those two, so that one outlier cannot pass for the step.
+    The levels are clipped to the range between the first and the last level, so that an outlier is not mistaken for the
+    step.
     """
-    held = np.clip(levels, min(levels[0], levels[-1]), max(levels[0], levels[-1]))
-    return min(range(1, len(held)), key=lambda at: held[:at].var() * at + held[at:].var() * (len(held) - at))
+    clipped = np.clip(levels, min(levels[0], levels[-1]), max(levels[0], levels[-1]))
+    return min(
+        range(1, len(clipped)),
+        key=lambda index: clipped[:index].var() * index + clipped[index:].var() * (len(clipped) - index),
+    )
 
 
 def _key(change: Change) -> tuple[str, str]:
@@ -29,40 +33,53 @@ def _key(change: Change) -> tuple[str, str]:
 
 
 def _origin(old: Run, change: Change, observed: Sequence[_Observation]) -> Origin:
-    """The last of `observed` is the change itself."""
+    """Find the two successive runs between which this change came.
+
+    `observed` holds the case's change in each run after `old`, oldest first, and ends with `change` itself.
+    """
     old = old.part_of(change.old) if change.old else old
-    observed = [(run.part_of(one.row), one) for run, one in observed]
+    observed = [(run.part_of(observation.row), observation) for run, observation in observed]
     if change.ratio is None:
-        rows = [(old, change.old), *((run, one.new) for run, one in observed if one.new)]
+        rows = [(old, change.old), *((run, observation.new) for run, observation in observed if observation.new)]
         runs = [run for run, _ in rows]
         # If the status went back and forth, its last change counts.
         status = change.old.status if change.old else None
-        at = 1 + max(index for index, (_, row) in enumerate(rows) if row and row.status == status)
+        first_changed = 1 + max(index for index, (_, row) in enumerate(rows) if row and row.status == status)
     else:
-        timed = [(old, 0.0), *((run, math.log(one.ratio)) for run, one in observed if one.ratio)]
-        runs, at = [run for run, _ in timed], step([level for _, level in timed])
-    before, after = runs[at - 1], runs[at]
+        timed = [
+            (old, 0.0),
+            *((run, math.log(observation.ratio)) for run, observation in observed if observation.ratio),
+        ]
+        runs = [run for run, _ in timed]
+        first_changed = step([level for _, level in timed])
+    before, after = runs[first_changed - 1], runs[first_changed]
     commits = differences.VersionChange(old=before.manifest.torch.commit, new=after.manifest.torch.commit)
     return Origin(before.id, after.id, differences.versions(before, after), commits)
 
 
 def trace(comparison: Comparison, between: Iterable[Run], warn: Callable[[str], None]) -> Comparison:
-    """The comparison, with an origin for each case that changed. `between` is oldest first."""
+    """Return the comparison with an origin for each case that broke, was fixed, or became slower or faster.
+
+    `between` holds the runs between the two that were compared, oldest first. Calibrations and runs on different
+    hardware are ignored.
+    """
     old, new = comparison.old, comparison.new
-    moved = [change for change in comparison.changes if change.change in ("broke", "fixed", "slower", "faster")]
-    observed: dict[tuple[str, str], list[_Observation]] = {_key(change): [] for change in moved}
-    for run in between if moved else ():
-        elsewhere = all(differences.hardware(one, other) for one in run.parts for other in new.parts)
-        if run.manifest.kind == "calibrate" or elsewhere:
+    to_trace = [change for change in comparison.changes if change.change in ("broke", "fixed", "slower", "faster")]
+    observed: dict[tuple[str, str], list[_Observation]] = {_key(change): [] for change in to_trace}
+    for run in between if to_trace else ():
+        on_other_hardware = all(differences.hardware(part, new_part) for part in run.parts for new_part in new.parts)
+        if run.manifest.kind == "calibrate" or on_other_hardware:
             continue
         try:
             changes = compare(old, run).changes
         except BadInput as error:
             warn(f"{error}; that run is left out")
             continue
-        bare = replace(run)  # without the samples that it has read by now
+        without_samples = replace(run)  # The copy has no cached samples, so they need not stay in memory.
         for change in changes:
             if _key(change) in observed and not is_unsupported(change.row):
-                observed[_key(change)].append((bare, change))
-    origins = {_key(one): _origin(old, one, [*observed[_key(one)], (new, one)]) for one in moved}
-    return replace(comparison, changes=[replace(one, origin=origins.get(_key(one))) for one in comparison.changes])
+                observed[_key(change)].append((without_samples, change))
+    origins = {_key(change): _origin(old, change, [*observed[_key(change)], (new, change)]) for change in to_trace}
+    return replace(
+        comparison, changes=[replace(change, origin=origins.get(_key(change))) for change in comparison.changes]
+    )

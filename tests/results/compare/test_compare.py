@@ -54,7 +54,7 @@ def test_without_a_yardstick_eager_is_the_control(fake_runs, command):
     found, changes = compared(command, status=1)
     assert (changes["inductor"]["change"], changes["inductor"]["control"]) == ("slower", "eager")
     assert (changes["eager"]["change"], changes["eager"]["ratio"]) == ("unclear", None)
-    assert "The fixed workload cannot show the machine's speed, since it changed" in found["notes"][0]
+    assert "The control workload cannot show the machine's speed, since it changed" in found["notes"][0]
 
 
 def test_without_any_control_only_a_gross_change_counts(fake_runs, command):
