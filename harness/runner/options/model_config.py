@@ -1,4 +1,7 @@
-"""Expands each model's lists of batches, sizes, threads and precisions into one `ModelConfig` for each combination."""
+"""Expand each model's lists of batches, sizes, threads and precisions into a `ModelConfig` for each combination.
+
+An option that takes such a list is called an axis.
+"""
 
 import itertools
 import math
@@ -17,7 +20,7 @@ from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
-_DIM = "dims/"
+_DIM = "dims/"  # the prefix that tells an axis of --dim from the options' own axes
 _AXES = {name: option.axis for name, option in schema.PER_MODEL.items() if option.axis}
 
 
@@ -26,60 +29,67 @@ class ModelChoice:
     """A model with the options that were given for it, before its lists are expanded."""
 
     model: ModelSpec
-    given: Mapping[str, Any]  # checked values, by the option's name
+    option_values: Mapping[str, Any]  # checked values, by the option's name
 
-    def overridden(self, given: Mapping[str, Any]) -> "ModelChoice":
-        """With these values in place of its own. Tables, such as `options`, are merged."""
-        merged = {**self.given, **given}
-        for name, value in given.items():
+    def overridden(self, overrides: Mapping[str, Any]) -> "ModelChoice":
+        """Return a copy with these option values. A table, such as `options`, is merged with the existing table."""
+        merged = {**self.option_values, **overrides}
+        for name, value in overrides.items():
             if isinstance(value, Mapping):
-                merged[name] = {**self.given.get(name, {}), **value}
+                merged[name] = {**self.option_values.get(name, {}), **value}
         return ModelChoice(self.model, merged)
 
     def value(self, name: str) -> Any:
-        return self.given[name] if name in self.given else schema.PER_MODEL[name].from_argument(None)
+        """Return the option's value for this model, or the option's default if the user gave no value."""
+        return self.option_values[name] if name in self.option_values else schema.PER_MODEL[name].from_argument(None)
 
     def axes(self) -> dict[str, list[Any]]:
-        """The values of each option that takes a list, in the order of a title. One that has none has [None].
+        """Return the values on each axis, in the order in which a title names the axes.
 
-        An axis of --dim is "dims/NAME".
+        An axis that the user did not set has the values [None]. An axis of --dim has the key "dims/NAME".
         """
-        found, dims = {name: self.value(name) or [None] for name in _AXES}, dict(self.value("dims"))
+        axes = {name: self.value(name) or [None] for name in _AXES}
+        dims = dict(self.value("dims"))
         if BATCH in dims:
-            if found[BATCH] != [None]:
-                raise BadInput("--batch and --dim batch are one axis; give one")
-            found[BATCH] = schema.PER_MODEL[BATCH].from_argument(dims.pop(BATCH))
-        if (counts := found.pop(NEW_TOKENS)) != [None]:
+            if axes[BATCH] != [None]:
+                raise BadInput("--batch and --dim batch set the same axis; give only one of them")
+            axes[BATCH] = schema.PER_MODEL[BATCH].from_argument(dims.pop(BATCH))
+        if (counts := axes.pop(NEW_TOKENS)) != [None]:
             dims[NEW_TOKENS] = counts
-        shape = {name: found.pop(name) for name in (BATCH, "size")}
-        return shape | {f"{_DIM}{name}": sizes for name, sizes in dims.items()} | found
+        shape = {name: axes.pop(name) for name in (BATCH, "size")}
+        return shape | {f"{_DIM}{name}": sizes for name, sizes in dims.items()} | axes
 
 
 def _paths(holder: object, options: Mapping[str, Option]) -> dict[str, str]:
-    """The values of those options that name one file or folder, by attribute."""
-    found = {option.attribute: getattr(holder, option.attribute) for option in options.values() if option.has_paths}
-    return {name: path for name, path in found.items() if isinstance(path, str) and path not in (SYNTHETIC, *TASKS)}
+    """Return the attributes of `holder` that are among these options and hold a single path, by attribute name."""
+    candidates = {
+        option.attribute: getattr(holder, option.attribute) for option in options.values() if option.has_paths
+    }
+    return {
+        name: path for name, path in candidates.items() if isinstance(path, str) and path not in (SYNTHETIC, *TASKS)
+    }
 
 
 def _model_paths(model: ModelSpec) -> dict[str, str]:
-    found = _paths(model, schema.LOADER)
+    """Return the fields of the spec that hold the path of a user's file or folder, by field name."""
+    paths = _paths(model, schema.LOADER)
     if model.file:
-        found["file"] = model.file
+        paths["file"] = model.file
     if model.target == model.file:
-        found["target"] = model.target
-    return found
+        paths["target"] = model.target
+    return paths
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(schema.ConfigFields):
-    """One model at one batch, size, number of threads and precision. Its base class has its options."""
+    """A model at a single batch, size, number of threads and precision. The base class declares its options."""
 
     base_title: str  # the model's name, and the values other than the precision that differ between its configs
-    names_precision: bool  # whether its configs differ in precision, so that the title ends with that
+    names_precision: bool  # whether the title ends with the precision, because the model's configs differ in it
     model: ModelSpec
-    threads_asked: bool  # if not, `threads` is as many as the machine has
-    precision_asked: bool
-    has_build_shape: bool  # the build is made for its shape; with --dynamic, the other shapes reuse that build
+    threads_asked: bool  # whether the user set `threads`; otherwise it is the number of usable CPUs
+    precision_asked: bool  # whether the user set `precision`; otherwise it is a default of the device
+    has_build_shape: bool  # whether builds are made at this config's shape; with --dynamic, other shapes reuse them
 
     @property
     def title(self) -> str:
@@ -87,27 +97,30 @@ class ModelConfig(schema.ConfigFields):
 
     @property
     def heat(self) -> str | None:
-        """The stored `heat` column: the title, if it says more than the model's name."""
+        """Return the comparison group for the stored `heat` column: the title, or None if that is the model's name."""
         return None if self.title == self.model.name else self.title
 
     @property
     def build_group(self) -> tuple[object, ...]:
-        """A key that is equal for the configs that share their builds."""
+        """Return a key that is equal for the configs that share their builds."""
         return (self.model.name, self.threads, self.precision) if self.model.dynamic else (self.title,)
 
     @property
     def onnx_files(self) -> list[str]:
-        """Those that were given as backends."""
-        return [one.file for one in self.backends if one.file and one.file.lower().endswith(".onnx")]
+        """Return the paths of the ONNX files that were given as backends."""
+        return [backend.file for backend in self.backends if backend.file and backend.file.lower().endswith(".onnx")]
 
     @property
     def files(self) -> list[str]:
-        """The user's files and folders that it names: the model, its weights and data, and FILE.py backends."""
-        named = _model_paths(self.model) | _paths(self, schema.CONFIG)
-        return [*named.values(), *(backend.file for backend in self.backends if backend.file)]
+        """Return the paths of the user's files and folders: the model, its weights and data, and backend files."""
+        paths = _model_paths(self.model) | _paths(self, schema.CONFIG)
+        return [*paths.values(), *(backend.file for backend in self.backends if backend.file)]
 
     def moved(self, move: Callable[[str], str], pythons: bool) -> "ModelConfig":
-        """With `move(path)` for the path of each of the user's files, and if `pythons`, of each interpreter."""
+        """Return a copy in which the path of each of the user's files is replaced by `move(path)`.
+
+        If `pythons` is true, the paths of the backends' interpreters are replaced too.
+        """
 
         def move_all(paths: Mapping[str, str]) -> dict[str, Any]:
             return {name: move(path) for name, path in paths.items()}
@@ -128,7 +141,7 @@ class ModelConfig(schema.ConfigFields):
         )
 
     def on(self, device: str) -> Iterator["ModelConfig"]:
-        """Itself, or if no precision was given, one config for each of the device's default precisions."""
+        """Yield this config if it has a precision, and otherwise a copy for each default precision of the device."""
         precisions = (self.precision,) if self.precision else _DEFAULT_PRECISIONS[device]
         for precision in precisions:
             yield replace(self, precision=precision, names_precision=self.names_precision or len(precisions) > 1)
@@ -142,7 +155,10 @@ def _backends(choice: ModelChoice, slowdown: float | None) -> tuple[BackendSpec,
 
 
 def _middle(axis: Sequence[Any]) -> Any:
-    """The median. Of several it is never the least, which could be 1: exporters take that length for a constant."""
+    """Return the upper median of the axis's values, ordering image sizes by area.
+
+    This avoids the smallest of several values, which could be 1. Exporters treat a length of 1 as a constant.
+    """
     return sorted(axis, key=lambda value: math.prod(value) if isinstance(value, tuple) else value)[len(axis) // 2]
 
 
@@ -154,11 +170,12 @@ def _require_few_pixels(model: ModelSpec) -> None:
         )
 
 
-def _words(axis: str, value: Any) -> str:
+def _title_words(axis: str, value: Any) -> str:
     return _AXES[axis](value) if axis in _AXES else f"{axis.removeprefix(_DIM)} {value}"
 
 
 def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool) -> Iterator[ModelConfig]:
+    """Yield a config for each combination of the values on the model's axes."""
     axes = choice.axes()
     shape_axes = [name for name in axes if name in (BATCH, "size") or name.startswith(_DIM)]
     if choice.value("dynamic") and all(len(axes[name]) == 1 for name in shape_axes):
@@ -167,56 +184,57 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         )
     common = {name: choice.value(name) for name in schema.PER_MODEL}
     for combination in itertools.product(*axes.values()):
-        chosen = common | dict(zip(axes, combination, strict=True))
-        chosen["dims"] = {name.removeprefix(_DIM): chosen[name] for name in axes if name.startswith(_DIM)}
-        for_loader = {option.attribute: chosen[name] for name, option in schema.LOADER.items()}
+        selected = common | dict(zip(axes, combination, strict=True))
+        selected["dims"] = {name.removeprefix(_DIM): selected[name] for name in axes if name.startswith(_DIM)}
+        for_loader = {option.attribute: selected[name] for name, option in schema.LOADER.items()}
         model = spec.with_defaults(registry.complete_spec(replace(choice.model, quick=quick, **for_loader)))
         _require_few_pixels(model)
-        own = {option.attribute: chosen[name] for name, option in schema.CONFIG.items()}
-        own[NEW_TOKENS] = model.dims.get(NEW_TOKENS)
-        own |= {"backends": backends, "threads": chosen["threads"] or machine.usable_threads()}
-        varied = [_words(name, chosen[name]) for name in axes if len(axes[name]) > 1 and name != "precision"]
+        for_config = {option.attribute: selected[name] for name, option in schema.CONFIG.items()}
+        for_config[NEW_TOKENS] = model.dims.get(NEW_TOKENS)
+        for_config |= {"backends": backends, "threads": selected["threads"] or machine.usable_threads()}
+        varied = [_title_words(name, selected[name]) for name in axes if len(axes[name]) > 1 and name != "precision"]
         yield ModelConfig(
             base_title=", ".join([model.name, *varied]),
             names_precision=len(axes["precision"]) > 1,
             model=model,
-            threads_asked=chosen["threads"] is not None,
-            precision_asked=chosen["precision"] is not None,
-            has_build_shape=not model.dynamic or all(chosen[name] == _middle(axes[name]) for name in shape_axes),
-            **own,
+            threads_asked=selected["threads"] is not None,
+            precision_asked=selected["precision"] is not None,
+            has_build_shape=not model.dynamic or all(selected[name] == _middle(axes[name]) for name in shape_axes),
+            **for_config,
         )
 
 
 def _require_effect(configs: Sequence[ModelConfig]) -> None:
-    """Refuses an option that would change nothing."""
+    """Raise `BadInput` if --option or --int8-budget was given but would apply to no case."""
     for option in dict.fromkeys(option for config in configs for option in config.options):
         backends = (backend for config in configs if option in config.options for backend in config.backends)
         if not any(backend.is_meant_by(option) for backend in backends):
             raise BadInput(f"--option {option} is for {option.partition('.')[0]!r}, which is not among the backends")
-    budgeted = [config.precision for config in configs if config.int8_budget is not None]
-    if budgeted and "int8" not in budgeted and not any(config.onnx_files for config in configs):
+    budget_precisions = [config.precision for config in configs if config.int8_budget is not None]
+    if budget_precisions and "int8" not in budget_precisions and not any(config.onnx_files for config in configs):
         raise BadInput("--int8-budget would change nothing without --precision int8")
 
 
 def _for_calibration(choice: ModelChoice) -> ModelChoice:
+    """Return the choice with fp32 as its default precision. Raise `BadInput` if an axis has several values."""
     for name, axis in choice.axes().items():
         if len(axis) > 1:
             raise BadInput(f"calibrate takes one value for {schema.OPTIONS[name.partition('/')[0]].flag}")
-    return ModelChoice(choice.model, {"precision": ["fp32"], **choice.given})
+    return ModelChoice(choice.model, {"precision": ["fp32"], **choice.option_values})
 
 
 def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) -> tuple[ModelConfig, ...]:
-    """The configs of all the models. `slowdown` is None except for `calibrate`."""
+    """Return the configs of all the models. `slowdown` is None except for `calibrate`."""
     backend_spec.require_distinct("model", [choice.model.name for choice in choices])
     if slowdown is not None:
         choices = [_for_calibration(choice) for choice in choices]
     pairs = [(choice, _backends(choice, slowdown)) for choice in choices]
-    distinct = {(one.name, one.file, one.python) for _, backends in pairs for one in backends}
+    distinct = {(backend.name, backend.file, backend.python) for _, backends in pairs for backend in backends}
     backend_spec.require_distinct("backend", [name for name, *_ in distinct])
     cases = sum(len(backends) * math.prod(map(len, choice.axes().values())) for choice, backends in pairs)
     if cases > values.MOST_CASES:
         raise BadInput(
-            f"this makes {cases:,} cases, and the limit is {values.MOST_CASES:,}; split it into several runs"
+            f"this run would have {cases:,} cases, and the limit is {values.MOST_CASES:,}; split it into several runs"
         )
     configs = tuple(config for choice, backends in pairs for config in _configs(choice, backends, quick))
     _require_effect(configs)
@@ -224,33 +242,46 @@ def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) 
 
 
 def with_files_at(precisions: Mapping[str, str], configs: Sequence[ModelConfig]) -> tuple[ModelConfig, ...]:
-    """Each ONNX file that is given as a backend runs at its own precision alone, which is added if need be.
+    """Return the configs, rearranged so that each ONNX file given as a backend runs only at the file's own precision.
 
-    `precisions` has that of each file, by its backend's name.
+    `precisions` maps each file's backend name to the file's precision. A config is added for a precision that has
+    none. The other backends keep the precisions that they had, and the baseline runs in every config.
     """
     groups: dict[str, list[ModelConfig]] = {}
     for config in configs:
         groups.setdefault(config.base_title, []).append(config)
-    found: list[ModelConfig] = []
+    rearranged: list[ModelConfig] = []
     for group in groups.values():
-        baseline, *others = dict.fromkeys(one for config in group for one in config.backends)
-        if not any(one.name in precisions for one in others):
-            found += group
+        baseline, *contenders = dict.fromkeys(backend for config in group for backend in config.backends)
+        if not any(backend.name in precisions for backend in contenders):
+            rearranged += group
             continue
-        asked = [
-            str(config.precision) for config in group if any(one.name not in precisions for one in config.backends[1:])
+        compiled_precisions = [
+            str(config.precision)
+            for config in group
+            if any(backend.name not in precisions for backend in config.backends[1:])
         ]
-        wanted = list(dict.fromkeys([*asked, *(precisions[one.name] for one in others if one.name in precisions)]))
-        for precision in wanted:
-            runs_at = {one: [precisions[one.name]] if one.name in precisions else asked for one in others}
-            own = [one for one in others if precision in runs_at[one]]
-            found.append(
+        all_precisions = list(
+            dict.fromkeys(
+                [
+                    *compiled_precisions,
+                    *(precisions[backend.name] for backend in contenders if backend.name in precisions),
+                ]
+            )
+        )
+        for precision in all_precisions:
+            runs_at = {
+                backend: [precisions[backend.name]] if backend.name in precisions else compiled_precisions
+                for backend in contenders
+            }
+            backends = [backend for backend in contenders if precision in runs_at[backend]]
+            rearranged.append(
                 replace(
                     group[0],
-                    names_precision=len(wanted) > 1,
+                    names_precision=len(all_precisions) > 1,
                     precision=precision,
                     precision_asked=True,
-                    backends=(baseline, *own),
+                    backends=(baseline, *backends),
                 )
             )
-    return tuple(found)
+    return tuple(rearranged)

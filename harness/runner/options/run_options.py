@@ -1,4 +1,4 @@
-"""Turns flags or keywords into a `RunOptions`. All that can be refused without running code is refused here."""
+"""Turn flags or keywords into a `RunOptions`, refusing every mistake that shows without running the user's code."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,14 +20,14 @@ DEFAULT_TIMEOUT_S = float(schema.OPTIONS["timeout"].default)
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(schema.RunFields):
-    """All that a run was asked to do. Its base class has the options that hold for the whole run."""
+    """Everything that a run was asked to do. The base class declares the options that apply to the whole run."""
 
     verb: str  # run, check, explain, calibrate or bisect
     configs: tuple[ModelConfig, ...]
     gpu_index: int | None  # the N of --device cuda:N
     folder: Path  # the workers' working directory
     asked: Mapping[str, Any] | None  # the arguments as they were given; None for the part that a cluster's node runs
-    python_path: tuple[str, ...] = ()  # comes before the workers' own PYTHONPATH
+    python_path: tuple[str, ...] = ()  # folders to put at the front of the workers' PYTHONPATH
 
     @property
     def timed(self) -> bool:
@@ -35,32 +35,37 @@ class RunOptions(schema.RunFields):
 
     @property
     def threads(self) -> int:
+        """Return the largest number of threads that any config uses."""
         return max(config.threads for config in self.configs)
 
     @property
     def backends(self) -> list[BackendSpec]:
-        return list({one.name: one for config in self.configs for one in config.backends}.values())
+        """Return the backends of all the models, without duplicates."""
+        return list({backend.name: backend for config in self.configs for backend in config.backends}.values())
 
     @property
     def options(self) -> list[tuple[str, Any]]:
-        """Every BACKEND.NAME of every model, with its value."""
+        """Return the --option settings of all the models, as (BACKEND.NAME, value) pairs."""
         return [pair for config in self.configs for pair in config.options.items()]
 
     def on(self, device: str) -> "RunOptions":
-        """With the device, and the precisions that follow from it, filled in."""
-        return replace(self, device=device, configs=tuple(one for each in self.configs for one in each.on(device)))
+        """Return a copy for this device, in which configs without a precision get the device's default precisions."""
+        configs = tuple(on_device for config in self.configs for on_device in config.on(device))
+        return replace(self, device=device, configs=configs)
 
 
 def lock_file(name: Name | None) -> Path:
+    """Check and return the path of --lock. None selects the default."""
     return Path(schema.OPTIONS["lock"].from_argument(name))
 
 
 def cache_folder(name: Name | None) -> Path:
+    """Check and return the path of --cache. None selects the default."""
     return Path(schema.OPTIONS["cache"].from_argument(name))
 
 
 def _models(models: Any, suite: str | None) -> list[ModelChoice]:
-    """The MODEL arguments, and then the suite's models. With neither, the default model."""
+    """Return the models that were named, followed by the suite's models, or the default model if there are none."""
     named = list(models) if isinstance(models, Sequence) and not isinstance(models, str) else [models]
     from_file = []
     if suite is not None:
@@ -72,38 +77,47 @@ def _models(models: Any, suite: str | None) -> list[ModelChoice]:
             raise unknown("suite", suite, catalog.SUITES)
     if not named and not from_file:
         named = [catalog.DEFAULT_MODEL]
-    specs = [one if isinstance(one, ModelSpec) else spec.parse(values.text("the model", one)) for one in named]
-    return [*(ModelChoice(one, {}) for one in specs), *from_file]
+    specs = [model if isinstance(model, ModelSpec) else spec.parse(values.text("the model", model)) for model in named]
+    return [*(ModelChoice(model, {}) for model in specs), *from_file]
 
 
-def _configs(verb: str, given: Mapping[str, Any]) -> tuple[ModelConfig, ...]:
-    choices = _models(given.get("models", ()), schema.OPTIONS["suite"].from_argument(given.get("suite")))
-    if given.get("weights", SYNTHETIC) != SYNTHETIC and len(choices) > 1:
+def _configs(verb: str, arguments: Mapping[str, Any]) -> tuple[ModelConfig, ...]:
+    choices = _models(arguments.get("models", ()), schema.OPTIONS["suite"].from_argument(arguments.get("suite")))
+    if arguments.get("weights", SYNTHETIC) != SYNTHETIC and len(choices) > 1:
         raise BadInput(f"--weights fits one model, and {len(choices)} are named; a suite file can give each its own")
-    flags = {name: option.from_argument(given[name]) for name, option in schema.PER_MODEL.items() if name in given}
-    slowdown = schema.OPTIONS["slowdown"].from_argument(given.get("slowdown")) if verb == "calibrate" else None
-    quick = schema.OPTIONS["quick"].from_argument(given.get("quick"))
+    flags = {
+        name: option.from_argument(arguments[name]) for name, option in schema.PER_MODEL.items() if name in arguments
+    }
+    slowdown = schema.OPTIONS["slowdown"].from_argument(arguments.get("slowdown")) if verb == "calibrate" else None
+    quick = schema.OPTIONS["quick"].from_argument(arguments.get("quick"))
     return model_config.expand([choice.overridden(flags) for choice in choices], quick, slowdown)
 
 
 def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) -> RunOptions:
-    """`arguments` are `models` and options by name. A resumed run gives its stored `configs` in place of models."""
-    given = schema.given(verb, arguments)
-    configs = tuple(configs) or _configs(verb, given)
-    checked = {option.attribute: option.from_argument(given.get(name)) for name, option in schema.RUN_WIDE.items()}
-    _, gpu_index = values.device(given.get("device"))
-    if "on" in given and "cluster" not in given:
-        raise BadInput(f"--on {given['on']} needs --cluster ADDRESS")
-    if gpu_index is not None and "cluster" in given:
+    """Check the arguments of a run, and return its options with the defaults filled in.
+
+    `arguments` holds `models` and the options, by name. A resumed run passes its stored `configs` in place of models.
+    """
+    set_by_user = schema.given(verb, arguments)
+    configs = tuple(configs) or _configs(verb, set_by_user)
+    checked = {
+        option.attribute: option.from_argument(set_by_user.get(name)) for name, option in schema.RUN_WIDE.items()
+    }
+    _, gpu_index = values.device(set_by_user.get("device"))
+    if "on" in set_by_user and "cluster" not in set_by_user:
+        raise BadInput(f"--on {set_by_user['on']} needs --cluster ADDRESS")
+    if gpu_index is not None and "cluster" in set_by_user:
         raise BadInput(f"--device cuda:{gpu_index} cannot go with --cluster, where Ray chooses the GPU; use cuda")
-    if "quick" in given and "resolve" in given:
-        raise BadInput("--resolve cannot go with --quick, which times a fixed few rounds")
-    if "quick" in given and "max_latency" in given:
-        raise BadInput("--max-latency cannot go with --quick, whose times are of small inputs and few calls")
-    if "on" not in given:
+    if "quick" in set_by_user and "resolve" in set_by_user:
+        raise BadInput("--resolve cannot go with --quick, which times a small, fixed number of rounds")
+    if "quick" in set_by_user and "max_latency" in set_by_user:
+        raise BadInput("--max-latency cannot go with --quick, which times only a few calls on small inputs")
+    if "on" not in set_by_user:
         checked["on_each"] = False
-    if "budget" not in given and verb == "bisect":
+    if "budget" not in set_by_user and verb == "bisect":
         checked["time_budget_s"] = schema.BISECT_TIME_BUDGET_S
-    elif "budget" not in given:
-        checked["time_budget_s"] = schema.RESOLVE_TIME_BUDGET_S if "resolve" in given else schema.DEFAULT_TIME_BUDGET_S
-    return RunOptions(verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=given, **checked)
+    elif "budget" not in set_by_user:
+        checked["time_budget_s"] = (
+            schema.RESOLVE_TIME_BUDGET_S if "resolve" in set_by_user else schema.DEFAULT_TIME_BUDGET_S
+        )
+    return RunOptions(verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=set_by_user, **checked)

@@ -1,13 +1,14 @@
-"""Every option of `run`, `check`, `explain`, `calibrate` and `bisect`, each declared once, as a field.
+"""Declare every option of `run`, `check`, `explain`, `calibrate` and `bisect`, as a field of a dataclass.
 
-A field gives the flag, the keyword of `harness.run`, the key of a suite file, what `--resume` stores and compares, and
-a row of docs/reference/commands.md. To add an option, add a field here, and run `python -m tools.commands_page`.
+A field defines the flag, the keyword of `harness.run`, the key of a suite file, what `--resume` stores and compares,
+and a row of docs/reference/commands.md. To add an option, add a field to one of the classes below, and run
+`python -m tools.commands_page`. The docstring of `Option`, in `option.py`, explains the arguments of `option()`.
 
     class           a suite file may set it    its checked value is read from
     RunFields       no                         `RunOptions`, a subclass
     ConfigFields    yes                        `ModelConfig`, a subclass
     LoaderFields    yes                        the field of the same name in `ModelSpec`, which workers get
-    SelectionFields no                         nowhere: it chooses what `RunOptions.configs` holds
+    SelectionFields no                         nowhere; these options decide what `RunOptions.configs` holds
 """
 
 # ruff: noqa: RUF009  # `option` returns a `dataclasses.field`
@@ -54,15 +55,18 @@ BISECT_TIME_BUDGET_S = 20.0
 
 @dataclass(frozen=True, kw_only=True)
 class SelectionFields:
+    """The options that decide which models and backends a run consists of."""
+
     suite: str | None = option(
-        "run a set of models: detection, classification, all, text, generation, pitfalls, gpu, or those in FILE.toml",
+        "run a built-in set of models (detection, classification, all, text, generation, pitfalls or gpu), "
+        "or the models that FILE.toml lists",
         values.text,
         metavar="SUITE",
         accepts=Name,
         commands=_SEVERAL_MODELS,
     )
     slowdown: float = option(
-        "slow one copy of the backend by this much, to see whether that is detected",
+        "slow one copy of the backend by this much, to test whether the timing detects the slowdown",
         values.share,
         metavar="SHARE",
         accepts=str | float,
@@ -70,7 +74,7 @@ class SelectionFields:
         commands=("calibrate",),
     )
     resume: str | None = option(
-        "finish a run that stopped: give its id, its folder, or latest for the newest unfinished one",
+        "finish a run that stopped early; give its id, its folder, or 'latest' for the newest unfinished run",
         values.text,
         group=LIMITS,
         metavar="RUN",
@@ -81,35 +85,38 @@ class SelectionFields:
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderFields:
+    """The per-model options that a worker needs in order to load the model and its inputs."""
+
     batch: int | None = option(
-        "put this many examples in each call; with a list, run each",
+        "put this many examples in each call; give a list to run each batch size",
         partial(values.count, most=65_536),
         metavar="N",
         accepts=int,
-        default_text="1, or that of the model's example",
+        default_text="1, or the batch size of the model's example",
         axis="batch {}".format,
     )
     size: tuple[int, int] | None = option(
-        "give the model pictures of this height and width; with a list, run each",
+        "give the model images of this height and width; give a list to run each size",
         values.size,
         group=MODEL,
         metavar="HxW",
-        default_text="each model's own",
+        default_text="each model's usual size",
         axis="{0[0]}x{0[1]}".format,
     )
     dims: Mapping[str, int] = option(
-        "set the size of a named axis, such as length=16,64,256; with a list, run each; repeat it for several axes",
+        "set the size of a named input axis, such as length=64; give a list, such as length=16,64,256, to run each "
+        "size; repeat the flag for several axes",
         values.dims,
         group=MODEL,
         flag="--dim",
         metavar="NAME=N,...",
         accepts=Mapping[str, Any] | str,
         default=(),
-        default_text="that of the data, or of the model's example",
+        default_text="the size in the data, or in the model's example",
         repeats=values.dim_words,
     )
     dynamic: bool = option(
-        "build once for all the batches, sizes and --dim values, and not once for each",
+        "make one build that takes all the --batch, --size and --dim values, instead of a build for each shape",
         values.switch,
         group=MODEL,
         accepts=bool,
@@ -123,11 +130,11 @@ class LoaderFields:
         default=False,
     )
     weights: str | None = option(
-        "load this checkpoint, or generate weights if it is 'synthetic'",
+        "load the model's weights from this checkpoint, or give 'synthetic' to generate weights",
         values.weights,
         metavar="FILE",
         accepts=Name,
-        default_text="the model's own",
+        default_text="the model's own weights",
         has_paths=True,
     )
     classes: int | None = option(
@@ -136,35 +143,35 @@ class LoaderFields:
         group=MODEL,
         metavar="N",
         accepts=int,
-        default_text="as in the weights",
+        default_text="as many as the weights have",
     )
     score: float | None = option(
-        "drop detections whose score is below this",
+        "drop detections whose score is below this threshold",
         values.fraction,
         group=DETECTOR,
         metavar="S",
         accepts=float,
-        default_text="each detector's own",
+        default_text="each detector's own threshold",
     )
     iou: float | None = option(
-        "let NMS drop a box whose IoU with a better one is above this",
+        "let NMS drop a box whose IoU with a higher-scoring box is above this threshold",
         values.fraction,
         group=DETECTOR,
         metavar="S",
         accepts=float,
-        default_text="each detector's own",
+        default_text="each detector's own threshold",
     )
     max_boxes: int | None = option(
-        "keep at most this many boxes for each picture",
+        "keep at most this many boxes for each image",
         partial(values.count, most=1_000_000),
         group=DETECTOR,
         metavar="N",
         accepts=int,
-        default_text="each detector's own",
+        default_text="each detector's own limit",
     )
     data: str | None = option(
         "verify, time and calibrate on your own examples: a file or a folder of texts (.txt, .csv, .jsonl), named "
-        "tensors (.npz, .safetensors, .pt), sound or pictures",
+        "tensors (.npz, .safetensors, .pt), sounds or images",
         values.existing,
         metavar="PATH",
         accepts=Name,
@@ -172,27 +179,27 @@ class LoaderFields:
         has_paths=True,
     )
     task: str | None = option(
-        f"what the model does: {', '.join(TASKS)}, or the function metric in FILE.py; a reduced precision is judged "
-        "by it, and generate times a whole generation",
+        f"say what the model does ({', '.join(TASKS)}), or give a FILE.py that defines metric(expected, actual); "
+        "a reduced precision is judged by the task's metric, and 'generate' also times a whole generation",
         values.task,
         group=VERIFYING,
         metavar="TASK",
         accepts=Name,
-        default_text="the model's own, if it shows one",
+        default_text="the model's own task, if that is known",
         has_paths=True,
     )
     images: str | None = option(
-        "verify and time on the JPEG, PNG and WebP pictures in this folder",
+        "verify and time on the JPEG, PNG and WebP images in this folder",
         values.existing,
         group=MODEL,
         metavar="DIR",
         accepts=Name,
-        default_text="synthetic pictures",
+        default_text="synthetic images",
         has_paths=True,
     )
     labels: str | None = option(
-        "measure each backend's accuracy by these labels: a CSV or JSONL file, a COCO JSON file, or a folder with "
-        "one for each class",
+        "measure each backend's accuracy against these labels: a CSV or JSONL file, a COCO JSON file, or a folder "
+        "with a subfolder for each class",
         values.existing,
         group=MODEL,
         metavar="PATH",
@@ -203,10 +210,12 @@ class LoaderFields:
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigFields:
-    backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline is the first
-        "run this backend: a name from 'torchderby list', NAME==VERSION for a release that is then downloaded, "
-        "NAME@PYTHON for the one in another environment, your own FILE.py, "
-        "or a FILE.onnx to check against the model; repeat it for several, or give 'all' for whatever is installed",
+    """The per-model options that the model's loader does not need."""
+
+    backends: tuple[BackendSpec, ...] = option(  # in a `ModelConfig`, the baseline comes first
+        "run this backend: a name from 'torchderby list', NAME==VERSION to download and run that release, "
+        "NAME@PYTHON to run the compiler in another environment, your own FILE.py, or a FILE.onnx to check against "
+        "the model; repeat the flag for several backends, or give 'all' for the backends that are installed",
         backend_spec.check,
         flag="--backend",
         metavar="B",
@@ -217,7 +226,7 @@ class ConfigFields:
         has_paths=True,
     )
     options: Mapping[str, Any] = option(
-        "pass a setting to one backend, such as tensorrt.workspace_mb=3000; repeat it for several",
+        "pass a setting to one backend, such as tensorrt.workspace_mb=3000; repeat the flag for several settings",
         backend_spec.check_options,
         flag="--option",
         metavar="B.NAME=VALUE",
@@ -227,28 +236,29 @@ class ConfigFields:
         has_paths=True,
     )
     recipe: str = option(
-        "with plain, set each compiler up as its own documentation does, without torchderby's additions",
+        "choose how each compiler is set up: 'best' uses torchderby's additions, and 'plain' follows the compiler's "
+        "own documentation without them",
         partial(values.one_of, choices=("best", PLAIN_NAME)),
         metavar="best|plain",
         default="best",
     )
     threads: int = option(
-        "give every backend this many CPU threads; with a list, run each",
+        "give every backend this many CPU threads; give a list to run each count",
         partial(values.count, most=1024),
         metavar="N",
         accepts=int,
-        default_text="the CPUs that this process may use",
+        default_text="the number of CPUs that this process may use",
         axis=lambda threads: "1 thread" if threads == 1 else f"{threads} threads",
     )
     precision: str | None = option(  # None until the device is known
-        f"build in this precision: {', '.join(PRECISIONS)}; with a list, run each",
+        f"build in this precision: {', '.join(PRECISIONS)}; give a list to run each precision",
         partial(values.one_of, choices=PRECISIONS),
         metavar="P",
         default_text="fp32; on CUDA, fp32,tf32,fp16",
         axis=str,
     )
-    new_tokens: int | None = option(  # a model gets it as one of its `dims`
-        "with --task generate, generate this many tokens in each call; with a list, run each",
+    new_tokens: int | None = option(  # the model gets the count in `ModelSpec.dims`
+        "with --task generate, generate this many tokens in each call; give a list to run each count",
         partial(values.count, most=65_536),
         group=MODEL,
         metavar="N",
@@ -257,7 +267,7 @@ class ConfigFields:
         axis=str,
     )
     tolerance: float | None = option(
-        "allow outputs this relative error, such as 1e-3",
+        "allow this much relative error in the outputs, such as 1e-3",
         values.share,
         group=VERIFYING,
         metavar="SHARE",
@@ -270,20 +280,22 @@ class ConfigFields:
         group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
-        default_text="5%, or 10% of boxes or tokens, or 1 point of labelled top-1 or mAP",
+        default_text="5%; 10% for boxes or tokens; with --labels, 1 point of top-1 accuracy or mAP",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunFields:
-    device: str | None = option(  # cpu or cuda; None leaves the choice to the machine
-        "run on cpu, cuda, or cuda:N for one of several GPUs",
+    """The options that apply to the whole run."""
+
+    device: str | None = option(  # "cpu" or "cuda"; None until the default is known
+        "run on this device: cpu, cuda, or cuda:N to choose among several GPUs",
         lambda _, value: values.device(value)[0],
         metavar="DEVICE",
-        default_text="cuda if there is a GPU",
+        default_text="cuda if there is a GPU, otherwise cpu",
     )
     quick: bool = option(
-        "use small pictures and time only briefly, which gives no verdict on speed",
+        "use small images and time only briefly, which gives no verdict on speed",
         values.switch,
         commands=_NOT_BISECT,
         accepts=bool,
@@ -298,7 +310,7 @@ class RunFields:
         default_text="8, or fewer if the example is large",
     )
     resolve: float | None = option(
-        "keep timing until each 95% interval is within this share of its centre, such as 2%",
+        "keep timing until each 95% confidence interval is within this share of its centre, such as 2%",
         values.share,
         group=TIMING,
         metavar="SHARE",
@@ -306,7 +318,8 @@ class RunFields:
         commands=_TIMED,
     )
     max_latency_ms: float | None = option(
-        "name the setting with the most throughput whose p90 is within this, such as 20ms; exit 1 if there is none",
+        "name the setting with the highest throughput whose p90 latency is within this time, such as 20ms; "
+        "exit with status 1 if no setting is fast enough",
         values.milliseconds,
         group=TIMING,
         name="max_latency",
@@ -322,7 +335,7 @@ class RunFields:
         metavar="SECONDS",
         accepts=float,
         default_text=f"{DEFAULT_TIME_BUDGET_S:g}, or {RESOLVE_TIME_BUDGET_S:g} with --resolve; for bisect, "
-        f"{BISECT_TIME_BUDGET_S:g} in a step's first look",
+        f"{BISECT_TIME_BUDGET_S:g} for the first timing of each step",
         commands=(*_TIMED, "bisect"),
     )
     timeout_s: float = option(
@@ -336,7 +349,7 @@ class RunFields:
         may_change_on_resume=True,
     )
     memory_limit_mb: float | None = option(
-        "fail a backend that uses more memory than this with its compilers, such as 8GB",
+        "fail a backend that uses more than this much memory, such as 8GB, counting the compilers that it starts",
         values.megabytes,
         group=LIMITS,
         name="memory_limit",
@@ -392,13 +405,13 @@ class RunFields:
         group=LIMITS,
         metavar="FILE",
         accepts=Name,
-        default="/tmp/torchderby.lock",  # not the temporary folder, which differs from user to user
+        default="/tmp/torchderby.lock",  # $TMPDIR can differ between users, who must share this file
         variable="TORCHDERBY_LOCK",
         has_paths=True,
         may_change_on_resume=True,
     )
     cluster: str | None = option(
-        "run on the Ray cluster whose head is at HOST:PORT; auto finds the one on this machine",
+        "run on the Ray cluster whose head is at HOST:PORT, or give 'auto' for the cluster that runs on this machine",
         values.address,
         group=CLUSTER,
         metavar="ADDRESS",
@@ -406,7 +419,7 @@ class RunFields:
         may_change_on_resume=True,
     )
     on_each: bool = option(
-        "where a cluster runs each model: 'once' on any node, or on 'each' kind of machine",
+        "choose where a cluster runs each model: 'once' uses any one node, and 'each' uses every type of machine",
         values.on_each,
         group=CLUSTER,
         name="on",
@@ -416,22 +429,28 @@ class RunFields:
     )
 
 
-# Each maps an option's name to the option. --help lists them in the order of OPTIONS.
-LOADER, CONFIG, RUN_WIDE = options_of(LoaderFields), options_of(ConfigFields), options_of(RunFields)
+# Each of these dictionaries maps an option's name to its `Option`. --help lists the options in the order of OPTIONS.
+LOADER = options_of(LoaderFields)
+CONFIG = options_of(ConfigFields)
+RUN_WIDE = options_of(RunFields)
 PER_MODEL = LOADER | CONFIG  # in the order in which a title names the axes
 OPTIONS = options_of(SelectionFields) | CONFIG | LOADER | RUN_WIDE
 
 
 def taken_by(command: str) -> dict[str, Option]:
-    return {name: one for name, one in OPTIONS.items() if command in one.commands}
+    """Return the options that this command accepts, by name."""
+    return {name: option for name, option in OPTIONS.items() if command in option.commands}
 
 
 def given(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments without those that mean "not given": None, False and empty lists. An unknown one is a TypeError."""
-    known = ["models", *taken_by(command)]
+    """Return the arguments that the user set, dropping None, False and empty collections, which mean "not given".
+
+    Raise `TypeError` for a keyword that the command does not accept.
+    """
+    accepted_names = ["models", *taken_by(command)]
     for name in arguments:
-        if name not in known:
-            hint = did_you_mean(name, known) or f"the keywords are {', '.join(known)}"
+        if name not in accepted_names:
+            hint = did_you_mean(name, accepted_names) or f"the keywords are {', '.join(accepted_names)}"
             raise TypeError(f"{command}() got an unexpected keyword argument {name!r}: {hint}")
     return {
         name: value
@@ -441,7 +460,7 @@ def given(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_arguments(keywords: Mapping[str, Any]) -> Arguments:
-    """Return the models and flags that do the same as these keywords, which `given` has filtered."""
+    """Return the models and flags that do the same as these keywords. Filter the keywords with `given` first."""
     models = list(map(str, values.as_list(keywords.get("models", ()))))
-    chosen = (option for name, option in OPTIONS.items() if name in keywords and keywords[name] != option.default)
-    return Arguments(models, [flag for option in chosen for flag in option.as_flags(keywords[option.name])])
+    changed = (option for name, option in OPTIONS.items() if name in keywords and keywords[name] != option.default)
+    return Arguments(models, [flag for option in changed for flag in option.as_flags(keywords[option.name])])

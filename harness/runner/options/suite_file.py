@@ -1,4 +1,4 @@
-"""Reads a suite file: a TOML list of models, with options for each of them or for all."""
+"""Read a suite file, which lists models in TOML, with options for single models or for all of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from harness.runner.options.model_config import ModelChoice
 
 @contextmanager
 def _errors_at(place: str) -> Iterator[None]:
+    """Put `place`, a position in the suite file, at the start of any `BadInput` that the block raises."""
     try:
         yield
     except BadInput as error:
@@ -23,24 +24,28 @@ def _errors_at(place: str) -> Iterator[None]:
 
 
 def _options(table: Mapping[str, Any], other_keys: Sequence[str], prefix: str, base: Path) -> dict[str, Any]:
-    """The checked options of one table. An error begins with `prefix` and the key."""
-    known, found = [*other_keys, *schema.PER_MODEL], {}
+    """Check and return the options in a TOML table, which may also hold `other_keys`.
+
+    An error message begins with `prefix` and the faulty key.
+    """
+    valid_keys = [*other_keys, *schema.PER_MODEL]
+    options = {}
     for key, value in table.items():
         with _errors_at(prefix + key):
-            if key not in known:
-                hint = did_you_mean(key, known) or f"the keys here are {', '.join(known)}"
+            if key not in valid_keys:
+                hint = did_you_mean(key, valid_keys) or f"the keys here are {', '.join(valid_keys)}"
                 raise BadInput(f"unknown key {key!r}: {hint}")
             if key in schema.PER_MODEL:
-                found[key] = schema.PER_MODEL[key].read(value, key, base)
-    return found
+                options[key] = schema.PER_MODEL[key].read(value, key, base)
+    return options
 
 
 def _entry(entry: Any, shared: Mapping[str, Any], place: str, base: Path) -> ModelChoice:
-    """One item of `models`: a table, or only a MODEL argument."""
+    """Parse an item of `models`, which is a table or a MODEL argument. `shared` holds the file's top-level options."""
     if not isinstance(entry, dict):
         with _errors_at(place):
             return ModelChoice(spec.parse(values.text("the model", entry), base), shared)
-    own = _options(entry, ("model", "name"), f"{place}.", base)
+    overrides = _options(entry, ("model", "name"), f"{place}.", base)
     if "model" not in entry:
         raise BadInput(f'{place} lacks its model, such as model = "resnet50"')
     with _errors_at(f"{place}.model"):
@@ -48,12 +53,15 @@ def _entry(entry: Any, shared: Mapping[str, Any], place: str, base: Path) -> Mod
     if "name" in entry:
         with _errors_at(f"{place}.name"):
             model = replace(model, name=values.text("name", entry["name"]))
-    return ModelChoice(model, shared).overridden(own)
+    return ModelChoice(model, shared).overridden(overrides)
 
 
 def read(name: str) -> list[ModelChoice]:
-    content, base = toml_file.read(name, "the suite"), path_from(name).parent
-    shared, entries = _options(content, ("models",), f"{name}, ", base), content.get("models")
+    """Return the models in the suite file at this path, each with its checked options."""
+    content = toml_file.read(name, "the suite")
+    base = path_from(name).parent
+    shared = _options(content, ("models",), f"{name}, ", base)
+    entries = content.get("models")
     if not entries or not isinstance(entries, list):
         raise BadInput(f'{name} lists no models: add models = ["resnet50"], or a [[models]] table for each')
     if len(entries) > values.MOST_CASES:

@@ -1,6 +1,6 @@
-"""Checks of single values. Each returns the value in the form that the code uses, or raises `BadInput`.
+"""Check the values of options. Each check returns the value in the form that the code uses, or raises `BadInput`.
 
-`label` is what the error calls the value: a flag, or a key of a suite file. A relative path is taken from `base`.
+`label` is what the error calls the value: a flag, or a key of a suite file. A relative path starts from `base`.
 """
 
 import math
@@ -19,8 +19,8 @@ from harness.programs.registry import TASKS
 
 Name = str | os.PathLike[str]
 
-LONGEST_SIDE = 8192
-MOST_PIXELS = 500_000_000  # in one call
+LONGEST_SIDE = 8192  # pixels
+MOST_PIXELS = 500_000_000  # pixels in all the images of a batch
 MOST_CASES = 10_000
 _MOST_INPUTS = 10_000
 _LONGEST_AXIS = 10_000_000
@@ -38,9 +38,12 @@ def count(label: str, value: object, most: int) -> int:
 
 def input_count(label: str, value: object) -> int:
     if not isinstance(value, Integral) or int(value) < 2:
-        raise BadInput(f"{label} {value!r} must be 2 or more, since the example alone cannot expose a stale answer")
+        raise BadInput(f"{label} {value!r} must be 2 or more, since it takes a second input to expose a stale answer")
     if int(value) > _MOST_INPUTS:
-        raise BadInput(f"{label} {value!r} is more than {_MOST_INPUTS:,}; the answer for each is stored, in float64")
+        raise BadInput(
+            f"{label} {value!r} is more than {_MOST_INPUTS:,}; use fewer, since each input's reference output is "
+            "stored in float64"
+        )
     return int(value)
 
 
@@ -54,26 +57,26 @@ def size(label: str, value: object) -> tuple[int, int]:
 
 
 def dim_words(value: object) -> list[str]:
-    """A keyword's value, as the arguments of --dim."""
+    """Return the value of the keyword `dims` as arguments of --dim, such as ["length=16,64"]."""
     if isinstance(value, Mapping):
         return [f"{name}={','.join(map(str, as_list(sizes)))}" for name, sizes in value.items()]
     return list(map(str, as_list(value)))
 
 
 def dims(label: str, value: object) -> dict[str, list[int]]:
-    """The sizes of each axis, by its name."""
-    found: dict[str, list[int]] = {}
+    """Return the sizes of each axis, by the axis's name."""
+    sizes_by_axis: dict[str, list[int]] = {}
     for word in dim_words(value):
         name, _, sizes = (part.strip() for part in word.partition("="))
         if not name or "," in name or not re.fullmatch(r"[0-9]{1,20}(\s*,\s*[0-9]{1,20})*", sizes):
             raise BadInput(f"{label} {word!r} is not NAME=SIZE,..., such as length=16,64,256")
         counts = [count(f"{label} {name}", int(size), _LONGEST_AXIS) for size in sizes.split(",")]
-        found[name] = list(dict.fromkeys([*found.get(name, ()), *counts]))
-    return found
+        sizes_by_axis[name] = list(dict.fromkeys([*sizes_by_axis.get(name, ()), *counts]))
+    return sizes_by_axis
 
 
 def task(label: str, value: object, base: Path) -> str:
-    """One of `TASKS`, or the full path of a file that defines `metric`."""
+    """Return a name from `TASKS`, or the absolute path of a file that defines `metric`."""
     if callable(value):
         raise BadInput(f"{label} takes a name or a FILE.py; give a function as the task of a Workload")
     if (name := text(label, value)).lower().endswith(".py"):
@@ -85,10 +88,11 @@ def task(label: str, value: object, base: Path) -> str:
 
 
 def milliseconds(label: str, value: object) -> float:
-    found = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(ms|s|us|µs)?", str(value).strip().lower())
-    if not found or not float(found[1]):
+    """Convert a time such as "20ms" or "1.5s" to milliseconds. A bare number is already in milliseconds."""
+    match = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(ms|s|us|µs)?", str(value).strip().lower())
+    if not match or not float(match[1]):
         raise BadInput(f"{label} {str(value)!r} must be a time above 0, such as 20ms or 1.5s")
-    return float(found[1]) * {"s": 1e3, "us": 1e-3, "µs": 1e-3}.get(found[2], 1.0)
+    return float(match[1]) * {"s": 1e3, "us": 1e-3, "µs": 1e-3}.get(match[2], 1.0)
 
 
 def one_of(label: str, value: object, choices: Sequence[str]) -> str:
@@ -104,16 +108,16 @@ def switch(label: str, value: object) -> bool:
 
 
 def share(label: str, value: object, zero: bool = False) -> float:
-    """From 2% or 0.02. `zero` allows 0."""
+    """Convert "2%" or 0.02 to the fraction 0.02. The value 0 is accepted only if `zero` is true."""
     text = str(value).strip()
     try:
-        found = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        found = math.nan
-    if not (0 < found < 1 or (found == 1 and text.endswith("%")) or (zero and found == 0)):
+        number = math.nan
+    if not (0 < number < 1 or (number == 1 and text.endswith("%")) or (zero and number == 0)):
         least = "0 or more" if zero else "above 0"
         raise BadInput(f"{label} {text!r} must be {least} and at most 100%, written like 2% or 0.02")
-    return found
+    return number
 
 
 def fraction(label: str, value: object) -> float:
@@ -129,20 +133,22 @@ def seconds(label: str, value: object) -> float:
 
 
 def megabytes(label: str, value: object) -> float:
-    found = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(?:([kmgt])(i?)b?)?", str(value).strip().lower())
-    if not found or not float(found[1]):
+    """Convert a size such as "8GB" or "512MiB" to megabytes. A bare number is already in megabytes."""
+    match = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(?:([kmgt])(i?)b?)?", str(value).strip().lower())
+    if not match or not float(match[1]):
         raise BadInput(f"{label} {str(value)!r} must be a size above 0, such as 8GB or 500MB")
-    return float(float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2] or "m") + 1) / 1e6)
+    return float(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2] or "m") + 1) / 1e6)
 
 
 def address(label: str, value: object) -> str:
-    found = str(value).strip()
-    if found.startswith("ray://"):
-        raise BadInput(f"{label} {found}: Ray Client cannot stream results; give the head's HOST:PORT, from any node")
-    port = re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", found)
-    if found != "auto" and (not port or int(port[1]) > 65535):
-        raise BadInput(f"{label} {found!r} is neither HOST:PORT, such as 10.0.0.5:6379, nor 'auto'")
-    return found
+    """Return the address of a Ray cluster, which is HOST:PORT or "auto"."""
+    head = str(value).strip()
+    if head.startswith("ray://"):
+        raise BadInput(f"{label} {head}: Ray Client cannot stream results; give the head's HOST:PORT, from any node")
+    port = re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", head)
+    if head != "auto" and (not port or int(port[1]) > 65535):
+        raise BadInput(f"{label} {head!r} is neither HOST:PORT, such as 10.0.0.5:6379, nor 'auto'")
+    return head
 
 
 def on_each(label: str, value: object) -> bool:
@@ -152,14 +158,15 @@ def on_each(label: str, value: object) -> bool:
 
 
 def text(label: str, value: object) -> str:
-    found = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(found, str) or not found.strip() or "\0" in found:
+    """Return a name or a path as a string, which must not be blank."""
+    string = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(string, str) or not string.strip() or "\0" in string:
         raise BadInput(f"{label} {value!r} must be a name or a path")
-    return found
+    return string
 
 
 def existing(label: str, value: object, base: Path) -> str:
-    """The full path of a file or folder that can be read."""
+    """Return the absolute path of a file or folder, which must be readable."""
     path = path_from(text(label, value), base)
     if not os.access(path, os.R_OK):
         cause = "no permission to read it" if os.path.lexists(path) else "there is no such file or folder"
@@ -172,7 +179,7 @@ def weights(label: str, value: object, base: Path) -> str:
 
 
 def writable_folder(label: str, name: Name, base: Path = Path()) -> Path:
-    """The folder's full path, if it could be written to. It is not made yet."""
+    """Return the absolute path of a folder that is writable or could be created. This does not create the folder."""
     folder = path_from(os.fspath(name), base)
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir():
@@ -183,7 +190,7 @@ def writable_folder(label: str, name: Name, base: Path = Path()) -> Path:
 
 
 def writable_file(label: str, name: Name, base: Path) -> Path:
-    """The full path of a file that exists or could be made."""
+    """Return the absolute path of a file that exists or could be created."""
     path = path_from(os.fspath(name), base)
     if path.is_dir():
         raise BadInput(f"{label} {path} is a folder; name a file")
@@ -193,12 +200,12 @@ def writable_file(label: str, name: Name, base: Path) -> Path:
 
 
 def device(value: str | None) -> tuple[str | None, int | None]:
-    """The kind of device, and the GPU's number if one is given."""
+    """Split the value of --device into "cpu" or "cuda" and the GPU's index. A part that was not given is None."""
     if value is None:
         return None, None
-    found = re.fullmatch(r"(cpu|cuda)|cuda:([0-9]{1,4})", str(value))
-    if not found:
+    match = re.fullmatch(r"(cpu|cuda)|cuda:([0-9]{1,4})", str(value))
+    if not match:
         raise BadInput(f"--device {value!r} is not 'cpu', 'cuda' or 'cuda:N', such as cuda:1")
-    if found[1]:
-        return found[1], None
-    return "cuda", int(found[2])
+    if match[1]:
+        return match[1], None
+    return "cuda", int(match[2])

@@ -43,7 +43,7 @@ def started(ask):
         return stop.args
 
 launch.Launch.start = start
-run, found = sys.argv[1], {}
+run, outcomes = sys.argv[1], {}
 asks = {
     "default": lambda: main(["run"]),
     "flag": lambda: main(["run", "--warm-up=3", "--notes", "notes.txt"]),
@@ -52,13 +52,13 @@ asks = {
     "resume": lambda: main(["run", "--resume", run]),
 }
 for name, ask in asks.items():
-    options, found[f"{name}'s command"] = started(ask)
-    found[name] = options.warm_up_s, options.configs[0].notes
+    options, outcomes[f"{name}'s command"] = started(ask)
+    outcomes[name] = options.warm_up_s, options.configs[0].notes
     if name == "suite":
         pathlib.Path(run, "resume.json").write_text(resume._resume_file(options, {}))
-found["changed"] = main(["run", "--resume", run, "--warm-up=6"])
-found["signature"] = str(inspect.signature(harness.run))
-print(json.dumps(found))
+outcomes["changed"] = main(["run", "--resume", run, "--warm-up=6"])
+outcomes["signature"] = str(inspect.signature(harness.run))
+print(json.dumps(outcomes))
 """
 
 
@@ -75,15 +75,15 @@ def test_one_new_field_reaches_flag_keyword_suite_file_and_resume(fake_runs, tmp
 
     done = subprocess.run([sys.executable, "-c", ASKS, folder], cwd=home, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
-    assert [found[way] for way in ("default", "flag", "keyword")] == [[2, None], [3, str(notes)], [4, str(notes)]]
-    assert found["suite"] == [5, str(home / "own/../notes.txt")]
-    assert found["resume"] == [5, str(notes)]
+    outcomes = json.loads(done.stdout)
+    assert [outcomes[way] for way in ("default", "flag", "keyword")] == [[2, None], [3, str(notes)], [4, str(notes)]]
+    assert outcomes["suite"] == [5, str(home / "own/../notes.txt")]
+    assert outcomes["resume"] == [5, str(notes)]
     assert str(tmp_path) not in (folder / "resume.json").read_text()
-    assert found["changed"] == 2
+    assert outcomes["changed"] == 2
     assert "--warm-up is not what it was started with" in done.stderr
-    assert found["keyword's command"] == ["torchderby", "run", "--notes", "notes.txt", "--warm-up", "4"]
-    assert "warm_up: float = 2" in found["signature"]
+    assert outcomes["keyword's command"] == ["torchderby", "run", "--notes", "notes.txt", "--warm-up", "4"]
+    assert "warm_up: float = 2" in outcomes["signature"]
 
 
 def test_each_option_is_declared_where_it_can_take_effect():

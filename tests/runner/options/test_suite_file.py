@@ -39,20 +39,22 @@ def read(sandbox):
 
 def test_axes_multiply_and_a_model_overrides_the_top(read, sandbox):
     *parts, tiny = read(SUITE)
-    assert [one.title for one in parts] == [f"parts, batch {b}, {s}x{s}" for b in (1, 6) for s in (320, 640)]
-    assert {(one.model.score, one.tolerance, one.backends[1].name) for one in parts} == {(0.35, 0.001, "tvm")}
+    assert [config.title for config in parts] == [f"parts, batch {b}, {s}x{s}" for b in (1, 6) for s in (320, 640)]
+    assert {(config.model.score, config.tolerance, config.backends[1].name) for config in parts} == {
+        (0.35, 0.001, "tvm")
+    }
     assert (tiny.title, tiny.threads, tiny.tolerance, tiny.backends[1].name) == ("tiny", 1, 0.01, "onnxruntime")
     assert Path(tiny.model.file).samefile(sandbox.folder / "tiny.py")
 
 
 def test_the_manuals_example_is_valid(read):
     manual = (Path(__file__).parents[3] / "docs" / "how-to" / "suites.md").read_text()
-    titles = [one.title for one in read(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])]
+    titles = [config.title for config in read(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])]
     assert titles[2::2] == ["parts, batch 6, 512x512", "torchvision:resnet18, 1 thread"]
 
 
 def test_a_flag_overrides_the_file(read):
-    assert {(one.threads, one.backends[1].name) for one in read(SUITE, threads=3, backends="inductor")} == {
+    assert {(config.threads, config.backends[1].name) for config in read(SUITE, threads=3, backends="inductor")} == {
         (3, "inductor")
     }
 
