@@ -24,7 +24,7 @@ def compile(module, example_inputs):
 
 @pytest.fixture
 def disk(sandbox):
-    """The folder `disk` has 8 MB for the sandbox's commands. Returns how this process reaches it."""
+    """Mount an 8 MB disk at `disk` for the sandbox's commands, and yield the path by which this process reaches it."""
     (folder := sandbox.folder / "disk").mkdir()
     script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && cat'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]

@@ -1,4 +1,4 @@
-"""The GPU's state and memory, from a stand-in for the driver that has the real bindings' signatures and errors."""
+"""Test the GPU readings against a fake driver, which has the signatures and errors of the real NVML bindings."""
 
 import os
 import subprocess
@@ -18,12 +18,12 @@ OURS = [SimpleNamespace(pid=os.getpid(), pids=lambda pid=pid: [pid]) for pid in 
 
 
 def watched(card, turns=10):
-    found = gpu.GpuConditions(card)
+    readings = gpu.GpuConditions(card)
     for _ in range(turns):
-        found.after_turn()
-    found.count_others(OURS)
-    found.look_while_paused()
-    return found
+        readings.after_turn()
+    readings.count_others(OURS)
+    readings.measure_while_paused()
+    return readings
 
 
 def test_its_settings_are_described(nvml):
@@ -65,19 +65,19 @@ def test_a_workers_memory_is_known_even_where_its_id_is_hidden(nvml, processes, 
     [
         ([11, 12], 0, None),
         ([11, 12, os.getpid()], 0, None),  # harness.run, from a program that has used the GPU
-        ([11, 12, 99], 0, "using the GPU, 1 at most"),
-        ([11, 99], 0, "using the GPU, 1 at most"),
+        ([11, 12, 99], 0, "using the GPU (up to 1 at a time)"),
+        ([11, 99], 0, "using the GPU (up to 1 at a time)"),
         ([901, 902], 3, None),  # in a container, with the host's ids
-        ([901, 902, 903, 904], 0, "using the GPU, 2 at most"),
+        ([901, 902, 903, 904], 0, "using the GPU (up to 2 at a time)"),
         ([], 60, "kept the GPU 60% busy"),
     ],
 )
 def test_another_user_is_noticed(nvml, monkeypatch, pids, utilisation, said):
     monkeypatch.setattr(gpu, "_has_context", lambda: False)
     nvml.processes, nvml.utilisation = [(pid, None) for pid in pids], utilisation
-    found = watched(gpu.Gpu("a", 0))
-    assert [said in warning for warning in found.warnings()] == ([True] if said else [])
-    assert found.heavy == bool(said)
+    readings = watched(gpu.Gpu("a", 0))
+    assert [said in warning for warning in readings.warnings()] == ([True] if said else [])
+    assert readings.heavy == bool(said)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_another_user_is_noticed(nvml, monkeypatch, pids, utilisation, said):
 )
 def test_throttling_is_told_by_its_cause(nvml, reason, said):
     nvml.reasons = getattr(pynvml, f"nvmlClocksThrottleReason{reason}")
-    found = watched(gpu.Gpu("a", 0))
-    assert (found.heavy, found.describe().throttled) == (bool(said), {said: 1.0} if said else {})
-    assert found.describe().sm_mhz == [1980, 1980]
+    readings = watched(gpu.Gpu("a", 0))
+    assert (readings.heavy, readings.describe().throttled) == (bool(said), {said: 1.0} if said else {})
+    assert readings.describe().sm_mhz == [1980, 1980]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +106,9 @@ def test_throttling_is_told_by_its_cause(nvml, reason, said):
 )
 def test_the_power_limit_alone_is_reported_and_withholds_nothing(nvml, mhz, also, cause, withheld):
     nvml.reasons, nvml.clocks = pynvml.nvmlClocksThrottleReasonSwPowerCap | also, {pynvml.NVML_CLOCK_SM: mhz}
-    found = watched(gpu.Gpu("a", 0))
-    assert (found.heavy, found.describe().throttled) == (withheld, {cause: 1.0})
-    (warning,) = found.warnings()
+    readings = watched(gpu.Gpu("a", 0))
+    assert (readings.heavy, readings.describe().throttled) == (withheld, {cause: 1.0})
+    (warning,) = readings.warnings()
     assert (cause in warning, "no speed-up" in warning) == (True, withheld)
 
 

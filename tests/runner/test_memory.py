@@ -10,7 +10,7 @@ GREEDY = {
     "spikes": "len(b'x' * 1_500_000_000); return module",
     "delegates": "os.wait() if os.fork() else (bytearray([1]) * 1_500_000_000, time.sleep(600))",
 }
-# Each process notes whether one of the other backend's is there.
+# This backend creates the file "crowded" if another backend's process is alive while it compiles.
 LONELY = """
 import os, pathlib
 
@@ -29,8 +29,8 @@ def test_the_limit_holds_each_worker_with_its_compilers(sandbox):
     header = "import os, time\ndef compile(module, example_inputs):\n    "
     files = [sandbox.write(f"{name}.py", header + body) for name, body in GREEDY.items()]
     _, rows = sandbox.race("check", "tiny.py", "--memory-limit=1.3GB", "--timeout=100", backends=files, status=1)
-    found = {backend: row["symptom"] or row["status"] for (_, backend), row in rows.items()}
-    assert found == dict.fromkeys(GREEDY, "out_of_memory") | {"eager": "ok", "modest": "ok"}
+    outcomes = {backend: row["symptom"] or row["status"] for (_, backend), row in rows.items()}
+    assert outcomes == dict.fromkeys(GREEDY, "out_of_memory") | {"eager": "ok", "modest": "ok"}
     assert "--memory-limit is 1,300 MB" in rows["tiny", "holds"]["reason"]
     sandbox.wait_until(lambda: not sandbox.survivors())
 

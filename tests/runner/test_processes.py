@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.causes import reading
 from harness.core.errors import Failure
 from harness.core.protocol import MARK, DescribeEnvironment
 from harness.runner.processes.launcher import Interpreter
@@ -36,8 +37,8 @@ def test_workers_share_a_server_but_no_group_or_mark_and_each_trial_has_new_addr
     processes = [psutil.Process(worker.pid) for worker in (first, second)]
     server, address = processes[0].parent(), torch_address(first)
     assert processes[1].parent().parent() == server
-    assert [os.getpgid(one.pid) for one in processes] == [first.pid, second.pid]
-    assert len({one.environ()[MARK] for one in (server, *processes)}) == 3
+    assert [os.getpgid(process.pid) for process in processes] == [first.pid, second.pid]
+    assert len({process.environ()[MARK] for process in (server, *processes)}) == 3
 
     first.close()
     assert second.call(DescribeEnvironment(), 60)
@@ -52,8 +53,9 @@ def test_a_server_that_fails_costs_no_row_but_those_of_its_workers(pool):
     worker = started(pool, "first")
     for pid in (psutil.Process(worker.pid).ppid(), worker.pid):
         os.kill(pid, signal.SIGKILL)
-    with pytest.raises(Failure, match="SIGKILL"):
+    with pytest.raises(Failure, match="SIGKILL") as raised:
         worker.call(DescribeEnvironment(), 60)
+    assert reading.cause_of(raised.value.reason).cause == "out-of-memory"  # as `explain --log` would read the message
     assert started(pool, "second").alive
 
 

@@ -1,1 +1,1 @@
-"""The machine that a run is on: what it is, what else it is doing, and the lock that keeps other runs away."""
+"""Describe the machine that a run is on, watch its load, and lock it so that runs do not disturb each other."""

@@ -1,4 +1,4 @@
-"""A full or read-only disk is the machine's fault. It must never be stored as a compiler's."""
+"""Detect a full or read-only disk, so that the failure that it causes is never stored as a compiler's failure."""
 
 import errno
 import os
@@ -9,13 +9,14 @@ from pathlib import Path
 
 from harness.core.errors import Failure, one_line
 
-_FULL_BYTES = 16e6
-_LOW_BYTES = 4e9  # a compiler may delete the file that did not fit
+_FULL_BYTES = 16e6  # A disk with less free space than this counts as full.
+# A compiler may delete the file that did not fit. So with less free space than this, its "no space" error is believed.
+_LOW_BYTES = 4e9
 _NO_ROOM = re.compile(r"No space left on device|PytorchStreamWriter failed writing|iostream error")
 
 
 def require_room(folders: Iterable[Path], failure: Failure) -> None:
-    """Raises `OSError` if a disk is behind this failure."""
+    """Raise `OSError` if the failure is due to a disk quota, or to one of these folders being full or read-only."""
     for folder in filter(Path.exists, folders):
         free = shutil.disk_usage(folder).free
         if free < _FULL_BYTES or (free < _LOW_BYTES and _NO_ROOM.search(failure.trace)):
@@ -28,10 +29,10 @@ def require_room(folders: Iterable[Path], failure: Failure) -> None:
 
 
 def advice(error: OSError) -> str:
-    """What went wrong, and what to do about it."""
-    where = error.filename or "the cache or the temporary folder"
+    """Return a message that says what went wrong and what the user can do about it."""
+    path = error.filename or "the cache or the temporary folder"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"there is no room to write {where} ({error.strerror}); free some ('torchderby cache' may help)"
+        return f"there is no room to write {path} ({error.strerror}); free some space ('torchderby cache' may help)"
     if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
-        return f"cannot write {where} ({error.strerror}); make it writable"
+        return f"cannot write {path} ({error.strerror}); make it writable"
     return f"{one_line(error)}; fix that"

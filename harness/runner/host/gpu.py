@@ -1,7 +1,7 @@
-"""What the driver tells of the GPU: its settings, its memory, and what else it does while we are timing.
+"""Read the GPU's settings, memory and load from the NVIDIA driver.
 
-It is read through NVML, which needs no CUDA context. Much is unknown in a container, under MIG or on WSL, so any answer
-may be None.
+The readings come from NVML, which needs no CUDA context. NVML withholds many values in a container, under MIG or on
+WSL, so any reading may be None.
 """
 
 import os
@@ -17,14 +17,16 @@ from harness.core.manifest import GpuReadings, GpuSettings
 from harness.runner.processes.workers import Worker
 
 _MB = 1e6
-# A healthy card under load sits at its power limit: an H100 ran at 75% of its clock in a plain loop of products.
-_POWER_CAP, _COLLAPSED = "its power limit", "a collapsed clock"
-_COLLAPSED_CLOCK = 0.5  # of the clock that the card is specified to hold
+# A healthy card under load reaches its power limit: an H100 ran at 75% of its clock in a loop of matrix products.
+# So the power limit counts as a fault only if the clock has collapsed.
+_POWER_CAP = "its power limit"
+_COLLAPSED = "a collapsed clock"
+_COLLAPSED_CLOCK = 0.5  # A clock has collapsed below this fraction of the speed that the card is specified to hold.
 _THROTTLES = {
     pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "its power supply",
     pynvml.nvmlClocksThrottleReasonSwThermalSlowdown | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown: "heat",
     pynvml.nvmlClocksThrottleReasonHwSlowdown: "a hardware slowdown",
-    pynvml.nvmlClocksThrottleReasonSwPowerCap: _POWER_CAP,  # last, since it often comes with one of the others
+    pynvml.nvmlClocksThrottleReasonSwPowerCap: _POWER_CAP,  # last, since it often accompanies another cause
 }
 _COMPUTE_MODES = {
     pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
@@ -34,6 +36,7 @@ _COMPUTE_MODES = {
 
 
 def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an NVML function, and return its result, or None if the call fails."""
     try:
         return function(*arguments)
     except pynvml.NVMLError:
@@ -41,21 +44,27 @@ def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def count() -> int:
-    """The machine's GPUs, whether or not PyTorch can use them."""
+    """Return the number of GPUs in the machine, whether or not PyTorch can use them."""
     _ask(pynvml.nvmlInit)
     return int(_ask(pynvml.nvmlDeviceGetCount) or 0)
 
 
 class Gpu:
-    """A card, or a MIG instance of one, by the UUID that CUDA gives it."""
+    """A whole card or a MIG instance, identified by the UUID that CUDA reports.
+
+    Memory, utilisation and processes are read from this device. Clocks and settings are read from the physical card,
+    which for a MIG instance is the parent card.
+    """
 
     def __init__(self, uuid: str, total_mb: float) -> None:
         _ask(pynvml.nvmlInit)
         self._total_mb = total_mb
-        self._own = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
-        self._card, self._mig = self._own, False
-        if self._own is None and (instance := _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")) is not None:
-            self._own, self._mig = instance, True
+        self._device = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+        self._card = self._device
+        self._mig = False
+        if self._device is None and (instance := _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")) is not None:
+            self._device = instance
+            self._mig = True
             self._card = _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, instance)
         mode = self._of_card(pynvml.nvmlDeviceGetComputeMode)
         self.exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS  # only one process may have a context
@@ -64,11 +73,11 @@ class Gpu:
     def _of_card(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return None if self._card is None else _ask(function, self._card, *arguments)
 
-    def _of_own(self, function: Callable[..., Any]) -> Any:
-        return None if self._own is None else _ask(function, self._own)
+    def _of_device(self, function: Callable[..., Any]) -> Any:
+        return None if self._device is None else _ask(function, self._device)
 
     def describe(self) -> GpuSettings:
-        """Its settings, for run.json. The UUID stays out, since it names one machine."""
+        """Return the GPU's settings for run.json. The UUID is left out, because it would identify the machine."""
         milliwatts = self._of_card(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         return GpuSettings(
             driver=_ask(pynvml.nvmlSystemGetDriverVersion),
@@ -80,101 +89,116 @@ class Gpu:
         )
 
     def clocks_mhz(self) -> tuple[int, int] | None:
-        """Of its multiprocessors and its memory, now."""
-        kinds = pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM
-        sm, memory = (self._of_card(pynvml.nvmlDeviceGetClockInfo, kind) for kind in kinds)
+        """Return the current clock speeds of the multiprocessors and of the memory."""
+        clock_types = pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM
+        sm, memory = (self._of_card(pynvml.nvmlDeviceGetClockInfo, clock_type) for clock_type in clock_types)
         return (sm, memory) if sm and memory else None
 
     def throttle(self) -> str | None:
-        """What holds its clocks down now, other than idleness or a setting."""
+        """Return the cause of the current throttling, or None. Idleness and the user's clock settings do not count."""
         reasons = self._of_card(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         cause = next((name for mask, name in _THROTTLES.items() if reasons & mask), None)
         return _COLLAPSED if cause == _POWER_CAP and self._clock_has_collapsed() else cause
 
     def _clock_has_collapsed(self) -> bool:
-        usual = self._of_card(pynvml.nvmlDeviceGetDefaultApplicationsClock, pynvml.NVML_CLOCK_SM)
-        usual = usual or self._of_card(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
+        rated_mhz = self._of_card(pynvml.nvmlDeviceGetDefaultApplicationsClock, pynvml.NVML_CLOCK_SM)
+        rated_mhz = rated_mhz or self._of_card(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
         clocks = self.clocks_mhz()
-        return bool(usual and clocks and clocks[0] < _COLLAPSED_CLOCK * usual)
+        return bool(rated_mhz and clocks and clocks[0] < _COLLAPSED_CLOCK * rated_mhz)
 
     def utilisation(self) -> float:
-        """The share of the last moments in which a kernel ran."""
-        rates = self._of_own(pynvml.nvmlDeviceGetUtilizationRates)
+        """Return the fraction of the driver's latest sample period in which a kernel was running."""
+        rates = self._of_device(pynvml.nvmlDeviceGetUtilizationRates)
         return float(rates.gpu / 100) if rates else 0.0
 
     def free_mb(self) -> float:
-        memory = self._of_own(pynvml.nvmlDeviceGetMemoryInfo)
+        memory = self._of_device(pynvml.nvmlDeviceGetMemoryInfo)
         return float(memory.free / _MB) if memory else self._total_mb
 
     def processes(self) -> list[tuple[int, float | None]]:
-        """The id and the megabytes of each that has a context on it. In a container the ids may be the host's."""
-        found = self._of_own(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
-        return [(one.pid, one.usedGpuMemory and one.usedGpuMemory / _MB) for one in found]
+        """Return the id and the GPU memory in megabytes of each process that has a context on this GPU.
+
+        In a container, the ids may be the host's process ids.
+        """
+        processes = self._of_device(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
+        return [(process.pid, process.usedGpuMemory and process.usedGpuMemory / _MB) for process in processes]
 
     def taken_mb(self, pid: int, free_before_mb: float) -> float | None:
-        """By a process that started since that much was free, if the driver does not give its own figure."""
+        """Return the GPU memory that a process holds, or None if it is unknown.
+
+        If the driver has no figure for the process, use the drop from `free_before_mb`, the free memory at its start.
+        """
         return dict(self.processes()).get(pid) or max(free_before_mb - self.free_mb(), 0.0) or None
 
 
-_THROTTLED = 0.1  # of the turns; fewer hardly move a median
-_BUSY = 0.1  # of the time; a desktop's display takes less
-_SETTLE_S, _POLL_S = 2.0, 0.05  # the driver averages its utilisation over a second at most
+_THROTTLED = 0.1  # Throttling counts above this fraction of the turns. Fewer throttled turns hardly move a median.
+_BUSY = 0.1  # The GPU counts as busy from this utilisation on. A desktop's display uses less.
+_SETTLE_S = 2.0  # the longest wait for the utilisation to fall; the driver averages it over a second at most
+_POLL_S = 0.05
 
 
 def _has_context() -> bool:
-    """This process has one if it called `harness.run` after using the GPU."""
+    """Return whether this process has a CUDA context, as it does if a program uses the GPU before `harness.run`."""
     return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
 
 class GpuConditions:
-    """The GPU's clocks, throttling and other users, during timing."""
+    """A record of the GPU's clocks, its throttling and its use by other programs during timing."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.clocks: list[tuple[int, int]] = []
-        self.throttles: Counter[str | None] = Counter()  # by cause, in turns
-        self.others = 0
-        self.others_busy = 0.0
+        self.throttles: Counter[str | None] = Counter()  # the number of turns by cause; None is unthrottled
+        self.others = 0  # the largest number of other processes that were on the GPU at once
+        self.others_busy = 0.0  # the highest utilisation while our workers were paused
 
     def after_turn(self) -> None:
+        """Record the clocks and any throttling at the end of a turn."""
         self.throttles[self._gpu.throttle()] += 1
         self.clocks += filter(None, [self._gpu.clocks_mhz()])
 
     def count_others(self, workers: Sequence[Worker]) -> None:
+        """Record how many processes use the GPU, apart from this process and these workers."""
         pids = [pid for pid, _ in self._gpu.processes()]
         ours = {os.getpid(), *(pid for worker in workers for pid in worker.pids())}
         others = sum(pid not in ours for pid in pids)
-        if others == len(pids):  # in a container the ids are not ours, so only their number tells
+        if others == len(pids):  # In a container NVML lists the host's ids, so subtract the number of our processes.
             others -= len(workers) + _has_context()
         self.others = max(self.others, others)
 
-    def look_while_paused(self) -> None:
-        """A container may be shown no process at all, but a GPU that stays busy without us has another user."""
+    def measure_while_paused(self) -> None:
+        """Record the utilisation if the GPU stays busy while our workers are paused.
+
+        This detects other programs even in a container, where NVML may list no processes at all.
+        """
         for _ in range(int(_SETTLE_S / _POLL_S)):
             if (busy := self._gpu.utilisation()) < _BUSY:
                 return
             time.sleep(_POLL_S)
         self.others_busy = max(self.others_busy, busy)
 
-    def add(self, other: "GpuConditions") -> None:
-        self.clocks += other.clocks
-        self.throttles += other.throttles
-        self.others, self.others_busy = max(self.others, other.others), max(self.others_busy, other.others_busy)
+    def add(self, addition: "GpuConditions") -> None:
+        self.clocks += addition.clocks
+        self.throttles += addition.throttles
+        self.others = max(self.others, addition.others)
+        self.others_busy = max(self.others_busy, addition.others_busy)
 
     def _throttled(self) -> dict[str, float]:
-        """The share of the turns that each cause held back."""
+        """Return the fraction of the turns that were throttled, by cause."""
         return {cause: count / self.throttles.total() for cause, count in self.throttles.most_common() if cause}
 
     def _faults(self) -> dict[str, float]:
-        """Return the shares of the causes that a healthy card does not have."""
+        """Return the same as `_throttled`, without the power limit, which a healthy card reaches too."""
         return {cause: share for cause, share in self._throttled().items() if cause != _POWER_CAP}
 
     @property
     def heavy(self) -> bool:
+        """Return whether other programs or throttling disturbed the GPU so much that no speed-up should be given."""
         return bool(self.others or self.others_busy) or sum(self._faults().values()) > _THROTTLED
 
     def describe(self) -> GpuReadings:
-        sm, memory = [clocks[0] for clocks in self.clocks], [clocks[1] for clocks in self.clocks]
+        sm = [clocks[0] for clocks in self.clocks]
+        memory = [clocks[1] for clocks in self.clocks]
         return GpuReadings(
             sm_mhz=[min(sm), max(sm)] if sm else None,
             memory_mhz=[min(memory), max(memory)] if memory else None,
@@ -186,7 +210,7 @@ class GpuConditions:
     def warnings(self) -> Iterator[str]:
         remedy = "so no speed-up is given; stop them, or choose an idle GPU with --device cuda:N."
         if self.others:
-            yield f"other processes were using the GPU, {self.others} at most, {remedy}"
+            yield f"other processes were using the GPU (up to {self.others} at a time), {remedy}"
         elif self.others_busy:
             yield f"other programs kept the GPU {self.others_busy:.0%} busy, {remedy}"
         if (share := sum((throttled := self._faults()).values())) > _THROTTLED:

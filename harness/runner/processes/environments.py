@@ -1,4 +1,4 @@
-"""The environments of NAME==VERSION. uv makes each, in an entry of the cache."""
+"""Create a virtual environment with uv for each NAME==VERSION backend. Each environment is an entry of the cache."""
 
 import errno
 import os
@@ -29,28 +29,32 @@ _LONGEST_CAUSE = 300  # characters
 
 
 class NotInstalled(HarnessError):
-    """Its message is the reason of an unavailable row."""
+    """A release could not be installed. The message becomes the reason of an unavailable row."""
 
 
 class _NoRelease(NotInstalled):
-    """The index was read, and no release in it fits."""
+    """uv could read the package index, but no release in it meets the requirement."""
 
 
 def _uv(*arguments: str | Path, text: str = "", disk: Path | None = None) -> str:
-    """Return all that it prints. If the `disk` that it writes to is full, that is no fault of the release."""
+    """Run uv with `text` as its standard input, and return its standard output followed by its standard error.
+
+    Raise `NotInstalled` if uv fails. A full or read-only disk is not the release's fault, so it raises an `OSError`
+    that names `disk`, the folder that uv writes to.
+    """
     if find_spec("uv") is None:
         raise NotInstalled("Another version needs uv, which is not installed; pip install uv.")
     command = [sys.executable, "-P", "-m", "uv", "--color=never", *map(str, arguments)]
-    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
-    if done.returncode:
+    process = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    if process.returncode:
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-            if os.strerror(number) in " ".join(done.stderr.split()):
+            if os.strerror(number) in " ".join(process.stderr.split()):
                 raise OSError(number, os.strerror(number), str(disk) if disk else None)
-        cause = re.sub(r"(?s)^.*?(×|error:)", "", done.stderr).partition("hint:")[0]
+        cause = re.sub(r"(?s)^.*?(×|error:)", "", process.stderr).partition("hint:")[0]
         cause = " ".join(re.sub(r"[│├╰─▶]", "", cause).split()).replace(" cause:", ":")[:_LONGEST_CAUSE]
-        kind = _NoRelease if "No solution found" in done.stderr else NotInstalled
-        raise kind(f"uv cannot install it: {cause}")
-    return done.stdout + done.stderr
+        error_type = _NoRelease if "No solution found" in process.stderr else NotInstalled
+        raise error_type(f"uv cannot install the release: {cause}")
+    return process.stdout + process.stderr
 
 
 def _release(requirement: str, *flags: str) -> Version | None:
@@ -60,21 +64,28 @@ def _release(requirement: str, *flags: str) -> Version | None:
         printed = _uv(*resolve, *flags, text=requirement)
     except _NoRelease:
         return None
-    return max(Version(found) for found in re.findall(r"^[\w.-]+==([^\s+;]+)", printed, re.MULTILINE))
+    return max(Version(version) for version in re.findall(r"^[\w.-]+==([^\s+;]+)", printed, re.MULTILINE))
 
 
 def _pinned(requirement: str, version: str) -> str:
-    """A version that is no release, such as TensorRT's 11.4, stands for the first release that begins with it."""
-    wanted = Requirement(requirement)
-    if Version(version).base_version == version and not _release(f"{wanted.name}=={version}"):
-        version = str(_release(f"{wanted.name}=={version}.*", "--resolution=lowest") or version)
-    wanted.specifier = SpecifierSet(f"=={version}")
-    return str(wanted)
+    """Return the requirement pinned to this version.
+
+    A version that is not a release, such as TensorRT's 11.4, stands for the first release that begins with it.
+    """
+    pinned = Requirement(requirement)
+    if Version(version).base_version == version and not _release(f"{pinned.name}=={version}"):
+        version = str(_release(f"{pinned.name}=={version}.*", "--resolution=lowest") or version)
+    pinned.specifier = SpecifierSet(f"=={version}")
+    return str(pinned)
 
 
 def _make(folder: Path, requirements: Sequence[str], say: Callable[[str], None]) -> BuildCost:
-    """uv's downloads are dropped afterwards, so that nothing outside our cache grows."""
-    started, downloads = time.monotonic(), folder / "downloads"
+    """Create an environment with these requirements in `folder`, and return how long that took.
+
+    uv downloads into a subfolder, which is deleted afterwards, so that uv's own cache does not grow.
+    """
+    started = time.monotonic()
+    downloads = folder / "downloads"
     uv = partial(_uv, disk=folder.parents[1])
     uv("venv", "--python", sys.executable, "--allow-existing", "--cache-dir", downloads, folder)
     install = "pip", "install", "--python", str(folder), "--cache-dir", str(downloads), *requirements
@@ -86,45 +97,55 @@ def _make(folder: Path, requirements: Sequence[str], say: Callable[[str], None])
 
 
 def packages_of(worker: Worker, variant: str, device: str) -> list[str]:
-    """The requirements of the backend's compiler, with the one that has its version first."""
+    """Return the requirements of the backend's compiler. The first is the package that has the compiler's version."""
     if not (packages := worker.call(ListPackages(backend=variant, device=device), START_TIMEOUT_S).requirements):
         raise NotInstalled(f"{variant} names no package in Backend.packages; install it yourself, and use NAME@PYTHON.")
     return packages
 
 
 def python_of(pool: WorkerPool, worker: Worker, backend: BackendSpec, device: str, say: Callable[[str], None]) -> str:
-    """That of the backend's version. It stays in the cache for as long as the pool lives."""
-    first, *others = packages_of(worker, backend.variant, device)
+    """Return the interpreter of the environment for a NAME==VERSION backend, creating the environment if necessary.
+
+    The environment cannot be pruned from the cache until the pool is closed.
+    """
+    compiler, *companions = packages_of(worker, backend.variant, device)
     version = str(backend.version)
-    key = f"environment-{digest.of(first, version, others, sys.version, sys.base_prefix, sysconfig.get_platform())}"
+    contents = digest.of(compiler, version, companions, sys.version, sys.base_prefix, sysconfig.get_platform())
+    key = f"environment-{contents}"
 
     def make(folder: Path) -> BuildCost:
-        return _make(folder, [_pinned(first, version), *others], say)
+        return _make(folder, [_pinned(compiler, version), *companions], say)
 
     assert pool.environments is not None
-    entry = pool.environments.fetch(key, make, f"{Requirement(first).name}=={version}", "environment", checksums=False)
+    entry = pool.environments.fetch(
+        key, make, f"{Requirement(compiler).name}=={version}", "environment", checksums=False
+    )
     return str(entry.folder / "bin" / "python")
 
 
-def is_version(reported: str | None, wanted: str) -> bool:
-    """Whether a backend's own version is that one. A build's label, such as +cu130, counts only if it was asked for."""
+def is_version(reported: str | None, requested: str) -> bool:
+    """Return whether the version that a backend reports is the requested version.
+
+    A local label, such as +cu130, is compared only if the requested version has such a label.
+    """
     try:
-        found, asked = Version(str(reported).rpartition(" ")[2]), Version(wanted)
+        actual = Version(str(reported).rpartition(" ")[2])
+        expected = Version(requested)
     except InvalidVersion:
         return False
-    if asked.base_version == wanted and found.release[:-1][: len(asked.release)] == asked.release:
-        return True  # as 11.4.0.77 is for 11.4
-    return asked == (found if asked.local else Version(found.public))
+    if expected.base_version == requested and actual.release[:-1][: len(expected.release)] == expected.release:
+        return True  # The request is a prefix of the reported version, as 11.4 is of 11.4.0.77.
+    return expected == (actual if expected.local else Version(actual.public))
 
 
 def releases_between(requirement: str, oldest: Version, newest: Version) -> list[Version]:
-    """Those in uv's indexes, for any platform, in order and with both ends.
+    """Return the package's releases from `oldest` to `newest` inclusive, in order, for any platform.
 
-    uv lists no versions, so it is asked again and again for the newest below the last. The ends are never asked for,
-    since they may be yanked, pre-releases or builds with a label.
+    uv cannot list versions, so this repeatedly asks it for the newest release below the previous answer. The two ends
+    are not looked up, because they may be yanked releases, pre-releases or builds with a local label.
     """
     above_oldest = f"{Requirement(requirement).name}>={oldest.public},!={oldest.public}"
-    found = [newest]
-    while release := _release(f"{above_oldest},<{found[-1].public}", "--prerelease=disallow"):
-        found.append(release)
-    return [oldest, *reversed(found)]
+    releases = [newest]
+    while release := _release(f"{above_oldest},<{releases[-1].public}", "--prerelease=disallow"):
+        releases.append(release)
+    return [oldest, *reversed(releases)]

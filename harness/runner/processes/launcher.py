@@ -1,4 +1,7 @@
-"""Start a worker's process: as a fork of a server that has done its imports, or as a new Python."""
+"""Start worker processes, by forking them from a fork server or by starting a new Python.
+
+A fork server is a process that imports torch and other libraries once, so that its forks need not import them.
+"""
 
 import json
 import os
@@ -20,33 +23,38 @@ from harness.core.paths import ROOT
 from harness.core.protocol import MARK, Fork, Role
 from harness.runner.processes import scratch
 
-START_TIMEOUT_S = 300.0  # for a process's imports, which are not the backend's time
+START_TIMEOUT_S = 300.0  # the time limit for a process's imports, which do not count towards --timeout
 _POLL_S = 0.1
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """What is fixed when a Python starts or imports, so that workers which differ in it need different servers."""
+    """The settings that are fixed once a Python has done its imports. Each distinct value needs its own fork server."""
 
     threads: int
-    python: str | None = None  # None for this one
-    libraries: tuple[str, ...] = ()  # to import after torch
+    python: str | None = None  # the interpreter's path, or None for the parent's interpreter
+    libraries: tuple[str, ...] = ()  # the modules to import after torch
 
 
 def thread_variables(threads: int) -> dict[str, str]:
+    """Return the environment variables that set the number of threads of OpenMP, MKL and OpenBLAS."""
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
 
 
 def _command(python: str | None) -> list[str]:
     if python is None:
-        return [sys.executable, "-P", "-m", "harness.worker"]  # -P: a user's suites/ must not shadow ours
+        # -P keeps the working directory out of sys.path, so that a user's suites/ folder cannot shadow our package.
+        return [sys.executable, "-P", "-m", "harness.worker"]
     folders = [str(ROOT), *(entry for entry in sys.path if entry.endswith("-packages"))]
     starter = Path(__file__).with_name("external_python.py")
     return [python, "-P", str(starter), json.dumps([sys.version_info[:2], folders])]
 
 
 class _Forked:
-    """As much of `subprocess.Popen` as is needed. The server, which is its parent, reports through `pipe`."""
+    """A process that a fork server started, with the part of the `subprocess.Popen` interface that we use.
+
+    Only the server can wait for its child, so the child's id and later its exit status arrive through `pipe`.
+    """
 
     def __init__(self, pipe: int) -> None:
         self._pipe = os.fdopen(pipe, "rb", buffering=0)
@@ -57,7 +65,7 @@ class _Forked:
 
     @cached_property
     def pid(self) -> int:
-        """Raises `ConnectionError` if the server died before it forked."""
+        """Wait for the fork, and return its process id. Raise `ConnectionError` if the server died before forking."""
         if not (number := self._pipe.read(Fork.NUMBER.size)):
             self._pipe.close()
             raise ConnectionError("the fork server is gone")
@@ -69,7 +77,7 @@ class _Forked:
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> None:
-        """If the server is killed, as when memory runs out, its forks count as killed too."""
+        """Wait for the process to end. If its server dies first, as it may when memory runs out, report SIGKILL."""
         if self.pid and self.returncode is None:
             if not self._reports_within(timeout):
                 raise subprocess.TimeoutExpired("worker", timeout or 0)
@@ -82,30 +90,44 @@ Process = subprocess.Popen[bytes] | _Forked
 
 
 class _Server:
+    """The parent's handle on a fork server."""
+
     def __init__(self, process: Process, channel: socket.socket) -> None:
-        self._process, self._channel = process, channel
+        self._process = process
+        self._channel = channel
         self._lock = threading.Lock()
 
     def imported_within(self, seconds: float) -> bool:
-        """The server says so once, with a byte that is left unread. It is also true of one that has died."""
+        """Wait up to `seconds`, and return whether the server has finished its imports or has died.
+
+        The server sends a single byte after its imports. The byte is never read, so the socket stays readable.
+        """
         return bool(select.select([self._channel], [], [], seconds)[0])
 
     def fork(self, order: Fork, log: Path) -> tuple[_Forked, socket.socket]:
-        """It returns at once. The server forks when its imports are done."""
-        (ours, theirs), (reading, writing) = socket.socketpair(), os.pipe()
-        with theirs, log.open("ab") as output, self._lock, suppress(ConnectionError):  # `_Forked.pid` tells of that
+        """Ask the server for a fork, and return the new process and a socket to it.
+
+        This does not wait. The server forks once its imports are done, and `_Forked.pid` raises if it has died.
+        """
+        ours, theirs = socket.socketpair()
+        reading, writing = os.pipe()
+        with theirs, log.open("ab") as output, self._lock, suppress(ConnectionError):
             message = records.dumps(order).encode().ljust(Fork.BYTES)
             socket.send_fds(self._channel, [message], [theirs.fileno(), output.fileno(), writing])
         os.close(writing)
         return _Forked(reading), ours
 
     def kill(self) -> None:
-        """With all that its imports have started. It must have been forked."""
+        """Kill the server and any processes that its imports started. The server's process must already exist."""
         with suppress(ConnectionError, ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        """One that is still importing may not have been forked yet. It ends when it finds its socket closed."""
+        """End the server.
+
+        A server that is forked from another server may not exist until its imports are reported done. Before then it
+        is not killed, and exits by itself when it finds its socket closed.
+        """
         exists = not isinstance(self._process, _Forked) or self.imported_within(0)
         self._channel.close()
         with suppress(ConnectionError, ProcessLookupError):
@@ -115,20 +137,31 @@ class _Server:
 
 
 class Launcher:
-    """Starts processes in `folder`. All forks of one launcher's servers have their libraries at the same addresses."""
+    """A set of fork servers, which starts workers with `folder` as their working directory.
+
+    All forks of a server have its libraries at the same memory addresses. To get new addresses, use a new launcher.
+    """
 
     def __init__(self, temporary: Path, folder: Path, environment: Mapping[str, str], tick: Callable[[], None]) -> None:
-        self._temporary, self._folder, self._environment, self._tick = temporary, folder, environment, tick
-        self._mark, self._log = self.new_mark(), temporary / "servers.log"
+        self._temporary = temporary
+        self._folder = folder
+        self._environment = environment
+        self._tick = tick
+        self._mark = self.new_mark()
+        self._log = temporary / "servers.log"
         self._servers: dict[Interpreter, _Server] = {}
         self._lock = threading.RLock()
 
     def new_mark(self) -> str:
-        """All have one length."""
+        """Return a new mark, a value in a process's environment by which `scratch.kill_marked` finds its descendants.
+
+        All of a launcher's marks have the same length, so that a fork can overwrite its server's mark in place.
+        """
         return f"{self._temporary}/{os.urandom(4).hex()}"
 
     def _spawn(self, interpreter: Interpreter, order: Fork, log: Path) -> tuple[Process, socket.socket]:
-        own = {**thread_variables(interpreter.threads), "TMPDIR": order.temporary, MARK: order.mark}
+        """Start a new Python in the role that `order` gives, and return its process and a socket to it."""
+        variables = {**thread_variables(interpreter.threads), "TMPDIR": order.temporary, MARK: order.mark}
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             process = subprocess.Popen(
@@ -137,26 +170,29 @@ class Launcher:
                 stdout=output,
                 stderr=output,
                 cwd=self._folder,
-                env={**self._environment, **own},
+                env={**self._environment, **variables},
                 start_new_session=True,
             )
         return process, ours
 
     def server(self, interpreter: Interpreter) -> _Server:
-        """If there is none yet, one begins its imports in the background."""
+        """Return the fork server for this interpreter. A missing server is started, and imports in the background.
+
+        A server with libraries is forked from the server that has all of them but the last.
+        """
         with self._lock:
             if interpreter not in self._servers:
                 order = Fork(role="server", temporary=str(self._temporary), mark=self._mark)
                 if interpreter.libraries:
                     parent = self.server(replace(interpreter, libraries=interpreter.libraries[:-1]))
-                    made = _Server(*parent.fork(replace(order, library=interpreter.libraries[-1]), self._log))
+                    server = _Server(*parent.fork(replace(order, library=interpreter.libraries[-1]), self._log))
                 else:
-                    made = _Server(*self._spawn(interpreter, order, self._log))
-                self._servers[interpreter] = made
+                    server = _Server(*self._spawn(interpreter, order, self._log))
+                self._servers[interpreter] = server
             return self._servers[interpreter]
 
     def _wait_for(self, server: _Server) -> None:
-        """A server whose imports hang is killed, and then counts as one that has failed."""
+        """Wait until the server has finished its imports or has died. A server whose imports hang is killed."""
         deadline = time.monotonic() + START_TIMEOUT_S
         while not server.imported_within(_POLL_S):
             self._tick()
@@ -165,7 +201,7 @@ class Launcher:
                 deadline = time.monotonic() + START_TIMEOUT_S
 
     def _kill_first_importing(self) -> None:
-        """Later ones may only be waiting for it to fork them."""
+        """Kill the oldest server that is still importing. Newer servers may only be waiting for it to fork them."""
         with self._lock:
             for server in self._servers.values():
                 if not server.imported_within(0):
@@ -173,15 +209,20 @@ class Launcher:
                     return
 
     def wait_until_idle(self) -> None:
+        """Wait until no server is importing."""
         for server in list(self._servers.values()):
             self._wait_for(server)
 
     def start(
         self, interpreter: Interpreter, role: Role, log: Path, temporary: Path, mark: str
     ) -> tuple[Process, socket.socket]:
-        """If its server has failed, a new Python either works without that library, or says in `log` what is wrong."""
+        """Start a worker, and return its process and a socket to it.
+
+        If the fork server has died, start a new Python instead. That worker either manages without the library that
+        the server could not import, or writes the error to `log`.
+        """
         order = Fork(role=role, temporary=str(temporary), mark=mark)
-        if role != "control":  # which needs no torch
+        if role != "control":  # The control workload needs no torch, so its worker needs no fork server.
             self._wait_for(server := self.server(interpreter))
             process, channel = server.fork(order, log)
             with suppress(ConnectionError):
@@ -191,7 +232,7 @@ class Launcher:
         return self._spawn(interpreter, order, log)
 
     def close(self) -> None:
-        """Its workers must have ended."""
+        """End the fork servers. All workers that were forked from them must have ended already."""
         if self._servers:
             while self._servers:
                 self._servers.popitem()[1].close()

@@ -1,7 +1,8 @@
-"""A temporary folder, and a reaper that removes it and kills the workers, even after this process gets SIGKILL.
+"""Provide a temporary folder, and a reaper process that cleans up even if the parent gets SIGKILL.
 
-The reaper is this file, run as a script, so it imports only the standard library. It reads `+PID` and `-PID` for each
-worker that starts and ends, and `!TEXT` for what to say if the parent dies. It acts when the pipe closes.
+The reaper is this file run as a script, so the file imports only the standard library. The reaper reads lines from a
+pipe: `+PID` when a worker starts, `-PID` when a worker ends, and `!TEXT` to set the message to print if the parent
+dies. When the pipe closes, the reaper kills the remaining workers and removes the folder.
 """
 
 import os
@@ -15,23 +16,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-_MARK = "TORCHDERBY_WORKER"  # as in harness.core.protocol
-_PATIENCE_S = 5.0
+_MARK = "TORCHDERBY_WORKER"  # This must equal `harness.core.protocol.MARK`, which the reaper cannot import.
+_PATIENCE_S = 5.0  # the longest time that `kill_marked` keeps trying
 
 
 def kill_marked(prefix: str) -> None:
-    """On Linux this finds a compiler that left its worker's process group and has lost its parent."""
-    mark, deadline, found = os.fsencode(f"\0{_MARK}={prefix}"), time.monotonic() + _PATIENCE_S, True
-    while found and time.monotonic() < deadline:
-        found = False
+    """Kill every process whose environment has a mark that starts with `prefix`. This works only on Linux.
+
+    Children inherit a worker's mark, so this reaches even a compiler that left the process group and lost its parent.
+    """
+    mark = os.fsencode(f"\0{_MARK}={prefix}")
+    deadline = time.monotonic() + _PATIENCE_S
+    killed_any = True
+    while killed_any and time.monotonic() < deadline:
+        killed_any = False
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if mark in b"\0" + (process / "environ").read_bytes():
                     os.kill(int(process.name), signal.SIGKILL)
-                    found = True
+                    killed_any = True
 
 
 def _reap(folder: str) -> None:
+    """Read the parent's lines until the pipe closes, and then clean up. This runs in the reaper process."""
     groups: set[int] = set()
     message = ""
     for line in sys.stdin:
@@ -51,14 +58,14 @@ def _reap(folder: str) -> None:
 
 
 class Scratch:
+    """A temporary folder, `scratch`, which the reaper removes when the `with` block ends or this process dies."""
+
     def __init__(self) -> None:
-        if os.name != "posix":
-            raise RuntimeError("workers need process groups and signals, which Windows lacks; use WSL")
         self.scratch = Path(tempfile.gettempdir(), f"torchderby-{os.urandom(4).hex()}")
         reaper = [sys.executable, "-I", "-S", __file__, str(self.scratch)]
-        pipe = subprocess.PIPE  # that of its output closes when it is done
+        pipe = subprocess.PIPE  # `__exit__` waits for the reaper by reading its output until that pipe closes.
         self._reaper = subprocess.Popen(reaper, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
-        self._reaper.wait()  # it forks, and its child is the reaper
+        self._reaper.wait()  # The script forks and exits at once. Its child is the reaper.
         self.scratch.mkdir(0o700)
 
     def __enter__(self) -> Self:
@@ -74,9 +81,10 @@ class Scratch:
             self._reaper.stdin.write(f"{line}\n".encode(errors="replace"))
 
     def if_killed(self, message: str) -> None:
-        """What is printed if this process ends inside the `with` block."""
+        """Set the message that the reaper prints if this process dies inside the `with` block."""
         self._tell(f"!{' '.join(message.splitlines())}")
 
 
-if __name__ == "__main__" and not os.fork():  # Ray kills a task's children when it ends the task
+# The reaper forks so that it is not a child of the parent, because Ray kills a task's children when the task ends.
+if __name__ == "__main__" and not os.fork():
     _reap(sys.argv[1])
