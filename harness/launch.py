@@ -1,4 +1,4 @@
-"""Starts a new or a resumed run, on this machine or on a cluster. The command and `harness.run` both come here."""
+"""Start a new or a resumed run, on this machine or on a cluster, for both the command line and `harness.run`."""
 
 import os
 import shlex
@@ -30,7 +30,7 @@ class Launch:
     reports: Path
 
     def start(self, progress: Progress, command: Sequence[str] | None) -> Run:
-        """Returns the run once it has finished. `command` is recorded in a new run."""
+        """Carry out the run, and return it once it has finished. `command` is the command line to record."""
         if self.options is None:
             assert self.resumed is not None
             progress.waiting(f"{self.resumed.id} has finished, so there is nothing to resume")
@@ -43,45 +43,52 @@ class Launch:
                 from harness.cluster import driver
 
                 return driver.execute(self.options, progress, command, self.resumed)
-            from harness import pipeline  # which a bad argument need not wait for
+            from harness import pipeline  # It is imported late, so that a bad argument is reported quickly.
 
             return pipeline.execute(self.options, progress, command, self.resumed)
-        except OSError as error:  # before there was a run to resume
+        except OSError as error:  # No run is stored yet. Later errors are handled in `storing/opening.py`.
             raise HarnessError(f"{disks.advice(error)}, then run it again") from error
 
 
 def report(run: Run, reports: Path) -> Path:
-    """Writes the run's page, and returns its path."""
+    """Write the run's page into the `reports` folder, and return the page's path."""
     try:
         return page.write([run], reports)
     except OSError as error:
-        then = f"then draw the page with: torchderby report {shlex.quote(str(run.folder))}"
-        raise HarnessError(f"the results are stored, but {disks.advice(error)}, {then}") from error
+        next_step = f"then draw the page with: torchderby report {shlex.quote(str(run.folder))}"
+        raise HarnessError(f"the results are stored, but {disks.advice(error)}, {next_step}") from error
 
 
 def _run_to_resume(verb: str, name: str, results: Path) -> Run:
+    """Return the stored run that `--resume NAME` refers to. Raise `BadInput` if `verb` cannot resume it."""
     index = RunIndex(results, Progress().waiting)
-    found = index.unfinished(verb) if name == "latest" else index.find(name)
-    run = runs.read(found.folder.absolute())  # the whole run, even if the name is that of one platform's part
+    match = index.unfinished(verb) if name == "latest" else index.find(name)
+    # Read the whole run, even if `name` refers to the part of it that ran on one platform.
+    run = runs.read(match.folder.absolute())
     stored_verb = run.manifest.kind
     if stored_verb not in resume.VERBS:
-        raise BadInput(f"cannot resume {run.id}: only 'run' and 'check' can be, and it is from '{stored_verb}'")
+        raise BadInput(
+            f"cannot resume {run.id}: it was made by '{stored_verb}', and only 'run' and 'check' can be resumed"
+        )
     if stored_verb != verb:
-        raise BadInput(f"{run.id} is a {stored_verb}: use 'torchderby {stored_verb} --resume {name}'")
+        raise BadInput(f"{run.id} was made by '{stored_verb}'; use 'torchderby {stored_verb} --resume {name}'")
     return run
 
 
 def prepare(verb: str, arguments: Mapping[str, Any]) -> Launch:
-    """`arguments` are `models` and options by name."""
-    given = schema.given(verb, arguments)
-    if "resume" not in given:
-        options = run_options.make(verb=verb, **given)
+    """Check the arguments, and return a run that is ready to start.
+
+    `arguments` holds `models` and the options, by name.
+    """
+    supplied = schema.given(verb, arguments)
+    if "resume" not in supplied:
+        options = run_options.make(verb=verb, **supplied)
         return Launch(options, None, options.reports)
-    results = values.text("--results", given.get("results", schema.OPTIONS["results"].default))
-    run = _run_to_resume(verb, schema.OPTIONS["resume"].from_argument(given["resume"]), path_from(results))
+    results = values.text("--results", supplied.get("results", schema.OPTIONS["results"].default))
+    run = _run_to_resume(verb, schema.OPTIONS["resume"].from_argument(supplied["resume"]), path_from(results))
     if run.manifest.finished:
-        return Launch(None, run, schema.OPTIONS["reports"].from_argument(given.get("reports")))
+        return Launch(None, run, schema.OPTIONS["reports"].from_argument(supplied.get("reports")))
     values.writable_folder("--resume", run.folder)
-    options = resume.options_of(run, given)
-    with resume.claimed(run):  # to say at once if it is still running
+    options = resume.options_of(run, supplied)
+    with resume.claimed(run):  # This fails at once if another process is still working on the run.
         return Launch(options, run, options.reports)

@@ -1,7 +1,7 @@
 """The main path of a run: load the models, and then build, verify, time and store each model's cases.
 
-A case is one model on one backend. The command, `harness.run` and each node of a cluster all come through `execute`.
-Work is done under a lock on the machine, which lets several runs build at once but gives one that times sole use.
+A case is one model on one backend. The command line, `harness.run` and each node of a cluster all call `execute`. Work
+is done under a lock on the machine. Several runs may build at once, but a run that is timing holds the lock alone.
 """
 
 import random
@@ -34,8 +34,8 @@ def execute(
 ) -> Run:
     """Carry out a run, and return it once it has finished.
 
-    `command` is the command line to record. `resumed` is a stored run that stopped, whose finished cases are skipped.
-    A cluster's node has no such run, and gets the rows of its finished cases as `kept` instead.
+    `command` is the command line to record. `resumed` is a stored run that was stopped, whose finished cases are
+    skipped. A cluster's node has no stored run to resume, so it gets the rows of its finished cases as `kept` instead.
     """
     with open_resources(options, progress) as resources:
         survey = planning.survey_machine(options, resources.pool, progress)
@@ -58,7 +58,7 @@ def execute(
 
 
 def prepare(case: Case, stages: Stages) -> Outcome:
-    """Take one case, with one recipe, through every stage before timing, and return how that ended.
+    """Take one case, with one recipe, through every stage before timing, and return the outcome.
 
     The reference, the export and the build come from the cache if they are there.
     """
@@ -79,7 +79,7 @@ def prepare(case: Case, stages: Stages) -> Outcome:
 
 
 class _ModelRunner:
-    """Runs the cases of one model after another, and stores each result as it comes."""
+    """Runs the cases of one model at a time, and stores each result as soon as it is known."""
 
     def __init__(self, plan: LoadedPlan, resources: Resources, store: RunWriter) -> None:
         self._plan = plan
@@ -126,8 +126,9 @@ class _ModelRunner:
         return outcomes
 
     def _time(self, model: LoadedModel, outcomes: Sequence[Outcome]) -> None:
-        """Time the cases that are not wrong, together, and store their times."""
-        from harness.runner.timing.timing_loop import TimingLoop  # It needs SciPy, which `check` need not wait for.
+        """Time the cases that passed verification in shared rounds, and store their times."""
+        # This import loads SciPy, which is slow, and which `check` does not need.
+        from harness.runner.timing.timing_loop import TimingLoop
 
         pool, progress = self._resources.pool, self._resources.progress
         with self._resources.lock.timing():
@@ -136,8 +137,8 @@ class _ModelRunner:
     def _retry_late_faults(self, model: LoadedModel, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Try the plain recipe for each case that failed or was wrong during timing. Return the cases to time again.
 
-        If no retried case is right, there is nothing to time again. Otherwise the cases that were right all along are
-        timed again with them, since a speed-up is measured only between cases that were timed in the same rounds.
+        If no retried case passes verification, there is nothing to time again. Otherwise the cases that had no fault
+        are timed again too, since a speed-up is measured only between cases that were timed in the same rounds.
         """
         to_time_again = []
         any_recovered = False
@@ -159,7 +160,7 @@ class _ModelRunner:
 
 
 def _unfinished_cases(plan: LoadedPlan, finished: set[str]) -> dict[LoadedModel, list[Case]]:
-    """Return the cases whose ids are not in `finished`, by model. A model that has none is left out."""
+    """Return the cases whose ids are not in `finished`, by model. A model with no such case is left out."""
     by_model = {model: [case for case in cases if case.row.case not in finished] for model, cases in plan.cases.items()}
     return {model: cases for model, cases in by_model.items() if cases}
 

@@ -1,1 +1,1 @@
-"""Sends each model to a Ray node, which runs the pipeline, and merges the results. Only this package imports Ray."""
+"""Send each model to a Ray node, which runs the pipeline, and merge the results. Only this package imports Ray."""

@@ -1,4 +1,4 @@
-"""Hand tasks to Ray, which places them, and pass on what they send. All that is ours here is the deadlines."""
+"""Submit tasks to Ray and pass on their messages. Ray picks the nodes; this module adds time limits and a retry."""
 
 import queue
 import threading
@@ -15,11 +15,13 @@ from ray import exceptions
 from harness.core import private_api
 from harness.core.errors import HarnessError, one_line
 
-SILENCE_S = 60.0  # after which a node counts as frozen
-_HEAD_S = 30.0  # Ray ends this process, with status 1, after 60 s without its head
+SILENCE_S = 60.0  # A node that sends nothing for this long counts as frozen.
+# The time limit for an answer from the cluster's head. It must be under 60 s, after which Ray ends this process.
+_HEAD_TIMEOUT_S = 30.0
 _HEARTBEAT_S = 5.0
 _POLL_S = 1.0
-# Every node has one of each resource with this prefix, without being told. Ray Serve spreads its replicas by it too.
+# Ray gives every node one unit of any resource with this prefix, so two tasks that each ask for a unit never share a
+# node. Ray Serve spreads its replicas in the same way.
 _NODE_RESOURCE = f"{private_api.require('ray._raylet:IMPLICIT_RESOURCE_PREFIX')}torchderby"
 
 
@@ -34,27 +36,30 @@ class Node(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """`work(send, node, *arguments())` runs on one of `nodes`.
+    """A call of `work(send, node, *arguments())` on any of `nodes`. `work` passes its messages to `send`.
 
-    If it is `alone`, it waits until it has a node to itself, and if that is lost, it gets one more try on another.
+    A task that runs `alone` waits until it has a node to itself. If that node is lost, the task is tried once more on
+    another node.
     """
 
     work: Callable[..., None]
     arguments: Callable[[], tuple[Any, ...]]
     nodes: Sequence[Node]
     alone: bool = True
-    gpu: bool = False
+    gpu: bool = False  # whether the task needs to see a GPU
     losses: list["Loss"] = field(default_factory=list)
-    node: Node | None = None
-    last_message: float = 0.0
+    node: Node | None = None  # the node of the current attempt, once it has begun
+    last_message: float = 0.0  # the `time.monotonic` of the last message, or of the submission
 
 
 class Began(NamedTuple):
+    """The message that a task has started on `node`."""
+
     node: Node
 
 
 class Loss(NamedTuple):
-    """One failed attempt at a task. `node` is None if no node had begun it."""
+    """A failed attempt at a task. `node` is None if no node had begun the task."""
 
     node: Node | None
     why: str
@@ -64,28 +69,36 @@ class Loss(NamedTuple):
 
 
 class Lost(NamedTuple):
+    """The message that an attempt at a task failed. `again` says whether the task was submitted again."""
+
     why: str
     again: bool
 
 
 class Finished(NamedTuple):
-    pass
+    """The message that a task has ended without an error."""
 
 
 def alive() -> list[Node]:
-    """Those that take work. A head that is only to manage has no CPUs."""
+    """Return the live nodes that can take work. A head that only manages the cluster has no CPUs, and is left out."""
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=lambda: answers.put(ray.nodes()), daemon=True).start()
     try:
-        listed = answers.get(timeout=_HEAD_S)
+        listed = answers.get(timeout=_HEAD_TIMEOUT_S)
     except queue.Empty:
-        raise HarnessError(f"the cluster's head has not answered for {_HEAD_S:g} s; start the cluster again") from None
-    found = [(node["NodeID"], node["Resources"]) for node in listed if node["Alive"]]
-    return [Node(name, has["CPU"], has.get("GPU", 0)) for name, has in found if has.get("CPU", 0) >= 1]
+        raise HarnessError(
+            f"the cluster's head has not answered for {_HEAD_TIMEOUT_S:g} s; start the cluster again"
+        ) from None
+    live = [(node["NodeID"], node["Resources"]) for node in listed if node["Alive"]]
+    return [
+        Node(node_id, resources["CPU"], resources.get("GPU", 0))
+        for node_id, resources in live
+        if resources.get("CPU", 0) >= 1
+    ]
 
 
-def _task(work: Callable[..., None], nodes: Sequence[Node], arguments: tuple[Any, ...]) -> Iterator[Any]:
-    """On the node. None is a sign of life."""
+def _run_on_node(work: Callable[..., None], nodes: Sequence[Node], arguments: tuple[Any, ...]) -> Iterator[Any]:
+    """Run `work` on a Ray node, and yield its messages. None is a heartbeat, sent when `work` has been silent."""
     node = next(node for node in nodes if node.id == ray.get_runtime_context().get_node_id())
     yield Began(node)
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -103,6 +116,7 @@ def _task(work: Callable[..., None], nodes: Sequence[Node], arguments: tuple[Any
 
 
 def _cause(error: BaseException) -> str:
+    """Return a short description of why Ray reports a task as failed."""
     if isinstance(error, exceptions.RayTaskError):
         return one_line(error.cause)
     if isinstance(error, exceptions.NodeDiedError | exceptions.WorkerCrashedError):
@@ -111,18 +125,23 @@ def _cause(error: BaseException) -> str:
 
 
 class Dispatch:
-    """Iterating gives each task with each of its messages: `Began`, its own, and then `Finished` or `Lost`."""
+    """Runs tasks on the cluster. Iterating submits the tasks, and yields pairs of a task and a message.
+
+    An attempt at a task gives `Began`, then the messages that the task sends, and then `Finished` or `Lost`.
+    """
 
     def __init__(
         self, tasks: Sequence[Task], tick: Callable[[], None] = lambda: None, silence_s: float = SILENCE_S
     ) -> None:
-        self._tasks, self._tick, self._silence_s = tasks, tick, silence_s
-        self._remote = ray.remote(max_retries=0)(_task)
-        self._streams: dict[Any, Task] = {}
+        self._tasks = tasks
+        self._tick = tick
+        self._silence_s = silence_s
+        self._remote = ray.remote(max_retries=0)(_run_on_node)
+        self._streams: dict[Any, Task] = {}  # the unfinished tasks, by Ray's generator of each task's messages
         self._frozen: set[Node] = set()
 
     def _submit(self, task: Task) -> None:
-        cpus, gpus = 0, 0.01  # without a share of a GPU, Ray may hide it
+        cpus, gpus = 0, 0.01  # Ray may hide the GPU from a task that asks for no share of it.
         if task.alone:
             cpus, gpus = int(min(node.cpus for node in task.nodes)), 1
         placed = self._remote.options(
@@ -131,10 +150,12 @@ class Dispatch:
             num_cpus=cpus,
             num_gpus=gpus if task.gpu else 0,
         )
-        task.node, task.last_message = None, time.monotonic()
+        task.node = None
+        task.last_message = time.monotonic()
         self._streams[placed.remote(task.work, task.nodes, task.arguments())] = task
 
     def _lose(self, stream: Any, why: str) -> tuple[Task, Lost]:
+        """Cancel the current attempt at a task, and submit the task to the other nodes if it may be retried."""
         task = self._streams.pop(stream)
         ray.cancel(stream, force=True)
         task.losses.append(Loss(task.node, why))
@@ -146,6 +167,7 @@ class Dispatch:
         return task, Lost(str(task.losses[-1]), again)
 
     def _read(self, stream: Any) -> Iterator[tuple[Task, Any]]:
+        """Take the next item from a stream that is ready, and yield the resulting message unless it is a heartbeat."""
         task = self._streams[stream]
         try:
             message = ray.get(next(stream), timeout=self._silence_s)
@@ -161,14 +183,17 @@ class Dispatch:
             if message is not None:
                 yield task, message
 
-    def _overdue(self, idle: Sequence[Any], since: float) -> Iterator[tuple[Task, Lost]]:
-        """Ray takes minutes to give up on a frozen node, and never gives up on a task that has nowhere to go."""
+    def _overdue(self, idle: Sequence[Any], now: float) -> Iterator[tuple[Task, Lost]]:
+        """Give up on the idle tasks whose node has died or is silent, or that have no node left to run on.
+
+        Ray itself takes minutes to give up on a frozen node, and never gives up on a task that no node can run.
+        """
         usable = set(alive())
         for stream in idle:
             task = self._streams[stream]
             if task.node and task.node not in usable:
                 yield self._lose(stream, "it died")
-            elif (task.node or not task.alone) and since - task.last_message > self._silence_s:
+            elif (task.node or not task.alone) and now - task.last_message > self._silence_s:
                 self._frozen.update(filter(None, [task.node]))
                 yield self._lose(stream, f"it was silent for {self._silence_s:g} s")
             elif not task.node and (usable - self._frozen).isdisjoint(task.nodes):
@@ -188,6 +213,6 @@ class Dispatch:
                     yield from self._overdue(idle, now)
                 self._tick()
         finally:
-            if ray.is_initialized():  # or it would start a cluster
+            if ray.is_initialized():  # Otherwise `ray.cancel` would start a new cluster.
                 for stream in self._streams:
                     ray.cancel(stream, force=True)

@@ -1,4 +1,4 @@
-"""Merges the nodes' updates into one stored run."""
+"""Merge the nodes' updates into one stored run."""
 
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -17,7 +17,9 @@ from harness.runner.storing import resume
 class ClusterRunWriter:
     def __init__(self, run: Run) -> None:
         assert run.manifest.cluster is not None
-        self._run, self._cluster, self._scrub = run, run.manifest.cluster, Scrubber()
+        self._run = run
+        self._cluster = run.manifest.cluster
+        self._scrub = Scrubber()
         self.units = self._cluster.units
 
     def _save(self) -> None:
@@ -30,36 +32,45 @@ class ClusterRunWriter:
         return [row for row in self._run.rows if (row.model, row.platform) == (unit.model, unit.platform)]
 
     def kept(self, unit: Unit) -> list[Row]:
-        """What a node of the same platform need not do again. An explanation needs its failures at first hand."""
+        """Return the unit's rows that a node of the same platform need not run again.
+
+        `explain` keeps no rows, since it must reproduce a failure in order to explain it.
+        """
         if self._run.manifest.kind == "explain":
             return []
         return resume.settled(replace(self._run, rows=self._rows(unit)))
 
     def reopen(self) -> None:
-        """On resuming, a unit is not done while it has a row to try again."""
+        """Mark each unit that has a row to try again as unfinished, for a run that is resumed."""
         for unit in self.units:
             unit.finished &= len(self.kept(unit)) == len(self._rows(unit))
 
     def begin(self, unit: Unit) -> None:
+        """Drop the unit's warnings about models that will be timed again, as a node starts on the unit."""
         unit.warning_notes = resume.warnings_left(unit.warning_notes, self._rows(unit), self.kept(unit))
 
     def add(self, unit: Unit, update: NodeUpdate) -> None:
-        """The rows go last, so that none is stored without its files and samples."""
-        setup, before = update.setup, replace(unit)
-        if setup.platform.name != unit.platform:  # its times could not be set beside those that are to come
+        """Store a node's update. The rows are written last, so that no row is stored without its files and samples."""
+        setup = update.setup
+        before = replace(unit)
+        if setup.platform.name != unit.platform:  # Times from different platforms cannot be compared.
             self._run.forget(self._rows(unit))
             unit.warning_notes = []
-        files = {model.name: model.file for model in unit.plan.models}  # a node knows only its own copy
-        unit.plan = replace(setup.plan, models=[replace(one, file=files[one.name]) for one in setup.plan.models])
+        # Keep the user's paths of the models, since a node knows only the paths of its copies.
+        files = {model.name: model.file for model in unit.plan.models}
+        unit.plan = replace(setup.plan, models=[replace(model, file=files[model.name]) for model in setup.plan.models])
         unit.warning_notes = list(dict.fromkeys([*unit.warning_notes, *setup.warning_notes]))
-        unit.platform, unit.begun = setup.platform.name, True
+        unit.platform = setup.platform.name
+        unit.begun = True
         if unit != before:
             self._cluster.platforms[unit.platform] = setup.platform
             self._save()
         for name, content in update.files.items():
             path = PurePosixPath(name)
             if path.is_absolute() or ".." in path.parts or len(path.parts) < 2:
-                raise HarnessError(f"a node sent {name!r}, which is no file of a row; check that node")
+                raise HarnessError(
+                    f"a node sent the file {name!r}, which is outside the folders for rows' files; check that node"
+                )
             write_atomically(self._run.folder / path, content)
         if titles := {row.title for row in update.rows if row.latency_ms is not None}:
             timed = [row for row in (*update.rows, *self._rows(unit)) if row.title in titles]
@@ -76,8 +87,8 @@ class ClusterRunWriter:
         self._save()
 
     def put_in_order(self) -> None:
-        """That of the plan, as on one machine."""
+        """Sort the rows into the order of the plan, which is the order that a run on one machine gives."""
         titles = [(model.title, unit.platform) for unit in self.units for model in unit.plan.models]
-        places = {title: place for place, title in enumerate(titles)}
-        self._run.rows.sort(key=lambda row: places.get((row.title, row.platform or ""), 0))
+        positions = {title: position for position, title in enumerate(titles)}
+        self._run.rows.sort(key=lambda row: positions.get((row.title, row.platform or ""), 0))
         self._run.put()

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching."""
+"""The callbacks through which a run reports its progress."""
 
 import sys
 from collections.abc import Sequence
@@ -8,32 +8,32 @@ from harness.results.runs import Run
 
 
 class Progress:
-    """Shows nothing but a wait. The command line overrides these."""
+    """Receives a run's progress. This base class prints only the reasons for waiting; subclasses show the rest."""
 
     def opened(self, run: Run) -> None:
-        """From now on, results go into this run."""
+        """Report the stored run to which all further results are written."""
 
     def preparing(self, label: str) -> None:
-        """A short step begins, in which the input may still prove bad."""
+        """Report the start of a short early step, in which the user's input may still be rejected."""
 
     def stage(self, label: str, seconds_left: float | None = None) -> None:
-        """A step begins. `seconds_left` is given only if such work has been timed already."""
+        """Report the start of a step. `seconds_left` is an estimate, given only if similar work has been timed."""
 
     def begin_model(self, label: str, rows: Sequence[Row]) -> None:
-        """These cases come next."""
+        """Report that work on a model begins. `label` is its heading, and `rows` are the rows of its cases."""
 
     def step(self, row: Row, doing: str | None) -> None:
-        """What is being done for one of them, or None if it waits. Any thread may call this."""
+        """Report what is being done for a case, or None if the case is waiting. Any thread may call this method."""
 
     def provisional(self, row: Row, latency_ms: float) -> None:
-        """Its median call so far. This comes between rounds."""
+        """Report a case's median latency so far. This method is called between rounds of timing."""
 
     def waiting(self, message: str) -> None:
-        """Why it must wait: another run has the machine, or something is being downloaded."""
+        """Report why the run is delayed, for example by a download or by another run that is using the machine."""
         print(f"torchderby: {message}", file=sys.stderr)
 
     def tick(self) -> None:
-        """Time has passed, and nothing is being timed."""
+        """Let the display refresh. This method is called regularly, but never while a call is being timed."""
 
     def result(self, row: Row) -> None:
-        """A row has its status or its time."""
+        """Report that a row has received its status or its times."""

@@ -17,7 +17,7 @@ from harness.runner.progress import Progress
 
 # Pruning the cache looks at every file, so between models it waits until this share of the limit has been added.
 _PRUNE_AFTER = 0.02
-# The messages that `explain` reads from a worker's log, to learn why a model is slow in PyTorch's compiler.
+# The value of TORCH_LOGS for `explain`, which reads a worker's log to learn why a model is slow in PyTorch's compiler.
 _EXPLAIN_LOGS = "graph_breaks,recompiles"
 
 
@@ -39,9 +39,9 @@ class Resources:
     progress: Progress
 
     def prune_cache(self, plan: LoadedPlan, pending: Collection[LoadedModel]) -> None:
-        """Bring the cache back within its limit after a model is done. `pending` has the models that are still to do.
+        """Bring the cache back within its limit after a model is done. `pending` holds the models that have yet to run.
 
-        Nothing is removed while a pending model shares a build with one that is done, as happens with `--dynamic`.
+        Nothing is removed while a pending model shares a build with a finished model, as happens with `--dynamic`.
         """
         built = {model.built_as for model in plan.cases if model not in pending}
         if any(model.built_as in built for model in pending):

@@ -1,4 +1,4 @@
-"""Take a stored run's artefact out of the cache, into a folder that runs without torchderby."""
+"""Copy a stored run's build from the cache into a folder that runs without torchderby."""
 
 import re
 import secrets
@@ -30,47 +30,62 @@ from harness.runner.progress import Progress
 
 @dataclass(frozen=True)
 class Saved:
+    """The result of `save`: the row that was saved, and the folder with the names of its files."""
+
     row: Row
     folder: Path
     files: list[str]
-    operand: str | None  # as in `Bundle`
+    operand: str | None  # what the script's usage line calls an argument; None if it takes files of tensors
 
 
-def _model(run: Run, name: str) -> PlannedModel:
-    """By its title, or by its name with enough of the title's other parts. The shapes of a dynamic build are one."""
+def _find_model(run: Run, name: str) -> PlannedModel:
+    """Return the model of the run that `name` refers to, or raise `BadInput` unless exactly one matches.
+
+    `name` is the model's full title, or its name or file. It may be followed by enough of the title's comma-separated
+    parts to make it unique. The shapes that share a `--dynamic` build count as one model.
+    """
     models = run.manifest.plan.models
-    found = [one for one in models if one.title == name]
-    first, *parts = name.split(", ")
-    found = found or [one for one in models if name in (one.name, one.file)]
-    found = found or [one for one in models if first in (one.name, one.file) and {*parts} <= {*one.title.split(", ")}]
-    titles = {one.title for one in found}
+    matches = [model for model in models if model.title == name]
+    base_name, *parts = name.split(", ")
+    matches = matches or [model for model in models if name in (model.name, model.file)]
+    matches = matches or [
+        model for model in models if base_name in (model.name, model.file) and {*parts} <= {*model.title.split(", ")}
+    ]
+    titles = {model.title for model in matches}
     builds = {(row.model, row.dynamic, row.heat_precision, row.threads) for row in run.rows if row.title in titles}
     if len(builds) == 1 and next(iter(builds))[1]:
-        found = found[:1]
-    if len(found) != 1:
-        choices = ", ".join(repr(one.title) for one in found or models)
-        raise BadInput(f"{run.id} has {'several' if found else 'no model'} {name!r}: name one of {choices}")
-    return found[0]
+        matches = matches[:1]
+    if len(matches) != 1:
+        choices = ", ".join(repr(model.title) for model in matches or models)
+        raise BadInput(
+            f"{run.id} has {'several models that match' if matches else 'no model'} {name!r}: name one of {choices}"
+        )
+    return matches[0]
 
 
-def _row(run: Run, model: PlannedModel, argument: str) -> tuple[Row, BackendSpec]:
+def _find_row(run: Run, model: PlannedModel, argument: str) -> tuple[Row, BackendSpec]:
+    """Return the model's row on the backend that `argument` names, and that backend. The row's status must be `ok`."""
     rows = {row.backend: row for row in run.rows if row.title == model.title}
-    scripts = [one.name for one in run.manifest.plan.backends if one.is_script]
+    scripts = [planned.name for planned in run.manifest.plan.backends if planned.is_script]
     if argument.lower().endswith(".onnx"):
         raise BadInput(f"{argument} is your own file, and can be deployed as it is; name another backend")
     if argument in scripts or argument.lower().endswith(".py"):
         raise BadInput(f"{argument} cannot be saved: a FILE.py backend writes no build to save; name another backend")
     if "@" in argument and argument in rows and not Path(argument.partition("@")[2]).exists():
-        raise BadInput(f"give {argument} with its Python, as the run did: {argument.partition('@')[0]}@PATH")
+        raise BadInput(
+            f"{argument} ran in another Python; give the path to that Python, as in {argument.partition('@')[0]}@PATH"
+        )
     backend = backend_spec.parse(argument)
     if (row := rows.get(backend.name)) is None:
-        raise BadInput(f"{backend.name} did not run {model.title} in {run.id}; {', '.join(rows) or 'none'} did")
+        choices = f"name one of {', '.join(rows)}" if rows else "no backend did"
+        raise BadInput(f"{backend.name} did not run {model.title} in {run.id}; {choices}")
     if row.status != "ok":
-        raise BadInput(f"{row.title} on {row.backend} is {row.status}, and only what is ok is saved: {row.reason}")
+        raise BadInput(f"{row.title} on {row.backend} is {row.status}, and only an ok row can be saved: {row.reason}")
     return row, backend
 
 
 def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
+    """Return the backend's `Deployment`, or raise `BadInput` if the backend cannot be saved for this row."""
     if info.deployment is None:
         raise BadInput(
             f"{row.backend} cannot be saved: it declares no runtime in Backend.deployment; name another backend"
@@ -81,31 +96,33 @@ def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
 
 
 def _reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None:
-    """With what to do about it."""
+    """Return why the row's build should not be deployed and what to do about it, or None if there is no reason."""
     if model.weights == SYNTHETIC:
         return "has synthetic weights, so its answers mean nothing; run it with --weights"
     if run.manifest.plan.quick:
         return (
             "comes from a --quick run, which may shrink the model's input and proves no speed; run it without --quick"
         )
-    build = attrgetter("model", "backend", "precision", "threads")
-    shapes = [other for other in run.rows if row.dynamic and build(other) == build(row)]
-    if bad := next((other for other in shapes if other.status != "ok"), None):
-        return f"is one build with {bad.title}, where it is {bad.status}; run it without --dynamic"
-    made_by = attrgetter("recipe", "export_recipe")
-    if rebuilt := next((other for other in shapes if made_by(other) != made_by(row)), None):
-        return f"has another recipe than {rebuilt.title}, so no one build serves both; run it without --dynamic"
+    build_of = attrgetter("model", "backend", "precision", "threads")
+    shape_rows = [shape_row for shape_row in run.rows if row.dynamic and build_of(shape_row) == build_of(row)]
+    if faulty := next((shape_row for shape_row in shape_rows if shape_row.status != "ok"), None):
+        return f"shares its build with the shape {faulty.title}, where it is {faulty.status}; run it without --dynamic"
+    recipes_of = attrgetter("recipe", "export_recipe")
+    if rebuilt := next((shape_row for shape_row in shape_rows if recipes_of(shape_row) != recipes_of(row)), None):
+        return f"uses another recipe than {rebuilt.title}, so the two share no build; run it without --dynamic"
     return None
 
 
-def _cached(cache: Path, key: str | None, row: Row) -> Path:
+def _cached_folder(cache: Path, key: str | None, row: Row) -> Path:
+    """Return the folder of the cache entry with this key, or raise `BadInput` if the cache lacks it."""
     entry = Cache(cache).find(key, thorough=True) if key and re.fullmatch(r"\w+-\w+", key) else None
     if entry is None:
         raise BadInput(f"{cache} does not hold {row.title} on {row.backend}; give the run's --cache, or run it again")
     return entry.folder
 
 
-def _bundle(reference: Path, row: Row, deployment: Deployment) -> bundle.Bundle:
+def _read_bundle(reference: Path, row: Row, deployment: Deployment) -> bundle.Bundle:
+    """Read the bundle that is cached with the reference. Raise `BadInput` if it is missing or refuses to be saved."""
     folder = bundle.folder_in(reference)
     packed = bundle.Bundle.read(folder) if folder.is_dir() else None
     if packed is None or packed.program is None:
@@ -119,12 +136,13 @@ def _bundle(reference: Path, row: Row, deployment: Deployment) -> bundle.Bundle:
 
 
 def _not_saved(row: Row, reason: str) -> RuntimeError:
-    return RuntimeError(f"the copy of {row.title} on {row.backend} did not pass, so nothing was saved: {reason}")
+    return RuntimeError(f"the copy of {row.title} on {row.backend} failed its check, so nothing was saved: {reason}")
 
 
 def _verify(
     worker: Worker, folder: Path, reference: Path, artefact: Path | None, row: Row, backend: BackendSpec
 ) -> None:
+    """Have the worker check the assembled folder against the reference, and raise `RuntimeError` if it fails."""
     recipe = recipes.parse(row.recipe)
     settings = Settings(
         device=row.device, threads=row.threads, precision=row.precision, options=row.options, recipe=recipe
@@ -141,6 +159,7 @@ def _verify(
 
 
 def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
+    """Ask the worker how the backend is deployed."""
     try:
         return worker.call(
             DescribeDeployment(backend=backend.variant, device=row.device, precision=row.precision), DEFAULT_TIMEOUT_S
@@ -150,11 +169,14 @@ def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
 
 
 def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path, force: bool) -> Saved:
-    """The folder is assembled under another name, and gets its files only once a worker has verified them."""
+    """Save one model's build for one backend into `folder`, which must be new or empty.
+
+    The files are assembled in a temporary folder, and are moved into `folder` only after a worker has verified them.
+    """
     if len(run.parts) > 1:
         raise BadInput(f"{run.id} ran on several platforms: name one of {', '.join(part.id for part in run.parts)}")
-    model = _model(run, model_name)
-    row, backend = _row(run, model, backend_name)
+    model = _find_model(run, model_name)
+    row, backend = _find_row(run, model, backend_name)
     if folder.is_dir() and any(folder.iterdir()):
         raise BadInput(f"{folder} is not empty, and nothing is overwritten; name a new folder")
     with WorkerPool(row.threads, cache=cache, gpu_index=run.manifest.plan.gpu_index) as pool:
@@ -168,10 +190,10 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         if not force and (reason := _reason_not_to_deploy(run, model, row)):
             raise BadInput(f"{row.title} on {row.backend} {reason}, or pass --force to save it as it is")
 
-        reference = _cached(cache, model.cache.reference if model.cache else None, row)
+        reference = _cached_folder(cache, model.cache.reference if model.cache else None, row)
         build_keys = model.cache.builds if model.cache else {}
-        artefact = _cached(cache, build_keys.get(row.backend), row) if info.builds else None
-        packed = _bundle(reference, row, deployment)
+        artefact = _cached_folder(cache, build_keys.get(row.backend), row) if info.builds else None
+        packed = _read_bundle(reference, row, deployment)
         versions = run.manifest.packages
         if backend.python:
             versions = folders.in_other_python(versions, deployment.packages, row.version)
@@ -179,7 +201,7 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         draft = (folder if folder.is_dir() else folder.parent) / f".saving-{secrets.token_hex(4)}"
         try:
             folders.assemble(draft, row, deployment, bundle.folder_in(reference), artefact, versions)
-            with worker:  # it must have stopped before the draft is moved or deleted
+            with worker:  # The worker must have stopped before the draft is moved or deleted.
                 _verify(worker, draft, reference, artefact, row, backend)
             folder.mkdir(exist_ok=True)
             for path in list(draft.iterdir()):

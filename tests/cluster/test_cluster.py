@@ -40,7 +40,7 @@ class Net(torch.nn.Sequential):
         super().__init__()
         self.first, self.last = torch.nn.Conv2d(3, width, 3), torch.nn.Conv2d(width, 2, 1)
 """
-# Each notes where it ran in the test's own folder.
+# This backend records where it ran, in the test's own folder.
 NOTES = """
 import os, pathlib, time
 
@@ -85,7 +85,7 @@ def head():
 
 @pytest.fixture
 def cluster(head, request):
-    """Two new nodes. The second of an `unlike` pair has one CPU, and no ONNX Runtime."""
+    """Start two new nodes. The second of an `unlike` pair has one CPU, and no ONNX Runtime."""
     unlike = getattr(request, "param", None) == "unlike"
     if unlike and len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two CPUs")
@@ -186,8 +186,8 @@ def test_on_each_kind_of_machine(cluster, sandbox):
     flags = "--backend=onnxruntime", "--quick", "--on=each", "--cluster", cluster.address
     out, _ = sandbox.call("run", "tiny.py", *flags, **cluster.environment)
     (run,) = map(runs.read, (sandbox.folder / "results").iterdir())
-    found = {part.manifest.machine.cpus == 1: [row.status for row in part.rows] for part in run.parts}
-    assert found == {False: ["ok", "ok"], True: ["ok", "unavailable"]}
+    statuses = {part.manifest.machine.cpus == 1: [row.status for row in part.rows] for part in run.parts}
+    assert statuses == {False: ["ok", "ok"], True: ["ok", "unavailable"]}
     page = (sandbox.folder / "reports" / run.id / "index.html").read_text()
     assert "The fastest correct backend on each machine" in page
     for part in run.parts:
@@ -221,14 +221,14 @@ def test_units_never_share_a_node_and_one_that_is_lost_gets_one_more_try(cluster
         ]
         return subprocess.Popen(command, env=os.environ | cluster.environment, stdout=subprocess.PIPE, text=True)
 
-    def heard(told, name, kind):
-        return [message for *about, message in map(json.loads, told.splitlines()) if about == [name, kind]]
+    def heard(told, name, message_type):
+        return [message for *about, message in map(json.loads, told.splitlines()) if about == [name, message_type]]
 
     together = [dispatch(*["sleeps"] * 6), dispatch("doomed", *["sleeps"] * 6)]
     told = "".join(process.communicate()[0] for process in together)
     spans = sorted(heard(told, "sleeps", "list"))
     assert (len(spans), {node for node, *_ in spans}) == (12, {"a", "b"})
-    assert all(one[0] != other[0] or one[2] <= other[1] for one, other in itertools.pairwise(spans))
+    assert all(first[0] != second[0] or first[2] <= second[1] for first, second in itertools.pairwise(spans))
     assert [again for _, again in heard(told, "doomed", "Lost")] == [True, False]
 
     process, frozen = dispatch("freezes"), sandbox.folder / "frozen"

@@ -19,15 +19,17 @@ def compile(module, example_inputs):
 
 @pytest.fixture
 def packed(sandbox, monkeypatch):
-    """What arrives of a model, by its path from the sandbox."""
+    """Return a function that sends a model's files, and gives those that arrive by their paths in the sandbox."""
     monkeypatch.chdir(sandbox.folder)
     monkeypatch.setattr(file_transfer, "_CHUNK_BYTES", 100)
 
     def packed(model, **flags):
-        made = run_options.make(verb="check", models=model, results="results", reports="reports", device="cpu", **flags)
-        with pool_for(made, Progress()) as pool:
-            loaded = plan.load_models(plan.survey_machine(made, pool, Progress()), pool, Progress())
-        paths = file_transfer.of_model(list(loaded.cases), made.folder, pool.scratch)
+        options = run_options.make(
+            verb="check", models=model, results="results", reports="reports", device="cpu", **flags
+        )
+        with pool_for(options, Progress()) as pool:
+            loaded = plan.load_models(plan.survey_machine(options, pool, Progress()), pool, Progress())
+        paths = file_transfer.of_model(list(loaded.cases), options.folder, pool.scratch)
         file_transfer.unpack(file_transfer.chunks(paths), node := sandbox.folder / "node")
         there = node / sandbox.folder.relative_to("/")
         arrived = {str(file.relative_to(there)): file.read_bytes() for file in node.rglob("*") if file.is_file()}

@@ -1,4 +1,4 @@
-"""The whole pipeline in this process: workers whose replies are scripted, and a clock that only they advance."""
+"""Run the whole pipeline in this process, with scripted workers and a fake clock that only they advance."""
 
 import itertools
 import json
@@ -40,13 +40,13 @@ class Clock:
 class Script:
     """How a backend behaves. Each iterable gives one value after another, and `raises` is by the request's class."""
 
-    ms: object = 10  # of each turn
-    compiles: object = ()  # in each span of rounds
-    verdicts: object = ()  # before it is "ok"
+    ms: object = 10  # the time of a call in each turn
+    compiles: object = ()  # the number of compilations in each series of rounds
+    verdicts: object = ()  # the verdicts to give first; after them the verdict is "ok"
     rechecks: object = ()
     raises: dict = field(default_factory=dict)
     info: dict = field(default_factory=dict)
-    recipes: tuple = ()  # before the plain one
+    recipes: tuple = ()  # the recipes that come before the plain recipe
     by_recipe: dict = field(default_factory=dict)  # the script that a recipe has instead, by its name
     device_ms: float = 9.0
     first_call_s: float = 0.1
@@ -207,7 +207,7 @@ class FakeMachine:
         self.export_report = None
 
     def script(self, backend, *arguments, by_recipe=None, **behaviour):
-        others = {name: Script(**own) for name, own in (by_recipe or {}).items()}
+        others = {name: Script(**fields) for name, fields in (by_recipe or {}).items()}
         self.scripts[backend] = Script(*arguments, by_recipe=others, **behaviour)
 
     def start(self, log, role="backend", interpreter=None):
@@ -220,7 +220,7 @@ class FakeMachine:
             yield conditions.Counters(wall_s=10, others_s=10 * next(self.loads, 0))
 
     def run(self, *backends, verb="run", resumed=None, watcher=None, **flags):
-        """The stored run, with its rows by label and its warnings as one text."""
+        """Return the stored run, with its rows by label and its warnings as one text."""
         places = {name: self.folder / name for name in ("results", "reports", "cache")}
         options = run_options.make(verb=verb, models="resnet50", backends=backends, threads=2, **places | flags)
         self.requests.clear()

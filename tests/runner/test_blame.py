@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-# It counts the known pixels in each window, and needs that to be exactly 0 where there are none.
+# This model counts the known pixels in each window, and needs the count to be exactly 0 where there are none.
 INPAINTING = """
 import torch
 
@@ -34,8 +34,8 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.lstm = nn.Conv2d(3, 8, 3, padding=1), nn.LSTM(8, 6, batch_first=True)
 
-    def forward(self, picture):
-        return self.lstm(self.conv(picture).relu().mean(2).mT)[0]
+    def forward(self, image):
+        return self.lstm(self.conv(image).relu().mean(2).mT)[0]
 
 def build():
     return Net().eval(), (torch.randn(1, 3, 8, 12),)

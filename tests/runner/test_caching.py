@@ -1,4 +1,4 @@
-"""A backend from another package, which notes each build, shows what is reused."""
+"""Check which builds are reused, with a plug-in backend that records each build."""
 
 import json
 

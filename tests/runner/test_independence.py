@@ -33,7 +33,7 @@ def drawn(seed, faulty):
 
 
 def outcomes(sandbox, *flags, backends, cache):
-    """The status and the recipe of each row, by its backend and batch."""
+    """Return the status and the recipe of each row, by its backend and batch."""
     named = [f"--backend={backend}" for backend in backends]
     process = sandbox.start(
         "check", "net.py", *flags, *named, f"--cache={cache}", "--device=cpu", "--inputs=2", "--json"

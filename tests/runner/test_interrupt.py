@@ -9,7 +9,7 @@ from harness.cli.main import main
 
 pytestmark = pytest.mark.slow
 
-# In its second process, when the first trial's rounds are stored, this starts a child and hangs.
+# In its second process, when the first trial's rounds are stored, this backend starts a child and hangs.
 STALLS = """
 import pathlib, subprocess, time
 
@@ -50,7 +50,7 @@ def test_what_is_done_is_kept_and_no_process_stays(sandbox, capsys, number, stat
     assert set(samples.case) == set(rows.case)
     assert not json.loads((folder / "run.json").read_text())["finished"]
 
-    if number == signal.SIGINT:  # times without all their rounds are not done
+    if number == signal.SIGINT:  # A case whose timing was cut short does not count as done.
         assert sandbox.race("run", "--resume=latest")[0] == folder
         again = pd.read_parquet(folder / "samples.parquet")
         assert (again.process.nunique(), again.started_ns.min() > samples.started_ns.max()) == (3, True)

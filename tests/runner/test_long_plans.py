@@ -1,4 +1,4 @@
-"""Many cases of one model."""
+"""Many cases of stat model."""
 
 import pytest
 
@@ -23,12 +23,12 @@ class Watcher(Progress):
 
 
 def test_it_is_stored_and_shown_before_its_models_load(fake):
-    found = fake.run("tvm", verb="check", batch=BATCHES, watcher=(watcher := Watcher(fake.folder / "results")))
+    result = fake.run("tvm", verb="check", batch=BATCHES, watcher=(watcher := Watcher(fake.folder / "results")))
     assert watcher.seen[0] == ("resnet50, batch 1: loading, 1 of 10", 1)
     assert ("resnet50, batch 10: 10 of 10", 1) in watcher.seen
-    stored = runs.read(found.run.folder)
+    stored = runs.read(result.run.folder)
     assert (len(stored.rows), {model.digest for model in stored.manifest.plan.models}) == (20, {"d"})
-    assert [path.name for path in found.run.folder.iterdir() if path.name == resume.NAME] == []
+    assert [path.name for path in result.run.folder.iterdir() if path.name == resume.NAME] == []
 
 
 def test_it_can_be_resumed_if_it_stops_while_they_load(fake):
@@ -38,8 +38,8 @@ def test_it_can_be_resumed_if_it_stops_while_they_load(fake):
     stopped = runs.read(raised.value.run.folder)
     assert [model.title for model in stopped.manifest.plan.models] == [f"resnet50, batch {n}" for n in range(1, 11)]
     fake.raises = {}
-    found = fake.run("tvm", verb="check", batch=BATCHES, resumed=stopped).run
-    assert (found.id, found.manifest.finished, len(found.rows)) == (stopped.id, True, 20)
+    result = fake.run("tvm", verb="check", batch=BATCHES, resumed=stopped).run
+    assert (result.id, result.manifest.finished, len(result.rows)) == (stopped.id, True, 20)
 
 
 def test_bad_input_leaves_no_run(fake):
@@ -53,7 +53,7 @@ LOOKS_AT_THE_SNAPSHOTS = """
 import pathlib, tempfile
 def compile(module, example_inputs):
     snapshots = [path.stat() for path in pathlib.Path(tempfile.gettempdir()).parents[1].glob("*/workload.pt")]
-    assert (len(snapshots), len({one.st_ino for one in snapshots})) == (3, 1)
+    assert (len(snapshots), len({stat.st_ino for stat in snapshots})) == (3, 1)
     return module
 """
 
@@ -66,4 +66,4 @@ def test_cases_share_their_weights_on_disk(sandbox):
     )
     sandbox.race("check", "net.py", "--batch=1,2,3", backends=[sandbox.write("looks.py", LOOKS_AT_THE_SNAPSHOTS)])
     cached = [path.stat() for path in sandbox.cache.rglob("model.pt")]
-    assert (len(cached), len({one.st_ino for one in cached})) == (3, 1)
+    assert (len(cached), len({stat.st_ino for stat in cached})) == (3, 1)

@@ -16,8 +16,8 @@ from harness.runner.timing import timing_plan
 STAGES = LoadModel, BuildReference, Export, Build, LoadBackend, Verify
 
 
-def statuses(found):
-    return {label: row.status for label, row in found.rows.items()}
+def statuses(result):
+    return {label: row.status for label, row in result.rows.items()}
 
 
 def test_each_case_goes_through_the_stages_that_it_needs_and_shares_what_it_can(fake):
@@ -32,19 +32,20 @@ def test_each_case_goes_through_the_stages_that_it_needs_and_shares_what_it_can(
 
 def test_a_run_stores_times_verdicts_and_costs(fake):
     fake.script("eager", 20)
-    found = fake.run("onnxruntime")
-    stored, eager, other = runs.read(found.run.folder), found.rows["eager"], found.rows["onnxruntime"]
-    assert (stored.manifest.finished, stored.rows, found.warnings) == (True, [eager, other], "")
-    assert (other.speedup, other.verdict, other.rank, eager.rank) == (pytest.approx(2, rel=0.01), "faster", 1, 2)
-    assert (other.build_s, other.build_memory_mb, other.run_memory_mb, eager.build_s) == (4, 300, 100, 0.75)
-    assert (set(stored.samples), list(stored.control_samples)) == ({eager.case, other.case}, ["resnet50/matrix"])
+    result = fake.run("onnxruntime")
+    stored = runs.read(result.run.folder)
+    eager, ort = result.rows["eager"], result.rows["onnxruntime"]
+    assert (stored.manifest.finished, stored.rows, result.warnings) == (True, [eager, ort], "")
+    assert (ort.speedup, ort.verdict, ort.rank, eager.rank) == (pytest.approx(2, rel=0.01), "faster", 1, 2)
+    assert (ort.build_s, ort.build_memory_mb, ort.run_memory_mb, eager.build_s) == (4, 300, 100, 0.75)
+    assert (set(stored.samples), list(stored.control_samples)) == ({eager.case, ort.case}, ["resnet50/matrix"])
 
 
 def test_timing_that_cannot_reach_its_goal_ends_with_the_budget(fake):
     fake.script("onnxruntime", (10 * fake.noise.lognormvariate(0, 0.3) for _ in itertools.count()))
-    found = fake.run("onnxruntime", resolve="0.1%", budget=30)
+    result = fake.run("onnxruntime", resolve="0.1%", budget=30)
     assert 20 < fake.clock.now < 45
-    assert "not the ±0.10% that --resolve asks for" in found.warnings
+    assert "not the ±0.10% that --resolve asks for" in result.warnings
 
 
 def test_a_second_run_takes_all_from_the_cache_until_a_version_changes(fake):
@@ -59,19 +60,19 @@ def test_a_second_run_takes_all_from_the_cache_until_a_version_changes(fake):
 @pytest.mark.parametrize("request_type", [Build, LoadBackend, Verify, TakeTurn, protocol.Recheck])
 def test_a_failure_at_any_stage_costs_one_row(fake, request_type):
     fake.script("tvm", raises={request_type: fake.failure(request_type.stage, "crash")})
-    found = fake.run("tvm", "onnxruntime", quick=True)
-    row = found.rows["tvm"]
-    assert statuses(found) == {"eager": "ok", "tvm": "failed", "onnxruntime": "ok"}
+    result = fake.run("tvm", "onnxruntime", quick=True)
+    row = result.rows["tvm"]
+    assert statuses(result) == {"eager": "ok", "tvm": "failed", "onnxruntime": "ok"}
     assert (row.stage, row.symptom, row.latency_ms) == (request_type.stage, "crash", None)
-    assert "It fell over." in found.run.read_file(row.log)
-    assert found.rows["onnxruntime"].speedup == pytest.approx(1, rel=0.02)
+    assert "It fell over." in result.run.read_file(row.log)
+    assert result.rows["onnxruntime"].speedup == pytest.approx(1, rel=0.02)
 
 
 def test_an_export_fails_once_for_all_that_read_it_and_is_tried_again_in_the_next_run(fake):
     fake.raises = {Export: fake.failure("export")}
     for _ in range(2):
-        found = fake.run("tvm", "onnxruntime", verb="check")
-        assert statuses(found) == {"eager": "ok", "tvm": "failed", "onnxruntime": "failed"}
+        result = fake.run("tvm", "onnxruntime", verb="check")
+        assert statuses(result) == {"eager": "ok", "tvm": "failed", "onnxruntime": "failed"}
         assert len(fake.sent(Export)) == 1
 
 
@@ -86,17 +87,17 @@ def test_what_is_wrong_gets_no_time_even_if_that_shows_only_after_timing(fake):
     fake.script("tvm", verdicts=["wrong"])
     fake.script("openvino", rechecks=["ok", "wrong"])
     fake.script("onnxruntime", verdicts=["unverified"])
-    found = fake.run("tvm", "openvino", "onnxruntime", quick=True)
-    assert statuses(found) == {"eager": "ok", "tvm": "wrong", "openvino": "wrong", "onnxruntime": "unverified"}
-    assert [label for label, row in found.rows.items() if row.latency_ms] == ["eager", "onnxruntime"]
+    result = fake.run("tvm", "openvino", "onnxruntime", quick=True)
+    assert statuses(result) == {"eager": "ok", "tvm": "wrong", "openvino": "wrong", "onnxruntime": "unverified"}
+    assert [label for label, row in result.rows.items() if row.latency_ms] == ["eager", "onnxruntime"]
     assert "tvm" not in dict(fake.sent(TakeTurn))
 
 
 def test_a_backend_that_only_builds_or_cannot_run_is_never_loaded(fake):
     fake.script("tvm", info={"runs": False})
     fake.script("openvino", info={"unavailable": "Install it."})
-    found = fake.run("tvm", "openvino", quick=True)
-    assert statuses(found) == {"eager": "ok", "tvm": "built", "openvino": "unavailable"}
+    result = fake.run("tvm", "openvino", quick=True)
+    assert statuses(result) == {"eager": "ok", "tvm": "built", "openvino": "unavailable"}
     assert set(dict(fake.sent(LoadBackend))) == {"eager"}
 
 
@@ -113,16 +114,16 @@ def test_a_missing_private_interface_is_no_failure_of_the_compiler(fake, request
 def test_a_baseline_that_lacks_the_precision_runs_in_fp32(fake):
     declined = protocol.Declined(precision="fp16", dynamic=False, reason="It has no fp16.")
     fake.script("eager", 20, info={"declined": [declined]})
-    found = fake.run("openvino", precision="fp16", quick=True)
-    assert statuses(found) == {"eager in fp32": "ok", "eager": "unavailable", "openvino": "ok"}
-    assert found.rows["openvino"].baseline == found.rows["eager in fp32"].case
+    result = fake.run("openvino", precision="fp16", quick=True)
+    assert statuses(result) == {"eager in fp32": "ok", "eager": "unavailable", "openvino": "ok"}
+    assert result.rows["openvino"].baseline == result.rows["eager in fp32"].case
 
 
 def test_with_dynamic_one_build_serves_every_batch(fake):
-    found = fake.run("tvm", verb="check", batch="1,2,4", dynamic=True)
+    result = fake.run("tvm", verb="check", batch="1,2,4", dynamic=True)
     ((_, build),) = fake.sent(Build)
     assert [shapes[0][0] for shapes in build.job.settings.shapes] == [2, 1, 4]
-    assert [(row.batch, row.cached) for row in found.run.rows if row.backend == "tvm"] == [
+    assert [(row.batch, row.cached) for row in result.run.rows if row.backend == "tvm"] == [
         (n, False) for n in (1, 2, 4)
     ]
 
@@ -142,9 +143,9 @@ def test_an_interrupted_run_is_resumed_without_the_rows_that_are_settled(fake):
     stopped = runs.read(raised.value.run.folder)
     assert (stopped.manifest.cut_short, stopped.rows[-1].verdict) == (["resnet50"], None)
     fake.script("tvm", 5)
-    found = fake.run("openvino", "tvm", resumed=stopped)
+    result = fake.run("openvino", "tvm", resumed=stopped)
     assert list(dict(fake.sent(Verify))) == ["eager", "tvm"]
-    assert (found.run.manifest.cut_short, found.rows["tvm"].speedup) == ([], pytest.approx(2, rel=0.01))
+    assert (result.run.manifest.cut_short, result.rows["tvm"].speedup) == ([], pytest.approx(2, rel=0.01))
 
 
 def test_each_request_has_one_handler_that_gives_its_reply():
@@ -153,26 +154,28 @@ def test_each_request_has_one_handler_that_gives_its_reply():
     from harness.worker.service import Service
 
     handled = [
-        (kind, typing.get_type_hints(handler)["return"])
+        (request, typing.get_type_hints(handler)["return"])
         for service in (Service, Extractor, SubgraphRunner)
-        for kind, handler in vars(service)["answer"].dispatcher.registry.items()
-        if kind is not object
+        for request, handler in vars(service)["answer"].dispatcher.registry.items()
+        if request is not object
     ]
     requests = set(protocol.Request.__subclasses__()) - {protocol.TakeControlTurn}
-    assert sorted(handled, key=str) == sorted(((kind, protocol.reply_type(kind)) for kind in requests), key=str)
+    assert sorted(handled, key=str) == sorted(
+        ((request, protocol.reply_type(request)) for request in requests), key=str
+    )
 
 
 @pytest.mark.parametrize(
-    ("symptom", "kind", "kept"),
+    ("symptom", "verb", "kept"),
     [
         ("error", "run", ["eager", "inductor", "tvm"]),
-        ("timeout", "run", []),  # the others must share its rounds
+        ("timeout", "run", []),  # The other cases are timed again, in the same rounds.
         ("out_of_memory", "run", []),
         ("timeout", "check", ["eager", "inductor"]),
     ],
 )
-def test_what_ran_out_of_time_or_memory_is_tried_again(fake_runs, symptom, kind, kept):
-    run = fake_runs.add({"tvm": "failed"}, trials=3, rows={"tvm": {"symptom": symptom}}, kind=kind, finished=False)
+def test_what_ran_out_of_time_or_memory_is_tried_again(fake_runs, symptom, verb, kept):
+    run = fake_runs.add({"tvm": "failed"}, trials=3, rows={"tvm": {"symptom": symptom}}, kind=verb, finished=False)
     assert [row.backend for row in resume.settled(run)] == kept
 
 
@@ -181,16 +184,16 @@ def test_a_build_that_hit_a_limit_beside_another_is_tried_again_alone(fake, symp
     fake.script("tvm", info={"times_kernels": False}, raises={Build: fake.failure("compile", symptom)})
     fake.script("openvino", info={"times_kernels": False})
     fake.script("onnxruntime", info={"times_kernels": True})
-    found = fake.run("onnxruntime", "tvm", "openvino", verb="check")
-    assert statuses(found) == {"eager": "ok", "onnxruntime": "ok", "tvm": "failed", "openvino": "ok"}
+    result = fake.run("onnxruntime", "tvm", "openvino", verb="check")
+    assert statuses(result) == {"eager": "ok", "onnxruntime": "ok", "tvm": "failed", "openvino": "ok"}
     sent = [(backend, type(request)) for backend, request in fake.sent(Export, Build, Verify)]
     assert (sent[0], set(sent[1:3])) == ((None, Export), {("tvm", Build), ("openvino", Build)})
     assert sent[3:6] == [("eager", Verify), ("onnxruntime", Build), ("onnxruntime", Verify)]
     assert (sent.count(("tvm", Build)), sent.count((None, Export))) == (builds, 1)
 
 
-def trials(found):
-    return {label: len({call.process for call in found.run.samples[row.case]}) for label, row in found.rows.items()}
+def trials(result):
+    return {label: len({call.process for call in result.run.samples[row.case]}) for label, row in result.rows.items()}
 
 
 def scattered(fake, ms, scatter):
@@ -200,10 +203,10 @@ def scattered(fake, ms, scatter):
 def test_a_backend_whose_interval_is_narrow_enough_is_left_out_of_later_trials(fake):
     fake.script("tvm", 3)
     fake.script("openvino", scattered(fake, 10, 0.2))
-    found = fake.run("tvm", "openvino")
-    counts = trials(found)
+    result = fake.run("tvm", "openvino")
+    counts = trials(result)
     assert 3 <= counts["tvm"] < counts["openvino"] == counts["eager"]
-    assert (found.rows["tvm"].speedup, found.rows["tvm"].rank) == (pytest.approx(10 / 3, rel=0.01), 1)
+    assert (result.rows["tvm"].speedup, result.rows["tvm"].rank) == (pytest.approx(10 / 3, rel=0.01), 1)
 
 
 @pytest.mark.parametrize(

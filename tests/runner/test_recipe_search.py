@@ -26,14 +26,14 @@ def built(fake):
 )
 def test_the_plain_recipe_is_second_and_the_first_that_works_is_kept(fake, fault):
     fake.script("tvm", recipes=RECIPES, by_recipe={"a+b": fault, "a": WRONG})
-    found = fake.run("tvm", quick=True)
-    row = found.rows["tvm"]
+    result = fake.run("tvm", quick=True)
+    row = result.rows["tvm"]
     assert built(fake) == ["a+b", "plain", "a", "b"]
     assert (row.status, row.recipe, row.options, row.latency_ms > 0) == ("ok", "b", {}, True)
     assert row.dropped_recipes.startswith("The recipe a+b ")
     assert row.dropped_recipes.endswith("The recipe a was wrong: It differs.")
     kept = fake.sent(Build)[-1][1].folder.parent.name
-    assert runs.read(found.run.folder).manifest.plan.models[0].cache.builds["tvm"] == kept
+    assert runs.read(result.run.folder).manifest.plan.models[0].cache.builds["tvm"] == kept
 
 
 @pytest.mark.parametrize(("fault", "status"), [(WRONG, "wrong"), (raising(Build, "compile"), "failed")])
@@ -58,19 +58,19 @@ def test_the_plain_recipe_is_timed_when_no_other_works(fake):
 @pytest.mark.parametrize("fault", [{"rechecks": ["wrong"]}, raising(TakeTurn, "run", "crash")])
 def test_a_fault_during_timing_is_also_tried_with_the_plain_recipe(fake, fault):
     fake.script("tvm", 20, recipes=RECIPES, by_recipe={"a+b": fault})
-    found = fake.run("tvm", "openvino")
-    row = found.rows["tvm"]
+    result = fake.run("tvm", "openvino")
+    row = result.rows["tvm"]
     assert (row.status, row.recipe, row.verdict) == ("ok", "plain", "slower")
     assert row.speedup == pytest.approx(0.5, rel=0.02)
     assert "during timing" in row.dropped_recipes
-    assert len({frozenset(one.round for one in found.run.samples[row.case]) for row in found.run.rows}) == 1
+    assert len({frozenset(sample.round for sample in result.run.samples[row.case]) for row in result.run.rows}) == 1
 
 
 def test_a_fault_during_timing_stands_if_the_plain_recipe_has_it_too(fake):
     fake.script("tvm", recipes=RECIPES, rechecks=["wrong"] * 2)
-    found = fake.run("tvm")
-    assert (found.rows["tvm"].status, found.rows["tvm"].recipe) == ("wrong", "plain")
-    assert found.rows["eager"].latency_ms > 0
+    result = fake.run("tvm")
+    assert (result.rows["tvm"].status, result.rows["tvm"].recipe) == ("wrong", "plain")
+    assert result.rows["eager"].latency_ms > 0
 
 
 @pytest.mark.parametrize(("first_ms", "kept"), [(30, "a"), (10.5, "a+b"), (5, "a+b")])
@@ -90,7 +90,7 @@ def test_the_user_can_ask_for_the_plain_recipe_and_compare_names_the_change(fake
         "resnet50 on tvm changed its recipe from a+b to plain."
     ]
     described = changes.as_json(comparison)["changes"]
-    assert {one["backend"]: one["recipe_changed"] for one in described} == {"eager": False, "tvm": True}
+    assert {entry["backend"]: entry["recipe_changed"] for entry in described} == {"eager": False, "tvm": True}
 
 
 def test_an_option_that_is_off_leaves_every_recipe(fake):

@@ -59,7 +59,7 @@ def test_twenty_kills_at_random_moments_lose_nothing_and_repeat_nothing(sandbox)
     while kills < 20 or folder:
         before = tries.read_text()
         process = sandbox.start(*(["run", "--resume", folder.name] if folder else START))
-        # Whatever the machine's pace: after some lines of progress, and then a little later.
+        # Wait for some lines of progress and then a little longer, so that the machine's speed does not matter.
         for _ in range(draw.randrange(8)):
             process.stderr.readline()
         try:
@@ -89,7 +89,7 @@ def test_twenty_kills_at_random_moments_lose_nothing_and_repeat_nothing(sandbox)
 
 @pytest.fixture(scope="module")
 def stopped(shared_sandbox):
-    """A check that was killed after its first row, of files outside the working folder."""
+    """Return a check that was killed after its first row, of files outside the working folder."""
     model = str(
         shared_sandbox.folder
         / shared_sandbox.write("my modèls/net.py", (shared_sandbox.folder / "tiny.py").read_text())
@@ -107,7 +107,7 @@ def stopped(shared_sandbox):
 
 @pytest.fixture
 def moved(stopped, sandbox, monkeypatch, capsys):
-    """All of it, in another place."""
+    """Copy the killed check and its files to another folder, and return a function that resumes it there."""
     shutil.copytree(stopped.folder, sandbox.folder, dirs_exist_ok=True)
     monkeypatch.chdir(sandbox.folder / "my modèls")
     monkeypatch.setattr(signal, "signal", lambda *_: None)

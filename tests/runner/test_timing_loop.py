@@ -37,9 +37,9 @@ def falling(turns, gain=1):
 def test_rounds_that_are_bad_for_a_while_are_timed_again(fake, timed, times, compiles, loads):
     fake.script("inductor", itertools.chain(times, STEADY(10)), compiles)
     fake.loads = iter(loads)
-    found = timed()
-    row = found.rows["inductor"]
-    assert (row.speedup, row.verdict, found.warnings) == (pytest.approx(2, rel=0.01), "faster", "")
+    result = timed()
+    row = result.rows["inductor"]
+    assert (row.speedup, row.verdict, result.warnings) == (pytest.approx(2, rel=0.01), "faster", "")
 
 
 def test_others_warm_up_only_after_a_backend_that_traces(fake, timed):
@@ -53,11 +53,11 @@ def test_others_warm_up_only_after_a_backend_that_traces(fake, timed):
 
 def test_load_that_stays_leaves_no_speed_up(fake, timed):
     fake.loads = STEADY(2)
-    found = timed()
-    assert [(row.speedup, row.speedup_low, row.vs_fastest, row.verdict) for row in found.rows.values()] == [
+    result = timed()
+    assert [(row.speedup, row.speedup_low, row.vs_fastest, row.verdict) for row in result.rows.values()] == [
         (None, None, None, "unclear")
     ] * 2
-    assert "no speed-up is given" in found.warnings
+    assert "no speed-up is given" in result.warnings
 
 
 @pytest.mark.parametrize("said", ["recompiled", "was still warming up"])
@@ -65,10 +65,10 @@ def test_load_that_stays_leaves_no_speed_up(fake, timed):
 def test_no_speed_up_rests_on_a_backend_that_never_settles(fake, timed, bad, said):
     fake.script("tvm", 5)
     fake.script(bad, *(10, STEADY(1)) if said == "recompiled" else (itertools.cycle(falling(15)),))
-    found = timed("tvm")
-    row = found.rows["inductor"]
-    assert f"{bad} {said}" in found.warnings
-    assert {name for name, row in found.rows.items() if row.speedup} == (set() if bad == "eager" else {"eager", "tvm"})
+    result = timed("tvm")
+    row = result.rows["inductor"]
+    assert f"{bad} {said}" in result.warnings
+    assert {name for name, row in result.rows.items() if row.speedup} == (set() if bad == "eager" else {"eager", "tvm"})
     assert (row.verdict, row.rank, row.latency_ms > 0) == ("unclear", None, True)
 
 
@@ -88,10 +88,10 @@ def test_a_drift_that_all_share_is_no_warm_up(fake, timed):
 )
 def test_a_throttled_or_shared_gpu_leaves_no_speed_up(on_gpu, nvml, state, said):
     vars(nvml).update(state)
-    found = on_gpu()
-    row = found.rows["inductor"]
+    result = on_gpu()
+    row = result.rows["inductor"]
     assert (row.verdict, row.speedup is None) == (("unclear", True) if said else ("faster", False))
-    assert said in found.warnings if said else not found.warnings
+    assert said in result.warnings if said else not result.warnings
 
 
 @pytest.mark.parametrize(
@@ -105,9 +105,9 @@ def test_a_throttled_or_shared_gpu_leaves_no_speed_up(on_gpu, nvml, state, said)
 def test_backends_take_turns_by_what_is_free_on_the_gpu_or_by_its_mode(on_gpu, nvml, monkeypatch, state, said):
     vars(nvml).update(state)
     monkeypatch.setattr(Gpu, "taken_mb", lambda *_: 20_000)
-    found = on_gpu()
-    assert found.rows["inductor"].speedup == pytest.approx(2, rel=0.01)
-    assert said in found.warnings if said else not found.warnings
+    result = on_gpu()
+    assert result.rows["inductor"].speedup == pytest.approx(2, rel=0.01)
+    assert said in result.warnings if said else not result.warnings
 
 
 def test_a_case_that_waits_on_launches_has_a_note(on_gpu):

@@ -1,11 +1,11 @@
-"""What a runtime does once in each process stays off the clock."""
+"""The work that a runtime does once in each process is not timed."""
 
 import pandas as pd
 import pytest
 
 pytestmark = pytest.mark.slow
 
-# So slow that its turns have no discarded calls of their own.
+# This backend is so slow that its turns have no discarded calls of their own.
 SLOW = """
 import itertools, time
 def compile(module, example_inputs):

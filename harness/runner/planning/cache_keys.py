@@ -1,4 +1,4 @@
-"""The cache's keys: hashes of all that goes into a reference, an export or a build."""
+"""Compute cache keys. A key is a hash of everything that affects a reference, an export or a build."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,16 +10,19 @@ from harness.core.paths import ROOT
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.planning.cases import Case, LoadedModel
 
-# Our own code that decides what an entry holds. A plug-in's code is in its `BackendInfo.digest`.
-_CODE = ("core", "data", "backends", "deploy", "models", "programs", "verify", "worker")
+# The packages whose code affects what a cache entry holds. A plug-in's code is hashed in its `BackendInfo.digest`.
+_HASHED_PACKAGES = ("core", "data", "backends", "deploy", "models", "programs", "verify", "worker")
 
 
 def environment(platform: Platform) -> str:
-    code = digest.of_sources(ROOT / "harness" / package for package in _CODE)
-    return digest.of(as_json(replace(platform, gpu=None)), code)  # no build depends on the GPU's power limit
+    """Return a hash of the platform and of torchderby's own code, which is part of every key."""
+    code = digest.of_sources(ROOT / "harness" / package for package in _HASHED_PACKAGES)
+    # `platform.gpu` is left out, since it holds settings such as the power limit, on which no build depends.
+    return digest.of(as_json(replace(platform, gpu=None)), code)
 
 
-def _key(step: str, model: LoadedModel, *more: Any) -> str:
+def _key(step: str, model: LoadedModel, *extra_parts: Any) -> str:
+    """Return the key "STEP-HASH", where the hash covers the model, its settings, its environment and `extra_parts`."""
     program = model.info.program
     parts = [
         model.environment,
@@ -27,7 +30,7 @@ def _key(step: str, model: LoadedModel, *more: Any) -> str:
         program.kind,
         program.cache_parts,
         asdict(model.settings),
-        *more,
+        *extra_parts,
     ]
     if model.settings.precision == "int8":
         parts.append({"calibrated_on": model.info.data_digest})
@@ -35,17 +38,20 @@ def _key(step: str, model: LoadedModel, *more: Any) -> str:
 
 
 def reference(model: LoadedModel) -> str:
+    """Return the key of the model's reference outputs."""
     config = model.config
-    asked = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
-    return _key("reference", model, *asked, model.info.data_digest)
+    verification_options = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
+    return _key("reference", model, *verification_options, model.info.data_digest)
 
 
 def export(case: Case) -> str:
+    """Return the key of the export that the case's backend reads. Backends that share an export share its key."""
     content = case.info.digest if case.source.onnx_file else case.dynamic_int8
     return _key(case.info.reads, case.model.built_as, content, case.plain_export)
 
 
 def build(case: Case) -> str:
+    """Return the key of the case's build with its current recipe."""
     model, info = case.model.built_as, case.info
     files = [digest.of_sources([Path(value)]) for name, value in case.options.items() if names_a_file(name)]
     inputs = reference(model) if case.needs_integers else None

@@ -1,4 +1,4 @@
-"""A loaded model, and its cases: one for each backend that it is to run on."""
+"""Pair a loaded model with each of its backends. Each pair is a case."""
 
 import math
 from collections.abc import Sequence
@@ -23,16 +23,18 @@ from harness.runner.options.model_config import ModelConfig
 from harness.runner.planning.capabilities import Capabilities
 from harness.runner.processes.launcher import Interpreter
 
-INPUTS = 8  # that a model is verified on
-# Values in the example. Such a model is slow in float64, and gets half as many inputs for each that it passes.
-_LARGE_EXAMPLES = (1_000_000, 4_000_000)
+INPUTS = 8  # the default number of inputs that a model is verified on
+# Thresholds on the number of values in a model's example. A large example makes the float64 reference slow, so the
+# number of inputs is halved for each threshold that the example exceeds.
+_LARGE_EXAMPLE_VALUES = (1_000_000, 4_000_000)
 
 
 def default_inputs(info: ModelInfo) -> int:
+    """Return the number of inputs to verify the model on if the user gives no `--inputs`."""
     values = sum(map(math.prod, info.shapes))
     inputs = INPUTS
-    for large in _LARGE_EXAMPLES:
-        if values > large:
+    for threshold in _LARGE_EXAMPLE_VALUES:
+        if values > threshold:
             inputs //= 2
     return inputs
 
@@ -44,11 +46,11 @@ class LoadedModel:
     config: ModelConfig
     info: ModelInfo
     settings: Settings
-    folder: Path  # holds its snapshot and its logs
-    inputs: int  # how many it is verified on
+    folder: Path  # the folder of the model's snapshot and logs
+    inputs: int  # the number of inputs that the model is verified on
     environment: str  # a hash of the platform and of our own code, for cache keys
-    shared_with: "LoadedModel | None"  # with --dynamic, the one whose exports and builds it uses
-    stands_in_for: str | None = None  # the precision of the run, if this is its baseline in fp32
+    shared_with: "LoadedModel | None"  # with --dynamic, the model whose exports and builds this model uses
+    stands_in_for: str | None = None  # the run's precision, if this is the fp32 copy that serves as the baseline
 
     @property
     def title(self) -> str:
@@ -60,7 +62,7 @@ class LoadedModel:
 
     @property
     def built_as(self) -> "LoadedModel":
-        """The model that its exports and builds are made from."""
+        """Return the model from which this model's exports and builds are made. Without `--dynamic` it is `self`."""
         return self.shared_with or self
 
     @property
@@ -70,21 +72,29 @@ class LoadedModel:
 
     @property
     def has_free_axes(self) -> bool:
+        """Return whether one build must serve several shapes, as with `--dynamic` or a generation."""
         return self.spec.dynamic or self.kind.is_chained
 
     def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> Job:
+        """Return what a worker needs to know to run this model with these backend options and this recipe."""
         settings = replace(self.settings, options=options, recipe=recipe)
         return Job(self.spec, settings, self.folder, self.config.precision == "int8", self.info.program)
 
     def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
-        """For a worker that restores this model, and needs these libraries too."""
-        wanted = [] if self.info.libraries is None else [*self.info.libraries, *libraries]
-        return Interpreter(self.settings.threads, python, tuple(dict.fromkeys(wanted)))
+        """Return the interpreter for a worker that restores this model.
+
+        Its fork server imports the model's libraries and `libraries` in advance, unless the model's own code must run
+        before any such import.
+        """
+        preloaded = [] if self.info.libraries is None else [*self.info.libraries, *libraries]
+        return Interpreter(self.settings.threads, python, tuple(dict.fromkeys(preloaded)))
 
     def log(self, step: str) -> Path:
+        """Return the path of the log for a step, such as "reference"."""
         return self.folder / f"{digest.of(step, self.stands_in_for)[:10]}.log"
 
     def in_fp32(self) -> "LoadedModel":
+        """Return a copy of this model in fp32, to serve as the baseline of a run at another precision."""
         return replace(
             self,
             settings=replace(self.settings, precision="fp32"),
@@ -101,11 +111,11 @@ class Case:
     backend: BackendSpec
     info: BackendInfo
     broken: Failure | None
-    options: dict[str, Any]  # the user's
-    row: Row  # with the fields that are known before any work
-    recipes: list[Recipe]  # that it may be built with, from the fastest to the plain one
-    recipe: Recipe  # the one that it is built with now
-    plain_export: bool  # if not, it reads the export of the first recipe that works
+    options: dict[str, Any]  # the user's options for the backend
+    row: Row  # the case's row, with only the fields that are known before any work
+    recipes: list[Recipe]  # the recipes that the case may be built with, from the fastest to the plain recipe
+    recipe: Recipe  # the recipe that is being tried or was chosen
+    plain_export: bool  # whether the exporter must use its plain recipe, instead of its first recipe that works
     dropped: tuple[str, ...] = ()  # a sentence on each recipe that was tried and not kept
 
     @property
@@ -118,35 +128,40 @@ class Case:
 
     @property
     def dynamic_int8(self) -> bool:
+        """Return whether the backend needs a dynamically quantized export for this case."""
         return self.info.dynamic_int8 and self.model.settings.precision == "int8"
 
     @property
     def needs_integers(self) -> bool:
-        """Whether its build is told the values of the small integer inputs."""
+        """Return whether the build is given the values of the model's small integer inputs."""
         return self.model.info.takes_integers and self.info.reads == "onnx"
 
     def interpreter(self, building: bool = False) -> Interpreter:
-        """A build imports its compiler itself, so that it shares no cache with another."""
+        """Return the interpreter for a worker that loads the backend, or that builds if `building` is true.
+
+        A worker that builds imports its compiler itself, so that no two builds share a compiler's cache. A backend that
+        reads an export gets no libraries imported in advance.
+        """
         interpreter = self.model.interpreter([] if building else self.info.libraries, self.backend.python)
         return interpreter if self.info.reads == "module" else replace(interpreter, libraries=())
 
     @property
     def may_autotune(self) -> bool:
-        """Whether the compiler itself may time kernels. Any option might turn that on."""
+        """Return whether the compiler itself may time kernels. Any option of the user's might turn autotuning on."""
         return self.info.times_kernels or bool(self.options)
 
     @property
     def times_kernels(self) -> bool:
-        """Whether it may time kernels on its device as it builds or loads, so that other work there would mislead it.
+        """Return whether building or loading may time kernels, so that other work on the device would mislead it.
 
-        On a GPU, running the module may do so too: cuDNN and Triton both search.
+        On a GPU, running a PyTorch module may time kernels too, since cuDNN and Triton both search for the fastest.
         """
         searches = self.model.settings.device != "cpu" and self.info.reads != "onnx"
         return self.may_autotune or searches
 
     @property
     def log(self) -> Path:
-        """Of the workers that load the backend."""
+        """Return the path of the log of the workers that load the backend."""
         return self.model.log(f"backend {self.backend.name} {self.recipe} {self.plain_export}")
 
     @property
@@ -154,8 +169,8 @@ class Case:
         return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
-def _why_not(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
-    """Why a backend that works on this machine cannot take this model, if so."""
+def _reason_unavailable(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
+    """Return why a backend that works on this machine cannot run this model, or None if it can."""
     precision = model.settings.precision
     if reason := model.kind.declines(info):
         return reason
@@ -166,7 +181,7 @@ def _why_not(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str
     if backend.variant == model.kind.baseline and precision == model.info.precision:
         return None  # The baseline always runs a model at the model's own precision.
     if backend.implied and precision == "int8" and backend.variant == BASELINE:
-        return f"It is only the baseline here; for its own int8, add --backend {BASELINE}."
+        return f"It is only the baseline in this run; to run it in int8 too, add --backend {BASELINE}."
     for declined in info.declined:
         if (declined.precision, declined.dynamic) == (precision, model.has_free_axes):
             return declined.reason
@@ -174,10 +189,12 @@ def _why_not(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str
 
 
 def _dims(model: LoadedModel) -> str | None:
+    """Return the sizes of the model's named axes as "NAME=SIZE,...", or None if `--dim` set none."""
     return ",".join(f"{name}={size}" for name, size in sorted(model.spec.dims.items())) or None
 
 
 def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) -> str:
+    """Return the id that identifies the case among a run's rows and samples."""
     settings, info = model.settings, model.info
     parts = [model.spec.name, backend.name, settings.device, settings.precision]
     if info.batch:
@@ -201,25 +218,26 @@ def _recipes(model: LoadedModel, info: BackendInfo, options: dict[str, Any]) -> 
     """Return the backend's recipes for this model, without the additions that the user's options turn off."""
     if model.config.recipe == PLAIN_NAME:
         return [PLAIN]
-    wanted = model.settings.precision, model.kind.is_chained
-    offered = next((listed.recipes for listed in info.recipes if (listed.precision, listed.chained) == wanted), [])
+    key = model.settings.precision, model.kind.is_chained
+    offered = next((listed.recipes for listed in info.recipes if (listed.precision, listed.chained) == key), [])
     allowed = (tuple(addition for addition in recipe if options.get(addition, True)) for recipe in offered)
     return [*dict.fromkeys(filter(None, allowed)), PLAIN]
 
 
 def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) -> Case:
+    """Return the case of this model on this backend. If the case cannot run, its `info.unavailable` says why."""
     backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
     info = installed = capabilities.backends[backend.name]
     if model.settings.precision == "int8":
         info = installed.at_int8 or installed
-    if not info.unavailable and (reason := _why_not(model, backend, info)):
+    if not info.unavailable and (reason := _reason_unavailable(model, backend, info)):
         info = BackendInfo(unavailable=Note.of(reason).text, redacted=Note.of(reason).redacted)
     if info.unavailable and not (backend.file or backends.is_built_in(backend.variant)):
-        info = replace(info, redacted="This plug-in cannot run the model here.")  # Its own words may quote anything.
+        info = replace(info, redacted="This plug-in cannot run the model here.")  # Its reason may be private.
     options = capabilities.options_for(backend, model.config.options)
-    shown = {name: Path(value).name if names_a_file(name) else value for name, value in options.items()}
+    shown_options = {name: Path(value).name if names_a_file(name) else value for name, value in options.items()}
     row = Row(
-        case=_case_id(model, backend, shown),
+        case=_case_id(model, backend, shown_options),
         model=model.spec.name,
         heat=model.config.heat,
         backend=backend.name,
@@ -232,7 +250,7 @@ def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) 
         dims=_dims(model),
         task=model.info.program.task,
         threads=model.settings.threads,
-        options=shown,
+        options=shown_options,
         dynamic=model.spec.dynamic,
         end_to_end=model.spec.end_to_end,
         machine=capabilities.platform.machine.name,
@@ -259,18 +277,20 @@ def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) 
 
 
 def cases_of(model: LoadedModel, capabilities: Capabilities) -> list[Case]:
-    """The baseline first. It runs in fp32 too if it lacks a precision that another backend has, and for int8.
+    """Return the model's cases, with the baseline first.
 
-    Its own int8 may fail or lose accuracy like any other.
+    An extra fp32 case of the baseline backend comes first if that backend lacks the run's precision and another backend
+    has it. An int8 run always gets this case, since the baseline's int8 may fail or lose accuracy like any other.
     """
     cases = [
         _case(model, backend, capabilities)
         for backend in model.config.backends
         if backend.by_name or model.kind.lists_declined or not model.kind.declines(capabilities.backends[backend.name])
     ]
-    baseline, any_runs = cases[0], any(case.info.runs and not case.info.unavailable for case in cases)
-    unfit = baseline.info.unavailable or model.settings.precision == "int8"
-    if unfit and model.info.precision == "fp32" and any_runs:
+    baseline = cases[0]
+    any_runs = any(case.info.runs and not case.info.unavailable for case in cases)
+    needs_stand_in = baseline.info.unavailable or model.settings.precision == "int8"
+    if needs_stand_in and model.info.precision == "fp32" and any_runs:
         stand_in = _case(model.in_fp32(), baseline.backend, capabilities)
         if not stand_in.info.unavailable:
             return [stand_in, *cases]

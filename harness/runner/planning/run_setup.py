@@ -1,4 +1,4 @@
-"""What is known of a run once its models are loaded: its plan for run.json, and what to warn of."""
+"""Describe a run for run.json: its plan, its platform and the warnings that are known before any case runs."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,31 +20,36 @@ from suites import catalog
 
 
 def require_options_used(plan: LoadedPlan) -> None:
-    """In a suite, an option may be meant for only some of the models."""
+    """Raise `BadInput` if a loader option is used by none of the models that it was given for.
+
+    One model that uses the option is enough, since in a suite an option may be meant for only some of the models.
+    """
     for option in OPTIONS:
-        given = [model for model in plan.cases if getattr(model.spec, option) is not None]
-        if given and not any(option in model.info.options for model in given):
-            names = ", ".join(dict.fromkeys(model.spec.name for model in given))
+        models = [model for model in plan.cases if getattr(model.spec, option) is not None]
+        if models and not any(option in model.info.options for model in models):
+            names = ", ".join(dict.fromkeys(model.spec.name for model in models))
             raise BadInput(f"--{option.replace('_', '-')} would change nothing in {names}; leave it out")
 
 
 def private_folders(options: RunOptions) -> list[Path]:
-    """The user's folders, whose names are kept out of what is stored."""
+    """Return the user's folders, whose names must be kept out of the stored run."""
     folders = [Path(file).parent for config in options.configs for file in config.files]
     environments = [Path(backend.python).parents[1] for backend in options.backends if backend.python]
     return [options.cache, options.folder, *folders, *environments]
 
 
 def _weights(spec: ModelSpec) -> str:
+    """Return the stored word for where the model's weights come from: synthetic, pretrained or the user's own."""
     if spec.weights == SYNTHETIC:
         return SYNTHETIC
     return "pretrained" if spec.origin in ZOOS and not (spec.weights or spec.file) else "own"
 
 
-def _model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
+def _planned_model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
+    """Return what run.json stores of a loaded model."""
     spec, info = model.spec, model.info
-    cases = [case for case in cases if case.model is model]  # without a baseline in fp32
-    synthetic_pictures = spec.has_synthetic_inputs and info.takes_images
+    cases = [case for case in cases if case.model is model]  # This leaves out the baseline's extra fp32 case.
+    synthetic_images = spec.has_synthetic_inputs and info.takes_images
     builds = {case.backend.name: cache_keys.build(case) for case in cases if case.info.builds}
     return PlannedModel(
         name=spec.name,
@@ -53,7 +58,7 @@ def _model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -
         file=scrub(privacy.portable(spec.file)) if spec.file and spec.origin != "live" else None,
         summary=catalog.MODELS[spec.target].summary if spec.origin == "builtin" else None,
         weights=_weights(spec),
-        pictures=SYNTHETIC if synthetic_pictures else "own",
+        pictures=SYNTHETIC if synthetic_images else "own",
         options={option: getattr(spec, option) for option in info.options},
         remarks=list(map(scrub, info.remarks)),
         named_backends=[case.backend.name for case in cases if case.backend.by_name],
@@ -64,7 +69,8 @@ def _model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -
     )
 
 
-def _unloaded(config: ModelConfig) -> PlannedModel:
+def _unloaded_model(config: ModelConfig) -> PlannedModel:
+    """Return what run.json stores of a model that has not been loaded yet."""
     spec = config.model
     return PlannedModel(
         name=spec.name, heat=config.heat, kind=spec.origin, file=None, summary=None, weights=_weights(spec)
@@ -72,15 +78,16 @@ def _unloaded(config: ModelConfig) -> PlannedModel:
 
 
 def _plan(plan: Survey, cases_by_model: Mapping[LoadedModel, Sequence[Case]], scrub: privacy.Scrubber) -> Plan:
-    options, installed = plan.options, plan.capabilities.backends
+    options = plan.options
+    installed = plan.capabilities.backends
     backends = dict.fromkeys(case.backend.name for cases in cases_by_model.values() for case in cases)
     tolerances = {config.tolerance for config in options.configs}
-    models = [_model(model, cases, scrub) for model, cases in cases_by_model.items()]
+    models = [_planned_model(model, cases, scrub) for model, cases in cases_by_model.items()]
     configs = [model.config for model in cases_by_model] or options.configs
     return Plan(
-        models=models or list(map(_unloaded, configs)),
+        models=models or list(map(_unloaded_model, configs)),
         backends=[
-            PlannedBackend(name=one, version=installed[one].version, note=installed[one].note) for one in backends
+            PlannedBackend(name=name, version=installed[name].version, note=installed[name].note) for name in backends
         ],
         device=plan.capabilities.device,
         gpu_index=options.gpu_index,
@@ -99,9 +106,10 @@ def _plan(plan: Survey, cases_by_model: Mapping[LoadedModel, Sequence[Case]], sc
 
 
 def describe(plan: Survey) -> Setup:
-    """Return what run.json says of the run. From a mere `Survey`, it lacks what only loading the models shows."""
+    """Return what run.json says of the run. If `plan` is only a `Survey`, the facts that loading gives are left out."""
     cases_by_model = plan.cases if isinstance(plan, LoadedPlan) else {}
-    options, cpus = plan.options, machine.usable_threads()
+    options = plan.options
+    cpus = machine.usable_threads()
     scrub = privacy.Scrubber(private_folders(options))
     warnings = [
         warning.about(model.spec.name).changed(scrub) for model in cases_by_model for warning in model.info.warnings

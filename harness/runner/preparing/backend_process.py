@@ -1,4 +1,4 @@
-"""The worker in which a case's backend is loaded. It is replaced for each trial of timing."""
+"""Manage the worker in which a case's backend is loaded. The worker is replaced for each trial of timing."""
 
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from harness.runner.processes.workers import Worker, WorkerPool
 
 @dataclass
 class Artefacts:
-    """What a case has been given so far. Each is None if its backend needs none."""
+    """The cache entries that have been made for a case so far. A field stays None if the backend does not need it."""
 
     reference: Artefact | None = None
     export: Artefact | None = None
@@ -24,6 +24,7 @@ class Artefacts:
     export_report: ExportReport | None = None  # None also for an ONNX file of the user's, which no exporter wrote
 
     def add_export(self, export: Artefact | None) -> None:
+        """Record the export, and read the report that the exporter left in its folder."""
         self.export = export
         if export and (file := export.folder / EXPORT_REPORT).exists():
             self.export_report = records.parse(ExportReport, json.loads(file.read_bytes()))
@@ -34,21 +35,28 @@ def folder_of(artefact: Artefact | None) -> Path | None:
 
 
 class BackendProcess:
-    """It runs only while it is answering a request. `discard_build` removes its build from the cache."""
+    """Starts, calls and stops a case's worker. The worker is paused between requests, so that it uses no CPU.
+
+    `discard_build` removes the case's build from the cache.
+    """
 
     def __init__(
         self, case: Case, artefacts: Artefacts, pool: WorkerPool, timeout_s: float, discard_build: Callable[[], None]
     ) -> None:
-        self._case, self._artefacts, self._pool = case, artefacts, pool
-        self._timeout_s, self._discard_build = timeout_s, discard_build
+        self._case = case
+        self._artefacts = artefacts
+        self._pool = pool
+        self._timeout_s = timeout_s
+        self._discard_build = discard_build
         self._worker: Worker | None = None
 
     @property
     def worker(self) -> Worker | None:
-        """None unless one is alive."""
+        """Return the worker if it is alive, and otherwise None."""
         return self._worker if self._worker and self._worker.alive else None
 
     def start(self) -> Worker:
+        """Start a new worker in place of the current worker, if any."""
         self.stop()
         self._worker = self._pool.start(self._case.log, interpreter=self._case.interpreter())
         return self._worker
@@ -59,13 +67,16 @@ class BackendProcess:
             self._worker = None
 
     def call(self, request: Request[Reply]) -> Reply:
+        """Send a request to the worker, pause the worker once it has answered, and return the reply."""
         assert self._worker is not None
         reply = self._worker.call(request, self._timeout_s)
         self._worker.pause()
         return reply
 
     def load(self) -> LoadCost:
-        case, artefacts = self._case, self._artefacts
+        """Have the worker load the backend with the case's artefacts, and return what loading cost."""
+        case = self._case
+        artefacts = self._artefacts
         assert artefacts.reference is not None
         request = LoadBackend(
             job=case.job,
@@ -78,10 +89,10 @@ class BackendProcess:
         try:
             return self.call(request)
         except Failure:
-            if artefacts.build:  # it may be damaged, and a failure must not come out of the cache again
+            if artefacts.build:  # The build may be damaged, so a later run must not get it from the cache.
                 self._discard_build()
             raise
 
     def warm_up(self, deferred: bool) -> None:
-        """Make a worker that has just loaded ready for timing."""
+        """Prepare a newly loaded worker for timing. `deferred` says that outputs are computed only when read."""
         self.call(WarmUp(deferred))

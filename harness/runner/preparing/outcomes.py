@@ -1,4 +1,4 @@
-"""How preparing a case can end, and the row that each ending gives."""
+"""Define the outcomes that preparing a case can have, and turn each outcome into a row."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,14 @@ from harness.runner.preparing.backend_process import Artefacts, BackendProcess
 
 @dataclass(frozen=True)
 class Unavailable:
+    """The backend cannot run this model on this machine. `case.info.unavailable` says why."""
+
     case: Case
 
 
 @dataclass(frozen=True)
 class Failed:
-    """`artefacts` has what was made before the failure."""
+    """A stage failed. `artefacts` holds what was made before the failure."""
 
     case: Case
     artefacts: Artefacts
@@ -29,15 +31,16 @@ class Failed:
 
     @property
     def reached_backend(self) -> bool:
-        """Whether the reference and the export were made, so that the backend's recipe may be at fault."""
-        info, made = self.case.info, self.artefacts
-        lacks_input = (info.runs and not made.reference) or (info.reads != "module" and not made.export)
+        """Return whether the reference and the export were made, so that the backend's recipe may be at fault."""
+        info = self.case.info
+        artefacts = self.artefacts
+        lacks_input = (info.runs and not artefacts.reference) or (info.reads != "module" and not artefacts.export)
         return not self.case.broken and not lacks_input
 
 
 @dataclass(frozen=True)
 class Built:
-    """Of a backend that only builds."""
+    """The build succeeded, and the backend only builds, so there is nothing to verify or time."""
 
     case: Case
     artefacts: Artefacts
@@ -45,15 +48,15 @@ class Built:
 
 @dataclass(frozen=True, kw_only=True)
 class Verified:
-    """Its outputs were compared with the reference, and `verification` says whether they are right."""
+    """The case's outputs were compared with the reference. `verification` says whether they are right."""
 
     case: Case
     artefacts: Artefacts
     process: BackendProcess
     load: LoadCost
     verification: Verification
-    start_s: float  # from starting a worker until it can be timed
-    load_peak_mb: float  # of the worker with its compilers
+    start_s: float  # the time from starting a worker until it is ready for timing
+    load_peak_mb: float  # the peak memory of the worker and the compilers that it started
     gpu_memory_mb: float | None
 
 
@@ -67,17 +70,18 @@ def timeable(outcomes: Sequence[Outcome]) -> list[Verified]:
 
 
 def with_failure(row: Row, failure: Failure) -> Row:
+    """Return the row marked as failed, or as unavailable if the failure shows that the backend cannot run here."""
     row = replace(row, error=None, error_budget=None).with_reason(Note(failure.reason, failure.public_reason))
     if failure.unavailable:
         cause = UNSUPPORTED_VERSION if failure.unsupported else None
         return replace(row, status="unavailable", stage=None, cause=cause)
-    found = reading.cause_of_failure(failure)
+    explanation = reading.cause_of_failure(failure)
     row = replace(row, status="failed", stage=failure.stage, symptom=failure.symptom)
-    return replace(row, cause=found.cause, why=found.summary, fix=found.fix)
+    return replace(row, cause=explanation.cause, why=explanation.summary, fix=explanation.fix)
 
 
 def with_verdict(row: Row, verdict: Verdict) -> Row:
-    """What the verdict does not speak of stays as it was."""
+    """Return the row with the verdict's status and measurements. Boxes and accuracy stay if the verdict has none."""
     row = replace(
         row,
         status=verdict.status,
@@ -103,40 +107,44 @@ def with_verdict(row: Row, verdict: Verdict) -> Row:
 
 
 def _with_build_cost(row: Row, artefacts: Artefacts) -> Row:
-    made = [one for one in (artefacts.export, artefacts.build) if one]
+    """Return the row with the total time and the peak memory of its export and its build."""
+    entries = [entry for entry in (artefacts.export, artefacts.build) if entry]
     return replace(
         row,
-        build_s=sum(one.cost.seconds for one in made),
+        build_s=sum(entry.cost.seconds for entry in entries),
         cached=artefacts.build is not None and artefacts.build.reused,
-        build_memory_mb=max((one.cost.memory_mb for one in made), default=None),
+        build_memory_mb=max((entry.cost.memory_mb for entry in entries), default=None),
     )
 
 
 def _verified_row(outcome: Verified) -> Row:
-    case, load, found = outcome.case, outcome.load, outcome.verification
-    row = _with_build_cost(with_verdict(case.row, found.verdict), outcome.artefacts)
-    run_mb = found.peak_mb - load.idle_mb
-    if outcome.artefacts.build is None:  # it compiled as it loaded, or in its first call
+    case = outcome.case
+    load = outcome.load
+    verification = outcome.verification
+    row = _with_build_cost(with_verdict(case.row, verification.verdict), outcome.artefacts)
+    run_mb = verification.peak_mb - load.idle_mb
+    if outcome.artefacts.build is None:  # The backend compiled while it loaded, or in its first call.
         row = replace(
             row,
-            build_s=(row.build_s or 0) + load.seconds + found.compile_s,
+            build_s=(row.build_s or 0) + load.seconds + verification.compile_s,
             build_memory_mb=max(row.build_memory_mb or 0, outcome.load_peak_mb - load.idle_mb, run_mb),
         )
     return replace(
-        row.with_notes(*case.model.info.notes, *found.verdict.notes, case.row.own_note),
-        inputs_compared=found.inputs_compared,
-        graph_breaks=found.graph_breaks,
-        recompilations=found.recompilations,
-        cuda_graph=found.cuda_graph,
-        first_call_ms=1e3 * found.first_call_s,
+        row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.own_note),
+        inputs_compared=verification.inputs_compared,
+        graph_breaks=verification.graph_breaks,
+        recompilations=verification.recompilations,
+        cuda_graph=verification.cuda_graph,
+        first_call_ms=1e3 * verification.first_call_s,
         run_memory_mb=run_mb,
         gpu_memory_mb=outcome.gpu_memory_mb,
     )
 
 
 def _with_recipes(row: Row, case: Case, artefacts: Artefacts) -> Row:
-    """Add the recipes that made the export and the build, and why any others were dropped."""
-    export, name = artefacts.export_report, recipes.name_of(case.recipe)
+    """Return the row with the recipes of its export and its build, and the reasons why other recipes were dropped."""
+    export = artefacts.export_report
+    name = recipes.name_of(case.recipe)
     notes: list[str | Note | None] = [row.own_note, export.note if export else None]
     if case.recipe != case.recipes[0] and row.status not in ("failed", "wrong", "unavailable"):
         notes.append(f"It runs with the recipe {name} in place of {recipes.name_of(case.recipes[0])}.")
@@ -149,6 +157,7 @@ def _with_recipes(row: Row, case: Case, artefacts: Artefacts) -> Row:
 
 
 def row_of(outcome: Outcome) -> Row:
+    """Return the row that records this outcome. It has no times from the timing stage yet."""
     row = outcome.case.row
     match outcome:
         case Unavailable():
@@ -166,7 +175,10 @@ def row_of(outcome: Outcome) -> Row:
 
 
 def shape_warnings(rows: Sequence[Row]) -> Iterator[Note]:
-    """A row that is ok vouches only for its own shape, and its build was meant for all."""
+    """Yield a warning for each `--dynamic` build that is ok at some shapes, and wrong or failed at others.
+
+    A row that is ok vouches only for its own shape, although its build was meant for all the shapes.
+    """
     builds: dict[tuple[str, str, str, int], set[str]] = {}
     for row in rows:
         if row.dynamic:

@@ -1,4 +1,4 @@
-"""The reference, export, build and verify stages. Each is one request to a new worker; the first three are cached."""
+"""The reference, export, build and verify stages. Each runs in a new worker, and the first three are cached."""
 
 import threading
 import time
@@ -21,25 +21,36 @@ from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
 
-_EXPORTERS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}  # their imports
-_BUILD_MB = 2000  # a guess at what a build needs: this, and `_BUILD_COPIES` times what loading the model took
+# The slow imports that each form of export needs.
+_EXPORT_IMPORTS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}
+# A build is estimated to need `_BUILD_MB` of memory, plus `_BUILD_COPIES` times the peak of loading the model.
+_BUILD_MB = 2000
 _BUILD_COPIES = 4
 
 
-def _exporter(case: Case) -> Interpreter:
+def _export_interpreter(case: Case) -> Interpreter:
+    """Return the interpreter for the worker that exports the case's model."""
     model = case.model.built_as
-    return model.interpreter([] if model.kind.is_exported or case.source.onnx_file else _EXPORTERS[case.info.reads])
+    return model.interpreter(
+        [] if model.kind.is_exported or case.source.onnx_file else _EXPORT_IMPORTS[case.info.reads]
+    )
 
 
 class Stages:
-    """Each stage raises `Failure`, and returns None if the case's backend does not need it."""
+    """Runs the stages for a case. A stage raises `Failure` if it fails, and returns None if the backend skips it."""
 
     def __init__(self, pool: WorkerPool, cache: Cache, progress: Progress, plan: LoadedPlan) -> None:
-        self._pool, self._cache, self._progress = pool, cache, progress
-        self._timeout_s, self._timed, self._gpu = plan.options.timeout_s, plan.options.timed, plan.capabilities.gpu
+        self._pool = pool
+        self._cache = cache
+        self._progress = progress
+        self._timeout_s = plan.options.timeout_s
+        self._timed = plan.options.timed
+        self._gpu = plan.capabilities.gpu
         self._only_checks = plan.options.verb == "check"
-        self._failed: dict[str, Failure] = {}  # by key, so that an export fails once for all that read it
-        self._making: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        # Failures are remembered by cache key, so that an export which several backends read is tried only once.
+        self._failed: dict[str, Failure] = {}
+        # Each cache key has a lock, so that two threads never make the same entry.
+        self._key_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def _cached(
         self,
@@ -53,7 +64,11 @@ class Stages:
         timeout_s: float,
         interpreter: Interpreter,
     ) -> Artefact:
-        """The cache's entry. If there is none, a worker gets the `request` for a folder to fill."""
+        """Return the cache entry with this key. If it is missing, have a new worker make it.
+
+        `request` takes the folder to fill, and returns the request for the worker. `doing` is shown as the case's
+        progress, and `content` tells the cache what the entry holds.
+        """
 
         def make(folder: Path) -> BuildCost:
             self._progress.step(case.row, doing)
@@ -62,7 +77,7 @@ class Stages:
                 self._progress.step(case.row, None)
                 return BuildCost(cost.seconds, max(cost.peak_mb, worker.tree_peak_mb) - cost.idle_mb)
 
-        with self._making[key]:
+        with self._key_locks[key]:
             if key in self._failed:
                 raise self._failed[key]
             try:
@@ -93,10 +108,13 @@ class Stages:
         )
 
     def reference(self, case: Case) -> Artefact | None:
+        """Return the inputs and reference outputs against which the case is verified."""
         return self._reference_of(case.model, case) if case.info.runs else None
 
     def export(self, case: Case) -> Artefact | None:
-        model, form = case.model.built_as, case.info.reads
+        """Return the model exported in the form that the case's backend reads."""
+        model = case.model.built_as
+        form = case.info.reads
         if form == "module":
             return None
 
@@ -118,11 +136,13 @@ class Stages:
             content=form,
             log=model.log(f"export {cache_keys.export(case)}"),
             timeout_s=self._timeout_s,
-            interpreter=_exporter(case),
+            interpreter=_export_interpreter(case),
         )
 
     def build(self, case: Case, export: Artefact | None) -> Artefact | None:
-        model, backend = case.model.built_as, case.backend
+        """Return the backend's build of the model, made with the case's current recipe."""
+        model = case.model.built_as
+        backend = case.backend
         if not case.info.builds:
             return None
         reference = self._reference_of(model, case) if case.needs_integers and case.info.runs else None
@@ -149,28 +169,33 @@ class Stages:
         )
 
     def verify(self, case: Case, artefacts: Artefacts) -> Verified:
-        """The worker is left paused, to be timed first."""
+        """Load the backend in a new worker, and compare its outputs with the reference.
+
+        Unless the outputs are wrong, the worker is left paused, so that the first trial of timing can use it.
+        """
         self._progress.step(case.row, "verifying")
-        self._pool.wait_until_idle()  # its first call is timed
+        self._pool.wait_until_idle()  # The first call is timed, so no fork server may be importing.
         if self._timed and case.info.libraries and not case.info.times_kernels and machine.usable_threads() > 1:
-            self._pool.preload([case.interpreter()], next_trial=True)  # it traces the model on one core
+            # This backend traces the model on one core, which leaves another for the next trial's imports.
+            self._pool.preload([case.interpreter()], next_trial=True)
         key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
-        started, free_mb = time.monotonic(), self._gpu.free_mb() if self._gpu else 0.0
+        started = time.monotonic()
+        free_mb = self._gpu.free_mb() if self._gpu else 0.0
         worker = process.start()
         load = process.load()
         load_s = time.monotonic() - started
-        found = process.call(protocol.Verify())
+        verification = process.call(protocol.Verify())
         gpu_memory_mb = self._gpu.taken_mb(worker.pid, free_mb) if self._gpu else None
-        if found.verdict.status == "wrong":
+        if verification.verdict.status == "wrong":
             process.stop()
         return Verified(
             case=case,
             artefacts=artefacts,
             process=process,
             load=load,
-            verification=found,
-            start_s=load_s + found.build_shape_s + found.first_call_s + found.call_s,
+            verification=verification,
+            start_s=load_s + verification.build_shape_s + verification.first_call_s + verification.call_s,
             load_peak_mb=worker.tree_peak_mb,
             gpu_memory_mb=gpu_memory_mb,
         )
@@ -191,21 +216,22 @@ class Stages:
             self._pool.spare[worker] = worker.held_mb()
 
     def _preload(self, cases: Sequence[Case]) -> None:
-        """Have the imports that these cases need done while other work goes on."""
+        """Start the fork servers that these cases need, so that their imports run in the background."""
         exported = (case for case in cases if case.info.reads != "module")
-        exporters = [_exporter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
+        exporters = [_export_interpreter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
         self._pool.preload([*exporters, *(case.interpreter() for case in cases if case.info.runs)])
 
     def build_ahead(self, cases: Sequence[Case]) -> None:
         """Make these cases' exports and builds in parallel, one on each core, and leave them in the cache.
 
-        This only saves time: `export` and `build` then find their results there, and make whatever is still missing.
-        The reference comes first, since it uses every core.
+        This step only saves time: `export` and `build` then find their results in the cache, and make whatever is still
+        missing. The references are computed first, since each uses every core.
 
-        A build that times kernels has its device to itself: on a CPU it waits for its own stage, and on a GPU such
-        builds take turns beside the others, which only use the CPU.
+        A build that times kernels needs its device to itself. On a CPU, it is left for `build` to make later. On a GPU,
+        such builds run one at a time, beside the other builds, which use only the CPU.
 
-        Failures are kept for when the stage is asked for, but what ran out of time or memory is then tried again alone.
+        A failure is remembered, and raised when its stage is called. A step that ran out of time or memory is instead
+        tried again then, without other builds beside it.
         """
         cases = [case for case in cases if not case.broken and not case.info.unavailable]
         self._preload(cases)
@@ -214,19 +240,19 @@ class Stages:
         at_once = min(len(builds), machine.usable_threads(), int(machine.available_mb() / need_mb))
         if at_once < 2 or (self._gpu and self._gpu.exclusive):
             return
-        device = threading.Lock()
+        device_lock = threading.Lock()
 
         def build(case: Case) -> None:
             with suppress(Failure):
                 export = self.export(case)
-                with device if case.times_kernels else nullcontext():
+                with device_lock if case.times_kernels else nullcontext():
                     self.build(case, export)
 
         with suppress(Failure):
             for case in cases:
                 self.reference(case)
-            known = set(self._failed)
+            earlier_failures = set(self._failed)
             self._pool.side_by_side(build, builds, at_once)
-            for key in self._failed.keys() - known:
+            for key in self._failed.keys() - earlier_failures:
                 if self._failed[key].symptom in ("timeout", "out_of_memory"):
                     del self._failed[key]

@@ -1,1 +1,1 @@
-"""Create or resume a stored run, and write its rows as they come."""
+"""Create or resume a stored run, and write each row as soon as it is known."""

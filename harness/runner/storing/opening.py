@@ -1,4 +1,4 @@
-"""Create a stored run or take up one that stopped, and hold it while work is done on it."""
+"""Create a stored run or reopen a stopped run, and keep other processes from it while this process works on it."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -21,17 +21,21 @@ from harness.runner.storing.run_writer import RunWriter
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C after the run was opened. What was done is stored in `run`."""
+    """Raised for Ctrl-C after the run was opened. `run` is the stored run, which has the results so far."""
 
     def __init__(self, run: Run) -> None:
-        super().__init__(f"what was done is stored in {run.folder}")
+        super().__init__(f"the results so far are stored in {run.folder}")
         self.run = run
 
 
 def create(
     options: RunOptions, plan: Survey, command: Sequence[str] | None, setup: Setup, cluster: Cluster | None
 ) -> Run:
-    """A stored run without rows. `options` are as the user gave them, before the machine made its choices."""
+    """Store a new run that has no rows yet, and return it.
+
+    `options` are as the user gave them, before the machine's choices were filled in. The command line is stored without
+    the user's folders and the cluster's address.
+    """
     files = {}
     if options.asked is not None:
         loaded = plan if isinstance(plan, LoadedPlan) else None
@@ -51,29 +55,32 @@ def create(
 
 @contextmanager
 def _stoppable(run: Run, scratch: Scratch) -> Iterator[None]:
-    """Claims the run. If the block is stopped, the user is told how to go on."""
-    again = resume.finish_command(run)
-    then = f", then finish the run with: {again}" if again else ""
+    """Lock the run for the block. If the block fails or is killed, tell the user the command that finishes the run."""
+    finish_command = resume.finish_command(run)
+    next_step = f", then finish the run with: {finish_command}" if finish_command else ""
     try:
         with resume.claimed(run):
-            scratch.if_killed(f"torchderby: the run was killed; finish it with: {again}" if again else "")
+            scratch.if_killed(
+                f"torchderby: the run was killed; finish it with: {finish_command}" if finish_command else ""
+            )
             yield
     except KeyboardInterrupt:
         raise Interrupted(run) from None
     except OSError as error:
-        raise HarnessError(disks.advice(error) + then) from error
+        raise HarnessError(disks.advice(error) + next_step) from error
     except HarnessError as error:
-        raise HarnessError(f"{error}{then}") from error
+        raise HarnessError(f"{error}{next_step}") from error
 
 
 @contextmanager
 def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress) -> Iterator[None]:
-    """The run has finished if the block does."""
+    """Lock the run for the block, and mark the run as finished if the block ends without an error."""
     if resume.finish_command(run):
         resume.require_same_files(run, plan)
     with _stoppable(run, scratch):
-        latest = runs.read(run.folder)  # another process may have had it until now
-        run.manifest, run.rows = latest.manifest, latest.rows
+        latest = runs.read(run.folder)  # Another process may have changed the run before it was locked.
+        run.manifest = latest.manifest
+        run.rows = latest.rows
         progress.opened(run)
         yield
         run.manifest.finished = True
@@ -89,7 +96,7 @@ def store_before_loading(options: RunOptions, survey: Survey, command: Sequence[
 
 @contextmanager
 def loading(run: Run | None, is_new: bool, scratch: Scratch) -> Iterator[None]:
-    """Hold a run that is stored already while its models load. If the input is bad, a new run is removed again."""
+    """Lock a run that is already stored while its models load. If the input is bad, remove the run if it is new."""
     if run is None or resume.knows_models(run):
         yield
         return
@@ -122,9 +129,10 @@ def opened(
     scratch: Scratch,
     progress: Progress,
 ) -> Iterator[tuple[RunWriter, set[str]]]:
-    """`working_on` the `resumed` run, or a new one that starts with those `kept` rows that are from this platform.
+    """Open the `resumed` run or create a new run, and yield its writer and the ids of its finished cases.
 
-    It gives the run's writer, and the cases that are done.
+    A new run starts with the rows in `kept` that come from this platform. As in `working_on`, the run is locked for the
+    block, and is marked as finished afterwards.
     """
     setup = run_setup.describe(plan)
     if resumed:

@@ -1,4 +1,4 @@
-"""Decide whether a run that stopped may go on, with which options, and which of its rows still hold.
+"""Decide whether a stopped run may be resumed, with which options, and which of its rows are kept.
 
 resume.json has the options that `--resume` needs. It is in the run's folder until the run has finished.
 """
@@ -34,42 +34,46 @@ VERBS = schema.RESUMABLE
 
 @dataclass(frozen=True)
 class ResumeFile:
-    """Its paths start from the results folder, or from ~."""
+    """The content of resume.json. Its paths are relative to the results folder, or start with ~."""
 
     format_version: int
     folder: str  # the working directory
     arguments: dict[str, Any]  # the options of the whole run, as they were given
-    argument_hashes: dict[str, str]  # of every argument, to tell a repeated one from a changed one
+    argument_hashes: dict[str, str]  # a hash of each argument, to tell whether --resume repeats or changes it
     configs: list[ModelConfig]
-    fingerprints: dict[str, str]  # hashes of the user's files, by what an error calls each
+    fingerprints: dict[str, str]  # hashes of the user's files, by the phrase that names each in an error message
 
 
 def _hashed(value: Any) -> str:
-    """Only a hash is stored, since an argument may name a private folder."""
+    """Return a hash of an argument's value. Only the hash is stored, since an argument may name a private folder."""
     return digest.of([item.name if isinstance(item, ModelSpec) else str(item) for item in values.as_list(value)])
 
 
 def _relative(name: str | Path, results: Path) -> str:
-    """The path from the results folder; or from ~, if the other would spell out the name of the home folder."""
-    path, home = Path(name).parent.resolve() / Path(name).name, Path.home()  # an interpreter's link must stay a link
+    """Return the path relative to the results folder, or starting with ~ if it would otherwise name the home folder."""
+    # Only the parent is resolved, since an interpreter loses its virtual environment if its symlink is followed.
+    path = Path(name).parent.resolve() / Path(name).name
+    home = Path.home()
     if path.is_relative_to(home) and not results.is_relative_to(home):
         return str("~" / path.relative_to(home))
     return f"./{os.path.relpath(path, results)}"
 
 
 def _resume_file(options: RunOptions, fingerprints: Mapping[str, str]) -> str:
-    """The content of resume.json for a new run."""
-    results, asked = options.results.resolve(), options.asked or {}
-    arguments = {"reports": _relative(options.reports, results)}  # even its default depends on the working directory
+    """Return the text of resume.json for these options and these hashes of the user's files."""
+    results = options.results.resolve()
+    user_arguments = options.asked or {}
+    # The reports folder is always stored, since its default depends on the working directory.
+    arguments = {"reports": _relative(options.reports, results)}
     for name, option in schema.RUN_WIDE.items():
-        if name in asked and name != "results":
+        if name in user_arguments and name != "results":
             value = getattr(options, option.attribute)
-            arguments[name] = _relative(value, results) if option.has_paths else asked[name]
+            arguments[name] = _relative(value, results) if option.has_paths else user_arguments[name]
     content = ResumeFile(
         format_version=FORMAT_VERSION,
         folder=_relative(options.folder, results),
         arguments=arguments,
-        argument_hashes={name: _hashed(value) for name, value in asked.items()},
+        argument_hashes={name: _hashed(value) for name, value in user_arguments.items()},
         configs=[config.moved(lambda path: _relative(path, results), pythons=True) for config in options.configs],
         fingerprints=dict(fingerprints),
     )
@@ -77,6 +81,8 @@ def _resume_file(options: RunOptions, fingerprints: Mapping[str, str]) -> str:
 
 
 def _read(run: Run) -> ResumeFile:
+    """Read the run's resume.json. Raise `BadInput` if it is missing, damaged or from another version."""
+
     def refusal(cause: str) -> BadInput:
         return BadInput(f"cannot resume {run.id}: {cause}; start a new run")
 
@@ -87,7 +93,7 @@ def _read(run: Run) -> ResumeFile:
     except (OSError, ValueError, TypeError) as error:
         raise refusal(f"its {NAME} cannot be read ({one_line(error)})") from error
     if content.get("format_version") != FORMAT_VERSION:
-        raise refusal("another version of torchderby began it")
+        raise refusal("it was started by another version of torchderby")
     try:
         stored = records.parse(ResumeFile, content)
         schema.given(run.manifest.kind, stored.arguments)
@@ -96,15 +102,17 @@ def _read(run: Run) -> ResumeFile:
     return stored
 
 
-def _require_unchanged(run: Run, stored: ResumeFile, given: Mapping[str, Any]) -> None:
+def _require_unchanged(run: Run, stored: ResumeFile, arguments: Mapping[str, Any]) -> None:
+    """Raise `BadInput` if one of these arguments differs from the value that the run was started with."""
     hashes = {"device": _hashed(run.manifest.plan.device), **stored.argument_hashes}
-    for name, value in given.items():
+    for name, value in arguments.items():
         if _hashed(value) != hashes.get(name):
-            what = "the models are" if name == "models" else f"{schema.OPTIONS[name].flag} is"
-            raise BadInput(f"cannot resume {run.id}: {what} not what it was started with; --resume alone is enough")
+            subject = "the models are" if name == "models" else f"{schema.OPTIONS[name].flag} is"
+            raise BadInput(f"cannot resume {run.id}: {subject} not what it was started with; --resume alone is enough")
 
 
 def _require_files(run: Run, configs: Sequence[ModelConfig]) -> None:
+    """Raise `BadInput` if a file that one of the models needs is missing."""
     for config in configs:
         for path in config.files:
             if not Path(path).exists():
@@ -112,32 +120,40 @@ def _require_files(run: Run, configs: Sequence[ModelConfig]) -> None:
                 raise BadInput(f"cannot resume {run.id}: a file of {config.model.name} is gone; {remedy}")
 
 
-def options_of(run: Run, given: Mapping[str, Any]) -> RunOptions:
-    """The options that the run was started with. `given` may repeat them, and change those that the schema allows."""
-    stored, results = _read(run), run.folder.resolve().parent
+def options_of(run: Run, new_arguments: Mapping[str, Any]) -> RunOptions:
+    """Return the options that the run was started with.
+
+    `new_arguments` came with `--resume`. They may repeat the original arguments, but may change only the options that
+    the schema marks `may_change_on_resume`.
+    """
+    stored = _read(run)
+    results = run.folder.resolve().parent
 
     def absolute(name: str) -> str:
         return os.path.normpath(path_from(name, results))
 
     changeable = {name for name, option in schema.RUN_WIDE.items() if option.may_change_on_resume}
-    _require_unchanged(run, stored, {name: given[name] for name in given.keys() - {"resume", "results", *changeable}})
-    if "cluster" in given and "cluster" not in stored.arguments:
+    _require_unchanged(
+        run, stored, {name: new_arguments[name] for name in new_arguments.keys() - {"resume", "results", *changeable}}
+    )
+    if "cluster" in new_arguments and "cluster" not in stored.arguments:
         raise BadInput(f"cannot resume {run.id} on a cluster, since it was started without one")
     configs = [config.moved(absolute, pythons=True) for config in stored.configs]
-    if isinstance(module := given.get("models"), ModelSpec):  # harness.run has saved it to a new temporary file
+    if isinstance(module := new_arguments.get("models"), ModelSpec):
+        # `harness.run` was given the module again, and has saved it to a new temporary file.
         configs = [replace(config, model=replace(config.model, file=module.file)) for config in configs]
     _require_files(run, configs)
     arguments = {
         name: absolute(value) if schema.OPTIONS[name].has_paths else value for name, value in stored.arguments.items()
     }
-    arguments |= {name: given[name] for name in given.keys() & changeable}
+    arguments |= {name: new_arguments[name] for name in new_arguments.keys() & changeable}
     options = run_options.make(verb=run.manifest.kind, configs=configs, results=results, **arguments)
     folder = Path(absolute(stored.folder))
     return replace(options, folder=folder) if folder.is_dir() else options
 
 
 def finish_command(run: Run) -> str | None:
-    """The command that finishes the run, or None if it has finished or cannot be resumed."""
+    """Return the command that finishes the run, or None if the run has finished or cannot be resumed."""
     if run.manifest.finished or not (run.folder / NAME).exists():
         return None
     folder = run.folder.relative_to(Path.cwd()) if run.folder.is_relative_to(Path.cwd()) else run.folder
@@ -146,7 +162,10 @@ def finish_command(run: Run) -> str | None:
 
 @contextmanager
 def claimed(run: Run) -> Iterator[None]:
-    """Keeps other processes from working on the run. If the run has finished at the end, removes its resume.json."""
+    """Lock the run against other processes for the block. Afterwards, remove resume.json if the run has finished.
+
+    Files that a killed process left half written are deleted first.
+    """
     if not (run.folder / NAME).exists():
         yield
         return
@@ -165,62 +184,70 @@ def claimed(run: Run) -> Iterator[None]:
 
 
 def settled(run: Run) -> list[Row]:
-    """The rows that need no more work. One that ran out of time or memory is tried again, since limits may change.
+    """Return the rows that need no more work when the run is resumed.
 
-    Then the rest of its model's backends are timed again, as after an interruption, since all must share their rounds.
+    A case that ran out of time or memory is tried again, since the limits may have changed. Its model's other cases are
+    then timed again, as they are after an interruption, since all the cases of a model must share their rounds.
     """
-    again = [row for row in run.rows if row.symptom in ("timeout", "out_of_memory")]
-    retimed = {*run.manifest.cut_short, *(row.title for row in again)}
+    to_retry = [row for row in run.rows if row.symptom in ("timeout", "out_of_memory")]
+    titles_to_retime = {*run.manifest.cut_short, *(row.title for row in to_retry)}
 
     def is_done(row: Row) -> bool:
         if run.manifest.kind in UNTIMED or not row.is_timed:
-            return row not in again
-        return row.latency_ms is not None and row.title not in retimed
+            return row not in to_retry
+        return row.latency_ms is not None and row.title not in titles_to_retime
 
     return list(filter(is_done, run.rows))
 
 
 def warnings_left(warnings: Sequence[Note], rows: Sequence[Row], kept: Sequence[Row]) -> list[Note]:
-    """Return the warnings that are not about a model which will be timed again."""
+    """Return the warnings to keep, which leaves out those about a model that will be timed again."""
     timed_again = {row.title for row in rows if row not in kept}
     return [warning for warning in warnings if warning.model not in timed_again]
 
 
 def _fingerprints(plan: LoadedPlan) -> dict[str, str]:
-    """A hash of each thing of the user's that must stay the same until the run has finished, by what to call it."""
-    found = {}
+    """Return a hash of each of the user's models, inputs, backends and libraries, which must not change in a run.
+
+    Each key is the phrase by which an error message names the thing that changed.
+    """
+    hashes = {}
     for model, cases in plan.cases.items():
-        info, labels = model.info, model.spec.labels
+        info = model.info
+        labels = model.spec.labels
         labels_digest = digest.of_sources([Path(labels)]) if labels and Path(labels).is_file() else None
-        found[f"the source or weights of {model.title}"] = info.digest
-        found[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.data_digest, labels_digest)
+        hashes[f"the source or weights of {model.title}"] = info.digest
+        hashes[f"the inputs of {model.title}"] = digest.of(info.inputs_digest, info.data_digest, labels_digest)
         for case in cases:
             if case.backend.file:
-                found[f"the backend {case.backend.name}"] = digest.of_sources([Path(case.backend.file)])
+                hashes[f"the backend {case.backend.name}"] = digest.of_sources([Path(case.backend.file)])
         for name, value in model.config.options.items():
             if names_a_file(name):
-                found[f"the library {Path(value).name}"] = digest.of_sources([Path(value)])
-    return found
+                hashes[f"the library {Path(value).name}"] = digest.of_sources([Path(value)])
+    return hashes
 
 
-def _refuse(run: Run, change: str) -> BadInput:
+def _change_error(run: Run, change: str) -> BadInput:
     return BadInput(f"cannot resume {run.id}: {change}; undo that, or start a new run")
 
 
 def require_same_platform(run: Run, before: Setup, now: Setup) -> None:
+    """Raise `BadInput` if the hardware or a package's version differs between the two setups."""
     old, new = (replace(run, manifest=run.manifest.with_setup(setup)) for setup in (before, now))
     if hardware := differences.hardware(old, new):
-        raise _refuse(run, f"the hardware has changed ({hardware})")
-    moved = differences.versions(old, new)
-    if names := [f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in moved.items()]:
-        raise _refuse(run, f"versions have changed ({first_few(names)})")
+        raise _change_error(run, f"the hardware has changed ({hardware})")
+    changed_versions = differences.versions(old, new)
+    if changes := [
+        f"{name} {pair['old'] or 'absent'} → {pair['new'] or 'absent'}" for name, pair in changed_versions.items()
+    ]:
+        raise _change_error(run, f"versions have changed ({first_few(changes)})")
 
 
 def require_same_files(run: Run, plan: LoadedPlan) -> None:
     """Raise `BadInput` if a model, its data or a backend of the user's has changed since the run was started."""
     before, now = _read(run).fingerprints, _fingerprints(plan)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-        raise _refuse(run, f"{first_few(changed)} changed")
+        raise _change_error(run, f"{first_few(changed)} changed")
 
 
 def new_file(options: RunOptions, plan: LoadedPlan | None) -> str:

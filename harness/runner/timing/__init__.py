@@ -1,1 +1,1 @@
-"""Time the cases that are right, and turn their samples into speed-ups and ranks."""
+"""Time the cases that passed verification, and turn their samples into speed-ups and ranks."""

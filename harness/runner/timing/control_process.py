@@ -1,4 +1,4 @@
-"""The worker that runs the control workload. It takes a turn in every round, and has no row."""
+"""Manage the worker that runs the control workload, which takes a turn in every round but has no row."""
 
 from harness.core.errors import Failure
 from harness.core.notes import Note
@@ -14,13 +14,21 @@ _TIMEOUT_S = 60.0
 
 
 class ControlProcess:
-    """If it fails, that is a warning, and it is no longer `enabled`."""
+    """Starts, calls and stops the control workload's worker.
+
+    If the worker fails, the run gets a warning, `enabled` becomes false, and timing goes on without the control
+    workload.
+    """
 
     def __init__(self, model: LoadedModel, pool: WorkerPool, store: RunWriter, enabled: bool) -> None:
-        self._model, self._pool, self._store, self.enabled = model, pool, store, enabled
+        self._model = model
+        self._pool = pool
+        self._store = store
+        self.enabled = enabled
         self.worker: Worker | None = None
 
     def start(self) -> None:
+        """Start a worker and warm it up with one discarded call, if the control workload is enabled."""
         if self.enabled:
             interpreter = Interpreter(self._model.settings.threads)
             self.worker = self._pool.start(self._model.log("control"), "control", interpreter)
@@ -31,22 +39,23 @@ class ControlProcess:
             self.worker.close()
             self.worker = None
 
-    def take_turn(self, turn: Turn, cpu: int | None, trial: int, number: int) -> tuple[list[Sample], int | None]:
-        """Its samples in that trial and round, and the CPU where it ended."""
+    def take_turn(self, turn: Turn, cpu: int | None, trial: int, round_number: int) -> tuple[list[Sample], int | None]:
+        """Time one turn, starting on the core `cpu`. Return its samples, and the core on which the turn ended."""
         assert self.worker is not None
         title = self._model.title
         try:
-            timed = self.worker.call(TakeControlTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=cpu), _TIMEOUT_S)
+            reply = self.worker.call(TakeControlTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=cpu), _TIMEOUT_S)
         except Failure as failure:
             stopped = "the control workload stopped, so 'compare' will be less sure"
             warning = Note(f"{stopped}: {failure.reason}", redacted=f"{stopped}: {failure.public_reason}")
             self._store.warn(warning.about(title))
-            self.enabled, self.worker = False, None
+            self.enabled = False
+            self.worker = None
             return [], cpu
         self.worker.pause()
         samples = [
-            Sample(control_case(title, part), trial, number, index, *call)
-            for index, parts in enumerate(timed.calls)
+            Sample(control_case(title, part), trial, round_number, index, *call)
+            for index, parts in enumerate(reply.calls)
             for part, call in parts.items()
         ]
-        return samples, timed.cpu
+        return samples, reply.cpu

@@ -13,13 +13,15 @@ from harness.runner.processes.workers import WorkerPool
 class ServerSchedule:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
-        self._next_started = True  # whether the next trial's servers are running; the second trial's start with the run
+        # Whether the next trial's servers have been started. `open_resources` starts the second trial's servers.
+        self._next_started = True
 
     def begin_trial(self, interpreters: Sequence[Interpreter], loads_slowly: bool, more_trials: bool) -> None:
         """Replace the fork servers. Start the next trial's servers early when that delays nothing.
 
-        That is so if a backend `loads_slowly` on one core, which leaves another core free. It is also so if this
-        trial must wait for its own servers anyway, and `more_trials` are planned.
+        An early start delays nothing if a backend `loads_slowly` on one core, which leaves another core free. It also
+        delays nothing if this trial must wait for its own servers anyway, which is worth using if `more_trials` are
+        planned.
         """
         self._pool.next_trial()
         self._pool.preload(interpreters)

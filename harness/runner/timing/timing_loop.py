@@ -1,4 +1,8 @@
-"""The time stage: a model's backends take short turns in shuffled rounds, in trials that each have new workers."""
+"""The time stage, which times all the cases of one model together.
+
+Timing is a series of trials, each with new worker processes. A trial is made of rounds, and in each round every case
+takes a short turn, in random order. A change in the machine's speed therefore affects all the cases alike.
+"""
 
 import math
 import random
@@ -27,40 +31,47 @@ from harness.runner.timing.control_process import ControlProcess
 from harness.runner.timing.server_schedule import ServerSchedule
 from harness.runner.timing.timing_plan import IMPORT_S, TimingPlan
 
-_USABLE = 0.85  # of the memory that is left
-_WARM_UP_CALLS = 2
-_RETRIES = 2  # of one trial's rounds
-_PATIENCE_S = 15.0  # for a busy machine, in all of a model's rounds
-_HINT = 0.02  # a trend with this chance is worth another try
+_USABLE_MEMORY_FRACTION = 0.85  # the fraction of the free memory that a group of workers may take
+_WARM_UP_CALLS = 2  # the number of calls that `Verified.start_s` includes
+_RETRIES = 2  # the most times that a trial's rounds are repeated
+_PATIENCE_S = 15.0  # the longest total wait for a busy machine to become quiet, for each model
+_DRIFT_P_VALUE = 0.02  # A trial's rounds are repeated if a warm-up trend has a p-value below this.
 
 
 @dataclass(eq=False)
-class _Timed:
-    """A case that is being timed. It is `active` until it fails or proves wrong."""
+class _TimedCase:
+    """A case that is being timed, with the measurements that its samples do not hold."""
 
     verified: Verified
-    active: bool = True
-    turns_ms: list[float] = field(default_factory=list)
-    first_phase_ns: dict[int, int] = field(default_factory=dict)  # by the call's start
-    host_ns: list[int] = field(default_factory=list)
-    device_ns: list[int] = field(default_factory=list)
+    active: bool = True  # False once the case has failed or proved wrong
+    turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
+    first_phase_ns: dict[int, int] = field(default_factory=dict)  # the length of a call's first phase, by its start
+    host_ns: list[int] = field(default_factory=list)  # on a GPU, the times of calls that include copying the data
+    device_ns: list[int] = field(default_factory=list)  # on a GPU, the times for which the device worked on a call
 
     def __post_init__(self) -> None:
-        self.case, self.process = self.verified.case, self.verified.process
-        self.id, self.call_s = self.case.row.case, self.verified.verification.call_s
+        self.case = self.verified.case
+        self.process = self.verified.process
+        self.id = self.case.row.case
+        self.call_s = self.verified.verification.call_s
 
     @property
     def loads_slowly(self) -> bool:
-        """Whether it takes long on one core before its calls, as Inductor does to trace the model."""
+        """Return whether the worker spends long on one core before it can be timed, as Inductor does in tracing."""
         return self.verified.start_s - _WARM_UP_CALLS * self.call_s > IMPORT_S
 
     @property
     def loads_beside_others(self) -> bool:
+        """Return whether the worker may load while others do. Other work would mislead a backend that autotunes."""
         return not self.case.may_autotune
 
     @property
     def warms_up_as_it_loads(self) -> bool:
-        """Inductor traces in its first call. On a GPU that call also searches for kernels, so it must run alone."""
+        """Return whether the warm-up is part of loading, and so may run in parallel with other workers.
+
+        Inductor traces the model in its first call, which is slow. On a GPU that call also searches for kernels, so
+        there it must run alone.
+        """
         return self.loads_slowly and self.case.row.device == "cpu"
 
     def load(self) -> None:
@@ -73,18 +84,19 @@ class _Timed:
         self.process.warm_up(self.verified.verification.deferred)
 
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
+        """Return the row with the host and device times of a GPU, and the times of a call's two phases, if measured."""
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
         if not (self.first_phase_ns and samples):
             return row
         first_ns = [self.first_phase_ns[sample.started_ns] for sample in samples]
-        rest_ns = [sample.duration_ns - first for sample, first in zip(samples, first_ns, strict=True)]
+        rest_ns = [sample.duration_ns - first_phase for sample, first_phase in zip(samples, first_ns, strict=True)]
         first_ms, rest_ms = statistics.median(first_ns) / 1e6, statistics.median(rest_ns) / 1e6
         fields: Any = self.case.model.kind.phase_fields(first_ms, rest_ms, self.case.model.info.shapes)
         return replace(row, **fields)
 
 
-def _active(cases: Sequence[_Timed]) -> list[_Timed]:
-    return [one for one in cases if one.active]
+def _active(cases: Sequence[_TimedCase]) -> list[_TimedCase]:
+    return [timed for timed in cases if timed.active]
 
 
 def _median_ms(durations_ns: list[int]) -> float | None:
@@ -92,19 +104,24 @@ def _median_ms(durations_ns: list[int]) -> float | None:
 
 
 def _groups_warning(needs: Sequence[memory_groups.Need], limits: memory_groups.Need) -> str:
-    effect = "timed in groups. That is as fair, but less precise"
-    for place, kind in enumerate(("memory", "GPU memory")):
-        need_mb = sum(need[place] for need in needs)
-        if need_mb > limits[place]:
+    """Return the warning that the backends were timed in groups, with the limit that made groups necessary."""
+    effect = "timed in groups. The comparison is still fair, but less precise"
+    for index, resource in enumerate(("memory", "GPU memory")):
+        need_mb = sum(need[index] for need in needs)
+        if need_mb > limits[index]:
             return (
-                f"the backends need {need_mb / 1e3:.1f} GB of {kind} together, and {limits[place] / 1e3:.1f} GB was "
-                f"free, so they were {effect}; free some memory, or run fewer backends."
+                f"the backends need {need_mb / 1e3:.1f} GB of {resource} together, and {limits[index] / 1e3:.1f} GB "
+                f"was free, so they were {effect}; free some memory, or run fewer backends."
             )
     return f"the GPU is in exclusive-process mode, so the backends were {effect}."
 
 
 class TimingLoop:
-    """Times the `correct` cases of one model. The workers that verified them, if still alive, are timed first."""
+    """Times the cases of one model that passed verification, and stores their samples, times and warnings.
+
+    `correct` holds those cases, with the baseline first. The first trial reuses the workers that verified them, if the
+    workers are still alive.
+    """
 
     def __init__(
         self,
@@ -116,10 +133,15 @@ class TimingLoop:
         progress: Progress,
         shuffler: random.Random,
     ) -> None:
-        self._options, self._model, self._gpu = plan.options, model, plan.capabilities.gpu
-        self._pool, self._store, self._progress, self._shuffler = pool, store, progress, shuffler
+        self._options = plan.options
+        self._model = model
+        self._gpu = plan.capabilities.gpu
+        self._pool = pool
+        self._store = store
+        self._progress = progress
+        self._shuffler = shuffler
         self._all_cases: list[Case] = plan.cases[model]
-        self._cases = list(map(_Timed, correct))
+        self._cases = list(map(_TimedCase, correct))
         # Only runs whose times `compare` reads need the control workload, and it says nothing about a GPU.
         controlled = plan.options.verb == "run" and not plan.options.quick and plan.capabilities.device == "cpu"
         self._control = ControlProcess(model, pool, store, controlled)
@@ -127,167 +149,192 @@ class TimingLoop:
         self._calls: list[Sample] = []
         self._control_calls: list[Sample] = []
         self._groups_warning: str | None = None
-        self._recompiled: Counter[str] = Counter()  # by case
+        self._recompiled: Counter[str] = Counter()  # the number of compilations during timing, by case id
         self._patience_s = _PATIENCE_S
         self._plan = TimingPlan(plan.options, correct, controlled)
-        self._rounds_s = 0.0
+        self._rounds_s = 0.0  # the time spent in the rounds that were kept
         self._servers = ServerSchedule(pool)
-        self._cpu: int | None = None  # where the last turn ended, and the next begins
+        self._cpu: int | None = None  # the core on which the last turn ended, and on which the next turn begins
 
     def run(self) -> None:
+        """Time the cases and store the results. If timing is interrupted, store the times so far without verdicts."""
         if not self._cases:
             return
         finished = False
         try:
             self._time_trials()
             finished = True
-        finally:  # if it is interrupted, it keeps the times that it has, without verdicts
+        finally:
             self._store_times(finished)
 
     def _time_trials(self) -> None:
-        """A pilot stage, and then more for the cases whose intervals are too wide, until the budget is spent."""
-        plan, started, groupings = self._plan, time.monotonic(), self._groupings()
+        """Run the pilot trials, then more for the cases whose intervals are too wide, while the time budget lasts."""
+        plan = self._plan
+        started = time.monotonic()
+        groupings = self._groupings()
         stage = plan.pilot()
         while stage:
             total = len(plan.done) + len(stage)
             for index, trial in enumerate(stage):
                 label = f"{self._model.title}: timing, trial {len(plan.done) + 1} of {total}"
                 self._progress.stage(label, plan.seconds(stage[index:]))
-                cases = [one for one in self._cases if one.id in trial.cases]
+                cases = [timed for timed in self._cases if timed.id in trial.cases]
                 if plan.done:
-                    interpreters = [one.case.interpreter() for one in _active(cases)]
-                    loads_slowly = any(one.loads_slowly for one in cases)
+                    interpreters = [timed.case.interpreter() for timed in _active(cases)]
+                    loads_slowly = any(timed.loads_slowly for timed in cases)
                     self._servers.begin_trial(interpreters, loads_slowly, more_trials=index + 1 < len(stage))
                 for group in next(groupings):
-                    if group := [one for one in group if one in cases]:
+                    if group := [timed for timed in group if timed in cases]:
                         self._time_group(group, trial.rounds)
                 plan.done.append(trial)
-            if self._options.quick or self._conditions.heavy:  # neither gives a verdict, however long it runs
+            # A quick run and a busy machine give no verdict, so more trials would not help.
+            if self._options.quick or self._conditions.heavy:
                 return
             stage = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
 
     def _memory_limits(self) -> memory_groups.Need:
-        """Megabytes on the machine and on the GPU, and how many processes may use the GPU."""
+        """Return the limits on a group of workers: MB of RAM, MB of GPU memory, and processes on the GPU.
+
+        The memory that the model's workers already hold counts as free.
+        """
         memory_mb = machine.available_mb() + sum(worker.held_mb() for worker in self._workers())
         if self._gpu is None:
-            return _USABLE * memory_mb, math.inf, math.inf
-        gpu_mb = self._gpu.free_mb() + sum(one.verified.gpu_memory_mb or 0 for one in self._cases if one.process.worker)
-        return _USABLE * memory_mb, _USABLE * gpu_mb, 1 if self._gpu.exclusive else math.inf
+            return _USABLE_MEMORY_FRACTION * memory_mb, math.inf, math.inf
+        gpu_mb = self._gpu.free_mb() + sum(
+            timed.verified.gpu_memory_mb or 0 for timed in self._cases if timed.process.worker
+        )
+        return (
+            _USABLE_MEMORY_FRACTION * memory_mb,
+            _USABLE_MEMORY_FRACTION * gpu_mb,
+            1 if self._gpu.exclusive else math.inf,
+        )
 
-    def _groupings(self) -> Iterator[list[list[_Timed]]]:
-        """For each trial, the groups that are in memory together. Where all fit, that is one."""
+    def _groupings(self) -> Iterator[list[list[_TimedCase]]]:
+        """Yield each trial's groups of cases. A group fits in memory at once, and usually holds every case."""
         self._pool.spare.clear()
-        needs = [(one.verified.verification.peak_mb, one.verified.gpu_memory_mb or 0, 1) for one in self._cases]
+        needs = [(timed.verified.verification.peak_mb, timed.verified.gpu_memory_mb or 0, 1) for timed in self._cases]
         limits = self._memory_limits()
         for groups in memory_groups.random_groups(needs, limits, self._shuffler):
             if len(groups) > 1 and not self._groups_warning:
                 self._groups_warning = _groups_warning(needs, limits)
-                for one in self._cases:
-                    one.process.stop()
-            yield [[self._cases[place] for place in group] for group in groups]
+                for timed in self._cases:
+                    timed.process.stop()
+            yield [[self._cases[index] for index in group] for group in groups]
 
-    def _each(self, cases: Sequence[_Timed], step: Callable[[_Timed], object], at_once: int = 1) -> None:
-        """A case whose step fails is stored as failed, and is timed no more."""
+    def _for_each_active(
+        self, cases: Sequence[_TimedCase], step: Callable[[_TimedCase], object], at_once: int = 1
+    ) -> None:
+        """Run `step` on each active case, `at_once` at a time. If the step fails, store that and drop the case."""
 
-        def attempt(one: _Timed) -> Failure | None:
+        def attempt(timed: _TimedCase) -> Failure | None:
             try:
-                step(one)
+                step(timed)
             except Failure as failure:
                 return failure
             return None
 
         cases = _active(cases)
-        for one, failure in zip(cases, self._pool.side_by_side(attempt, cases, at_once), strict=True):
+        for timed, failure in zip(cases, self._pool.side_by_side(attempt, cases, at_once), strict=True):
             if failure:
-                one.active = False
-                self._store.add_late_fault(one.case, failure)
+                timed.active = False
+                self._store.add_late_fault(timed.case, failure)
 
-    def _start(self, group: Sequence[_Timed]) -> None:
-        """Workers load side by side, but warm up in turn: calls that share cores take many times as long."""
-        stopped = [one for one in group if not one.process.worker]
-        self._shuffler.shuffle(stopped)  # so that none is always the first fork
-        stopped.sort(key=lambda one: not one.loads_slowly)  # the slow ones begin at once
+    def _start_workers(self, group: Sequence[_TimedCase]) -> None:
+        """Start, load and warm up a worker for each case of the group that has no live worker.
+
+        Workers load in parallel, but warm up one at a time, since calls that share cores take many times as long.
+        """
+        stopped = [timed for timed in group if not timed.process.worker]
+        self._shuffler.shuffle(stopped)  # No backend should always be the first to be forked.
+        stopped.sort(key=lambda timed: not timed.loads_slowly)  # The workers that load slowly start first.
         at_once = 1 if self._groups_warning else machine.usable_threads()
-        self._each([one for one in stopped if one.loads_beside_others], _Timed.load, at_once)
+        self._for_each_active([timed for timed in stopped if timed.loads_beside_others], _TimedCase.load, at_once)
         if self._cases[0] in group:
             self._control.start()
         self._pool.wait_until_idle()
-        self._each([one for one in stopped if not one.loads_beside_others], _Timed.load)
-        self._each([one for one in stopped if not one.warms_up_as_it_loads], _Timed.warm_up)
+        self._for_each_active([timed for timed in stopped if not timed.loads_beside_others], _TimedCase.load)
+        self._for_each_active([timed for timed in stopped if not timed.warms_up_as_it_loads], _TimedCase.warm_up)
 
-    def _time_group(self, group: Sequence[_Timed], rounds: int) -> None:
-        """One trial of the cases that are in memory together."""
-        self._start(group)
+    def _time_group(self, group: Sequence[_TimedCase], rounds: int) -> None:
+        """Time one trial of a group of cases that are in memory together."""
+        self._start_workers(group)
         self._time_until_settled(group, rounds)
         self._control.stop()
-        self._each(group, self._recheck)
+        self._for_each_active(group, self._finish_trial)
 
-    def _time_until_settled(self, group: Sequence[_Timed], rounds: int) -> None:
-        """Rounds that are known to be bad are dropped and timed again, by the same workers."""
-        calls, control_calls = len(self._calls), len(self._control_calls)
-        for retries in range(_RETRIES, -1, -1):
-            del self._calls[calls:], self._control_calls[control_calls:]
+    def _time_until_settled(self, group: Sequence[_TimedCase], rounds: int) -> None:
+        """Time a trial's rounds. If they were disturbed, discard them and repeat them with the same workers."""
+        first_call = len(self._calls)
+        first_control_call = len(self._control_calls)
+        for retries_left in range(_RETRIES, -1, -1):
+            del self._calls[first_call:], self._control_calls[first_control_call:]
             started = time.monotonic()
             conditions, compiled = self._time_rounds(group, rounds)
             taken_s = time.monotonic() - started
-            if not retries or not self._worth_repeating(conditions, compiled, self._calls[calls:]):
+            if not retries_left or not self._worth_repeating(conditions, compiled, self._calls[first_call:]):
                 break
         self._rounds_s += taken_s
         self._conditions.add(conditions)
         self._recompiled += compiled
 
-    def _time_rounds(self, group: Sequence[_Timed], rounds: int) -> tuple[Conditions, Counter[str]]:
-        """Returns what else the machine did meanwhile, and how often each case compiled."""
-        conditions, compiled = Conditions(self._model.settings.threads, self._gpu), Counter[str]()
+    def _time_rounds(self, group: Sequence[_TimedCase], rounds: int) -> tuple[Conditions, Counter[str]]:
+        """Time these rounds. Return the machine's other activity meanwhile, and how often each case compiled."""
+        conditions = Conditions(self._model.settings.threads, self._gpu)
+        compiled = Counter[str]()
         with conditions.watching(self._workers()):
-            first = sum(trial.rounds for trial in self._plan.done)
-            for number in range(first, first + rounds):
-                self._time_round(group, number, conditions)
+            first_round = sum(trial.rounds for trial in self._plan.done)
+            for round_number in range(first_round, first_round + rounds):
+                self._time_round(group, round_number, conditions)
 
-        def count_compilations(one: _Timed) -> None:
-            if count := one.process.call(protocol.CountCompilations()).count:
-                compiled[one.id] = count
+        def count_compilations(timed: _TimedCase) -> None:
+            if count := timed.process.call(protocol.CountCompilations()).count:
+                compiled[timed.id] = count
 
-        self._each(group, count_compilations)
+        self._for_each_active(group, count_compilations)
         return conditions, compiled
 
-    def _time_round(self, group: Sequence[_Timed], number: int, conditions: Conditions) -> None:
+    def _time_round(self, group: Sequence[_TimedCase], round_number: int, conditions: Conditions) -> None:
+        """Give each case of the group and the control workload one turn, in random order, and store the samples."""
         samples: list[Sample] = []
-        control: list[Sample] = []
+        control_samples: list[Sample] = []
         trial = len(self._plan.done)
 
-        def take_turn(one: _Timed) -> None:
-            turn = schedule.turn_for(one.call_s)
-            timed = one.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
-            scale = 1 + one.case.backend.slowdown
-            calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in timed.calls]
-            samples.extend(Sample(one.id, trial, number, index, *call) for index, call in enumerate(calls))
-            for (started_ns, _), first_ns in zip(calls, timed.first_phase_ns, strict=False):
-                one.first_phase_ns[started_ns] = round(scale * first_ns)
-            one.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
-            self._cpu = timed.cpu
+        def take_turn(timed: _TimedCase) -> None:
+            turn = schedule.turn_for(timed.call_s)
+            reply = timed.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
+            scale = 1 + timed.case.backend.slowdown  # Only `calibrate` sets a slowdown.
+            calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in reply.calls]
+            samples.extend(Sample(timed.id, trial, round_number, index, *call) for index, call in enumerate(calls))
+            for (started_ns, _), first_ns in zip(calls, reply.first_phase_ns, strict=False):
+                timed.first_phase_ns[started_ns] = round(scale * first_ns)
+            timed.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
+            self._cpu = reply.cpu
             if conditions.on_gpu:
                 conditions.on_gpu.after_turn()
 
-        order: list[_Timed | ControlProcess] = [*group, self._control]
+        order: list[_TimedCase | ControlProcess] = [*group, self._control]
         self._shuffler.shuffle(order)
         for member in order:
-            if isinstance(member, _Timed):
-                self._each([member], take_turn)
+            if isinstance(member, _TimedCase):
+                self._for_each_active([member], take_turn)
             elif member.worker:
-                turn = schedule.control_turn([one.call_s for one in _active(self._cases)])
-                control, self._cpu = member.take_turn(turn, self._cpu, trial, number)
+                turn = schedule.control_turn([timed.call_s for timed in _active(self._cases)])
+                control_samples, self._cpu = member.take_turn(turn, self._cpu, trial, round_number)
         if conditions.on_gpu:
             conditions.on_gpu.count_others(self._workers())
         self._calls += samples
-        self._control_calls += control
+        self._control_calls += control_samples
         self._store.add_samples(self._all_cases, self._calls, self._control_calls)
-        for one in _active(group):
-            self._progress.provisional(one.case.row, statistics.median(one.turns_ms))
+        for timed in _active(group):
+            self._progress.provisional(timed.case.row, statistics.median(timed.turns_ms))
         self._pool.tick()
 
     def _worth_repeating(self, conditions: Conditions, compiled: Counter[str], calls: Sequence[Sample]) -> bool:
-        """Whether these rounds are known to be bad, in a way that may pass. It waits for a busy machine."""
+        """Return whether these rounds were disturbed by something that may pass.
+
+        Rounds are worth repeating if a case compiled during timing for the first time, or was still warming up. If the
+        machine was busy, this method waits for it, and returns whether it became quiet.
+        """
         if conditions.heavy:
             if self._options.quick:
                 return False
@@ -295,32 +342,36 @@ class TimingLoop:
             quiet = wait_for_quiet(self._model.settings.threads, self._gpu, self._workers(), self._patience_s)
             self._patience_s -= time.monotonic() - started
             return quiet
-        return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _HINT))
+        return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _DRIFT_P_VALUE))
 
-    def _recheck(self, one: _Timed) -> None:
-        """End this trial's worker with a last check of its answers."""
-        if one.case.row.device == "cuda":
-            times = one.process.call(protocol.TimeOnGpu())
-            one.host_ns += times.host_ns
-            one.device_ns += times.device_ns
-        if verdict := one.process.call(protocol.Recheck()).wrong:
-            one.active = False
-            self._store.add_late_fault(one.case, verdict)
-        one.process.stop()
+    def _finish_trial(self, timed: _TimedCase) -> None:
+        """Take a case's extra GPU measurements, check that its outputs are still right, and stop its worker."""
+        if timed.case.row.device == "cuda":
+            times = timed.process.call(protocol.TimeOnGpu())
+            timed.host_ns += times.host_ns
+            timed.device_ns += times.device_ns
+        if verdict := timed.process.call(protocol.Recheck()).wrong:
+            timed.active = False
+            self._store.add_late_fault(timed.case, verdict)
+        timed.process.stop()
 
     def _workers(self) -> list[Worker]:
-        workers = [*(one.process.worker for one in self._cases), self._control.worker]
+        """Return the live workers of the cases and of the control workload."""
+        workers = [*(timed.process.worker for timed in self._cases), self._control.worker]
         return [worker for worker in workers if worker]
 
     def _samples(self) -> ranking.Samples:
+        """Return the samples of each active case, by case id."""
         calls = by_case(self._calls)
-        return {one.id: calls.get(one.id, []) for one in _active(self._cases)}
+        return {timed.id: calls.get(timed.id, []) for timed in _active(self._cases)}
 
     def _speedups(self) -> list[intervals.Speedup]:
-        first, *others = list(self._samples().values()) or [[]]
-        return [found for samples in others if (found := intervals.speedup(first, samples))]
+        """Return the speed-up of each active case over the first, which is normally the baseline."""
+        baseline, *rivals = list(self._samples().values()) or [[]]
+        return [speedup for samples in rivals if (speedup := intervals.speedup(baseline, samples))]
 
     def _control_series(self) -> dict[str, controls.Series]:
+        """Return the times of each part of the control workload. The result is empty if the workload is not enabled."""
         parts = control_parts(self._model.title, by_case(self._control_calls)) if self._control.enabled else {}
         return {part: controls.series(samples) for part, samples in parts.items()}
 
@@ -330,13 +381,13 @@ class TimingLoop:
         if self._groups_warning:
             yield self._groups_warning
         yield from ranking.drift_warnings(rows, self._samples())
-        for one in self._cases:
-            if count := self._recompiled[one.id]:
+        for timed in self._cases:
+            if count := self._recompiled[timed.id]:
                 yield (
-                    f"{one.case.backend.name} recompiled {count} times during timing, so it gets no speed-up; "
+                    f"{timed.case.backend.name} recompiled {count} times during timing, so it gets no speed-up; "
                     "TORCH_LOGS=recompiles shows which guard fails."
                 )
-        widest = max((found.half_width for found in self._speedups()), default=0.0)
+        widest = max((speedup.half_width for speedup in self._speedups()), default=0.0)
         if finished and options.resolve and widest > options.resolve:
             yield (
                 f"the widest interval is ±{widest:.2%}, not the ±{options.resolve:.2%} that --resolve asks for; raise "
@@ -344,13 +395,17 @@ class TimingLoop:
             )
 
     def _store_times(self, finished: bool) -> None:
-        title, samples = self._model.title, self._samples()
-        rows = [one.with_further_times(self._store.row(one.case), samples[one.id]) for one in _active(self._cases)]
+        """Store the model's warnings and each row's times. Rows get verdicts and ranks only if timing `finished`."""
+        title = self._model.title
+        samples = self._samples()
+        rows = [
+            timed.with_further_times(self._store.row(timed.case), samples[timed.id]) for timed in _active(self._cases)
+        ]
         for warning in self._warnings(rows, finished):
             self._store.warn(Note(warning).about(title))
         if self._conditions.on_gpu:
             self._store.add_gpu_readings(title, self._conditions.on_gpu.describe())
-        bad = set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}
-        verdicts = finished and not self._options.quick
-        scored = ranking.score(rows, self._all_cases[0].row, samples, verdicts, bad)
+        disturbed = set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}
+        give_verdicts = finished and not self._options.quick
+        scored = ranking.score(rows, self._all_cases[0].row, samples, give_verdicts, disturbed)
         self._store.add_times(title, list(map(ranking.with_launch_note, scored.values())), finished)
