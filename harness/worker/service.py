@@ -109,8 +109,18 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         may_be_slower=list(backend.may_be_slower),
         refusals=refusals,
         reproduction=backend.reproduction(device),
-        at_int8=None if (other := backend.at_int8()) is backend else _describe(other, replace(request, options=[])),
     )
+
+
+def _describe_with_int8(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
+    """Describe a backend, and the backend that replaces it at int8 if there is one.
+
+    The replacement's own `at_int8` is not called, just as `registry.create` does not call it.
+    """
+    info = _describe(backend, request)
+    if info.unavailable or (int8_backend := backend.at_int8()) is backend:
+        return info
+    return replace(info, at_int8=_describe(int8_backend, replace(request, options=[])))
 
 
 def _source(program: Program, backend: Backend, export: Path | None) -> Any:
@@ -170,7 +180,7 @@ class Service:
     def _describe_backend(self, request: protocol.DescribeBackend) -> BackendInfo:
         backend = None
         try:
-            info = _describe(backend := _backend(request.backend), request)
+            info = _describe_with_int8(backend := _backend(request.backend), request)
             if file := request.backend.onnx_file:
                 from harness.worker import given_onnx
 
