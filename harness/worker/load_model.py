@@ -1,4 +1,4 @@
-"""Load a model, prove that it runs its example, and take its snapshot."""
+"""Load a model, store its snapshot for later workers, and check that it runs its example."""
 
 import os
 import secrets
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.model_spec import SYNTHETIC
 from harness.core.notes import Note
-from harness.core.protocol import DYNAMO, ModelInfo
+from harness.core.protocol import DYNAMO, FileFit, ModelInfo
 from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
 from harness.core.workload import Workload
@@ -41,15 +41,18 @@ from harness.verify.dataset_check import DatasetCheck
 from harness.verify.tasks import choice
 from harness.worker import stopwatch
 
-# Each takes a second or more to import, and leaves a process fit to be forked.
+# Each of these libraries takes a second or more to import, and a process can safely fork after importing it.
 _SLOW_IMPORTS = (DYNAMO, "torchvision", "timm", "transformers.modeling_utils")
+# Importing those libraries sets these environment variables.
 _SET_BY_IMPORTS = {"TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 
 
-def _libraries(environment: Mapping[str, str], path: tuple[str, ...]) -> list[str] | None:
-    """Those that came from the `path` that this process began with.
+def _libraries_to_preload(environment: Mapping[str, str], path: tuple[str, ...]) -> list[str] | None:
+    """Return the slow libraries that the model imported, which a fork server may import for later workers.
 
-    None if the model has changed that `environment`, since a library may read it as it is imported.
+    `environment` and `path` are the `os.environ` and `sys.path` that this process began with. A library counts only if
+    it came from `path`. Return None if the model changed the environment, since a library may read it while being
+    imported.
     """
     if {name for name, _ in os.environ.items() ^ environment.items()} - _SET_BY_IMPORTS:
         return None
@@ -57,54 +60,61 @@ def _libraries(environment: Mapping[str, str], path: tuple[str, ...]) -> list[st
 
 
 def _require_dense_inputs(workload: Workload) -> None:
-    """Test inputs are made by changing the example's values in place, and exported files take only dense tensors."""
+    """Raise `BadInput` if an input tensor is sparse or nested.
+
+    Test inputs are made by changing the example's values in place, and exported files take only dense tensors.
+    """
     for _, path, leaf in inputs.arguments_of(workload):
         if isinstance(leaf, torch.Tensor) and (leaf.layout != torch.strided or leaf.is_nested):
-            kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
+            layout = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
             raise BadInput(
-                f"its input {path} is a {kind} tensor, and only dense inputs can be verified; "
-                "pass dense tensors, and make that one from them inside forward"
+                f"its input {path} is a {layout} tensor, and only dense inputs can be verified; "
+                "pass dense tensors, and make that tensor from them inside forward"
             )
 
 
-def _batch_and_size(workload: Workload, named: axes.Names) -> tuple[int | None, str | None]:
+def _batch_and_size(workload: Workload, axis_names: axes.Names) -> tuple[int | None, str | None]:
+    """Return the example's batch size and its image size as "HEIGHTxWIDTH". Each is None if there is none."""
     example = inputs.example_of(workload)
-    shapes = [tuple(one.shape) for one in example]
+    shapes = [tuple(tensor.shape) for tensor in example]
     if inputs.is_listed(workload):
         return imaging.capacity(example, True), "{}x{}".format(*shapes[0][1:])
     size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
-    batch = axes.batch_of(named)
-    pairs = zip(shapes, batch_axes.leading(example) if set(batch) == {None} else batch, strict=True)
+    named_batch_axes = axes.batch_of(axis_names)
+    pairs = zip(
+        shapes, batch_axes.leading(example) if set(named_batch_axes) == {None} else named_batch_axes, strict=True
+    )
     return next((shape[axis] for shape, axis in pairs if axis is not None), None), size
 
 
 def _weights_digest(workload: Workload) -> str:
+    """Return a hash of the class names of the model's layers and of its weights."""
     layers = [type(layer).__name__ for layer in workload.module.modules()]
     return fingerprint.of_values([layers, snapshot.weights(workload.module)])
 
 
 def _holds_detections(output: Any) -> bool:
-    """Whether the output is a list of dicts of boxes, scores and labels, as with torchvision's detectors."""
-    listed = output if isinstance(output, list | tuple) else ()
-    return bool(listed) and all(isinstance(one, Mapping) and {"boxes", "scores", "labels"} <= {*one} for one in listed)
+    """Return whether the output is a list of dicts of boxes, scores and labels, as torchvision's detectors give."""
+    items = output if isinstance(output, list | tuple) else ()
+    return bool(items) and all(isinstance(item, Mapping) and {"boxes", "scores", "labels"} <= {*item} for item in items)
 
 
 def _count_boxes(workload: Workload, output: Any) -> int | None:
-    """How many boxes there are in this output. None if the model is no detector."""
+    """Return the number of boxes that this output leads to, or None if the model is not a detector."""
     if workload.postprocess is None and not _holds_detections(output):
         return None
     try:
-        found = (workload.postprocess or detections.as_found)(output)
+        detected = (workload.postprocess or detections.as_found)(output)
     except Exception as error:
         raise BadInput(f"its postprocess raised {script.blamed(error)}") from error
-    return sum(len(picture["scores"]) for picture in arrays.to_detections(found))
+    return sum(len(image["scores"]) for image in arrays.to_detections(detected))
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
-    """Make torch deterministic.
+def _deterministic() -> Iterator[None]:
+    """Make torch deterministic within the block.
 
-    Otherwise cuDNN may choose other kernels in each process, and sums come in any order.
+    Otherwise cuDNN may choose different kernels in each process, and the terms of a sum may be added in any order.
     """
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.deterministic, torch.get_deterministic_debug_mode()
@@ -117,56 +127,79 @@ def _repeatable() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before[2])
 
 
-def _computation(job: Job, products: mixed_precision.HalfProducts) -> str:
-    """A hash of what the model and its post-processing do on the example, and of what they give."""
+def _computation_digest(job: Job, half_products: mixed_precision.HalfProducts) -> str:
+    """Return a hash of the operators that the model and its post-processing run on the example, and of their results.
+
+    During the same run, `half_products` records whether the model computes in a half precision by itself.
+    """
     workload = fresh_workload(job)
     try:
-        with _repeatable(), OpTrace() as trace, products:
+        with _deterministic(), OpTrace() as trace, half_products:
             output = workload.module(*workload.inputs, **workload.kwargs)
-            found = workload.postprocess(output) if workload.postprocess else None
-        return digest.of(trace.digest(), fingerprint.of_values([arrays.to_arrays(output), found]))
-    except Exception:  # what cannot be traced is never taken from the cache
+            detected = workload.postprocess(output) if workload.postprocess else None
+        return digest.of(trace.digest(), fingerprint.of_values([arrays.to_arrays(output), detected]))
+    except Exception:  # A random hash ensures that a model that cannot be traced is never taken from the cache.
         traceback.print_exc()
         return secrets.token_hex()
 
 
-@torch.no_grad()
-def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
-    """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have."""
-    job, environment, path = asked.in_fp32(), dict(os.environ), tuple(sys.path)
-    spec, context, watched, notes = job.spec, LoadContext(job.spec), fingerprint.watch_sources(), []
-    dataset = DatasetCheck(asked, context.data, context.remarks) if context.data else None
-    read = fingerprint.watch_reading()
-    with torch.enable_grad():  # a user's build() may train
-        workload = snapshot.on_device(loading.load(context), "cpu")
-    job = job.knowing(kind=registry.for_model(spec, workload.task).name)
+class _Preparation(NamedTuple):
+    """What `_prepare` learned about the model as the user gave it."""
+
+    saved_in: str | None  # the precision in which the weights were saved, if that is a half precision
+    fp32_weights: list[str]  # the tensors that such a model kept in fp32
+    axis_names: axes.Names
+    notes: list[str]
+
+
+def _prepare(
+    job: Job, workload: Workload, context: LoadContext, shared_with: Path | None
+) -> tuple[Workload, _Preparation]:
+    """Put the workload in fp32 and in eval mode. With `shared_with`, use the module of the job in that folder."""
     _require_dense_inputs(workload)
-    workload, saved_in, in_fp32 = half_weights.widened(workload)
-    named_axes = context.axes or axes.of(workload, find_batch=False)
+    workload, saved_in, fp32_weights = half_weights.widened(workload)
+    axis_names = context.axes or axes.of(workload, find_batch=False)
     if shared_with:
-        workload = replace(
-            workload, module=snapshot.restore(spec, replace(job, folder=shared_with).snapshot_file, "cpu").module
-        )
+        shared_snapshot = replace(job, folder=shared_with).snapshot_file
+        workload = replace(workload, module=snapshot.restore(job.spec, shared_snapshot, "cpu").module)
     configure_torch(job.settings)
+    notes = []
     if any(module.training for module in workload.module.modules()):
         workload.module.eval()
         notes.append("The model was in training mode, and was switched to eval.")
-    if dataset:
-        workload = dataset.with_examples(workload, named_axes)
+    return workload, _Preparation(saved_in, fp32_weights, axis_names, notes)
+
+
+class _SnapshotFacts(NamedTuple):
+    """Describes the workload that `_take_snapshot` stored. It holds no reference to the module or its weights."""
+
+    inputs_digest: str
+    workload_digest: str
+    weights_digest: str
+    example: Sequence[torch.Tensor]
+    batch: int | None
+    size: str | None
+    takes_images: bool
+
+
+def _take_snapshot(job: Job, workload: Workload, axis_names: axes.Names) -> _SnapshotFacts:
+    """Complete the example, store the workload for later workers, and hash what was stored."""
     inputs_digest = fingerprint.of_values((workload.inputs, dict(workload.kwargs)))[:32]
-    # This comes after the digest, since another version of torch may compute slightly different values.
+    # The inputs are hashed first, since another version of torch may complete them with slightly different values.
     workload = registry.program_of(job).complete_example(workload)
     snapshot.save(workload, job.snapshot_file, loading.load)
-    vocabulary: Any = getattr(workload.tokenizer, "get_vocab", dict)()  # which lies in native code
-    values, weights = digest.of(fingerprint.of_values(workload), vocabulary), _weights_digest(workload)
+    # A tokeniser may keep its vocabulary in native code, which the workload's fingerprint cannot read.
+    vocabulary: Any = getattr(workload.tokenizer, "get_vocab", dict)()
+    workload_digest = digest.of(fingerprint.of_values(workload), vocabulary)
+    weights_digest = _weights_digest(workload)
     example = inputs.example_of(workload)
-    shapes = tuple(tuple(one.shape) for one in example)
-    described = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in example]
-    batch, size = _batch_and_size(workload, named_axes)
+    batch, size = _batch_and_size(workload, axis_names)
     takes_images = inputs.preprocess_of(workload) is not None
+    return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, batch, size, takes_images)
 
-    del workload  # so that the weights are in memory once
-    workload = fresh_workload(job)
+
+def _run_example(job: Job, workload: Workload) -> Any:
+    """Run the model on its example, store the layout of the output, and return the output."""
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
@@ -174,59 +207,114 @@ def load(asked: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
     save_layout(output, job.layout_file)
+    return output
+
+
+class _OutputFacts(NamedTuple):
+    """What `_check_snapshot` learned by running the model, apart from the facts that it adds to the job."""
+
+    own_precision: str
+    has_torchscript: bool
+    warnings: list[Note]
+
+
+def _check_snapshot(
+    job: Job, stored: _SnapshotFacts, context: LoadContext, dataset: DatasetCheck | None
+) -> tuple[Job, _OutputFacts]:
+    """Restore the snapshot, run its example, and choose the task. Return the job with the facts that this adds."""
+    workload = fresh_workload(job)
+    output = _run_example(job, workload)
     warnings = dataset.warnings if dataset else []
-    boxes = _count_boxes(workload, output)
-    job = job.knowing(is_detector=boxes is not None, has_dataset=dataset is not None)
-    job = job.knowing(task=choice.choose(job, workload, output, batch, registry.TASKS))
+    box_count = _count_boxes(workload, output)
+    job = job.knowing(is_detector=box_count is not None, has_dataset=dataset is not None)
+    job = job.knowing(task=choice.choose(job, workload, output, stored.batch, registry.TASKS))
     has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
     if dataset:
-        dataset.describe(workload, output, boxes is not None)
+        dataset.describe(workload, output, box_count is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
-    elif boxes == 0 and spec.weights != SYNTHETIC and takes_images:
+    elif box_count == 0 and job.spec.weights != SYNTHETIC and stored.takes_images:
         warnings.append(Note("it finds nothing in its example; give --images DIR, so that real boxes are compared."))
-
     job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
-    precision = registry.program_of(job).own_precision(workload)
-    del workload, output
-    file_fits = {}
-    for file in onnx_files:
-        from harness.worker import given_onnx
+    return job, _OutputFacts(registry.program_of(job).own_precision(workload), has_torchscript, warnings)
 
-        file_fits[file] = given_onnx.fit(registry.program_of(job), file, context)
-    fp32_tail, cannot_run = registry.program_of(replace(job, settings=asked.settings)).try_precision(precision, in_fp32)
-    products = mixed_precision.HalfProducts()
-    computation = _computation(job, products)
-    job = job.knowing(fp32_tail=fp32_tail, inner_precision=products.precision)
-    if replace(job, settings=asked.settings).judged_precision != asked.settings.precision:
-        notes.append(
-            f"The model itself computes in {products.precision}, as under autocast, so it is judged at that precision."
-        )
 
-    sources = fingerprint.of_sources(watched)
-    code = fingerprint.of_values(Path(str(spec.file)).read_bytes()) if spec.origin == "live" else None
+def _fit_onnx_files(job: Job, onnx_files: Sequence[str], context: LoadContext) -> dict[str, FileFit]:
+    """Match the inputs and outputs of each ONNX file that the user gave as a backend to those of the model."""
+    if not onnx_files:
+        return {}
+    from harness.worker import given_onnx  # It imports ONNX, which is optional.
+
+    return {file: given_onnx.fit(registry.program_of(job), file, context) for file in onnx_files}
+
+
+def _inner_precision_notes(job: Job) -> list[str]:
+    """Return a note if the model computes at a coarser precision than the job asks for."""
+    if job.judged_precision == job.settings.precision:
+        return []
+    precision = job.program.inner_precision
+    return [f"The model itself computes in {precision}, as under autocast, so it is judged at that precision."]
+
+
+@torch.no_grad()
+def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> ModelInfo:
+    """Load the job's model in fp32, store its snapshot, check that it runs, and describe it for the parent.
+
+    If this job shares another job's build, `shared_with` is that job's folder, and its module is used here too.
+    `onnx_files` are the ONNX files that the user gave as backends.
+
+    The order of the steps matters. Files are watched before any of the model's code runs, the workload is hashed before
+    it runs its example, and each step releases its copy of the weights before the next step restores another.
+    """
+    original_environment = dict(os.environ)
+    original_path = tuple(sys.path)
+    requested_settings = job.settings
+    context = LoadContext(job.spec)
+    executed_files = fingerprint.watch_sources()
+    dataset = DatasetCheck(job, context.data, context.remarks) if context.data else None
+    opened_files = fingerprint.watch_reading()
+
+    with torch.enable_grad():  # The user's build() may train the model.
+        workload = snapshot.on_device(loading.load(context), "cpu")
+    job = job.in_fp32().knowing(kind=registry.for_model(job.spec, workload.task).name)
+    workload, prepared = _prepare(job, workload, context, shared_with)
+    if dataset:
+        workload = dataset.with_examples(workload, prepared.axis_names)
+    stored = _take_snapshot(job, workload, prepared.axis_names)
+    del workload  # The steps below restore their own copies, and the weights must be in memory only once.
+
+    job, checked = _check_snapshot(job, stored, context, dataset)
+    file_fits = _fit_onnx_files(job, onnx_files, context)
+    requested_program = registry.program_of(replace(job, settings=requested_settings))
+    fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
+    half_products = mixed_precision.HalfProducts()
+    computation_digest = _computation_digest(job, half_products)
+    job = job.knowing(fp32_tail=fp32_tail, inner_precision=half_products.precision)
+
+    sources_digest = fingerprint.of_sources(executed_files)
+    live_digest = fingerprint.of_values(Path(str(job.spec.file)).read_bytes()) if job.spec.origin == "live" else None
     return ModelInfo(
-        shapes=shapes,
-        batch=batch,
-        size=size,
-        precision=precision,
+        shapes=tuple(tuple(tensor.shape) for tensor in stored.example),
+        batch=stored.batch,
+        size=stored.size,
+        precision=checked.own_precision,
         cannot_run=cannot_run,
         peak_mb=stopwatch.peak_mb(),
-        libraries=_libraries(environment, path),
-        takes_images=takes_images,
-        takes_integers=bool(integers([example])),
-        has_torchscript=has_torchscript,
-        saved_in=saved_in,
+        libraries=_libraries_to_preload(original_environment, original_path),
+        takes_images=stored.takes_images,
+        takes_integers=bool(integers([stored.example])),
+        has_torchscript=checked.has_torchscript,
+        saved_in=prepared.saved_in,
         program=job.program,
         file_fits=file_fits,
-        cache_digest=digest.of(values, sources, code, computation),
-        digest=digest.of(weights, sources),
-        inputs=described,
-        inputs_digest=inputs_digest,
+        cache_digest=digest.of(stored.workload_digest, sources_digest, live_digest, computation_digest),
+        digest=digest.of(stored.weights_digest, sources_digest),
+        inputs=[f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in stored.example],
+        inputs_digest=stored.inputs_digest,
         data_digest=dataset.digest() if dataset else None,
         options=list(context.taken),
-        notes=notes,
+        notes=prepared.notes + _inner_precision_notes(replace(job, settings=requested_settings)),
         remarks=context.remarks,
-        warnings=warnings,
-        code_files=sorted(filter(user_code.is_user_code, list(watched))) + context.files,
-        read_files=sorted(filter(user_code.is_user_code, list(read))),
+        warnings=checked.warnings,
+        code_files=sorted(filter(user_code.is_user_code, list(executed_files))) + context.files,
+        read_files=sorted(filter(user_code.is_user_code, list(opened_files))),
     )
