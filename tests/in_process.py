@@ -27,16 +27,17 @@ def with_first_recipe(backend, settings):
 
 @pytest.fixture
 def backends_for(tmp_path, monkeypatch, few_repeats):
-    """Builds a workload's reference in this process.
+    """Return a function that builds a workload's reference in this process.
 
-    It returns a function that loads a backend, given the backend, its name, or a function that wraps the module.
+    That function returns another, which loads a backend. Its argument is a backend, the name of a backend, or a
+    function that wraps the module.
     """
 
     def backends_for(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
         monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
         job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path, precision == "int8")
-        for stale in tmp_path.glob("*.pt"):  # of an earlier workload
+        for stale in tmp_path.glob("*.pt"):  # Remove the snapshot of an earlier workload.
             stale.unlink()
         job = replace(job, program=load_model.load(job, None).program)
         program = programs.program_of(job)
@@ -56,11 +57,9 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
             if not isinstance(wrap, str):
                 backend = wrap if isinstance(wrap, Backend) else Wrapped()
                 return LoadedBackend(program, backend, program.workload(), None, tmp_path, lambda stage: None)
-            backend, source, folder = (
-                registry.create(wrap),
-                program.workload(),
-                Path(tempfile.mkdtemp(dir=tmp_path)),
-            )
+            backend = registry.create(wrap)
+            source = program.workload()
+            folder = Path(tempfile.mkdtemp(dir=tmp_path))
             if backend.reads != "module":
                 if not (path := files.path_of(backend.reads, exports)).exists():
                     Service(lambda stage: None).answer(
@@ -88,5 +87,5 @@ def load_backend(backends_for):
 
 @pytest.fixture
 def few_repeats(monkeypatch):
-    """Going through the inputs again and again is most of what verifying a small model costs."""
+    """Shorten the repeated calls of verification, which take most of the time for a small model."""
     monkeypatch.setattr("harness.worker.loaded_backend._REPEATS_S", 0.02)

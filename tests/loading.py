@@ -1,3 +1,5 @@
+"""A fixture that loads a model in this process, without a worker."""
+
 import itertools
 import sys
 from dataclasses import replace
@@ -13,7 +15,7 @@ from harness.worker import load_model
 
 @pytest.fixture
 def load_job(sandbox, monkeypatch):
-    """Loads a MODEL argument as a new worker would, in this process. It gives the job, and what the parent is told."""
+    """Return a function that loads a MODEL argument as a new worker would, and returns its job and `ModelInfo`."""
     monkeypatch.chdir(sandbox.folder)
     numbers = itertools.count()
 

@@ -1,1 +1,1 @@
-"""Types that every package shares. It imports nothing else of ours, and only `tensors` imports torch."""
+"""The types that every package shares. This package imports no other of ours, and only `tensors` imports torch."""

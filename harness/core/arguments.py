@@ -19,7 +19,7 @@ class Arguments:
         return Arguments(self.models, [(name, value) for name, value in self.flags if name not in flags])
 
     def setting(self, flag: str, *values: str) -> "Arguments":
-        """Return the arguments with this flag given once for each of these values, and for no other."""
+        """Return the arguments with this flag given once for each of these values, in place of its earlier values."""
         return Arguments(self.models, [*self.without(flag).flags, *((flag, value) for value in values)])
 
     def changed(self, change: Callable[[str], str]) -> "Arguments":

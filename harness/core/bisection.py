@@ -1,13 +1,15 @@
-"""What `bisect` found. It is stored as bisection.json."""
+"""The result of `bisect`, as it is stored in bisection.json."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class BisectionStep:
-    """One candidate, whose `side` is good, bad or skipped. `version` is what its worker reported.
+    """The result of testing a candidate.
 
-    If it was timed, in that many `looks`, `ratio` is its time over the good end's.
+    `side` is "good", "bad" or "skipped", and `version` is the version that the candidate's worker reported. If the
+    candidate was timed, `looks` counts how often, and `ratio` is its time divided by that of the good end, with the
+    confidence interval from `low` to `high`.
     """
 
     candidate: str
@@ -23,9 +25,11 @@ class BisectionStep:
 
 @dataclass(frozen=True, kw_only=True)
 class Bisection:
-    """`candidates` run from the good end to the bad, and `steps` begin with those two.
+    """A search for the first bad candidate.
 
-    The rest is None unless the ends differ. `change` is the step of `first_bad`, with its time over `last_good`'s.
+    `candidates` are in order from the good end to the bad end, and the first two `steps` test those ends. The other
+    fields are None unless the ends differ. `change` is the step of `first_bad`, with its time divided by that of
+    `last_good`.
     """
 
     candidates: list[str]
@@ -36,7 +40,7 @@ class Bisection:
 
     @property
     def skipped(self) -> list[str]:
-        """The candidates between the two that were found, any of which may be the first bad one."""
+        """Return the skipped candidates between `last_good` and `first_bad`. Any of them may be to blame."""
         if self.last_good is None or self.first_bad is None:
             return []
         return self.candidates[self.candidates.index(self.last_good) + 1 : self.candidates.index(self.first_bad)]

@@ -1,4 +1,4 @@
-"""What `explain` finds, as a row's `diagnosis` file stores it."""
+"""The findings of `explain`, as they are stored in a row's `diagnosis` file."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,11 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """A cause in a log. `line` counts from 1, and `message` is its text. `place` is a source line of the model's."""
+    """A cause that was recognised in a log.
+
+    `line` is the number of the log's line, counted from 1, and `message` is that line's text. `place` is a line in the
+    model's source code.
+    """
 
     cause: str
     line: int
@@ -30,7 +34,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileRow:
-    """The time of one module, or of one kind of operator for which the runtime names no module."""
+    """The time spent in a module, or in a type of operator if the runtime names no module for it."""
 
     module: str | None
     operators: str
@@ -48,14 +52,14 @@ class CpuFallback:
 
 @dataclass(kw_only=True)
 class Diagnosis:
-    remark: str | None = None  # what is missing, and why
+    remark: str | None = None  # what the diagnosis lacks, and why
 
-    # Of a failed or wrong row
-    parts: list[Part] = field(default_factory=list)  # of the smallest subgraph that shows the fault
+    # The fields for a failed or wrong row
+    parts: list[Part] = field(default_factory=list)  # the content of the smallest subgraph that shows the fault
     code: str | None = None  # the text of the row's `source_line`
-    builds: int = 0
+    builds: int = 0  # how many builds the search for that subgraph took
 
-    # Of a correct row
+    # The fields for a correct row
     slowdowns: list[Finding] | None = None
     profile: list[ProfileRow] = field(default_factory=list)
     total_ms: float | None = None

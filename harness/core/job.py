@@ -7,7 +7,7 @@ from typing import Any
 from harness.core.backend import Settings
 from harness.core.model_spec import ModelSpec
 
-FORWARD = "forward"  # The kind of program whose timed call is one forward pass.
+FORWARD = "forward"  # the kind of workload whose timed call is a single forward pass
 # For each half precision, the precisions that round less than it does.
 _FINER_THAN = {"fp16": ("fp32", "tf32"), "bf16": ("fp32", "tf32", "fp16", "amp")}
 
@@ -27,7 +27,7 @@ class Fp32Tail:
 class ProgramInfo:
     """What loading a model has established. The load stage returns it, and every later request carries it."""
 
-    kind: str = FORWARD  # the name of its entry in `programs.registry.KINDS`
+    kind: str = FORWARD  # the name of the model's entry in `programs.registry.KINDS`
     task: str | None = None  # the name of the task by which a reduced precision is judged
     is_detector: bool = False
     has_dataset: bool = False  # whether the user gave examples
@@ -38,7 +38,7 @@ class ProgramInfo:
 
 @dataclass(frozen=True)
 class Job:
-    """One model with the settings that it is to run with. `folder` holds the files that loading it has written.
+    """A model with the settings that it is to run with. `folder` holds the files that were written as it loaded.
 
     With `held_out`, only the examples that did not calibrate int8 are judged. That also applies to the float baseline
     of an int8 run, so that both are scored on the same examples.

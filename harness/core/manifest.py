@@ -1,7 +1,7 @@
 """run.json as dataclasses: what a run was asked to do, where it ran, and how far it got.
 
-docs/reference/files.md has each key.
-A field with a default is one that some stored runs lack. Workers import this, so it needs only the standard library.
+docs/reference/files.md describes each key. A field has a default if some stored runs lack it. Workers import this
+module, so it must need only the standard library.
 """
 
 import secrets
@@ -19,11 +19,13 @@ _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json le
 
 
 def as_json(value: Any) -> Any:
-    """Any of these dataclasses as run.json holds it."""
+    """Convert a dataclass of this module, or a container of them, to the form in which run.json stores it."""
     if is_dataclass(value):
-        stored = (one.name for one in fields(value) if getattr(value, one.name) or one.metadata != _ONLY_IF_SET)
-        keys = {name: as_json(getattr(value, name)) for name in stored}
-        if "warning_notes" in keys:  # People's own scripts read the warnings as plain texts.
+        stored_names = (
+            entry.name for entry in fields(value) if getattr(value, entry.name) or entry.metadata != _ONLY_IF_SET
+        )
+        keys = {name: as_json(getattr(value, name)) for name in stored_names}
+        if "warning_notes" in keys:  # Users' scripts read the warnings as plain strings.
             keys["warnings"] = [note["text"] for note in keys["warning_notes"]]
         return keys
     if isinstance(value, dict):
@@ -41,7 +43,7 @@ class Machine:
     cpus: int
     gpu: str | None
     architecture: str
-    cpu_features: str  # a hash
+    cpu_features: str  # a hash of the CPU's model number and feature flags
     memory_gb: float
     system: str
     python: str
@@ -61,7 +63,7 @@ class TorchInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuSettings:
-    """None stands for what the driver does not tell."""
+    """The GPU's driver and limits. A field is None if the driver does not report it."""
 
     driver: str | None
     max_sm_mhz: int | None
@@ -82,7 +84,7 @@ class Platform:
 
     @property
     def name(self) -> str:
-        """The machine's name and a hash of the versions on it, as in `Row.platform`."""
+        """Return the machine's name with a hash of its software's versions, as `Row.platform` stores it."""
         versions = digest.of(self.machine.python, self.packages, as_json(self.torch))
         return f"{self.machine.name}-{versions[:6]}"
 
@@ -93,15 +95,15 @@ class GpuReadings:
 
     sm_mhz: list[int] | None = field(default=None, metadata=_ONLY_IF_SET)  # the lowest and the highest reading
     memory_mhz: list[int] | None = field(default=None, metadata=_ONLY_IF_SET)
-    throttled: dict[str, float]  # the share of the turns, by cause
+    throttled: dict[str, float]  # for each cause of throttling, the share of turns that it affected
     other_processes: int
     others_utilisation: float
 
 
 @dataclass(kw_only=True)
 class CacheKeys:
-    reference: str
-    builds: dict[str, str]  # by backend
+    reference: str  # the key of the model's reference
+    builds: dict[str, str]  # the key of each backend's build
 
 
 @dataclass(kw_only=True)
@@ -109,24 +111,24 @@ class PlannedModel:
     """A model at one batch, size, precision and number of threads."""
 
     name: str
-    heat: str | None = None  # its title, if the run has the model several times
-    kind: str | None = None
+    heat: str | None = None  # the title of its comparison group, if the run has several groups for this model
+    kind: str | None = None  # the model's origin
     file: str | None
     summary: str | None
     weights: str  # "own", "pretrained" or "synthetic"
-    pictures: str | None = None  # "own" or "synthetic"
+    pictures: str | None = None  # where the input images come from: "own" or "synthetic"
     options: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     named_backends: list[str] = field(default_factory=list)
-    digest: str | None = None  # of its source and weights
-    inputs: list[str] | None = None  # their types and shapes
+    digest: str | None = None  # a hash of the model's source and weights
+    inputs: list[str] | None = None  # the type and shape of each input
     inputs_digest: str | None = None
     cache: CacheKeys | None = None
     gpu: GpuReadings | None = field(default=None, metadata=_ONLY_IF_SET)
 
     @property
     def title(self) -> str:
-        """The `title` of its rows."""
+        """Return the title of the model's comparison group, which is also the `title` of its rows."""
         return self.heat or self.name
 
 
@@ -138,7 +140,7 @@ class PlannedBackend:
 
     @property
     def is_script(self) -> bool:
-        """A backend from the user's file has that file's name for its version."""
+        """Return whether the backend comes from the user's file, in which case its version is that file's name."""
         return (self.version or "").endswith(".py")
 
 
@@ -148,7 +150,7 @@ class Plan:
     backends: list[PlannedBackend]
     device: str
     gpu_index: int | None = None
-    precision: str  # all of them, with commas between
+    precision: str  # every precision of the run, separated by commas
     yardstick: int | None = None  # the version of the control workload
     threads: int
     timeout_s: float
@@ -175,11 +177,11 @@ class Setup:
 
 @dataclass(kw_only=True)
 class Unit:
-    """The share of a run that one node of a cluster does: one model."""
+    """The part of a run that a single node of a cluster does, which is one model."""
 
     model: str
-    machine: str | None  # the kind of machine that it is meant for, if any
-    platform: str  # until it has begun, one on which it could run
+    machine: str | None  # the type of machine that must run the unit, if any
+    platform: str  # the platform that runs the unit or, until the unit has begun, a platform that could
     plan: Plan
     begun: bool
     finished: bool
@@ -190,19 +192,21 @@ class Unit:
 class Cluster:
     on: str  # "once" or "each"
     device: str | None
-    platforms: dict[str, Platform]  # by name
+    platforms: dict[str, Platform]  # keyed by `Platform.name`
     units: list[Unit]
     warning_notes: list[Note]
 
     def setup_of(self, units: Sequence[Unit]) -> Setup:
-        """These units as a run on one machine would describe them. The first that has begun gives the platform."""
+        """Merge these units into the setup of a run on one machine, with the platform of the first that has begun."""
         plans = [unit.plan for unit in units]
         first = next((unit for unit in units if unit.begun), units[0])
         merged = replace(
             first.plan,
             models=list({model.title: model for plan in plans for model in plan.models}.values()),
-            backends=list({one.name: one for plan in (*plans, first.plan) for one in plan.backends}.values()),
-            precision=",".join(dict.fromkeys(one for plan in plans for one in plan.precision.split(","))),
+            backends=list(
+                {backend.name: backend for plan in (*plans, first.plan) for backend in plan.backends}.values()
+            ),
+            precision=",".join(dict.fromkeys(name for plan in plans for name in plan.precision.split(","))),
         )
         warnings = [*self.warning_notes, *(warning for unit in units for warning in unit.warning_notes)]
         return Setup(merged, self.platforms[first.platform], list(dict.fromkeys(warnings)))
@@ -210,23 +214,24 @@ class Cluster:
 
 @dataclass(kw_only=True)
 class Manifest:
-    """All of run.json. Change it in place, then call `Run.save_manifest`."""
+    """The whole content of run.json. To update the file, change this object and call `Run.save_manifest`."""
 
     format_version: int
     id: str
     started: str  # ISO 8601
     finished: bool
-    kind: str  # the command: "run", "check", "explain", "calibrate" or "bisect"
+    kind: str  # the verb: "run", "check", "explain", "calibrate" or "bisect"
     command: list[str] | None  # None for a run from Python
     arguments: Arguments | None = None  # the same command, as fields
-    seed: int  # of the shuffles
+    seed: int  # the seed for shuffling the order of turns
     plan: Plan
     warning_notes: list[Note]
     machine: Machine
     packages: dict[str, str]
     torch: TorchInfo
     gpu: GpuSettings | None = None
-    cut_short: list[str] = field(default_factory=list, metadata=_ONLY_IF_SET)  # titles timed in only some rounds
+    # The titles of the comparison groups that were timed in only some of their rounds.
+    cut_short: list[str] = field(default_factory=list, metadata=_ONLY_IF_SET)
     cluster: Cluster | None = field(default=None, metadata=_ONLY_IF_SET)
 
     @classmethod
@@ -238,7 +243,7 @@ class Manifest:
         setup: Setup,
         cluster: Cluster | None = None,
     ) -> Self:
-        """For a run that starts now, with a fresh id and seed."""
+        """Return the manifest of a run that starts now, with a new id and seed."""
         now = datetime.now(UTC)
         return cls(
             format_version=FORMAT_VERSION,
@@ -272,11 +277,14 @@ class Manifest:
 
     @property
     def on_each(self) -> bool:
-        """Whether every case runs on each kind of machine in a cluster."""
+        """Return whether every case runs on each type of machine in a cluster."""
         return self.cluster is not None and self.cluster.on == "each"
 
     def parts(self) -> dict[str, Self]:
-        """By platform, what ran there as a run of its own. A run on one machine has none."""
+        """Return a manifest for each platform of a cluster, as if each had been a separate run.
+
+        A run without a cluster has no parts.
+        """
         if self.cluster is None:
             return {}
         groups: dict[str, list[Unit]] = {}

@@ -1,20 +1,21 @@
-"""A model as the user asked for it. `models.spec` reads one from a MODEL argument."""
+"""`ModelSpec`, a model as the user asked for it. `models.spec` makes it from a MODEL argument."""
 
 from dataclasses import dataclass, field
 
 SYNTHETIC = "synthetic"
-ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the kinds that bring their own inputs
-BATCH = "batch"  # the name of that axis
-GENERATE = "generate"
-NEW_TOKENS = "new_tokens"  # the name of that axis, and of the input that has it
+ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the origins whose models bring their own inputs
+BATCH = "batch"  # the name of the batch axis
+GENERATE = "generate"  # the name of the task of generating text
+NEW_TOKENS = "new_tokens"  # the name of the input that holds the generated tokens, and of its axis of tokens
 DEFAULT_NEW_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`origin` is builtin, script, pt2, torchscript, onnx, live, or one of `ZOOS`.
+    """A model and the options that affect how it is loaded.
 
-    `target` is its name there, or a function.
+    `origin` is "builtin", "script", "pt2", "torchscript", "onnx", "live", or a library in `ZOOS`. `target` is the
+    model's name in that library or in our catalogue, or the name of the function that builds it.
     """
 
     name: str
@@ -34,7 +35,7 @@ class ModelSpec:
     data: str | None = None
     labels: str | None = None
     task: str | None = None  # the name of a task, or the file of the user's metric
-    dynamic: bool = False  # one build serves this and other shapes
+    dynamic: bool = False  # whether a single build serves these shapes and others
     end_to_end: bool = False
 
     @property
@@ -44,10 +45,10 @@ class ModelSpec:
 
     @property
     def data_path(self) -> str | None:
-        """The user's examples, of whatever kind."""
+        """Return the path of the user's examples, from `--data` or `--images`."""
         return self.data or self.images
 
     @property
     def has_synthetic_inputs(self) -> bool:
-        """Whether its inputs hold nothing of the user's."""
+        """Return whether we generate the model's inputs, so that they hold none of the user's data."""
         return self.origin not in ORIGINS_WITH_EXAMPLE and not self.data_path

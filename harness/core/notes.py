@@ -14,7 +14,7 @@ class Note:
 
     text: str
     redacted: str | None = None
-    model: str | None = None  # for a warning about one model, that model's title
+    model: str | None = None  # the title of the model, if this is a warning about a single model
 
     @staticmethod
     def of(message: "str | Note") -> "Note":
@@ -33,6 +33,7 @@ class Note:
 
     @property
     def public(self) -> str:
+        """Return the text that a published page may show."""
         return self.text if self.redacted is None else self.redacted
 
     def changed(self, change: Callable[[str], str]) -> "Note":

@@ -1,6 +1,7 @@
 """The requests that the parent sends to a worker, and their replies.
 
-A `Request[T]` is answered with a `T`. Both travel as JSON, one `Envelope` or `Response` a line.
+A `Request[T]` is answered with a `T`. Requests and replies travel as lines of JSON, each holding an `Envelope` or a
+`Response`.
 """
 
 import struct
@@ -18,26 +19,27 @@ from harness.core.verdict import Verdict
 
 Reply = TypeVar("Reply")
 Role = Literal["backend", "control", "extractor", "subgraph-runner", "server"]  # which requests a worker answers
-MARK = "TORCHDERBY_WORKER"  # in the environment of a worker, and so of what it starts
+MARK = "TORCHDERBY_WORKER"  # the environment variable that identifies a worker and the processes that it starts
 DYNAMO = "torch._dynamo"  # the first of the libraries that a fork server may import
-Interval = tuple[int, int]  # of one call: its start and its duration, in nanoseconds
+Interval = tuple[int, int]  # a call's start time and duration, in nanoseconds
 
 
 class Request(Generic[Reply]):
-    """A failure is put down to `stage`, until the worker says that it has entered another."""
+    """The base of all requests. A failure is attributed to `stage`, until the worker reports entering another stage."""
 
     stage: ClassVar[Stage] = "run"
 
 
-def reply_type(kind: type[Request[Reply]]) -> type[Reply]:
-    (base,) = vars(kind)["__orig_bases__"]
-    found: type[Reply] = get_args(base)[0]
-    return found
+def reply_type(request_type: type[Request[Reply]]) -> type[Reply]:
+    """Return `T` for a subclass of `Request[T]`."""
+    (base,) = vars(request_type)["__orig_bases__"]
+    reply: type[Reply] = get_args(base)[0]
+    return reply
 
 
 @dataclass(frozen=True)
 class Envelope:
-    """A request, by the name of its class."""
+    """A request in transit, as the name of its class and its fields."""
 
     request_type: str
     fields: dict[str, Any]
@@ -45,7 +47,7 @@ class Envelope:
 
 @dataclass(frozen=True, kw_only=True)
 class Response:
-    """Exactly one of these: the worker has entered a stage, has its reply, or has failed."""
+    """A message from a worker. Exactly one field is set: the stage that it has entered, its reply, or its error."""
 
     stage: Stage | None = None
     reply: dict[str, Any] | None = None
@@ -54,18 +56,18 @@ class Response:
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
-    """An order to a fork server, as JSON that is padded to `BYTES`.
+    """Tells a fork server to fork. The message is JSON, padded to `BYTES` bytes.
 
-    It comes with three descriptors: the fork's socket, its log, and a pipe that gets its pid and later its exit status,
-    each as a `NUMBER`.
+    Three file descriptors come with it: the fork's socket, the fork's log, and a pipe. The server writes the fork's pid
+    to the pipe, and later its exit status, each packed as a `NUMBER`.
     """
 
     BYTES: ClassVar = 4096
     NUMBER: ClassVar = struct.Struct("i")
     role: Role
-    temporary: str  # its TMPDIR
-    mark: str  # the value of `MARK` in its environment
-    library: str | None = None  # that a fork imports before it becomes a server
+    temporary: str  # the fork's TMPDIR
+    mark: str  # the value of `MARK` in the fork's environment
+    library: str | None = None  # if set, the library that the fork imports before it becomes a server itself
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,11 @@ class Done:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSource:
-    """A backend's name in the registry. `file` is the user's FILE.py, or their ONNX file for that backend to run."""
+    """Identifies a backend by its name in the registry.
+
+    `file` is set if the user gave a file: either a FILE.py that defines the backend, or an ONNX file for the named
+    backend to run.
+    """
 
     name: str
     file: str | None
@@ -102,7 +108,7 @@ class DescribeEnvironment(Request[Environment]):
 
 @dataclass(frozen=True, kw_only=True)
 class Declined:
-    """A precision that a backend declines, with or without one build for several shapes."""
+    """Says why a backend declines a precision. `dynamic` is whether a single build is to serve several shapes."""
 
     precision: str
     dynamic: bool
@@ -111,7 +117,7 @@ class Declined:
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeList:
-    """A backend's recipes at one precision, for a generation's graphs or for other models."""
+    """A backend's recipes at a precision. They are for the graphs of a generation if `chained` is set."""
 
     precision: str
     chained: bool
@@ -120,31 +126,31 @@ class RecipeList:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
-    """`refusals` has an entry for each option that was asked about. `digest` is a hash of the backend's code."""
+    """What the parent knows about a backend. Most fields copy the attribute or method of `Backend` with that name."""
 
-    unavailable: str | None = None
-    redacted: str | None = None  # `unavailable` without an error that it quotes, as in a `Note`
+    unavailable: str | None = None  # why the backend cannot be used here
+    redacted: str | None = None  # `unavailable` without the error that it quotes, as in a `Note`
     version: str | None = None
     note: str | None = None
     reads: Form = "module"
-    builds: bool = False
+    builds: bool = False  # whether the backend overrides `build`
     runs: bool = True
     dynamic_int8: bool = False
     times_kernels: bool = True
     takes_torchscript: bool = True
-    file_precision: str | None = None  # of the user's ONNX file, if it runs one
+    file_precision: str | None = None  # the precision of the user's ONNX file, if the backend runs such a file
     libraries: list[str] = field(default_factory=list)
-    digest: str | None = None
+    digest: str | None = None  # a hash of the backend's code
     declined: list[Declined] = field(default_factory=list)
     recipes: list[RecipeList] = field(default_factory=list)
     may_be_slower: list[str] = field(default_factory=list)
-    refusals: list[str | None] = field(default_factory=list)
+    refusals: list[str | None] = field(default_factory=list)  # for each option in the request, why it is refused
     reproduction: Reproduction | None = None
-    at_int8: "BackendInfo | None" = None  # if another takes its place there
+    at_int8: "BackendInfo | None" = None  # the backend that replaces this backend at int8, if any
 
     @staticmethod
     def lacking_in_python(error: str) -> "BackendInfo":
-        """Describe a backend that a Python of the user's cannot run, with the error that showed this."""
+        """Describe a backend that cannot run in the Python that the user named, quoting the error that showed this."""
         remedy = "install what is lacking there."
         return BackendInfo(
             unavailable=f"Its Python cannot run it ({error}); {remedy}", redacted=f"Its Python cannot run it; {remedy}"
@@ -153,7 +159,10 @@ class BackendInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class DescribeBackend(Request[BackendInfo]):
-    """`external` says that the worker runs in a Python that the user named."""
+    """Asks what a backend can do, and which of `options` it refuses.
+
+    `external` is true if the worker runs in a Python that the user named.
+    """
 
     stage = "load"
     backend: BackendSource
@@ -169,7 +178,7 @@ class Packages:
 
 @dataclass(frozen=True, kw_only=True)
 class ListPackages(Request[Packages]):
-    """As `Backend.packages` gives them."""
+    """Asks for the packages that a backend needs on a device, as `Backend.packages` lists them."""
 
     stage = "load"
     backend: str
@@ -190,39 +199,42 @@ class FileFit:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """What running a model on its example has shown."""
+    """What loading a model and running its example have shown."""
 
     program: ProgramInfo
     shapes: Shapes
     batch: int | None
     size: str | None
-    precision: str  # its own, which is fp32 unless it is an ONNX file
-    cannot_run: Note | None  # why not at the precision that was asked for
-    peak_mb: float  # of the worker that loaded it
-    libraries: list[str] | None  # slow imports that it needs; None if none may come before its own code
+    precision: str  # the model's own precision, which is fp32 unless the model is an ONNX file
+    cannot_run: Note | None  # why the model cannot run at the requested precision
+    peak_mb: float  # the peak memory of the worker that loaded the model
+    # The slow imports that the model needs, or None if nothing may be imported before the model's own code runs.
+    libraries: list[str] | None
     takes_images: bool
     takes_integers: bool
     has_torchscript: bool = False
-    saved_in: str | None = None  # the precision of its weights, if that is half
+    saved_in: str | None = None  # the precision in which the weights were saved, if that is a half precision
     file_fits: dict[str, FileFit] = field(default_factory=dict)  # for each ONNX file that was given as a backend
-    cache_digest: str  # of all that decides its exports and builds
-    digest: str  # of its layers, weights and source. `compare` goes by it, so it must outlast a change of torch
-    inputs: list[str]  # their types and shapes
+    cache_digest: str  # a hash of everything about the model that affects its exports and builds
+    # A hash of the layers, weights and source. `compare` relies on it, so it must not change with torch's version.
+    digest: str
+    inputs: list[str]  # the type and shape of each input
     inputs_digest: str
     data_digest: str | None
-    options: list[str]  # those of `models.spec.OPTIONS` that it takes
-    notes: list[str]  # for its rows
-    remarks: list[str]  # for the run's page
+    options: list[str]  # the options in `models.spec.OPTIONS` that had an effect on the model
+    notes: list[str]  # sentences for the model's rows
+    remarks: list[str]  # sentences for the run's page
     warnings: list[Note]
-    code_files: list[str]
-    read_files: list[str]
+    code_files: list[str]  # the user's source files that ran, and further files that belong to the model
+    read_files: list[str]  # the user's files that were opened for reading while the model loaded
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadModel(Request[ModelInfo]):
-    """`shared_with` is the folder of the job whose build this one shares, and so whose module it must have.
+    """Asks a worker to load a model, store its snapshot, and describe it.
 
-    `onnx_files` are the user's, which are to be run in its place.
+    If the job shares another job's build, `shared_with` is that job's folder, and its module is used here too.
+    `onnx_files` are the ONNX files that the user gave as backends.
     """
 
     stage = "load"
@@ -231,12 +243,12 @@ class LoadModel(Request[ModelInfo]):
     onnx_files: list[str] = field(default_factory=list)
 
 
-# Reference, export and build. Each fills `folder`, which is cached.
+# Reference, export and build. Each of these requests fills its `folder`, which the parent then caches.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """`idle_mb` is what Python and torch took before the work began."""
+    """The time and memory that a request took. `idle_mb` is the memory of Python and torch before the work began."""
 
     seconds: float
     peak_mb: float
@@ -260,13 +272,17 @@ class Export(Request[Cost]):
     folder: Path
     form: Form
     dynamic_int8: bool
-    onnx_file: str | None = None  # the user's, which takes the export's place
-    plain: bool = False  # if not, the first of the exporter's recipes that works is used
+    onnx_file: str | None = None  # the user's ONNX file, if it replaces the export
+    plain: bool = False  # Whether to use the plain recipe. Otherwise the exporter's first recipe that works is used.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Build(Request[Cost]):
-    """With `integers` it gets the values of small integer inputs: those in `reference`, or else the example's."""
+    """Asks a backend to build the model into `folder`.
+
+    If `integers` is set, the backend is told the values of the model's small integer inputs. They come from
+    `reference`, or from the example if there is no reference.
+    """
 
     stage = "compile"
     job: Job
@@ -277,7 +293,7 @@ class Build(Request[Cost]):
     reference: Path | None
 
 
-# Verify and time. One worker gets `LoadBackend`, and then any of the others.
+# Verify and time. A worker gets `LoadBackend` first, and then any of the other requests about that backend.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,7 +304,7 @@ class LoadCost:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadBackend(Request[LoadCost]):
-    """A backend that has no `build` compiles now, or in its first call."""
+    """Asks a worker to load a backend. Without a `build`, the backend compiles as it loads or in its first call."""
 
     stage = "load"
     job: Job
@@ -306,27 +322,32 @@ class Verification:
     graph_breaks: int | None
     recompilations: int | None
     cuda_graph: bool | None
-    deferred: bool  # its outputs are computed when they are read
-    build_shape_s: float  # for the call at the build's own shape, if that is another
+    deferred: bool  # whether the outputs are computed only when they are read
+    build_shape_s: float  # the first call at the build's own shapes, or 0 if there was no such call
     first_call_s: float
-    call_s: float
-    compile_s: float  # by which the first call was slower than the others
+    call_s: float  # the fastest call after the first
+    compile_s: float  # how much longer the first call took than the fastest later call
     peak_mb: float
 
 
 @dataclass(frozen=True)
 class Verify(Request[Verification]):
-    pass
+    """Asks a worker to compare the loaded backend's outputs with the reference, and to prepare for timing."""
 
 
 @dataclass(frozen=True)
 class WarmUp(Request[Done]):
+    """Asks a worker to prepare an already verified backend for timing. `deferred` comes from its `Verification`."""
+
     deferred: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class TimedTurn:
-    """`cpu` is where the turn ended. If a call has two phases, each call has an entry in `first_phase_ns`."""
+    """The timed calls of a turn, and the CPU on which the turn ended.
+
+    If a call has two phases, `first_phase_ns` holds the duration of the first phase of each call.
+    """
 
     calls: list[Interval]
     first_phase_ns: list[int] = field(default_factory=list)
@@ -335,7 +356,7 @@ class TimedTurn:
 
 @dataclass(frozen=True, kw_only=True)
 class TakeTurn(Request[TimedTurn]):
-    """Calls on `cpu` that are discarded until `warm_s` have passed, then `calls` that are timed."""
+    """Asks a worker to warm up on `cpu` for `warm_s` seconds, and then to time `calls` calls."""
 
     warm_s: float
     calls: int
@@ -344,7 +365,7 @@ class TakeTurn(Request[TimedTurn]):
 
 @dataclass(frozen=True, kw_only=True)
 class ControlTurn:
-    calls: list[dict[str, Interval]]  # by part of the workload
+    calls: list[dict[str, Interval]]  # for each call, the interval of each part of the control workload
     cpu: int | None
 
 
@@ -362,7 +383,7 @@ class Count:
 
 @dataclass(frozen=True)
 class CountCompilations(Request[Count]):
-    """Since timing began, or since this was last asked."""
+    """Asks how often the backend has compiled since timing began, or since the previous such request."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -373,7 +394,7 @@ class GpuTimes:
 
 @dataclass(frozen=True)
 class TimeOnGpu(Request[GpuTimes]):
-    pass
+    """Asks for the GPU's own time for a call, and for the time including the copies from and to host memory."""
 
 
 @dataclass(frozen=True)
@@ -383,7 +404,7 @@ class Rechecked:
 
 @dataclass(frozen=True)
 class Recheck(Request[Rechecked]):
-    """Whether the answers are still right after timing."""
+    """Asks whether the backend's outputs are still right after timing."""
 
     stage = "verify"
 

@@ -1,4 +1,7 @@
-"""A result: one model on one backend. docs/reference/row.md describes every field."""
+"""`Row`, the result of a model on a backend, and `Sample`, a timed call.
+
+docs/reference/row.md describes every field.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,8 +15,8 @@ from harness.core.notes import Note
 BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
-UNTIMED = ("check", "explain")  # kinds of run
-CONTROL_VERSION = 1
+UNTIMED = ("check", "explain")  # the verbs that time nothing
+CONTROL_VERSION = 1  # the version of the work in `worker/control_workload.py`
 UNSUPPORTED_VERSION = "unsupported-version"  # the `cause` of a row that an `UnsupportedVersion` made unavailable
 
 
@@ -112,29 +115,32 @@ class Row:
 
     @property
     def title(self) -> str:
-        """The model with its batch, size, threads and precision, where those vary. Rows with one title are compared."""
+        """Return the title of the row's comparison group.
+
+        The title is the model's name, with its batch, size, threads and precision if the run varies those.
+        """
         return self.heat or self.model
 
     @property
     def axes(self) -> dict[str, int | str | None]:
-        """Its value on each axis that a run can sweep, other than the precision."""
+        """Return the row's value on each axis that a run can sweep, other than the precision."""
         pairs = (item.rpartition("=") for item in self.dims.split(",")) if self.dims else ()
         named = {name: int(size) if size.isdecimal() else size for name, _, size in pairs}
         return {**named, "batch": self.batch, "size": self.size, "threads": self.threads}
 
     @property
     def throughput(self) -> float | None:
-        """Examples per second, in a run of any format. A call without a batch is one example."""
+        """Return the examples per second, for a run stored in any format. A call without a batch is one example."""
         return 1e3 * (self.batch or 1) / self.latency_ms if self.latency_ms else None
 
     @property
     def is_timed(self) -> bool:
-        """Whether it is to be timed."""
+        """Return whether the row's status allows its case to be timed."""
         return self.status in ("ok", "unverified")
 
     @property
     def works(self) -> bool:
-        """Whether it was built, and nothing failed or was wrong."""
+        """Return whether the case was built, and neither failed nor gave a wrong answer."""
         return self.is_timed or self.status == "built"
 
     @property
@@ -144,7 +150,7 @@ class Row:
 
     @property
     def time_withheld(self) -> bool:
-        """Timing that is known to be bad gives an unclear verdict without a rank."""
+        """Return whether the timing is known to be bad, which is stored as an unclear verdict without a rank."""
         return self.verdict == "unclear" and self.rank is None
 
     @property
@@ -162,7 +168,7 @@ class Row:
         return replace(self, reason=note.text if note else None, public_reason=note.public if note else None)
 
     def with_notes(self, *notes: str | Note | None) -> Self:
-        """Return the row with these sentences in place of its note. Give `own_note` among them to keep that."""
+        """Return the row with these sentences in place of its note. To keep the note, pass `own_note` too."""
         note = Note.join(notes)
         return replace(self, note=note.text if note else None, public_note=note.public if note else None)
 
@@ -172,12 +178,12 @@ class Row:
 
 
 def variant_of(backend: str) -> str:
-    """The backend's name in the registry, without its @PYTHON or ==VERSION."""
+    """Return the backend's name in the registry, without its @PYTHON or ==VERSION."""
     return re.split("@|==", backend)[0]
 
 
 class Sample(NamedTuple):
-    """One timed call. `process` counts trials, each of which has new workers; `round` counts on through them."""
+    """A timed call. `process` is the number of its trial. The numbers in `round` continue from trial to trial."""
 
     case: str
     process: int
@@ -188,12 +194,13 @@ class Sample(NamedTuple):
 
 
 def control_case(model: str, part: str) -> str:
-    """The `case` of the samples that a part of the yardstick gave in this model's rounds."""
+    """Return the `case` under which a part of the control workload stores its samples from this model's rounds."""
     return f"{model}/{part}"
 
 
 def control_parts(model: str, samples: Mapping[str, list[Sample]]) -> dict[str, list[Sample]]:
-    return {case.rpartition("/")[2]: found for case, found in samples.items() if case.rpartition("/")[0] == model}
+    """Return the control workload's samples from this model's rounds, by the name of the part."""
+    return {case.rpartition("/")[2]: calls for case, calls in samples.items() if case.rpartition("/")[0] == model}
 
 
 def by_case(samples: Iterable[Sample]) -> dict[str, list[Sample]]:

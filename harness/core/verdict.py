@@ -1,4 +1,4 @@
-"""What verification says about one backend's outputs."""
+"""The result of verifying a backend's outputs."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,7 +11,10 @@ BOX_FAULTS = ("missing", "extra", "moved", "relabelled")
 
 @dataclass(frozen=True)
 class BoxFault:
-    """One of `BOX_FAULTS`: the box and class that the reference has, and those that the backend has."""
+    """A box that a backend got wrong. `kind` is an entry of `BOX_FAULTS`.
+
+    `wanted` and `wanted_label` are the reference's corners and class, and `got` and `got_label` are the backend's.
+    """
 
     kind: str
     wanted: list[float] | None
@@ -36,16 +39,17 @@ class Detection:
 
 @dataclass(frozen=True, kw_only=True)
 class BoxDrawing:
-    """A row's `boxes_file`: one picture, whose place in the input's batch is `picture`.
+    """The content of a row's `boxes_file`: an image with boxes. `picture` is the image's index in its batch.
 
-    A wrong row has `faults`. Another has the best boxes of the reference, `wanted`, and of the backend, `got`.
+    A wrong row has `faults`. Any other row has the highest-scoring boxes of the reference in `wanted`, and those of the
+    backend in `got`.
     """
 
     input: str
     public_input: str = "On your data"  # `input` without the names of the user's files
     picture: int
     size: tuple[int, int] | None
-    jpeg: str | None  # in base64
+    jpeg: str | None  # the image, in base64
     faults: list[BoxFault]
     wanted: list[Detection] = field(default_factory=list)
     got: list[Detection] = field(default_factory=list)
@@ -64,7 +68,10 @@ class BoxCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """A backend's score on the user's labelled examples. `parts` has that of each example, or of each block of them."""
+    """A backend's score on the user's labelled examples.
+
+    `parts` holds the score of each example or block of examples.
+    """
 
     metric: str
     value: float
@@ -77,7 +84,7 @@ class Verdict:
     status: Status
     reason: str | None
     public_reason: str | None = None  # the reason without the names of the user's examples
-    wrong_input: int | None = None  # the index of the reference's input that is wrong, if one input shows the fault
+    wrong_input: int | None = None  # the index of the reference's input that shows the fault, if a single input does
     error: float | None
     error_budget: float | None
     notes: list[Note] = field(default_factory=list)

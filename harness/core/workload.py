@@ -1,4 +1,4 @@
-"""A model together with what it is called on."""
+"""`Workload`, a model together with the inputs that it is called on."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """What is benchmarked: `module(*inputs, **kwargs)`.
+    """A model with example inputs. The call that is benchmarked is `module(*inputs, **kwargs)`.
 
-    For a detector, `postprocess` turns the module's output into one dict of `boxes` (x1, y1, x2, y2 in input
-    pixels), `scores` and `labels` per picture. It is shared by all backends and timed apart.
-
-    `preprocess` turns an RGB Pillow picture into its share of the first input. If the picture does not fill that, it
-    returns `(tensor, (x1, y1, x2, y2))`, with the picture's place in input pixels. `names` are the classes', in order.
-    `tokenizer` and `processor` turn texts and sound into inputs, and are called as those of transformers are.
-
-    `axes` names the axes of inputs, as in `{"x": ("batch", "length")}` or `{"x": {1: "length"}}`.
-
-    `task` says what matters at a reduced precision: the name of a task, or a function of the float model's
-    output and a backend's. An embedding is the "mean" of the tokens or that of the first, "cls", as `pooling` says.
-    With `normalize`, a saved folder gives it unit length. With "generate", the module is a model of transformers, its
-    inputs are the prompt, and a call is a whole generation.
+    Attributes:
+        postprocess: For a detector, turns the module's output into a dict for each image, with `boxes` (x1, y1, x2, y2
+            in input pixels), `scores` and `labels`. All backends share this function, and it is timed separately.
+        preprocess: Turns an RGB Pillow image into one item of the first input's batch. If the image does not fill the
+            tensor, the function returns `(tensor, (x1, y1, x2, y2))`, with the image's position in input pixels.
+        names: The names of the classes, in order.
+        tokenizer: Turns texts into inputs. It is called like a tokeniser from transformers.
+        processor: Turns sounds into inputs. It is called like a feature extractor from transformers.
+        axes: The names of the inputs' axes, as in `{"x": ("batch", "length")}` or `{"x": {1: "length"}}`.
+        task: How outputs are judged at a reduced precision. This is the name of a task, or a function that takes the
+            float model's output and a backend's output. With the task "generate", the module is a model from
+            transformers, the inputs are its prompt, and a call is a whole generation.
+        pooling: How an embedding is made from the tokens. "mean" averages them, and "cls" takes the first.
+        normalize: Whether a saved folder scales an embedding to unit length.
     """
 
     module: torch.nn.Module

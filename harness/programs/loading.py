@@ -1,4 +1,4 @@
-"""Make the workload that a `ModelSpec` names, in the form that its kind of program needs."""
+"""Load the workload that a `ModelSpec` names, and adapt it to its kind."""
 
 from harness.core.workload import Workload
 from harness.models.load_context import LoadContext
@@ -6,7 +6,10 @@ from harness.programs import registry
 
 
 def load(context: LoadContext) -> Workload:
-    """Read the model, and adapt it. The kind is chosen again in between, since the model may name its own task."""
+    """Read the model, and adapt it to its kind.
+
+    The kind is chosen again after reading, as the model may name a task.
+    """
     spec = context.spec
     workload = registry.program_class(registry.for_model(spec)).read(context)
     kind = registry.for_model(spec, workload.task)

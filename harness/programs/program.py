@@ -1,4 +1,4 @@
-"""`Program`: everything that a worker does differently for each kind of workload, as it is done for a forward pass."""
+"""`Program`, which has a method for each step that differs between kinds of workload, and implements a forward pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -38,8 +38,8 @@ SavedModel = Callable[[Mapping[str, torch.Tensor]], Mapping[str, Any]]
 class PrecisionTrial(NamedTuple):
     """The result of trying a model at the precision that was asked for."""
 
-    fp32_tail: Fp32Tail | None = None  # set if its module is to be cast to a half precision
-    refusal: Note | None = None  # why it cannot run at that precision
+    fp32_tail: Fp32Tail | None = None  # set if the module is to be cast to a half precision
+    refusal: Note | None = None  # why the model cannot run at that precision
 
 
 class Program:
@@ -72,10 +72,10 @@ class Program:
     @classmethod
     def adapt(cls, workload: Workload, context: LoadContext) -> Workload:
         """Return the workload that is to be verified, with its example at the sizes that were asked for."""
-        own_kind = registry.for_model(context.spec, workload.task)
+        model_kind = registry.for_model(context.spec, workload.task)
         for kind in registry.KINDS:
             for axis, error in kind.own_axes.items():
-                if kind is not own_kind and axis in context.spec.dims:
+                if kind is not model_kind and axis in context.spec.dims:
                     raise BadInput(error)
         return loading.with_sizes(workload, context)
 
@@ -84,7 +84,7 @@ class Program:
         return workload
 
     def finish_loading(self, context: LoadContext) -> dict[str, Any]:
-        """Check the model once it has run its example, and return any further values that its builds depend on."""
+        """Check the model after it has run its example, and return any further values that its builds depend on."""
         return {}
 
     def own_precision(self, workload: Workload) -> str:
@@ -113,7 +113,7 @@ class Program:
         return fresh_workload(self.job)
 
     def layout(self) -> Any:
-        """Return the nesting of the output that `workload` gives."""
+        """Return the nesting of the output of the module that `workload` returns."""
         return read_layout(self.job.layout_file)
 
     def calibration_calls(self, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
@@ -126,7 +126,7 @@ class Program:
 
     @classmethod
     def wrap(cls, backend: Backend) -> Backend:
-        """Return a backend that builds and loads this kind of workload with the given backend."""
+        """Return a backend that builds and loads this kind of workload by calling `backend`."""
         return backend
 
     # Verify and time
@@ -154,7 +154,7 @@ class Program:
     # Save
 
     def pack(self, packer: Packer) -> Bundle:
-        """Write what a saved folder needs of the model, whatever the backend, and return its index."""
+        """Write the files of a saved folder that do not depend on the backend, and return their index."""
         workload = self.workload()
         bundle = packing.write_bundle(self.job, packer, workload, self.layout(), self.task)
         return replace(bundle, module_refusal=self.pack_module(packer, workload))

@@ -13,7 +13,7 @@ from harness.verify import tasks
 if TYPE_CHECKING:
     from harness.programs.program import Program
 
-# A model is of the first kind that applies to it.
+# A model's kind is the first in this list that applies to the model.
 KINDS = (
     onnx_file.KIND,
     end_to_end.KIND,

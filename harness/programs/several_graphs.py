@@ -1,6 +1,6 @@
-"""The base of the programs whose one call runs several graphs, each of which a backend compiles separately.
+"""The base class for programs in which a call runs several graphs, each of which a backend compiles separately.
 
-Every folder that would hold one graph's export, build or saved files has a subfolder for each graph instead.
+Every folder that would hold a single graph's export, build or saved files has a subfolder for each graph instead.
 """
 
 import json
@@ -27,7 +27,7 @@ _SHAPES = "shapes.json"  # In an export's folder, this file holds `Graph.shapes`
 
 
 class Graph(NamedTuple):
-    """One graph to compile. `shapes` has the shapes that one build must serve, as `Settings.shapes` does."""
+    """A graph to compile. `shapes` holds the input shapes that its build must serve, as `Settings.shapes` does."""
 
     workload: Workload
     shapes: tuple[Shapes, ...]
@@ -50,7 +50,7 @@ class SeveralGraphs(Program, ABC):
 
     @classmethod
     def settings_of_graph(cls, settings: Settings, shapes: Sequence[Shapes]) -> Settings:
-        """Return the settings for one graph, whose inputs are not those of the whole workload."""
+        """Return the settings for a single graph, whose inputs differ from those of the whole workload."""
         return replace(settings, shapes=tuple(shapes), integers={})
 
     def export(self, workload: Workload, request: Export) -> ExportReport | None:
@@ -107,7 +107,8 @@ class _ForEachGraph(Backend):
             (folder / name).mkdir(exist_ok=True)
             runnable = loaded[name] = self._backend.load(graph_source, graph_settings, folder / name)
             if self.reads == "module":
-                # Such a backend may compile in its first call, under global settings that the next load replaces.
+                # The backend may compile in its first call, so make that call before the next load changes the
+                # compiler's global settings.
                 runnable.bind(trees.map_tensors(torch.clone, graph_source.inputs), {})
                 runnable()
                 runnable.outputs()

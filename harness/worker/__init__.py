@@ -1,5 +1,6 @@
-"""The child process: it answers the requests of `core.protocol`, and measures every reported time.
+"""The worker, a child process that answers the requests of `core.protocol` and measures every reported time.
 
-It may import torch, models and compilers, and writes only to the folders that a request names. The control worker,
-which is `__main__.py`, `control_workload.py` and `turns.py`, must not import torch.
+A worker may import torch, models and compilers, and writes only to the folders that a request names. The worker that
+times the control workload must not import torch, so neither may `__main__.py`, `fork_server.py`, `requests.py`,
+`control_workload.py` or `turns.py`.
 """

@@ -1,8 +1,7 @@
-"""A fixed workload that shows how fast the machine is. It uses NumPy and Python, and no compiler under test.
+"""The control workload, which shows how fast the machine is. It uses only NumPy and Python, and no compiler under test.
 
-A shared host slows arithmetic, memory, traffic between cores and the interpreter by different amounts, so each is a
-part that is timed by itself.
-Any change to the work needs a new `harness.core.rows.CONTROL_VERSION`.
+A shared host slows arithmetic, memory, traffic between cores and the interpreter by different amounts, so the workload
+has a separately timed part for each. Any change to the work needs a new `harness.core.rows.CONTROL_VERSION`.
 """
 
 import json
@@ -14,7 +13,7 @@ import numpy as np
 from harness.core.protocol import ControlTurn, Request, TakeControlTurn
 from harness.worker import turns
 
-# Outputs, inputs and pixels of the pointwise convolutions in a small mobile network.
+# The output channels, input channels and pixels of the pointwise convolutions in a small mobile network.
 _LAYERS = ((96, 16, 6400), (24, 96, 1600), (240, 40, 400), (40, 240, 400), (480, 80, 100), (192, 1152, 25))
 
 
@@ -30,7 +29,8 @@ class ControlWorkload:
         self._wide = draw((4096, 2048), (2048,))
         (self._small,) = draw((4, 8, 8))
         self._chain = draw((96, 96), (96, 96), (96, 96), (96, 96))
-        self._chain[0] /= self._chain[0].sum(axis=1, keepdims=True)  # so that the values neither grow nor vanish
+        # Rows that sum to 1 keep repeated products from growing or vanishing.
+        self._chain[0] /= self._chain[0].sum(axis=1, keepdims=True)
         self._parts = {
             "matrix": self._matrix,
             "layers": self._layers,
@@ -54,24 +54,25 @@ class ControlWorkload:
         np.matmul(*self._wide)
 
     def _between_cores(self) -> None:
-        """Short products, each of which reads what the other threads have just written."""
-        weights, start, there, back = self._chain
-        back[:] = start
+        """Run a chain of short matrix products, each of which reads what the other threads have just written."""
+        weights, start, odd_result, even_result = self._chain
+        even_result[:] = start
         for _ in range(30):
-            np.matmul(weights, back, out=there)
-            np.matmul(weights, there, out=back)
+            np.matmul(weights, even_result, out=odd_result)
+            np.matmul(weights, odd_result, out=even_result)
 
     def _python(self) -> None:
         for _ in range(25):
             json.dumps([float(np.pad(self._small, 1).mean()), sorted(map(str, range(20)))])
 
     def _call(self) -> dict[str, tuple[int, int]]:
-        timed = {}
+        """Run each part once, and return its start time and duration in nanoseconds, by the part's name."""
+        intervals = {}
         for name, part in self._parts.items():
             started = time.perf_counter_ns()
             part()
-            timed[name] = started, time.perf_counter_ns() - started
-        return timed
+            intervals[name] = started, time.perf_counter_ns() - started
+        return intervals
 
     def answer(self, request: Request[Any]) -> ControlTurn:
         assert isinstance(request, TakeControlTurn)

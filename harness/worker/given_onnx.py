@@ -1,6 +1,6 @@
-"""The user's own ONNX file as a backend (`--backend FILE.onnx`). It takes the place of the model's export.
+"""Run the user's own ONNX file as a backend (`--backend FILE.onnx`), in place of the model's export.
 
-Importing this file imports ONNX, so it is done only if the user gave such a file.
+This module imports ONNX, so import it only if the user gave such a file.
 """
 
 from dataclasses import replace
@@ -21,7 +21,7 @@ def describe(runtime: BackendInfo, file: str) -> BackendInfo:
     try:
         precision, content_digest = given_file.describe(Path(file))
     except BadInput:
-        return runtime  # `fit` refuses the file as the model is loaded.
+        return runtime  # `fit` will refuse the file when the model is loaded.
     return replace(
         runtime,
         file_precision=precision,

@@ -1,4 +1,4 @@
-"""A loaded backend: verified, then timed, then checked once more."""
+"""Load a backend in a worker, verify its outputs, time it, and check its outputs again after timing."""
 
 import math
 import tempfile
@@ -27,7 +27,8 @@ from harness.verify.reference import timing_inputs
 from harness.verify.reference.stored import Reference
 from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subclass, peak_mb, reads_slowly
 
-# A runtime may switch to other code once it has been called often enough, so the inputs are gone through again.
+# A runtime may switch to other code once it has been called often enough, so verification repeats its inputs for up to
+# this many calls or this many seconds.
 _REPEATS = 128
 _REPEATS_S = 0.5
 
@@ -41,7 +42,12 @@ def _for_outputs_of(fit: FileFit | None, reference: Reference) -> Reference:
 
 
 class LoadedBackend:
-    """Loads a backend, and runs it. Without an `artefact`, the backend compiles as it loads or in its first call."""
+    """A backend that has been loaded with a model, and can be verified and timed.
+
+    `source` is the workload or the export that the backend reads. `artefact` is the folder of its build. If that is
+    None, the backend compiles as it loads or in its first call. `reference` is the folder of the right answers, and
+    `enter` tells the parent that a stage has begun.
+    """
 
     def __init__(
         self,
@@ -60,8 +66,9 @@ class LoadedBackend:
         self._prebuilt = artefact is not None
         self._reference = _for_outputs_of(file_fit, Reference.read(reference))
         self._comparator = program.comparator(self._reference)
-        self._flat, self._for_onnx = backend.reads != "module", backend.reads == "onnx"
-        # Our own backends wait for their runtime, however slowly that hands over its outputs.
+        self._flat = backend.reads != "module"  # An exported graph takes a flat list of tensors.
+        self._for_onnx = backend.reads == "onnx"
+        # Our own backends always wait for their runtime, so only a third party's is suspected of deferring its work.
         self._third_party = isinstance(backend, Script) or not type(backend).__module__.startswith("harness.backends.")
         if self._flat:
             device = job.settings.device
@@ -71,23 +78,24 @@ class LoadedBackend:
         self._build_arguments = self._arguments_at_build_shape(arguments)
         if self._build_arguments and not self._flat:
             source = replace(source, inputs=self._build_arguments[0], kwargs=self._build_arguments[1])
-        watched = self._reference.stateful and not self._flat
-        state = fingerprint.of_values(source.module) if watched else None
+        watches_state = self._reference.stateful and not self._flat
+        state_digest = fingerprint.of_values(source.module) if watches_state else None
         folder = artefact or Path(tempfile.mkdtemp())
         started = time.perf_counter()
         self._runnable = program.wrap(backend).load(source, job.settings, folder)
         self.load_s = time.perf_counter() - started
-        self._comparator.state_advanced = watched and state != fingerprint.of_values(source.module)
-        if watched and isinstance(self._runnable, ChannelsLast):
+        self._comparator.state_advanced = watches_state and state_digest != fingerprint.of_values(source.module)
+        if watches_state and isinstance(self._runnable, ChannelsLast):
             self._runnable.reload_module = lambda: program.workload().module
         self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._compilations = 0
-        self._read_s = math.inf  # the quickest read of the outputs
+        self._read_s = math.inf  # the shortest time that reading the outputs has taken
 
     def _arguments_at_build_shape(self, arguments: Any) -> Any:
-        """The arguments at the shape that the build was made for. None unless that differs from this job's."""
-        tensors, served = trees.tensors(arguments), self._job.settings.shapes
+        """Return the arguments tiled to the shapes that the build was made for, or None if they have those shapes."""
+        tensors = trees.tensors(arguments)
+        served = self._job.settings.shapes
         if len(served) < 2 or served[0] == tuple(tensor.shape for tensor in tensors):
             return None
         return trees.with_tensors(
@@ -95,9 +103,10 @@ class LoadedBackend:
         )
 
     def _run_at_build_shape(self, calls: int) -> list[float]:
-        """Call it at the build's own shape first, so that anything baked in for that shape shows.
+        """Make calls at the shapes that the build was made for, and return the seconds that each took.
 
-        Returns the seconds that each call took.
+        These calls come first, so that a backend that specialises on its first shape gives wrong answers at this job's
+        shape. There are no such calls if the shapes are the same, or if the model keeps state between calls.
         """
         if not self._build_arguments or self._reference.stateful:
             return []
@@ -107,19 +116,24 @@ class LoadedBackend:
         return [stopwatch.call()[1] / 1e9 for _ in range(calls)]
 
     def _outputs(self, index: int) -> Outputs:
-        """The last call's outputs under the reference's paths. A flat list of the right length is taken in order."""
+        """Return the last call's outputs, keyed by the paths that the reference has for input `index`.
+
+        If the backend returns a flat list of the right length, its items are matched to those paths in order.
+        """
         started = time.perf_counter()
-        got, paths = arrays.to_arrays(self._runnable.outputs()), self._comparator.paths(index)
+        outputs = arrays.to_arrays(self._runnable.outputs())
+        paths = self._comparator.paths(index)
         self._read_s = min(self._read_s, time.perf_counter() - started)
-        listed = list(got) == [f"output[{position}]" for position in range(len(paths))]
-        if listed and (self._flat or set(got) != set(paths)):
-            return dict(zip(paths, got.values(), strict=True))
-        return got
+        is_flat_list = list(outputs) == [f"output[{position}]" for position in range(len(paths))]
+        if is_flat_list and (self._flat or set(outputs) != set(paths)):
+            return dict(zip(paths, outputs.values(), strict=True))
+        return outputs
 
     def _require_settings(self) -> None:
+        """Raise an error if the runtime reports a setting, such as its threads, that differs from the job's."""
         for name, actual in self._runnable.effective().items():
-            if actual != (wanted := getattr(self._job.settings, name)):
-                raise RuntimeError(f"the runtime reads back {name} = {actual}, but {wanted} was asked for")
+            if actual != (requested := getattr(self._job.settings, name)):
+                raise RuntimeError(f"the runtime reads back {name} = {actual}, but {requested} was asked for")
 
     def _run(self, tensors: list[torch.Tensor]) -> float:
         """Make one call, and return the seconds that it took."""
@@ -132,7 +146,7 @@ class LoadedBackend:
         return self._outputs(0)
 
     def _repeat(self, calls: list[Call]) -> list[Call]:
-        """Go through the inputs again and again, calling each twice. Returns the first wrong call, if there is one."""
+        """Cycle through the inputs, calling each twice in a row. Return the first wrong call in a list, or else []."""
         deadline = time.monotonic() + _REPEATS_S
         for number in range(_REPEATS):
             first = calls[number // 2 % len(calls)]
@@ -149,28 +163,32 @@ class LoadedBackend:
         return []
 
     def _call(self, description: Note, index: int) -> tuple[Call, float]:
+        """Run the reference's input `index`, and return the call with its outputs and the seconds that it took."""
         seconds = self._run(self._reference.inputs(index))
         call = Call(description, index, kept(self._outputs(index)))
         self._comparator.remember(call)
         return call, seconds
 
     def verify(self) -> Verification:
+        """Run and judge every input of the reference, and then bind the inputs for timing."""
         build_shape_s = self._run_at_build_shape(1 if self._prebuilt else 2)
-        calls, calls_s, memory_mb = [], [], 0.0
+        calls = []
+        calls_s = []
+        memory_mb = 0.0
         for index, description in enumerate(self._reference.descriptions):
             call, seconds = self._call(description, index)
             calls.append(call)
             calls_s.append(seconds)
-            if index < 2:  # later, the outputs that are kept here might count
+            if index < 2:  # After more calls, the outputs that are kept here could raise the peak.
                 memory_mb = peak_mb()
-        late = [] if self._reference.stateful else self._repeat(calls)
+        wrong_repeats = [] if self._reference.stateful else self._repeat(calls)
         self._require_settings()
         cuda_graph = self._on_gpu.replays_graph() if self._on_gpu else None
         call_s = min(calls_s[1:] or calls_s)
         deferred = self._defers(call_s, calls[-1].outputs)
 
         self._enter("verify")
-        verdict = self._comparator.conclude([*calls, *late], self._run_on)
+        verdict = self._comparator.conclude([*calls, *wrong_repeats], self._run_on)
         verdict.notes = [*self._backend_notes(), *self._reference.notes, *verdict.notes]
         if deferred:
             verdict.notes.append(Note(DEFERRED_NOTE))
@@ -192,7 +210,7 @@ class LoadedBackend:
         )
 
     def _backend_notes(self) -> list[Note]:
-        """Return the runnable's note, if it has one. A note from someone else's code may quote anything."""
+        """Return the runnable's note, if any. A third party's note may quote anything, so it is not published."""
         if not (note := self._runnable.note()):
             return []
         if self._third_party:
@@ -200,12 +218,13 @@ class LoadedBackend:
         return [Note.of(note)]
 
     def _defers(self, call_s: float, outputs: Outputs) -> bool:
-        """Whether its call returns before its outputs are computed, so that reading them must be timed too."""
+        """Return whether a call ends before its outputs are computed, in which case reading them must be timed too."""
         if has_tensor_subclass(self._runnable.outputs()):
             return True
         return self._third_party and reads_slowly(self._read_s, call_s, outputs, self._job.settings.device)
 
     def _bind_for_timing(self, deferred: bool) -> None:
+        """Feed the stopwatch inputs that differ from call to call, so that a backend cannot reuse an earlier answer."""
         reference = self._reference
         tensors = reference.inputs(reference.timed_input)
         if reference.timed_positions:
@@ -222,18 +241,22 @@ class LoadedBackend:
         return self._program.first_phase_ns(self._runnable, calls)
 
     def new_compilations(self) -> int:
-        """How often it has compiled since timing began, or since this was last asked."""
+        """Return how often the backend has compiled since timing began, or since this method was last called."""
         before, self._compilations = self._compilations, self._runnable.compilations()
         return self._compilations - before
 
     def warm_up(self, deferred: bool) -> None:
+        """Prepare for timing without verifying, for a backend that an earlier worker has verified."""
         self._run_at_build_shape(1)
         self._call(self._reference.descriptions[0], 0)
-        self.stopwatch.call()  # a runtime may plan in its first call and allocate in its second, as ONNX Runtime does
+        self.stopwatch.call()  # A runtime may plan in its first call and allocate in its second, as ONNX Runtime does.
         self._bind_for_timing(deferred)
 
     def profile(self, file: Path | None) -> list[ProfileStep] | None:
-        """`file` is the ONNX file that the backend read, if any."""
+        """Return the steps of a typical call, or None if the backend has no profiler.
+
+        `file` is the ONNX file that the backend read, if any.
+        """
         if not isinstance(self._runnable, Profiled):
             return None
         from harness.subgraphs import locations
@@ -247,20 +270,24 @@ class LoadedBackend:
             wrappers = locations.wrappers_in_export(self._job, wrappers)
         return profiling.profile(self._runnable, call_s, file, wrappers)
 
-    def on_the_device(self) -> list[int]:
+    def device_ns(self) -> list[int]:
+        """Return the GPU's own time for several calls, or [] if the backend does not expose its CUDA stream."""
         stream = self._on_gpu.stream() if self._on_gpu else None
         return [] if stream is None else self.stopwatch.device_ns(stream)
 
-    def host_to_host(self) -> list[int]:
+    def host_to_host_ns(self) -> list[int]:
         return self.stopwatch.host_to_host_ns(self._reference.inputs(0))
 
     def recheck(self) -> Verdict | None:
-        """After timing: a verdict if it is now wrong. A stale answer may fit the example, so another input follows."""
+        """Check the outputs again after timing. Return a verdict if they have become wrong, and otherwise None.
+
+        A stale answer could happen to fit the example, so a second input is checked too.
+        """
         self._require_settings()
         if self._reference.stateful:
             return None
         calls = [self._call(Note("At the end of timing"), 0)[0]]
-        # A slow model makes fewer calls in timing than it passed in verification.
+        # Skip the second input for a slow model, whose timing made no more calls than its verification did.
         if 1 < len(self._reference.descriptions) < self.stopwatch.timed_calls:
             calls.append(self._call(self._reference.descriptions[1] + ", after timing", 1)[0])
         wrong = any(self._comparator.compare(call).wrong for call in calls)

@@ -16,7 +16,8 @@ from harness.core.protocol import Envelope, Request, Response
 
 
 def _answerer(role: str, enter: Callable[[Stage], None], imported_mb: float) -> Callable[[Request[Any]], Any]:
-    if role == "control":  # which must not load torch
+    """Return the function that answers the requests of a worker with this role."""
+    if role == "control":  # Each role imports only what it needs, because the control worker must not load torch.
         from harness.worker.control_workload import ControlWorkload
 
         return ControlWorkload().answer
@@ -35,24 +36,27 @@ def _answerer(role: str, enter: Callable[[Stage], None], imported_mb: float) -> 
 
 def _parse(line: str) -> Request[Any]:
     envelope = Envelope(**json.loads(line))
-    kinds = {kind.__name__: kind for kind in Request.__subclasses__()}
-    return records.parse(kinds[envelope.request_type], envelope.fields)
+    request_types = {request_type.__name__: request_type for request_type in Request.__subclasses__()}
+    return records.parse(request_types[envelope.request_type], envelope.fields)
 
 
 def answer_all(channel: socket.socket, role: str, imported_mb: float) -> None:
-    """`imported_mb` is the memory of the libraries, other than torch, that a fork server imported for this worker."""
-    with suppress(OSError):  # when memory runs out, Linux should kill a worker and nothing else
+    """Answer each request that arrives on the socket, until the parent closes it.
+
+    `imported_mb` is the memory of the libraries, other than torch, that a fork server imported for this worker.
+    """
+    with suppress(OSError):  # When memory runs out, Linux should kill a worker before any other process.
         Path("/proc/self/oom_score_adj").write_text("1000")
 
     def send(response: Response) -> None:
         channel.sendall(records.dumps(response).encode() + b"\n")
 
     answer = _answerer(role, lambda stage: send(Response(stage=stage)), imported_mb)
-    send(Response(reply={}))  # its imports are done
+    send(Response(reply={}))  # Tell the parent that the imports are done.
     for line in channel.makefile(encoding="utf-8"):
         try:
             send(Response(reply=asdict(answer(_parse(line)))))
-        except BaseException as error:  # user code may call sys.exit
+        except BaseException as error:  # The user's code may call sys.exit.
             traceback.print_exc()
             sys.stderr.flush()
             send(Response(error=ErrorReport.of(error)))

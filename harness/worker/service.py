@@ -1,4 +1,4 @@
-"""Answers the requests of `core.protocol`, with one method for each."""
+"""Answer the requests of `core.protocol`. `Service` has a method for each type of request."""
 
 import inspect
 import re
@@ -45,13 +45,18 @@ def _backend(source: protocol.BackendSource, precision: str = "fp32") -> Backend
 
 
 def _packages() -> dict[str, str]:
-    # Reversed, so that of two copies on the path the one that gets imported wins.
-    found = reversed([package.metadata for package in metadata.distributions()])
-    return dict(sorted({entry["Name"].lower(): entry["Version"] or "" for entry in found if "Name" in entry}.items()))
+    """Return the version of every installed distribution, by its name in lower case."""
+    # If a package is on the path twice, Python imports the first copy. Reversing the list makes that copy's entry win.
+    entries = reversed([package.metadata for package in metadata.distributions()])
+    return dict(sorted({entry["Name"].lower(): entry["Version"] or "" for entry in entries if "Name" in entry}.items()))
 
 
 def _code_digest(backend: Backend, external: bool) -> str:
-    """The run lists only its own packages, so those of another Python count here."""
+    """Return a hash of the backend's source code and of Python's version.
+
+    If the worker runs in a Python that the user named (`external`), the hash covers that Python's packages too, because
+    the run records only its own.
+    """
     file = Path(inspect.getfile(type(backend)))
     code = file.parent if file.name == "__init__.py" else file
     return digest.of(digest.of_sources([code]), sys.version, _packages() if external else None)
@@ -62,7 +67,7 @@ def _builds(backend: Backend) -> bool:
 
 
 def _lent_compiler(backend: Backend, device: str) -> str | None:
-    """In a Python that the user named, return the compiler's package if it would be borrowed from our environment."""
+    """Return the name of the compiler's package if the user's Python lacks it and would borrow ours, or else None."""
     default = [] if backend.reads == "onnx" else ["torch"]
     for requirement in backend.packages(device)[:1] or default:
         name = re.split(r"[^\w.-]", requirement)[0]
@@ -79,19 +84,26 @@ def _recipes(backend: Backend, device: str) -> Iterator[protocol.RecipeList]:
 
 
 def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInfo:
-    device, refusals = request.device, [backend.refuses(option, value) for option, value in request.options]
+    """Describe a single backend, or say why it is unavailable. The result's `at_int8` is left unset."""
+    device = request.device
+    refusals = [backend.refuses(option, value) for option, value in request.options]
     if request.external and (lent := _lent_compiler(backend, device)):
-        return BackendInfo(unavailable=f"Its Python has no {lent} of its own; install the one to be timed there.")
-    exporter = needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
-    if reason := backend.unavailable(device) or exporter:
+        return BackendInfo(unavailable=f"Its Python has no {lent} of its own; install there the version to be timed.")
+    exporter_missing = (
+        needs.module("onnxscript", ["onnxscript"]) if backend.reads == "onnx" and not request.external else None
+    )
+    if reason := backend.unavailable(device) or exporter_missing:
         return BackendInfo(unavailable=reason, reads=backend.reads, refusals=refusals)
     package = "onnxruntime" if backend.reads == "onnx" else "torchao"
-    quantiser = None if request.external else needs.module(package, [package])
+    quantiser_missing = None if request.external else needs.module(package, [package])
     declined = [
         protocol.Declined(precision=precision, dynamic=dynamic, reason=reason)
         for precision in PRECISIONS
         for dynamic in (False, True)
-        if (reason := backend.declines(device, precision, dynamic) or (quantiser if precision == "int8" else None))
+        if (
+            reason := backend.declines(device, precision, dynamic)
+            or (quantiser_missing if precision == "int8" else None)
+        )
     ]
     return BackendInfo(
         version=backend.version(),
@@ -124,7 +136,7 @@ def _describe_with_int8(backend: Backend, request: protocol.DescribeBackend) -> 
 
 
 def _source(program: Program, backend: Backend, export: Path | None) -> Any:
-    """What the backend reads: the workload, or the path of its export."""
+    """Return what the backend reads, which is either the workload or the path of its export."""
     if export is None:
         return program.workload()
     configure_torch(program.job.settings)
@@ -133,7 +145,7 @@ def _source(program: Program, backend: Backend, export: Path | None) -> Any:
 
 @contextmanager
 def _export_for_build(export: Path | None, settings: Settings) -> Iterator[Path | None]:
-    """Give the plain recipe a private copy of the export, as it would have in a user's own script."""
+    """Yield the export's folder. The plain recipe gets a private copy, as it would have in a user's own script."""
     if export is None or settings.recipe:
         yield export
         return
@@ -142,7 +154,11 @@ def _export_for_build(export: Path | None, settings: Settings) -> Iterator[Path 
 
 
 def _with_integers(job: Job, reference: Path | None) -> Settings:
-    """Those of every input that it will be verified on, or of the example if it will only be built."""
+    """Return the job's settings with the values of the model's small integer inputs.
+
+    The values come from every input in the reference. A backend that only builds has no reference, and gets those of
+    the example.
+    """
     if reference is None:
         calls = [inputs.example_of(fresh_workload(job))]
     else:
@@ -152,11 +168,14 @@ def _with_integers(job: Job, reference: Path | None) -> Settings:
 
 
 class Service:
-    """`enter` tells the parent which stage has begun, so that a crash or a timeout is put down to it."""
+    """Answers the requests to a worker that loads, exports, builds, verifies or times a model.
+
+    `enter` tells the parent which stage has begun, so that the parent can attribute a crash or a timeout to that stage.
+    """
 
     def __init__(self, enter: Callable[[Stage], None], imported_mb: float = 0.0) -> None:
         self._enter = enter
-        self._idle_mb = stopwatch.resident_mb() - imported_mb  # Python and torch, which every worker has
+        self._idle_mb = stopwatch.resident_mb() - imported_mb  # the memory of Python and torch, which every worker has
 
     def _cost(self, started: float) -> Cost:
         return Cost(seconds=time.perf_counter() - started, peak_mb=stopwatch.peak_mb(), idle_mb=self._idle_mb)
@@ -169,11 +188,13 @@ class Service:
     def _describe_environment(self, request: protocol.DescribeEnvironment) -> protocol.Environment:
         info = TorchInfo(gpu=None, cuda=torch.version.cuda, commit=torch.version.git_version)
         if needs.gpu("cuda"):
-            info, uuid = replace(info, unusable_gpu=needs.unusable_gpu()), None
+            info = replace(info, unusable_gpu=needs.unusable_gpu())
+            uuid = None
         else:
             gpu = torch.cuda.get_device_properties()
             info = replace(info, gpu=gpu.name, gpu_mb=round(gpu.total_memory / 1e6))
-            info, uuid = replace(info, cudnn=torch.backends.cudnn.version()), str(gpu.uuid)
+            info = replace(info, cudnn=torch.backends.cudnn.version())
+            uuid = str(gpu.uuid)
         return protocol.Environment(torch=info, gpu_uuid=uuid, packages=_packages())
 
     @answer.register
@@ -270,7 +291,7 @@ class Service:
 
     @answer.register
     def _time_on_gpu(self, request: protocol.TimeOnGpu) -> protocol.GpuTimes:
-        return protocol.GpuTimes(device_ns=self._loaded.on_the_device(), host_ns=self._loaded.host_to_host())
+        return protocol.GpuTimes(device_ns=self._loaded.device_ns(), host_ns=self._loaded.host_to_host_ns())
 
     @answer.register
     def _recheck(self, request: protocol.Recheck) -> protocol.Rechecked:

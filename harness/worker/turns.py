@@ -1,7 +1,7 @@
-"""One turn in a round, the same for a backend and for the control workload.
+"""Take a turn in a round of timing. Backends and the control workload take their turns in the same way.
 
-Linux keeps a thread on its CPU, and one CPU can be a third slower than its neighbour for seconds on end. So that all
-backends meet the same machine, each turn starts on the CPU where the last one ended.
+Linux tends to keep a thread on its CPU, and a CPU can be a third slower than its neighbour for several seconds. Each
+turn therefore starts on the CPU where the previous turn ended, so that all backends run under the same conditions.
 """
 
 import gc
@@ -16,11 +16,12 @@ import psutil
 
 
 def current_cpu() -> int | None:
-    """The CPU of the main thread, where it can be moved."""
+    """Return the CPU that the main thread is on, or None if this system cannot move a thread to a chosen CPU."""
     return psutil.Process().cpu_num() if hasattr(os, "sched_setaffinity") else None
 
 
 def _node(cpu: int | None) -> list[str]:
+    """Return the name of the CPU's NUMA node in a list, which is empty if the system reports no node."""
     return [path.name for path in Path(f"/sys/devices/system/cpu/cpu{cpu}").glob("node*")]
 
 
@@ -30,16 +31,20 @@ def _threads() -> set[int]:
 
 @contextmanager
 def held_on(cpu: int | None) -> Iterator[None]:
-    """Keep the calling thread on this CPU, unless its runtime has pinned it elsewhere or its memory is far away."""
+    """Pin the calling thread to this CPU within the block.
+
+    Do nothing if the thread's runtime has pinned it elsewhere, or if the CPU is on another NUMA node, far from the
+    thread's memory.
+    """
     if cpu is None or cpu not in (allowed := os.sched_getaffinity(0)) or _node(cpu) != _node(current_cpu()):
         yield
         return
-    older = _threads()
+    existing_threads = _threads()
     os.sched_setaffinity(0, {cpu})
     try:
         yield
     finally:
-        for thread in {0} | _threads() - older:  # a new thread inherits the restriction
+        for thread in {0} | _threads() - existing_threads:  # 0 is this thread. New threads have inherited its pinning.
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, allowed)
 
@@ -48,7 +53,10 @@ Timed = TypeVar("Timed")
 
 
 def take(call: Callable[[], Timed], warm_s: float, calls: int, cpu: int | None) -> list[Timed]:
-    """The warm-up is on `cpu`, so the timed calls start there too, but they are free to move."""
+    """Warm up for `warm_s` seconds, then make `calls` calls and return their results, with garbage collection off.
+
+    The warm-up is pinned to `cpu`, so the timed calls start there too, but they are free to move.
+    """
     gc.disable()
     try:
         with held_on(cpu if warm_s else None):

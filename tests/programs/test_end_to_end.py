@@ -1,4 +1,4 @@
-"""Thresholds and NMS inside the model."""
+"""Tests of `--end-to-end`, which puts a detector's thresholds and NMS inside the model."""
 
 from dataclasses import replace
 from functools import partial
@@ -31,10 +31,10 @@ FAULTS = {
     "a hundredth of a pixel off": lambda count, boxes, *rest: (count, boxes + 0.01, *rest),
     "scores off": lambda count, boxes, scores, labels: (count, boxes, scores * 0.999, labels),
     "classes off": lambda count, boxes, scores, labels: (count, boxes, scores, labels + 1),
-    "pictures swapped": lambda *outputs: tuple(one.flip(0) for one in outputs),
+    "images swapped": lambda *outputs: tuple(output.flip(0) for output in outputs),
     "nothing": lambda count, *rest: (count * 0, *rest),
     "a count beyond the room": lambda count, *rest: (count + 999, *rest),
-    "no padding": lambda count, *rest: (count, *(one[:, :5] for one in rest)),
+    "no padding": lambda count, *rest: (count, *(output[:, :5] for output in rest)),
     "NaN": lambda count, boxes, *rest: (count, boxes * torch.nan, *rest),
 }
 
@@ -83,26 +83,26 @@ def test_at_a_reduced_precision_the_boxes_decide(backends_for, detector):
 
 
 def test_only_a_detector_can_be_end_to_end(backends_for):
-    with pytest.raises(BadInput, match="no detector"):
+    with pytest.raises(BadInput, match="not a detector"):
         backends_for(Workload(module=torch.nn.Linear(2, 2).eval(), inputs=(torch.ones(1, 2),)), end_to_end=True)
 
 
-def in_any_order(found):
-    return sorted(zip(*(found[key].tolist() for key in ("scores", "labels", "boxes")), strict=True))
+def in_any_order(detected):
+    return sorted(zip(*(detected[key].tolist() for key in ("scores", "labels", "boxes")), strict=True))
 
 
 @pytest.mark.parametrize("name", catalog.SUITES["detection"])
 @pytest.mark.parametrize("limit", [7, 5000])
 @torch.no_grad()
-def test_a_built_in_detector_finds_in_one_go_what_it_finds_picture_by_picture(name, limit):
+def test_a_built_in_detector_finds_the_same_boxes_in_a_batch_as_image_by_image(name, limit):
     workload = catalog.build(name, size=(96, 70), batch=2, thresholds={"score": 0.02, "max_boxes": limit})
     dense = workload.module(*workload.inputs)
     output = catalog.batched_selection(name)(dense, workload.inputs[0], **fixed_size_nms.thresholds_of(workload))
-    assert [tuple(one.shape) for one in output] == [(2,), (2, limit, 4), (2, limit), (2, limit)]
+    assert [tuple(tensor.shape) for tensor in output] == [(2,), (2, limit, 4), (2, limit), (2, limit)]
     assert output[0].min() > 3
-    for got, wanted in zip(detections.from_fixed(output), workload.postprocess(dense), strict=True):
-        assert torch.equal(got["scores"], wanted["scores"])
-        assert in_any_order(got) == in_any_order(wanted)  # equal scores have no order among themselves
+    for actual, expected in zip(detections.from_fixed(output), workload.postprocess(dense), strict=True):
+        assert torch.equal(actual["scores"], expected["scores"])
+        assert in_any_order(actual) == in_any_order(expected)  # Boxes with equal scores may come in any order.
 
 
 @pytest.mark.parametrize("levels", [None, [30, 10]])
@@ -137,13 +137,13 @@ class Suppresses(torch.nn.Module):
 
 
 def test_our_nms_is_the_same_in_onnx_at_every_shape(tmp_path):
-    def example(pictures, rows, most):
-        corners = torch.rand(pictures, rows, 2) * 30
-        return torch.cat([corners, corners + 10], 2), most * torch.rand(pictures, rows, 3)
+    def example(images, rows, max_score):
+        corners = torch.rand(images, rows, 2) * 30
+        return torch.cat([corners, corners + 10], 2), max_score * torch.rand(images, rows, 3)
 
     torch.manual_seed(0)
     calls = [example(2, 40, 1), example(1, 3, 1), example(2, 90, 0.4), example(1, 200, 1)]
-    settings = Settings(device="cpu", threads=1, shapes=tuple(tuple(one.shape for one in call) for call in calls))
+    settings = Settings(device="cpu", threads=1, shapes=tuple(tuple(tensor.shape for tensor in call) for call in calls))
     files.write(Workload(module=Suppresses(), inputs=calls[0]), "onnx", tmp_path, settings.shapes)
     (built := tmp_path / "built").mkdir()
     (backend := registry.create("onnxruntime")).build(tmp_path / "model.onnx", settings, built)
@@ -155,7 +155,7 @@ def test_our_nms_is_the_same_in_onnx_at_every_shape(tmp_path):
 
 
 @pytest.mark.parametrize(("share", "passes"), [(0.9, True), (1.1, False)])
-def test_each_of_many_boxes_may_be_off_by_its_whole_budget(share, passes):
+def test_each_of_many_boxes_may_be_off_by_its_whole_error_budget(share, passes):
     def detect(values):
         rows = values["rows"]
         corners = np.hstack([rows[:, :2] - rows[:, 2:4], rows[:, :2] + rows[:, 2:4]])

@@ -1,4 +1,4 @@
-"""Generation with tiny models that are built from a config."""
+"""Tests of generation, with tiny models that are built from a config."""
 
 import numpy as np
 import pytest
@@ -17,14 +17,16 @@ from tests.text_models import WORDS, generator
 
 LENGTH, NEW = 10, 6
 CAUSAL = ["GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM"]
-KINDS = [*CAUSAL, "T5ForConditionalGeneration", "BartForConditionalGeneration"]
+ARCHITECTURES = [*CAUSAL, "T5ForConditionalGeneration", "BartForConditionalGeneration"]
 
 
-def generating(kind, padding=0, new=NEW, **prompt):
+def generating(architecture, padding=0, new=NEW, **prompt):
     ids = torch.randint(5, len(WORDS), (2, LENGTH), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
-    mask[1, slice(padding) if kind in CAUSAL else slice(LENGTH - padding, None)] = 0
-    workload = Workload(module=generator(kind), inputs=(), kwargs=prompt or {"input_ids": ids, "attention_mask": mask})
+    mask[1, slice(padding) if architecture in CAUSAL else slice(LENGTH - padding, None)] = 0
+    workload = Workload(
+        module=generator(architecture), inputs=(), kwargs=prompt or {"input_ids": ids, "attention_mask": mask}
+    )
     return conversion.generating(workload, ModelSpec("net", dims={"new_tokens": new}))
 
 
@@ -32,14 +34,14 @@ def verdict(backends_for, workload, backend, **options):
     return backends_for(workload, task="generate", **options)(backend).verify().verdict
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, kind):
-    workload = generating(kind, padding=3)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, architecture):
+    workload = generating(architecture, padding=3)
     *prompt, _ = workload.kwargs.values()
-    wanted = workload.module.network.generate(
+    expected = workload.module.network.generate(
         prompt[0], attention_mask=prompt[1], max_new_tokens=NEW, do_sample=False, eos_token_id=None
     )
-    assert prompts.with_own_tokens(workload).kwargs["new_tokens"].tolist() == wanted[:, -NEW:].tolist()
+    assert prompts.with_own_tokens(workload).kwargs["new_tokens"].tolist() == expected[:, -NEW:].tolist()
     assert verdict(backends_for, workload, registry.create("eager")).status == "ok"
 
 
@@ -47,18 +49,18 @@ def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, k
 def test_a_short_prompt_is_verified(backends_for, length):
     ids = torch.arange(5, 5 + length)[None]
     workload = generating("GPT2LMHeadModel", input_ids=ids, attention_mask=torch.ones_like(ids))
-    found = verdict(backends_for, workload, registry.create("eager"))
-    assert found.status == "ok", found.reason
+    result = verdict(backends_for, workload, registry.create("eager"))
+    assert result.status == "ok", result.reason
 
 
 @pytest.mark.parametrize("precision", ["bf16", "amp"])
 def test_a_reduced_precision_is_right(backends_for, precision):
-    found = verdict(backends_for, generating("LlamaForCausalLM"), registry.create("eager"), precision=precision)
-    assert found.status == "ok", found.reason
+    result = verdict(backends_for, generating("LlamaForCausalLM"), registry.create("eager"), precision=precision)
+    assert result.status == "ok", result.reason
 
 
 class Faulty(Backend):
-    """`plant` gets a graph's module and inputs, and gives the outputs."""
+    """A backend that runs each graph by calling `plant(module, inputs)`, which returns the graph's outputs."""
 
     version = None
 
@@ -93,12 +95,15 @@ def padding_of_the_first(mask):
 
 
 @pytest.mark.parametrize(
-    ("kind", "plant", "place"),
+    ("architecture", "plant", "place"),
     [
-        *((kind, cache_not_updated, "[:, 2:6, :]") for kind in ("GPT2LMHeadModel", "T5ForConditionalGeneration")),
         *(
-            (kind, changing("position_ids", lambda ids: ids + 1, graphs.DecodeStep), "[:, 1:6, :]")
-            for kind in CAUSAL[:2]
+            (architecture, cache_not_updated, "[:, 2:6, :]")
+            for architecture in ("GPT2LMHeadModel", "T5ForConditionalGeneration")
+        ),
+        *(
+            (architecture, changing("position_ids", lambda ids: ids + 1, graphs.DecodeStep), "[:, 1:6, :]")
+            for architecture in CAUSAL[:2]
         ),
         ("GPT2LMHeadModel", changing("attention_mask", torch.ones_like), "generated input"),
         ("LlamaForCausalLM", changing("attention_mask", torch.ones_like, graphs.DecodeStep), "1:6"),
@@ -106,10 +111,10 @@ def padding_of_the_first(mask):
         ("T5ForConditionalGeneration", changing("attention_mask", torch.ones_like, graphs.DecodeStep), "1:6"),
     ],
 )
-def test_a_planted_fault_is_found_at_its_steps(backends_for, kind, plant, place):
-    found = verdict(backends_for, generating(kind), Faulty(plant))
-    assert found.status == "wrong"
-    assert place in found.reason
+def test_a_planted_fault_is_found_at_its_steps(backends_for, architecture, plant, place):
+    result = verdict(backends_for, generating(architecture), Faulty(plant))
+    assert result.status == "wrong"
+    assert place in result.reason
 
 
 def test_a_runnable_that_reuses_its_buffers_generates_with_a_copied_cache(backends_for):
@@ -138,12 +143,13 @@ def test_a_runnable_that_reuses_its_buffers_generates_with_a_copied_cache(backen
         def load(self, source, settings, folder):
             return Reusing(source.module)
 
-    found = verdict(backends_for, generating("T5ForConditionalGeneration"), Plain())
-    assert (found.status, found.notes[0].text) == ("ok", "For the step: Its cache is copied each time.")
+    result = verdict(backends_for, generating("T5ForConditionalGeneration"), Plain())
+    assert (result.status, result.notes[0].text) == ("ok", "For the step: Its cache is copied each time.")
 
 
 def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp_path):
-    calls, workload = [], generating("GPT2LMHeadModel")
+    calls = []
+    workload = generating("GPT2LMHeadModel")
 
     def record(module, inputs):
         calls.append((type(module), inputs, outputs := module(*inputs)))
@@ -153,7 +159,7 @@ def test_a_call_is_one_prefill_and_then_steps_of_one_token_on_the_same_cache(tmp
     loaded.bind((), workload.kwargs)
     calls.clear()
     loaded()
-    assert [kind for kind, *_ in calls] == [graphs.Prefill] + [graphs.DecodeStep] * (NEW - 1)
+    assert [graph for graph, *_ in calls] == [graphs.Prefill] + [graphs.DecodeStep] * (NEW - 1)
     assert torch.cat([inputs[0] for _, inputs, _ in calls[1:]], 1).equal(workload.kwargs["new_tokens"][:, :-1])
     assert all(calls[number][1][-1] is calls[number - 1][2][-1] for number in range(1, NEW))
     assert len(loaded.first_token_ns) == 1
@@ -163,8 +169,8 @@ def test_the_loop_takes_the_likeliest_token_unless_one_is_forced():
     def graph(inputs, state):
         return np.eye(9)[inputs[0][:, -1] + 1], state
 
-    made = decoding.decode(graph, graph, [np.array([[0], [3]])], [None, 5, None])
-    assert [tokens.tolist() for _, tokens in made] == [[1, 4], [5, 5], [6, 6]]
+    steps = decoding.decode(graph, graph, [np.array([[0], [3]])], [None, 5, None])
+    assert [tokens.tolist() for _, tokens in steps] == [[1, 4], [5, 5], [6, 6]]
 
 
 def test_a_models_own_first_tokens_are_forced():
@@ -175,23 +181,24 @@ def test_a_models_own_first_tokens_are_forced():
 
 
 def test_int8_is_judged_by_tokens_and_by_distributions():
-    task, logits = NextTokens(None, None), np.random.default_rng(0).normal(0, 2, (1, 200, 30))
+    task = NextTokens(None, None)
+    logits = np.random.default_rng(0).normal(0, 2, (1, 200, 30))
 
-    def found(got):
-        return task.disagreement(*(task.predict({"logits": one}, ()) for one in (logits, got)))
+    def disagreement(actual):
+        return task.disagreement(*(task.predict({"logits": values}, ()) for values in (logits, actual)))
 
-    assert found(logits + 3).share == pytest.approx(0, abs=1e-9)
-    assert found(logits).doubt is None
-    sharper = found(2 * logits)
+    assert disagreement(logits + 3).share == pytest.approx(0, abs=1e-9)
+    assert disagreement(logits).doubt is None
+    sharper = disagreement(2 * logits)
     assert sharper.text.startswith("0.0% differ")
     assert sharper.share > task.error_budget
-    two = task.disagreement([np.log([0.5, 0.5])], [np.log([0.9, 0.1])])
-    assert "0.5108 nats" in two.text
-    assert found(np.full_like(logits, np.nan)).share > task.error_budget
+    two_tokens = task.disagreement([np.log([0.5, 0.5])], [np.log([0.9, 0.1])])
+    assert "0.5108 nats" in two_tokens.text
+    assert disagreement(np.full_like(logits, np.nan)).share > task.error_budget
 
 
 def test_what_cannot_generate_is_refused_with_its_cause():
-    with pytest.raises(BadInput, match="Linear is none"):
+    with pytest.raises(BadInput, match="Linear cannot"):
         conversion.generating(Workload(module=torch.nn.Linear(1, 1), inputs=()), ModelSpec("net"))
     with pytest.raises(BadInput, match="64 positions, too few for a prompt of 10 and 60 new tokens"):
         generating("GPT2LMHeadModel", new=60)

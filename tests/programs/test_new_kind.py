@@ -1,4 +1,4 @@
-"""The kind of workload that CONTRIBUTING.md adds works as it is written there."""
+"""Test that CONTRIBUTING.md's example of a new kind of workload works as it is written there."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What an ONNX file says about itself, and who is believed when its runtimes disagree."""
+"""Tests of an ONNX file as the model: what is read from the file, and the verdict when runtimes disagree about it."""
 
 import numpy as np
 import onnx
@@ -34,19 +34,19 @@ def reference(job):
 
 
 def test_tokens_range_over_their_table_and_a_mask_stays_one(load_job):
-    found = reference(load_job(saved(TOKENS, table=np.random.default_rng(0).random(500, np.float32)))[0])
-    ids, masks = map(torch.cat, zip(*map(found.inputs, range(4)), strict=True))
-    assert (found.unverified_reason, ids.min(), ids.max(), masks.unique().tolist()) == (None, 0, 499, [0, 1])
+    stored = reference(load_job(saved(TOKENS, table=np.random.default_rng(0).random(500, np.float32)))[0])
+    ids, masks = map(torch.cat, zip(*map(stored.inputs, range(4)), strict=True))
+    assert (stored.unverified_reason, ids.min(), ids.max(), masks.unique().tolist()) == (None, 0, 499, [0, 1])
 
 
 def test_bytes_range_over_their_type(load_job):
-    found = reference(load_job(saved("(uint8[1, 9, 9, 3] x) => (float[1, 9, 9, 3] y) { y = Cast<to = 1>(x) }"))[0])
-    assert (found.unverified_reason, found.inputs(0)[0].max() > 200) == (None, True)
+    stored = reference(load_job(saved("(uint8[1, 9, 9, 3] x) => (float[1, 9, 9, 3] y) { y = Cast<to = 1>(x) }"))[0])
+    assert (stored.unverified_reason, stored.inputs(0)[0].max() > 200) == (None, True)
 
 
 def test_an_integer_of_unknown_range_is_named(load_job):
-    found = reference(load_job(saved("(int64[1, 12] steps) => (float[1, 12] y) { y = Cast<to = 1>(steps) }"))[0])
-    assert "what values steps takes" in found.unverified_reason.text
+    stored = reference(load_job(saved("(int64[1, 12] steps) => (float[1, 12] y) { y = Cast<to = 1>(steps) }"))[0])
+    assert "what values steps takes" in stored.unverified_reason.text
 
 
 def test_the_batch_is_the_axis_that_is_named_so(load_job):
@@ -76,7 +76,7 @@ def test_a_second_evaluator_confirms_a_wrong_verdict(load_job, monkeypatch, faul
     with monkeypatch.context() as patch:
         if faulty == "the reference":
             honest = OnnxGraph.forward
-            patch.setattr(OnnxGraph, "forward", lambda *given: [1.01 * one for one in honest(*given)])
+            patch.setattr(OnnxGraph, "forward", lambda *args: [1.01 * output for output in honest(*args)])
         reference(job)
     backend, path = registry.create("openvino"), files.path_of("onnx", job.folder)
     program_of(job).export(fresh_workload(job), Export(job=job, folder=job.folder, form="onnx", dynamic_int8=False))

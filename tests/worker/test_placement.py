@@ -42,11 +42,11 @@ def test_a_thread_that_starts_meanwhile_is_unpinned_too():
 
 
 def test_a_runtime_that_pins_its_thread_keeps_its_choice():
-    os.sched_setaffinity(0, own := {max(ALLOWED)})
+    os.sched_setaffinity(0, pinned := {max(ALLOWED)})
     try:
         with turns.held_on(min(ALLOWED)):
-            assert os.sched_getaffinity(0) == own
-        assert os.sched_getaffinity(0) == own
+            assert os.sched_getaffinity(0) == pinned
+        assert os.sched_getaffinity(0) == pinned
     finally:
         os.sched_setaffinity(0, ALLOWED)
 

@@ -1,4 +1,4 @@
-"""A time is the time of the work. These count the work that is done on the clock, and time nothing."""
+"""Test that a timed call includes all of the model's work. The tests count that work, and measure no time."""
 
 import time
 
@@ -56,7 +56,7 @@ def test_no_timed_call_has_been_seen_before(backends_for, example):
     loaded.stopwatch.turn(0, 30)
     assert len(computed) == 30
     assert loaded.recheck() is None
-    if example.dtype == torch.long:  # its padding stays, and with it the work
+    if example.dtype == torch.long:  # The padding must stay the same, so that the amount of work does too.
         assert all((x == 0).equal(example == 0) for x in computed)
 
 
@@ -75,7 +75,7 @@ def test_a_model_that_takes_no_such_change_is_timed_on_its_verified_inputs_in_tu
 class Lazy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
-        return func(*tree_map(lambda one: one.work() if isinstance(one, Lazy) else one, args), **kwargs or {})
+        return func(*tree_map(lambda leaf: leaf.work() if isinstance(leaf, Lazy) else leaf, args), **kwargs or {})
 
 
 def lazy_tensors(work):

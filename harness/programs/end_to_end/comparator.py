@@ -1,4 +1,4 @@
-"""The comparator for a detector with NMS inside, whose dense outputs cannot be seen."""
+"""The comparators for a detector with NMS inside its module, whose dense outputs cannot be observed."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,32 +17,33 @@ from harness.verify.comparators import STATE_ADVANCED, Call, Comparator, Outputs
 from harness.verify.task_metrics import TaskComparator
 from harness.verify.tensors import Array, ReferenceOutput
 
-# A choice that rounding can tip goes the other way in a quarter of the draws at least, and mostly in half.
+# The number of random perturbations. If rounding can change a decision, such as whether a box passes the threshold,
+# then at least a quarter of the perturbations change it, and usually half.
 _DRAWS = 16
 
-Pictures = list[dict[str, Array]]  # the boxes, scores and labels of each
+Images = list[dict[str, Array]]  # the boxes, scores and labels of each image
 
 
 @dataclass(frozen=True)
 class _StoredBoxes:
-    """The right boxes for one input, and those from each perturbation of its dense outputs."""
+    """The right boxes for an input, and the boxes that each perturbation of its dense outputs leads to."""
 
-    wanted: Pictures
-    draws: list[Pictures]
-    limit: int
+    wanted: Images
+    draws: list[Images]
+    limit: int  # the number of boxes that the output has room for in each image
 
 
-def _allowed_error(wanted: ReferenceOutput, budget: float) -> Array:
-    """How far each value may be off, in its own units."""
-    error: Array = wanted.scale * (budget if math.isfinite(budget) else 0)
-    return error if wanted.allowance is None else error + wanted.allowance
+def _allowed_error(expected: ReferenceOutput, error_budget: float) -> Array:
+    """Return how far each value of the output may be from the reference, in the value's own units."""
+    error: Array = expected.scale * (error_budget if math.isfinite(error_budget) else 0)
+    return error if expected.allowance is None else error + expected.allowance
 
 
 def perturbed(values: Outputs, allowed: Outputs, generator: np.random.Generator) -> Iterator[Outputs]:
-    """Copies of `values` in which each is moved up or down by all that is `allowed`.
+    """Yield copies of `values` in which each value is moved up or down by its whole `allowed` error.
 
-    In the first two, all move the same way. With random signs alone, the two factors of one score in hundreds would
-    move in opposite directions every time.
+    In the first two copies, all values move the same way. Random signs alone are not enough: among hundreds of scores
+    that are products of two values, some score's factors would move in opposite directions in every copy.
     """
     yield from (dict(values) | {path: values[path] + sign * size for path, size in allowed.items()} for sign in (-1, 1))
     for _ in range(_DRAWS // 2):
@@ -53,10 +54,10 @@ def perturbed(values: Outputs, allowed: Outputs, generator: np.random.Generator)
 
 
 class _FixedOutputs(Comparator):
-    """A comparator for the four fixed-size outputs, which are not those that the reference has."""
+    """A comparator for the four fixed-size outputs, which differ from the dense outputs that the reference stores."""
 
     def paths(self, index: int) -> list[str]:
-        return [f"output[{place}]" for place in range(len(module.OUTPUT_NAMES))]
+        return [f"output[{position}]" for position in range(len(module.OUTPUT_NAMES))]
 
 
 class EndToEndTaskComparator(_FixedOutputs, TaskComparator):
@@ -67,17 +68,20 @@ class EndToEndTaskComparator(_FixedOutputs, TaskComparator):
 
 
 class EndToEndComparator(_FixedOutputs):
-    """Accepts the boxes that dense outputs within their budget could lead to."""
+    """Accepts any boxes that could result from dense outputs that are within their error budget."""
 
     def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
-        job, reference = self.job, self.reference
-        task = EndToEndDetection(job, reference)
+        """Store the right boxes for each input, and the boxes that its perturbed dense outputs lead to."""
+        reference = self.reference
+        task = EndToEndDetection(self.job, reference)
         detect = task.detect_for_reference
         generator = np.random.default_rng(0)
-        for index, budgets in enumerate(reference.budgets):
+        for index, error_budgets in enumerate(reference.budgets):
             answer = reference.answer(index)
-            values = {path: one.values for path, one in answer.items()}
-            allowed = {path: _allowed_error(one, budgets[path]) for path, one in answer.items() if not one.exact}
+            values = {path: output.values for path, output in answer.items()}
+            allowed = {
+                path: _allowed_error(output, error_budgets[path]) for path, output in answer.items() if not output.exact
+            }
             draws = list(map(detect, perturbed(values, allowed, generator)))
             reference.save_extra(f"boxes{index}", _StoredBoxes(detect(values), draws, task.box_limit))
 
@@ -86,39 +90,42 @@ class EndToEndComparator(_FixedOutputs):
         return EndToEndDetection(self.job, self.reference).detect
 
     def _box_diffs(self, call: Call) -> list[boxes.BoxDiff] | str:
-        """One for each picture, or else what is wrong with the form of the outputs."""
+        """Compare the boxes of each image. If the outputs have the wrong form, return a message that says so."""
         stored = self.reference.load_extra(f"boxes{call.input}", _StoredBoxes)
-        count, limit = len(stored.wanted), stored.limit
-        wanted, got = [(count,), (count, limit, 4), (count, limit), (count, limit)], list(call.outputs.values())
-        if [values.shape for values in got] != wanted:
-            return f"its outputs have shapes {[values.shape for values in got]} where {wanted} are wanted"
-        if not ((got[0] >= 0) & (got[0] <= limit)).all():
-            return f"it counts {got[0].tolist()} boxes, where there is room for {limit}"
-        pictures = zip(stored.wanted, zip(*stored.draws, strict=True), self._detect(call.outputs), strict=True)
-        return [boxes.compare_end_to_end(*picture) for picture in pictures]
+        batch = len(stored.wanted)
+        limit = stored.limit
+        expected_shapes = [(batch,), (batch, limit, 4), (batch, limit), (batch, limit)]
+        outputs = list(call.outputs.values())
+        if [values.shape for values in outputs] != expected_shapes:
+            return f"its outputs have shapes {[values.shape for values in outputs]}, but should have {expected_shapes}"
+        if not ((outputs[0] >= 0) & (outputs[0] <= limit)).all():
+            return f"it counts {outputs[0].tolist()} boxes, but its output has room for 0 to {limit}"
+        images = zip(stored.wanted, zip(*stored.draws, strict=True), self._detect(call.outputs), strict=True)
+        return [boxes.compare_end_to_end(*image) for image in images]
 
-    def _summarise(self, call: Call, pictures: list[boxes.BoxDiff] | str) -> judge.OutputDiff:
-        budget = max(self.reference.budgets[call.input].values())
-        if math.isinf(budget):
-            return judge.OutputDiff(0.0, budget, "")
-        if isinstance(pictures, str):
-            return judge.OutputDiff(math.inf, 0.0, pictures)
-        if faults := [fault for one in pictures for fault in one.faults]:
-            return judge.OutputDiff(math.inf, budget, str(faults[0]))
-        error = budget * max(one.budget_share for one in pictures)
-        return judge.OutputDiff(error, budget, "the score of a box is off")
+    def _summarise(self, call: Call, image_diffs: list[boxes.BoxDiff] | str) -> judge.OutputDiff:
+        error_budget = max(self.reference.budgets[call.input].values())
+        if math.isinf(error_budget):
+            return judge.OutputDiff(0.0, error_budget, "")
+        if isinstance(image_diffs, str):
+            return judge.OutputDiff(math.inf, 0.0, image_diffs)
+        if faults := [fault for diff in image_diffs for fault in diff.faults]:
+            return judge.OutputDiff(math.inf, error_budget, str(faults[0]))
+        error = error_budget * max(diff.budget_share for diff in image_diffs)
+        return judge.OutputDiff(error, error_budget, "the score of a box is off")
 
     def compare(self, call: Call) -> judge.OutputDiff:
         return self._summarise(call, self._box_diffs(call))
 
     def judge(self, calls: Sequence[Call]) -> Verdict:
-        total, diffs = detections.BoxTotals(), []
+        total = detections.BoxTotals()
+        diffs = []
         for call in calls:
-            pictures = self._box_diffs(call)
-            diffs.append((self._summarise(call, pictures), call))
-            if not isinstance(pictures, str):
-                for place, picture in enumerate(pictures):
-                    total.add(picture, call.input, place)
+            image_diffs = self._box_diffs(call)
+            diffs.append((self._summarise(call, image_diffs), call))
+            if not isinstance(image_diffs, str):
+                for position, image_diff in enumerate(image_diffs):
+                    total.add(image_diff, call.input, position)
         diff, call = max(diffs, key=lambda pair: pair[0].closeness)
         status: Status = "unverified"
         reason: str | Note | None = self.reference.unverified_reason
@@ -137,8 +144,8 @@ class EndToEndComparator(_FixedOutputs):
             verdict.notes.append(Note(f"{total.excused} boxes differ only by a threshold, which is allowed."))
         verdict.boxes = box_counts(total.compared, total.counts)
         if status == "ok":
-            wanted = self.reference.load_extra(f"boxes{calls[0].input}", _StoredBoxes).wanted
-            for place, pair in enumerate(zip(wanted, self._detect(calls[0].outputs), strict=True)):
-                total.keep_first_boxes(*pair, calls[0].input, place)
+            expected = self.reference.load_extra(f"boxes{calls[0].input}", _StoredBoxes).wanted
+            for position, pair in enumerate(zip(expected, self._detect(calls[0].outputs), strict=True)):
+                total.keep_first_boxes(*pair, calls[0].input, position)
         verdict.drawing = detections.drawing(self.job, self.reference, total, wrong=status == "wrong")
         return verdict

@@ -18,7 +18,7 @@ from harness.models.restoring import fresh_workload
 from suites import catalog
 
 OUTPUT_NAMES = ("count", "boxes", "scores", "classes")
-_MOST_BOXES = 300  # The boxes in each image's output, if neither the user nor the detector sets a limit.
+_MOST_BOXES = 300  # the boxes in each image's output, if neither the user nor the detector sets a limit
 
 
 def _from_dense(
@@ -31,7 +31,7 @@ def _from_dense(
     iou: float,
     max_boxes: int,
 ) -> Fixed:
-    """What `detections.from_dense` does, for a whole batch."""
+    """Do the post-processing of `detections.from_dense` for a whole batch at once, with a fixed-size result."""
     boxes, scores = output["boxes"].clamp(min=0), output["scores"]
     if levels:
         scores = best_by_level(scores, levels, candidates)
@@ -43,18 +43,21 @@ def _from_dense(
 
 
 def _padded(output: Any, _: Tensor, postprocess: Callable[..., Sequence[Mapping[str, Tensor]]], limit: int) -> Fixed:
-    """Run any detector's own post-processing, and pad each picture's result to `limit` boxes."""
-    pictures = []
-    for found in postprocess(output):
-        boxes, scores, labels = found["boxes"], found["scores"], found["labels"]
-        blank = boxes.new_zeros(1, 4), scores.new_full([1], ABSENT), labels.new_zeros(1)  # so that there is a last one
-        whole = [torch.cat(parts)[None] for parts in zip((boxes, scores, labels), blank, strict=True)]
-        pictures.append(packed(whole[0], whole[1], whole[2], limit))
-    count, boxes, scores, labels = map(torch.cat, zip(*pictures, strict=True))
+    """Run any detector's own post-processing, and pad each image's result to `limit` boxes."""
+    images = []
+    for detected in postprocess(output):
+        boxes, scores, labels = detected["boxes"], detected["scores"], detected["labels"]
+        # Append a blank box, so that index 0 is valid even if nothing was detected.
+        blank = boxes.new_zeros(1, 4), scores.new_full([1], ABSENT), labels.new_zeros(1)
+        batched = [torch.cat(parts)[None] for parts in zip((boxes, scores, labels), blank, strict=True)]
+        images.append(packed(batched[0], batched[1], batched[2], limit))
+    count, boxes, scores, labels = map(torch.cat, zip(*images, strict=True))
     return count, boxes, scores, labels
 
 
 class EndToEnd(torch.nn.Module):
+    """Runs a detector, and then `select`, which gets the detector's output and the first input tensor."""
+
     torchderby_wraps = "detector"
     torchderby_output_names = OUTPUT_NAMES
 
@@ -66,15 +69,15 @@ class EndToEnd(torch.nn.Module):
         return self.select(self.detector(*inputs, **kwargs), trees.tensors((inputs, kwargs))[0])
 
 
-def limit_of(workload: Workload, asked: int | None) -> int:
-    """How many boxes a picture has in the fixed-size output."""
-    return int(asked or thresholds_of(workload).get("max_boxes") or _MOST_BOXES)
+def limit_of(workload: Workload, max_boxes: int | None) -> int:
+    """Return how many boxes each image has in the fixed-size output. `max_boxes` is the user's limit, if any."""
+    return int(max_boxes or thresholds_of(workload).get("max_boxes") or _MOST_BOXES)
 
 
 def with_nms(workload: Workload, limit: int, batched: Callable[..., Fixed] | None) -> Workload:
-    """The workload with its post-processing inside the module.
+    """Return the workload with its post-processing inside the module.
 
-    `batched(output, pictures, score, iou, max_boxes)`, if given, does the post-processing for a whole batch at once.
+    `batched(output, images, score, iou, max_boxes)`, if given, does the post-processing for a whole batch at once.
     """
     postprocess = workload.postprocess or detections.as_found
     if batched:

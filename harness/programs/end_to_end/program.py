@@ -1,4 +1,4 @@
-"""An end-to-end detector as a `Program`."""
+"""The `Program` for a detector whose thresholds and NMS are compiled with the model."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class EndToEndDetector(Program):
         context.take("max_boxes")
         if not self.job.program.is_detector:
             raise BadInput(
-                "it is no detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess"
+                "it is not a detector, so --end-to-end has nothing to add; a detector's Workload has a postprocess"
             )
         workload = self.workload()
         try:

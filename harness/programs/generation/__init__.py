@@ -1,4 +1,4 @@
-"""Text generation with a model of transformers. One timed call is a prefill and then a step for each further token."""
+"""Text generation with a model from transformers. A timed call is a prefill, and then a step for each further token."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def _complete_spec(spec: ModelSpec) -> ModelSpec:
 
 
 def _token_rates(prefill_ms: float, steps_ms: float, shapes: Shapes) -> dict[str, float]:
-    """Return the time to the first token, and the rate of the later ones. The last input holds the new tokens."""
+    """Return the time to the first token, and the rate of the later tokens. The last input holds the new tokens."""
     batch, new_tokens = shapes[-1]
     return {"first_token_ms": prefill_ms, "tokens_per_s": 1e3 * batch * (new_tokens - 1) / steps_ms}
 

@@ -1,4 +1,4 @@
-"""Greedy decoding: the one loop around every backend's steps. A saved model gets a copy of this file."""
+"""The greedy decoding loop, which drives the graphs of every backend. A saved folder gets a copy of this file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 PREFILL, STEP = GRAPHS = ("prefill", "step")
 
-# Takes NumPy inputs and the state. Gives the next token's logits, and the part of the state that is new.
+# A graph takes NumPy inputs and the state. It returns the next token's logits, and the state's tensors that changed.
 Graph = Callable[[Sequence[NDArray[Any]], Sequence[Any]], tuple[NDArray[Any], Sequence[Any]]]
 Forced = Sequence[NDArray[np.int64] | int | None]
 
@@ -16,15 +16,16 @@ Forced = Sequence[NDArray[np.int64] | int | None]
 def decode(
     prefill: Graph, step: Graph, prompt: Sequence[NDArray[Any]], forced: Forced
 ) -> Iterator[tuple[NDArray[Any], NDArray[np.int64]]]:
-    """The logits and the token of each sequence, once for each entry of `forced`.
+    """Yield the logits and the chosen token of every sequence in the batch, once for each entry of `forced`.
 
-    The token is the likeliest, unless that entry gives another. The state is passed on without being read.
+    The token is the entry itself, or the likeliest token if the entry is None. The state is passed from graph to graph
+    without being read.
     """
     logits, state = prefill(prompt, ())
-    for number, given in enumerate(forced, 1):
+    for number, forced_token in enumerate(forced, 1):
         tokens = logits.argmax(-1)
-        if given is not None:
-            tokens[:] = given
+        if forced_token is not None:
+            tokens[:] = forced_token
         yield logits, tokens
         if number < len(forced):
             logits, grown = step([tokens.reshape(-1, 1)], state)

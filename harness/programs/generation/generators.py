@@ -1,4 +1,4 @@
-"""A model of transformers as three functions: a pass without a cache, a prefill, and a step with the cache."""
+"""Wrap a model from transformers as three functions: a pass without a cache, a prefill, and a step with the cache."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -12,12 +12,15 @@ Tensors = Sequence[Tensor]
 
 
 def _cache(tensors: Tensors = ()) -> Any:
-    """One that holds these keys and values, layer by layer. Its constructor would copy them."""
+    """Return a `DynamicCache` that holds these tensors, which are each layer's keys and then its values.
+
+    The layers are filled in by hand, because the cache's constructor would copy the tensors.
+    """
     from transformers import cache_utils
 
     cache = cache_utils.DynamicCache()
     for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
-        if keys.shape[2] != values.shape[2]:  # which also tells an exporter that they are one length
+        if keys.shape[2] != values.shape[2]:  # This check also tells an exporter that the two lengths are equal.
             raise ValueError("the cache has more keys than values, or fewer")
         layer = cache_utils.DynamicLayer()
         layer.lazy_initialization(keys, values)
@@ -27,28 +30,31 @@ def _cache(tensors: Tensors = ()) -> Any:
 
 
 def _content(cache: Any) -> list[Tensor]:
+    """Return each layer's keys and values from the cache, as a flat list."""
     if not cache.layers:
         raise ValueError("the model leaves the cache empty")
     return [tensor.contiguous() for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
 class Generator(torch.nn.Module, ABC):
-    """Its `forward` uses no cache, and so is the reference for its `prefill` and `step`.
+    """A model that generates. Its `forward` uses no cache, and so is the reference for `prefill` and `step`.
 
-    Those two give the next token's logits, and then the state. A step gives only the first tensors of the state, which
-    grow by one token. `names` are those of the prompt's tensors.
+    `prefill` and `step` return the next token's logits, followed by tensors of the state. `prefill` returns the whole
+    state. `step` returns only the leading tensors, which have grown by a token. `names` holds the names of the prompt's
+    tensors.
     """
 
-    pads_left: bool
+    pads_left: bool  # whether padding goes before the prompt
 
     def __init__(self, network: Any, names: Sequence[str]) -> None:
         super().__init__()
-        self.network, self.names = network, list(names)
+        self.network = network
+        self.names = list(names)
         self._accepted = set(inspect.signature(network.forward).parameters)
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
 
     def forward(self, *, new_tokens: Tensor, **prompt: Tensor) -> dict[str, Tensor]:
-        """The logits from which each of `new_tokens` was to be chosen, as (batch, new tokens, vocabulary)."""
+        """Return the logits that predict each of `new_tokens`, with the shape (batch, new tokens, vocabulary)."""
         return {"logits": self._without_cache(prompt, new_tokens[:, :-1])}
 
     @abstractmethod
@@ -62,10 +68,13 @@ class Generator(torch.nn.Module, ABC):
 
     @abstractmethod
     def growing_axes(self, state: Tensors) -> list[int]:
-        """For each tensor of the state that grows, the axis of its tokens."""
+        """Return the axis of tokens for each tensor of the state that grows."""
 
     def forced(self, count: int) -> list[int | None]:
-        """The tokens that the model's generation config puts first, such as a task's. The others are None."""
+        """Return `count` entries, each a token that the generation config forces at that position, or None.
+
+        For example, a speech model may have to start with the token that names its task.
+        """
         config = self.network.generation_config
         tokens = [token for _, token in sorted(getattr(config, "forced_decoder_ids", None) or ())]
         if config.forced_bos_token_id is not None and not self.pads_left:
@@ -80,17 +89,17 @@ class Generator(torch.nn.Module, ABC):
 
 
 class Causal(Generator):
-    """The state is the attention mask, and then each layer's keys and values."""
+    """A decoder-only model. Its state is the attention mask, followed by each layer's keys and values."""
 
     pads_left = True
 
     def _logits(self, ids: Tensor, mask: Tensor, kept: int, cache: Any) -> Tensor:
-        more: dict[str, Any] = {self._cache_name: cache}
+        optional_arguments: dict[str, Any] = {self._cache_name: cache}
         if "position_ids" in self._accepted:
-            more["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            optional_arguments["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         if "logits_to_keep" in self._accepted:
-            more["logits_to_keep"] = kept
-        output = self.network(input_ids=ids, attention_mask=mask, use_cache=cache is not None, **more)
+            optional_arguments["logits_to_keep"] = kept
+        output = self.network(input_ids=ids, attention_mask=mask, use_cache=cache is not None, **optional_arguments)
         logits: Tensor = output.logits[:, -kept:]
         return logits
 
@@ -113,10 +122,10 @@ class Causal(Generator):
 
 
 class EncoderDecoder(Generator):
-    """The prefill runs the encoder too.
+    """A model with an encoder and a decoder. The prefill runs the encoder too.
 
-    The state is the keys and values of self-attention, those of cross-attention, the encoder's output, and its mask if
-    it has one.
+    The state holds, in order, the keys and values of self-attention, the keys and values of cross-attention, the
+    encoder's output, and the encoder's mask if there is a mask.
     """
 
     pads_left = False
@@ -133,6 +142,7 @@ class EncoderDecoder(Generator):
         return [hidden, prompt["attention_mask"].clone()] if "attention_mask" in prompt else [hidden]
 
     def _started(self, hidden: Tensor) -> Tensor:
+        """Return the decoder's start token for each sequence in the batch."""
         return torch.full((hidden.shape[0], 1), self._start, device=hidden.device)
 
     def _logits(self, ids: Tensor, encoded: Tensors, *caches: Any) -> Tensor:
@@ -152,14 +162,15 @@ class EncoderDecoder(Generator):
         return self._logits(torch.cat([self._started(encoded[0]), earlier], 1), encoded)
 
     def prefill(self, prompt: dict[str, Tensor]) -> Tensors:
-        encoded, own, cross = self._encoded(prompt), _cache(), _cache()
-        logits = self._logits(self._started(encoded[0]), encoded, own, cross)
-        return logits[:, 0], *_content(own), *_content(cross), *encoded
+        encoded = self._encoded(prompt)
+        self_cache, cross_cache = _cache(), _cache()
+        logits = self._logits(self._started(encoded[0]), encoded, self_cache, cross_cache)
+        return logits[:, 0], *_content(self_cache), *_content(cross_cache), *encoded
 
     def step(self, token: Tensor, state: Tensors) -> Tensors:
         count = len(self.growing_axes(state))
-        own, cross = _cache(state[:count]), _cache(state[count : 2 * count])
-        return self._logits(token, state[2 * count :], own, cross)[:, 0], *_content(own)
+        self_cache, cross_cache = _cache(state[:count]), _cache(state[count : 2 * count])
+        return self._logits(token, state[2 * count :], self_cache, cross_cache)[:, 0], *_content(self_cache)
 
     def growing_axes(self, state: Tensors) -> list[int]:
         return [2] * ((len(state) - self._from_encoder) // 2)

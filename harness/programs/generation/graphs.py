@@ -17,11 +17,13 @@ from harness.programs.several_graphs import Graph
 
 
 class _Graph(torch.nn.Module):
-    """Tensors in and tensors out. The logits are fp32, and the state keeps the network's own type."""
+    """A module that takes and returns only tensors. The logits are fp32, and the state keeps the network's own type."""
 
     def __init__(self, generator: Generator, autocast: tuple[str, torch.dtype] | None) -> None:
         super().__init__()
-        self.generator, self.autocast, self.dtype = generator, autocast, generator.network.dtype
+        self.generator = generator
+        self.autocast = autocast
+        self.dtype = generator.network.dtype
 
     def _run(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> tuple[Tensor, ...]:
         with torch.autocast(*self.autocast) if self.autocast else nullcontext():
@@ -31,7 +33,7 @@ class _Graph(torch.nn.Module):
 
 class Prefill(_Graph):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        prompt = [one.to(self.dtype) if one.is_floating_point() else one for one in tensors]
+        prompt = [tensor.to(self.dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
         return self._run(self.generator.prefill, dict(zip(self.generator.names, prompt, strict=True)))
 
 
@@ -53,7 +55,7 @@ def _modules(workload: Workload) -> tuple[Prefill, DecodeStep]:
 
 
 def _step_shapes(state: Sequence[Tensor], axes: Sequence[int], added: int) -> Shapes:
-    """Of a step's inputs, once the state has grown by that many tokens."""
+    """Return the shapes of a step's inputs after the state has grown by `added` tokens."""
     sizes = [list(tensor.shape) for tensor in state]
     for size, axis in zip(sizes, axes, strict=False):
         size[axis] += added
@@ -62,15 +64,19 @@ def _step_shapes(state: Sequence[Tensor], axes: Sequence[int], added: int) -> Sh
 
 @torch.no_grad()
 def of(workload: Workload, served: Sequence[Shapes] = ()) -> dict[str, Graph]:
-    """By name. `served` are the shapes of the workload's own inputs, if one build is to serve several."""
-    (prefill, step), example = _modules(workload), trees.tensors(workload.kwargs)
+    """Return the prefill and the step, by name.
+
+    `served` holds the shapes of the workload's own inputs, if a single build is to serve several.
+    """
+    prefill, step = _modules(workload)
+    example = trees.tensors(workload.kwargs)
     served = served or [tuple(tuple(tensor.shape) for tensor in example)]
     prompts = [tuple(map(shapes.tiled, example, call[:-1])) for call in served]
     states = [prefill(*prompt)[1:] for prompt in prompts]
     axes = generator_of(workload).growing_axes(states[0])
     steps = []
     for state, call in zip(states, served, strict=True):
-        last = call[-1][1] - 2
+        last = call[-1][1] - 2  # the tokens that the state has gained before the last step
         steps += [_step_shapes(state, axes, added) for added in ((last + 1) // 2, 0, last)]
     step_inputs = map(shapes.tiled, [example[-1], *states[0]], steps[0])
     return {
@@ -87,19 +93,23 @@ def _graph(module: _Graph, inputs: Sequence[Tensor], served: Sequence[Shapes]) -
 
 @torch.no_grad()
 def run(workload: Workload, tensors: Sequence[Tensor]) -> tuple[Tensor, dict[str, list[list[Tensor]]]]:
-    """Eager's greedy tokens for the prompt in these inputs, and the inputs of each graph's first and last call."""
-    generator, calls = generator_of(workload), dict[str, list[list[Tensor]]]()
+    """Generate greedily in eager PyTorch from the prompt in these inputs.
+
+    Return the new tokens, and the inputs of each graph's first and last call, by the graph's name.
+    """
+    generator = generator_of(workload)
+    calls: dict[str, list[list[Tensor]]] = {}
 
     def recorded(name: str, module: _Graph) -> decoding.Graph:
         def call(inputs: Sequence[Any], state: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
-            given = [*(torch.tensor(one, device=generator.network.device) for one in inputs), *state]
-            calls[name] = [calls[name][0], given] if name in calls else [given]
-            logits, *grown = module(*given)
+            arguments = [*(torch.tensor(array, device=generator.network.device) for array in inputs), *state]
+            calls[name] = [calls[name][0], arguments] if name in calls else [arguments]
+            logits, *grown = module(*arguments)
             return logits.numpy(force=True), grown
 
         return call
 
     prefill, step = map(recorded, decoding.GRAPHS, _modules(workload))
     prompt = [tensor.numpy(force=True) for tensor in tensors[:-1]]
-    made = decoding.decode(prefill, step, prompt, generator.forced(tensors[-1].shape[1]))
-    return torch.stack([torch.from_numpy(tokens) for _, tokens in made], 1), calls
+    decoded = decoding.decode(prefill, step, prompt, generator.forced(tensors[-1].shape[1]))
+    return torch.stack([torch.from_numpy(tokens) for _, tokens in decoded], 1), calls

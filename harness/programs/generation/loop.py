@@ -1,4 +1,4 @@
-"""The runnable whose one call is a whole generation, made of a backend's prefill and its step."""
+"""The runnable whose call is a whole generation, made of a backend's prefill and its step."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,22 +15,26 @@ from harness.programs.generation import decoding
 
 
 def _copying(runnable: Runnable, device: str, inputs: Sequence[Any], state: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Run a graph whose runnable is not `Chained`. Copy the state, since the runnable may reuse its output buffers."""
     runnable.bind((*(torch.tensor(array, device=device) for array in inputs), *state), {})
     runnable()
-    first, *others = (torch.as_tensor(output) for output in runnable.outputs())
-    return first.numpy(force=True), [output.to(device, copy=True) for output in others]
+    logits, *new_state = (torch.as_tensor(output) for output in runnable.outputs())
+    return logits.numpy(force=True), [output.to(device, copy=True) for output in new_state]
 
 
 class GenerationLoop(Runnable):
-    """A call is a whole generation. Each step takes its argmax, and is then fed the token that was bound.
+    """Runs a whole generation in each call, and appends the time to the first token to `first_token_ns`.
 
-    `first_token_ns` gets an entry for each call.
+    Each step computes its argmax, as real decoding does, but the next step is fed the token from the bound inputs.
+    Every backend therefore computes the same sequence.
     """
 
     def __init__(self, prefill: Runnable, step: Runnable, device: str) -> None:
-        self._runnables, self._step = (prefill, step), step
+        self._runnables = prefill, step
+        self._step = step
         self.graphs: list[decoding.Graph] = [
-            one.advance if isinstance(one, Chained) else partial(_copying, one, device) for one in self._runnables
+            runnable.advance if isinstance(runnable, Chained) else partial(_copying, runnable, device)
+            for runnable in self._runnables
         ]
         self._logits = np.empty((0, 0, 0), np.float32)
         self.first_token_ns: list[int] = []
@@ -53,7 +57,7 @@ class GenerationLoop(Runnable):
         return {"logits": self._logits}
 
     def effective(self) -> Mapping[str, Any]:
-        prefill, step = (one.effective() for one in self._runnables)
+        prefill, step = (runnable.effective() for runnable in self._runnables)
         if prefill != step:
             raise RuntimeError(f"the runtime reads back {prefill} for the prefill, and {step} for a step")
         return step
@@ -68,7 +72,7 @@ class GenerationLoop(Runnable):
         named = zip(decoding.GRAPHS, (prefill_note, step_note), strict=True)
         return Note.join(Note.join([f"For the {name}:", note]) for name, note in named if note)
 
-    # These three count for the whole process.
+    # The next three counts cover the whole process, so the step's counts include the prefill's.
     def compilations(self) -> int:
         return self._step.compilations()
 

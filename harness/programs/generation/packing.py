@@ -20,7 +20,7 @@ def _write_graph(packer: Packer, graph: Graph) -> str | None:
     workload = graph.workload
     packer.write_example(workload)
     state = workload.module(*workload.inputs)[1:]
-    outputs = ["logits", *(f"state{place}" for place in range(len(state)))]
+    outputs = ["logits", *(f"state{index}" for index in range(len(state)))]
     Bundle(inputs=named_inputs(workload, graph.shapes), outputs=outputs).write(packer.folder)
     return packer.write_module(workload)
 
@@ -41,11 +41,11 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
     packer.add_module(decoding.__name__)
     packer.write_example(workload)
 
-    by_name = graphs.of(workload, job.settings.shapes)
-    module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in by_name.items()]
+    graphs_by_name = graphs.of(workload, job.settings.shapes)
+    module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in graphs_by_name.items()]
 
-    named = sorted(named_inputs(workload, job.settings.shapes), key=lambda entry: entry.position)
-    *prompt, new_tokens = named
+    input_entries = sorted(named_inputs(workload, job.settings.shapes), key=lambda entry: entry.position)
+    *prompt, new_tokens = input_entries
     main = main_input(prompt)
     forced = generator.forced(new_tokens.most[1])
     while forced and forced[-1] is None:
@@ -62,4 +62,4 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
         end_tokens=generator.end_tokens(),
     )
     module_refusal = next(filter(None, module_refusals), None)
-    return bundle_for(reader, module_refusal=module_refusal, graphs=list(by_name), inputs=named)
+    return bundle_for(reader, module_refusal=module_refusal, graphs=list(graphs_by_name), inputs=input_entries)

@@ -1,7 +1,7 @@
-"""Generation as a `Program`.
+"""The `Program` for text generation.
 
-The stored workload's module is a `Generator`, whose `forward` computes the logits of every step in one pass without a
-cache. That pass is the reference. A backend compiles the prefill and the step, and is fed the same tokens.
+The stored workload's module is a `Generator`, whose `forward` computes the logits of every step in a single pass
+without a cache. That pass is the reference. A backend compiles the prefill and the step, and is fed the same tokens.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Make the test inputs of a workload that generates like those that it meets in use."""
+"""Make test inputs for generation that resemble what the model gets in real use."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from harness.verify.reference.test_inputs import IndexLimits
 
 
 def padded_as_usual(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With any padding moved to where the model has it, which for a causal one is before the prompt."""
+    """Return the inputs with the mask's padding on the side that the model expects: the left, if it is causal."""
     generator = graphs.generator_of(workload)
     return [
         tensor.sort(descending=not generator.pads_left).values if name == "attention_mask" else tensor
@@ -27,12 +27,12 @@ def padded_as_usual(workload: Workload, tensors: Sequence[Tensor]) -> list[Tenso
 
 
 def continued(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With the new tokens that the model itself generates for this prompt."""
+    """Return the inputs with their new tokens replaced by those that the model itself generates for the prompt."""
     return [*tensors[:-1], graphs.run(workload, tensors)[0]]
 
 
 def with_own_tokens(workload: Workload) -> Workload:
-    """With its example `continued`."""
+    """Return the workload with its example's new tokens replaced by those that the model itself generates."""
     if graphs.generator_of(workload).pads_left and not workload.kwargs["attention_mask"][:, -1].all():
         raise BadInput("each of its prompts must end in a token; pad them on the left")
     try:
@@ -45,22 +45,23 @@ def with_own_tokens(workload: Workload) -> Workload:
 class Prompts(InputSet):
     """Test inputs whose new tokens are those that the model itself generates for the prompt."""
 
-    def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[IndexLimits]) -> None:
-        # A model finds its positions from the mask, so the columns of a short mask look like indices into a table.
+    def __init__(self, job: Job, pair: ModelPair, count: int, limits: list[IndexLimits]) -> None:
+        # A model computes positions from the mask, so a short mask's values can be mistaken for indices into a table.
+        # Drop the limits that were inferred for the mask.
         names = inputs.input_names(pair.eager)
         limits = [{} if name == "attention_mask" else limit for name, limit in zip(names, limits, strict=True)]
-        super().__init__(job, pair, wanted, limits)
+        super().__init__(job, pair, count, limits)
 
-    def candidates(self, wanted: int) -> Iterator[Candidate]:
-        """Yield the user's prompts, and then generated ones. int8 is judged on the user's alone, if there are any.
+    def candidates(self, count: int) -> Iterator[Candidate]:
+        """Yield the user's prompts, and then generated prompts. At int8, yield only the user's, if there are any.
 
         Every second generated input keeps its random new tokens, since a model may continue all random prompts alike.
         """
         only_user_data = self.job.settings.precision == "int8" and self.job.program.has_dataset
-        for description, tensors, _ in self.from_user_data(wanted - 1 if only_user_data else (wanted - 1) // 2):
+        for description, tensors, _ in self.from_user_data(count - 1 if only_user_data else (count - 1) // 2):
             yield description, continued(self.workload, tensors), False
         if only_user_data:
             return
-        for number, (description, tensors, out_of_range) in enumerate(self.generated(wanted)):
+        for number, (description, tensors, out_of_range) in enumerate(self.generated(count)):
             padded = padded_as_usual(self.workload, tensors)
             yield description, continued(self.workload, padded) if number % 2 else padded, out_of_range

@@ -34,7 +34,7 @@ class NextTokens(Task):
 
     @np.errstate(invalid="ignore")
     def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
-        """Return the larger of the share of likeliest tokens that differ and the scaled mean KL divergence."""
+        """Return the share of likeliest tokens that differ, or the scaled mean KL divergence if that is larger."""
         tokens = label_disagreement(*([int(step.argmax()) for step in steps] for steps in (expected, actual)))
         divergences = [
             (np.exp(log_p) * (log_p - log_q)).sum(where=log_p > -np.inf)

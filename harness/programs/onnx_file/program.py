@@ -1,4 +1,4 @@
-"""An ONNX file as a `Program`. Its export is the file itself, with the names of an export's inputs."""
+"""The `Program` for an ONNX file. Its export is the file itself, with the inputs renamed as in any other export."""
 
 import tempfile
 from pathlib import Path
@@ -23,7 +23,8 @@ class OnnxFile(Program):
 
     @classmethod
     def read(cls, context: LoadContext) -> Workload:
-        from harness.programs.onnx_file import reading  # It imports ONNX, which a worker that times need not have.
+        # `reading` imports ONNX, which a worker that only times may lack.
+        from harness.programs.onnx_file import reading
 
         return reading.load(context)
 

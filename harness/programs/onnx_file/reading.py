@@ -1,4 +1,4 @@
-"""A model from an ONNX file, with every input given a shape and an example."""
+"""Read an ONNX file as a workload, choosing a shape and example values for each of its inputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,18 +17,19 @@ from harness.models import axes
 from harness.models.load_context import LoadContext
 from harness.programs.onnx_file.module import OnnxGraph
 
-# The lengths that free axes get, unless one was asked for.
+# The lengths that free axes get, unless the user sets them.
 _SIDE = 224
 _CHANNELS = 3
 _LENGTH = 128
-_NO_NAMES = ("", "?", "*", "-1", "None")  # exporters write these for any free axis
+_NO_NAMES = ("", "?", "*", "-1", "None")  # the placeholders that exporters write for a free axis without a name
 
+# The operators that pass on the numbers in their first input, perhaps in another shape or type.
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
 _KEEP_VALUES |= {"Split", "Concat", "Gather", "DequantizeLinear"}
 
 
 def _aliases(graph: Any, name: str) -> set[str]:
-    """The names of the values that hold this one's numbers, in whatever shape."""
+    """Return the names of the graph's values that hold the same numbers as the value `name`, in whatever shape."""
     names = {name}
     for node in graph.node:
         if node.op_type in _KEEP_VALUES and node.input[0] in names:
@@ -37,7 +38,7 @@ def _aliases(graph: Any, name: str) -> set[str]:
 
 
 def _table_length(graph: Any, indices: set[str]) -> int | None:
-    """The length of the shortest table that these values index."""
+    """Return the length of the shortest constant table that these values index, or None if they index no table."""
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     lengths = []
     for node in graph.node:
@@ -46,62 +47,73 @@ def _table_length(graph: Any, indices: set[str]) -> int | None:
         elif node.op_type in ("Cast", "Identity", "DequantizeLinear") and node.input[0] in shapes:
             shapes[node.output[0]] = shapes[node.input[0]]
         elif node.op_type == "Gather" and node.input[0] in shapes and node.input[1] in indices:
-            lengths.append(shapes[node.input[0]][next((one.i for one in node.attribute if one.name == "axis"), 0)])
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            lengths.append(shapes[node.input[0]][axis])
     return min(lengths, default=None)
 
 
 def _range_of(graph: Any, value: Any) -> tuple[int, int] | None:
-    """The least and the largest value of an integer or boolean input, if its type, its use or its name tells."""
-    names, kinds = _aliases(graph, value.name), onnx.TensorProto
-    if value.type.tensor_type.elem_type in (kinds.FLOAT, kinds.DOUBLE):
+    """Return the lowest and highest value of an integer or boolean input, if its use, name or type shows them."""
+    names = _aliases(graph, value.name)
+    types = onnx.TensorProto
+    if value.type.tensor_type.elem_type in (types.FLOAT, types.DOUBLE):
         return None
     if length := _table_length(graph, names):
         return 0, length - 1
     casts = (node for node in graph.node if node.op_type == "Cast" and node.input[0] in names)
-    as_truth = any(one.name == "to" and one.i == kinds.BOOL for node in casts for one in node.attribute)
+    cast_to_bool = any(
+        attribute.name == "to" and attribute.i == types.BOOL for node in casts for attribute in node.attribute
+    )
     unused = not any(value.name in node.input for node in graph.node)
-    if as_truth or unused or "mask" in value.name.lower():
+    if cast_to_bool or unused or "mask" in value.name.lower():
         return 0, 1
-    return {kinds.BOOL: (0, 1), kinds.UINT8: (0, 255), kinds.INT8: (-128, 127)}.get(value.type.tensor_type.elem_type)
+    return {types.BOOL: (0, 1), types.UINT8: (0, 255), types.INT8: (-128, 127)}.get(value.type.tensor_type.elem_type)
 
 
 def _axis_names(inputs: Sequence[Any]) -> axes.Names:
-    """The file's names of its free axes, with ours for the batch.
+    """Return the names of each input's axes as the file gives them, with the batch axis renamed to `BATCH`.
 
-    That has "batch" in its name, or else it is the first input's first axis. An input with neither has it first too,
-    unless its first axis has another name.
+    The batch axes are those with "batch" in their names, or else those named like the first axis of the first input. If
+    an input has no such axis and its first axis has no name, that axis is the batch, provided that it is free or that
+    no batch axis was recognised by name.
     """
-    own = [
+    names_in_file = [
         [None if dim.dim_param in _NO_NAMES else dim.dim_param for dim in value.type.tensor_type.shape.dim]
         for value in inputs
     ]
-    batch = {name for names in own for name in names if name and "batch" in name.lower()}
-    batch = batch or set(filter(None, own[0][:1]))
-    found: axes.Names = [[BATCH if name in batch else name for name in names] for names in own]
-    for names, value in zip(found, inputs, strict=True):
+    batch_names = {name for names in names_in_file for name in names if name and "batch" in name.lower()}
+    batch_names = batch_names or set(filter(None, names_in_file[0][:1]))
+    axis_names: axes.Names = [[BATCH if name in batch_names else name for name in names] for names in names_in_file]
+    for names, value in zip(axis_names, inputs, strict=True):
         is_free = bool(names) and value.type.tensor_type.shape.dim[0].dim_value <= 0
-        if names and BATCH not in names and names[0] is None and (is_free or not batch):
+        if names and BATCH not in names and names[0] is None and (is_free or not batch_names):
             names[0] = BATCH
-    return found
+    return axis_names
 
 
-def _asked_for(value: Any, names: Sequence[str | None], context: LoadContext, first: bool) -> dict[int, int | None]:
-    """What --batch, --size and --dim say of this input's axes. A picture's sides are among the keys in any case."""
-    dims, spec = value.type.tensor_type.shape.dim, context.spec
-    asked: dict[int, int | None] = {}
+def _requested_sizes(
+    value: Any, names: Sequence[str | None], context: LoadContext, first: bool
+) -> dict[int, int | None]:
+    """Return the sizes that --batch, --size and --dim set for this input, by the index of the axis.
+
+    An image's height and width always have entries, which are None if the user did not set them.
+    """
+    dims = value.type.tensor_type.shape.dim
+    spec = context.spec
+    requested: dict[int, int | None] = {}
     if len(dims) == 4:
         channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
-        asked |= dict(zip((1, 2) if channels_last else (2, 3), spec.size or (None, None), strict=True))
+        requested |= dict(zip((1, 2) if channels_last else (2, 3), spec.size or (None, None), strict=True))
     elif first and spec.size:
-        raise BadInput(f"its input {value.name!r} is no batch of pictures, so --size cannot be set")
+        raise BadInput(f"its input {value.name!r} is not a batch of images, so --size cannot be set")
     for axis, (dim, name) in enumerate(zip(dims, names, strict=True)):
         if size := spec.dims.get(dim.dim_param) or (spec.batch if name == BATCH else None):
-            asked[axis] = size
-    return asked
+            requested[axis] = size
+    return requested
 
 
 def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
-    """The size of an axis with a name such as "past + length" or "past + 1"."""
+    """Return the size of an axis whose name is a sum, such as "past + length" or "past + 1", or else None."""
     terms = [term.strip() for term in name.split("+")]
     if len(terms) == 1 or not all(term.isdecimal() or term in sizes for term in terms):
         return None
@@ -109,37 +121,42 @@ def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
 
 
 def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tuple[dict[str, int], set[str]]:
-    """The size of each free axis, by `_key`; and the keys of those that the user set."""
+    """Return the size of each free axis by its `_key`, and the keys of the axes whose sizes the user's options set."""
     defaults: dict[str, int] = {}
-    given: dict[str, int] = {}
-    for place, (value, own) in enumerate(zip(inputs, names, strict=True)):
-        dims, asked = value.type.tensor_type.shape.dim, _asked_for(value, own, context, first=not place)
+    user_sizes: dict[str, int] = {}
+    for position, (value, input_axes) in enumerate(zip(inputs, names, strict=True)):
+        dims = value.type.tensor_type.shape.dim
+        requested = _requested_sizes(value, input_axes, context, first=not position)
         for axis, dim in enumerate(dims):
-            key, size = _key(names, place, axis), asked.get(axis)
+            key = _key(names, position, axis)
+            size = requested.get(axis)
             if dim.dim_value <= 0:
-                usual = _SIDE if axis in asked else _CHANNELS if len(dims) == 4 else _LENGTH
-                defaults.setdefault(key, 1 if key == BATCH or not (axis or BATCH in own) else usual)
-                given |= {key: size} if size else {}
-            elif not place and size not in (None, dim.dim_value):
+                usual = _SIDE if axis in requested else _CHANNELS if len(dims) == 4 else _LENGTH
+                defaults.setdefault(key, 1 if key == BATCH or not (axis or BATCH in input_axes) else usual)
+                user_sizes |= {key: size} if size else {}
+            elif not position and size not in (None, dim.dim_value):
                 raise BadInput(
                     f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {size}"
                 )
-    sizes = defaults | context.sizes_in_data([value.name for value in inputs], names) | given
-    sizes |= {key: total for key in defaults.keys() - given.keys() if (total := _sum_of(key, sizes))}
-    return sizes, {key for key in sizes if key in given or any(term.strip() in given for term in key.split("+"))}
+    sizes = defaults | context.sizes_in_data([value.name for value in inputs], names) | user_sizes
+    sizes |= {key: total for key in defaults.keys() - user_sizes.keys() if (total := _sum_of(key, sizes))}
+    return sizes, {
+        key for key in sizes if key in user_sizes or any(term.strip() in user_sizes for term in key.split("+"))
+    }
 
 
-def _key(names: axes.Names, place: int, axis: int) -> str:
-    """Axes with one name have one size."""
-    return names[place][axis] or f"{place}/{axis}"
+def _key(names: axes.Names, position: int, axis: int) -> str:
+    """Return the key of an axis: its name if it has one, so that axes with the same name get the same size."""
+    return names[position][axis] or f"{position}/{axis}"
 
 
 def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> Iterator[list[int]]:
-    """The example's. Free axes are fixed in the graph, unless `--dynamic` varies them."""
-    (sizes, varied), dynamic = _sizes(inputs, names, context), context.spec.dynamic
-    for place, value in enumerate(inputs):
+    """Yield the shape of each example input, and fix the graph's free axes at it unless `--dynamic` varies them."""
+    sizes, varied = _sizes(inputs, names, context)
+    dynamic = context.spec.dynamic
+    for position, value in enumerate(inputs):
         dims = value.type.tensor_type.shape.dim
-        free = {axis: _key(names, place, axis) for axis, dim in enumerate(dims) if dim.dim_value <= 0}
+        free = {axis: _key(names, position, axis) for axis, dim in enumerate(dims) if dim.dim_value <= 0}
         shape = [sizes[free[axis]] if axis in free else dim.dim_value for axis, dim in enumerate(dims)]
         axes.require_few_values(shape)
         for axis, key in free.items():
@@ -151,12 +168,15 @@ def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> I
 
 
 def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generator: torch.Generator) -> torch.Tensor:
-    """Values for this input. `span` is their least and largest, if known."""
-    kind = value.type.tensor_type.elem_type
+    """Return example values for this input. `span` holds the lowest and highest value that it takes, if known."""
+    element_type = value.type.tensor_type.elem_type
     try:
-        dtype = torch.from_numpy(torch.empty(0).numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(kind))).dtype
+        dtype = torch.from_numpy(
+            torch.empty(0).numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+        ).dtype
     except (TypeError, ValueError) as error:
-        raise BadInput(f"its input {value.name!r} is of type {onnx.TensorProto.DataType.Name(kind)}") from error
+        type_name = onnx.TensorProto.DataType.Name(element_type)
+        raise BadInput(f"its input {value.name!r} is of type {type_name}, which is not supported") from error
     if dtype.is_floating_point and dtype not in (torch.float32, torch.float64):
         raise BadInput(f"its input {value.name!r} is {dtype}, and only fp32 and fp64 inputs are supported")
     if len(shape) == 4 and shape[1] == 3 and span in (None, (0, 255)):
@@ -166,30 +186,37 @@ def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generat
         return torch.randn(shape, generator=generator, dtype=dtype)
     if span and span != (0, 1):
         return torch.randint(span[0], span[1] + 1, shape, generator=generator).to(dtype)
-    # If nothing says what an integer stands for, only 0 and 1 are valid as an index, a mask and a type alike.
+    # If an integer's meaning is unknown, use 0 and 1, the only values that are valid as indices, masks and type ids.
     return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
 
 
 def load(context: LoadContext) -> Workload:
-    model, others = onnx_models.read(Path(str(context.spec.file)), weights=True)
-    context.files += map(str, others)
-    graph, inputs = model.graph, onnx_models.inputs_of(model.graph)
+    """Read the spec's ONNX file, and return it as an `OnnxGraph` with example inputs."""
+    model, weight_files = onnx_models.read(Path(str(context.spec.file)), weights=True)
+    context.files += map(str, weight_files)
+    graph = model.graph
+    inputs = onnx_models.inputs_of(graph)
     for value in (*inputs, *graph.output):
         if not value.type.HasField("tensor_type") or (value in inputs and not value.type.tensor_type.HasField("shape")):
-            raise BadInput(f"its {value.name!r} is not a tensor of known rank")
+            raise BadInput(f"its input or output {value.name!r} is not a tensor of known rank")
     generator = torch.Generator().manual_seed(0)
     params = (dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim if dim.dim_param)
     axes.require_known(context.spec.dims, list(dict.fromkeys(params)), "those are the names that the file gives")
     context.axes = _axis_names(inputs)
-    spans, shapes = {value.name: _range_of(graph, value) for value in inputs}, _shapes(inputs, context.axes, context)
-    example = [_example(one, shape, spans[one.name], generator) for one, shape in zip(inputs, shapes, strict=True)]
+    spans = {value.name: _range_of(graph, value) for value in inputs}
+    shapes = _shapes(inputs, context.axes, context)
+    example = [
+        _example(value, shape, spans[value.name], generator) for value, shape in zip(inputs, shapes, strict=True)
+    ]
     from_data = bool(context.data and context.data.modality == "tensors")
-    guessed = [name for name, one in zip(spans, example, strict=True) if not (spans[name] or one.is_floating_point())]
+    guessed = [
+        name for name, tensor in zip(spans, example, strict=True) if not (spans[name] or tensor.is_floating_point())
+    ]
     onnx_models.rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
     onnx_models.drop_weights_from_inputs(model)
     try:
         serialised = model.SerializeToString()
     except Exception as error:
-        raise BadInput("with its weights it is beyond the limit of 2 GB") from error
+        raise BadInput("it is larger than 2 GB with its weights, which is the limit for an ONNX file") from error
     module = OnnxGraph(serialised, list(spans), [] if from_data else guessed, onnx_models.precision_of(graph))
     return Workload(module=module, inputs=tuple(example))

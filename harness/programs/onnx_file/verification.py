@@ -19,7 +19,10 @@ from harness.verify.tensors import Array
 
 
 class OnnxPair(ModelPair):
-    """An ONNX file cannot run in float64, and its operators cannot be intercepted, so its weights are perturbed."""
+    """Computes an ONNX file's reference, and estimates its rounding error by perturbing its weights.
+
+    An ONNX file cannot run in float64, and its operators cannot be intercepted as PyTorch's can.
+    """
 
     def __init__(self, job: Job, once: bool = False) -> None:
         super().__init__(job, once)
@@ -31,7 +34,7 @@ class OnnxPair(ModelPair):
 
     @cached_property
     def nudged_workload(self) -> Workload:
-        """Return the workload with its weights nudged too, since its inputs may all be whole numbers."""
+        """Return the workload with slightly perturbed weights, since integer inputs cannot be perturbed."""
         return replace(self.eager, module=self._graph.nudged())
 
     @cached_property
@@ -62,13 +65,18 @@ class OnnxInputs(InputSet):
 
 class OnnxComparator(Comparator):
     def doubt_about_reference(self, call: Call) -> str | None:
-        """Ask ONNX's own evaluator, since a fault in ONNX Runtime, the reference, must not make a backend wrong."""
-        from harness.backends.export import onnx_values  # It imports ONNX, which a right answer does not need.
+        """Return why the call may be right after all, or None if ONNX's own evaluator also finds it wrong.
+
+        The reference comes from ONNX Runtime, and a fault in that runtime must not make a backend wrong.
+        """
+        from harness.backends.export import onnx_values  # This imports ONNX, which only a wrong answer needs.
 
         model = graph_of(fresh_workload(self.job.in_fp32())).parsed()
-        values, stuck = onnx_values.evaluate(model, feed_of(self.reference.inputs(call.input)), independent=True)
-        if stuck is not None:
-            return f"ONNX's own evaluator cannot confirm that, since it fails on {model.graph.node[stuck].op_type}."
+        values, failed_node = onnx_values.evaluate(model, feed_of(self.reference.inputs(call.input)), independent=True)
+        if failed_node is not None:
+            return (
+                f"ONNX's own evaluator cannot confirm that, since it fails on {model.graph.node[failed_node].op_type}."
+            )
         outputs = zip(self.reference.answer(call.input).items(), model.graph.output, strict=True)
         evaluated = {path: expected.with_values(values[output.name]) for (path, expected), output in outputs}
         if judge.worst(evaluated, self.reference.budgets[call.input], call.outputs).wrong:
