@@ -1,5 +1,5 @@
-"""Turns a MODEL argument into a `Workload`, and keeps the snapshot and the fingerprint of that.
+"""Turn a MODEL argument into a `Workload`, store a snapshot of the workload, and fingerprint it for the cache.
 
-`spec` and `live` import no torch, so the parent process may use them; the rest runs in workers. The package may import
-`suites`, `harness.backends.export`, `harness.data` and `harness.core`.
+`spec`, `live` and `live_data` do not import torch, so the parent process may use them. Most other modules do, and run
+in workers. The package may import `suites`, `harness.backends.export`, `harness.data` and `harness.core`.
 """

@@ -1,4 +1,4 @@
-"""A model from a `torch.export` archive."""
+"""Load a model from a `torch.export` archive (a .pt2 file)."""
 
 import io
 from typing import Any, Self
@@ -15,7 +15,7 @@ def _unpickle(archive: bytes) -> "Exported":
 
 
 class Exported(torch.nn.Module):
-    """Wraps an exported program, whose own module can neither be pickled nor switched to eval."""
+    """Wraps an exported program, because the program's own module can be neither pickled nor put in eval mode."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
@@ -23,8 +23,9 @@ class Exported(torch.nn.Module):
         self.eval()
 
     def _set_program(self, program: torch.export.ExportedProgram) -> None:
-        self.program, self.network = program, program.module()
-        # These pin each tensor's type, which would rule out a reference in float64.
+        self.program = program
+        self.network = program.module()
+        # Remove the graph's assertions on each tensor's dtype, which would fail when the reference runs in float64.
         for node in self.network.graph.find_nodes(op="call_function", target=private_api.type_assertion_operator()):
             self.network.graph.erase_node(node)
         self.network.recompile()
@@ -35,7 +36,7 @@ class Exported(torch.nn.Module):
         return _unpickle, (archive.getvalue(),)
 
     def to(self, device: Any) -> Self:  # type: ignore[override]
-        """Moves the devices that the graph names, as well as the tensors."""
+        """Move the tensors to the device, and rewrite the device arguments in the graph to match."""
         from torch.export.passes import move_to_device_pass
 
         self._set_program(move_to_device_pass(self.program, device))
@@ -51,12 +52,13 @@ class Exported(torch.nn.Module):
 
 
 def load(file: str) -> Workload:
+    """Return the archive's program as a workload, with the example inputs that were saved in the archive."""
     try:
         with open(file, "rb") as archive:  # noqa: PTH123
             program = torch.export.load(archive)
     except Exception as error:
-        raise BadInput(f"it is truncated, or not from torch.export.save ({one_line(error)})") from error
+        raise BadInput(f"it is truncated, or torch.export.save did not write it ({one_line(error)})") from error
     if not program.example_inputs:
-        raise BadInput("it was saved without example inputs; load it in a FILE.py whose build() gives some")
+        raise BadInput("it was saved without example inputs; load it in a FILE.py whose build() returns some")
     inputs, kwargs = program.example_inputs
     return Workload(module=Exported(program), inputs=inputs, kwargs=kwargs)

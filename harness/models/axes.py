@@ -1,4 +1,7 @@
-"""The names of a model's input axes, and its example at other sizes of them. A name has one size in all inputs."""
+"""Name the axes of a model's inputs, and resize its example along the named axes.
+
+Axes that share a name have the same size in every input.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,84 +14,101 @@ from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
 from harness.models import batch_axes, inputs
 
-Names = list[list[str | None]]  # for each input tensor, the name of each axis
+Names = list[list[str | None]]  # for each input tensor, the name of each axis, or None for an unnamed axis
 LENGTH = "length"
-# Inputs of (batch, length), by the names that transformers and its tokenisers give them.
+# The names that transformers and its tokenisers give to inputs of shape (batch, length).
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-_MOST_VALUES = 500_000_000  # in one input
+_MOST_VALUES = 500_000_000  # the most elements that --dim may give a single input
 
 
-def _declared(workload: Workload, names: Sequence[str], example: Sequence[torch.Tensor]) -> Names:
+def _declared_names(workload: Workload, input_names: Sequence[str], example: Sequence[torch.Tensor]) -> Names:
+    """Return the axis names that `Workload.axes` declares, after checking that they fit the example."""
     for name in workload.axes or {}:
-        if name not in names:
-            raise BadInput(f"its Workload's axes name {name!r}, and its inputs are {', '.join(names)}")
-    found: Names = []
-    for name, tensor in zip(names, example, strict=True):
-        given = (workload.axes or {}).get(name, {})
-        by_axis = dict(given if isinstance(given, Mapping) else enumerate([given] if isinstance(given, str) else given))
+        if name not in input_names:
+            raise BadInput(f"its Workload declares axes for {name!r}, but its inputs are {', '.join(input_names)}")
+    axes: Names = []
+    for name, tensor in zip(input_names, example, strict=True):
+        entry = (workload.axes or {}).get(name, {})
+        by_axis = dict(entry if isinstance(entry, Mapping) else enumerate([entry] if isinstance(entry, str) else entry))
         if not all(isinstance(axis, int) and -tensor.ndim <= axis < tensor.ndim for axis in by_axis):
             raise BadInput(f"its Workload's axes do not fit {name!r}, which has the shape {list(tensor.shape)}")
-        found.append([by_axis.get(axis, by_axis.get(axis - tensor.ndim)) for axis in range(tensor.ndim)])
-    return found
+        axes.append([by_axis.get(axis, by_axis.get(axis - tensor.ndim)) for axis in range(tensor.ndim)])
+    return axes
 
 
-def _places(axes: Names, example: Sequence[torch.Tensor]) -> Iterator[tuple[int, str, int]]:
-    """The input's position, the name and the size of each axis that has a name."""
-    for position, (own, tensor) in enumerate(zip(axes, example, strict=True)):
-        yield from ((position, name, size) for name, size in zip(own, tensor.shape, strict=True) if name)
+def _named_axes(axes: Names, example: Sequence[torch.Tensor]) -> Iterator[tuple[int, str, int]]:
+    """Yield the input's position, the axis's name and the axis's size for every named axis."""
+    for position, (axis_names, tensor) in enumerate(zip(axes, example, strict=True)):
+        yield from ((position, name, size) for name, size in zip(axis_names, tensor.shape, strict=True) if name)
 
 
-def _require_one_size(axes: Names, names: Sequence[str], example: Sequence[torch.Tensor]) -> None:
-    first: dict[str, tuple[int, int]] = {}
-    for position, axis, size in _places(axes, example):
-        other, wanted = first.setdefault(axis, (position, size))
-        if size != wanted:
-            raise BadInput(f"its axis {axis!r} is {wanted} in {names[other]!r} and {size} in {names[position]!r}")
+def _require_consistent_sizes(axes: Names, input_names: Sequence[str], example: Sequence[torch.Tensor]) -> None:
+    first_seen: dict[str, tuple[int, int]] = {}
+    for position, axis, size in _named_axes(axes, example):
+        first_position, first_size = first_seen.setdefault(axis, (position, size))
+        if size != first_size:
+            raise BadInput(
+                f"its axis {axis!r} has size {first_size} in {input_names[first_position]!r} but {size} in "
+                f"{input_names[position]!r}; axes that share a name must have the same size"
+            )
 
 
 def of(workload: Workload, find_batch: bool) -> Names:
-    """Those that the workload declares. Tokens have a length anyway.
+    """Return the name of each axis of each input, starting from the names that the workload declares.
 
-    Unless the batch is declared, it is the leading axis, or with `find_batch`, found by running the model.
+    If the workload declares no batch axis, the leading axis is taken as the batch or, with `find_batch`, the model is
+    run to detect the batch axis. The second axis of token inputs is named "length", unless that name is declared.
     """
-    names, example = inputs.input_names(workload), inputs.example_of(workload)
-    axes = _declared(workload, names, example)
-    if not any(BATCH in own for own in axes):
-        found = batch_axes.find(workload) if find_batch else batch_axes.leading(example)
-        for own, axis in zip(axes, found or (), strict=False):
-            if axis is not None and own[axis] is None:
-                own[axis] = BATCH
-    tokens = [place for place, name in enumerate(names) if name in _TOKEN_INPUTS and axes[place] == [BATCH, None]]
-    if len({example[place].shape for place in tokens}) == 1 and not any(LENGTH in own for own in axes):
-        for place in tokens:
-            axes[place][1] = LENGTH
-    _require_one_size(axes, names, example)
+    input_names = inputs.input_names(workload)
+    example = inputs.example_of(workload)
+    axes = _declared_names(workload, input_names, example)
+    if not any(BATCH in axis_names for axis_names in axes):
+        detected = batch_axes.find(workload) if find_batch else batch_axes.leading(example)
+        for axis_names, axis in zip(axes, detected or (), strict=False):
+            if axis is not None and axis_names[axis] is None:
+                axis_names[axis] = BATCH
+    token_positions = [
+        position
+        for position, name in enumerate(input_names)
+        if name in _TOKEN_INPUTS and axes[position] == [BATCH, None]
+    ]
+    if len({example[position].shape for position in token_positions}) == 1 and not any(
+        LENGTH in axis_names for axis_names in axes
+    ):
+        for position in token_positions:
+            axes[position][1] = LENGTH
+    _require_consistent_sizes(axes, input_names, example)
     return axes
 
 
 def batch_of(axes: Names) -> batch_axes.Axes:
-    return tuple(own.index(BATCH) if BATCH in own else None for own in axes)
+    """Return the index of each input's batch axis, or None for an input that has no batch axis."""
+    return tuple(axis_names.index(BATCH) if BATCH in axis_names else None for axis_names in axes)
 
 
-def require_known(dims: Mapping[str, int], known: Sequence[str], remedy: str) -> None:
+def require_known(dims: Mapping[str, int], valid_names: Sequence[str], remedy: str) -> None:
+    """Refuse a `--dim` that names no axis of the model. The error suggests a similar name, or else gives `remedy`."""
     for name in dims:
-        if name not in known:
-            hint = did_you_mean(name, known) or remedy
-            raise BadInput(f"it has no axis named {name!r}, only {', '.join(known) or 'unnamed ones'}; {hint}")
+        if name not in valid_names:
+            hint = did_you_mean(name, valid_names) or remedy
+            raise BadInput(f"it has no axis named {name!r}, only {', '.join(valid_names) or 'unnamed axes'}; {hint}")
 
 
 def require_few_values(shape: Sequence[int]) -> None:
+    """Refuse an input shape that has too many elements, before the tensor is allocated."""
     if torch.Size(shape).numel() > _MOST_VALUES:
-        raise BadInput(f"--dim would give it an input of {list(shape)}, and the limit is {_MOST_VALUES:,} values")
+        raise BadInput(f"--dim would give it an input of shape {list(shape)}, but the limit is {_MOST_VALUES:,} values")
 
 
 def resized(workload: Workload, axes: Names, sizes: Mapping[str, int]) -> Workload:
-    """With its example repeated or cut along the axes that have these names."""
-    known = list(dict.fromkeys(name for own in axes for name in own if name))
-    require_known(sizes, known, "name it in a Workload, as in axes={'x': ('batch', 'length')}")
-    arguments, tensors = (workload.inputs, workload.kwargs), []
-    for own, tensor in zip(axes, trees.tensors(arguments), strict=True):
-        require_few_values(shape := [sizes.get(name or "", size) for name, size in zip(own, tensor.shape, strict=True)])
+    """Return the workload with its example repeated or truncated, so that each axis named in `sizes` has that size."""
+    valid_names = list(dict.fromkeys(name for axis_names in axes for name in axis_names if name))
+    require_known(sizes, valid_names, "name it in a Workload, as in axes={'x': ('batch', 'length')}")
+    arguments = (workload.inputs, workload.kwargs)
+    tensors = []
+    for axis_names, tensor in zip(axes, trees.tensors(arguments), strict=True):
+        shape = [sizes.get(name or "", size) for name, size in zip(axis_names, tensor.shape, strict=True)]
+        require_few_values(shape)
         tensors.append(shapes.tiled(tensor, shape))
     positional, keywords = trees.with_tensors(arguments, tensors)
     return replace(workload, inputs=positional, kwargs=keywords)

@@ -1,4 +1,4 @@
-"""The user's examples, of whatever kind, as a model's inputs. They are read a call's worth at a time."""
+"""Record which examples the user gave, and read them as a model's inputs, one batch at a time."""
 
 import json
 import math
@@ -19,14 +19,17 @@ from harness.models.readers.reader import Reader, Source, class_of
 
 @dataclass(frozen=True)
 class Dataset:
-    """The names of the user's examples, their split for int8, and their labels if there are any."""
+    """The names of the user's examples, and their labels if there are any.
+
+    For int8, the names are split into those for `calibration` and those that are `held_out` to measure accuracy.
+    """
 
     source: Source
     names: list[str]
     calibration: list[str]
     held_out: list[str]
     truth: dict[str, Any] | None = None  # each labelled example's class or value, or its COCO annotations
-    # Only for a detector:
+    # The remaining fields are set only for a detector.
     categories: dict[str, Any] | None = None  # COCO's category id for each of the model's labels
     all_categories: list[Any] | None = None
     evaluation: Evaluation | None = None
@@ -40,18 +43,19 @@ class Dataset:
 
 
 def reader_of(spec: ModelSpec, source: Source, workload: Workload) -> Reader:
+    """Return the reader that turns the examples in `source` into this workload's inputs."""
     path = Path(str(spec.data_path))
     return class_of(source.modality)(source, path.parent if source.is_one_file else path, workload)
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Splits examples into calls. `names` are all of them, and accuracy is measured on the `evaluated` ones."""
+    """Splits the user's examples into batches, each of which is the input of a single call."""
 
     reader: Reader
-    names: list[str]
-    calibration: list[str]  # for int8
-    evaluated: list[str]
+    names: list[str]  # the names of all examples
+    calibration: list[str]  # the examples on which int8 is calibrated
+    evaluated: list[str]  # the examples on which accuracy is measured
 
     @staticmethod
     def open(job: Job, workload: Workload) -> "Loader":
@@ -65,14 +69,20 @@ class Loader:
         return [names[start : start + capacity] for start in range(0, len(names), capacity)]
 
     def spread(self, names: Sequence[str], most: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        """Up to `most` examples, evenly spaced over `names`. Each batch comes with the number of examples in it."""
+        """Yield batches of up to `most` examples in all, evenly spaced over `names`.
+
+        Each batch comes with its number of examples, which leaves out the repeats that fill a short batch.
+        """
         for group in self.groups(names[:: math.ceil(len(names) / most)]):
             yield len(group), self.reader.batch(group).tensors
 
     def verification_batches(self, most: int) -> Iterator[tuple[Sequence[str], list[torch.Tensor]]]:
-        """The names and tensors of up to `most` calls on other examples than the first call's, spread over the data."""
-        first = set(self.groups(self.names)[0])
-        groups = self.groups([name for name in self.evaluated if name not in first])
+        """Yield the example names and input tensors of up to `most` batches, evenly spaced over the evaluated examples.
+
+        The examples of the first batch are left out, since they are already the model's example input.
+        """
+        first_batch = set(self.groups(self.names)[0])
+        groups = self.groups([name for name in self.evaluated if name not in first_batch])
         count = min(most, len(groups))
         for number in range(1, count + 1):
             names = groups[number * len(groups) // count - 1]

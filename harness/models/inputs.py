@@ -1,7 +1,7 @@
-"""A workload's input tensors, and the names that the model has for its inputs and outputs.
+"""List a workload's input tensors, and work out the names of the model's inputs and outputs.
 
-A module of ours can declare three attributes. `torchderby_wraps` names its attribute that holds the user's module.
-`torchderby_input_names` and `torchderby_output_names` give names that are used in place of those that we would find.
+A wrapper module in this project can declare three attributes. `torchderby_wraps` is the name of the attribute that
+holds the user's module. `torchderby_input_names` and `torchderby_output_names` replace the names that are derived here.
 """
 
 import inspect
@@ -20,32 +20,38 @@ from harness.data import imaging
 
 
 def example_of(workload: Workload) -> list[torch.Tensor]:
-    """The workload's input tensors, on the CPU."""
+    """Return the workload's input tensors as a flat list, on the CPU."""
     return [tensor.cpu() for tensor in trees.tensors((workload.inputs, workload.kwargs))]
 
 
 def is_listed(workload: Workload) -> bool:
-    """Whether its first argument is a list of pictures."""
+    """Return whether the model's first argument is a list of images, rather than a batched tensor."""
     first = next(iter([*workload.inputs, *workload.kwargs.values()]), None)
     return isinstance(first, list | tuple) and bool(first) and getattr(first[0], "ndim", 0) == 3
 
 
 def preprocess_of(workload: Workload) -> Callable[..., Any] | None:
-    """The workload's own preprocess, or a guess if its first input looks like pictures."""
+    """Return the workload's preprocess function.
+
+    If the workload has none but its first input looks like RGB images, return a function that stretches an image to
+    that input's size. Otherwise return None.
+    """
     if workload.preprocess or not (example := example_of(workload)):
         return workload.preprocess
-    first, rank = example[0], 3 if is_listed(workload) else 4
+    first = example[0]
+    rank = 3 if is_listed(workload) else 4
     if first.ndim != rank or first.shape[-3] != 3 or not first.is_floating_point():
         return None
     return partial(imaging.stretched, size=(first.shape[-2], first.shape[-1]))
 
 
-def _plain(path: str) -> str:
-    """`x['a'][0]` becomes `x_a_0`."""
+def _identifier(path: str) -> str:
+    """Turn a path such as `x['a'][0]` into a name such as `x_a_0`."""
     return re.sub(r"[\W]+", "_", path).strip("_")
 
 
 def _distinct(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
+    """Yield each name, with "_out" appended until it differs from the earlier names and from those in `taken`."""
     seen = set(taken)
     for name in names:
         while name in seen:
@@ -55,37 +61,43 @@ def _distinct(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
 
 
 def parameters_of(module: torch.nn.Module) -> list[str]:
-    """Those of the user's `forward` that have a place, in order. Our wrappers are looked through."""
+    """Return the names of the positional parameters of the user's `forward`, looking inside this project's wrappers."""
     while attribute := getattr(module, "torchderby_wraps", None):
         module = getattr(module, attribute)
     if isinstance(module, torch.jit.ScriptModule):
         return [argument.name for argument in module.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
-    with suppress(TypeError, ValueError):  # not every forward has a signature
+    with suppress(TypeError, ValueError):  # Not every `forward` has a signature.
         parameters = inspect.signature(module.forward).parameters.values()
-        return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+        return [
+            parameter.name
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
     return []
 
 
 def arguments_of(workload: Workload) -> list[tuple[str, str, Any]]:
-    """Each leaf of the inputs, in order: its argument's name, its path from there, and its value."""
+    """Return the argument's name, the path and the value of each leaf of the inputs, such as ("x", "x[0]", tensor)."""
     module = workload.module
     names = list(getattr(module, "torchderby_input_names", None) or parameters_of(module))
     names += map(input_name, range(len(names), len(workload.inputs)))
-    given = [*zip(names, workload.inputs, strict=False), *workload.kwargs.items()]
-    return [(name, path, leaf) for name, value in given for path, leaf in trees.leaves(value, name).items()]
+    arguments = [*zip(names, workload.inputs, strict=False), *workload.kwargs.items()]
+    return [(name, path, leaf) for name, value in arguments for path, leaf in trees.leaves(value, name).items()]
 
 
 def input_names(workload: Workload) -> list[str]:
-    """One for each tensor of the example."""
+    """Return a distinct name for each tensor of the example."""
     if declared := getattr(workload.module, "torchderby_input_names", None):
         return list(declared)
-    return list(_distinct(_plain(path) for _, path, leaf in arguments_of(workload) if isinstance(leaf, torch.Tensor)))
+    return list(
+        _distinct(_identifier(path) for _, path, leaf in arguments_of(workload) if isinstance(leaf, torch.Tensor))
+    )
 
 
 def output_names(workload: Workload, layout: Any, taken: Sequence[str] = ()) -> list[str]:
-    """One for each result in `layout`, which is an output of the model. None is among those that are `taken`."""
+    """Return a name for each result in `layout`, an output of the model. Derived names avoid the names in `taken`."""
     if declared := getattr(workload.module, "torchderby_output_names", None):
         return list(declared)
     paths = trees.results(layout._asdict() if hasattr(layout, "_asdict") else layout)
-    names = (_plain(path if re.match(r"output(\[\d|$)", path) else path.removeprefix("output")) for path in paths)
+    names = (_identifier(path if re.match(r"output(\[\d|$)", path) else path.removeprefix("output")) for path in paths)
     return list(_distinct((name or "output" for name in names), taken))

@@ -16,15 +16,18 @@ from harness.core.workload import Workload
 
 
 def _pickled(value: Any) -> bytes:
-    """The pickle holds the caller's own classes as they are in memory, since their files may have been edited."""
+    """Pickle the value with the caller's own classes as they are in memory, since their files may have been edited."""
     try:
         with user_code.with_own_code():
             return bytes(cloudpickle.dumps(value))
-    except (pickle.PicklingError, TypeError, RecursionError):  # such a file holds a lock, say; workers import it
+    except (pickle.PicklingError, TypeError, RecursionError):
+        # One of the caller's modules holds something that cannot be pickled, such as a lock. Refer to those modules by
+        # name instead, so that the workers import them.
         return bytes(cloudpickle.dumps(value))
 
 
 def send(model: Any, example: Any, folder: Path) -> ModelSpec:
+    """Write the model, its example and the caller's `sys.path` into the folder, and return a spec that names them."""
     if isinstance(model, Workload) == (example is not None):
         raise BadInput("give harness.run a module and its example inputs, or a Workload alone")
     name = type(model.module if isinstance(model, Workload) else model).__name__
@@ -39,9 +42,10 @@ def send(model: Any, example: Any, folder: Path) -> ModelSpec:
 
 
 def follow_imports(file: str) -> None:
-    """Let this process import what the caller could."""
+    """Add the caller's `sys.path` to this process's, so that the modules which the pickle names can be imported."""
     sys.path += [entry for entry in json.loads(Path(file).with_suffix(".json").read_bytes()) if entry not in sys.path]
 
 
 def receive(file: str) -> Any:
-    return pickle.loads(Path(file).read_bytes())  # written by this run, in its private folder
+    """Read the pickle that `send` wrote. It is safe to unpickle, since this run wrote it in its private folder."""
+    return pickle.loads(Path(file).read_bytes())

@@ -1,4 +1,4 @@
-"""Write the examples that were given to `harness.run` into a folder, from which the workers read them as any other."""
+"""Write the in-memory examples that were passed to `harness.run` to files, which the workers read like any `--data`."""
 
 import inspect
 import json
@@ -10,53 +10,64 @@ import numpy as np
 
 from harness.core.errors import BadInput, one_line
 
-# Without labels, reading stops at either of these. Verification and calibration use 320 examples at most.
-_ENOUGH_ITEMS, _ENOUGH_BYTES = 512, 1e9
-_MOST_ITEMS = 100_000
-_LABELS = ("label", "labels")
+# Unlabelled data is read only until it reaches either limit, since verification and calibration use at most 320
+# examples.
+_ENOUGH_ITEMS = 512
+_ENOUGH_BYTES = 1e9
+_MOST_ITEMS = 100_000  # Labelled data is read in full, and is refused if it has more items than this.
+_LABELS = ("label", "labels")  # the keys under which a dict may hold its label
 
 
 def _parameters(module: Any) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(module.forward).parameters.values())
-    except (TypeError, ValueError, AttributeError):  # not every forward has a signature
+    except (TypeError, ValueError, AttributeError):  # Not every `forward` has a signature.
         return []
 
 
 def _input_count(module: Any, example: Any) -> int:
-    """How many of an item's parts are inputs. One more is its label."""
+    """Return how many leading parts of a data item are the model's inputs. A part that follows them is the label."""
     if isinstance(example, list | tuple | Mapping) and example:
         return len(example)
-    placed = (one for one in _parameters(module) if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD))
-    return 1 if example is not None else max(sum(one.default is one.empty for one in placed), 1)
+    positional = (
+        parameter
+        for parameter in _parameters(module)
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    )
+    return 1 if example is not None else max(sum(parameter.default is parameter.empty for parameter in positional), 1)
 
 
-def _split(item: Any, count: int, number: int) -> tuple[Any, Any]:
-    """Its inputs, as a dict or a tuple, and its label or None."""
+def _split(item: Any, input_count: int, number: int) -> tuple[Any, Any]:
+    """Split a data item into its inputs, as a dict or a tuple, and its label, which is None if it has no label."""
     if isinstance(item, Mapping):
         label = next((item[name] for name in _LABELS if name in item), None)
         return {name: value for name, value in item.items() if name not in _LABELS}, label
     parts = tuple(item) if isinstance(item, list | tuple) else (item,)
     if len(parts) == 2 and isinstance(parts[0], Mapping):
         return dict(parts[0]), parts[1]
-    if len(parts) > count + 1:
-        raise BadInput(f"item {number} of the data has {len(parts)} parts, for {count} inputs and a label; yield dicts")
-    return parts[:count], parts[count] if parts[count:] else None
+    if len(parts) > input_count + 1:
+        raise BadInput(
+            f"item {number} of the data has {len(parts)} parts, but at most {input_count + 1} are expected "
+            "(the model's inputs and a label); yield dicts that name the inputs instead"
+        )
+    return parts[:input_count], parts[input_count] if parts[input_count:] else None
 
 
 def _array(value: Any, name: str, number: int) -> Any:
+    """Convert a value to a NumPy array of numbers. `name` and `number` identify the value in errors."""
     try:
         if hasattr(value, "detach"):
             value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy(force=True)
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise BadInput(f"{name!r} in item {number} of the data is no tensor ({one_line(error)})") from error
+        raise BadInput(f"{name!r} in item {number} of the data is not a tensor ({one_line(error)})") from error
     if array.dtype.kind not in "biufc":
-        raise BadInput(f"{name!r} in item {number} of the data is no tensor of numbers")
+        raise BadInput(f"{name!r} in item {number} of the data is not a tensor of numbers")
     return array
 
 
 def _write_texts(file: Path, texts: Iterable[str], labels: Any) -> int:
+    """Append the texts and their labels to a JSONL file, and return the number of characters written."""
     rows = [{"text": text} for text in texts]
     if labels is not None:
         values = np.atleast_1d(labels.numpy(force=True) if hasattr(labels, "detach") else labels).tolist()
@@ -66,33 +77,42 @@ def _write_texts(file: Path, texts: Iterable[str], labels: Any) -> int:
 
 
 def _texts_of(inputs: Any) -> list[str] | None:
+    """Return the texts in an item's inputs, or None if the inputs are not texts."""
     first = inputs.get("text") if isinstance(inputs, Mapping) else next(iter(inputs), None)
     texts: list[Any] = list(first) if isinstance(first, list | tuple) else [first]
-    return texts if texts and all(isinstance(one, str) for one in texts) else None
+    return texts if texts and all(isinstance(text, str) for text in texts) else None
 
 
 def write(data: Iterable[Any], module: Any, example: Any, labelled: bool, folder: Path) -> tuple[Path, Any]:
-    """Returns the path for --data, and the first item's inputs. One item is in memory at a time."""
-    path, first, written, count = folder / "data", None, 0, _input_count(module, example)
+    """Write the data into the folder, holding one item in memory at a time.
+
+    Return the path to pass as `--data`, and the first item's inputs, which are None if the data is texts.
+    """
+    path = folder / "data"
+    first_inputs = None
+    written_bytes = 0
+    input_count = _input_count(module, example)
     path.mkdir()
     for number, item in enumerate(data):
         if number == _MOST_ITEMS:
-            raise BadInput(f"the data has over {_MOST_ITEMS:,} items, which is the limit; give a part of it")
-        is_batch_of_texts = not labelled and isinstance(item, list) and all(isinstance(one, str) for one in item)
-        inputs, label = _split([item] if is_batch_of_texts else item, count, number)
+            raise BadInput(f"the data has more than {_MOST_ITEMS:,} items, which is the limit; pass a subset of it")
+        is_batch_of_texts = not labelled and isinstance(item, list) and all(isinstance(part, str) for part in item)
+        inputs, label = _split([item] if is_batch_of_texts else item, input_count, number)
         if labelled and label is None:
             raise BadInput(f"item {number} of the data has no label; yield (input, label), or a dict with 'label'")
         if texts := _texts_of(inputs):
-            written += _write_texts(path := folder / "data.jsonl", texts, label if labelled else None)
+            written_bytes += _write_texts(path := folder / "data.jsonl", texts, label if labelled else None)
         else:
-            first = inputs if first is None else first
-            named = inputs if isinstance(inputs, Mapping) else {f"arr_{place}": one for place, one in enumerate(inputs)}
+            first_inputs = inputs if first_inputs is None else first_inputs
+            named = (
+                inputs if isinstance(inputs, Mapping) else {f"arr_{index}": value for index, value in enumerate(inputs)}
+            )
             named = {**named, "label": label} if labelled else named
             arrays = {name: _array(value, name, number) for name, value in named.items()}
             np.savez(folder / "data" / f"item{number:06}.npz", **arrays)
-            written += sum(array.nbytes for array in arrays.values())
-        if not labelled and (number + 1 >= _ENOUGH_ITEMS or written >= _ENOUGH_BYTES):
+            written_bytes += sum(array.nbytes for array in arrays.values())
+        if not labelled and (number + 1 >= _ENOUGH_ITEMS or written_bytes >= _ENOUGH_BYTES):
             break
-    if not written:
+    if not written_bytes:
         raise BadInput("the data has no examples")
-    return path, first
+    return path, first_inputs

@@ -1,4 +1,4 @@
-"""What a loader is asked for, and what it reports back."""
+"""The context that tells a model's loader what to load, and collects what the loader reports back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,23 +14,19 @@ from harness.models.readers import data_files
 
 @dataclass
 class LoadContext:
-    """A loader reads `spec`, and fills in the rest.
-
-    `remarks` are sentences for the report. `taken` are the options that had an effect. `files` are the model's other
-    files, beside the one that the spec names. `axes` has the name of each axis of each input.
-    """
+    """The state of loading a model. A loader reads `spec`, and fills in the other fields."""
 
     spec: ModelSpec
-    remarks: list[str] = field(default_factory=list)
-    taken: list[str] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    axes: list[list[str | None]] | None = None
+    remarks: list[str] = field(default_factory=list)  # sentences about the model, for the report
+    taken: list[str] = field(default_factory=list)  # the names of the options that had an effect
+    files: list[str] = field(default_factory=list)  # the model's files other than `spec.file`
+    axes: list[list[str | None]] | None = None  # the name of each axis of each input
 
     def take(self, *options: str) -> dict[str, Any]:
-        """The values of those of these options that the user gave. They are recorded as having had an effect."""
-        given = {name: value for name in options if (value := getattr(self.spec, name)) is not None}
-        self.taken += [name for name in given if name not in self.taken]
-        return given
+        """Return the value of each of these options that the user set, and record that the option had an effect."""
+        values = {name: value for name in options if (value := getattr(self.spec, name)) is not None}
+        self.taken += [name for name in values if name not in self.taken]
+        return values
 
     @property
     def batch(self) -> int:
@@ -42,27 +38,31 @@ class LoadContext:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
+        """Return the checkpoint that `--weights` names, or None if the option names no file."""
         if self.spec.weights is None or self.spec.weights == SYNTHETIC:
             return None
         return checkpoints.read(self.spec.weights)
 
     @cached_property
     def data(self) -> data_files.DataFiles | None:
+        """Return the files of `--data` or `--images`, or None if the user gave no examples."""
         path = self.spec.data_path
         return None if path is None else data_files.find(Path(path), only_images=self.spec.data is None)
 
     def sizes_in_data(self, inputs: Sequence[str], axes: Sequence[Sequence[str | None]]) -> dict[str, int]:
-        """The longest that the user's tensors are along each named axis but the batch."""
+        """Return the largest size that the user's tensors have along each named axis, other than the batch axis."""
         sizes: dict[str, int] = {}
         if (
             not self.data
             or self.data.modality != "tensors"
-            or not {name for own in axes for name in own} - {None, BATCH}
+            or not {name for axis_names in axes for name in axis_names} - {None, BATCH}
         ):
             return sizes
         for path in (self.data.folder / name for name in self.data.files):
-            for tensor, own in zip(tensor_files.for_inputs(tensor_files.read(path), inputs, path), axes, strict=True):
-                names = [name for name in own if name != BATCH] if tensor.ndim < len(own) else own
+            for tensor, axis_names in zip(
+                tensor_files.for_inputs(tensor_files.read(path), inputs, path), axes, strict=True
+            ):
+                names = [name for name in axis_names if name != BATCH] if tensor.ndim < len(axis_names) else axis_names
                 for name, size in zip(reversed(names), reversed(tensor.shape), strict=False):
                     if name and name != BATCH:
                         sizes[name] = max(sizes.get(name, 1), size)

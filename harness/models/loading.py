@@ -26,22 +26,23 @@ from harness.models.load_context import LoadContext
 from harness.models.spec import ZOOS
 from suites import catalog
 
-_SET_OWN_THRESHOLDS = ("torchvision", "detectron2")  # their loaders set the thresholds, wherever they are
+# The origins whose loaders apply a detector's thresholds themselves, whether in the module or in its postprocess.
+_SET_OWN_THRESHOLDS = ("torchvision", "detectron2")
 
 
 def prepare(spec: ModelSpec) -> None:
-    """Make the model's classes known to this process."""
+    """Make the model's classes importable in this process, so that the model can be unpickled."""
     if spec.file and spec.origin == "script":
         script.import_model(spec.file)
     elif spec.file and spec.origin == "live":
         live.follow_imports(spec.file)
 
 
-def _zoo(kind: str) -> ModuleType:
-    return import_module(f"harness.models.zoo.{kind}")
+def _zoo(library: str) -> ModuleType:
+    return import_module(f"harness.models.zoo.{library}")
 
 
-def _builtin(context: LoadContext) -> Workload:
+def _load_builtin(context: LoadContext) -> Workload:
     spec = context.spec
     thresholds = context.take(*THRESHOLD_NAMES) if catalog.MODELS[spec.target].takes_thresholds else {}
     classes = context.take("classes").get("classes")
@@ -51,12 +52,14 @@ def _builtin(context: LoadContext) -> Workload:
 
 
 def _with_new_caches(_: torch.nn.Module, inputs: Any, kwargs: Any) -> Any:
-    """A call appends to the cache that it is given, so each gets a new one that holds the same tensors."""
+    """Give each call new key-value cache objects with the same tensors, since a call appends to the cache it gets."""
     return trees.map_tensors(lambda tensor: tensor, (inputs, kwargs))
 
 
-def _users_own(context: LoadContext) -> Workload:
-    spec, file = context.spec, str(context.spec.file)
+def _load_user_model(context: LoadContext) -> Workload:
+    """Load a model from the user's file or process, and apply `--weights`, `--batch` and `--size` to it."""
+    spec = context.spec
+    file = str(context.spec.file)
     if spec.origin == "script":
         workload = script.load(file, spec.target)
     elif spec.origin == "live":
@@ -75,11 +78,12 @@ def _users_own(context: LoadContext) -> Workload:
     return batch_axes.reshaped(workload, spec.batch, spec.size, axes.batch_of(context.axes))
 
 
-def _not_builtin(context: LoadContext) -> Workload:
-    kind = context.spec.origin
+def _load_external(context: LoadContext) -> Workload:
+    """Load a library's model or the user's, and apply the thresholds and synthetic weights that the options ask for."""
+    origin = context.spec.origin
     torch.manual_seed(0)
-    workload: Workload = _zoo(kind).load(context) if kind in ZOOS else _users_own(context)
-    if kind not in _SET_OWN_THRESHOLDS and callable(workload.postprocess):
+    workload: Workload = _zoo(origin).load(context) if origin in ZOOS else _load_user_model(context)
+    if origin not in _SET_OWN_THRESHOLDS and callable(workload.postprocess):
         workload = with_thresholds(workload, context.take(*thresholds_of(workload)))
     if context.spec.weights == SYNTHETIC:
         try:
@@ -91,7 +95,7 @@ def _not_builtin(context: LoadContext) -> Workload:
 
 def read(context: LoadContext) -> Workload:
     """Return the model and its example as the user's file, a library or the built-in catalogue gives them."""
-    workload = _builtin(context) if context.spec.origin == "builtin" else _not_builtin(context)
+    workload = _load_builtin(context) if context.spec.origin == "builtin" else _load_external(context)
     if context.checkpoint and context.checkpoint.note:
         context.remarks.append(context.checkpoint.note)
     return workload
@@ -104,24 +108,27 @@ def with_sizes(workload: Workload, context: LoadContext) -> Workload:
     return axes.resized(workload, context.axes, sizes) if sizes else workload
 
 
-def _published(spec: ModelSpec, workload: Workload, own: Thresholds) -> Thresholds | None:
-    """The thresholds to change for the mAP that papers give, or None if the score threshold cannot be set."""
+def _published_thresholds(spec: ModelSpec, workload: Workload, current: Thresholds) -> Thresholds | None:
+    """Return the thresholds to change to score mAP as papers do, or None if the score threshold cannot be set."""
     if spec.origin == "builtin":
         return dict(catalog.MODELS[spec.target].evaluation)
     if spec.origin in ZOOS:
         published: Thresholds | None = _zoo(spec.origin).evaluation(workload)
         return published
-    if "score" not in own:
+    if "score" not in current:
         return None
-    limit = {"max_boxes": max(int(own["max_boxes"]), COCO_BOXES)} if "max_boxes" in own else {}
-    return {"score": min(own["score"], LOW_SCORE)} | limit
+    limit = {"max_boxes": max(int(current["max_boxes"]), COCO_BOXES)} if "max_boxes" in current else {}
+    return {"score": min(current["score"], LOW_SCORE)} | limit
 
 
 def evaluation_of(spec: ModelSpec, workload: Workload, fixed_thresholds: bool) -> Evaluation:
-    """How to score the mAP of a detector that `load` made."""
-    own = {name: float(value) for name, value in thresholds_of(workload).items() if isinstance(value, Real)}
-    taken = list(THRESHOLD_NAMES if spec.origin in _SET_OWN_THRESHOLDS else own)
+    """Return the thresholds that decide how a loaded detector's mAP is scored.
+
+    `fixed_thresholds` says that the thresholds are built into the model, in which case `--max-boxes` always applies.
+    """
+    current = {name: float(value) for name, value in thresholds_of(workload).items() if isinstance(value, Real)}
+    settable = list(THRESHOLD_NAMES if spec.origin in _SET_OWN_THRESHOLDS else current)
     if fixed_thresholds:
-        taken.append("max_boxes")
-    given = {name: value for name in taken if (value := getattr(spec, name)) is not None}
-    return Evaluation(own | given, given, _published(spec, workload, own))
+        settable.append("max_boxes")
+    set_by_user = {name: value for name in settable if (value := getattr(spec, name)) is not None}
+    return Evaluation(current | set_by_user, set_by_user, _published_thresholds(spec, workload, current))

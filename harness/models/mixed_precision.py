@@ -1,4 +1,7 @@
-"""A model at a reduced precision. It still takes and gives fp32, and what follows its last layers stays in fp32."""
+"""Run a model in fp16, in bf16 or under autocast.
+
+The model still takes and returns fp32, and its tail (the computation that follows its last layers) stays in fp32.
+"""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -18,48 +21,53 @@ from harness.core.workload import Workload
 from harness.models import snapshot
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_AUTOCAST = {"cpu": torch.bfloat16, "cuda": torch.float16}
+_AUTOCAST = {"cpu": torch.bfloat16, "cuda": torch.float16}  # the dtype of "amp" on each device
 _LAYER_OPERATORS = {"convolution", "mm", "addmm", "bmm", "baddbmm"}
 
 PRECISIONS = (*_TYPES, "amp")
 
 
 def _is_layer(operator: Any) -> bool:
+    """Return whether the operator is a convolution, a matrix product or attention."""
     return operator.overloadpacket.__name__ in _LAYER_OPERATORS or "attention" in operator.__name__
 
 
-class _OriginTracker(Mode):
-    """Follows each tensor back to the nearest layers and weights, and notes those that feed another layer."""
+class _SourceTracker(Mode):
+    """Tracks each tensor's sources: the nearest layers and weights from which the tensor was computed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._origins = WeakIdKeyDictionary()
-        self.inner: set[str] = set()
+        self._sources = WeakIdKeyDictionary()
+        self.inner: set[str] = set()  # the layers and weights that feed a layer, and so are not part of the tail
 
-    def origins(self, tree: Any) -> set[str]:
-        return {name for tensor in trees.tensors(tree) for name in self._origins.get(tensor, ())}
+    def sources(self, tree: Any) -> set[str]:
+        return {name for tensor in trees.tensors(tree) for name in self._sources.get(tensor, ())}
 
     def mark(self, tree: Any, names: Iterable[str]) -> None:
+        """Set the sources of every tensor in the tree to `names`."""
         for tensor in trees.tensors(tree):
-            self._origins[tensor] = frozenset(names)
+            self._sources[tensor] = frozenset(names)
 
-    def after(self, name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
-        self.inner |= self.origins(inputs)
+    def after_layer(self, name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
+        """Record that the layer called `name` has run. This is used as a forward hook."""
+        self.inner |= self.sources(inputs)
         self.mark(output, [name])
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        result, origins = func(*args, **kwargs), self.origins((args, kwargs))
+        result = func(*args, **kwargs)
+        sources = self.sources((args, kwargs))
         if _is_layer(func):
-            self.inner |= origins
-            origins = set()
-        self.mark(result, origins)
+            self.inner |= sources
+            sources = set()
+        self.mark(result, sources)
+        # Writing to a view also changes the tensor that it is a view of.
         if private_api.schema_of(func).is_mutable and (base := private_api.view_base(args[0])) is not None:
-            self.mark(base, origins | self.origins(base))
+            self.mark(base, sources | self.sources(base))
         return result
 
 
 class HalfProducts(Mode):
-    """Notes the coarsest half `precision` in which an fp32 model runs its layers, as under its own autocast."""
+    """Detects that an fp32 model runs layers in half precision, as it does if it uses autocast itself."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,6 +75,7 @@ class HalfProducts(Mode):
 
     @property
     def precision(self) -> str | None:
+        """Return the coarsest half precision in which a layer has run, or None if no layer ran in half precision."""
         return next((name for name in ("bf16", "fp16") if _TYPES[name] in self._types), None)
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
@@ -77,19 +86,22 @@ class HalfProducts(Mode):
 
 @torch.no_grad()
 def tail_of(workload: Workload) -> Fp32Tail:
-    """Find the tail by running the model once."""
-    tracker, module = _OriginTracker(), workload.module
+    """Run the model once, and return the layers and weights that reach its output without feeding another layer."""
+    tracker = _SourceTracker()
+    module = workload.module
     for name, weight in snapshot.weights(module).items():
         tracker.mark(weight, [name])
-    layers = {name: one for name, one in module.named_modules() if getattr(getattr(one, "weight", 0), "ndim", 0) > 1}
+    layers = {
+        name: layer for name, layer in module.named_modules() if getattr(getattr(layer, "weight", 0), "ndim", 0) > 1
+    }
     with ExitStack() as stack:
         for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(partial(tracker.after, name)))
+            stack.enter_context(layer.register_forward_hook(partial(tracker.after_layer, name)))
         with tracker:
-            outer = tracker.origins(trees.tensors(module(*workload.inputs, **workload.kwargs))) - tracker.inner
-    last = sorted(outer & layers.keys())
-    # Without a last layer, nothing widens the values again.
-    return Fp32Tail(layers=last, weights=sorted(outer - layers.keys()) if last else [])
+            outer = tracker.sources(trees.tensors(module(*workload.inputs, **workload.kwargs))) - tracker.inner
+    last_layers = sorted(outer & layers.keys())
+    # Without a last layer, nothing casts the values back to fp32, so no weight can stay in fp32.
+    return Fp32Tail(layers=last_layers, weights=sorted(outer - layers.keys()) if last_layers else [])
 
 
 def _cast(tree: Any, source: torch.dtype, target: torch.dtype) -> Any:
@@ -97,17 +109,23 @@ def _cast(tree: Any, source: torch.dtype, target: torch.dtype) -> Any:
 
 
 def _widen(_: torch.nn.Module, __: Any, output: Any) -> Any:
+    """Cast a layer's output to fp32. This is used as a forward hook."""
     return output.float() if isinstance(output, Tensor) else output
 
 
 class ReducedPrecision(torch.nn.Module):
-    """Runs a network in `dtype`, but takes and gives fp32. `autocast` is the device's name for `amp`, or None."""
+    """Runs a network in `dtype`, but takes and returns fp32.
+
+    `autocast` is the device type on which to use `torch.autocast`, or None if the weights are already in `dtype`.
+    """
 
     torchderby_wraps = "network"
 
     def __init__(self, network: torch.nn.Module, dtype: torch.dtype, autocast: str | None) -> None:
         super().__init__()
-        self.network, self.dtype, self.autocast = network, dtype, autocast
+        self.network = network
+        self.dtype = dtype
+        self.autocast = autocast
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.autocast:
@@ -120,12 +138,13 @@ class ReducedPrecision(torch.nn.Module):
 
 
 def at_precision(workload: Workload, precision: str, device: str, tail: Fp32Tail) -> Workload:
-    """The workload at this precision. Its module is changed in place."""
-    network, mixed = workload.module, precision == "amp"
-    dtype = _AUTOCAST[device] if mixed else _TYPES[precision]
+    """Return the workload at this precision. The original workload's module is changed in place."""
+    network = workload.module
+    is_amp = precision == "amp"
+    dtype = _AUTOCAST[device] if is_amp else _TYPES[precision]
     for name, weight in snapshot.weights(network).items():
-        if weight.dtype == torch.float32 and not mixed and name not in tail.weights:
+        if weight.dtype == torch.float32 and not is_amp and name not in tail.weights:
             weight.data = weight.data.to(dtype)
     for name in tail.layers:
         network.get_submodule(name).register_forward_hook(_widen)
-    return replace(workload, module=ReducedPrecision(network, dtype, device if mixed else None).eval())
+    return replace(workload, module=ReducedPrecision(network, dtype, device if is_amp else None).eval())

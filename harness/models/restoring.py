@@ -16,7 +16,7 @@ from harness.models import mixed_precision, snapshot
 
 
 def configure_torch(settings: Settings) -> None:
-    """Set the number of threads, and allow TF32 only if it was asked for, whatever a model's file has set."""
+    """Set the number of threads, and allow TF32 only at that precision, overriding what a model's file has set."""
     torch.set_num_threads(settings.threads)
     tf32.allow(settings.precision == "tf32")
     torch.backends.cudnn.benchmark = True  # The other runtimes search for their fastest kernels too.
@@ -37,9 +37,9 @@ def save_layout(output: Any, file: Path) -> None:
 
     A runtime returns a flat list of tensors, which is put back into this layout for post-processing.
     """
-    hollow = trees.map_tensors(lambda tensor: tensor.new_empty([min(side, 2) for side in tensor.shape]), output)
+    layout = trees.map_tensors(lambda tensor: tensor.new_empty([min(side, 2) for side in tensor.shape]), output)
     try:
-        torch.save(hollow, file, pickle_module=cloudpickle)
+        torch.save(layout, file, pickle_module=cloudpickle)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise BadInput(f"its output cannot be pickled ({one_line(error)}); return plain containers") from error
 

@@ -19,13 +19,14 @@ _INPUTS = ".inputs"
 
 
 def weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the module's parameters and buffers, by name."""
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
 def save(workload: Workload, path: Path, load: Callable[[LoadContext], Workload]) -> None:
     """Store the workload. Its inputs go into a second file, so that `path` has the same content at every shape.
 
-    `load` is the function that made the workload. If the workload cannot be pickled, each worker calls that again.
+    `load` is the function that made the workload. If the workload cannot be pickled, each worker calls `load` again.
     """
     torch.save((workload.inputs, workload.kwargs), path.with_suffix(_INPUTS), pickle_module=cloudpickle)
     try:
@@ -36,15 +37,16 @@ def save(workload: Workload, path: Path, load: Callable[[LoadContext], Workload]
 
 
 def on_device(workload: Workload, device: str) -> Workload:
-    """The workload on the device, with input tensors of its own."""
+    """Return the workload on the device. The module is moved in place, and the input tensors are copied."""
     arguments = (workload.inputs, dict(workload.kwargs))
     inputs, kwargs = trees.map_tensors(lambda tensor: tensor.detach().to(device, copy=True), arguments)
     return replace(workload, module=workload.module.to(device), inputs=inputs, kwargs=kwargs)
 
 
 def restore(spec: ModelSpec, path: Path, device: str) -> Workload:
+    """Return a new copy of the workload that `save` stored, on the device."""
     loading.prepare(spec)
-    # Both were written by this run, in its private folder.
+    # Both files are safe to unpickle, since this run wrote them in its private folder.
     workload = torch.load(path, weights_only=False)
     inputs, kwargs = torch.load(path.with_suffix(_INPUTS), weights_only=False)
     if not isinstance(workload, Workload):

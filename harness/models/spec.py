@@ -15,10 +15,11 @@ from harness.core.paths import path_from
 from harness.data import tables
 from suites import catalog
 
-# What only some models take. A loader that takes one says so, through `LoadContext.take`.
+# The options that apply only to some models. A loader reads them through `LoadContext.take`, which records their use.
 OPTIONS = ("classes", "score", "iou", "max_boxes")
-_WITH_EXAMPLES = (*tables.SUFFIXES, ".npz", ".safetensors", ".pt", ".pth")  # a file of labels may hold the data too
-# Each library of models: its package, and how to get that.
+# The suffixes of the `--labels` files that can also hold the examples themselves.
+_WITH_EXAMPLES = (*tables.SUFFIXES, ".npz", ".safetensors", ".pt", ".pth")
+# For each library of models, by its prefix in MODEL: the package that it needs, and how to install the package.
 ZOOS = {
     "torchvision": ("torchvision", "pip install torchvision"),
     "timm": ("timm", "pip install timm"),
@@ -28,11 +29,15 @@ ZOOS = {
 
 
 def require_function(argument: str, function: str, signature: str, base: Path) -> Path:
-    """The file's full path, if it is valid Python that can define `function`."""
+    """Return the file's full path, after checking, without running it, that it is valid Python and defines `function`.
+
+    A file with `import *` may get the function from elsewhere, so it passes. `signature` is used only in the error.
+    """
     path = path_from(argument, base)
     try:
         source = path.read_bytes()
-        table = symtable.symtable(source, argument, "exec")  # type: ignore[arg-type]  # bytes honour a BOM
+        # The source is passed as bytes, so that Python honours a byte order mark.
+        table = symtable.symtable(source, argument, "exec")  # type: ignore[arg-type]
     except OSError as error:
         raise BadInput(f"cannot read {argument}: {error.strerror}") from error
     except SyntaxError as error:
@@ -64,7 +69,7 @@ def _is_torchscript(path: Path) -> bool:
 
 
 def parse(argument: str, base: Path = Path()) -> ModelSpec:
-    """Relative paths are taken from `base`."""
+    """Return the spec of the model that a MODEL argument names. A relative path is resolved against `base`."""
     zoo, colon, target = argument.partition(":")
     if colon and zoo in ZOOS:
         return _from_zoo(zoo, target, base)
@@ -74,8 +79,8 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
         return ModelSpec(f"{path.stem}:{function}" if script[2] else path.stem, "script", function, str(path))
     path = path_from(argument, base)
     if (suffix := path.suffix.lower()) in (".pt2", ".onnx"):
-        if suffix == ".onnx" and (lacking := [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]):
-            raise BadInput(f"the reference of an ONNX file needs ONNX Runtime: pip install {' '.join(lacking)}")
+        if suffix == ".onnx" and (missing := [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]):
+            raise BadInput(f"an ONNX file is verified against ONNX Runtime: pip install {' '.join(missing)}")
         try:
             path.open("rb").close()
         except OSError as error:
@@ -88,22 +93,22 @@ def parse(argument: str, base: Path = Path()) -> ModelSpec:
     if argument in catalog.SUITES or suffix == ".toml":
         raise BadInput(f"{argument!r} is a suite, not a model: use --suite {argument}")
     if colon:
-        raise BadInput(f"unknown library {zoo!r} in {argument!r}: those known are {', '.join(ZOOS)}")
+        raise BadInput(f"unknown library {zoo!r} in {argument!r}: the known libraries are {', '.join(ZOOS)}")
     if argument not in catalog.MODELS:
         raise unknown("model", argument, catalog.MODELS)
     return ModelSpec(argument, target=argument)
 
 
 def with_defaults(spec: ModelSpec) -> ModelSpec:
-    """The spec with its defaults filled in. Raises `BadInput` if its options conflict."""
+    """Return the spec with its defaults filled in. Raise `BadInput` if its options conflict."""
     if spec.images and spec.data:
-        raise BadInput("--images and --data both give the examples; give one")
+        raise BadInput("--images and --data both give the examples; use only one of them")
     if spec.labels and not spec.data_path:
         if not Path(spec.labels).is_dir() and not spec.labels.lower().endswith(_WITH_EXAMPLES):
-            raise BadInput(f"--labels {spec.labels} needs --images, the folder of its pictures")
+            raise BadInput(f"--labels {spec.labels} needs --images, the folder of the images that it labels")
         spec = replace(spec, data=spec.labels)
     if spec.images and not Path(spec.images).is_dir():
-        raise BadInput(f"--images {spec.images} is not a folder; --data takes files of texts, tensors and sound")
+        raise BadInput(f"--images {spec.images} is not a folder; for a file of texts, tensors or sound, use --data")
     if spec.origin != "builtin":
         return spec
     info = catalog.MODELS[spec.target]

@@ -1,4 +1,4 @@
-"""A model from a file that `torch.jit.save` wrote."""
+"""Load a model from a file that `torch.jit.save` wrote, and find example inputs for it."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,46 +14,58 @@ from harness.data import pickles, synthetic, tensor_files
 from harness.models import inputs
 from harness.models.load_context import LoadContext
 
-_SIDE = 224
+_SIDE = 224  # the height and width of the example image, unless --size is given
 
 
-def _examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """What the user's data may mean; then noise of the shapes that it was traced with; then a picture."""
+def _candidate_examples(context: LoadContext, module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Yield example inputs to try, since a TorchScript file does not store any.
+
+    The first three candidates read the user's tensors as a stack of examples, as a single example without a batch axis,
+    and as they are. Next comes noise in the shapes that the model was traced with, and last a synthetic image.
+    """
     if context.data and context.data.modality == "tensors":
         content = tensor_files.read(path := context.data.folder / context.data.files[0])
-        count = len(content.keys() - set(tensor_files.LABELS))
+        input_count = len(content.keys() - set(tensor_files.LABELS))
         names = inputs.parameters_of(module)
-        given = tensor_files.for_inputs(content, [name for name in names if name in content] or names[:count], path)
-        tensors = [one.float() if one.is_floating_point() else one for one in given]
-        yield from ([one[:1] if one.ndim else one for one in tensors], [one[None] for one in tensors], tensors)
+        stored = tensor_files.for_inputs(
+            content, [name for name in names if name in content] or names[:input_count], path
+        )
+        tensors = [tensor.float() if tensor.is_floating_point() else tensor for tensor in stored]
+        yield from (
+            [tensor[:1] if tensor.ndim else tensor for tensor in tensors],
+            [tensor[None] for tensor in tensors],
+            tensors,
+        )
     if traced := pickles.traced_inputs(Path(str(context.spec.file))):
-        # Only 0 and 1 are valid as an index, a mask and a type alike.
+        # Integer inputs get only 0 and 1, which are valid whether the input is an index, a mask or a token type.
         yield [
-            torch.randn(shape).to(kind) if kind.is_floating_point else (torch.rand(shape) < 0.75).to(kind)
-            for kind, shape in traced
+            torch.randn(shape).to(dtype) if dtype.is_floating_point else (torch.rand(shape) < 0.75).to(dtype)
+            for dtype, shape in traced
         ]
     if context.spec.size or (context.data and context.data.modality == "pictures"):
         yield [synthetic.images(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
 
 
 def load(context: LoadContext) -> Workload:
-    if lacking := needs.torchscript():
-        raise BadInput(lacking)
+    """Return the file's module as a workload, with the first candidate example that the module can run."""
+    if problem := needs.torchscript():
+        raise BadInput(problem)
 
-    def module() -> torch.nn.Module:
+    def read_module() -> torch.nn.Module:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             loaded: torch.nn.Module = torch.jit.load(context.spec.file, map_location="cpu")
         return loaded.eval()
 
     try:
-        tried = module()
+        probe = read_module()
     except (RuntimeError, ValueError) as error:
-        raise BadInput(f"it is truncated, or from a newer PyTorch ({one_line(error)})") from error
-    for example in _examples(context, tried):
+        raise BadInput(f"it is truncated, or a newer PyTorch wrote it ({one_line(error)})") from error
+    for example in _candidate_examples(context, probe):
         with suppress(RuntimeError), torch.no_grad():
-            tried(*(tensor.clone() for tensor in example))
-            return Workload(module=module(), inputs=tuple(tensor.clone() for tensor in example))
+            probe(*(tensor.clone() for tensor in example))
+            # The file is read again, because the calls above may have changed the module's state.
+            return Workload(module=read_module(), inputs=tuple(tensor.clone() for tensor in example))
     raise BadInput(
-        "it holds no example that it runs; give one with --data FILE.npz, or --size if it takes pictures, "
-        "or load it in a FILE.py whose build() gives one"
+        "no example input was found that it can run; give one with --data FILE.npz, give --size if it takes images, "
+        "or load it in a FILE.py whose build() returns an example"
     )

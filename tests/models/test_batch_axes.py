@@ -39,5 +39,5 @@ def test_the_batch_is_the_axis_along_which_examples_are_independent(sandbox, loa
 
 def test_without_such_an_axis_it_is_asked_for(sandbox, load_job):
     source = MODEL.format(layer="nn.GRU(16, 32)", result="self.layer(*inputs)[0]", example="(torch.randn(20, 16),)")
-    with pytest.raises(BadInput, match="give an example that has the batch you want"):
+    with pytest.raises(BadInput, match="give an example that has the batch size you want"):
         load_job(sandbox.write("net.py", source), batch=8)

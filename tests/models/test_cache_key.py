@@ -1,4 +1,4 @@
-"""Another model has another key, wherever its settings come from."""
+"""A change to a model's settings changes its cache key, wherever the settings come from."""
 
 import pytest
 import torch
@@ -49,7 +49,8 @@ def test_a_setting_that_the_example_hides_changes_the_key(sandbox, load_job, mon
     assert key(6) == key(6) != key(100)
 
 
-# As cuDNN's search and atomic sums do, it rounds differently in each call, unless PyTorch is asked to be repeatable.
+# Like cuDNN's kernel search and atomic sums, this model rounds differently in each call, unless PyTorch is asked to
+# be repeatable.
 UNREPEATABLE = """
 import secrets, torch
 

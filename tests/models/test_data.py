@@ -84,8 +84,8 @@ def test_tensors_give_the_same_calls_however_they_were_saved(net, sandbox, name)
     [
         ({"step": STEPS, "keep": KEEP}, "has 'step'.*did you mean 'steps'"),
         ({"steps": STEPS}, "lacks 'keep'"),
-        ({"steps": STEPS.byte(), "keep": KEEP}, "'steps' in .* is uint8, and the model takes float32"),
-        ({"steps": STEPS, "keep": KEEP / 2}, "'keep' in .* is float32, and the model takes int64"),
+        ({"steps": STEPS.byte(), "keep": KEEP}, "'steps' in .* is uint8, but the model takes float32"),
+        ({"steps": STEPS, "keep": KEEP / 2}, "'keep' in .* is float32, but the model takes int64"),
         ({"steps": STEPS[:, :4], "keep": KEEP}, r"'steps' in .* has the shape \[3, 4, 3\].*\[batch, 5, 3\]"),
         ({"steps": STEPS, "keep": KEEP[:2]}, "3 examples, but only 2 of 'keep'"),
         ({"steps": np.array([print]), "keep": KEEP}, "must hold only tensors"),
@@ -113,7 +113,7 @@ def test_a_named_axis_has_one_size_in_all_inputs(net):
     assert net("named", dims={"batch": 3})[1].shapes == ((3, 5, 3), (3, 5))
     with pytest.raises(BadInput, match="no axis named 'tim', only batch, time; did you mean 'time'"):
         net("named", dims="tim=9")
-    with pytest.raises(BadInput, match="'time' is 3 in 'steps' and 5 in 'keep'"):
+    with pytest.raises(BadInput, match="'time' has size 3 in 'steps' but 5 in 'keep'"):
         net("clashing")
 
 
@@ -152,7 +152,7 @@ def test_texts_are_tokenised_to_the_length_and_matched_to_classes_by_name_or_num
     ids, mask, _ = calls(job)[0]
     words = [[text_models.WORDS[token] for token in row] for row in ids]
     assert words == [["[CLS]", "soup", "[SEP]", "[PAD]", "[PAD]"], ["[CLS]", "cat", "dog", "fur", "[SEP]"]]
-    assert mask.sum(1).tolist() == [3, 5] and "1 longer ones are cut" in info.remarks[0]
+    assert mask.sum(1).tolist() == [3, 5] and "1 longer texts are truncated" in info.remarks[0]
     with pytest.raises(BadInput, match="at most 64 tokens"):
         load_job(model, dims="length=65")
 

@@ -34,7 +34,7 @@ class Net(torch.nn.Module):
 def build():
     return Net().eval(), {"x": torch.rand(4)}
 """
-# Its one box is where the picture is bright, and its class is the brighter of red and green.
+# This detector puts a single box where the image is bright, and its class is the brighter of red and green.
 SPOTTER = """
 from functools import partial
 
@@ -43,14 +43,14 @@ from harness import Workload
 from suites.yolov7.steps import letterbox
 
 class Spotter(torch.nn.Module):
-    def forward(self, pictures):
-        found = []
-        for picture in pictures:
-            rows, columns = (picture.amax(0) > 0.6).nonzero().T
+    def forward(self, images):
+        detections = []
+        for image in images:
+            rows, columns = (image.amax(0) > 0.6).nonzero().T
             box = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]).float()
-            score, label = picture.max()[None], picture.sum((1, 2)).argmax()[None]
-            found.append({"boxes": box[None], "scores": score, "labels": label})
-        return found
+            score, label = image.max()[None], image.sum((1, 2)).argmax()[None]
+            detections.append({"boxes": box[None], "scores": score, "labels": label})
+        return detections
 
 def build():
     example = [torch.rand(3, 200, 200), torch.rand(3, 200, 200)]
@@ -100,7 +100,7 @@ def test_a_change_to_what_a_file_runs_changes_its_key_though_the_example_hides_i
             "importing it raised ModuleNotFoundError: No module named 'absent' (m.py, line 1)",
         ),
         ("def build():\n    raise SystemExit(3)", "build() raised SystemExit: 3 (m.py, line 2)"),
-        ("def build(): return 1, 2", "has int as the module"),
+        ("def build(): return 1, 2", "gave int as the module"),
     ],
 )
 def test_a_bad_file_is_reported_with_its_line(sandbox, load_job, source, said):
@@ -133,8 +133,8 @@ def test_an_onnx_file_gets_fixed_axes_and_the_unoptimised_runtimes_answers(load_
     job, info = load_job("pair.onnx", batch=3, size="10x12")
     assert info.shapes == ((3, 3, 10, 12), (1,))
     torch.testing.assert_close(call(job), [module(*fresh_workload(job).inputs)["y"]])
-    found = reference(job)
-    assert (found.unverified_reason, found.notes) == (
+    result = reference(job)
+    assert (result.unverified_reason, result.notes) == (
         None,
         [Note("The reference is ONNX Runtime without optimisations, in float32.")],
     )
@@ -173,8 +173,8 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     (sandbox.folder / "shots").mkdir()
     coco = {"images": [], "annotations": [], "categories": [{"id": 9, "name": "red"}, {"id": 4, "name": "green"}]}
     for number, (size, colour) in enumerate([((400, 200), "red"), ((200, 400), "lime"), ((100, 100), "red")]):
-        (picture := Image.new("RGB", size)).paste(colour, (20, 30, 80, 90))
-        picture.save(f"shots/{number}.png")
+        (image := Image.new("RGB", size)).paste(colour, (20, 30, 80, 90))
+        image.save(f"shots/{number}.png")
         coco["images"].append({"id": number, "file_name": f"{number}.png"})
         coco["annotations"].append(
             {"image_id": number, "bbox": [20, 30, 60, 60], "category_id": 4 if number == 1 else 9}
@@ -191,7 +191,7 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(tensors)))
     assert (scored.metric, scored.value, scored.examples) == ("mAP at the model's own threshold", pytest.approx(1), 3)
     colour_blind = program_of(job).task.measure_accuracy(
-        job, lambda tensors: arrays.to_arrays(module([one[[1, 0, 2]] for one in tensors]))
+        job, lambda tensors: arrays.to_arrays(module([tensor[[1, 0, 2]] for tensor in tensors]))
     )
     assert colour_blind.value == 0
     assert Note("On 2.png", redacted="On your data") in reference(job).descriptions
@@ -203,7 +203,7 @@ def test_labels_need_known_preprocessing(load_job, photos):
         load_job("tiny.py", labels=photos)
 
 
-def test_trained_weights_that_find_nothing_suggest_pictures(load_job):
+def test_trained_weights_that_find_nothing_suggest_images(load_job):
     job, info = load_job("fcos", size="32x32", score=0.99)
     assert (info.warnings, info.options) == ([], ["score"])
     torch.save(fresh_workload(job).module.state_dict(), "trained.pth")

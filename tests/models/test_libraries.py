@@ -57,9 +57,9 @@ def test_synthetic_weights_leave_the_output_depending_on_the_input(model):
 def test_timms_preprocessing_is_its_own(photos):
     import timm
 
-    workload, picture = load("timm:test_resnet"), imaging.read(photos / "285" / "chelsea.png")
+    workload, image = load("timm:test_resnet"), imaging.read(photos / "285" / "chelsea.png")
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(workload.module))
-    torch.testing.assert_close(workload.preprocess(picture), theirs(picture))
+    torch.testing.assert_close(workload.preprocess(image), theirs(image))
 
 
 @pytest.mark.parametrize("model", ["torchvision:shufflenet_v2_x0_5", "timm:test_resnet"])

@@ -15,7 +15,7 @@ from harness.programs.registry import program_of
 from harness.verify import arrays, task_metrics
 from suites.yolov7 import steps
 
-# It finds the one box of each picture, with the picture's brightness as the score and its colour as the label.
+# This detector finds a single box in each image, with the image's brightness as the score and its colour as the label.
 DETECTOR = """
 from functools import partial
 
@@ -24,16 +24,16 @@ from harness import Workload
 from harness.data.imaging import stretched
 
 class Net(torch.nn.Module):
-    def forward(self, pictures):
-        return pictures.mean((2, 3))
+    def forward(self, images):
+        return images.mean((2, 3))
 
 def adjustable(output, score=0.25):
-    found = []
+    detections = []
     for colours in output:
         best, label = colours[None].max(dim=1)
         kept = best > score
-        found.append({"boxes": torch.tensor([[2.0, 2, 6, 6]])[kept], "scores": best[kept], "labels": label[kept]})
-    return found
+        detections.append({"boxes": torch.tensor([[2.0, 2, 6, 6]])[kept], "scores": best[kept], "labels": label[kept]})
+    return detections
 
 def build(postprocess=adjustable, names=("red", "green")):
     steps = {"preprocess": partial(stretched, size=(8, 8)), "postprocess": postprocess, "names": names}
@@ -49,8 +49,8 @@ def pruning():
 
 def crowded():
     def repeated(output, score=0.25):
-        found = adjustable(output + 0.5, score)
-        return [{key: torch.cat([value] * 100) for key, value in one.items()} for one in found]
+        detections = adjustable(output + 0.5, score)
+        return [{key: torch.cat([value] * 100) for key, value in boxes.items()} for boxes in detections]
     return build(repeated)
 
 def nameless():
@@ -60,7 +60,7 @@ def nameless():
 
 @pytest.fixture
 def labelled(sandbox):
-    """A bright red picture and a dim green one. It gives the flags for labels whose ids start at `first`."""
+    """Write a bright red and a dim green image. Return a function that gives flags for label ids from `first` up."""
     sandbox.write("detector.py", DETECTOR)
     (sandbox.folder / "shots").mkdir()
     for number, colour in enumerate([(200, 0, 0), (0, 20, 0)]):
@@ -70,7 +70,9 @@ def labelled(sandbox):
         coco = {
             "images": [{"id": number, "file_name": f"{number}.png"} for number in range(2)],
             "categories": [{"id": number, "name": name} for number, name in enumerate(["red", "green"], first)],
-            "annotations": [{"image_id": one, "category_id": first + one, "bbox": [2, 2, 4, 4]} for one in range(2)],
+            "annotations": [
+                {"image_id": index, "category_id": first + index, "bbox": [2, 2, 4, 4]} for index in range(2)
+            ],
         }
         sandbox.write("coco.json", json.dumps(coco))
         return {"images": "shots", "labels": "coco.json"}
@@ -138,8 +140,8 @@ def test_a_detector_without_names_is_matched_by_id_only_if_its_boxes_agree(load_
     ],
 )
 def test_each_detector_has_its_own_evaluation_settings(model, given, changes, dense, end_to_end):
-    asked = spec.with_defaults(replace(spec.parse(model), weights="synthetic", quick=True, **given))
-    evaluation = loading.evaluation_of(asked, loading.read(LoadContext(asked)), fixed_thresholds=False)
+    model_spec = spec.with_defaults(replace(spec.parse(model), weights="synthetic", quick=True, **given))
+    evaluation = loading.evaluation_of(model_spec, loading.read(LoadContext(model_spec)), fixed_thresholds=False)
     assert {name: evaluation.changes(False).get(name) for name in changes} == changes
     assert (evaluation.metric(False), evaluation.metric(True)) == (dense, end_to_end)
 

@@ -15,7 +15,7 @@ class Modality(NamedTuple):
     suffixes: tuple[str, ...]  # the endings of the files that it reads
 
 
-# A saved folder reads the first of these for which the model has a preprocessing step.
+# A saved folder reads the first of these modalities for which the model has a preprocessing step.
 MODALITIES = {
     "images": Modality("harness.models.readers.images:Images", (".jpg", ".jpeg", ".png", ".webp")),
     "texts": Modality("harness.models.readers.texts:Texts", (".txt", *tables.SUFFIXES)),

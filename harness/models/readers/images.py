@@ -27,7 +27,7 @@ class Images(Reader):
         self._preprocess = self.preprocess_of(workload)
         if self._preprocess is None:
             raise BadInput(
-                "its first input is no batch or list of RGB images; "
+                "its first input is not a batch or a list of RGB images; "
                 "for --images, return a Workload with a preprocess function from a FILE.py"
             )
         self._listed = inputs.is_listed(workload)
@@ -58,7 +58,7 @@ class Images(Reader):
 
     @staticmethod
     def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
-        """Read COCO's annotations, or a folder for each class."""
+        """Read the labels from COCO annotations or from a folder for each class. Return None for a table of labels."""
         assert files.images is not None
         return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.images)
 

@@ -20,15 +20,17 @@ from harness.models import inputs
 from harness.models.readers import MODALITIES
 from harness.models.readers.data_files import DataFiles
 
-# Code for a saved script that does what `Reader._from_library` does, given the library's tensors as `made`.
+# Code for a saved script that does what `Reader._from_library` does, given the library's tensors as `produced`.
 SAVED_INPUTS = """\
 if len(INPUTS) == 1:
-    made = {INPUTS[0]: made.get(INPUTS[0], made.get("input_ids", next(iter(made.values()))))}
-inputs = {name: np.asarray(made.get(name, own), np.asarray(own).dtype) for name, own in zip(INPUTS, example)}"""
+    produced = {INPUTS[0]: produced.get(INPUTS[0], produced.get("input_ids", next(iter(produced.values()))))}
+inputs = {
+    name: np.asarray(produced.get(name, default), np.asarray(default).dtype) for name, default in zip(INPUTS, example)
+}"""
 
 
 class Batch(NamedTuple):
-    """The input tensors of one call. For images, it also says where each lies in the input, and its original size."""
+    """The input tensors of one call. For images, it also holds each image's position in the input and original size."""
 
     tensors: list[Tensor]
     frames: Sequence[imaging.Frame] = ()
@@ -40,7 +42,7 @@ class Source:
     """Where the user's examples are, and which of the model's inputs they fill."""
 
     modality: str  # a key of `MODALITIES`
-    files: list[str]  # paths from the data's folder
+    files: list[str]  # paths relative to the data's folder
     is_one_file: bool
     inputs: list[str]  # the names of the model's input tensors
     axes: list[list[str | None]]  # the name of each axis of each input
@@ -51,19 +53,20 @@ def content_hash(content: bytes | memoryview) -> str:
 
 
 def class_of(modality: str) -> type["Reader"]:
+    """Import and return the reader class for a modality."""
     reader: type[Reader] = pkgutil.resolve_name(MODALITIES[modality].reader)
     return reader
 
 
 class Reader(ABC):
-    """Turns the names of some examples into the input tensors of one call. `capacity` is the examples in a call."""
+    """Reads named examples as the input tensors of one call. `capacity` is the number of examples that a call takes."""
 
     noun: str  # what messages call one example
     file_noun: str  # what messages call one file
     pads = False  # whether examples are padded to one length, so that an input with "mask" in its name marks padding
 
     # A saved folder's run.py reads this modality if `preprocess_of` finds a step in the workload.
-    saved_module: str  # our module that the script gets a copy of
+    saved_module: str  # the module of this project that is copied into the saved folder
     saved_packages: Sequence[str] = ()  # the packages that this module needs
     saved_needs_torch = False
     saved_operand: str  # what the script's usage line calls one argument
@@ -80,7 +83,10 @@ class Reader(ABC):
 
     @staticmethod
     def preprocess_of(workload: Workload, may_guess: bool = True) -> Any:
-        """Return the workload's step that makes inputs from this modality, or None if it has none."""
+        """Return the workload's preprocessing step for this modality, or None if it has none.
+
+        With `may_guess`, a reader may return a guessed step for a workload that has none.
+        """
         return None
 
     @staticmethod
@@ -89,7 +95,7 @@ class Reader(ABC):
         return False
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
-        """Read every example once, and return a hash of each by its name.
+        """Read every example once, and return the hash of each example's content, by the example's name.
 
         This raises `BadInput` for an example that the model cannot take, and may add sentences to `remarks`.
         """
@@ -101,16 +107,19 @@ class Reader(ABC):
 
     @staticmethod
     def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
-        """Read the labels if that needs no model, so that a bad file is refused before a slow load."""
+        """Read the labels, or return None if reading them has to wait until the model is loaded.
+
+        Reading them early means that a bad file is refused before a slow load.
+        """
         return None
 
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
-        """Read the labels of the examples with these names. `is_the_data` says that `path` is that of `--data` too."""
+        """Read the labels of the examples with these names. `is_the_data` says that `--data` also names `path`."""
         if is_table(path):
             return label_tables.read(path, names, None)
         if not path.is_dir():
             raise BadInput(
-                f"--labels {path} must be a CSV or JSONL file, or the folder of examples with one for each class"
+                f"--labels {path} must be a CSV or JSONL file, or a folder with a subfolder of examples for each class"
             )
         return labels.from_folders(path, self._folder, names)
 
@@ -124,6 +133,7 @@ class Reader(ABC):
         raise NotImplementedError
 
     def _filled(self, names: Sequence[str]) -> list[str]:
+        """Return the names, with the last name repeated until they fill a batch."""
         return [*names, *[names[-1]] * (self.capacity - len(names))]
 
     def _from_library(self, produced: Mapping[str, Any], maker: str) -> Batch:
@@ -134,13 +144,13 @@ class Reader(ABC):
         names = self._source.inputs
         if produced.keys().isdisjoint(names):
             if len(names) > 1:
-                raise BadInput(f"its {maker} makes {', '.join(produced)}, and its inputs are {', '.join(names)}")
+                raise BadInput(f"its {maker} makes {', '.join(produced)}, but its inputs are {', '.join(names)}")
             produced = {names[0]: produced.get("input_ids", next(iter(produced.values())))}
         tensors = []
         for name, example in zip(names, self._example, strict=True):
             tensor = torch.as_tensor(produced[name]).to(example.dtype) if name in produced else example
             if tensor.shape != example.shape:
-                raise BadInput(f"its {maker} makes {name!r} as {list(tensor.shape)}, not {list(example.shape)}")
+                raise BadInput(f"its {maker} gives {name!r} the shape {list(tensor.shape)}, not {list(example.shape)}")
             tensors.append(tensor)
         return Batch(tensors)
 

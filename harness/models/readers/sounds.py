@@ -25,7 +25,8 @@ class Sounds(Reader):
             raise BadInput("it has no processor for sound; return a Workload with a processor from a FILE.py")
         self._processor = workload.processor
         first = self._example[0]
-        # A first input with two axes is the waveform itself. The processor pads any other input without being told.
+        # A first input with two axes is the waveform itself, so the processor must be told its length. The processor
+        # pads any other input, such as a spectrogram, to a fixed length by default.
         self._lengths = (first.shape[1], first.shape[1]) if first.ndim == 2 else None
 
     @staticmethod
@@ -43,7 +44,9 @@ class Sounds(Reader):
     def scan(self, remarks: list[str]) -> dict[str, str]:
         lengths = [len(self._read(name)) for name in self._source.files]
         if self._lengths and (cut := sum(length > self._lengths[1] for length in lengths)):
-            remarks.append(f"{cut:,} recordings are cut to {self._lengths[1]:,} samples; --dim length=N sets that.")
+            remarks.append(
+                f"{cut:,} recordings are cut to {self._lengths[1]:,} samples; --dim length=N sets the length."
+            )
         return super().scan(remarks)
 
     def batch(self, names: Sequence[str]) -> Batch:
@@ -55,5 +58,5 @@ class Sounds(Reader):
         lengths = (least[1], most[1]) if len(least) == 2 else None
         return (
             "wave = sounds.read(given, preprocess.sampling_rate)\n"
-            f"made = sounds.processed(preprocess, {saved_batch('wave', least)}, {lengths})\n{SAVED_INPUTS}"
+            f"produced = sounds.processed(preprocess, {saved_batch('wave', least)}, {lengths})\n{SAVED_INPUTS}"
         )

@@ -16,14 +16,18 @@ from harness.models.readers.reader import Batch, Reader, Source, content_hash
 
 
 def _fitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut, or padded with zeros, at the end of each axis."""
-    fitted, shared = tensor.new_zeros(shape), tuple(slice(min(pair)) for pair in zip(tensor.shape, shape, strict=True))
+    """Return the tensor in this shape, truncated or padded with zeros at the end of each axis."""
+    fitted = tensor.new_zeros(shape)
+    shared = tuple(slice(min(pair)) for pair in zip(tensor.shape, shape, strict=True))
     fitted[shared] = tensor[shared]
     return fitted
 
 
 class Tensors(Reader):
-    """A file holds one example, or several along the batch's axis. The third of a.npz is named "a.npz[2]"."""
+    """Reads files of tensors. A file holds one example, or several along the batch axis.
+
+    An example is named by its file and its index, so the third example in a.npz is "a.npz[2]".
+    """
 
     noun = "example"
     file_noun = "file of tensors"
@@ -33,27 +37,39 @@ class Tensors(Reader):
         self._stacks = lru_cache(maxsize=1)(self._read)
 
     def _stack(self, tensor: Tensor, position: int, path: Path) -> Tensor:
-        """With the examples along a first axis, each in the input's shape without its batch."""
-        example, axis, names = self._example[position], self._batch_axes[position], self._source.axes[position]
-        stack, extra = None, tensor.ndim - example.ndim
-        if axis is None and extra in (0, 1):
-            stack = tensor if extra else tensor[None]
-        elif axis is not None and extra in (-1, 0):
-            stack = tensor[None] if extra else tensor.movedim(axis, 0)
-        elif axis is not None and extra == 1:  # a stack of batches
+        """Rearrange a file's tensor for the input at `position`, so that its first axis indexes the examples.
+
+        The other axes are the input's axes without the batch axis. Only a named axis may differ from the input in size.
+        """
+        example = self._example[position]
+        axis = self._batch_axes[position]
+        names = self._source.axes[position]
+        stack = None
+        extra_axes = tensor.ndim - example.ndim
+        if axis is None and extra_axes in (0, 1):
+            stack = tensor if extra_axes else tensor[None]
+        elif axis is not None and extra_axes in (-1, 0):
+            stack = tensor[None] if extra_axes else tensor.movedim(axis, 0)
+        elif axis is not None and extra_axes == 1:  # a stack of batches
             stack = tensor.movedim(axis + 1, 1).flatten(0, 1)
-        wanted = [(name, size) for name, size in zip(names, example.shape, strict=True) if name != BATCH]
-        sides = zip(wanted, stack.shape[1:], strict=True) if stack is not None else ()
-        if stack is None or not len(stack) or any(not name and size != side for (name, size), side in sides):
-            taken = ", ".join(name or str(size) for name, size in zip(names, example.shape, strict=True))
+        expected_axes = [(name, size) for name, size in zip(names, example.shape, strict=True) if name != BATCH]
+        size_pairs = zip(expected_axes, stack.shape[1:], strict=True) if stack is not None else ()
+        if (
+            stack is None
+            or not len(stack)
+            or any(not name and size != actual_size for (name, size), actual_size in size_pairs)
+        ):
+            expected_shape = ", ".join(name or str(size) for name, size in zip(names, example.shape, strict=True))
             raise BadInput(
-                f"{self._source.inputs[position]!r} in {path} has the shape {list(tensor.shape)}, and the model takes "
-                f"[{taken}]; only an axis with a name may vary"
+                f"{self._source.inputs[position]!r} in {path} has the shape {list(tensor.shape)}, but the model takes "
+                f"[{expected_shape}]; only an axis with a name may vary"
             )
         return stack
 
     def _read(self, file: str) -> list[Tensor]:
-        path, names = self._folder / file, self._source.inputs
+        """Return a stack of the file's examples for each input. An input without a batch axis may share one value."""
+        path = self._folder / file
+        names = self._source.inputs
         tensors = tensor_files.for_inputs(tensor_files.read(path), names, path)
         stacks = [self._stack(tensor, position, path) for position, tensor in enumerate(tensors)]
         count = max(map(len, stacks))
@@ -63,17 +79,20 @@ class Tensors(Reader):
         return [stack.expand(count, *stack.shape[1:]) for stack in stacks]
 
     def _parts(self, name: str) -> Iterator[Tensor]:
-        """The example's share of each input, in the input's type."""
+        """Yield the named example's tensor for each input, converted to the input's dtype."""
         file, _, index = name.removesuffix("]").rpartition("[")
-        for stack, own, example in zip(self._stacks(file), self._source.inputs, self._example, strict=True):
+        for stack, input_name, example in zip(self._stacks(file), self._source.inputs, self._example, strict=True):
             if (part := tensor_files.converted(stack[int(index)], example.dtype)) is None:
-                kinds = (str(one.dtype).removeprefix("torch.") for one in (stack, example))
-                raise BadInput("{!r} in {} is {}, and the model takes {}".format(own, self._folder / file, *kinds))
+                dtypes = (str(tensor.dtype).removeprefix("torch.") for tensor in (stack, example))
+                raise BadInput(
+                    "{!r} in {} is {}, but the model takes {}".format(input_name, self._folder / file, *dtypes)
+                )
             yield part
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
         names = (f"{file}[{index}]" for file in self._source.files for index in range(len(self._stacks(file)[0])))
-        hashes, refitted = {}, 0
+        hashes = {}
+        refitted = 0
         for name in names:
             parts = list(self._parts(name))
             refitted += any(part.shape != self._shape_of(position) for position, part in enumerate(parts))
@@ -86,13 +105,13 @@ class Tensors(Reader):
         return hashes
 
     def _shape_of(self, position: int) -> tuple[int, ...]:
-        """Of one example's share of this input."""
+        """Return the shape of the input at `position` without its batch axis, which is a single example's shape."""
         return tuple(
             size for axis, size in enumerate(self._example[position].shape) if axis != self._batch_axes[position]
         )
 
     def batch(self, names: Sequence[str]) -> Batch:
-        """An input without a batch has the first example's values."""
+        """Return the input tensors for these examples. An input with no batch axis gets the first example's values."""
         by_input = zip(*(list(self._parts(name)) for name in self._filled(names)), strict=True)
         tensors = []
         for position, (parts, axis) in enumerate(zip(by_input, self._batch_axes, strict=True)):
@@ -101,7 +120,7 @@ class Tensors(Reader):
         return Batch(tensors)
 
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
-        """Read the labels. If `--labels` names the data itself, and that has no subfolders, they are in its files."""
+        """Read the labels. If `--labels` names the data and the data has no subfolders, its files hold the labels."""
         if not is_the_data or any("/" in file for file in self._source.files):
             return super().labels(path, names, is_the_data)
         by_name: dict[str, str] = {}

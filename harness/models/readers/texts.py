@@ -13,7 +13,7 @@ from harness.models.readers.reader import SAVED_INPUTS, Batch, Reader, Source, c
 
 
 class Texts(Reader):
-    """A .txt file in a folder is one text. A .txt file that is given by itself has a text on each line."""
+    """Reads texts. A .txt file in a folder is one text, and a .txt file given by itself has a text on each line."""
 
     noun = "text"
     file_noun = "file of texts"
@@ -52,12 +52,14 @@ class Texts(Reader):
         lengths = (len(self._tokenizer([text], **options)["input_ids"][0]) for text in self._texts.values())
         too_long = sum(length > self._length for length in lengths)
         remark = f"The {len(self._texts):,} texts are padded to {self._length} tokens"
-        remarks.append(remark + (f", and {too_long:,} longer ones are cut." if too_long else "."))
+        remarks.append(remark + (f", and {too_long:,} longer texts are truncated." if too_long else "."))
         return {name: content_hash(text.encode(errors="replace")) for name, text in self._texts.items()}
 
     def batch(self, names: Sequence[str]) -> Batch:
-        chosen = [self._texts[name] for name in self._filled(names)]
-        return self._from_library(texts.tokenised(self._tokenizer, chosen, self._length, self._length), "tokeniser")
+        batch_texts = [self._texts[name] for name in self._filled(names)]
+        return self._from_library(
+            texts.tokenised(self._tokenizer, batch_texts, self._length, self._length), "tokeniser"
+        )
 
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
         """Read the labels. A table may identify an example by its text."""
@@ -68,4 +70,4 @@ class Texts(Reader):
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
         batch = saved_batch("given", least)
-        return f"made = texts.tokenised(preprocess, {batch}, least={least[-1]}, most={most[-1]})\n{SAVED_INPUTS}"
+        return f"produced = texts.tokenised(preprocess, {batch}, least={least[-1]}, most={most[-1]})\n{SAVED_INPUTS}"

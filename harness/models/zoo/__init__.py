@@ -1,7 +1,7 @@
-"""Other libraries' models, and what their loaders share.
+"""Loaders for other libraries' models, and the helpers that those loaders share.
 
-Each of `spec.ZOOS` has a module with `load(context)`. One that has detectors also has `evaluation(workload)`, which
-returns the thresholds to change for the mAP that papers give.
+Each library in `spec.ZOOS` has a module here that defines `load(context)`. If the library has detectors, its module
+also defines `evaluation(workload)`, which returns the thresholds to change to score mAP as papers do.
 """
 
 import socket
@@ -18,19 +18,21 @@ from harness.data import imaging, synthetic
 from harness.models.load_context import LoadContext
 
 _QUICK_SIZE = (128, 192)
+# The class names of the exceptions that huggingface_hub and its HTTP client raise when they cannot reach the server.
 _OFFLINE = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "ConnectError", "ConnectTimeout", "ProxyError")
 
 
-def unknown(library: str, name: str, known: Iterable[str]) -> BadInput:
-    question = did_you_mean(name, known)
-    return BadInput(f"{library} has no model {name!r}" + (f": {question}" if question else ""))
+def unknown(library: str, name: str, valid_names: Iterable[str]) -> BadInput:
+    """Return the error for a model name that the library does not have, with the closest valid name if there is any."""
+    suggestion = did_you_mean(name, valid_names)
+    return BadInput(f"{library} has no model {name!r}" + (f": {suggestion}" if suggestion else ""))
 
 
 def _is_offline(error: BaseException | None) -> bool:
     if error is None or isinstance(error, HTTPError):
         return False
-    found = isinstance(error, URLError | ConnectionError | TimeoutError | socket.gaierror)
-    return found or type(error).__name__ in _OFFLINE or _is_offline(error.__cause__ or error.__context__)
+    is_network_error = isinstance(error, URLError | ConnectionError | TimeoutError | socket.gaierror)
+    return is_network_error or type(error).__name__ in _OFFLINE or _is_offline(error.__cause__ or error.__context__)
 
 
 @contextmanager
@@ -43,28 +45,28 @@ def fetching(what: str, remedy: str = "--weights synthetic needs no download") -
     except Exception as error:
         if _is_offline(error):
             raise BadInput(
-                f"cannot download {what}: this machine seems to be offline, or the server is out of reach; {remedy}"
+                f"cannot download {what}: this machine seems to be offline, or the server cannot be reached; {remedy}"
             ) from error
         raise BadInput(f"cannot get {what} ({one_line(error)}); {remedy}") from error
 
 
 def classes_asked(context: LoadContext) -> int | None:
-    """The value of `--classes`, if it was given."""
-    asked: int | None = context.take("classes").get("classes")
-    if asked and context.pretrained:
-        raise BadInput("its pretrained weights fix its classes; give --classes with --weights FILE or synthetic")
-    return asked
+    """Return the value of `--classes`, or None if it was not given. The option is refused with pretrained weights."""
+    classes: int | None = context.take("classes").get("classes")
+    if classes and context.pretrained:
+        raise BadInput("its pretrained weights fix its classes; --classes needs --weights FILE or --weights synthetic")
+    return classes
 
 
 def free_size(context: LoadContext, usual: imaging.Size) -> imaging.Size:
-    """The input size of a model that takes any: the one asked for, a small one for `--quick`, or `usual`."""
+    """Return the image size for a model that takes any size: `--size`, a small size for `--quick`, or else `usual`."""
     return context.spec.size or (_QUICK_SIZE if context.spec.quick else usual)
 
 
-def picture(size: imaging.Size, seed: int = 0) -> Image.Image:
+def synthetic_image(size: imaging.Size, seed: int = 0) -> Image.Image:
     return Image.fromarray(synthetic.images(seed, 1, size)[0].permute(1, 2, 0).byte().numpy())
 
 
 def example(preprocess: Callable[[Image.Image], Any], batch: int, size: imaging.Size) -> tuple[torch.Tensor, ...]:
-    """Synthetic pictures of this size, prepared as real ones would be."""
-    return tuple(imaging.stacked([imaging.parts(preprocess, picture(size, seed))[0] for seed in range(batch)]))
+    """Return a batch of synthetic images of this size, preprocessed as real images would be."""
+    return tuple(imaging.stacked([imaging.parts(preprocess, synthetic_image(size, seed))[0] for seed in range(batch)]))

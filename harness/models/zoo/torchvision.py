@@ -1,4 +1,4 @@
-"""torchvision's models. Its detectors are wrapped to take a batch of pictures that have their final size."""
+"""Load a model from torchvision. A detector is wrapped to take a batch of images that already have their final size."""
 
 from contextlib import suppress
 from functools import partial
@@ -19,13 +19,16 @@ from harness.data import imaging, weights
 from harness.models import zoo
 from harness.models.load_context import LoadContext
 
-_FRAMES = 16
-_FLOW_SIZE = (256, 384)
+_FRAMES = 16  # the number of frames in a video model's example clip
+_FLOW_SIZE = (256, 384)  # the default height and width of an optical flow model's frames
 _THRESHOLD_ATTRIBUTES = {"score": "score_thresh", "iou": "nms_thresh", "max_boxes": "detections_per_img"}
 
 
 class OneStage(nn.Module):
-    """A one-stage detector up to every anchor's box and scores. The backends share its thresholds and NMS."""
+    """Runs a one-stage detector as far as the box and scores of every anchor.
+
+    Thresholds and NMS are left to the workload's postprocess, which all backends share.
+    """
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -35,7 +38,8 @@ class OneStage(nn.Module):
         network = self.network
         images = network.transform(list(batch))[0]
         features = list(network.backbone(images.tensors).values())
-        head, anchors = network.head(features), network.anchor_generator(images, features)
+        head = network.head(features)
+        anchors = network.anchor_generator(images, features)
         decode = getattr(network.box_coder, "decode_single", None) or network.box_coder.decode
         boxes = torch.stack([decode(*pair) for pair in zip(head["bbox_regression"], anchors, strict=True)])
         if isinstance(network, detection.ssd.SSD):
@@ -47,9 +51,12 @@ class OneStage(nn.Module):
 
 
 class TwoStage(nn.Module):
-    """A whole two-stage detector, since its second stage works on what NMS leaves. Masks are not resized or pasted."""
+    """Runs a two-stage detector including NMS, because the second stage works on the proposals that NMS keeps.
 
-    exports_by_tracing = True  # its ONNX file comes from the older, tracing exporter
+    Masks are not resized or pasted into the image.
+    """
+
+    exports_by_tracing = True  # `torch.export` rejects these models, so the ONNX file comes from the tracing exporter.
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -63,44 +70,54 @@ class TwoStage(nn.Module):
 
 
 @torch.no_grad()
-def _levels(network: Any, batch: Tensor) -> list[int]:
-    """How many anchors each feature level has."""
+def _anchors_per_level(network: Any, batch: Tensor) -> list[int]:
+    """Return the number of anchors in each level of the feature pyramid."""
     features = network.backbone(network.transform(list(batch[:1]))[0].tensors).values()
     anchors = network.anchor_generator.num_anchors_per_location()
     return [count * level.shape[2] * level.shape[3] for count, level in zip(anchors, features, strict=True)]
 
 
 def _detector_preprocess(context: LoadContext, transform: Any) -> tuple[partial[Any], imaging.Size]:
-    """The preprocess and the input size. It resizes as the network would, and turns the network's own resizing off."""
+    """Return a detector's preprocess function and its input size.
+
+    The function resizes an image as the network would, so `transform` is changed in place to leave the size alone.
+    """
     size = context.spec.size
     if transform.fixed_size:
         if size not in (None, fixed := tuple(transform.fixed_size)[::-1]):
-            raise BadInput("it takes pictures of {}x{} only, so --size cannot be set".format(*fixed))
+            raise BadInput("it takes only images of {}x{}, so --size cannot be set".format(*fixed))
         return partial(imaging.stretched, size=fixed, antialias=False), fixed
     short, long = transform.min_size[-1], transform.max_size
     size = zoo.free_size(context, (short, short * 3 // 2))
     transform.min_size, transform.max_size = (min(size),), max(size)
-    fit = {"short": short, "long": long, "fill": list(transform.image_mean), "unit": 255.0, "antialias": False}
-    return partial(imaging.padded, size=size, **fit), size
+    image_options = {
+        "short": short,
+        "long": long,
+        "fill": list(transform.image_mean),
+        "unit": 255.0,
+        "antialias": False,
+    }
+    return partial(imaging.padded, size=size, **image_options), size
 
 
 def _detector(context: LoadContext, network: Any, names: list[str] | None) -> Workload:
     preprocess, size = _detector_preprocess(context, network.transform)
-    inputs, thresholds = zoo.example(preprocess, context.batch, size), context.take(*_THRESHOLD_ATTRIBUTES)
-    made = partial(Workload, inputs=inputs, preprocess=preprocess, names=names)
+    inputs = zoo.example(preprocess, context.batch, size)
+    thresholds = context.take(*_THRESHOLD_ATTRIBUTES)
+    make_workload = partial(Workload, inputs=inputs, preprocess=preprocess, names=names)
     if hasattr(network, "roi_heads"):
         for option, value in thresholds.items():
             setattr(network.roi_heads, _THRESHOLD_ATTRIBUTES[option], value)
         context.remarks.append("Its times include NMS, and its ONNX file comes from the tracing exporter.")
-        return made(module=TwoStage(network).eval(), postprocess=detections.as_found)
-    levels = None if isinstance(network, detection.ssd.SSD) else _levels(network, inputs[0])
+        return make_workload(module=TwoStage(network).eval(), postprocess=detections.as_found)
+    levels = None if isinstance(network, detection.ssd.SSD) else _anchors_per_level(network, inputs[0])
     thresholds = {
         option: getattr(network, attribute) for option, attribute in _THRESHOLD_ATTRIBUTES.items()
     } | thresholds
     postprocess = partial(
         detections.from_dense, size=size, levels=levels, candidates=network.topk_candidates, **thresholds
     )
-    return made(module=OneStage(network).eval(), postprocess=postprocess)
+    return make_workload(module=OneStage(network).eval(), postprocess=postprocess)
 
 
 def _is_in(package: ModuleType, name: str) -> bool:
@@ -108,6 +125,10 @@ def _is_in(package: ModuleType, name: str) -> bool:
 
 
 def _untrained(name: str, trained: Any, classes: int | None = None, **options: Any) -> Any:
+    """Build the model without downloading weights.
+
+    Without `classes`, the model has the architecture of the `trained` weights, which can differ from the default.
+    """
     if classes is None:
         with private_api.torchvision_without_download():
             return models.get_model(name, weights=trained)
@@ -116,15 +137,20 @@ def _untrained(name: str, trained: Any, classes: int | None = None, **options: A
     return models.get_model(name, weights=None, num_classes=classes, **options)
 
 
-def _from_checkpoint(context: LoadContext, name: str, trained: Any, asked: int | None) -> tuple[Any, int | None]:
+def _from_checkpoint(
+    context: LoadContext, name: str, trained: Any, requested_classes: int | None
+) -> tuple[Any, int | None]:
+    """Return the network with the user's checkpoint loaded, and its number of classes if it has classes."""
     checkpoint = context.checkpoint
     assert checkpoint is not None
     options = {"aux_loss": True} if any("aux_classifier." in key for key in checkpoint.all_keys()) else {}
     classes = None
     if "categories" in trained.meta:
-        classes = weights.classes_in(checkpoint, partial(_untrained, name, trained, **options), asked)
+        classes = weights.classes_in(checkpoint, partial(_untrained, name, trained, **options), requested_classes)
     if classes in (None, len(trained.meta.get("categories", ()))):
-        with suppress(BadInput):  # the usual classes on a network that was made without trained weights
+        # Try the pretrained architecture first. A checkpoint that was trained from scratch may not fit it, even though
+        # it has the same classes.
+        with suppress(BadInput):
             network = _untrained(name, trained)
             weights.load(network, checkpoint)
             return network, classes
@@ -134,7 +160,9 @@ def _from_checkpoint(context: LoadContext, name: str, trained: Any, asked: int |
 
 
 def _network(context: LoadContext, name: str, trained: Any) -> tuple[Any, list[str] | None]:
-    known, classes = trained.meta.get("categories"), zoo.classes_asked(context)
+    """Return the network with the weights that the options ask for, and the names of its classes."""
+    pretrained_names = trained.meta.get("categories")
+    classes = zoo.classes_asked(context)
     if context.pretrained:
         with zoo.fetching("its pretrained weights"):
             network = models.get_model(name, weights=trained, progress=False)
@@ -142,17 +170,21 @@ def _network(context: LoadContext, name: str, trained: Any) -> tuple[Any, list[s
         network, classes = _from_checkpoint(context, name, trained, classes)
     else:
         network = _untrained(name, trained, classes)
-    own = context.checkpoint.names if context.checkpoint else None
-    names = weights.names_for(classes or len(known), own, known) if known else None
+    checkpoint_names = context.checkpoint.names if context.checkpoint else None
+    names = (
+        weights.names_for(classes or len(pretrained_names), checkpoint_names, pretrained_names)
+        if pretrained_names
+        else None
+    )
     return network.eval(), names
 
 
 def _find(target: str) -> tuple[str, Any]:
-    """The model's name and its `WeightsEnum` member, from `NAME` or `NAME.WEIGHTS`."""
+    """Return the model's name and its `WeightsEnum` member, from `NAME` or `NAME.WEIGHTS`."""
     name, _, variant = target.partition(".")
-    known = [one for one in models.list_models() if not one.startswith("quantized_")]
-    if name.lower() not in known:
-        raise zoo.unknown("torchvision", name, known)
+    model_names = [listed for listed in models.list_models() if not listed.startswith("quantized_")]
+    if name.lower() not in model_names:
+        raise zoo.unknown("torchvision", name, model_names)
     variants = models.get_model_weights(name).__members__
     if (variant := variant.upper() or "DEFAULT") not in variants:
         raise BadInput(f"{name} has no weights {variant!r}, only {', '.join(variants)}")
@@ -160,14 +192,15 @@ def _find(target: str) -> tuple[str, Any]:
 
 
 def evaluation(_: Workload) -> Thresholds:
-    """torchvision scores its detectors at their default thresholds."""
+    """Return no changes, since torchvision scores its detectors at their default thresholds."""
     return {}
 
 
 def load(context: LoadContext) -> Workload:
     name, trained = _find(context.spec.target)
     network, names = _network(context, name, trained)
-    steps, size = trained.transforms(), context.spec.size
+    transforms = trained.transforms()
+    size = context.spec.size
     if _is_in(detection, name):
         return _detector(context, network, names)
     if _is_in(models.optical_flow, name):
@@ -176,13 +209,16 @@ def load(context: LoadContext) -> Workload:
             partial(imaging.stretched, size=size, mean=[0.5] * 3, std=[0.5] * 3), context.batch, size
         )
         return Workload(module=network, inputs=(frame, frame.roll((2, 3), (2, 3))))
-    scale: dict[str, Any] = {"mean": list(steps.mean), "std": list(steps.std)}
+    normalisation: dict[str, Any] = {"mean": list(transforms.mean), "std": list(transforms.std)}
     if _is_in(models.segmentation, name):
-        size = zoo.free_size(context, (steps.resize_size[0],) * 2)
-        preprocess = partial(imaging.stretched, size=size, **scale)
+        size = zoo.free_size(context, (transforms.resize_size[0],) * 2)
+        preprocess = partial(imaging.stretched, size=size, **normalisation)
     else:
-        size, zoom = size or (steps.crop_size[0], steps.crop_size[-1]), steps.resize_size[0] / steps.crop_size[0]
-        preprocess = partial(imaging.cropped, size=size, zoom=zoom, resample=steps.interpolation.value, **scale)
+        size = size or (transforms.crop_size[0], transforms.crop_size[-1])
+        zoom = transforms.resize_size[0] / transforms.crop_size[0]
+        preprocess = partial(
+            imaging.cropped, size=size, zoom=zoom, resample=transforms.interpolation.value, **normalisation
+        )
     if _is_in(models.video, name):
         (frames,) = zoo.example(preprocess, context.batch * _FRAMES, size)
         return Workload(module=network, inputs=(frames.unflatten(0, (-1, _FRAMES)).transpose(1, 2).contiguous(),))
