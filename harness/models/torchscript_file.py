@@ -42,8 +42,8 @@ def _candidate_examples(context: LoadContext, module: torch.nn.Module) -> Iterat
             torch.randn(shape).to(dtype) if dtype.is_floating_point else (torch.rand(shape) < 0.75).to(dtype)
             for dtype, shape in traced
         ]
-    if context.spec.size or (context.data and context.data.modality == "pictures"):
-        yield [synthetic.images(0, 1, context.spec.size or (_SIDE, _SIDE)) / 255]
+    if context.spec.size or (context.data and context.data.modality == "images"):
+        yield [synthetic.images(0, 1, context.spec.size or (_SIDE, _SIDE)).float() / 255]
 
 
 def load(context: LoadContext) -> Workload:

@@ -195,3 +195,10 @@ def test_a_torchscript_file_takes_its_example_from_its_trace_or_from_the_data(lo
     assert load_job("scripted.pt", data="rows.npy", batch=2)[1].shapes == ((2, 3),)
     with pytest.raises(BadInput, match="give one with --data"):
         load_job("scripted.pt")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_scripted_file_gets_a_synthetic_image_from_images_or_size(load_job, sandbox, photos):
+    torch.jit.script(torch.nn.Conv2d(3, 2, 3).eval()).save(sandbox.folder / "scripted.pt")
+    assert load_job("scripted.pt", images=photos)[1].shapes == ((1, 3, 224, 224),)
+    assert load_job("scripted.pt", size="16x24")[1].shapes == ((1, 3, 16, 24),)
