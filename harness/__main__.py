@@ -1,4 +1,4 @@
-"""`python -m harness` is the `torchderby` command."""
+"""Run the `torchderby` command as `python -m harness`."""
 
 import sys
 

@@ -1,4 +1,5 @@
-"""The `torchderby` command: parses flags, calls the other packages, prints, and returns the exit status.
+"""The `torchderby` command, which parses flags, calls the other packages and prints their results.
 
-It is the only package that prints to the user's terminal. Each command is a function that takes its flags as keywords.
+No other package prints to the user's terminal. Each command is a function that takes the command's flags as keyword
+arguments and returns the exit status.
 """

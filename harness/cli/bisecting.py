@@ -1,4 +1,4 @@
-"""`torchderby bisect`: runs the search, stores its answer and figure, and prints them."""
+"""The command `torchderby bisect`, which finds the version of a compiler at which a case got worse."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -25,7 +25,10 @@ def bisect(
     bad: str | None,
     pythons: Sequence[str] | None,
 ) -> int:
-    """Exits 1 if the ends do not differ."""
+    """Run the search, store its result and figure, and print the result.
+
+    Return the exit status, which is 1 if the bad end was not shown to be worse than the good end.
+    """
     if not arguments.get("models"):
         raise BadInput("bisect needs a MODEL")
     options = run_options.make(verb="bisect", **{"precision": "fp32", **arguments})
@@ -33,20 +36,23 @@ def bisect(
         backends = candidates.of(options, good, bad, pythons or (), progress)
         runs = StoredRuns(options, backends, progress)
         try:
-            found = Search([one.name for one in backends], runs).run()
+            result = Search([backend.name for backend in backends], runs).run()
         except KeyboardInterrupt:
             warn("the finished steps are stored; give the same command to go on")
             raise
-    runs.finish(records.dumps(found, indent=1))
-    plot = runs.folder / "steps.png"
-    files.write_atomically(plot, figures.to_file(partial(figures.bisection, found=found), "png"))
-    lines, explain = [f"Steps: {short_path(runs.folder)}", f"Figure: {short_path(plot)}"], None
+    runs.finish(records.dumps(result, indent=1))
+    figure_path = runs.folder / "steps.png"
+    files.write_atomically(figure_path, figures.to_file(partial(figures.bisection, found=result), "png"))
+    lines = [f"Steps: {short_path(runs.folder)}", f"Figure: {short_path(figure_path)}"]
+    explain_command = None
     can_be_explained = "explain" not in registry.for_model(options.configs[0].model).refusals
-    if found.change and found.change.status in ("wrong", "failed") and can_be_explained:
-        first_bad = next(one for one in backends if one.name == found.first_bad)
-        explain = next_steps.explain_backend(schema.as_arguments(arguments), first_bad.argument)
-        lines.append(f"To find the cause: {explain}")
-    terminal.show_bisection(found, lines, table_console(as_json))
+    if result.change and result.change.status in ("wrong", "failed") and can_be_explained:
+        first_bad = next(backend for backend in backends if backend.name == result.first_bad)
+        explain_command = next_steps.explain_backend(schema.as_arguments(arguments), first_bad.argument)
+        lines.append(f"To find the cause: {explain_command}")
+    terminal.show_bisection(result, lines, table_console(as_json))
     if as_json:
-        print_json(**asdict(found), skipped=found.skipped, folder=str(short_path(runs.folder)), explain=explain)
-    return 0 if found.change else 1
+        print_json(
+            **asdict(result), skipped=result.skipped, folder=str(short_path(runs.folder)), explain=explain_command
+        )
+    return 0 if result.change else 1

@@ -1,4 +1,4 @@
-"""The commands that make a run, and those that show, publish or save a stored one. Each returns its exit status."""
+"""The commands that make a run, and the commands `report`, `publish` and `save`, which read stored runs."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -22,40 +22,46 @@ from harness.runner.storing import opening, resume
 
 
 def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Sequence[str] = ()) -> None:
-    """The answer comes first, and the command to give next comes last."""
+    """Print the results of the runs, then the paths in `links`, and last the commands that the user may give next."""
     parts = [part for run in runs for part in run.parts]
     if len(parts) > 1:
         terminal.show_winners(parts, console)
     for part in parts:
         terminal.show(part, console, heading=f"{part.platform or part.id}:" if len(parts) > 1 else None)
-    finishing = [f"To finish the run: {again}" for again in map(resume.finish_command, runs) if again]
+    finishing = [f"To finish the run: {command}" for command in map(resume.finish_command, runs) if command]
     for line in (*links, *finishing, *advice):
         console.print(terminal.plain(line), soft_wrap=True)
 
 
-def run_models(as_json: bool, kind: str, arguments: Mapping[str, Any], command: list[str]) -> int:
-    """`run`, `check`, `explain` or `calibrate`. `command` is recorded in the run."""
-    prepared = launch.prepare(kind, arguments)
+def run_models(as_json: bool, verb: str, arguments: Mapping[str, Any], command: list[str]) -> int:
+    """Make a run, write its report, print its results, and return the exit status.
+
+    `verb` is "run", "check", "explain" or "calibrate". `command` is the command line, which is stored with the run.
+    """
+    prepared = launch.prepare(verb, arguments)
     try:
         with LiveProgress() as progress:
             run = prepared.start(progress, command)
-        nothing_fits = any(one.best is None for one in decision.of_parts(run))
-        status = 1 if nothing_fits or (kind == "check" and answers.findings(run)) else 0
+        latency_limit_missed = any(part_decision.best is None for part_decision in decision.of_parts(run))
+        status = 1 if latency_limit_missed or (verb == "check" and answers.findings(run)) else 0
     except opening.Interrupted as interruption:
-        run, status = interruption.run, 130
+        run = interruption.run
+        status = 130
     links = [f"Results: {short_path(run.folder)}", f"Report: {short_path(launch.report(run, prepared.reports))}"]
-    typed = schema.as_arguments(arguments)
-    repeatable = (run.manifest.arguments or typed) if prepared.resumed else typed
-    _show([run], table_console(as_json), links, next_steps.advice(run, repeatable) if run.manifest.finished else ())
+    typed_arguments = schema.as_arguments(arguments)
+    run_arguments = (run.manifest.arguments or typed_arguments) if prepared.resumed else typed_arguments
+    advice = next_steps.advice(run, run_arguments) if run.manifest.finished else ()
+    _show([run], table_console(as_json), links, advice)
     if as_json:
-        extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if kind == "calibrate" else {}
+        extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if verb == "calibrate" else {}
         if run.manifest.plan.max_latency_ms:
-            extra["decisions"] = [one.as_json() for one in decision.of_parts(run)]
+            extra["decisions"] = [part_decision.as_json() for part_decision in decision.of_parts(run)]
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
     return status
 
 
 def _figure_formats(text: str | None) -> list[str]:
+    """Return the distinct file formats in the value of --figures."""
     formats = [] if text is None else list(dict.fromkeys(word.strip().lower() for word in text.split(",")))
     for word in formats:
         if word not in ownership.FIGURE_FORMATS:
@@ -66,24 +72,29 @@ def _figure_formats(text: str | None) -> list[str]:
 def report(
     as_json: bool, runs: Sequence[str], results: str, reports: str, include_private: bool, figures: str | None
 ) -> int:
-    folder, index = values.writable_folder("--reports", reports), stored_runs(results)
+    """Write the page of the named runs, and their figures if --figures is given. Print the results again."""
+    folder = values.writable_folder("--reports", reports)
+    index = stored_runs(results)
     formats = _figure_formats(figures)
-    found = list({run.id: run for run in map(index.find, runs or ["latest"])}.values())
-    path, drawn = short_path(page.write(found, folder, include_private)), []
+    selected_runs = list({run.id: run for run in map(index.find, runs or ["latest"])}.values())
+    page_path = short_path(page.write(selected_runs, folder, include_private))
+    figure_paths = []
     if formats:
-        for part in (part for run in found for part in run.parts):
-            page.write([part], folder, include_private)  # figures lie beside the page of their own run
-            drawn += [str(short_path(file)) for file in plotting.write(part, ownership.FIGURES, formats, folder)]
-        if not drawn:
+        for part in (part for run in selected_runs for part in run.parts):
+            page.write([part], folder, include_private)  # a run's figures are written beside that run's own page
+            written = plotting.write(part, ownership.FIGURES, formats, folder)
+            figure_paths += [str(short_path(file)) for file in written]
+        if not figure_paths:
             warn("there is no figure to draw, since nothing correct was timed")
     if as_json:
-        print_json(runs=[run.id for run in found], report=str(path), figures=drawn)
+        print_json(runs=[run.id for run in selected_runs], report=str(page_path), figures=figure_paths)
     else:
-        _show(found, table_console(), [f"Report: {path}", *(f"Figure: {file}" for file in drawn)])
+        _show(selected_runs, table_console(), [f"Report: {page_path}", *(f"Figure: {file}" for file in figure_paths)])
     return 0
 
 
 def publish(as_json: bool, results: str, reports: str, include_private: bool) -> int:
+    """Write a static site of all stored runs."""
     from harness.report import site
 
     published = site.publish(path_from(results), values.writable_folder("--reports", reports), warn, include_private)
@@ -104,12 +115,13 @@ def publish(as_json: bool, results: str, reports: str, include_private: bool) ->
 def save(
     as_json: bool, run: str, model: str, backend: str, folder: str, results: str, cache: str | None, force: bool
 ) -> int:
-    found = stored_runs(results).find(run, kinds=("run", "check"))
+    """Copy a build from a stored run into `folder`, and print how to try the saved build."""
+    stored_run = stored_runs(results).find(run, kinds=("run", "check"))
     saved = saving.save(
-        found, model, backend, values.writable_folder("DIR", folder), run_options.cache_folder(cache), force
+        stored_run, model, backend, values.writable_folder("DIR", folder), run_options.cache_folder(cache), force
     )
     if as_json:
-        print_json(run=found.id, case=saved.row.case, folder=str(short_path(saved.folder)), files=saved.files)
+        print_json(run=stored_run.id, case=saved.row.case, folder=str(short_path(saved.folder)), files=saved.files)
     else:
         script = shlex.quote(str(short_path(saved.folder) / "run.py"))
         script += f" {saved.operand}" if saved.operand else ""

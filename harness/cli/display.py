@@ -1,4 +1,4 @@
-"""Output that the commands share: JSON on stdout, and warnings on stderr."""
+"""Output functions that the commands share. JSON goes to stdout, and warnings go to stderr."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,11 @@ from harness.core.paths import path_from
 from harness.report import terminal
 from harness.results.run_index import RunIndex
 
-_LOG_WIDTH = 200
+_LOG_WIDTH = 200  # characters in a line, when the output is not a terminal
 
 
 def table_console(stderr: bool = False) -> Console:
-    """In a file or a pipe, a row stays on one line."""
+    """Return a console for tables. For a file or a pipe, the console is wide enough that table rows do not wrap."""
     console = Console(stderr=stderr)
     return console if console.is_terminal else Console(stderr=stderr, width=_LOG_WIDTH)
 
@@ -28,10 +28,10 @@ def warn(message: str) -> None:
 
 
 def stored_runs(results: str) -> RunIndex:
-    """The runs in this folder. One that cannot be read gets a warning."""
+    """Return an index of the runs in the folder `results`. The index warns about each run that it cannot read."""
     return RunIndex(path_from(results), warn)
 
 
 def short_path(path: Path) -> Path:
-    """Relative to the working directory, if it is inside that."""
+    """Return the path relative to the working directory, or unchanged if it lies outside that directory."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,4 +1,4 @@
-"""`torchderby list`: the suites, the models, and each backend's version or why it cannot run here."""
+"""The command `torchderby list`, which prints the suites, the models and the backends."""
 
 from harness.backends import registry
 from harness.cli.display import print_json
@@ -9,8 +9,8 @@ from harness.runner.processes.workers import WorkerPool
 from suites import catalog
 
 _OTHER_MODELS = {
-    "FILE.py[:FUNCTION]": "whose build() returns (module, example_inputs)",
-    "FILE.pt2, FILE.onnx": "exported already",
+    "FILE.py[:FUNCTION]": "a script whose build() returns (module, example_inputs)",
+    "FILE.pt2, FILE.onnx": "a model that is already exported",
     "FILE.pt": "a TorchScript file",
     "torchvision:NAME": "such as torchvision:resnet18",
     "timm:NAME": "such as timm:resnet50.a1_in1k",
@@ -20,26 +20,27 @@ _OTHER_MODELS = {
 
 
 def list_all(as_json: bool, device: str | None) -> int:
+    """Print the suites and the models, and each backend's version or the reason that it is unavailable."""
     device, gpu_index = values.device(device)
     with WorkerPool(threads=1, gpu_index=gpu_index) as pool:
-        found = capabilities.take(pool, [BackendSpec.plain(name) for name in registry.names()], device)
+        support = capabilities.take(pool, [BackendSpec.plain(name) for name in registry.names()], device)
     models = [
         {"name": name, "size": "{}x{}".format(*entry.size), "summary": entry.summary}
         for name, entry in catalog.MODELS.items()
     ]
     backends = [
         {"name": name, "available": not facts.unavailable, "version": facts.version, "reason": facts.unavailable}
-        for name, facts in found.backends.items()
+        for name, facts in support.backends.items()
     ]
     if as_json:
-        print_json(suites=catalog.SUITES, models=models, device=found.device, backends=backends)
+        print_json(suites=catalog.SUITES, models=models, device=support.device, backends=backends)
         return 0
     sections = {
         "Suites": {name: ", ".join(members) for name, members in catalog.SUITES.items()},
         "Models": {model["name"]: f"{model['size']:<9} {model['summary']}" for model in models},
         "Other models": _OTHER_MODELS,
-        f"Backends on {found.device}": {
-            name: facts.version or f"unavailable: {facts.unavailable}" for name, facts in found.backends.items()
+        f"Backends on {support.device}": {
+            name: facts.version or f"unavailable: {facts.unavailable}" for name, facts in support.backends.items()
         },
     }
     blocks = (

@@ -1,4 +1,4 @@
-"""A run's progress on stderr: a live table in a terminal, and plain lines elsewhere."""
+"""Show a run's progress on stderr, as a live table in a terminal and as plain lines in a file or a pipe."""
 
 import time
 from collections.abc import Sequence
@@ -18,10 +18,12 @@ _REDRAW_S = 1.0
 
 
 def _duration(seconds: float) -> str:
+    """Format an estimated duration, rounded to 5 seconds or to whole minutes."""
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{max(5, 5 * round(seconds / 5))} s"
 
 
 def _detail(row: Row) -> str:
+    """Return the text that follows a row's status: its time, its reason, its build time or its numerical error."""
     if row.latency_ms is not None:
         return f"{cells.figure(row.latency_ms)} ms, {cells.speedup(row)}"
     if row.reason:
@@ -33,22 +35,25 @@ def _detail(row: Row) -> str:
 
 @dataclass
 class _Line:
-    """One case in the table."""
+    """A case's line in the live table."""
 
     label: str
     state: Text
-    since: float | None = None  # when its step began
+    started_at: float | None = None  # when the case's current step began, by `time.monotonic`
     time: str = ""
 
 
 class LiveProgress(Progress):
+    """Prints the progress of a run. Use it as a context manager, which starts and stops the live table."""
+
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
-        # No thread redraws this, since it would compete with the calls that are being timed.
+        # Automatic refresh is off, because its thread would compete with the calls that are being timed.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self._heading, self._drawn = "", time.monotonic()
-        self._title = ""  # of the model in the table
-        self._ends: float | None = None
+        self._heading = ""
+        self._drawn_at = time.monotonic()
+        self._title = ""  # the title of the model that the table shows
+        self._ends_at: float | None = None  # when the current stage is expected to end, by `time.monotonic`
         self._lines: dict[str, _Line] = {}  # by case
 
     def __enter__(self) -> Self:
@@ -60,7 +65,7 @@ class LiveProgress(Progress):
         self._live.stop()
 
     def _headline(self) -> Text:
-        left_s = self._ends - time.monotonic() if self._ends else 0
+        left_s = self._ends_at - time.monotonic() if self._ends_at else 0
         return terminal.plain(self._heading + (f" (about {_duration(left_s)} left)" if left_s > 0 else ""), "dim")
 
     def _table(self) -> Table:
@@ -68,43 +73,46 @@ class LiveProgress(Progress):
         for justify in ("left", "left", "right"):
             table.add_column(justify=justify, no_wrap=True)
         for line in self._lines.values():
-            spent_s = time.monotonic() - line.since if line.since else 0
+            spent_s = time.monotonic() - line.started_at if line.started_at else 0
             state = line.state + f", {spent_s:.0f} s" if spent_s >= 1 else line.state
             table.add_row(terminal.plain(f"  {line.label}"), state, line.time)
         return table
 
     def _draw(self) -> None:
         if self._live.is_started:
-            self._drawn = time.monotonic()
+            self._drawn_at = time.monotonic()
             self._live.update(Group(self._headline(), self._table()), refresh=True)
 
     def _log(self, line: Text) -> None:
-        """For output that is not a terminal."""
+        """Print a plain line, unless the live table is being shown."""
         if not self._live.is_started:
             self._console.print(line, soft_wrap=True)
 
     def preparing(self, label: str) -> None:
-        self._heading, self._ends = label, None
+        self._heading = label
+        self._ends_at = None
         self._draw()
 
     def stage(self, label: str, seconds_left: float | None = None) -> None:
-        self._heading, self._ends = label, time.monotonic() + seconds_left if seconds_left else None
+        self._heading = label
+        self._ends_at = time.monotonic() + seconds_left if seconds_left else None
         self._draw()
         self._log(self._headline())
 
     def begin_model(self, label: str, rows: Sequence[Row]) -> None:
-        if self._live.is_started and self._lines:  # the last model's table stays, since the summary may be hours away
+        if self._live.is_started and self._lines:
+            # Keep the previous model's table on the screen, because the final summary may be hours away.
             self._console.print(terminal.plain(self._title), self._table())
         self._title = rows[0].title
         self._lines = {row.case: _Line(row.label, Text("waiting", "dim")) for row in rows}
         self.preparing(label)
-        if label != rows[0].title:  # which the next line names anyway
+        if label != rows[0].title:  # the title alone is not logged, because the next line starts with it
             self._log(self._headline())
 
     def step(self, row: Row, doing: str | None) -> None:
         self._lines[row.case] = _Line(row.label, Text(doing or "waiting", "" if doing else "dim"))
         if doing:
-            self._lines[row.case].since = time.monotonic()
+            self._lines[row.case].started_at = time.monotonic()
             self._log(terminal.plain(f"{row.title} on {row.label}: {doing}", "dim"))
         self._draw()
 
@@ -115,13 +123,13 @@ class LiveProgress(Progress):
         self._console.print(terminal.plain(message, "yellow"), soft_wrap=True)
 
     def tick(self) -> None:
-        if time.monotonic() - self._drawn >= _REDRAW_S:
+        if time.monotonic() - self._drawn_at >= _REDRAW_S:
             self._draw()
 
     def result(self, row: Row) -> None:
         name = terminal.plain(f"{row.title} on {row.label}: ")
         line = Text.assemble(name, terminal.status(row), terminal.plain(f", {_detail(row)}"))
-        if row.case not in self._lines:  # it ran on a cluster, which has no table
+        if row.case not in self._lines:  # the case ran on a cluster, and such runs have no live table
             self._console.print(line, soft_wrap=True)
             return
         time_text = "" if row.latency_ms is None else _detail(row)

@@ -1,4 +1,4 @@
-"""The `torchderby` command: flags to calls, and errors to an exit status."""
+"""The entry point of `torchderby`, which calls a command's function and turns exceptions into exit statuses."""
 
 import io
 import signal
@@ -13,39 +13,44 @@ from harness.runner.host import disks
 from harness.runner.options import schema
 from harness.runner.options.option import COMMANDS
 
-_FOLDERS = ("results", "reports", "cache")  # a script may pass these to every command, so --log ignores them
+# A script may pass these options to every command, so `explain --log` ignores them instead of refusing them.
+_FOLDER_OPTIONS = ("results", "reports", "cache")
 
 
 def _run_command(as_json: bool, verb: str, flags: dict[str, Any], words: list[str]) -> int:
+    """Call a command that takes the shared options, and return its exit status. `words` is the command line."""
     if verb == "bisect":
         from harness.cli import bisecting
 
         ends = {name: flags.pop(name) for name in ("good", "bad", "pythons")}
         return bisecting.bisect(as_json, schema.given(verb, flags), **ends)
     log = flags.pop("log", None)
-    given = schema.given(verb, flags)
+    arguments = schema.given(verb, flags)
     if log is not None:
-        for name in given:
-            if name not in _FOLDERS:
-                other = "a MODEL" if name == "models" else schema.OPTIONS[name].flag
-                raise BadInput(f"--log reads only that log, so {other} cannot go with it")
+        for name in arguments:
+            if name not in _FOLDER_OPTIONS:
+                extra_argument = "a MODEL" if name == "models" else schema.OPTIONS[name].flag
+                raise BadInput(f"--log reads only that log, so {extra_argument} cannot go with it")
         from harness.cli import logs
 
         return logs.explain(as_json, log)
-    if verb == "explain" and not (given.get("models") or given.get("suite")):
+    if verb == "explain" and not (arguments.get("models") or arguments.get("suite")):
         raise BadInput("explain needs a MODEL, with --backend B for one backend, or --log FILE")
     from harness.cli import commands
 
-    return commands.run_models(as_json, verb, given, ["torchderby", *words])
+    return commands.run_models(as_json, verb, arguments, ["torchderby", *words])
 
 
 def _dispatch(words: list[str]) -> int:
-    """The commands' modules are imported late, so that --help and a wrong flag are answered at once."""
-    parser, by_name = parsers.build()
-    if not words or words[0] not in by_name:
-        parser.parse_args(words)  # prints the help or the version, or raises
+    """Parse the command line, call the command's function, and return its exit status.
+
+    The commands' modules are imported only after parsing, so that --help and a wrong flag are answered at once.
+    """
+    parser, command_parsers = parsers.build()
+    if not words or words[0] not in command_parsers:
+        parser.parse_args(words)  # prints the help or the version, or raises `BadInput`
     name = words[0]
-    flags = vars(by_name[name].parse_intermixed_args(words[1:]))
+    flags = vars(command_parsers[name].parse_intermixed_args(words[1:]))
     as_json = flags.pop("json")
     if name in COMMANDS:
         return _run_command(as_json, name, flags, words)
@@ -63,11 +68,12 @@ def _dispatch(words: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    """Run the `torchderby` command, and return its exit status. `arguments` defaults to the command line."""
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a terminal without × must still show the results
+            stream.reconfigure(errors="replace")  # so that results still print in an encoding that lacks "×"
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except BadInput as error:
@@ -77,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("torchderby: interrupted", file=sys.stderr)
         return 130
     except Exception as error:
-        if not isinstance(error, OSError | RuntimeError):  # a fault of ours, not of the machine
+        if not isinstance(error, OSError | RuntimeError):  # any other exception is a bug in torchderby
             traceback.print_exc()
         cause = disks.advice(error) if isinstance(error, OSError) else one_line(error)
         print(f"torchderby: could not finish: {cause}", file=sys.stderr)

@@ -1,4 +1,5 @@
-"""Finds the culprit of a failed or wrong row and writes a reproduction; for a correct row, shows where its time goes.
+"""Explain rows: find the layer that makes a row fail or be wrong and write a reproduction, or profile a correct row.
 
-This is the parent's side. It imports no torch, and has workers do the rest through `harness.subgraphs`.
+This package runs in the parent and does not import torch. The work that needs torch is done in workers, by
+`harness.subgraphs`.
 """

@@ -1,4 +1,8 @@
-"""Explain each of a model's rows. A correct one gets its profile; any other gets who, where, why and a reproduction."""
+"""Explain each of a model's rows.
+
+A correct row gets a profile. A failed or wrong row gets the party to blame (the model, the exporter or the backend),
+the layer and source line at fault, the cause, and a script that reproduces the fault.
+"""
 
 import linecache
 from collections.abc import Callable, Sequence
@@ -20,14 +24,18 @@ from harness.runner.storing.run_writer import RunWriter
 from harness.subgraphs.protocol import FindSourceLine
 
 _SEND = "Send the reproduction to the tool's makers."
-_GENERAL = "A model of one unrelated operator shows the same fault, so no layer of yours is to blame."
+_GENERAL = "A model with a single unrelated operator shows the same fault, so no layer of yours is to blame."
 _NOT_SHOWN = (
-    "Neither the model nor a part of it showed the fault when built again. It may need many calls, the model's state, "
-    "or the rest of the model's shapes."
+    "Neither the model nor a part of it showed the fault when built again. The fault may need many calls, the model's "
+    "state, or the rest of the model's shapes."
 )
 
 
 def _with_blame(row: Row, reducer: FaultReducer) -> Row:
+    """Add the party to blame, which comes from the row's known cause if that names one, and otherwise from the search.
+
+    If the user gave a model that was already exported, a fault of the exporter counts as a fault of the model.
+    """
     cause = known.causes().get(row.cause or "")
     blame = cause.blame if cause and cause.blame else reducer.blame
     if blame == "exporter" and reducer.fault.case.model.kind.is_exported:
@@ -36,15 +44,21 @@ def _with_blame(row: Row, reducer: FaultReducer) -> Row:
 
 
 def _with_place(row: Row, reducer: FaultReducer) -> Row:
-    """Of several operators, the last: what comes before it only prepares its inputs."""
-    fault, subgraph = reducer.fault, reducer.smallest
+    """Add the module, the operators and the source line at fault.
+
+    If the smallest subgraph has several operators, the last operator gives the module and the line, because the earlier
+    operators only prepare its inputs.
+    """
+    fault = reducer.fault
+    subgraph = reducer.smallest
     if reducer.general:
         return row
     if fault.failure and not fault.case.backend.file and (not subgraph or subgraph.form in ("children", "module")):
         row = replace(row, source_line=reducer.call_extractor(FindSourceLine(fault.failure.trace)).line)
     if subgraph is None:
         return row
-    operators, last = ", ".join(dict.fromkeys(part.operator for part in subgraph.parts)), subgraph.parts[-1]
+    operators = ", ".join(dict.fromkeys(part.operator for part in subgraph.parts))
+    last = subgraph.parts[-1]
     return replace(row, culprit=last.module, operator=operators, source_line=row.source_line or last.source_line)
 
 
@@ -55,7 +69,7 @@ def _with_cause_of_wrong_answer(row: Row, reducer: FaultReducer) -> Row:
     what_happened = "The answer is wrong"
     if row.blame == "exporter":
         culprit = "exporter"
-        what_happened = "The ONNX file itself gives another answer than PyTorch"
+        what_happened = "The ONNX file itself gives a different answer from PyTorch"
     operators = " ".join(part.detail for part in reducer.smallest.parts) if reducer.smallest else ""
     for cause in known.causes().values():
         if culprit and cause.wrong_answer_from == culprit and cause.match(operators) is not None:
@@ -64,6 +78,7 @@ def _with_cause_of_wrong_answer(row: Row, reducer: FaultReducer) -> Row:
 
 
 def _located(reducer: FaultReducer) -> Row:
+    """Run the search, and return the row with its blame, its location, its cause and its fix."""
     reducer.locate()
     row = _with_place(_with_blame(reducer.fault.row, reducer), reducer)
     if reducer.fault.failure is None:
@@ -73,7 +88,8 @@ def _located(reducer: FaultReducer) -> Row:
     return row
 
 
-def _code(place: str | None) -> str | None:
+def _source_text(place: str | None) -> str | None:
+    """Return the text of the source line that `place` names as FILE:LINE, or None if the line cannot be read."""
     file, _, number = (place or "").rpartition(":")
     if not number.isdigit():
         return None
@@ -81,65 +97,69 @@ def _code(place: str | None) -> str | None:
 
 
 def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter) -> str | None:
-    """Store a reproduction, or say why there is none."""
-    case, manifest = reducer.fault.case, store.run.manifest
+    """Store a reproduction and return None, or return a message that says why there is no reproduction."""
+    case = reducer.fault.case
+    manifest = store.run.manifest
     if (tool := reproduction.tool_of(case, subgraph)) is None:
         return "There is no reproduction, since torchderby has no script that calls this backend."
     row = store.row(case)
-    shown = reproduction.assemble(reducer, row, subgraph, tool, manifest.packages)
-    if shown is None:
+    confirmed = reproduction.assemble(reducer, row, subgraph, tool, manifest.packages)
+    if confirmed is None:
         return (
-            "There is no reproduction: a plain script did not show the fault. It may lie in how torchderby sets this "
-            "backend up, or the script may lack a file of yours."
+            "There is no reproduction: a plain script did not show the fault. The fault may come from how torchderby "
+            "sets this backend up, or the script may need one of your files."
         )
+    requirements, output = confirmed
     cause = known.causes().get(row.cause or "")
     text = reproduction.report(
         row,
         tool,
         subgraph.parts,
-        *shown,
+        requirements,
+        output,
         machine=manifest.machine,
         has_file=subgraph.form == "file",
-        bare_file=case.model.kind.is_exported,
+        model_is_exported=case.model.kind.is_exported,
         source=cause.source if cause else None,
     )
-    store.add_reproduction(case, subgraph.folder, {"requirements.txt": shown[0], "report.md": text})
+    store.add_reproduction(case, subgraph.folder, {"requirements.txt": requirements, "report.md": text})
     return None
 
 
 def _why_not_searched(fault: Fault, plan: LoadedPlan) -> str | None:
+    """Return a message that says why this fault cannot be searched for, or None if the search can go ahead."""
     if fault.case.info.runs and fault.artefacts.reference is None:
-        return "It is the reference that failed, so the backend was not searched."
+        return "The reference failed, not the backend, so there was no search for a faulty layer."
     if fault.case.source.onnx_file:
-        return "A file of your own is not searched, since its nodes cannot be traced to the model's layers."
+        return "Your own ONNX file is not searched, since its nodes cannot be traced to the model's layers."
     if fault.row.precision == "int8" and not fault.failure:
-        return "int8 is judged by the task, which no single operator decides, so it is not searched."
+        return "A wrong int8 build is not searched, since it is judged by the task, which no single operator decides."
     if plan.capabilities.gpu and plan.capabilities.gpu.exclusive:
         return "The search needs several processes on the GPU, which is in exclusive-process mode."
     return None
 
 
 def _explain_fault(
-    fault: Fault, plan: LoadedPlan, pool: WorkerPool, store: RunWriter, tell: Callable[[str], None]
+    fault: Fault, plan: LoadedPlan, pool: WorkerPool, store: RunWriter, report_step: Callable[[str], None]
 ) -> Diagnosis:
-    """Add to the stored row, and return the rest of the diagnosis."""
+    """Search for the fault, add the findings to the stored row, and return the details that a row has no field for."""
     if remark := _why_not_searched(fault, plan):
         return Diagnosis(remark=remark)
-    found = Diagnosis()
-    with FaultReducer(fault, pool, plan.options.timeout_s, tell) as reducer:
+    diagnosis = Diagnosis()
+    with FaultReducer(fault, pool, plan.options.timeout_s, report_step) as reducer:
         try:
             store.put(row := _located(reducer))
             subgraph = reducer.smallest
-            found = Diagnosis(parts=subgraph.parts if subgraph else [], code=_code(row.source_line))
-            tell("confirming the reproduction")
+            diagnosis = Diagnosis(parts=subgraph.parts if subgraph else [], code=_source_text(row.source_line))
+            report_step("confirming the reproduction")
             remarks = [
                 _GENERAL if reducer.general else None,
                 _reproduce(reducer, subgraph, store) if subgraph else _NOT_SHOWN,
             ]
-            found.remark = " ".join(filter(None, remarks)) or None
+            diagnosis.remark = " ".join(filter(None, remarks)) or None
         except Failure as failure:
-            found.remark = f"The search stopped early: {reading.cause_of_failure(failure).message}"
-        return replace(found, builds=reducer.builds)
+            diagnosis.remark = f"The search stopped early: {reading.cause_of_failure(failure).message}"
+        return replace(diagnosis, builds=reducer.builds)
 
 
 def explain(
@@ -150,28 +170,32 @@ def explain(
     lock: MachineLock,
     progress: Progress,
 ) -> None:
-    """The baseline is the first. It is explained only if the user named it."""
+    """Store a diagnosis for each of a model's timed, failed and wrong cases.
 
-    def tell(row: Row, step: str) -> None:
+    The first outcome is the baseline's. A correct baseline gets a diagnosis only if the user named that backend.
+    """
+
+    def report_step(row: Row, step: str) -> None:
         progress.stage(f"{row.title} on {row.label}: {step}")
 
-    gpu, baseline = plan.capabilities.gpu, outcomes[0]
-    correct = [one for one in outcomes if isinstance(one, Verified) and store.row(one.case).is_timed]
-    if asked := [one for one in correct if one is not baseline or one.case.backend.by_name]:
+    gpu = plan.capabilities.gpu
+    baseline = outcomes[0]
+    correct = [outcome for outcome in outcomes if isinstance(outcome, Verified) and store.row(outcome.case).is_timed]
+    if to_profile := [outcome for outcome in correct if outcome is not baseline or outcome.case.backend.by_name]:
         with lock.timing():
             baseline_steps = slowness.profile(correct[0], gpu) if correct[0] is baseline else "it did not run"
-            for verified in asked:
-                tell(verified.case.row, "profiling")
+            for verified in to_profile:
+                report_step(verified.case.row, "profiling")
                 store.add_diagnosis(verified.case, slowness.explain(verified, baseline_steps, gpu))
     for verified in correct:
         verified.process.stop()
-    for one in outcomes:
-        row = store.row(one.case)
-        if isinstance(one, Failed | Verified) and row.status in ("failed", "wrong"):
-            if isinstance(one, Failed):
-                fault = Fault(one.case, row, one.artefacts, one.failure, wrong_input=None)
+    for outcome in outcomes:
+        row = store.row(outcome.case)
+        if isinstance(outcome, Failed | Verified) and row.status in ("failed", "wrong"):
+            if isinstance(outcome, Failed):
+                fault = Fault(outcome.case, row, outcome.artefacts, outcome.failure, wrong_input=None)
             else:
-                fault = Fault(one.case, row, one.artefacts, None, one.verification.verdict.wrong_input)
+                fault = Fault(outcome.case, row, outcome.artefacts, None, outcome.verification.verdict.wrong_input)
             with lock.building():
-                found = _explain_fault(fault, plan, pool, store, partial(tell, row))
-            store.add_diagnosis(one.case, found)
+                diagnosis = _explain_fault(fault, plan, pool, store, partial(report_step, row))
+            store.add_diagnosis(outcome.case, diagnosis)

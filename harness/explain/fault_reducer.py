@@ -1,4 +1,4 @@
-"""Narrow a failed or wrong row down to a small subgraph of its model, and say whose fault it is."""
+"""Find a small subgraph that shows the fault of a failed or wrong row, and blame the backend or the exporter."""
 
 import shutil
 import tempfile
@@ -21,25 +21,26 @@ from harness.subgraphs import protocol
 from harness.subgraphs.protocol import Form, Until
 from harness.verify.tensors import CEILING
 
-_MOST_BUILDS = 60  # a fault that takes very many operators together is left at the size reached by then
-_LEAST_TIMEOUT_S = 1200.0  # for our own steps: a short --timeout is meant for compilers
-_SIGNIFICANT = 1 / 30  # of the row's error; what is far smaller in a subgraph is rounding, and not that fault
+_MAX_BUILDS = 60  # After this many builds, the search stops and keeps the smallest subgraph that it has found.
+_MIN_EXTRACTOR_TIMEOUT_S = 1200.0  # A short --timeout is meant for compilers, and must not interrupt the extractor.
+# A subgraph's error counts as rounding, and not as the fault, if it is below this fraction of the row's error.
+_SIGNIFICANT_FRACTION = 1 / 30
 
 
 @dataclass(frozen=True)
 class Fault:
-    """A case whose row is failed, and then has a `failure`, or is wrong."""
+    """A case that failed or gave a wrong answer."""
 
     case: Case
     row: Row
     artefacts: Artefacts
-    failure: Failure | None
-    wrong_input: int | None  # as in `Verdict`
+    failure: Failure | None  # None for a wrong answer
+    wrong_input: int | None  # the index of the reference's input that got the wrong answer, as in `Verdict`
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A part of the model, written to `folder`, that shows the fault: by a `failure`, or else by a wrong answer."""
+    """A part of the model that shows the fault, with its files in `folder`. `failure` is None for a wrong answer."""
 
     form: Form
     until: Until
@@ -49,22 +50,26 @@ class Subgraph:
 
 
 class FaultReducer:
-    """One worker extracts subgraphs, and another tries the backend on them until that crashes or hangs.
+    """Searches for the smallest subgraph that shows a fault.
 
-    `tell` hears of each build.
+    The search uses two workers. The extractor writes subgraphs, and the runner tries the backend on them. The runner is
+    replaced whenever it crashes or hangs. `report_step` is called with a progress message for each candidate subgraph.
     """
 
-    def __init__(self, fault: Fault, pool: WorkerPool, timeout_s: float, tell: Callable[[str], None]) -> None:
-        self.fault, self.timeout_s, self._pool, self._tell = fault, timeout_s, pool, tell
+    def __init__(self, fault: Fault, pool: WorkerPool, timeout_s: float, report_step: Callable[[str], None]) -> None:
+        self.fault = fault
+        self.timeout_s = timeout_s
+        self._pool = pool
+        self._report_step = report_step
         self._case = fault.case
         self._scratch = Path(tempfile.mkdtemp(dir=pool.scratch))
         self._extractor = pool.start(self._scratch / "extractor.log", "extractor", self._case.model.interpreter())
         self._runner: Worker | None = None
-        self._written = 0
+        self._subgraph_count = 0
         self.builds = 0
         self.blame = "exporter" if fault.row.stage == "export" else "backend"
         self.smallest: Subgraph | None = None
-        self.general = False  # an unrelated operator fails in the same way, so no layer is at fault
+        self.general = False  # True if an unrelated operator shows the same fault, so that no layer is to blame
 
     def __enter__(self) -> Self:
         return self
@@ -75,16 +80,17 @@ class FaultReducer:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def call_extractor(self, request: Request[Reply]) -> Reply:
-        return self._extractor.call(request, max(self.timeout_s, _LEAST_TIMEOUT_S))
+        return self._extractor.call(request, max(self.timeout_s, _MIN_EXTRACTOR_TIMEOUT_S))
 
     def call_runner(self, request: Request[Reply], timeout_s: float) -> Reply:
+        """Send a request to the runner and return its reply. Start a new runner first if none is alive."""
         if self._runner is None or not self._runner.alive:
             interpreter = self._case.interpreter(building=True)
             self._runner = self._pool.start(self._scratch / "runner.log", "subgraph-runner", interpreter)
         return self._runner.call(request, timeout_s)
 
     def _attempt(self, folder: Path, until: Until) -> tuple[Failure | None, str | None]:
-        """How the backend fails on this subgraph, and how its answer is wrong."""
+        """Try a subgraph. Return its failure and a description of its wrong answer, either of which may be None."""
         self.builds += 1
         request = protocol.TrySubgraph(job=self._case.job, backend=self._case.source, folder=folder, until=until)
         try:
@@ -94,22 +100,24 @@ class FaultReducer:
         return attempt.error.at("run") if attempt.error else None, attempt.mismatch
 
     def _write(self, form: Form, parts: Parts) -> tuple[Path, list[Part] | None]:
-        self._written += 1
-        folder = self._scratch / f"subgraph-{self._written}"
+        """Write a subgraph to a new folder. Return the folder, and the subgraph's parts or None if writing failed."""
+        self._subgraph_count += 1
+        folder = self._scratch / f"subgraph-{self._subgraph_count}"
         folder.mkdir()
         return folder, self.call_extractor(protocol.WriteSubgraph(form=form, parts=parts, folder=folder)).parts
 
     def _is_the_fault(self, failure: Failure | None, mismatch: str | None) -> bool:
+        """Return whether a subgraph went wrong in the same way as the whole model."""
         if self.fault.failure is None:
             return bool(mismatch)
         return failure is not None and failure_match.same(self.fault.failure, failure)
 
     def _try(self, form: Form, until: Until, parts: Parts) -> Subgraph | None:
-        """None unless these parts show the fault."""
+        """Write and try a subgraph of these parts. Return the subgraph if it shows the fault, and otherwise None."""
         folder, written = self._write(form, parts)
-        if written is not None and self.builds < _MOST_BUILDS:
-            kind = "module" if form in ("children", "module") else "operator"
-            self._tell(f"build {self.builds + 1}, of {len(written)} {kind}{'s' if len(written) > 1 else ''}")
+        if written is not None and self.builds < _MAX_BUILDS:
+            noun = "module" if form in ("children", "module") else "operator"
+            self._report_step(f"build {self.builds + 1}, of {len(written)} {noun}{'s' if len(written) > 1 else ''}")
             failure, mismatch = self._attempt(folder, until)
             if self._is_the_fault(failure, mismatch):
                 return Subgraph(form, until, folder, written, failure)
@@ -117,7 +125,7 @@ class FaultReducer:
         return None
 
     def _test_for(self, form: Form, until: Until) -> tuple[search.Fails, dict[Parts, Subgraph | None]]:
-        """A test for the search, and what it has tried."""
+        """Return a predicate that says whether some parts show the fault, and the dict that caches its subgraphs."""
         tried: dict[Parts, Subgraph | None] = {}
 
         def fails(parts: Parts) -> bool:
@@ -128,6 +136,10 @@ class FaultReducer:
         return fails, tried
 
     def _shrink(self, form: Form, until: Until, count: int) -> Parts | None:
+        """Return the fewest of `count` parts that show the fault, and keep their subgraph as `smallest`.
+
+        Return None, and leave `smallest` as it is, if no subgraph shows the fault.
+        """
         fails, tried = self._test_for(form, until)
         search.smallest(count, fails)
         parts = min((parts for parts, subgraph in tried.items() if subgraph), key=len, default=None)
@@ -136,7 +148,7 @@ class FaultReducer:
         return parts
 
     def _search_modules(self, until: Until) -> None:
-        """Down to the innermost module that fails alone, and then among that one's operators."""
+        """Descend to the innermost module that shows the fault by itself, and then search that module's operators."""
         while True:
             fails, tried = self._test_for("children", until)
             child = search.one_of(self.call_extractor(protocol.OpenChildren()).count, fails)
@@ -144,42 +156,51 @@ class FaultReducer:
                 break
             self.smallest = tried[child,]
             self.call_extractor(protocol.Descend(child))
-        # With several shapes, only a module's own code shows what it makes of them.
+        # An exported graph is fixed to one shape, so a dynamic build is searched no further than the module.
         folder, written = self._write("module", ())
         if written and not self._case.model.spec.dynamic:
             self._shrink("graph", until, self.call_extractor(protocol.OpenGraph(folder)).count)
         self.smallest = self.smallest or self._try("module", until, ())
 
     def _search_file(self, export: Path, independent: bool) -> None:
+        """Search for the fault of a backend that reads ONNX, and blame either the backend or the exporter.
+
+        The file's nodes are searched, unless the file itself gives a wrong answer. In that case the exporter is
+        suspected, and the model's modules are searched. `independent` avoids ONNX Runtime in evaluating the file.
+        """
         opened = self.call_extractor(protocol.OpenFile(export=export, independent=independent))
-        if self.fault.failure or opened.sound is not False or independent:
+        if self.fault.failure or opened.is_correct is not False or independent:
             parts = self._shrink("file", "run", opened.nodes)
-            self.blame = "exporter" if parts and opened.stuck in parts else "backend"
+            self.blame = "exporter" if parts and opened.failed_part in parts else "backend"
             return
         self.blame = "exporter"
         self._search_modules("evaluated")
         if self.smallest and self._attempt(self.smallest.folder, "evaluated independently") == (None, None):
-            self.smallest = None  # the file is right after all, and a kernel of ONNX Runtime's is not
+            # The file is correct after all. It looked wrong because a kernel of ONNX Runtime is faulty.
+            self.smallest = None
             self._search_file(export, independent=True)
 
     def locate(self) -> None:
-        """Sets `smallest`, `blame` and `general`."""
-        case, row, artefacts = self._case, self.fault.row, self.fault.artefacts
-        least = max(row.error_budget or 0.0, min(_SIGNIFICANT * (row.error or 1.0), CEILING))
+        """Run the search, and leave its results in the attributes `smallest`, `blame` and `general`."""
+        case = self._case
+        row = self.fault.row
+        artefacts = self.fault.artefacts
+        min_error_budget = max(row.error_budget or 0.0, min(_SIGNIFICANT_FRACTION * (row.error or 1.0), CEILING))
         self.call_extractor(
             protocol.OpenModel(
                 job=case.job,
                 reference=folder_of(artefacts.reference),
                 wrong_input=self.fault.wrong_input,
-                budget=None if self.fault.failure else least,
+                min_error_budget=None if self.fault.failure else min_error_budget,
             )
         )
         if artefacts.export and case.info.reads == "onnx":
-            # What brought ONNX Runtime down would do the same to our evaluation.
-            fatal = row.symptom in ("crash", "timeout") and case.backend.variant.startswith("onnxruntime")
-            self._search_file(artefacts.export.folder, independent=fatal)
+            # A file that made ONNX Runtime crash or hang would do the same to the extractor, so avoid ONNX Runtime.
+            kills_onnxruntime = row.symptom in ("crash", "timeout") and case.backend.variant.startswith("onnxruntime")
+            self._search_file(artefacts.export.folder, independent=kills_onnxruntime)
         else:
             self._search_modules("exported" if row.stage == "export" else "run")
         if self.smallest:
+            # As a control, try an operator that is not in the subgraph.
             has_relu = any("relu" in part.detail.lower() for part in self.smallest.parts)
             self.general = self._try("tanh" if has_relu else "relu", self.smallest.until, ()) is not None

@@ -1,4 +1,4 @@
-"""Explain a correct row: its graph breaks, its recompilations, and its time per operator beside the baseline's."""
+"""Find a correct row's graph breaks and recompilations, and compare its time per module with the baseline's."""
 
 import re
 from collections import Counter
@@ -14,9 +14,11 @@ from harness.runner.host.gpu import Gpu
 from harness.runner.preparing.backend_process import folder_of
 from harness.runner.preparing.outcomes import Verified
 
-_NUMBERING = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
-_NEAR = 12  # places, by which a compiler may move an operator among those of its kind
-_KINDS = {
+# The prefixes and suffixes that are removed from an operator's name, so that steps of the same operator are grouped.
+_NAME_AFFIXES = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
+_MAX_SHIFT = 12  # how many positions a compiler may move an operator among the operators of the same family
+# The families of operators that can be matched with eager's operators, and the words that their names contain.
+_FAMILIES = {
     "conv": ("conv", "depthwise", "winograd"),
     "matmul": ("linear", "gemm", "matmul", "addmm", "fullyconnected"),
     "pool": ("pool",),
@@ -24,7 +26,7 @@ _KINDS = {
 
 
 def profile(verified: Verified, gpu: Gpu | None) -> list[ProfileStep] | str:
-    """Or why there is none."""
+    """Return the backend's profile, or a message that says why it has none."""
     process = verified.process
     try:
         if not process.worker:
@@ -39,47 +41,58 @@ def profile(verified: Verified, gpu: Gpu | None) -> list[ProfileStep] | str:
     return "This backend has no profiler." if steps is None else steps
 
 
-def _kind(step: ProfileStep) -> str | None:
-    return next((kind for kind, words in _KINDS.items() if any(word in step.operator.lower() for word in words)), None)
+def _family(step: ProfileStep) -> str | None:
+    name = step.operator.lower()
+    return next((family for family, words in _FAMILIES.items() if any(word in name for word in words)), None)
 
 
-def _counterpart(step: ProfileStep, same_kind: dict[int, ProfileStep], expected: int) -> int | None:
-    """A runtime may pad a kernel's input and pack its weights, so one size in common serves where it is expected."""
-    shared = {place: (Counter(one.sizes) & Counter(step.sizes)).total() for place, one in same_kind.items()}
-    fitting = [
-        place for place in same_kind if abs(place - expected) <= _NEAR and shared[place] >= 1 + (place != expected)
+def _counterpart(step: ProfileStep, candidates: dict[int, ProfileStep], expected: int) -> int | None:
+    """Return the position of the eager step that best matches `step`, or None if no step matches.
+
+    `candidates` has the unmatched eager steps of the same family, by their position in that family. A runtime may pad a
+    kernel's input and pack its weights, which changes their sizes. One tensor size in common is therefore enough at the
+    `expected` position, while any other position needs two.
+    """
+    shared_sizes = {
+        position: (Counter(candidate.sizes) & Counter(step.sizes)).total() for position, candidate in candidates.items()
+    }
+    matches = [
+        position
+        for position in candidates
+        if abs(position - expected) <= _MAX_SHIFT and shared_sizes[position] >= 1 + (position != expected)
     ]
-    return max(fitting, key=lambda place: (shared[place], -abs(place - expected)), default=None)
+    return max(matches, key=lambda position: (shared_sizes[position], -abs(position - expected)), default=None)
 
 
-def placed(steps: Sequence[ProfileStep], eager: Sequence[ProfileStep]) -> list[ProfileStep]:
-    """A step whose runtime names no module gets that of eager's operator with its kind, place and sizes."""
-    found = list(steps)
-    for kind in _KINDS:
-        same_kind, expected = dict(enumerate(one for one in eager if _kind(one) == kind)), 0
+def _with_modules(steps: Sequence[ProfileStep], eager: Sequence[ProfileStep]) -> list[ProfileStep]:
+    """Return the steps, with each missing module taken from the eager step of matching family, position and sizes."""
+    completed = list(steps)
+    for family in _FAMILIES:
+        candidates = dict(enumerate(step for step in eager if _family(step) == family))
+        expected = 0
         for index, step in enumerate(steps):
-            if step.module is None and _kind(step) == kind:
-                if (place := _counterpart(step, same_kind, expected)) is not None:
-                    found[index] = replace(step, module=same_kind.pop(place).module)
+            if step.module is None and _family(step) == family:
+                if (position := _counterpart(step, candidates, expected)) is not None:
+                    completed[index] = replace(step, module=candidates.pop(position).module)
                 expected += 1
-    return found
+    return completed
 
 
 def table(steps: Sequence[ProfileStep], baseline: Sequence[ProfileStep]) -> list[ProfileRow]:
-    """A row for each module, and one for each kind of step that has none; the slowest first."""
-    theirs: dict[str | None, float] = {}
+    """Return the total time of each module, the slowest first. Steps without a module are grouped by operator."""
+    baseline_ms_by_module: dict[str | None, float] = {}
     for step in baseline:
-        theirs[step.module] = theirs.get(step.module, 0.0) + step.ms
+        baseline_ms_by_module[step.module] = baseline_ms_by_module.get(step.module, 0.0) + step.ms
     groups: dict[tuple[str | None, str], list[ProfileStep]] = {}
-    for step in placed(steps, baseline):
-        step = replace(step, operator=_NUMBERING.sub("", step.operator))
+    for step in _with_modules(steps, baseline):
+        step = replace(step, operator=_NAME_AFFIXES.sub("", step.operator))
         groups.setdefault((step.module, step.operator if step.module is None else ""), []).append(step)
     rows = [
         ProfileRow(
             module=module,
             operators=", ".join(dict.fromkeys(step.operator for step in group)),
             ms=sum(step.ms for step in group),
-            baseline_ms=None if module is None else theirs.get(module),
+            baseline_ms=None if module is None else baseline_ms_by_module.get(module),
         )
         for (module, _), group in groups.items()
     ]
@@ -87,17 +100,22 @@ def table(steps: Sequence[ProfileStep], baseline: Sequence[ProfileStep]) -> list
 
 
 def explain(verified: Verified, baseline: list[ProfileStep] | str, gpu: Gpu | None) -> Diagnosis:
-    with verified.case.log.open("rb") as log:  # before profiling, which may compile again
+    """Profile a correct case, and return its diagnosis.
+
+    `baseline` is the baseline's profile, or a message that says why the baseline has none.
+    """
+    # Read the log first, because profiling may compile the model again and add to the log.
+    with verified.case.log.open("rb") as log:
         findings = reading.read(decoding.pieces(log, "the log")).findings
-    slowdowns = [one for one in findings if one.kind == "slowdown"]
+    slowdowns = [finding for finding in findings if finding.kind == "slowdown"]
     steps = profile(verified, gpu)
     if isinstance(steps, str):
         return Diagnosis(slowdowns=slowdowns, remark=steps)
-    theirs = [] if isinstance(baseline, str) else baseline
+    baseline_steps = [] if isinstance(baseline, str) else baseline
     return Diagnosis(
         slowdowns=slowdowns,
-        profile=table(steps, theirs),
+        profile=table(steps, baseline_steps),
         total_ms=sum(step.ms for step in steps),
-        baseline_ms=sum(step.ms for step in theirs) if theirs else None,
+        baseline_ms=sum(step.ms for step in baseline_steps) if baseline_steps else None,
         on_the_cpu=[CpuFallback(step.operator, step.module) for step in steps if step.fell_back],
     )

@@ -1,4 +1,5 @@
-"""Extracts subgraphs of a model, with real values as their inputs, and tries a backend on them, for `explain`.
+"""Extract subgraphs from a model and try a backend on them, for `explain`.
 
-It runs in workers, and writes only to the folders that it is given. The parent imports nothing here but `protocol.py`.
+A subgraph's inputs are the values that reached it in the whole model. This package runs in workers, and writes only to
+the folders that it is given. The parent imports only `protocol.py`.
 """

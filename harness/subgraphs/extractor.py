@@ -29,6 +29,8 @@ _CONTROLS = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}
 
 
 class Extractor:
+    """Answers the extractor's requests in `protocol`. `OpenModel` must be the first request."""
+
     @singledispatchmethod
     def answer(self, request: Request[Any]) -> Any:
         raise NotImplementedError(request)
@@ -36,8 +38,8 @@ class Extractor:
     @answer.register
     def _open_model(self, request: protocol.OpenModel) -> Done:
         self._job = request.job
-        self._budget = request.budget
-        self._input = request.wrong_input or 0
+        self._min_error_budget = request.min_error_budget
+        self._input_index = request.wrong_input or 0
         self._workload = workload = programs.program_of(self._job).workload()
         self._wrappers = locations.wrapper_path(workload.module)
         self._reference = Reference.read(request.reference) if request.reference else None
@@ -47,16 +49,22 @@ class Extractor:
         return Done()
 
     def _calls_of(self, example: list[torch.Tensor]) -> Calls:
-        """The inputs that the build saw, and a second set if it takes another input or shape to show the fault."""
-        served, device = self._job.settings.shapes, self._job.settings.device
-        own, last = tuple(tensor.shape for tensor in example), example
-        if self._reference and self._input:
-            last = [tensor.to(device) for tensor in self._reference.inputs(self._input)]
-        if len(served) < 2:
-            return [example, last] if self._input else [example]
-        if served[0] == own and self._budget is None:
-            last = list(map(shapes.tiled, example, served[1]))
-        return [list(map(shapes.tiled, example, served[0])), last]
+        """Return the input tensors of one or two calls of the model.
+
+        The first call has the inputs that the model was built for. There is a second call if the fault was seen on
+        another input, or if the build serves several shapes.
+        """
+        served_shapes = self._job.settings.shapes
+        device = self._job.settings.device
+        example_shapes = tuple(tensor.shape for tensor in example)
+        last_call = example
+        if self._reference and self._input_index:
+            last_call = [tensor.to(device) for tensor in self._reference.inputs(self._input_index)]
+        if len(served_shapes) < 2:
+            return [example, last_call] if self._input_index else [example]
+        if served_shapes[0] == example_shapes and self._min_error_budget is None:
+            last_call = list(map(shapes.tiled, example, served_shapes[1]))
+        return [list(map(shapes.tiled, example, served_shapes[0])), last_call]
 
     @answer.register
     def _open_file(self, request: protocol.OpenFile) -> protocol.FileInfo:
@@ -65,11 +73,13 @@ class Extractor:
         self._file = graph = OnnxFile(
             path, calls, locations.wrappers_in_export(self._job, self._wrappers), request.independent
         )
-        reference, sound = self._reference, None
-        if reference and graph.stuck is None and comparators.by_values(reference.folder):
-            got = dict(zip(reference.paths[self._input], graph.outputs(), strict=False))
-            sound = not judge.worst(reference.answer(self._input), reference.budgets[self._input], got).wrong
-        return protocol.FileInfo(nodes=len(graph), stuck=graph.stuck, sound=sound)
+        reference = self._reference
+        is_correct = None
+        if reference and graph.failed_part is None and comparators.by_values(reference.folder):
+            outputs = dict(zip(reference.paths[self._input_index], graph.outputs(), strict=False))
+            expected = reference.answer(self._input_index)
+            is_correct = not judge.worst(expected, reference.budgets[self._input_index], outputs).wrong
+        return protocol.FileInfo(nodes=len(graph), failed_part=graph.failed_part, is_correct=is_correct)
 
     @answer.register
     def _open_children(self, request: protocol.OpenChildren) -> protocol.PartCount:
@@ -83,47 +93,55 @@ class Extractor:
 
     @answer.register
     def _open_graph(self, request: protocol.OpenGraph) -> protocol.PartCount:
-        module, call = subgraph_files.module(request.folder), self._current
+        module = subgraph_files.module(request.folder)
+        call = self._current
+        # `module_calls.write` either leaves the module as it is, or wraps it as the submodule "parts.0".
         inner = "" if type(module) is type(call.module) else "parts.0"
         try:
             self._graph = TorchGraph(
                 module, subgraph_files.inputs(request.folder), inner, call.path, call.line, self._wrappers
             )
-        except Exception:  # it cannot be exported, which may be the very fault
+        except Exception:  # the module cannot be exported, which may be the fault that is being searched for
             traceback.print_exc()
             return protocol.PartCount(0)
         return protocol.PartCount(len(self._graph))
 
-    def _save_expected(self, folder: Path, least: float) -> None:
-        """Store a subgraph's right outputs. As for a model, float64 gives them, and eager's error sets the budget."""
-        job, tensors = self._job, subgraph_files.inputs(folder)[-1]
+    def _save_expected(self, folder: Path, min_error_budget: float) -> None:
+        """Store the expected outputs of the subgraph in `folder`.
+
+        As for a whole model, the outputs are computed in float64, and the error of eager PyTorch sets the error budget.
+        """
+        job = self._job
+        tensors = subgraph_files.inputs(folder)[-1]
         workload = Workload(module=subgraph_files.module(folder), inputs=tuple(tensors))
         eager = reference_calls.run_model(job, workload, tensors)
         try:
-            wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
-            in_float64 = replace(workload, module=subgraph_files.module(folder).double())
+            float64_inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+            float64_workload = replace(workload, module=subgraph_files.module(folder).double())
             exact = reference_calls.run_model(
-                job, in_float64, wide, reference_calls.float64_by_default(), reference_calls.Float64()
+                job, float64_workload, float64_inputs, reference_calls.float64_by_default(), reference_calls.Float64()
             )
-        except Exception:  # not every operator has float64
+        except Exception:  # some operators do not support float64
             exact = eager
         answer = {path: ReferenceOutput(values) for path, values in exact.items()}
-        budgets = judge.budgets_for([(answer, eager)], limits_for(job.judged_precision, job.settings.device))
-        subgraph_files.save_expected(folder, list(exact.values()), [max(budgets[path], least) for path in exact])
+        budget_by_output = judge.budgets_for([(answer, eager)], limits_for(job.judged_precision, job.settings.device))
+        error_budgets = [max(budget_by_output[path], min_error_budget) for path in exact]
+        subgraph_files.save_expected(folder, list(exact.values()), error_budgets)
 
-    def _write(self, form: str, parts: Sequence[int], path: Path) -> list[Part]:
+    def _write(self, form: str, parts: Sequence[int], folder: Path) -> list[Part]:
+        """Write a subgraph to `folder`, and return the descriptions of its parts."""
         if form == "file":
-            return self._file.write(parts, path, self._budget)
+            return self._file.write(parts, folder, self._min_error_budget)
         if form == "graph":
-            written = self._graph.write(parts, path)
+            written = self._graph.write(parts, folder)
         elif form in _CONTROLS:
             example = torch.linspace(-2, 2, 256, device=self._job.settings.device).view(1, 4, 8, 8)
-            written = module_calls.write([ModuleCall(_CONTROLS[form](), form, None, [((example,), {})])], path, [])
+            written = module_calls.write([ModuleCall(_CONTROLS[form](), form, None, [((example,), {})])], folder, [])
         else:
             calls = [self._current] if form == "module" else [self._children[part] for part in parts]
-            written = module_calls.write(calls, path, self._wrappers)
-        if self._budget is not None:
-            self._save_expected(path, self._budget)
+            written = module_calls.write(calls, folder, self._wrappers)
+        if self._min_error_budget is not None:
+            self._save_expected(folder, self._min_error_budget)
         return written
 
     @answer.register

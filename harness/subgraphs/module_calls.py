@@ -1,4 +1,7 @@
-"""Subgraphs that are made of whole modules. They need no export, and keep the classes that a backend may look for."""
+"""Write subgraphs that consist of whole modules.
+
+Such subgraphs need no export, and they keep the modules' classes, which a backend may look for.
+"""
 
 import copy
 import inspect
@@ -25,28 +28,32 @@ import torch
 
 
 class Modules(torch.nn.Module):
+    """Calls each module in `parts` on its own inputs. `constants` holds arguments that are not written as code."""
+
     def __init__(self, parts, constants):
         super().__init__()
-        self.parts, self.constants = torch.nn.ModuleList(parts), constants
+        self.parts = torch.nn.ModuleList(parts)
+        self.constants = constants
 
     def forward(self, {parameters}):
         return {calls}
 
 
 def build():
-    parts, constants = torch.load(Path(__file__).with_name("weights.pt"), weights_only=False)  # a pickle of modules
+    # weights.pt holds whole pickled modules, so it cannot be loaded with weights_only=True.
+    parts, constants = torch.load(Path(__file__).with_name("weights.pt"), weights_only=False)
     return {result}
 '''
 
 
 @dataclass(frozen=True)
 class ModuleCall:
-    """One call of a module, with the arguments that it got in each of the model's calls."""
+    """A call of a module within the model's forward pass."""
 
     module: torch.nn.Module
-    path: str
-    line: str | None
-    arguments: list[Arguments]
+    path: str  # the module's dotted path, which is empty for the whole model
+    line: str | None  # FILE:LINE of the call
+    arguments: list[Arguments]  # the arguments that the module got in each call of the whole model
 
 
 def _copied(arguments: Arguments) -> Arguments:
@@ -55,9 +62,12 @@ def _copied(arguments: Arguments) -> Arguments:
 
 
 def _record(module: torch.nn.Module, arguments: Arguments) -> dict[tuple[str, int], tuple[Arguments, str | None]]:
-    """The submodules that this module's own code calls, by path and occurrence, with their arguments and lines."""
-    found: dict[tuple[str, int], tuple[Arguments, str | None]] = {}
-    seen: Counter[str] = Counter()
+    """Run the module, and return the arguments and the source line of each direct call to a submodule.
+
+    A call's key is the submodule's path and the number of the call, since a submodule may be called several times.
+    """
+    calls: dict[tuple[str, int], tuple[Arguments, str | None]] = {}
+    call_counts: Counter[str] = Counter()
     paths = {child: path for path, child in module.named_modules() if path}
     depth = 0
 
@@ -68,16 +78,18 @@ def _record(module: torch.nn.Module, arguments: Arguments) -> dict[tuple[str, in
             stack = [
                 (frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(inspect.currentframe())
             ]
-            seen[paths[child]] += 1
-            found[paths[child], seen[paths[child]]] = _copied((inputs, kwargs)), locations.line_among(reversed(stack))
+            path = paths[child]
+            call_counts[path] += 1
+            calls[path, call_counts[path]] = _copied((inputs, kwargs)), locations.line_among(reversed(stack))
 
     def leave(*_: Any) -> None:
         nonlocal depth
         depth -= 1
 
-    plain = [child for child in paths if not isinstance(child, torch.jit.ScriptModule)]  # which takes no hooks
-    hooks = [child.register_forward_pre_hook(enter, with_kwargs=True, prepend=True) for child in plain]
-    hooks += [child.register_forward_hook(leave) for child in plain]
+    # TorchScript modules do not accept hooks.
+    hookable = [child for child in paths if not isinstance(child, torch.jit.ScriptModule)]
+    hooks = [child.register_forward_pre_hook(enter, with_kwargs=True, prepend=True) for child in hookable]
+    hooks += [child.register_forward_hook(leave) for child in hookable]
     try:
         inputs, kwargs = _copied(arguments)
         with torch.no_grad():
@@ -85,11 +97,11 @@ def _record(module: torch.nn.Module, arguments: Arguments) -> dict[tuple[str, in
     finally:
         for hook in hooks:
             hook.remove()
-    return found
+    return calls
 
 
 def children(call: ModuleCall) -> list[ModuleCall]:
-    """The submodules that this module calls in every one of the model's calls."""
+    """Return the module's direct calls to submodules. Only calls that occur in every call of the model are kept."""
     records = [_record(copy.deepcopy(call.module), arguments) for arguments in call.arguments]
     return [
         ModuleCall(
@@ -104,7 +116,11 @@ def children(call: ModuleCall) -> list[ModuleCall]:
 
 
 class _SourcePrinter:
-    """Writes arguments as Python source, so that any tracer can follow them."""
+    """Writes the arguments of calls as Python source, so that any tracer can follow them.
+
+    Tensors are written as the parameters x0, x1 and so on, and are collected in `tensors`. Values that are not written
+    as literals are collected in `constants`.
+    """
 
     def __init__(self) -> None:
         self.constants: list[Any] = []
@@ -131,6 +147,7 @@ class _SourcePrinter:
 
 
 def _describe(call: ModuleCall, wrappers: list[str]) -> Part:
+    """Describe a module. Its source line is the start of its `forward`, or else the line that calls the module."""
     name = type(call.module).__name__
     code = getattr(inspect.unwrap(type(call.module).forward), "__code__", None)
     line = locations.line_among([(code.co_filename, code.co_firstlineno)]) if code else None
@@ -139,15 +156,18 @@ def _describe(call: ModuleCall, wrappers: list[str]) -> Part:
 
 
 def write(calls: Sequence[ModuleCall], folder: Path, wrappers: list[str]) -> list[Part]:
-    """Write the modules as one that calls each on its own inputs. A whole model stays as it is, if it can."""
+    """Write a model that calls each of these modules on its own inputs, and return the descriptions of the modules.
+
+    The whole model is written without a wrapper if it takes only positional tensors.
+    """
     printers = [_SourcePrinter() for _ in calls[0].arguments]
     sources = [
-        [printer.call(index, call.arguments[turn]) for index, call in enumerate(calls)]
-        for turn, printer in enumerate(printers)
+        [printer.call(index, call.arguments[model_call]) for index, call in enumerate(calls)]
+        for model_call, printer in enumerate(printers)
     ]
     parameters = ", ".join(f"x{index}" for index in range(len(printers[-1].tensors)))
-    as_it_is = not calls[0].path and sources[-1] == [f"self.parts[0]({parameters})"]
-    result = "parts[0]" if as_it_is else "Modules(parts, constants).eval()"
+    needs_no_wrapper = not calls[0].path and sources[-1] == [f"self.parts[0]({parameters})"]
+    result = "parts[0]" if needs_no_wrapper else "Modules(parts, constants).eval()"
     source = _TEMPLATE.format(parameters=parameters, calls=", ".join(sources[-1]), result=result)
     (folder / subgraph_files.SOURCE).write_text(source, encoding="utf-8")
     content = [call.module for call in calls], printers[-1].constants

@@ -1,4 +1,7 @@
-"""A subgraph on disk, as in a reproduction: a model, the inputs of its calls, and what the last call should give."""
+"""Read and write the files of a subgraph: its model, the inputs of its calls, and the last call's expected outputs.
+
+A reproduction uses the same files.
+"""
 
 import ast
 import importlib.util
@@ -18,94 +21,109 @@ import torch
 from harness.core import user_code
 from harness.verify.tensors import Array, ReferenceOutput
 
-_LAYERS = "layers"
-_OURS = ("harness", "suites")
+ONNX = "model.onnx"
+SOURCE = "model.py"
+WEIGHTS = "weights.pt"
+INPUTS = "inputs.pt"
+EXPECTED = "expected.pt"
+_LAYERS = "layers"  # the Python module in a reproduction that holds the source of the user's classes
+_OUR_PACKAGES = ("harness", "suites")
+
+# The input tensors of each call. A subgraph is built for the first call, and the outputs of the last call are judged.
+Calls = list[list[torch.Tensor]]
 
 
 class _Layers:
-    """Unpickles as the module that is written beside the pickle."""
+    """A placeholder that imports layers.py when it is unpickled, and is replaced by that Python module."""
 
     def __reduce__(self) -> Any:
         return importlib.import_module, (_LAYERS,)
 
 
 def _is_foreign(name: str) -> bool:
-    """Whether the module will be missing where the reproduction runs."""
+    """Return whether the Python module with this name will be missing where the reproduction runs."""
     root = name.partition(".")[0]
-    return root in (*_OURS, "cloudpickle", "__main__") or root in user_code.user_modules()
+    return root in (*_OUR_PACKAGES, "cloudpickle", "__main__") or root in user_code.user_modules()
 
 
-def _bound(statement: ast.stmt) -> set[str]:
+def _names_defined(statement: ast.stmt) -> set[str]:
+    """Return the names that a top-level statement defines, imports or assigns."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
-    inner = list(ast.walk(statement))
-    names = {(one.asname or one.name).partition(".")[0] for one in inner if isinstance(one, ast.alias)}
-    return names | {one.id for one in inner if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)}
+    nodes = list(ast.walk(statement))
+    names = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    return names | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def _excerpt(source: str, wanted: set[str]) -> str:
-    """The top-level statements that these names need."""
-    statements, size = ast.parse(source).body, -1
+def _excerpt(source: str, names: set[str]) -> str:
+    """Return the top-level statements of `source` that define `names`, with every statement that those depend on.
+
+    Raise `PicklingError` if the statements import a Python module that will be missing where the reproduction runs.
+    """
+    statements = ast.parse(source).body
     needed: list[ast.stmt] = []
-    while size != len(needed):
-        size = len(needed)
-        needed = [one for one in statements if _bound(one) & {*wanted, "*", "annotations"}]
-        wanted = wanted | {node.id for one in needed for node in ast.walk(one) if isinstance(node, ast.Name)}
-    for node in (node for one in needed for node in ast.walk(one) if isinstance(node, ast.Import | ast.ImportFrom)):
-        names = [node.module or "__main__"] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
-        if any(map(_is_foreign, names)):
-            raise pickle.PicklingError(f"it imports {names[0]}")
+    previous_count = -1
+    while previous_count != len(needed):
+        previous_count = len(needed)
+        # Star imports and `from __future__ import annotations` are always kept.
+        needed = [statement for statement in statements if _names_defined(statement) & {*names, "*", "annotations"}]
+        nodes = [node for statement in needed for node in ast.walk(statement)]
+        names = names | {node.id for node in nodes if isinstance(node, ast.Name)}
+    imported = [node.module or "__main__" for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    if foreign := next(filter(_is_foreign, imported), None):
+        raise pickle.PicklingError(f"the model's file imports {foreign}")
     return "\n\n".join(map(ast.unparse, needed)) + "\n"
 
 
-def _with_source(content: Any, folder: Path, script: ModuleType | None) -> None:
-    wanted: set[str] = set()
+def _save_with_source(content: Any, folder: Path, script: ModuleType | None) -> None:
+    """Pickle `content` to weights.pt, and copy the classes and functions that it needs from `script` to layers.py.
+
+    `script` is the user's model file. Raise `PicklingError` if `content` needs other code that the reproduction lacks.
+    """
+    needed_names: set[str] = set()
 
     class Pickler(pickle.Pickler):
-        def reducer_override(self, one: Any) -> Any:
-            if not isinstance(one, (type, FunctionType)) or not _is_foreign(one.__module__ or ""):
+        def reducer_override(self, value: Any) -> Any:
+            if not isinstance(value, (type, FunctionType)) or not _is_foreign(value.__module__ or ""):
                 return NotImplemented
-            name = one.__name__
-            if not script or one.__module__ != script.__name__ or vars(script).get(name) is not one:
-                raise pickle.PicklingError(f"{name} is not at the top of the model's file")
-            wanted.add(name)
+            name = value.__name__
+            if not script or value.__module__ != script.__name__ or vars(script).get(name) is not value:
+                raise pickle.PicklingError(f"{name} is not defined at the top level of the model's file")
+            needed_names.add(name)
             return getattr, (_Layers(), name)
 
     pickler = SimpleNamespace(Pickler=Pickler, __name__="pickle")
     buffer = io.BytesIO()
     torch.save(content, buffer, pickle_module=pickler)
-    if wanted and script is not None:
+    if needed_names and script is not None:
         source = importlib.util.decode_source(Path(str(script.__file__)).read_bytes())
-        (folder / f"{_LAYERS}.py").write_text(_excerpt(source, wanted), encoding="utf-8")
+        (folder / f"{_LAYERS}.py").write_text(_excerpt(source, needed_names), encoding="utf-8")
     (folder / WEIGHTS).write_bytes(buffer.getvalue())
 
 
 def make_standalone(folder: Path) -> None:
     """Rewrite the pickled modules for a process that has neither torchderby nor the user's files.
 
-    Classes from the model's own file go as source. Any others go inside the pickle, which then needs cloudpickle.
+    Classes from the model's own file are copied as source code. If that is not enough, the classes are stored inside
+    the pickle instead, and loading the pickle then needs cloudpickle.
     """
-    content = torch.load(folder / WEIGHTS, weights_only=False)  # written by this process
+    content = torch.load(folder / WEIGHTS, weights_only=False)  # safe, because this process wrote the file
     try:
-        _with_source(content, folder, sys.modules.get("_torchderby_model"))
+        _save_with_source(content, folder, sys.modules.get("_torchderby_model"))
     except (pickle.PicklingError, AttributeError):
-        with user_code.with_own_code(*map(importlib.import_module, _OURS)):
+        with user_code.with_own_code(*map(importlib.import_module, _OUR_PACKAGES)):
             torch.save(content, folder / WEIGHTS, pickle_module=cloudpickle)
 
 
-ONNX, SOURCE, WEIGHTS, INPUTS, EXPECTED = "model.onnx", "model.py", "weights.pt", "inputs.pt", "expected.pt"
-
-Calls = list[list[torch.Tensor]]  # the first is the one to build for, and the last the one to judge
-
-
 def signature(name: str, settings: Mapping[str, object], inputs: Sequence[torch.Tensor | Array]) -> str:
-    """An operator with the types of its inputs and its settings, as in `Pad(float32[1, 8], mode=wrap)`."""
-    types = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in inputs]
+    """Describe an operator with its inputs' types and its settings, as in `Pad(float32[1, 8], mode=wrap)`."""
+    types = [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in inputs]
     return f"{name}({', '.join([*types, *(f'{key}={value}' for key, value in settings.items())])})"
 
 
 def save_inputs(folder: Path, calls: Calls) -> None:
-    # A view would take the whole of its base along.
+    # Clone the tensors, because saving a view would also save all of the tensor that it is a view of.
     torch.save([[tensor.detach().clone() for tensor in call] for call in calls], folder / INPUTS)
 
 
@@ -114,37 +132,41 @@ def inputs(folder: Path) -> Calls:
     return calls
 
 
-def save_expected(folder: Path, outputs: Sequence[Array], budgets: Sequence[float]) -> None:
-    """Store each output, with how far each of its values may be off."""
+def save_expected(folder: Path, outputs: Sequence[Array], error_budgets: Sequence[float]) -> None:
+    """Store each expected output with the absolute tolerance of each of its values, which its error budget gives."""
     pairs = []
-    for values, budget in zip(outputs, budgets, strict=True):
-        exact = values.dtype.kind in "biu"
-        wanted = values if exact else values.astype(np.float64)
-        allowed = np.zeros(()) if exact and budget < 1 else budget * ReferenceOutput(wanted.astype(np.float64)).scale
-        pairs.append((torch.tensor(wanted), torch.tensor(allowed, dtype=torch.float32)))
+    for values, error_budget in zip(outputs, error_budgets, strict=True):
+        is_integer = values.dtype.kind in "biu"
+        expected = values if is_integer else values.astype(np.float64)
+        tolerance = (
+            np.zeros(())
+            if is_integer and error_budget < 1
+            else error_budget * ReferenceOutput(expected.astype(np.float64)).scale
+        )
+        pairs.append((torch.tensor(expected), torch.tensor(tolerance, dtype=torch.float32)))
     torch.save(pairs, folder / EXPECTED)
 
 
 def mismatch(folder: Path, outputs: Sequence[Array]) -> str | None:
-    """How the outputs differ from the expected ones, by the same rule as a reproduction's script.
+    """Describe how the outputs differ from the expected outputs, or return None if they match.
 
-    None if they do not.
+    The script in explain/templates/repro.py.jinja applies the same rule.
     """
     pairs = torch.load(folder / EXPECTED, weights_only=True)
     if len(outputs) != len(pairs):
         return f"it gives {len(outputs)} outputs, not {len(pairs)}"
-    for index, (values, (expected, allowed)) in enumerate(zip(outputs, pairs, strict=True)):
-        got = torch.as_tensor(values).to(expected.dtype)
-        if got.shape != expected.shape:
-            return f"output {index} has shape {tuple(got.shape)}, not {tuple(expected.shape)}"
-        close = (got.double() - expected.double()).abs() <= allowed
-        if bad := int((~(close | (got == expected) | (got.isnan() & expected.isnan()))).sum()):
-            return f"{bad} of the {got.numel()} values of output {index} are off"
+    for index, (values, (expected, tolerance)) in enumerate(zip(outputs, pairs, strict=True)):
+        actual = torch.as_tensor(values).to(expected.dtype)
+        if actual.shape != expected.shape:
+            return f"output {index} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
+        close = (actual.double() - expected.double()).abs() <= tolerance
+        if wrong_count := int((~(close | (actual == expected) | (actual.isnan() & expected.isnan()))).sum()):
+            return f"{wrong_count} of the {actual.numel()} values of output {index} are off"
     return None
 
 
 def module(folder: Path) -> torch.nn.Module:
-    """A fresh copy of the subgraph's module."""
+    """Load and return a new copy of the subgraph's torch module."""
     spec = importlib.util.spec_from_file_location(f"subgraph_{uuid.uuid4().hex}", folder / SOURCE)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = source = importlib.util.module_from_spec(spec)

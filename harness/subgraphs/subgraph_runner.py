@@ -1,4 +1,4 @@
-"""The worker that tries a backend on subgraphs. It lives until one of them makes it crash or hang."""
+"""The worker that tries a backend on subgraphs. The same process is used until a subgraph makes it crash or hang."""
 
 import os
 import subprocess
@@ -34,32 +34,37 @@ from harness.verify.tensors import Array
 
 
 class SubgraphRunner:
+    """Answers the subgraph runner's requests in `protocol`. It calls `enter` at the start of each stage."""
+
     def __init__(self, enter: Callable[[Stage], None]) -> None:
         self._enter = enter
 
     def _source(self, backend: Backend, folder: Path, calls: Calls, settings: Settings, scratch: Path) -> Any:
+        """Return the subgraph in the form that the backend reads: a `Workload`, or the path of an exported file."""
         if (folder / subgraph_files.ONNX).exists():
             return folder / subgraph_files.ONNX
         workload = Workload(module=subgraph_files.module(folder), inputs=tuple(tensor.clone() for tensor in calls[0]))
         if backend.reads == "module":
             return workload
         self._enter("export")
-        # A trace would hide the failure of the exporter that is being searched for.
+        # Falling back to a trace would hide a failure of the exporter, which may be the fault being searched for.
         recipes = files.recipes_for(workload, backend.reads, settings.shapes, may_trace=False)
         files.write(workload, backend.reads, scratch, settings.shapes, recipes)
         return files.path_of(backend.reads, scratch)
 
     def _evaluate(self, file: Path, calls: Calls, independent: bool) -> list[Array]:
+        """Evaluate the ONNX file node by node on the inputs of the last call, and return its outputs."""
         import onnx
 
-        model, feed = onnx.load(file), feed_of(calls[-1])
-        values, _ = onnx_values.evaluate(model, feed, independent)
-        return [values[one.name] for one in model.graph.output]
+        model = onnx.load(file)
+        values, _ = onnx_values.evaluate(model, feed_of(calls[-1]), independent)
+        return [values[output.name] for output in model.graph.output]
 
     def _outputs(self, job: Job, backend: Backend, folder: Path, until: str, scratch: Path) -> list[Array] | None:
+        """Take the subgraph as far as `until`. Return the outputs of its last call, or None if it was not run."""
         calls = [[tensor.to(job.settings.device) for tensor in call] for call in subgraph_files.inputs(folder)]
-        served = dict.fromkeys(tuple(tuple(tensor.shape) for tensor in call) for call in calls)
-        settings = replace(job.settings, shapes=tuple(served), integers=shapes.integers(calls))
+        served_shapes = dict.fromkeys(tuple(tuple(tensor.shape) for tensor in call) for call in calls)
+        settings = replace(job.settings, shapes=tuple(served_shapes), integers=shapes.integers(calls))
         source = self._source(backend, folder, calls, settings, scratch)
         if until in ("evaluated", "evaluated independently"):
             return self._evaluate(source, calls, until != "evaluated")
@@ -70,12 +75,12 @@ class SubgraphRunner:
         backend.build(source, settings, artefact)
         if not backend.runs:
             return None
-        if isinstance(source, Workload):
+        if isinstance(source, Workload):  # the build may have changed the module, so load a new copy
             source = self._source(backend, folder, calls, settings, scratch)
         runnable = backend.load(source, settings, artefact)
         self._enter("run")
         for call in calls:
-            tensors = [(one if backend.reads == "module" else one.contiguous()).clone() for one in call]
+            tensors = [(tensor if backend.reads == "module" else tensor.contiguous()).clone() for tensor in call]
             runnable.bind(tuple(map(as_in_file, tensors) if backend.reads == "onnx" else tensors), {})
             runnable()
         return list(arrays.to_arrays(runnable.outputs()).values())
@@ -86,16 +91,17 @@ class SubgraphRunner:
 
     @answer.register
     def _try_subgraph(self, request: protocol.TrySubgraph) -> protocol.Attempt:
-        job, folder, until = request.job, request.folder, request.until
-        name, file = request.backend.name, request.backend.file
+        job = request.job
+        folder = request.folder
+        file = request.backend.file
         loading.prepare(job.spec)
         configure_torch(job.settings)
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()
-        backend = Script(Path(file)) if file else registry.create(name)
+        backend = Script(Path(file)) if file else registry.create(request.backend.name)
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                outputs = self._outputs(job, backend, folder, until, Path(scratch))
+                outputs = self._outputs(job, backend, folder, request.until, Path(scratch))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             return protocol.Attempt(error=ErrorReport.of(error), mismatch=None)
@@ -106,13 +112,16 @@ class SubgraphRunner:
     def _run_reproduction(self, request: protocol.RunReproduction) -> protocol.ScriptResult:
         folder = request.folder
         with tempfile.TemporaryDirectory() as stubs:
+            # These stubs hide torchderby's packages, so that a script that depends on them fails here too.
             for name in ("harness", "suites"):
-                Path(stubs, f"{name}.py").write_text("raise ImportError('a reproduction must do without torchderby')")
+                Path(stubs, f"{name}.py").write_text("raise ImportError('a reproduction must not import torchderby')")
             environment = {name: value for name, value in os.environ.items() if name != "TORCH_LOGS"}
-            path = [stubs]
-            if (lent := str(Path(torch.__file__).parents[1])) not in sys.path:  # to a compiler's own environment
-                path += [sysconfig.get_path("purelib"), lent]
-            environment |= {"PYTHONPATH": os.pathsep.join(path), "PYTHONDONTWRITEBYTECODE": "1"}
-            how: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-            ran = subprocess.run([sys.executable, "repro.py"], cwd=folder, env=environment, check=False, **how)
-        return protocol.ScriptResult(status=ran.returncode, output=decoding.plain(ran.stdout).replace(f"{folder}/", ""))
+            python_path = [stubs]
+            # A compiler's own environment may use the torch of the main environment, which the script then needs too.
+            if (torch_site_packages := str(Path(torch.__file__).parents[1])) not in sys.path:
+                python_path += [sysconfig.get_path("purelib"), torch_site_packages]
+            environment |= {"PYTHONPATH": os.pathsep.join(python_path), "PYTHONDONTWRITEBYTECODE": "1"}
+            capture: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+            process = subprocess.run([sys.executable, "repro.py"], cwd=folder, env=environment, check=False, **capture)
+        output = decoding.plain(process.stdout).replace(f"{folder}/", "")
+        return protocol.ScriptResult(status=process.returncode, output=output)

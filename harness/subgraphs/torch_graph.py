@@ -1,4 +1,4 @@
-"""Subgraphs of a module's exported graph, written as Python source."""
+"""Write subgraphs of a module's exported graph as Python source."""
 
 import operator
 import re
@@ -15,7 +15,7 @@ from harness.core.tensors import trees
 from harness.subgraphs import locations, subgraph_files
 from harness.subgraphs.subgraph_files import Calls
 
-_CHECKS = re.compile(r"_assert|sym_constrain")
+_CHECKS = re.compile(r"_assert|sym_constrain")  # the names of the run-time checks that torch.export adds to a graph
 _TEMPLATE = '''"""The operators that show the fault."""
 
 import operator
@@ -41,6 +41,8 @@ def build():
 
 
 class _Recorder(fx.Interpreter):
+    """Runs a graph and keeps a copy of each node's value, because a later operator may change the value in place."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.values: dict[fx.Node, Any] = {}
@@ -56,15 +58,19 @@ def _name(node: fx.Node) -> str:
 
 
 class TorchGraph:
-    """A module's exported graph and every value in it, for each call. Its parts are its operators.
+    """A module's exported graph with all its intermediate values for each call. Its parts are its operators.
 
-    The submodule at `inner` in the exported module is the one at `path` in the user's model.
+    The submodule at the path `inner` in `module` corresponds to the submodule at `path` in the user's model. `line` is
+    the source line that is reported for an operator whose own line is unknown.
     """
 
     def __init__(
         self, module: torch.nn.Module, calls: Calls, inner: str, path: str, line: str | None, wrappers: list[str]
     ) -> None:
-        self._inner, self._path, self._line, self._wrappers = inner, path, line, wrappers
+        self._inner = inner
+        self._path = path
+        self._line = line
+        self._wrappers = wrappers
         with torch.no_grad():
             program = torch.export.export(module, tuple(tensor.clone() for tensor in calls[0]))
             traced = program.module(check_guards=False)
@@ -75,7 +81,7 @@ class TorchGraph:
                 self._calls.append(recorder.values)
         nodes = list(traced.graph.nodes)
         if any(node.op == "call_module" or isinstance(self._calls[0][node], torch.nn.Module) for node in nodes):
-            raise NotImplementedError("it holds graphs of its own, which cannot be split")
+            raise NotImplementedError("the exported graph contains nested graphs, which cannot be split")
         self._nodes = [node for node in nodes if node.op == "call_function" and not _CHECKS.search(_name(node))]
         self._parts = [node for node in self._nodes if node.target is not operator.getitem]
 
@@ -85,33 +91,41 @@ class TorchGraph:
     def _describe(self, node: fx.Node) -> Part:
         values = self._calls[-1]
         schema = private_api.schema_of(node.target)
-        names = [] if schema is None else [one.name for one in schema.arguments]
-        given = fx.node.map_arg({**dict(zip(names, node.args, strict=False)), **node.kwargs}, values.__getitem__)
-        settings = {name: value for name, value in given.items() if value is not None and not trees.tensors(value)}
+        names = [] if schema is None else [parameter.name for parameter in schema.arguments]
+        by_name = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+        arguments = fx.node.map_arg(by_name, values.__getitem__)
+        settings = {name: value for name, value in arguments.items() if value is not None and not trees.tensors(value)}
         scopes = [scope for scope, _ in node.meta.get("nn_module_stack", {}).values()]
-        below = locations.within(scopes[-1] if scopes else "", self._inner.split(".") if self._inner else [])
+        relative_path = locations.within(scopes[-1] if scopes else "", self._inner.split(".") if self._inner else [])
         return Part(
             _name(node),
-            subgraph_files.signature(_name(node), settings, trees.tensors(list(given.values()))),
-            locations.within(".".join(filter(None, [self._path, below])), self._wrappers),
+            subgraph_files.signature(_name(node), settings, trees.tensors(list(arguments.values()))),
+            locations.within(".".join(filter(None, [self._path, relative_path])), self._wrappers),
             locations.line_in(node.meta.get("stack_trace")) or self._line,
         )
 
     def write(self, parts: Sequence[int], folder: Path) -> list[Part]:
-        named = [self._parts[part] for part in parts]
-        wanted = {*named, *(user for node in named for user in node.users if user.target is operator.getitem)}
-        chosen, values = [node for node in self._nodes if node in wanted], self._calls[-1]
-        taken = dict.fromkeys(one for node in chosen for one in node.all_input_nodes if one not in wanted)
-        tensors = [node for node in taken if isinstance(values[node], torch.Tensor)]
-        fed = [node for node in tensors if node.op != "get_attr"]
+        """Write these operators to `folder` as a module with its weights and inputs, and return their descriptions."""
+        operators = [self._parts[part] for part in parts]
+        # An operator with several outputs needs the getitem nodes that unpack its outputs.
+        included = {*operators, *(user for node in operators for user in node.users if user.target is operator.getitem)}
+        ordered = [node for node in self._nodes if node in included]
+        values = self._calls[-1]
+        external = dict.fromkeys(
+            source for node in ordered for source in node.all_input_nodes if source not in included
+        )
+        tensors = [node for node in external if isinstance(values[node], torch.Tensor)]
+        inputs = [node for node in tensors if node.op != "get_attr"]
         weights = [node for node in tensors if node.op == "get_attr"]
-        graph, copies = fx.Graph(), {node: values[node] for node in taken}
-        copies |= {node: graph.placeholder(f"x{index}") for index, node in enumerate(fed)}
+        graph = fx.Graph()
+        copies = {node: values[node] for node in external}
+        copies |= {node: graph.placeholder(f"x{index}") for index, node in enumerate(inputs)}
         copies |= {node: graph.get_attr(f"w{index}") for index, node in enumerate(weights)}
-        for node in chosen:
+        for node in ordered:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        ends = [node for node in chosen if not node.users or not wanted.issuperset(node.users)]
-        graph.output(tuple(copies[node] for node in ends if isinstance(values[node], torch.Tensor)))
+        outputs = [node for node in ordered if not node.users or not included.issuperset(node.users)]
+        graph.output(tuple(copies[node] for node in outputs if isinstance(values[node], torch.Tensor)))
+        # Remove the statements with which the generated code frees its variables.
         code = re.sub(r";  .* = None$", "", graph.python_code("self").src.strip(), flags=re.MULTILINE)
         forward = "\n".join(f"    {line}" for line in code.splitlines() if line.strip())
         imports = "\nimport torchvision" if "ops.torchvision" in code else ""
@@ -121,5 +135,5 @@ class TorchGraph:
         torch.save(
             {f"w{index}": values[node].detach() for index, node in enumerate(weights)}, folder / subgraph_files.WEIGHTS
         )
-        subgraph_files.save_inputs(folder, [[call[node] for node in fed] for call in self._calls])
-        return [self._describe(node) for node in named]
+        subgraph_files.save_inputs(folder, [[call[node] for node in inputs] for call in self._calls])
+        return [self._describe(node) for node in operators]

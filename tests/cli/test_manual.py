@@ -54,8 +54,8 @@ def test_the_tutorial_ends_with_a_folder_that_finds_the_cat(sandbox, monkeypatch
         pytest.skip(f"the tutorial's model cannot be downloaded: {error}")
     monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
     (sandbox.folder / "photos").mkdir()
-    for name, picture in {"cat": data.chelsea(), "coffee": data.coffee()}.items():
-        Image.fromarray(picture).save(sandbox.folder / "photos" / f"{name}.jpg")
+    for name, image in {"cat": data.chelsea(), "coffee": data.coffee()}.items():
+        Image.fromarray(image).save(sandbox.folder / "photos" / f"{name}.jpg")
     tutorial = (ROOT / "docs" / "tutorial.md").read_text()
     run, save = commands(tutorial)
     out, _ = sandbox.call(*run, "--device=cpu", "--budget=1")

@@ -69,10 +69,10 @@ def test_a_trained_yolov7_is_run_on_pictures_and_saved(sandbox, photos, pickle_a
     assert rows["yolov7", "onnxruntime"]["boxes_compared"] > 0
 
     workload = catalog.build("yolov7", (96, 96), weights=checkpoints.read(best), thresholds=thresholds)
-    picture = imaging.read(file := photos / "967" / "coffee.png")
-    values, frame = workload.preprocess(picture)
+    image = imaging.read(file := photos / "967" / "coffee.png")
+    values, frame = workload.preprocess(image)
     with torch.no_grad():
-        wanted = imaging.mapped_back(workload.postprocess(workload.module(values[None]))[0], frame, picture.size)
+        wanted = imaging.mapped_back(workload.postprocess(workload.module(values[None]))[0], frame, image.size)
     for backend in ("onnxruntime", "eager"):
         sandbox.call("save", "latest", "yolov7", backend, f"my {backend}")
         ((_, found),) = [line.values() for line in run_saved(sandbox, f"my {backend}", file)]
