@@ -11,6 +11,7 @@ from harness import BadInput, Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files
 from harness.core.tensors import detections, fixed_size_nms
+from harness.core.tensors.thresholds import thresholds_of
 from harness.models import mixed_precision
 from harness.programs.end_to_end.comparator import perturbed
 from harness.programs.end_to_end.module import with_nms
@@ -97,7 +98,7 @@ def in_any_order(detected):
 def test_a_built_in_detector_finds_the_same_boxes_in_a_batch_as_image_by_image(name, limit):
     workload = catalog.build(name, size=(96, 70), batch=2, thresholds={"score": 0.02, "max_boxes": limit})
     dense = workload.module(*workload.inputs)
-    output = catalog.batched_selection(name)(dense, workload.inputs[0], **fixed_size_nms.thresholds_of(workload))
+    output = catalog.batched_selection(name)(dense, workload.inputs[0], **thresholds_of(workload))
     assert [tuple(tensor.shape) for tensor in output] == [(2,), (2, limit, 4), (2, limit), (2, limit)]
     assert output[0].min() > 3
     for actual, expected in zip(detections.from_fixed(output), workload.postprocess(dense), strict=True):
