@@ -1,135 +1,150 @@
-"""Run one input through the float64 reference and through eager."""
+"""Compute the right answer for one input, and the error budget of each output.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+`ModelPair` holds two copies of a model. The *reference* computes in float64, and *eager* computes at the precision that
+is being judged. `ModelPair.evaluate` runs both on an input:
+
+    answer       = the reference's outputs
+    eager error  = the largest error against the answer, over eager's runs on the input and on each nudged input
+    error budget = max(10 * eager error, 32 roundings)        in fp32; `tensors.py` has the error and these numbers
+
+The steps are:
+
+1. Run the reference. If float64 fails on the first input, a float32 copy is the reference for every input.
+2. Run eager. Where eager's output is float32, a value beyond that type's range has infinity as its answer.
+3. Measure each value's sensitivity, which goes into its scale (`rounding.py`).
+4. Mark the values that PyTorch leaves unspecified (`unspecified.py`).
+5. Mark the values that depend on a tie or a threshold (`ties.py`).
+6. Run eager on *nudged* inputs, whose floats have moved by one rounding. Eager's error on one input can be small by
+   luck, so there are 3 nudges if a float output has under 64 values, or if the inputs have at most 20,000. Otherwise
+   there are none, except for 1 when the reference is not float64.
+
+A model that keeps state must not be called more often than a backend is. It gets steps 1 and 2, and a sensitivity that
+needs no further call. `build_reference.py` then applies `against_eager` to the example and `with_allowance` to every
+input, and gives each output the largest error budget of any input within the example's range.
+
+For example, float32 has steps of 6.1e-5 near 1000, so adding and subtracting 1000 changes 0.7:
+
+    >>> sample = evaluate(lambda x: (x + 1000) - 1000, torch.tensor([0.7]))  # the test wraps this in a `ModelPair`
+    >>> answer = sample.answer["output"]
+    >>> print(f"{answer.values[0]:.7f} {sample.eager['output'][0]:.7f} {answer.scale[0]:.1f}")
+    0.7000000 0.7000122 1.4
+    >>> print(len(sample.nudged), f"{sample.budgets['output']:.1e}")
+    3 8.7e-05
+
+All 3 nudged inputs give 0.7000122 too. So the eager error is 1.22e-5 / 1.4, and the error budget is ten times that.
+
+Each step has a test in tests/verify/test_reference_calls.py that fails without it:
+
+    1. float64                         test_the_answer_is_computed_in_float64
+         narrowing casts left out      test_the_reference_leaves_out_a_cast_to_a_narrower_float
+         constants widened             test_a_float32_constant_does_not_stop_float64
+         new tensors in float64        test_a_tensor_that_the_model_creates_is_float64
+         overflowing casts recorded    test_a_cast_that_overflows_an_integer_has_no_defined_answer
+         one image at a time           test_only_a_built_in_model_is_run_one_image_at_a_time
+         float32 if float64 fails      test_a_model_that_fails_in_float64_gets_a_float32_reference
+         on the first input only       test_a_failure_on_a_later_input_does_not_change_the_reference
+    2. infinity beyond float32         test_a_value_beyond_float32_has_infinity_as_its_answer
+    3. sensitivity                     test_terms_that_cancel_raise_the_sensitivity
+         a perturbed run may fail      test_a_model_may_reject_a_perturbed_input
+         a subclass's own runs         test_a_subclass_chooses_what_is_perturbed_and_nudged
+    4. unspecified values              test_memory_that_is_never_written_is_unspecified
+         without the fast paths        test_only_the_padded_tokens_of_an_encoder_are_unspecified
+         beyond rounding only          test_only_the_padded_tokens_of_an_encoder_are_unspecified
+         the second run may fail       test_a_model_may_rely_on_the_result_that_eager_gives
+    5. ties                            test_a_value_that_follows_from_a_tie_is_marked
+         indices judged by value       test_an_index_may_pick_an_equal_value
+         a further run may fail        test_a_model_may_rely_on_the_way_that_eager_breaks_a_tie
+    6. nudges in the eager error       test_a_nudge_shows_an_error_that_eager_lacks_by_luck
+         3, 1 or none                  test_the_number_of_nudges_depends_on_the_sizes_and_on_float64
+         small whole numbers stay      test_a_nudge_moves_every_float_but_the_small_whole_numbers
+    one call of a model with state     test_each_copy_of_a_model_with_state_is_called_once
+    against_eager                      test_eager_is_the_answer_where_float64_takes_another_branch
+      from an error budget of 0.1      test_a_large_rounding_error_is_not_taken_for_another_branch
+      only if eager is stable          test_eager_is_not_the_answer_if_a_nudge_changes_its_branch
+    with_allowance                     test_a_sigmoid_gets_an_allowance_in_fp32_only
+      the turned Fourier transform     test_the_phase_of_a_fourier_transform_gets_an_allowance
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from harness.core import private_api
 from harness.core.errors import one_line
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.tensors import trees
-from harness.core.tensors.dispatch import Arguments, Mode
 from harness.core.workload import Workload
 from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import rounding, ties, unspecified, widening
+from harness.verify.reference.float64 import Float64 as Float64
+from harness.verify.reference.float64 import float64_by_default as float64_by_default
 from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
 
-_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class Float64(Mode):
-    """Leaves out casts to narrower floats, and widens constants that `module.double()` does not reach.
-
-    `narrow_types` holds the types that were cast to. `overflowed` says that a float did not fit the integer type that
-    it was cast to, which no two runtimes answer alike.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.narrow_types: set[torch.dtype] = set()
-        self.overflowed = False
-        self._cast = private_api.cast_operator()
-
-    def _watch_cast(self, values: Tensor, dtype: torch.dtype | None) -> None:
-        if dtype in _NARROW_FLOATS and values.dtype == torch.float64:
-            self.narrow_types.add(dtype)
-        elif values.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
-            limits = torch.iinfo(dtype)
-            self.overflowed |= not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all()
-
-    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
-        if func is self._cast:
-            self._watch_cast(args[0], kwargs.get("dtype"))
-        if kwargs.get("dtype") in _NARROW_FLOATS:
-            kwargs = kwargs | {"dtype": torch.float64}
-        given = {tensor.dtype for tensor in trees.tensors(args)}
-        if torch.float64 in given and given.intersection(_NARROW_FLOATS) and not private_api.schema_of(func).is_mutable:
-            args = trees.map_tensors(lambda leaf: leaf.double() if leaf.dtype in _NARROW_FLOATS else leaf, args)
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def float64_by_default() -> Iterator[None]:
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-# Eager's worst error may rest on one value, and be small by luck. More tries are worth it on a small output or input.
-_FEW_VALUES = 64
-_SMALL_INPUT = 20_000
+# Eager's error is the largest over an output's values, so in a small output it can be low by luck. Nudges give more
+# values to take the largest of. With 3 nudges, the chance that all four runs fall below a tenth of the usual error is
+# about 0.1 ** 4, even for a single value.
 _NUDGES = 3
-_FLOAT64_NOISE = 1e-11  # far above its rounding, and so small that no changed value among millions stays within it
-_BRANCH = 0.1  # a budget this large is not due to rounding: float64 has taken another branch
+# A float output with fewer values than this gets the nudges. The number is a judgement.
+_FEW_OUTPUT_VALUES = 64
+# Inputs with at most this many values in all get the nudges too, since further runs on them are usually cheap. The
+# number is a judgement. It lies between a batch of table rows or tokens and one 224 x 224 image, which has 150,528.
+_MAX_SMALL_INPUT_VALUES = 20_000
+# A nudge keeps whole numbers below this magnitude. From here on at least one float32 in eight is whole, and from
+# 2 ** 23 on all are, so being whole is no sign that the value is an index.
+_MAX_KEPT_WHOLE_NUMBER = 2**20
+# A value is unspecified if another valid result of an operator moves it by more than this share of its scale. The
+# float64 limit is 45,000 roundings in that type, which leaves room for another order of summation. It is also so small
+# that a value which really changed is unlikely to stay within it, even among millions.
+_FLOAT64_NOISE = 1e-11
+# The same limit for a reference that is not float64. It is about 800 roundings in float32, and is a judgement.
+_FLOAT32_NOISE = CEILING / 10
+# An error budget from this size on is put down to float64 taking another branch than eager. In fp32 it means that eager
+# is off by 1%, or 80,000 roundings. The number is a judgement.
+_MIN_BRANCH_ERROR_BUDGET = 0.1
 
 Tensors = Sequence[torch.Tensor]
 Outputs = Mapping[str, Array]
+Answer = dict[str, ReferenceOutput]
 
 
 @dataclass(frozen=True)
 class InputSample:
-    """One test input, with the reference's `answer` and eager's outputs.
+    """One test input, with its right answer and eager's outputs."""
 
-    `out_of_range` inputs lie outside the example's range of values. `nudged` has eager's outputs on inputs that are one
-    rounding away.
-    """
-
-    description: Note
+    description: Note  # how a row's reason names the input, as in "On the example"
     inputs: list[torch.Tensor]
-    out_of_range: bool
+    out_of_range: bool  # whether the input lies outside the example's range of values
     answer: Mapping[str, ReferenceOutput]
     eager: Outputs
-    nudged: list[Outputs]
-    defined: bool  # False if a cast to an integer overflowed
+    nudged: list[Outputs]  # eager's outputs on each nudged input
+    defined: bool  # False if the model cast a float to an integer type that cannot hold it
     limits: BudgetLimits
 
     @cached_property
     def budgets(self) -> dict[str, float]:
+        """Return each output's error budget on this input."""
         return judge.budgets_for([(self.answer, outputs) for outputs in (self.eager, *self.nudged)], self.limits)
 
     @property
     def eager_agrees(self) -> bool:
-        """Whether eager is close enough to the reference for the budgets to mean something."""
+        """Return whether eager is so close to the answer that every error budget is tight enough to catch a fault."""
         return not judge.too_loose(self.budgets, self.limits)
 
 
-def _floats(change: Callable[[torch.Tensor], torch.Tensor], tensors: Tensors) -> list[torch.Tensor]:
-    return [change(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+class _ObservedCall(NamedTuple):
+    """The outputs of one call of the reference, with the dispatch modes that watched the call."""
 
-
-def _nudge(tensors: Tensors, seed: int) -> list[torch.Tensor]:
-    """Move each float by one rounding.
-
-    Whole numbers stay, since they may be indices or lie on a threshold on purpose.
-    """
-    generator = torch.Generator().manual_seed(seed)
-
-    def nudge(tensor: torch.Tensor) -> torch.Tensor:
-        towards = torch.where(torch.rand(tensor.shape, generator=generator) < 0.5, 0, 2 * tensor)
-        return torch.where((tensor == tensor.round()) & (tensor.abs() < 2**20), tensor, tensor.nextafter(towards))
-
-    return _floats(nudge, tensors)
-
-
-@np.errstate(over="ignore")
-def _within_float32(values: Array, eager: Array | None) -> Array:
-    """Replace the values that overflow a float32 output by infinity, which is the right answer there."""
-    if values.dtype.kind != "f" or eager is None or eager.dtype != np.float32:
-        return values
-    return blockwise(
-        lambda part: np.where(np.isinf(narrow := part.astype(np.float32)), narrow, part), values, out=values
-    )
+    outputs: Outputs
+    selections: ties.TieRecorder
+    alternatives: unspecified.Alternatives
+    casts: Float64
 
 
 def run_model(job: Job, workload: Workload, tensors: Tensors, *contexts: Any) -> Outputs:
@@ -143,14 +158,6 @@ def run_model(job: Job, workload: Workload, tensors: Tensors, *contexts: Any) ->
     return arrays.to_arrays(output)
 
 
-def _concatenated(parts: Sequence[Outputs]) -> Outputs:
-    """Join the outputs of single pictures into those of their batch. What has no batch axis is the same for each."""
-    batched = {path for path, values in parts[0].items() if values.shape[:1] == (1,)}
-    return {
-        path: np.concatenate([one[path] for one in parts]) if path in batched else parts[0][path] for path in parts[0]
-    }
-
-
 class ModelPair:
     """Two fresh copies of a model: eager at the job's precision, and the reference in float64.
 
@@ -158,30 +165,83 @@ class ModelPair:
     """
 
     def __init__(self, job: Job, once: bool = False) -> None:
-        self._job, self._once = job, once
+        self._job = job
+        self._once = once
         self.limits = limits_for(job.judged_precision, job.settings.device)
         self.eager = fresh_workload(job)
-        self.in_float64, self._started, self._eager_has_run = True, False, False
-        self.notes: dict[str, Note] = {}
+        self.in_float64 = True
+        self.notes: dict[str, Note] = {}  # what the user is told about the reference, by topic
+        self._reference_has_answered = False
+        self._eager_has_run = False
 
-    @cached_property
-    def _reference(self) -> Workload:
-        """It is made at its first use, so that a call of eager can show which weights stay as they are."""
-        workload = fresh_workload(self._job.in_fp32())
-        configure_torch(self._job.settings)
-        if self._eager_has_run:
-            widening.to_float64(workload.module, self.eager.module)
-        else:
-            workload.module.double()
-        return workload
+    def evaluate(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample:
+        """Return the sample for this input, by the steps in this module's docstring."""
+        observed = self._observe_reference(tensors)
+        eager = self.run_eager(tensors)
+        answer = _answer_from(observed, eager)
+        answer = self._with_sensitivity(answer, tensors, eager)
+        nudged: list[Outputs] = []
+        if not self._once:
+            if observed.alternatives.found:
+                answer = self._with_unspecified(answer, tensors)
+            if observed.selections.ties:
+                answer = self._with_ties(answer, tensors)
+            nudged = self._run_nudged(tensors, self._nudge_count(answer, tensors))
+        return InputSample(
+            description=description,
+            inputs=tensors,
+            out_of_range=out_of_range,
+            answer=kept(answer),
+            eager=kept(eager),
+            nudged=nudged,
+            defined=not observed.casts.overflowed,
+            limits=self.limits,
+        )
+
+    def against_eager(self, sample: InputSample) -> InputSample:
+        """Return the sample with eager's outputs as its answer, if float64 took another branch of the model.
+
+        The sample is returned unchanged if eager itself gives a very different answer on a nudged input.
+        """
+        if max(sample.budgets.values()) < _MIN_BRANCH_ERROR_BUDGET:
+            return sample
+        answer = self._with_sensitivity(as_reference(sample.eager, sample.answer), sample.inputs, sample.eager)
+        nudged = [kept(self.run_eager(_nudge(sample.inputs, seed))) for seed in range(_NUDGES)]
+        judged_by_eager = replace(sample, answer=kept(answer), nudged=nudged)
+        return judged_by_eager if judged_by_eager.eager_agrees else sample
+
+    def with_allowance(self, samples: Sequence[InputSample]) -> list[InputSample]:
+        """Return the samples with the allowance that sigmoids, long sums and Fourier transforms need on each value.
+
+        The search ends at the first sample on which the model runs no such operator.
+        """
+        if self.limits != FP32:  # The allowance is far below one rounding of a narrower type.
+            return list(samples)
+        finished = []
+        for sample in samples:
+            mode = rounding.Shifted()
+            shifted = [self.run_eager(sample.inputs, mode)]
+            if not mode.used:
+                break
+            if mode.transformed:
+                shifted.append(self.run_eager(sample.inputs, rounding.Shifted(turned=True)))
+            answer = {
+                path: rounding.with_allowance(expected, sample.eager.get(path), [run.get(path) for run in shifted])
+                for path, expected in sample.answer.items()
+            }
+            finished.append(replace(sample, answer=kept(answer)))
+            del answer, shifted  # This frees large outputs before the next sample's are computed.
+        return [*finished, *samples[len(finished) :]]
 
     def run_eager(self, tensors: Tensors, *contexts: Any) -> Outputs:
         self._eager_has_run = True
         return run_model(self._job, self.eager, tensors, *contexts)
 
+    # A subclass overrides the next three if the operators of its model cannot be intercepted.
+
     @cached_property
     def nudged_workload(self) -> Workload:
-        """Return the workload that is run on inputs which are one rounding away."""
+        """Return the workload that is run on nudged inputs."""
         return self.eager
 
     @cached_property
@@ -193,105 +253,152 @@ class ModelPair:
         """Return an output's sensitivity, with any error added that the random draws cannot show."""
         return sensitivity
 
-    def _with_sensitivity(
-        self, answer: dict[str, ReferenceOutput], tensors: Tensors, eager: Outputs
-    ) -> dict[str, ReferenceOutput]:
-        draws: list[Outputs] = []
-        for seed, workload in enumerate([] if self._once else self.perturbed_workloads):
-            mode = rounding.Perturbed(self.limits.step, seed)
-            with suppress(Exception):  # the model rejects it, so the estimate is coarser
-                draws.append(run_model(self._job, workload, list(map(mode.moved, tensors)), mode))
-        estimated = {}
-        for path, wanted in answer.items():
-            found = rounding.estimate_sensitivity(
-                wanted.values, eager.get(path), [one.get(path) for one in draws], self.limits
-            )
-            if found is not None:
-                found = self.adjust_sensitivity(wanted.values, found)
-            estimated[path] = replace(wanted, sensitivity=found)
-        return estimated
+    # Step 1: the reference
 
-    def _with_unspecified(self, answer: dict[str, ReferenceOutput], tensors: Tensors) -> dict[str, ReferenceOutput]:
-        try:
-            with unspecified.without_fast_paths():
-                other = self._run_reference(tensors, unspecified.Alternatives(taken=True))
-        except Exception:  # the model relies on the way that eager goes
-            return answer
-        noise = _FLOAT64_NOISE if self.in_float64 else CEILING / 10
-        return {path: unspecified.with_unspecified(wanted, other.get(path), noise) for path, wanted in answer.items()}
+    @cached_property
+    def _reference(self) -> Workload:
+        """Return the float64 copy. It is built late, so that a call of eager can show which weights are read-only."""
+        workload = self._float32_workload()
+        if self._eager_has_run:
+            widening.to_float64(workload.module, self.eager.module)
+        else:
+            workload.module.double()
+        return workload
+
+    def _float32_workload(self) -> Workload:
+        workload = fresh_workload(self._job.in_fp32())
+        configure_torch(self._job.settings)  # Loading the fp32 copy turned TF32 off, and eager may need it.
+        return workload
 
     def _run_reference(self, tensors: Tensors, *modes: Any, casts: Float64 | None = None) -> Outputs:
         if not self.in_float64:
             return run_model(self._job, self._reference, tensors, *modes)
-        # Float64 takes gigabytes for a large batch, and only of our own models is it known that pictures do not mix.
+        # A large batch takes gigabytes in float64. Only a built-in model is known to treat each image on its own.
         if self._job.spec.origin == "builtin" and len(tensors[0]) > 1:
-            return _concatenated([self._run_reference([one], *modes, casts=casts) for one in tensors[0].split(1)])
-        wide = _floats(torch.Tensor.double, tensors)
-        # The mode that is entered first is the inner one, and what it does to find ties must not be widened.
-        return run_model(self._job, self._reference, wide, float64_by_default(), *modes, casts or Float64())
+            return _concatenated([self._run_reference([image], *modes, casts=casts) for image in tensors[0].split(1)])
+        widened = _map_floats(torch.Tensor.double, tensors)
+        # `Float64` is entered last, so it sees each operator first. It then does not see the casts to float32 with
+        # which the other modes look for ties, and which it would leave out.
+        return run_model(self._job, self._reference, widened, float64_by_default(), *modes, casts or Float64())
 
-    def evaluate(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample:
-        """Run both copies on this input. If float64 fails on the first input, the reference becomes float32."""
-        choices, alternatives, casts = ties.TieRecorder(), unspecified.Alternatives(), Float64()
+    def _observe_reference(self, tensors: Tensors) -> _ObservedCall:
+        """Run the reference, and watch for ties, unspecified results and casts."""
+        selections = ties.TieRecorder()
+        alternatives = unspecified.Alternatives()
+        casts = Float64()
         try:
-            outputs = self._run_reference(tensors, choices, alternatives, casts=casts)
+            outputs = self._run_reference(tensors, selections, alternatives, casts=casts)
         except Exception as error:
-            if self._started or not self.in_float64:
+            if self._reference_has_answered or not self.in_float64:
                 raise
-            self.in_float64, self._reference = False, fresh_workload(self._job.in_fp32())
-            configure_torch(self._job.settings)
-            fallback = "The reference is eager in float32, since float64 fails"
-            self.notes["reference"] = Note(f"{fallback} ({one_line(error)}).", redacted=f"{fallback}.")
-            return self.evaluate(description, tensors, out_of_range)
-        self._started = True
+            self._fall_back_to_float32(error)
+            return self._observe_reference(tensors)
+        self._reference_has_answered = True
         if casts.narrow_types:
             names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in casts.narrow_types))
             self.notes["casts"] = Note(f"The model casts to {names} inside, which the float64 reference leaves out.")
-        eager = self.run_eager(tensors)
-        answer = {path: choices.expected(_within_float32(values, eager.get(path))) for path, values in outputs.items()}
-        answer = self._with_sensitivity(answer, tensors, eager)
-        sample = partial(
-            InputSample, description, tensors, out_of_range, defined=not casts.overflowed, limits=self.limits
+        return _ObservedCall(outputs, selections, alternatives, casts)
+
+    def _fall_back_to_float32(self, error: Exception) -> None:
+        self._reference = self._float32_workload()
+        self.in_float64 = False
+        fallback = "The reference is eager in float32, since float64 fails"
+        self.notes["reference"] = Note(f"{fallback} ({one_line(error)}).", redacted=f"{fallback}.")
+
+    # Steps 3 to 5: the ways in which a correct backend may differ
+
+    def _with_sensitivity(self, answer: Answer, tensors: Tensors, eager: Outputs) -> Answer:
+        draws: list[Outputs] = []
+        for seed, workload in enumerate([] if self._once else self.perturbed_workloads):
+            mode = rounding.Perturbed(self.limits.step, seed)
+            with suppress(Exception):  # If the model rejects the perturbed values, the estimate is only coarser.
+                draws.append(run_model(self._job, workload, list(map(mode.moved, tensors)), mode))
+        estimated = {}
+        for path, expected in answer.items():
+            perturbed = [draw.get(path) for draw in draws]
+            sensitivity = rounding.estimate_sensitivity(expected.values, eager.get(path), perturbed, self.limits)
+            if sensitivity is not None:
+                sensitivity = self.adjust_sensitivity(expected.values, sensitivity)
+            estimated[path] = replace(expected, sensitivity=sensitivity)
+        return estimated
+
+    def _with_unspecified(self, answer: Answer, tensors: Tensors) -> Answer:
+        try:
+            with unspecified.without_fast_paths():
+                alternative = self._run_reference(tensors, unspecified.Alternatives(taken=True))
+        except Exception:  # The model relies on the result that eager gives, so a backend must give that result too.
+            return answer
+        noise = _FLOAT64_NOISE if self.in_float64 else _FLOAT32_NOISE
+        return {
+            path: unspecified.with_unspecified(expected, alternative.get(path), noise)
+            for path, expected in answer.items()
+        }
+
+    def _with_ties(self, answer: Answer, tensors: Tensors) -> Answer:
+        try:
+            return ties.with_ties(answer, lambda mode: self._run_reference(tensors, mode))
+        except Exception:  # The model relies on the way that eager breaks a tie, so no other way is excused.
+            return answer
+
+    # Step 6: nudged inputs
+
+    def _nudge_count(self, answer: Answer, tensors: Tensors) -> int:
+        has_small_output = any(
+            not expected.exact and 0 < expected.values.size < _FEW_OUTPUT_VALUES for expected in answer.values()
         )
-        if self._once:
-            return sample(kept(answer), kept(eager), [])
-        if alternatives.found:
-            answer = self._with_unspecified(answer, tensors)
-        if choices.ties:
-            with suppress(Exception):  # the model rejects another choice, so none is excused
-                answer = ties.with_ties(answer, lambda mode: self._run_reference(tensors, mode))
-        few = any(not wanted.exact and 0 < wanted.values.size < _FEW_VALUES for wanted in answer.values())
-        few = few or sum(tensor.numel() for tensor in tensors) <= _SMALL_INPUT
-        # Without float64, eager's error cannot be measured. What one rounding of the inputs does stands in.
-        nudges = _NUDGES if few else int(not self.in_float64)
-        nudged = [kept(run_model(self._job, self.nudged_workload, _nudge(tensors, seed))) for seed in range(nudges)]
-        return sample(kept(answer), kept(eager), nudged)
+        has_small_input = sum(tensor.numel() for tensor in tensors) <= _MAX_SMALL_INPUT_VALUES
+        if has_small_output or has_small_input:
+            return _NUDGES
+        # Against a float32 reference eager shows no error of its own, so the effect of one nudge stands in for that.
+        return 0 if self.in_float64 else 1
 
-    def against_eager(self, sample: InputSample) -> InputSample:
-        """The sample with eager's outputs as its answer, if float64 took another branch and eager is stable."""
-        if max(sample.budgets.values()) < _BRANCH:
-            return sample
-        answer = self._with_sensitivity(as_reference(sample.eager, sample.answer), sample.inputs, sample.eager)
-        nudged = [kept(self.run_eager(_nudge(sample.inputs, seed))) for seed in range(_NUDGES)]
-        steady = replace(sample, answer=kept(answer), nudged=nudged)
-        return steady if steady.eager_agrees else sample
+    def _run_nudged(self, tensors: Tensors, count: int) -> list[Outputs]:
+        return [kept(run_model(self._job, self.nudged_workload, _nudge(tensors, seed))) for seed in range(count)]
 
-    def with_allowance(self, samples: Sequence[InputSample]) -> list[InputSample]:
-        """The samples, with the allowance on each value that sigmoids, long sums and Fourier transforms need."""
-        if self.limits != FP32:  # such an allowance is far below one rounding
-            return list(samples)
-        allowed = []
-        for sample in samples:
-            mode = rounding.Shifted()
-            shifted = [self.run_eager(sample.inputs, mode)]
-            if not mode.used:
-                break
-            if mode.transformed:
-                shifted.append(self.run_eager(sample.inputs, rounding.Shifted(turned=True)))
-            answer = {
-                path: rounding.with_allowance(wanted, sample.eager.get(path), [one.get(path) for one in shifted])
-                for path, wanted in sample.answer.items()
-            }
-            allowed.append(replace(sample, answer=kept(answer)))
-            del answer, shifted
-        return [*allowed, *samples[len(allowed) :]]
+
+def _answer_from(observed: _ObservedCall, eager: Outputs) -> Answer:
+    """Return the reference's outputs as an answer. An output of indices carries the values that were ranked."""
+    return {
+        path: observed.selections.expected(_with_float32_overflow(values, eager.get(path)))
+        for path, values in observed.outputs.items()
+    }
+
+
+@np.errstate(over="ignore")
+def _with_float32_overflow(values: Array, eager: Array | None) -> Array:
+    """Replace the values that are beyond the range of float32 by infinity, in place, if eager's output is float32."""
+    if values.dtype.kind != "f" or eager is None or eager.dtype != np.float32:
+        return values
+    return blockwise(
+        lambda block: np.where(np.isinf(narrow := block.astype(np.float32)), narrow, block), values, out=values
+    )
+
+
+def _concatenated(per_image: Sequence[Outputs]) -> Outputs:
+    """Join the outputs for single images into the outputs for their batch.
+
+    An output without a batch axis is the same for every image, and is taken from the first.
+    """
+    return {
+        path: np.concatenate([outputs[path] for outputs in per_image]) if values.shape[:1] == (1,) else values
+        for path, values in per_image[0].items()
+    }
+
+
+def _map_floats(change: Callable[[torch.Tensor], torch.Tensor], tensors: Tensors) -> list[torch.Tensor]:
+    return [change(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def _nudge(tensors: Tensors, seed: int) -> list[torch.Tensor]:
+    """Return the tensors with each float moved to the next larger or smaller float, at random.
+
+    Small whole numbers are kept, since they may be indices or may lie on a threshold on purpose.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(tensor: torch.Tensor) -> torch.Tensor:
+        towards = torch.where(torch.rand(tensor.shape, generator=generator) < 0.5, 0, 2 * tensor)
+        is_kept = (tensor == tensor.round()) & (tensor.abs() < _MAX_KEPT_WHOLE_NUMBER)
+        return torch.where(is_kept, tensor, tensor.nextafter(towards))
+
+    return _map_floats(nudge, tensors)
