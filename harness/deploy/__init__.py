@@ -1,6 +1,6 @@
-"""What `torchderby save` writes: a verified artefact, as a folder that runs without torchderby.
+"""Write the folder of `torchderby save`, which holds a verified artefact and runs without torchderby.
 
 `bundle` and `folder` are for the parent process, and import no torch. `packing` and `verify_bundle` run in a worker.
-`runtime` is copied into each folder, so it imports nothing of ours. What is particular to a compiler comes from
-`Backend.deployment`.
+`runtime` is copied into each folder, so it imports nothing from torchderby. The parts that depend on the compiler come
+from `Backend.deployment`.
 """

@@ -22,35 +22,42 @@ from harness.deploy.bundle import (
 _HERE = Path(__file__).parent
 _MODEL_LIBRARIES = ("cloudpickle", "torchvision", "timm", "transformers", "detectron2")
 _PICKLES = (MODULE, "weights.pt")
-_HEAD = 1 << 22  # bytes of a saved module, whose pickle comes before its tensors
+_HEAD_BYTES = 1 << 22  # Only this much of a file is searched, since a saved module's pickle comes before its tensors.
 
 
 def model_libraries(folder: Path) -> list[str]:
-    """The libraries of models that the folder's code and pickles mention."""
+    """Return the model libraries that the folder's code and pickles mention."""
     code = b""
     files = [*folder.iterdir(), *folder.glob(f"*/{MODULE}")]
     for path in (path for path in files if path.suffix in (".py", ".pkl") or path.name in _PICKLES):
         with path.open("rb") as file:
-            head = file.read(_HEAD)
+            head = file.read(_HEAD_BYTES)
         code += b"".join(re.findall(rb"^ *(?:from|import) .*", head, re.MULTILINE)) if path.suffix == ".py" else head
-    # A tokeniser's pickle holds a vocabulary, whose words are in quotes.
+    # A tokeniser's pickle holds a vocabulary, which may include a library's name. So a name in quotes does not count.
     return [name for name in _MODEL_LIBRARIES if re.search(rb'(?<!["#])%b(?![a-z"])' % name.encode(), code)]
 
 
 def requirements(names: Iterable[str], installed: Mapping[str, str], substitutes: Mapping[str, str]) -> str:
-    """The text of a requirements.txt that pins those of `names` that are installed."""
+    """Return the text of a requirements.txt that pins each package in `names` that is installed.
+
+    `substitutes` maps a package to the name that the file lists in its place.
+    """
     versions = {substitutes.get(name, name): installed[name].partition("+")[0] for name in names if name in installed}
     return "".join(f"{name}=={version}\n" for name, version in sorted(versions.items()))
 
 
 def in_other_python(installed: Mapping[str, str], packages: Sequence[str], version: str | None) -> dict[str, str]:
-    """Of another Python, a run knows only the version of the compiler, which is the first of its `packages`."""
+    """Return the package versions for a backend that ran in another Python environment.
+
+    The run recorded only the `version` of that environment's compiler, which is the first of `packages`. The backend's
+    other packages are left out, and all remaining versions come from `installed`.
+    """
     compiler, *companions = packages or ["torch"]
-    return {name: one for name, one in installed.items() if name not in companions} | {compiler: str(version)}
+    return {name: pinned for name, pinned in installed.items() if name not in companions} | {compiler: str(version)}
 
 
 def _add_graph(folder: Path, row: Row, deployment: Deployment, bundle: Bundle, artefact: Path | None) -> None:
-    """What `runtime.load` reads."""
+    """Write the files that `runtime.load` reads for one graph: the artefact, backend.py and interface.json."""
     if artefact:
         shutil.copytree(artefact, folder / "artefact")
     shutil.copyfile(deployment.runtime, folder / "backend.py")
@@ -67,7 +74,7 @@ def assemble(
     artefact: Path | None,
     installed: Mapping[str, str],
 ) -> None:
-    """`installed` has the version of each package that the row was run with."""
+    """Write the row's saved folder. `installed` has the version of each package that the row was run with."""
     bundle = Bundle.read(bundle_folder)
     runtime_imports_torch = re.search(rb"^import torch\b", deployment.runtime.read_bytes(), re.MULTILINE)
     with_torch = bool(bundle.needs_torch or runtime_imports_torch)
@@ -82,6 +89,6 @@ def assemble(
     shutil.copyfile(bundle_folder / (TORCH_SCRIPT if with_torch else NUMPY_SCRIPT), folder / "run.py")
 
     needed = ["numpy", *model_libraries(folder), *deployment.packages, *bundle.packages]
-    if with_torch or row.device == "cuda":  # on a GPU, torch is what brings CUDA's libraries
+    if with_torch or row.device == "cuda":  # On a GPU, installing torch provides CUDA's libraries.
         needed.append("torch")
     (folder / "requirements.txt").write_text(requirements(needed, installed, deployment.substitutes))

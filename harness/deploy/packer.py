@@ -1,4 +1,8 @@
-"""Write the files of a bundle. Our own steps are copied as source, and any others are pickled with their code."""
+"""Write the files of a bundle.
+
+A *step* is a function that the saved script calls, such as the preprocessing. torchderby's own steps are copied as
+source, and other steps are pickled with their code.
+"""
 
 import ast
 import inspect
@@ -40,7 +44,7 @@ from harness.models.dataset import Dataset
 from harness.models.readers import MODALITIES, reader
 from harness.models.readers.reader import Reader
 
-# Steps from these modules are saved as source, under these names. The modules import nothing of ours but each other.
+# Steps from these modules are saved as source, under these names. They import no other module of torchderby.
 _STEP_MODULES = {
     "harness.data.imaging": "imaging",
     "harness.core.tensors.detections": "detections",
@@ -57,28 +61,29 @@ def named_inputs(workload: Workload, served: Sequence[Shapes]) -> list[NamedInpu
         (argument, leaf) for argument, _, leaf in inputs.arguments_of(workload) if isinstance(leaf, torch.Tensor)
     ]
     positional_count = len(trees.tensors(workload.inputs))
-    described = []
+    entries = []
     for position, (name, (_, tensor)) in enumerate(zip(inputs.input_names(workload), tensors, strict=True)):
         sizes = list(zip(tensor.shape, *(shapes[position] for shapes in served), strict=True))
         dtype = str(tensor.dtype).removeprefix("torch.")
-        described.append(NamedInput(name, dtype, list(tensor.shape), position, [*map(min, sizes)], [*map(max, sizes)]))
+        entries.append(NamedInput(name, dtype, list(tensor.shape), position, [*map(min, sizes)], [*map(max, sizes)]))
 
     def place_in_forward(entry: NamedInput) -> int:
         argument = tensors[entry.position][0]
         return -1 if entry.position < positional_count else [*parameters, argument].index(argument)
 
-    return sorted(described, key=place_in_forward)
+    return sorted(entries, key=place_in_forward)
 
 
-def main_input(named: Sequence[NamedInput]) -> NamedInput:
-    """Return the input that holds the tokens or the sound: `input_ids`, or else the first."""
-    return min(named, key=lambda entry: (entry.name != "input_ids", entry.position))
+def main_input(entries: Sequence[NamedInput]) -> NamedInput:
+    """Return the input that holds the tokens or the sound: `input_ids`, or else the first input."""
+    return min(entries, key=lambda entry: (entry.name != "input_ids", entry.position))
 
 
 def reader_for(job: Job, workload: Workload) -> tuple[type[Reader] | None, Any]:
-    """Return the reader of what the saved script takes, with the workload's step for it. Both are None for tensors.
+    """Return the reader of the saved script's arguments, and the workload's preprocessing step for that reader.
 
-    The preprocessing of images may be a guess, unless the user gave tensors as the examples.
+    Both are None if the script takes files of tensors. The preprocessing of images may be a guess, unless the user gave
+    tensors as the examples.
     """
     may_guess = not job.program.has_dataset or Dataset.read(job).source.modality != "tensors"
     for reader_class in map(reader.class_of, MODALITIES):
@@ -88,7 +93,7 @@ def reader_for(job: Job, workload: Workload) -> tuple[type[Reader] | None, Any]:
 
 
 def _with_code() -> AbstractContextManager[None]:
-    """Make cloudpickle store the code of the user's modules and of ours, which a saved folder cannot import."""
+    """Make cloudpickle store the code of the user's modules and torchderby's, which a saved folder cannot import."""
     return user_code.with_own_code(import_module("harness"), import_module("suites"))
 
 
@@ -141,7 +146,7 @@ class Packer:
         folder.mkdir()
 
     def _copy(self, module: str) -> str:
-        """Copy one of our modules, with those that it imports, and return the name of the copy."""
+        """Copy a torchderby module and the torchderby modules that it imports, and return the name of the copy."""
         name = _STEP_MODULES.get(module, module.rpartition(".")[2])
         source = inspect.getsource(import_module(module))
         for package, imported, _ in _OUR_IMPORT.findall(source):
@@ -150,7 +155,7 @@ class Packer:
         return name
 
     def add_module(self, module: str) -> str:
-        """Copy one of our modules for the script to import, and return the name of the copy."""
+        """Copy a torchderby module for the script to import, and return the name of the copy."""
         self._modules.add(name := self._copy(module))
         return name
 
@@ -184,7 +189,7 @@ class Packer:
         np.savez(self.folder / NUMPY_EXAMPLE, *arrays)
 
     def write_module(self, workload: Workload) -> str | None:
-        """Pickle the module, for backends that load it. Return why it cannot be pickled, or None."""
+        """Pickle the module, for backends that load it. Return None, or the reason why pickling failed."""
         job = self._job
         seed = digest.of(str(job.folder.parent), job.spec.name, job.settings.precision, self.folder.name)
         try:

@@ -22,13 +22,13 @@ _SCRIPT = Path(__file__).with_name("run.py.jinja")
 def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task: type[Task]) -> Bundle:
     """Write the example, the script and its steps, and return the bundle's index. The module is not written here."""
     packer.write_example(workload)
-    named = named_inputs(workload, job.settings.shapes)
+    input_entries = named_inputs(workload, job.settings.shapes)
     reader, preprocess = reader_for(job, workload)
-    reading = None
+    reading_code = None
     if reader:
         packer.add_module(reader.saved_module)
         packer.add_step("preprocess", preprocess)
-        reading = reader.saved_code(workload, main_input(named).least, main_input(named).most)
+        reading_code = reader.saved_code(workload, main_input(input_entries).least, main_input(input_entries).most)
         (packer.folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
 
     answer = choice.for_saved_script(job, task, layout, reader).saved_answer(workload, reader)
@@ -37,14 +37,14 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
     for name, step in answer.steps.items():
         packer.add_step(name, step)
 
-    output_names = inputs.output_names(workload, layout, taken=[entry.name for entry in named])
-    bundle = bundle_for(reader, inputs=named, outputs=output_names)
+    output_names = inputs.output_names(workload, layout, taken=[entry.name for entry in input_entries])
+    bundle = bundle_for(reader, inputs=input_entries, outputs=output_names)
     packer.write_script(
         _SCRIPT,
         input_names=bundle.input_names,
         reader=reader,
         guessed=reader and reader.is_guessing(workload),
-        reading=reading,
+        reading=reading_code,
         output=packer.output_expression(layout) if answer.needs_output else "",
         answer=answer.code,
     )
@@ -52,7 +52,10 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
 
 
 def pack(job: Job, reference: Path, write: Callable[[Packer], Bundle]) -> None:
-    """Have `write` make the model's bundle beside its reference. A model that cannot be packed is still verified."""
+    """Call `write` to make the model's bundle beside its reference.
+
+    If writing fails, the bundle records the reason. The model can then still be verified, but it cannot be saved.
+    """
     folder = folder_in(reference)
     try:
         bundle = write(Packer(job, folder))

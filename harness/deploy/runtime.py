@@ -1,10 +1,10 @@
-"""Load the saved model, set up as it was timed. interface.json lists its inputs and outputs.
+"""Load the saved model with the settings that it was timed with. interface.json lists its inputs and outputs.
 
-model = runtime.load()
-outputs = model(input_ids=ids, attention_mask=mask)    # by name, and a dict comes back
-outputs = model([ids, mask])                           # in the order of the model's forward, and a list comes back
+    model = runtime.load()
+    outputs = model(input_ids=ids, attention_mask=mask)    # Inputs by name give a dict of outputs.
+    outputs = model([ids, mask])                           # A list in the order of the model's forward gives a list.
 
-Inputs are NumPy arrays or torch's tensors, and the outputs are of the same kind.
+Inputs may be NumPy arrays or torch tensors. The outputs are tensors if any input is a tensor, and arrays otherwise.
 """
 
 import ctypes
@@ -19,17 +19,19 @@ from typing import Any
 import numpy as np
 
 HERE = Path(__file__).parent
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# The numbers of two options of glibc's `mallopt`, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def _keep_freed_memory() -> None:
-    """Or glibc hands large blocks back after each call, and the next call must fault them in again."""
+    """Stop glibc from returning large blocks to the system after each call, which costs the next call page faults."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _backend(folder: Path) -> Any:
+def _import_backend(folder: Path) -> Any:
     spec = util.spec_from_file_location("saved_backend", folder / "backend.py")
     assert spec is not None and spec.loader is not None
     spec.loader.exec_module(module := util.module_from_spec(spec))
@@ -37,8 +39,9 @@ def _backend(folder: Path) -> Any:
 
 
 def _as_array(value: Any) -> Any:
+    """Return the value as a NumPy array. Exported files take a complex number as a pair of floats on a last axis."""
     array = np.asarray(value.numpy(force=True) if hasattr(value, "numpy") else value, order="C")
-    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array  # as a file takes them
+    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array
 
 
 def _load_for_numpy(backend: Any, folder: Path, device: str, threads: int) -> Callable[[list[Any]], Any]:
@@ -57,36 +60,38 @@ def _load_for_torch(
     run = backend.load(folder, device, threads)
 
     def run_on_copies(inputs: list[Any]) -> list[Any]:
-        """A model may write to its inputs."""
+        """Run the model on copies of the inputs, since a model may write to its inputs."""
         with torch.no_grad():
-            return [result.cpu() for result in run([torch.as_tensor(one).to(device, copy=True) for one in inputs])]
+            return [result.cpu() for result in run([torch.as_tensor(value).to(device, copy=True) for value in inputs])]
 
     return run_on_copies
 
 
 def load(folder: Path = HERE, device: str | None = None, threads: int | None = None) -> Callable[..., Any]:
+    """Return the saved model as a function. `device` and `threads` default to the values that it was timed with."""
     interface = json.loads((Path(folder) / "interface.json").read_bytes())
-    names = [one["name"] for one in interface["inputs"]]
-    by_position = [one["name"] for one in sorted(interface["inputs"], key=lambda one: one["position"])]
+    names = [entry["name"] for entry in interface["inputs"]]
+    by_position = [entry["name"] for entry in sorted(interface["inputs"], key=lambda entry: entry["position"])]
     _keep_freed_memory()
-    backend = _backend(Path(folder))
-    device, threads = device or interface["device"], threads or interface["threads"]
+    backend = _import_backend(Path(folder))
+    device = device or interface["device"]
+    threads = threads or interface["threads"]
     if "torch" in vars(backend):
         run = _load_for_torch(backend, Path(folder), device, threads, interface["precision"])
     else:
         run = _load_for_numpy(backend, Path(folder), device, threads)
 
     def model(inputs: Any = None, /, **named: Any) -> Any:
-        listed = isinstance(inputs, list | tuple)
-        if not (listed or isinstance(inputs, Mapping | None)) or (listed and len(inputs) != len(names)):
+        is_list = isinstance(inputs, list | tuple)
+        if not (is_list or isinstance(inputs, Mapping | None)) or (is_list and len(inputs) != len(names)):
             raise TypeError(f"give {', '.join(names)} by name, or as a list in that order")
-        given = dict(zip(names, inputs, strict=True)) if listed else {**(inputs or {}), **named}
-        if given.keys() != set(names):
-            raise TypeError(f"the model takes {', '.join(names)}, and was given {', '.join(given) or 'nothing'}")
-        results = run([given[name] for name in by_position])
+        by_name = dict(zip(names, inputs, strict=True)) if is_list else {**(inputs or {}), **named}
+        if by_name.keys() != set(names):
+            raise TypeError(f"the model takes {', '.join(names)}, and was given {', '.join(by_name) or 'nothing'}")
+        results = run([by_name[name] for name in by_position])
         torch = sys.modules.get("torch")
-        give = torch.as_tensor if torch and any(map(torch.is_tensor, given.values())) else np.asarray
-        outputs = list(map(give, results))
-        return outputs if listed else dict(zip(interface["outputs"], outputs, strict=True))
+        convert = torch.as_tensor if torch and any(map(torch.is_tensor, by_name.values())) else np.asarray
+        outputs = list(map(convert, results))
+        return outputs if is_list else dict(zip(interface["outputs"], outputs, strict=True))
 
     return model

@@ -1,5 +1,5 @@
-"""Decides whether a backend's outputs are right. It runs in a worker, and is handed the outputs: it loads no backend.
+"""Decide whether a backend's outputs are right. This package runs in a worker, which loads and calls the backend.
 
 `reference/` chooses the test inputs and stores their right answers. `comparators.py` picks the rule by which a backend
-is compared with those. `tensors.py` imports no torch, so the parent may import it.
+is compared with those answers. `tensors.py` does not import torch, so the parent may import that module.
 """

@@ -1,4 +1,4 @@
-"""The rules that turn a backend's outputs into a verdict, and the default one, which compares every value.
+"""Turn a backend's outputs into a verdict. This module chooses the rule, and holds the default: compare every value.
 
 For a new rule, subclass `Comparator`, list the class in `Program.comparators`, and say in `choose` when it applies.
 """
@@ -28,7 +28,7 @@ RunModel = Callable[[list[torch.Tensor]], Outputs]
 
 
 class Call(NamedTuple):
-    """What the backend returned for the reference's input number `input`. `description` begins the row's reason."""
+    """A backend's outputs for the reference's input at index `input`. `description` begins the row's reason."""
 
     description: Note
     input: int
@@ -39,7 +39,7 @@ def choose(job: Job, reference: Reference, tolerance: float | None) -> str:
     """Return the name of the rule by which the job's outputs are judged.
 
     Values are compared in fp32, and wherever their error budgets are tight enough to catch a fault. Otherwise the task
-    is judged, if the model has one. int8 is judged by values only with a `tolerance` and without a task.
+    is judged, if there is a task. int8 is judged by values only with a `tolerance` and without a task.
     """
     precision = job.judged_precision
     if precision == "fp32":
@@ -52,7 +52,7 @@ def choose(job: Job, reference: Reference, tolerance: float | None) -> str:
 
 
 def by_values(folder: Path) -> bool:
-    """Whether outputs are compared value by value with the reference in this folder."""
+    """Return whether outputs are compared value by value with the reference in this folder."""
     return Reference.read(folder).comparator == BY_VALUES
 
 
@@ -72,13 +72,13 @@ def verdict_of(
 
 
 def wrong_on(call: Call, diff: judge.OutputDiff) -> Verdict:
-    """Return the verdict that this call is wrong by this difference."""
+    """Return a `wrong` verdict whose reason describes this call's difference from the reference."""
     verdict = verdict_of("wrong", diff.reason(call.description), diff.error, diff.budget)
     return replace(verdict, wrong_input=call.input)
 
 
 def box_counts(compared: int, counts: Counter[str]) -> BoxCounts:
-    return BoxCounts(compared=compared, **{kind: counts[kind] for kind in BOX_FAULTS})
+    return BoxCounts(compared=compared, **{fault: counts[fault] for fault in BOX_FAULTS})
 
 
 class Comparator:
@@ -94,39 +94,39 @@ class Comparator:
         self.state_advanced = False  # whether compiling has run a model that keeps state
 
     def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
-        """Called once, when the reference is built, to store more with `Reference.save_extra`."""
+        """Store whatever else the rule needs with `Reference.save_extra`. This runs once, as the reference is built."""
 
     def paths(self, index: int) -> list[str]:
-        """The paths of the outputs for this input, in order."""
+        """Return the paths of the outputs for this input, in order."""
         return self.reference.judged_paths(index)
 
     def remember(self, call: Call) -> None:
-        """Called with each call on a reference input, other than repeats."""
+        """Record a call on a test input, if the rule compares later calls with earlier calls."""
 
     def compare(self, call: Call) -> judge.OutputDiff:
-        """How far one call is from right."""
+        """Return how far this call's outputs are from the right answer."""
         return judge.worst(self.reference.answer(call.input), self.reference.budgets[call.input], call.outputs)
 
     def judge(self, calls: Sequence[Call]) -> Verdict:
-        """The verdict on these calls alone. It is also used after timing."""
+        """Return the verdict on these calls alone. The check after timing uses this method too."""
         verdict = self._judge_values(calls)
         self._add_boxes(calls, verdict)
         return verdict
 
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
-        """The verdict of verification, with the accuracy. `run` runs the backend on any further inputs."""
+        """Return the final verdict of verification, with the accuracy. `run` runs the backend on further inputs."""
         verdict = self.judge(calls)
         verdict.accuracy = self.measure_accuracy(run, wrong=verdict.status == "wrong")
         return verdict
 
     def measure_accuracy(self, run: RunModel, wrong: bool) -> Accuracy | None:
-        """None if the user gave no labels."""
+        """Return the backend's accuracy on the user's labels, or None if there are no labels or they give no figure."""
         if not self.job.spec.labels:
             return None
         try:
             return self.task.measure_accuracy(self.job, run)
         except Exception:
-            if wrong:  # its outputs may not even fit the post-processing
+            if wrong:  # A wrong backend's outputs may not even fit the post-processing.
                 return None
             raise
 
@@ -140,8 +140,9 @@ class Comparator:
         diff, call = next((pair for pair in pairs if pair[0].wrong), max(pairs, key=lambda pair: pair[0].closeness))
         status: Status = "unverified"
         reason: str | Note | None = self.reference.unverified_reason
-        # A difference that no tie explains is put up with unless it is on the example, or on all calls but one.
-        counts = Counter(path for one in diffs for path in one.unexplained)
+        # The search for ties does not try every way of breaking them. So a difference that it did not explain counts
+        # only if it shows on the example, or if fewer than two calls are free of it.
+        counts = Counter(path for call_diff in diffs for path in call_diff.unexplained)
         unexplained = [*sorted(diffs[0].unexplained), *(path for path in counts if len(calls) - counts[path] < 2)]
         if diff.wrong and self.state_advanced:
             reason = STATE_ADVANCED
@@ -153,30 +154,31 @@ class Comparator:
             reason = f"{unexplained[0]} depends on ties or thresholds, but differs by more than they explain."
         elif not reason:
             status = "ok"
-        excused = sum(one.excused for one in diffs)
+        excused = sum(call_diff.excused for call_diff in diffs)
         notes = [f"{excused} values differ only by a tie or a threshold, which is allowed."] if excused else []
         verdict = verdict_of(status, reason, diff.error, diff.budget, notes)
         return replace(verdict, wrong_input=call.input if status == "wrong" else None)
 
     def _add_boxes(self, calls: Sequence[Call], verdict: Verdict) -> None:
-        budgets = [budget for limits in self.reference.budgets for budget in limits.values()]
+        budgets = [budget for input_budgets in self.reference.budgets for budget in input_budgets.values()]
         if not self.job.program.is_detector or self.state_advanced or math.inf in budgets:
             return
-        found = detections.compare(self.job, self.reference, [(call.input, call.outputs) for call in calls])
-        verdict.boxes, verdict.postprocess_ms = box_counts(found.compared, found.counts), found.postprocess_ms
-        if found.first_faults:
+        comparison = detections.compare(self.job, self.reference, [(call.input, call.outputs) for call in calls])
+        verdict.boxes = box_counts(comparison.compared, comparison.counts)
+        verdict.postprocess_ms = comparison.postprocess_ms
+        if comparison.first_faults:
             if verdict.status == "wrong":  # The outputs before NMS differ too, and that reason comes first.
-                verdict.set_reason(Note(str(verdict.reason), verdict.public_reason) + f" {found.sentence()}")
+                verdict.set_reason(Note(str(verdict.reason), verdict.public_reason) + f" {comparison.sentence()}")
             else:
                 verdict.status = "wrong"
-                verdict.wrong_input = found.first_faults[0]
-                verdict.set_reason(found.sentence())
-        elif not found.compared and verdict.status != "wrong":
+                verdict.wrong_input = comparison.first_faults[0]
+                verdict.set_reason(comparison.sentence())
+        elif not comparison.compared and verdict.status != "wrong":
             verdict.notes.append(
                 Note("Nothing was detected, so no boxes were compared; the outputs before NMS decided.")
             )
-        verdict.drawing = detections.drawing(self.job, self.reference, found, wrong=verdict.status == "wrong")
-        if self.job.judged_precision != "fp32" and not found.first_faults:
-            verdict.boxes = box_counts(found.compared, found.drift)
-        elif found.excused:
-            verdict.notes.append(Note(f"{found.excused} boxes differ only by a threshold, which is allowed."))
+        verdict.drawing = detections.drawing(self.job, self.reference, comparison, wrong=verdict.status == "wrong")
+        if self.job.judged_precision != "fp32" and not comparison.first_faults:
+            verdict.boxes = box_counts(comparison.compared, comparison.drift)
+        elif comparison.excused:
+            verdict.notes.append(Note(f"{comparison.excused} boxes differ only by a threshold, which is allowed."))

@@ -32,8 +32,8 @@ def _class_name(workload: Workload, label: int) -> str:
 class DatasetCheck:
     """Stores the job's `Dataset`, and adds what the user should be told to `remarks` and `warnings`.
 
-    Create it before the model is loaded. Then call `with_examples`, run the model, and call `describe` and
-    `match_labels` with its output.
+    Create the check before loading the model. Then call `with_examples`, run the model, and call `describe` and
+    `match_labels` with the model's output.
     """
 
     def __init__(self, job: Job, files: DataFiles, remarks: list[str]) -> None:
@@ -45,14 +45,14 @@ class DatasetCheck:
         self._labels_path = Path(job.spec.labels) if job.spec.labels else None
         self._labels = reader_class.labels_before_loading(self._labels_path, files) if self._labels_path else None
         if skipped := [name for name in files.other_files if files.folder / name != self._labels_path]:
-            self._warn_of(f"skipped what is no {reader_class.file_noun}", skipped)
+            self._warn_of(f"skipped each file that is not a {reader_class.file_noun}", skipped)
 
     def _warn_of(self, text: str, names: Sequence[str]) -> None:
         """Add a warning that ends with the names of some of the user's examples, which are not to be published."""
         self.warnings.append(Note(f"{text}: {first_few(names)}.", redacted=f"{text}."))
 
     def _split(self, source: Source) -> Dataset:
-        """Choose the examples that calibrate int8: every second one, with its duplicates. The rest are held out."""
+        """Return a dataset in which every second example and its duplicates calibrate int8. The rest are held out."""
         distinct = list(dict.fromkeys(self._hashes.values()))
         calibrating = set(distinct[1::2] or distinct)
         return Dataset(
@@ -97,17 +97,17 @@ class DatasetCheck:
         return replace(workload, inputs=positional, kwargs=keywords)
 
     def describe(self, workload: Workload, output: Any, is_detector: bool) -> None:
-        """Say what eager finds in the first example, which shows whether the weights and preprocessing are right."""
-        seen = None
+        """Add a remark on what eager finds in the first example, which can reveal wrong weights or preprocessing."""
+        findings = None
         if is_detector and self._first_batch.frames:
             counts = Counter(next(detections_in(workload, output, self._first_batch))["labels"].tolist())
             listed = [f"{count} × {_class_name(workload, int(label))}" for label, count in counts.most_common()]
-            seen = first_few(listed) or "nothing"
+            findings = first_few(listed) or "nothing"
         elif workload.names and (scores := class_scores(output)) is not None:
-            seen = _class_name(workload, int(scores[0].argmax()))
-        if seen:
+            findings = _class_name(workload, int(scores[0].argmax()))
+        if findings:
             total = f"{len(self._hashes):,} {self._reader.noun}s"
-            self.remarks.append(f"In {self._first_names[0]}, the first of {total}, eager finds {seen}.")
+            self.remarks.append(f"In {self._first_names[0]}, the first of {total}, eager finds {findings}.")
 
     def match_labels(self, workload: Workload, output: Any, task: type[Task]) -> None:
         """Have the task translate the user's labels, if there are any, and store them with the dataset."""
@@ -127,7 +127,7 @@ class DatasetCheck:
         if unlabelled := [name for name in self._hashes if name not in labels.truth]:
             self._warn_of(f"{nouns} without labels are left out of the figure", unlabelled)
         if labels.empty:
-            self.warnings.append(Note(f"annotations with no box, or one of no area, are left out: {labels.empty:,}."))
+            self.warnings.append(Note(f"annotations with no box, or an empty box, are left out: {labels.empty:,}."))
         if labels.absent:
             place = "file" if self._files.is_one_file else "folder"
             self._warn_of(f"labelled {nouns} that are not in the {place} are left out", labels.absent)

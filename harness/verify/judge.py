@@ -1,4 +1,4 @@
-"""Compare all outputs of one call with the reference, and work out their budgets."""
+"""Compare all outputs of one call with the reference, and compute their error budgets."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ Outputs = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class OutputDiff:
-    """The error of the output of one call that is nearest to failing.
+    """The result of comparing one call. `error`, `budget` and `detail` describe the output that is nearest to failing.
 
     `excused` counts the values, in all outputs, that differ but depend on a tie or a threshold. `unexplained` has the
     paths of the outputs in which no way of breaking the ties gave such a value.
@@ -32,7 +32,11 @@ class OutputDiff:
 
     @property
     def closeness(self) -> float:
-        """The error as a share of the budget. It is negative where that share has no meaning."""
+        """Return the error as a share of the error budget, by which outputs are ranked.
+
+        An exact match with an error budget of zero gives -1, and an infinite error budget gives -2. So both rank below
+        every output whose share is defined.
+        """
         if math.isinf(self.budget):
             return -2.0
         if self.budget:
@@ -49,18 +53,21 @@ class OutputDiff:
 def worst(
     expected: Mapping[str, ReferenceOutput], budgets: Mapping[str, float], got: Outputs, source: str = REFERENCE
 ) -> OutputDiff:
-    """The output that is nearest to failing, or furthest beyond it."""
+    """Compare every output, and return the result for the output whose error is the largest share of its error budget.
+
+    `source` is what the result's `detail` calls the origin of the expected values.
+    """
     if got.keys() != expected.keys():
-        anything_goes = all(map(math.isinf, budgets.values()))
+        nothing_is_judged = all(map(math.isinf, budgets.values()))
         detail = f"it returned {_names(got)} where {source} has {_names(expected)}"
-        return OutputDiff(math.inf, math.inf if budgets and anything_goes else 0.0, detail)
-    limits = {path: budgets.get(path, FLOOR) for path in expected}
-    by_path = {path: tensor_diff(expected[path], got[path], limits[path], source) for path in expected}
-    diffs = [OutputDiff(found.error, limits[path], f"{path} {found.detail}") for path, found in by_path.items()]
+        return OutputDiff(math.inf, math.inf if budgets and nothing_is_judged else 0.0, detail)
+    budget_by_path = {path: budgets.get(path, FLOOR) for path in expected}
+    by_path = {path: tensor_diff(expected[path], got[path], budget_by_path[path], source) for path in expected}
+    diffs = [OutputDiff(diff.error, budget_by_path[path], f"{path} {diff.detail}") for path, diff in by_path.items()]
     return replace(
         max(diffs, key=lambda diff: diff.closeness, default=OutputDiff(0.0, 0.0, "there is no output")),
-        excused=sum(found.excused for found in by_path.values()),
-        unexplained=frozenset(path for path, found in by_path.items() if not found.explained),
+        excused=sum(diff.excused for diff in by_path.values()),
+        unexplained=frozenset(path for path, diff in by_path.items() if not diff.explained),
     )
 
 
@@ -78,28 +85,31 @@ def _names(outputs: Mapping[str, object]) -> str:
 def budgets_for(
     pairs: Sequence[tuple[Mapping[str, ReferenceOutput], Outputs]], limits: BudgetLimits = FP32
 ) -> dict[str, float]:
-    """Each output's budget, from eager's worst error on it.
+    """Return each output's error budget, which follows from eager's worst error on that output.
 
-    Each pair holds the reference's outputs and eager's. The budget is infinite where the two cannot agree.
+    Each pair holds the reference's outputs and eager's. The error budget is infinite if eager lacks the output, if the
+    two cannot be compared value by value, or if they differ in an integer.
     """
     budgets: dict[str, float] = {}
-    for expected, eager in pairs:
-        for path, wanted in expected.items():
-            error = tensor_diff(wanted, eager[path]).error if path in eager else math.inf
-            budget = math.inf if wanted.exact and error else wanted.budget(error, limits)
+    for answer, eager in pairs:
+        for path, expected in answer.items():
+            error = tensor_diff(expected, eager[path]).error if path in eager else math.inf
+            budget = math.inf if expected.exact and error else expected.budget(error, limits)
             budgets[path] = max(budgets.get(path, 0.0), budget)
     return budgets
 
 
 def too_loose(budgets: Mapping[str, float], limits: BudgetLimits = FP32) -> str | None:
-    """The first output whose budget would let real faults pass."""
+    """Return the path of the first output whose error budget would let real faults pass, or None."""
     return next((path for path, budget in budgets.items() if budget > limits.ceiling), None)
 
 
 def depends_on_input(
     references: Sequence[Mapping[str, ReferenceOutput]], budgets: Sequence[Mapping[str, float]]
 ) -> bool:
-    """Whether giving the first input's answer to some other input would be noticed."""
-    stale = {path: wanted.values for path, wanted in references[0].items()}
-    diffs = (worst(other, limits, stale) for other, limits in zip(references[1:], budgets[1:], strict=True))
+    """Return whether a backend that always gave the first input's answer would be caught on some other input."""
+    stale = {path: expected.values for path, expected in references[0].items()}
+    diffs = (
+        worst(answer, input_budgets, stale) for answer, input_budgets in zip(references[1:], budgets[1:], strict=True)
+    )
     return any(diff.wrong or diff.unexplained for diff in diffs)

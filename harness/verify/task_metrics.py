@@ -1,4 +1,4 @@
-"""The comparator for outputs that are too coarse to compare value by value: it checks that the task is still done."""
+"""Judge a backend by its predictions for the model's task, where its outputs are too coarse to compare by value."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,9 +22,11 @@ from harness.verify.reference.stored import Reference
 from harness.verify.tasks.task import Task
 from harness.verify.tensors import CEILING, as_reference, limits_for
 
-_LABELLED_BUDGET = 0.01  # how far the accuracy on the user's labels may fall
-_EAGER_MULTIPLE, _LOOSEST = 2, 0.5  # of the share that eager itself changes; the largest budget that proves anything
-_MOST_EVALUATED, _MOST_CALIBRATED = 256, 64  # examples
+_MAX_ACCURACY_FALL = 0.01  # how far the accuracy on the user's labels may fall
+_EAGER_MULTIPLE = 2  # The error budget is at least this multiple of the share of predictions that eager itself changes.
+_MAX_ERROR_BUDGET = 0.5  # If eager's own changes need a larger error budget than this, agreement proves too little.
+_MAX_EVALUATED = 256  # the most examples on which predictions are compared
+_MAX_CALIBRATED = 64  # the most examples that calibrate int8
 _NO_TASK = (
     "No task is known for this model: say what matters with --task, or give --tolerance, which judges the values."
 )
@@ -33,25 +35,25 @@ Predict = Callable[[Outputs, Sequence[torch.Tensor]], list[Any]]
 
 
 def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
-    """The inputs that calibrate int8: the user's examples, or else the model's own."""
+    """Return the inputs that calibrate int8: the user's examples, or else the model's own example."""
     if not job.program.has_dataset:
         return iter([example_of(workload)])
     loader = Loader.open(job, workload)
-    return (tensors for _, tensors in loader.spread(loader.calibration, _MOST_CALIBRATED))
+    return (tensors for _, tensors in loader.spread(loader.calibration, _MAX_CALIBRATED))
 
 
 def _predictions(task: Task, run: RunModel, predict: Predict) -> list[Any]:
-    """One for each of the user's examples, or without any, for each example in the reference's inputs."""
-    found = []
+    """Return a prediction for each evaluated example of the user's, or else for each example in the test inputs."""
+    predictions = []
     has_data = task.uses_all_examples and task.job.program.has_dataset
     if has_data and (loader := Loader.open(task.job, task.workload)).evaluated:
-        for count, tensors in loader.spread(loader.evaluated, _MOST_EVALUATED):
-            made = predict(run(tensors), tensors)
-            found += made[:count] if count < loader.reader.capacity else made
-        return found
+        for count, tensors in loader.spread(loader.evaluated, _MAX_EVALUATED):
+            of_batch = predict(run(tensors), tensors)
+            predictions += of_batch[:count] if count < loader.reader.capacity else of_batch
+        return predictions
     for tensors in map(task.reference.inputs, range(len(task.reference.descriptions))):
-        found += predict(run(tensors), tensors)
-    return found
+        predictions += predict(run(tensors), tensors)
+    return predictions
 
 
 def _eager(job: Job) -> RunModel:
@@ -66,18 +68,21 @@ def float_accuracy(job: Job, task: type[Task], workload: Workload) -> float | No
 
 @dataclass
 class _StoredTask:
-    """What is worked out once, with the reference. Only the user's options are set if the model has no known task."""
+    """The values that are computed once and stored with the reference. Without a task, only the two options are set."""
 
     tolerance: float | None
     int8_budget: float | None
-    predictions: list[Any] = field(default_factory=list)  # the float model's
-    other_outputs: list[str] = field(default_factory=list)
-    eager_share: float = 0.0  # of predictions that eager itself changes at this precision
+    predictions: list[Any] = field(default_factory=list)  # the float model's predictions
+    other_outputs: list[str] = field(default_factory=list)  # the paths of the outputs that no prediction depends on
+    eager_share: float = 0.0  # the share of predictions that eager itself changes at this precision
     float_accuracy: float | None = None
 
 
 class TaskComparator(Comparator):
-    """For int8, and for a reduced precision whose values are hidden by NMS or too far off even in eager."""
+    """Compares a backend's predictions with the float model's.
+
+    This rule is for int8, and for a reduced precision whose values are hidden by NMS or are too far off even in eager.
+    """
 
     def __init__(self, job: Job, reference: Reference, task: type[Task]) -> None:
         super().__init__(job, reference, task)
@@ -89,7 +94,7 @@ class TaskComparator(Comparator):
         return self.reference.load_extra("task", _StoredTask)
 
     def float_workload(self) -> Workload:
-        """Return the workload whose accuracy an int8 backend must keep: the one that backends get, in fp32."""
+        """Return the workload whose accuracy an int8 backend must keep, which is the backend's workload in fp32."""
         return fresh_workload(self.job.in_fp32())
 
     def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
@@ -110,7 +115,7 @@ class TaskComparator(Comparator):
         self._first_outputs.setdefault(call.input, call.outputs)
 
     def compare(self, call: Call) -> judge.OutputDiff:
-        """Compares with the backend's own first outputs for that input, so that a later change is noticed."""
+        """Compare the call with the backend's own first outputs for that input, so that a later change is noticed."""
         first = as_reference(self._first_outputs[call.input], self.reference.answer(call.input))
         diff = judge.worst(first, dict.fromkeys(first, CEILING), call.outputs, source="its own first answer")
         return judge.OutputDiff(diff.error, diff.budget, diff.detail)
@@ -128,36 +133,40 @@ class TaskComparator(Comparator):
             reason = Note.join([self.reference.input_problem, _NO_TASK])
             return verdict_of("unverified", reason, math.nan, math.nan)
         verdict = self._judge_task(self.task(self.job, self.reference), run)
-        if verdict.status == "ok" and (others := self._judge_other_outputs(calls)):
-            return replace(others, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
+        if verdict.status == "ok" and (on_other_outputs := self._judge_other_outputs(calls)):
+            return replace(on_other_outputs, notes=verdict.notes, boxes=verdict.boxes, accuracy=verdict.accuracy)
         return verdict
 
     def _unverified_reason(self, doubt: str | None, budget: float) -> str | None:
-        """Why agreement on the task would prove too little, if so."""
+        """Return why agreement on the task would prove too little, or None."""
         stored = self._stored
         if self.reference.stateful or math.inf in self.reference.budgets[0].values():
-            return "Its answers change from call to call, so they cannot be judged by the task."
-        if stored.float_accuracy is not None and stored.float_accuracy <= max(budget, _LABELLED_BUDGET):
+            return "The model's answers change from call to call, so they cannot be judged by the task."
+        if stored.float_accuracy is not None and stored.float_accuracy <= max(budget, _MAX_ACCURACY_FALL):
             scores = f"The float model scores only {stored.float_accuracy:.2%}"
             return f"{scores}, so any answers would pass; check --labels."
         if doubt:
             return doubt
-        if _EAGER_MULTIPLE * stored.eager_share > _LOOSEST:
+        if _EAGER_MULTIPLE * stored.eager_share > _MAX_ERROR_BUDGET:
             return f"Eager itself changes {stored.eager_share:.0%} of its answers, so agreement would prove little."
         return None
 
     def _judge_task(self, task: Task, run: RunModel) -> Verdict:
-        """By the fall in accuracy if int8 has labels, and otherwise by the share of predictions that differ."""
-        stored, reference = self._stored, self.reference
-        found = task.disagreement(stored.predictions, _predictions(task, run, task.predict))
-        measured = self.measure_accuracy(run, wrong=False)
-        summary = f"It is judged by the task: against the float model's {found.compared:,} {task.noun}, {found.text}"
+        """Judge int8 with labels by its fall in accuracy, and anything else by the share of predictions that differ."""
+        stored = self._stored
+        reference = self.reference
+        disagreement = task.disagreement(stored.predictions, _predictions(task, run, task.predict))
+        accuracy = self.measure_accuracy(run, wrong=False)
+        compared = f"{disagreement.compared:,} {task.noun}"
+        summary = f"It is judged by the task: against the float model's {compared}, {disagreement.text}"
         if stored.float_accuracy is None:
-            error, budget = found.share, max(task.error_budget, _EAGER_MULTIPLE * stored.eager_share)
+            error = disagreement.share
+            budget = max(task.error_budget, _EAGER_MULTIPLE * stored.eager_share)
         else:
-            assert measured is not None
-            error, budget = max(stored.float_accuracy - measured.value, 0.0), _LABELLED_BUDGET
-            summary += f", and {measured.metric} goes from {stored.float_accuracy:.2%} to {measured.value:.2%}"
+            assert accuracy is not None
+            error = max(stored.float_accuracy - accuracy.value, 0.0)
+            budget = _MAX_ACCURACY_FALL
+            summary += f", and {accuracy.metric} goes from {stored.float_accuracy:.2%} to {accuracy.value:.2%}"
         if stored.int8_budget is not None:
             budget = stored.int8_budget
         allowed = task.allowance_text(budget)
@@ -170,21 +179,22 @@ class TaskComparator(Comparator):
         if error > budget and not (weakness or reference.stateful or unfit_inputs):
             verdict = verdict_of("wrong", summary, error, budget)
         else:
-            reason = reference.input_problem or self._unverified_reason(weakness or found.doubt, budget)
-            notes = [summary] if found.compared else []
+            reason = reference.input_problem or self._unverified_reason(weakness or disagreement.doubt, budget)
+            notes = [summary] if disagreement.compared else []
             verdict = verdict_of("unverified" if reason else "ok", reason, error, budget, notes)
-        verdict.accuracy = measured
-        if found.box_faults is not None:
-            verdict.boxes = box_counts(found.compared, found.box_faults)
+        verdict.accuracy = accuracy
+        if disagreement.box_faults is not None:
+            verdict.boxes = box_counts(disagreement.compared, disagreement.box_faults)
         return verdict
 
     def _judge_other_outputs(self, calls: Sequence[Call]) -> Verdict | None:
-        """Compares by value the outputs that the task does not use. None if they are right."""
+        """Compare by value the outputs that the task does not use. Return None if they are all right."""
         has_tolerance = self._stored.tolerance is not None
         ceiling = limits_for(self.job.judged_precision, self.job.settings.device).ceiling
         verdict = None
         for call in calls:
-            answer, budgets = self.reference.answer(call.input), self.reference.budgets[call.input]
+            answer = self.reference.answer(call.input)
+            budgets = self.reference.budgets[call.input]
             for path in (path for path in self._stored.other_outputs if path in answer):
                 got = {path: call.outputs[path]} if path in call.outputs else {}
                 diff = judge.worst({path: answer[path]}, {path: budgets[path]}, got)

@@ -1,4 +1,4 @@
-"""What a saved folder takes, needs and refuses."""
+"""Check which inputs a saved folder takes, which packages it needs, and when `save` refuses a row."""
 
 import json
 import subprocess
@@ -59,20 +59,20 @@ def test_it_has_the_models_names_the_runs_allocator_and_only_what_it_needs(sandb
         listed = [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()]
         assert listed == needed if needed else "pillow" not in listed
     graph = onnx.load(sandbox.folder / "onnxruntime" / "artefact" / "optimised.onnx").graph
-    assert {one.name for one in graph.input} == {"input_ids", "attention_mask", "token_type_ids"}
-    assert [one.name for one in graph.output] == names
+    assert {value.name for value in graph.input} == {"input_ids", "attention_mask", "token_type_ids"}
+    assert [value.name for value in graph.output] == names
     assert "attention_mask" in (sandbox.folder / "openvino" / "artefact" / "model.xml").read_text()
 
 
 @pytest.mark.parametrize("said", ["synthetic weights", "--quick", "where it is wrong", "another recipe"])
 def test_what_nobody_would_deploy_is_refused_unless_forced(fake_runs, sandbox, said):
-    kinds = {"synthetic weights": {"identity": {"weights": "synthetic"}}, "--quick": {"plan": {"quick": True}}}
-    run = fake_runs.add(trials=3, rows={"inductor": {"dynamic": True}}, **kinds.get(said, {}))
+    run_changes = {"synthetic weights": {"identity": {"weights": "synthetic"}}, "--quick": {"plan": {"quick": True}}}
+    run = fake_runs.add(trials=3, rows={"inductor": {"dynamic": True}}, **run_changes.get(said, {}))
     if "wrong" in said:
         run.put(replace(run.rows[1], case="other", heat="net, batch 9", status="wrong"))
     if "recipe" in said:
         run.put(replace(run.rows[1], case="other", heat="net, batch 9", recipe="freezing"))
-    assert len(runs.read(run.folder).rows) == 2 + (said not in kinds)
+    assert len(runs.read(run.folder).rows) == 2 + (said not in run_changes)
     saving = "save", "latest", "net", "inductor", "kept"
     assert said in sandbox.call(*saving, status=2)[1]
-    assert "run it again" in sandbox.call(*saving, "--force", status=2)[1]  # a simulated run has no artefact
+    assert "run it again" in sandbox.call(*saving, "--force", status=2)[1]  # A simulated run has no artefact.

@@ -12,12 +12,12 @@ POINTS = torch.tensor([0, 1, -1, 2, -2], dtype=torch.float64)
 
 
 def evaluation(terms):
-    """The matrix that evaluates a polynomial of that many terms at the five points and at infinity."""
+    """Return the matrix that evaluates a polynomial with this many terms at the five points and at infinity."""
     return torch.cat([POINTS[:, None] ** torch.arange(terms), torch.eye(terms, dtype=torch.float64)[-1:]])
 
 
 def by_winograd(layer):
-    """F(4×4, 3×3), which is the least exact method that cuDNN has for such a layer."""
+    """Return a function that computes the layer by F(4×4, 3×3), the least exact method that cuDNN has for it."""
     inward, taps, outward = evaluation(6).inverse().T.float(), evaluation(3).float(), evaluation(4).T.float()
 
     def run(x):

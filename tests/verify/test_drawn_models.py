@@ -1,4 +1,4 @@
-"""Small models of many kinds, drawn by seed. No planted fault is `ok`, and no honest backend is `wrong`."""
+"""Small models of many designs, drawn by seed. No planted fault is `ok`, and no honest backend is `wrong`."""
 
 import copy
 import os
@@ -16,7 +16,7 @@ SENTINELS = (-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf)
 
 
 def padding_mask(draw, batch, length):
-    """True where a step is real: for all of them, or with padding on either side."""
+    """Return a mask that is true for real steps. A row may have no padding, or padding on the left or the right."""
     lengths = torch.tensor([length if draw.random() < 0.4 else draw.randint(2, length) for _ in range(batch)])
     mask = torch.arange(length) < lengths[:, None]
     return mask.flip(1) if draw.random() < 0.3 else mask
@@ -63,7 +63,7 @@ class MaskedScores(nn.Module):
 
 
 class Table(nn.Module):
-    """Rows of measurements and counts, categories with tables of their own, and a switch."""
+    """A branch that takes rows of measurements and counts, categories with their own embeddings, and a flag."""
 
     def __init__(self, draw, batch):
         super().__init__()
@@ -79,27 +79,30 @@ class Table(nn.Module):
         return self.after(torch.where(switch[:, None], features, -features) / 2)
 
 
-class Picture(nn.Module):
+class ImageBranch(nn.Module):
     def __init__(self, draw, batch):
         super().__init__()
         self.conv, self.after = nn.Conv2d(3, 4, 3), draw.choice((nn.ReLU(), nn.SiLU(), nn.Hardswish()))
         self.example = (torch.randint(draw.choice((40, 256)), (batch, 3, 7, 8), dtype=torch.uint8),)
 
-    def forward(self, picture):
-        return self.after(self.conv(picture.float() / 64 - 0.3)).flatten(1)
+    def forward(self, image):
+        return self.after(self.conv(image.float() / 64 - 0.3)).flatten(1)
 
 
 class Drawn(nn.Module):
-    """Branches with inputs of their own and results of very different sizes, as several outputs or joined in one."""
+    """A model of branches with separate inputs and results of very different sizes, which may be concatenated."""
 
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
         draw = random.Random(seed)
         batch = draw.choice((1, 2, 20))
-        kinds = draw.sample((Attention, Recurrent, MaskedScores, Table, Picture), draw.randint(1, 3))
-        self.branches = nn.ModuleList(kind(draw, batch) for kind in kinds)
-        self.sizes = [1.0 if kind is MaskedScores else draw.choice((1e-8, 1.0, 1.0, 1e4, 1e9)) for kind in kinds]
+        branch_classes = draw.sample((Attention, Recurrent, MaskedScores, Table, ImageBranch), draw.randint(1, 3))
+        self.branches = nn.ModuleList(branch_class(draw, batch) for branch_class in branch_classes)
+        self.sizes = [
+            1.0 if branch_class is MaskedScores else draw.choice((1e-8, 1.0, 1.0, 1e4, 1e9))
+            for branch_class in branch_classes
+        ]
         self.joined = draw.random() < 0.6
         self.example = tuple(tensor for branch in self.branches for tensor in branch.example)
 
@@ -112,12 +115,10 @@ class Drawn(nn.Module):
 
 
 def in_an_output(position, change):
-    """Only its ordinary values change, and not a mask's."""
+    """Return a function that plants `change` in a branch's output. A mask's fill values are left as they are."""
 
     def plant(module):
-        module.branches[position].register_forward_hook(
-            lambda *given: given[-1].where(given[-1] < -100, change(given[-1]))
-        )
+        module.branches[position].register_forward_hook(lambda *args: args[-1].where(args[-1] < -100, change(args[-1])))
         return module
 
     return plant
@@ -148,15 +149,15 @@ def faults_of(module):
 
 
 def in_float64(module):
-    """Honest, and rounds in other places than eager."""
+    """Return a correct backend that rounds in other places than eager does."""
     wide = copy.deepcopy(module).double()
 
     def call(*inputs):
-        output = wide(*(one.double() if one.is_floating_point() else one for one in inputs))
+        output = wide(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs))
         return torch.utils._pytree.tree_map(torch.Tensor.float, output)
 
-    for picture in (branch for branch in wide.branches if isinstance(branch, Picture)):
-        picture.conv.register_forward_pre_hook(lambda _, given: given[0].double())
+    for image_branch in (branch for branch in wide.branches if isinstance(branch, ImageBranch)):
+        image_branch.conv.register_forward_pre_hook(lambda _, args: args[0].double())
     return call
 
 

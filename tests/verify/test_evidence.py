@@ -1,4 +1,4 @@
-"""What an `ok` must rest on, and what must not be counted against a backend."""
+"""Check that an `ok` rests on enough evidence, and that a valid difference is not counted against a backend."""
 
 import numpy as np
 import pytest
@@ -115,8 +115,8 @@ def test_what_cannot_be_varied_is_named_and_the_rest_is_still_judged(backends_fo
 
 
 def test_an_index_with_one_valid_value_is_covered(backends_for):
-    def pooled(self, picture, regions, types):
-        return roi_align(picture, regions, 2, sampling_ratio=2), self.types(types)
+    def pooled(self, image, regions, types):
+        return roi_align(image, regions, 2, sampling_ratio=2), self.types(types)
 
     regions = torch.tensor([[0, 1.5, 1.2, 5.5, 6.1], [0, 0.3, 2.5, 4.4, 7.2]])
     example = torch.randn(1, 2, 8, 8), regions, torch.zeros(1, 12, dtype=torch.long)
@@ -139,12 +139,12 @@ def test_an_example_that_is_hard_to_compute_is_still_judged(backends_for):
 @pytest.mark.filterwarnings("ignore")
 def test_padded_places_of_a_stock_encoder_are_unspecified_and_real_tokens_are_not(backends_for):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
-    given = {"src": torch.randn(2, 12, 16), "src_key_padding_mask": torch.arange(12) >= torch.tensor([[12], [7]])}
-    load_backend = backends_for(Workload(module=encoder, inputs=(), kwargs=given))
+    kwargs = {"src": torch.randn(2, 12, 16), "src_key_padding_mask": torch.arange(12) >= torch.tensor([[12], [7]])}
+    load_backend = backends_for(Workload(module=encoder, inputs=(), kwargs=kwargs))
     verified = load_backend("onnxruntime").verify()
     assert (verified.verdict.status, "leaves unspecified" in verified.verdict.notes[0].text) == ("ok", True)
     last_real = torch.zeros(2, 12, 1).index_put_((torch.tensor(1), torch.tensor(6)), torch.tensor(1e-3))
-    assert row_of(load_backend, lambda module: lambda **given: module(**given) + last_real).status == "wrong"
+    assert row_of(load_backend, lambda module: lambda **kwargs: module(**kwargs) + last_real).status == "wrong"
 
 
 def half_written(_, x):

@@ -1,4 +1,4 @@
-"""int8: what its `ok` rests on, and the recipe."""
+"""Check the evidence that an int8 `ok` rests on, and the recipe that quantises a model."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def seeded():
 
 @pytest.fixture
 def colours(tmp_path):
-    """Four pictures in a folder for each colour."""
+    """Write a folder with four images for each colour."""
     generator = np.random.default_rng(0)
     for number in range(12):
         values = generator.integers(100, size=(8, 8, 3), dtype=np.uint8)
@@ -52,7 +52,7 @@ class Brightest(nn.Module):
 
 
 def classifier(names=NAMES, **how):
-    preprocess = lambda picture: imaging.stretched(picture, (8, 8))  # noqa: E731
+    preprocess = lambda image: imaging.stretched(image, (8, 8))  # noqa: E731
     return Workload(
         module=Brightest(**how).eval(), inputs=(torch.rand(2, 3, 8, 8),), preprocess=preprocess, names=names
     )
@@ -68,16 +68,15 @@ def row_of(load_backend, change=lambda output: output):
 
 @pytest.mark.parametrize(("bias", "status"), [(0, "ok"), (100, "unverified")])
 def test_classes_are_judged_by_top_1(backends_for, colours, bias, status):
-    load_backend = backends_for(
-        classifier(bias=(bias, 0, 0)), precision="int8", images=colours
-    )  # with the bias, there is one class
+    # With the bias, the model predicts the same class for every image.
+    load_backend = backends_for(classifier(bias=(bias, 0, 0)), precision="int8", images=colours)
     assert row_of(load_backend, lambda scores: 2 * scores + 1).status == status
     assert row_of(load_backend, lambda scores: scores.roll(1, 1)).status == "wrong"
 
 
 def test_boxes_are_judged_against_an_adjustable_budget(backends_for, detector, photos):
     load_backend = backends_for(detector, precision="int8", images=str(photos))
-    # Far beyond any budget for values, and the same objects.
+    # The change is far beyond any error budget for values, but the same objects are detected.
     verified = load_backend(changed(lambda rows: rows + torch.tensor([0.5, 0, 0.5, 0, 0, 0, 0]))).verify()
     assert (verified.verdict.status, verified.verdict.error_budget) == ("ok", 0.1)
     assert "10.0% is allowed" in verified.verdict.notes[0].text
@@ -106,7 +105,7 @@ def test_made_up_inputs_prove_nothing(backends_for, tolerance):
     assert "give --data PATH" in row_of(backends_for(text, tolerance, "int8")).reason
 
 
-def test_no_picture_that_calibrates_is_judged_and_neither_is_its_copy(backends_for, colours, tmp_path):
+def test_no_image_that_calibrates_is_judged_and_neither_is_its_copy(backends_for, colours, tmp_path):
     for number in range(3):
         shutil.copy(f"{colours}/blue/5.png", f"{colours}/blue/copy{number}.png")
     row = row_of(backends_for(classifier(), precision="int8", images=colours, labels=colours))
@@ -118,11 +117,11 @@ def test_no_picture_that_calibrates_is_judged_and_neither_is_its_copy(backends_f
     assert (row.status, row.accuracy.value, row.accuracy.examples) == ("ok", 1, len(dataset["held_out"]))
 
 
-def test_one_picture_can_only_calibrate(backends_for, colours, tmp_path):
+def test_one_image_can_only_calibrate(backends_for, colours, tmp_path):
     (folder := tmp_path / "twice").mkdir()
     for name in ("one.png", "same.png"):
         shutil.copy(f"{colours}/red/0.png", folder / name)
-    assert "two different pictures" in row_of(backends_for(classifier(), precision="int8", images=str(folder))).reason
+    assert "two different images" in row_of(backends_for(classifier(), precision="int8", images=str(folder))).reason
 
 
 def test_a_metric_that_cannot_fall_proves_nothing(backends_for, colours):
@@ -152,7 +151,7 @@ def test_an_output_that_the_task_does_not_use_is_compared_by_value(
 
 def test_an_output_that_no_box_depends_on_is_compared_by_value(backends_for, detector, photos):
     module = nn.Sequential(detector.module)
-    module.register_forward_hook(lambda _, given, rows: (rows, given[0].mean((2, 3))))
+    module.register_forward_hook(lambda _, inputs, rows: (rows, inputs[0].mean((2, 3))))
     workload = Workload(module=module, inputs=detector.inputs, postprocess=lambda both: detector.postprocess(both[0]))
     load_backend = backends_for(workload, precision="int8", images=str(photos))
     assert row_of(load_backend, lambda output: (output[0] + 1e-3, output[1])).status == "ok"
@@ -177,8 +176,8 @@ def test_the_qdq_graph_runs_in_integers_and_leaves_the_head_alone(detector, tmp_
         assert (folder / "model.engine").stat().st_size
     else:
         registry.create("onnxruntime").build(path, replace(settings, recipe=("saved_graph",)), folder)
-        kinds = [node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node]
-        assert (kinds.count("QLinearConv"), kinds.count("Conv")) == (2, 1)
+        operators = [node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node]
+        assert (operators.count("QLinearConv"), operators.count("Conv")) == (2, 1)
         registry.create("openvino").build(path, settings, folder)
         for name in ("onnxruntime", "openvino"):
             with pytest.raises(RuntimeError, match="would run in fp32"):
@@ -215,7 +214,7 @@ class Pools(Attends):
 
 
 @pytest.mark.parametrize(
-    ("kind", "device", "operator"),
+    ("model_class", "device", "operator"),
     [
         (Attends, "cpu", "MatMulInteger"),
         (Recurs, "cpu", "DynamicQuantizeLSTM"),
@@ -225,9 +224,9 @@ class Pools(Attends):
 )
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
-def test_the_recipe_suits_the_model_and_leaves_masks_in_floats(tmp_path, kind, device, operator):
+def test_the_recipe_suits_the_model_and_leaves_masks_in_floats(tmp_path, model_class, device, operator):
     example = torch.randint(100, (16, 12)), (torch.arange(12) < torch.randint(4, 13, (16, 1))).long()
-    module = kind().eval()
+    module = model_class().eval()
     model = onnx.load(quantised(Workload(module=module, inputs=example), tmp_path, device))
     assert operator in {node.op_type for node in model.graph.node}
     (got,) = OnnxGraph(model.SerializeToString())(*example)
@@ -251,10 +250,10 @@ def test_for_a_gpu_only_the_inputs_of_layers_and_residual_branches_are_quantised
     nodes = onnx.load(path).graph.node
     made_by = {name: node.op_type for node in nodes for name in node.output}
     sources = [(node.op_type, [made_by.get(name) for name in node.input]) for node in nodes]
-    quantised_layer = ("Conv", ["DequantizeLinear", "DequantizeLinear", None])  # whose bias stays a float
+    quantised_layer = ("Conv", ["DequantizeLinear", "DequantizeLinear", None])  # The bias stays a float.
     assert sources.count(quantised_layer) == 3
     assert ("Add", ["Conv", "DequantizeLinear"]) in sources
-    assert [inputs[0] for kind, inputs in sources if kind == "QuantizeLinear"] == [None, "Relu", "Relu"]
+    assert [inputs[0] for operator, inputs in sources if operator == "QuantizeLinear"] == [None, "Relu", "Relu"]
 
 
 def test_a_transformers_int8_graph_for_a_gpu_builds_in_tensorrt(tmp_path):

@@ -1,4 +1,4 @@
-"""The faults of benchmarks/error_rates, in the real models at small size."""
+"""Plant the faults of benchmarks/error_rates in the real models, at a small size."""
 
 from functools import partial
 

@@ -22,7 +22,7 @@ def test_eager_is_right_at_its_own_precision_and_a_fault_is_not(backends_for, de
     load_backend = backends_for(detector, precision=precision)
     row = load_backend(lambda module: module).verify().verdict
     assert row.status == "ok"
-    assert 1e-4 < row.error < row.error_budget < 0.1  # the precision really is reduced, and the budget follows that
+    assert 1e-4 < row.error < row.error_budget < 0.1  # The precision is reduced, and the error budget follows it.
     assert row.boxes.compared > 10 * (row.boxes.missing + row.boxes.extra)
     assert load_backend(shifted(4)).verify().verdict.status == "wrong"
 
@@ -62,12 +62,12 @@ def test_box_decoding_stays_in_fp32(name, precision):
     tail = mixed_precision.tail_of(workload)
     assert (len(tail["layers"]), len(tail["weights"])) == (3, name == "yolov7")  # the heads, and the anchors
     module = mixed_precision.at_precision(workload, precision, "cpu", tail).module
-    kinds = set()
-    for layer in (one for one in module.modules() if isinstance(one, nn.Conv2d)):
-        layer.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
+    dtypes = set()
+    for layer in (child for child in module.modules() if isinstance(child, nn.Conv2d)):
+        layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     boxes = trees.tensors(module(*workload.inputs))[0]
-    assert kinds == {torch.bfloat16, torch.float32}
-    assert (boxes != boxes.bfloat16().float()).any()  # in bf16, every one would fit it
+    assert dtypes == {torch.bfloat16, torch.float32}
+    assert (boxes != boxes.bfloat16().float()).any()  # Boxes that were decoded in bf16 would all survive this cast.
 
 
 def test_a_model_that_cannot_run_at_a_reduced_precision_says_why(backends_for, tmp_path):
@@ -97,5 +97,7 @@ def test_a_model_that_cannot_run_at_a_reduced_precision_says_why(backends_for, t
 def test_what_a_cpu_runtime_would_replace_is_declined(backend, able):
     declines = registry.create(backend).declines
     assert [
-        one for one in ("fp32", "tf32", "fp16", "bf16", "amp", "int8") if not declines("cpu", one, False)
+        precision
+        for precision in ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
+        if not declines("cpu", precision, False)
     ] == able.split()

@@ -9,7 +9,7 @@ from harness import BadInput, Workload
 
 
 class Encoder(nn.Module):
-    """Its tokens' features share a large offset, so that all embeddings have a cosine above 0.97, as BERT's may."""
+    """An encoder whose features share a large offset, so all embeddings have a cosine above 0.97, as BERT's may."""
 
     def __init__(self):
         super().__init__()
@@ -21,11 +21,11 @@ class Encoder(nn.Module):
 
 @pytest.fixture
 def judge(backends_for, tmp_path):
-    """Gives a function from a change to a model's output to the verdict on it."""
+    """Provide a function that applies a change to a model's output, and returns the verdict on the changed output."""
 
     def judge(task, module, data, **spec):
         np.savez(tmp_path / "data.npz", **data)
-        example = tuple(torch.as_tensor(one[:4]) for name, one in data.items() if name != "label")
+        example = tuple(torch.as_tensor(values[:4]) for name, values in data.items() if name != "label")
         workload = Workload(module=module.eval(), inputs=example, task=task)
         load = backends_for(workload, precision="int8", data=str(tmp_path / "data.npz"), **spec)
         return lambda change: load(lambda model: lambda *inputs: change(model(*inputs), *inputs)).verify().verdict
@@ -82,8 +82,11 @@ def test_a_regressions_labels_give_r_squared(judge, tmp_path):
     data = {"input": rows, "label": module(rows).detach()}
     verdict_of = judge("regression", module, data, labels=str(tmp_path / "data.npz"))
     held_out = data["label"][::2]
-    found = verdict_of(lambda output, _: output + 0.1).accuracy
-    assert (found.metric, found.value) == ("R²", pytest.approx(1 - 0.01 / float(held_out.var(correction=0)), rel=1e-4))
+    accuracy = verdict_of(lambda output, _: output + 0.1).accuracy
+    assert (accuracy.metric, accuracy.value) == (
+        "R²",
+        pytest.approx(1 - 0.01 / float(held_out.var(correction=0)), rel=1e-4),
+    )
 
 
 @pytest.mark.parametrize("metric", [nn.functional.l1_loss, lambda a, b: nn.functional.cosine_similarity(a, b).mean()])
@@ -107,7 +110,7 @@ def test_a_task_that_does_not_fit_is_refused(judge, task, message):
 
 
 def answers_of_two_classes(first, second):
-    """Distinct scores for so many held-out examples of each class, each followed by one that calibrates."""
+    """Return distinct scores for this many held-out examples of each class. A calibrating example follows each."""
     classes = torch.tensor([0] * first + [1] * second).repeat_interleave(2)
     return {"input": 4 * nn.functional.one_hot(classes, 2) + torch.rand(len(classes), 2)}
 

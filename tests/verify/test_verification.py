@@ -1,4 +1,4 @@
-"""Reference and loaded together, in this process, on models and backends that set traps."""
+"""Build a reference and verify a backend in this process, on models and backends that are easy to misjudge."""
 
 import copy
 import math
@@ -237,15 +237,15 @@ def test_a_fault_that_the_example_hides_is_found(load_backend, module, wrap, exa
 
 
 @pytest.mark.parametrize(
-    ("module", "other"),
+    ("module", "wrap"),
     [
         (Net(before=torch.log), lambda m: lambda x: m(x.abs())),
         (Net(before=lambda x: (x * 255).to(torch.uint8) / 255), lambda m: lambda x: m(x.clamp(0, 1))),
     ],
     ids=["logarithm", "cast to bytes"],
 )
-def test_inputs_outside_the_models_domain_are_not_used(load_backend, module, other):
-    verified = load_backend(module, other, torch.rand(30, 16) * 0.9 + 0.05).verify()
+def test_inputs_outside_the_models_domain_are_not_used(load_backend, module, wrap):
+    verified = load_backend(module, wrap, torch.rand(30, 16) * 0.9 + 0.05).verify()
     assert (verified.verdict.status, verified.inputs_compared) == ("ok", 8)
 
 
@@ -345,8 +345,8 @@ def best_cells(scores, y, flip=False):
 @pytest.mark.parametrize(("shift", "status"), [(0, "ok"), (0.01, "wrong")])
 def test_what_follows_from_a_tie_is_excused(load_backend, shift, status):
     module = Net(lambda y: best_cells(y.clamp(max=0.2), y))
-    other = lambda m: lambda x: best_cells(m.layer(x).clamp(max=0.2), m.layer(x) + shift, flip=True)  # noqa: E731
-    verified = load_backend(module, other).verify()
+    wrap = lambda m: lambda x: best_cells(m.layer(x).clamp(max=0.2), m.layer(x) + shift, flip=True)  # noqa: E731
+    verified = load_backend(module, wrap).verify()
     assert verified.verdict.status == status
     assert "differ only by a tie" in verified.verdict.notes[0].text
 
@@ -371,17 +371,28 @@ def test_a_value_on_a_threshold_may_fall_either_side(load_backend):
     edge = Net().layer(example)[3, 3].item()
     module = Net(lambda y: (y > edge - 3e-7, y[y > edge - 3e-7]))
     for lean, status in ((1e-6, "ok"), (0.1, "wrong")):
-        other = lambda m, lean=lean: lambda x: (m.layer(x) > edge + lean, m.layer(x)[m.layer(x) > edge + lean])  # noqa: E731
-        assert load_backend(module, other, example).verify().verdict.status == status
+        wrap = lambda m, lean=lean: lambda x: (m.layer(x) > edge + lean, m.layer(x)[m.layer(x) > edge + lean])  # noqa: E731
+        assert load_backend(module, wrap, example).verify().verdict.status == status
 
 
 def test_the_fingerprint_sees_weights_attributes_and_closures():
-    def made(gain=1, slope=0.1, bias=0.0):
+    def fingerprint_of(gain=1, slope=0.1, bias=0.0):
         module = nn.Sequential(Net(lambda y: y * gain), nn.LeakyReLU(slope))
         module[0].layer.bias.data[3] += bias
         return fingerprint.of_values(module)
 
-    assert len({made(), made(), made(gain=2), made(slope=0.2), made(bias=1e-6)}) == 4
+    assert (
+        len(
+            {
+                fingerprint_of(),
+                fingerprint_of(),
+                fingerprint_of(gain=2),
+                fingerprint_of(slope=0.2),
+                fingerprint_of(bias=1e-6),
+            }
+        )
+        == 4
+    )
 
 
 def linear_with_a_lock(_):

@@ -1,1 +1,1 @@
-"""Chooses the test inputs of a model, and works out its right answers and how far from them a backend may lie."""
+"""Choose a model's test inputs, and compute their right answers and error budgets."""

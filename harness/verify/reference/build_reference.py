@@ -1,4 +1,4 @@
-"""Work out a model's `Reference`: which inputs to use, their answers and budgets, and what agreement would prove."""
+"""Build a model's `Reference`: its test inputs, their answers and error budgets, and what agreement would prove."""
 
 import itertools
 import math
@@ -22,29 +22,32 @@ from harness.verify.tensors import FLOOR, ReferenceOutput, as_reference, tensor_
 
 
 def _noise(calls: Iterable[tuple[InputSample, Outputs]]) -> dict[str, float]:
-    """The budget that each output needs because it differs between two eager calls on the same input."""
-    changes: dict[str, float] = {}
+    """Return the error budget that each output needs because it differs between two eager calls on the same input.
+
+    Each of the `calls` is a sample with the outputs of a second call. Outputs that do not differ are left out.
+    """
+    budgets: dict[str, float] = {}
     for sample, second in calls:
         if judge.identical(sample.eager, second):
             continue
-        for path, wanted in as_reference(sample.eager, sample.answer).items():
-            error = tensor_diff(wanted, second[path]).error if path in second else math.inf
-            if error > (0 if wanted.exact else FLOOR):
-                changes[path] = max(changes.get(path, 0.0), math.inf if wanted.exact else wanted.budget(error))
-    return changes
+        for path, expected in as_reference(sample.eager, sample.answer).items():
+            error = tensor_diff(expected, second[path]).error if path in second else math.inf
+            if error > (0 if expected.exact else FLOOR):
+                budgets[path] = max(budgets.get(path, 0.0), math.inf if expected.exact else expected.budget(error))
+    return budgets
 
 
 def _in_sequence(job: Job, pair: ModelPair, samples: Sequence[InputSample]) -> list[InputSample] | None:
-    """For a model that keeps state: the same inputs, and the first again, in order through fresh copies.
+    """Return the samples of a model that keeps state, from running a fresh `pair` on each input and on the first again.
 
-    Returns None if two copies disagree, since the model is then random.
+    Return None if another fresh copy gives other outputs for the same calls, since the model is then random.
     """
-    second = fresh_workload(job)
+    second_copy = fresh_workload(job)
     calls = [
         (sample.description + f", as call {number}", sample) for number, sample in enumerate([*samples, samples[0]], 1)
     ]
     sequence = [pair.evaluate(description, sample.inputs, sample.out_of_range) for description, sample in calls]
-    return None if _noise((sample, run_model(job, second, sample.inputs)) for sample in sequence) else sequence
+    return None if _noise((sample, run_model(job, second_copy, sample.inputs)) for sample in sequence) else sequence
 
 
 def _budgets(
@@ -53,31 +56,34 @@ def _budgets(
     transforms: Sequence[Mapping[str, float]],
     tolerance: float | None,
 ) -> list[dict[str, float]]:
-    """Each sample's budgets.
+    """Return the final error budget of each output, for each sample.
 
-    An output gets its largest budget over all samples. An input that is out of range may be harder to compute than the
-    others, so its budget is not passed on to them. `transforms` has what a GPU's convolutions may need.
+    An output gets its largest error budget over all samples. An input that is out of range may be harder to compute
+    than the others, so its error budget is not passed on to them. `noise` and `transforms` hold the error budgets that
+    a random model and a GPU's convolutions need. The user's `tolerance` replaces the error budget of float outputs.
     """
-    own = [sample.budgets for sample in samples]
-    shared = [budgets for sample, budgets in zip(samples, own, strict=True) if not sample.out_of_range] or own
+    per_sample = [sample.budgets for sample in samples]
+    shared = [
+        budgets for sample, budgets in zip(samples, per_sample, strict=True) if not sample.out_of_range
+    ] or per_sample
 
-    def budget(path: str, wanted: ReferenceOutput, budgets: Mapping[str, float]) -> float:
+    def budget(path: str, expected: ReferenceOutput, budgets: Mapping[str, float]) -> float:
         if noise.get(path, 0) > max(samples[0].limits.ceiling, tolerance or 0):
-            return math.inf  # disagreement with one random answer proves nothing
-        if tolerance is not None and not wanted.exact:
+            return math.inf  # Disagreement with a single answer of a random model proves nothing.
+        if tolerance is not None and not expected.exact:
             return tolerance
-        return max(other.get(path, 0.0) for other in (budgets, noise, *transforms, *shared))
+        return max(source.get(path, 0.0) for source in (budgets, noise, *transforms, *shared))
 
     return [
-        {path: budget(path, wanted, budgets) for path, wanted in sample.answer.items()}
-        for sample, budgets in zip(samples, own, strict=True)
+        {path: budget(path, expected, budgets) for path, expected in sample.answer.items()}
+        for sample, budgets in zip(samples, per_sample, strict=True)
     ]
 
 
-def _is_judged(wanted: ReferenceOutput) -> bool:
-    """Whether any value of this output is neither NaN nor unspecified."""
-    left_out = np.isnan(wanted.values) | (False if wanted.unspecified is None else wanted.unspecified)
-    return not wanted.values.size or not left_out.all()
+def _is_judged(expected: ReferenceOutput) -> bool:
+    """Return whether this output is empty, or has a value that is neither NaN nor unspecified."""
+    left_out = np.isnan(expected.values) | (False if expected.unspecified is None else expected.unspecified)
+    return not expected.values.size or not left_out.all()
 
 
 def _output_problem(
@@ -86,21 +92,22 @@ def _output_problem(
     noise: Mapping[str, float],
     tolerance: float | None,
 ) -> Note | None:
-    """Why agreement with these answers would prove too little, if so."""
+    """Return why agreement with these answers would prove too little, or None."""
     ceiling = max(samples[0].limits.ceiling, tolerance or 0)
-    for sample, limits in zip(samples, budgets, strict=True):
-        if loose := next((path for path, budget in limits.items() if budget > ceiling), None):
-            compared = [path for path, budget in limits.items() if budget <= ceiling]
+    for sample, sample_budgets in zip(samples, budgets, strict=True):
+        if loose := next((path for path, budget in sample_budgets.items() if budget > ceiling), None):
+            compared = [path for path, budget in sample_budgets.items() if budget <= ceiling]
             rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
             if loose in noise:
                 return Note(
-                    f"Eager disagrees with itself on {loose}, as a random model does, so it has no one answer.{rest}"
+                    f"Eager disagrees with itself on {loose}, as a random model does, "
+                    f"so there is no single right answer.{rest}"
                 )
             return sample.description + (
                 f", eager itself is so far from the reference on {loose} that agreement would "
                 f"prove little; --tolerance sets the allowed error.{rest}"
             )
-    if paths := [path for path, wanted in samples[0].answer.items() if not _is_judged(wanted)]:
+    if paths := [path for path, expected in samples[0].answer.items() if not _is_judged(expected)]:
         return Note(
             f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
         )
@@ -112,19 +119,29 @@ def _output_problem(
 
 
 def _select(pair: ModelPair, samples: Sequence[InputSample], inputs: int, tolerance: float | None) -> list[InputSample]:
-    """The example and the samples on which eager agrees with the reference. Without any, the first `inputs`."""
-    example, agreeing = samples[0], [sample for sample in samples[1:] if sample.eager_agrees]
+    """Return the samples to verify on: the example, and the other samples on which eager agrees with the reference.
+
+    The first `inputs` samples are returned instead if eager agrees on no other sample, or if the user gave a
+    `tolerance` and eager disagrees on the example.
+    """
+    example = samples[0]
+    agreeing = [sample for sample in samples[1:] if sample.eager_agrees]
     if not agreeing or (tolerance is not None and not example.eager_agrees):
         return list(samples[:inputs])
     if not example.eager_agrees:
-        example = replace(pair.against_eager(example), out_of_range=True)  # its budget is not passed on
+        # Marking the example as out of range keeps its error budget from being passed on to the other samples.
+        example = replace(pair.against_eager(example), out_of_range=True)
     return [example, *agreeing]
 
 
-def _for_timing(found: InputSet, selected: Sequence[InputSample]) -> tuple[int, list[int]]:
-    """Which input is timed (the example, or the next if that is blank), and which of its tensors keep changing."""
+def _for_timing(input_set: InputSet, selected: Sequence[InputSample]) -> tuple[int, list[int]]:
+    """Return the index of the input that is timed, and the positions of its tensors that change for each timed call.
+
+    The example is timed if it can be changed, and otherwise the next input is, as when the example is blank. Both are
+    tried with changes that keep the amount of work, before either is tried with other changes.
+    """
     for same_work, (index, sample) in itertools.product((True, False), enumerate(selected[:2])):
-        if positions := timing_inputs.accepted(sample.inputs, found.accepts, same_work):
+        if positions := timing_inputs.accepted(sample.inputs, input_set.accepts, same_work):
             return index, positions
     return 0, []
 
@@ -134,7 +151,7 @@ def compute(
 ) -> Reference:
     """Return a reference with up to `inputs` test inputs, whose tensors are stored in `folder`.
 
-    A `set_class` chooses the inputs, and a `pair_class` computes their right answers.
+    An instance of `set_class` chooses the inputs, and an instance of `pair_class` computes their right answers.
     """
     with convolutions.with_direct_sums(job):
         return _compute(job, folder, inputs, tolerance, pair_class, set_class)
@@ -143,42 +160,47 @@ def compute(
 def _compute(
     job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
 ) -> Reference:
-    limits = index_limits.find(job, set_class.table_lengths)  # first, since it loads the model once more
+    # The search loads its own copy of the model, so it runs before the pair's two copies take up memory.
+    limits = index_limits.find(job, set_class.table_lengths)
     pair = pair_class(job)
-    before = kept(pair.run_eager(example_of(pair.eager)))
-    found = set_class(job, pair, inputs, limits)
-    samples = found.samples
+    first_outputs = kept(pair.run_eager(example_of(pair.eager)))
+    input_set = set_class(job, pair, inputs, limits)
+    samples = input_set.samples
     notes: list[str | Note] = list(pair.notes.values())
     selected = _select(pair, samples, inputs, tolerance)
 
-    again = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
-    noise = _noise(itertools.chain([(samples[0], before)], again))
+    repeated_calls = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
+    noise = _noise(itertools.chain([(samples[0], first_outputs)], repeated_calls))
     sequence = _in_sequence(job, pair_class(job, once=True), samples[:inputs]) if noise else None
     if sequence:
-        selected, noise = sequence, {}
+        selected = sequence
+        noise = {}
         notes.append(
             f"The model keeps state, so {len(selected)} calls were compared in order from a fresh copy, "
-            "and no later one."
+            "and later calls were not checked."
         )
     elif noise:
         selected = samples[:inputs]
         notes.append("Eager's output varies from call to call, and the allowed error includes that.")
     elif selected[0].eager_agrees and not samples[0].eager_agrees:
         notes.append("Float64 takes another branch on the example, so eager's own answer is the reference for it.")
-    unspecified = sum(any(one.unspecified is not None for one in sample.answer.values()) for sample in selected)
-    if unspecified:
+    unspecified_count = sum(
+        any(output.unspecified is not None for output in sample.answer.values()) for sample in selected
+    )
+    if unspecified_count:
         notes.append(
-            f"On {unspecified} of {len(selected)} inputs, values that eager itself leaves unspecified, "
+            f"On {unspecified_count} of {len(selected)} inputs, values that eager itself leaves unspecified, "
             "as in padded places, were not compared."
         )
 
-    # Before the allowance, which would hide eager's error where it is large, and so shrink the budget elsewhere.
+    # The error budgets are computed before the allowance is added. The allowance would hide eager's error on the values
+    # where that error is largest, and so shrink the error budget of all other values.
     transforms = [convolutions.budgets_for(pair, sample) for sample in selected[:2] if convolutions.applies(job)]
     budgets = _budgets(selected, noise, transforms, tolerance)
     if not sequence and not noise:
         selected = pair.with_allowance(selected)
-    input_problem = found.problem(selected)
-    timed_input, timed_positions = _for_timing(found, selected)
+    input_problem = input_set.problem(selected)
+    timed_input, timed_positions = _for_timing(input_set, selected)
     reference = Reference(
         folder,
         descriptions=[sample.description for sample in selected],

@@ -21,7 +21,7 @@ _REGIONS = {"roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"}
 
 
 class _IndexedLengths(Mode):
-    """Records the length of every axis that is indexed within it."""
+    """A dispatch mode that records the length of every axis that the model indexes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,13 +35,13 @@ class _IndexedLengths(Mode):
             self.lengths.add(args[0].shape[arguments_of(func, args, kwargs)["dim"]])
         elif name in ("index", "index_put"):
             self.lengths.update(args[0].shape)
-        if name in _REGIONS and (args[1][:, 0] >= len(args[0])).any():  # torchvision would read beyond the batch
-            raise IndexError("a region names a picture that the batch does not have")
+        if name in _REGIONS and (args[1][:, 0] >= len(args[0])).any():  # torchvision would read beyond the batch.
+            raise IndexError("a region names an image that the batch does not have")
         return func(*args, **kwargs)
 
 
 def _fields(tensor: Tensor) -> Sequence[int | None]:
-    """The fields of this tensor that may hold indices. None stands for the whole tensor."""
+    """Return the positions on this tensor's last axis that may hold indices. None stands for the whole tensor."""
     if tensor.is_floating_point():
         return test_inputs.whole_fields(tensor)
     if tensor.is_complex() or tensor.dtype == torch.bool or not tensor.numel():
@@ -49,23 +49,23 @@ def _fields(tensor: Tensor) -> Sequence[int | None]:
     return range(tensor.shape[-1]) if test_inputs.has_fields(tensor) else [None]
 
 
-def _largest(accepts: Callable[[int], bool], known: int, lengths: set[int]) -> int | None:
-    """The largest index that the model accepts, found by bisection over the `lengths` that it indexes.
+def _largest(accepts: Callable[[int], bool], in_example: int, lengths: set[int]) -> int | None:
+    """Return the largest index that the model accepts, by bisecting over the `lengths` of the axes that it indexes.
 
-    Returns None if none of them is a limit, or if the model refuses `known`, which the example holds.
+    Return None if no length is a limit, or if the model refuses `in_example`, the largest value in the example.
     """
-    steps = sorted({known} | {value for length in lengths for value in (length - 1, length) if value > known})
-    if len(steps) == 1 or accepts(steps[-1]) or not accepts(known):
+    steps = sorted({in_example} | {value for length in lengths for value in (length - 1, length) if value > in_example})
+    if len(steps) == 1 or accepts(steps[-1]) or not accepts(in_example):
         return None
     refused = bisect.bisect_left(steps, True, 1, len(steps) - 1, key=lambda value: not accepts(value))
-    between = range(steps[refused - 1] + 1, steps[refused])  # it is empty unless the model adds an offset
+    between = range(steps[refused - 1] + 1, steps[refused])  # This is empty unless the model adds an offset.
     return steps[refused - 1] + bisect.bisect_left(between, True, key=lambda value: not accepts(value))
 
 
 def find(job: Job, table_lengths: Callable[[Workload], set[int] | None]) -> list[test_inputs.IndexLimits]:
-    """The largest value that the model accepts, for each input that it uses as an index.
+    """Return the limits of each input tensor. They are empty for a tensor that the model does not use as an index.
 
-    It runs on the CPU, since a bad index ends a process's use of CUDA.
+    The search runs on the CPU, since a process cannot use CUDA again after an index out of range on the GPU.
     """
     example = example_of(fresh_workload(job))
     limits: list[dict[int | None, int]] = [{} for _ in example]
@@ -73,12 +73,13 @@ def find(job: Job, table_lengths: Callable[[Workload], set[int] | None]) -> list
     if not places:
         return list(limits)
     on_cpu = replace(job, settings=replace(job.settings, device="cpu")).in_fp32()
-    workload, tables = fresh_workload(on_cpu), _IndexedLengths()
+    workload = fresh_workload(on_cpu)
+    indexed = _IndexedLengths()
     configure_torch(job.settings)
 
     def runs(tensors: Sequence[Tensor]) -> bool:
         try:
-            reference_calls.run_model(on_cpu, workload, tensors, tables)
+            reference_calls.run_model(on_cpu, workload, tensors, indexed)
         except Exception:
             return False
         return True
@@ -93,10 +94,10 @@ def find(job: Job, table_lengths: Callable[[Workload], set[int] | None]) -> list
 
     if not runs(example):
         return list(limits)
-    lengths = table_lengths(workload) or set(tables.lengths)
+    lengths = table_lengths(workload) or set(indexed.lengths)
     for position, field in places:
         place = ... if field is None else (..., field)
-        known = int(example[position][place].long().max())
-        if (largest := _largest(partial(accepts, position, place), known, lengths)) is not None:
+        in_example = int(example[position][place].long().max())
+        if (largest := _largest(partial(accepts, position, place), in_example, lengths)) is not None:
             limits[position][field] = largest
     return list(limits)

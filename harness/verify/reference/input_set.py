@@ -18,98 +18,113 @@ from harness.models.restoring import fresh_workload
 from harness.verify.reference import test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
 
-_SPARE_TRIES = 8
+_SPARE_TRIES = 8  # how many further inputs are generated, to replace inputs that turn out to be unusable
 Candidate = tuple[Note, list[Tensor], bool]  # an input's description, its tensors, and whether it is out of range
 
 
-def _finite(outputs: Outputs) -> set[str]:
+def _finite_paths(outputs: Outputs) -> set[str]:
     return {path for path, values in outputs.items() if np.isfinite(values).all()}
 
 
-def _undefined(outputs: Outputs) -> set[str]:
+def _paths_with_nan(outputs: Outputs) -> set[str]:
     return {path for path, values in outputs.items() if np.isnan(values).any()}
 
 
 class InputSet:
-    """Tries inputs until `wanted` are usable. `samples` has all that the model accepted, the example first."""
+    """Tries inputs until there are `count`, counting the example and each input on which eager matches the reference.
 
-    def __init__(self, job: Job, pair: ModelPair, wanted: int, limits: list[test_inputs.IndexLimits]) -> None:
-        self.job, self._pair, self._limits = job, pair, limits
+    `samples` holds every input that the model accepted, with the example first.
+    """
+
+    def __init__(self, job: Job, pair: ModelPair, count: int, limits: list[test_inputs.IndexLimits]) -> None:
+        self.job = job
+        self._pair = pair
+        self._limits = limits
         self.workload = pair.eager if job == job.in_fp32() else fresh_workload(job.in_fp32())
         self._example = example_of(pair.eager)
         self.samples = [pair.evaluate(Note("On the example"), self._example, out_of_range=False)]
-        for description, tensors, out_of_range in self.candidates(wanted):
-            if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == wanted:
+        for description, tensors, out_of_range in self.candidates(count):
+            if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == count:
                 break
             if any(all(map(torch.equal, tensors, sample.inputs)) for sample in self.samples):
                 continue
             sample = self._sample(description, tensors, out_of_range)
-            if sample is None and len(tensors) > 1 and (accepted := self._one_by_one(tensors)):
+            if sample is None and len(tensors) > 1 and (accepted := self._accepted_part(tensors)):
                 sample = self._sample(description, accepted, out_of_range)
             if sample is not None:
                 self.samples.append(sample)
 
     @staticmethod
     def table_lengths(workload: Workload) -> set[int] | None:
-        """Return the lengths of the tables that the model may index, or None if running it will show them."""
+        """Return the lengths of the tables that the model may index, or None to find them by running the model."""
         return None
 
-    def candidates(self, wanted: int) -> Iterator[Candidate]:
-        """The user's examples, with the example, are half of the inputs. The rest are made from the example."""
-        yield from self.from_user_data((wanted - 1) // 2)
-        yield from self.generated(wanted)
+    def candidates(self, count: int) -> Iterator[Candidate]:
+        """Yield the inputs to try. The example and the user's data fill half of `count`. The rest is generated."""
+        yield from self.from_user_data((count - 1) // 2)
+        yield from self.generated(count)
 
-    def from_user_data(self, most: int) -> Iterator[Candidate]:
+    def from_user_data(self, max_count: int) -> Iterator[Candidate]:
         if self.job.program.has_dataset:
-            for names, tensors in Loader.open(self.job, self.workload).verification_batches(most):
+            for names, tensors in Loader.open(self.job, self.workload).verification_batches(max_count):
                 yield Note(f"On {', '.join(names[:3])}", redacted="On your data"), tensors, False
 
-    def generated(self, wanted: int) -> Iterator[Candidate]:
+    def generated(self, count: int) -> Iterator[Candidate]:
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
-        kinds = test_inputs.WITHIN_RANGE * wanted if self.job.settings.precision == "int8" else test_inputs.ALL
-        varied_inputs = test_inputs.variations(self._example, self._limits, kinds)
-        for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, wanted + _SPARE_TRIES), 1):
+        variations = test_inputs.WITHIN_RANGE * count if self.job.settings.precision == "int8" else test_inputs.ALL
+        varied_inputs = test_inputs.variations(self._example, self._limits, variations)
+        for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, count + _SPARE_TRIES), 1):
             yield Note(f"On generated input {number} ({variation.name})"), tensors, variation.stretch is not None
 
     def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
-        """Whether no output has a NaN, or for an input out of range an infinity, that it lacks on the example."""
-        first = self.samples[0].eager
-        overflows = out_of_range and not _finite(first) & outputs.keys() <= _finite(outputs)
-        return not overflows and _undefined(outputs) <= _undefined(first)
+        """Return whether these outputs come from an input within the model's domain.
+
+        No output may have a NaN unless it has a NaN on the example too. For an input that is out of range, every output
+        that is finite on the example must also stay finite.
+        """
+        on_example = self.samples[0].eager
+        overflows = out_of_range and not _finite_paths(on_example) & outputs.keys() <= _finite_paths(outputs)
+        return not overflows and _paths_with_nan(outputs) <= _paths_with_nan(on_example)
 
     def accepts(self, tensors: Tensors) -> bool:
+        """Return whether eager runs on this input without an error or a new NaN."""
         try:
             return self._in_domain(self._pair.run_eager(tensors))
         except Exception:
             return False
 
     def _sample(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample | None:
-        """None if the model rejects this input, or if it lies outside the model's domain."""
+        """Return the input's sample, or None if the model rejects the input or the input is outside its domain."""
         try:
             sample = self._pair.evaluate(description, tensors, out_of_range)
         except Exception:
-            traceback.print_exc()  # the model rejects this input
+            traceback.print_exc()  # The log shows why the model rejected the input.
             return None
         valid = self._in_domain(sample.eager, out_of_range) and (sample.defined or not self.samples[0].defined)
         return sample if valid else None
 
-    def _one_by_one(self, rejected: Tensors) -> list[torch.Tensor]:
-        """As much of a rejected input as the model takes, with gentler changes for the rest. Empty if it takes none."""
-        tensors, generator = list(self._example), torch.Generator().manual_seed(len(self.samples))
-        for position, (own, limits) in enumerate(zip(self._example, self._limits, strict=True)):
-            gentler = (test_inputs.varied(own, variation, limits, generator) for variation in test_inputs.GENTLE)
+    def _accepted_part(self, rejected: Tensors) -> list[torch.Tensor]:
+        """Return an input with as many of the `rejected` tensors as the model accepts, trying each in turn.
+
+        In place of a tensor that the model refuses, gentler variations of the example's tensor are tried. The result is
+        empty if the model accepts no change at all.
+        """
+        tensors = list(self._example)
+        generator = torch.Generator().manual_seed(len(self.samples))
+        for position, (original, limits) in enumerate(zip(self._example, self._limits, strict=True)):
+            gentler = (test_inputs.varied(original, variation, limits, generator) for variation in test_inputs.GENTLE)
             for option in itertools.chain([rejected[position]], gentler):
-                if not option.equal(own) and self.accepts([*tensors[:position], option, *tensors[position + 1 :]]):
+                if not option.equal(original) and self.accepts([*tensors[:position], option, *tensors[position + 1 :]]):
                     tensors[position] = option
                     break
         return [] if all(map(torch.equal, tensors, self._example)) else tensors
 
     def _unvaried(self, selected: Sequence[InputSample]) -> Iterator[str]:
-        """The names of the arguments, or of their fields, that are the same in all samples."""
+        """Yield the names of the arguments, or of their fields, that are the same in all samples."""
         arguments = {path: leaf for _, path, leaf in model_inputs.arguments_of(self.workload)}
         names = [name for name, leaf in arguments.items() if isinstance(leaf, torch.Tensor)]
-        for position, (name, own, limits) in enumerate(zip(names, self._example, self._limits, strict=True)):
-            for field in test_inputs.unchanged(own, [sample.inputs[position] for sample in selected], limits):
+        for position, (name, original, limits) in enumerate(zip(names, self._example, self._limits, strict=True)):
+            for field in test_inputs.unchanged(original, [sample.inputs[position] for sample in selected], limits):
                 yield name if field is None else f"{name}[..., {field}]"
         yield from (name for name, leaf in arguments.items() if isinstance(leaf, np.ndarray))
 
@@ -118,11 +133,11 @@ class InputSet:
         if not self.job.program.has_dataset or not Loader.open(self.job, self.workload).evaluated:
             if preprocess_of(self.workload) is None:
                 return f"{rule}; give --data PATH, with at least two different examples."
-            return f"{rule}; give --images DIR, with at least two different pictures."
+            return f"{rule}; give --images DIR, with at least two different images."
         return None
 
     def problem(self, selected: Sequence[InputSample]) -> str | None:
-        """Why these inputs prove too little, whatever a backend answers."""
+        """Return why these inputs prove too little whatever a backend answers, or None."""
         if self.job.settings.precision == "int8" and (reason := self._int8_problem()):
             return reason
         if len(selected) == 1:

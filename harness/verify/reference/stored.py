@@ -1,4 +1,4 @@
-"""A model's reference on disk: its test inputs, their right answers, and how far from them a backend may lie."""
+"""Write and read a model's reference on disk: its test inputs, their right answers, and their error budgets."""
 
 import json
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Reference:
     agreement would prove too little, which makes a row unverified.
 
     The answers of a `stateful` model hold only for these inputs in this order, from a fresh copy. Timed calls start
-    from the input `timed_input`, and change the tensors at `timed_positions`.
+    from the input at index `timed_input`, and change the tensors at `timed_positions`.
     """
 
     folder: Path
@@ -41,7 +41,7 @@ class Reference:
     timed_input: int
     timed_positions: list[int]
     comparator: str = "values"  # a key of `Program.comparators`
-    places: list[int] | None = None  # of the outputs to judge, for a backend that does not give all
+    places: list[int] | None = None  # the positions of the outputs to judge, if a backend does not return them all
 
     @property
     def unverified_reason(self) -> Note | None:
@@ -52,30 +52,30 @@ class Reference:
         return records.parse(Reference, json.loads((folder / "reference.json").read_bytes()) | {"folder": folder})
 
     def write(self) -> None:
-        described = {name: value for name, value in vars(self).items() if name != "folder"}
-        (self.folder / "reference.json").write_text(records.dumps(described))
+        stored_fields = {name: value for name, value in vars(self).items() if name != "folder"}
+        (self.folder / "reference.json").write_text(records.dumps(stored_fields))
 
     def save_tensors(self, inputs: list[list[torch.Tensor]], answers: list[Mapping[str, ReferenceOutput]]) -> None:
         for index, (tensors, answer) in enumerate(zip(inputs, answers, strict=True)):
             torch.save(tensors, self.folder / f"inputs{index}.pt")
             arrays = {
-                f"{part}{n}": array
-                for n, wanted in enumerate(answer.values())
+                f"{part}{place}": array
+                for place, output in enumerate(answer.values())
                 for part in _PARTS
-                if (array := getattr(wanted, part)) is not None
+                if (array := getattr(output, part)) is not None
             }
             np.savez(self.folder / f"answer{index}.npz", allow_pickle=False, **arrays)
 
     def save_extra(self, name: str, extra: Any) -> None:
         """Store a dataclass for a comparator. Its fields are arrays, numbers, strings, or plain containers of them."""
         tensors = trees.map_leaves(
-            lambda _, one: torch.tensor(one) if isinstance(one, np.ndarray) else one, vars(extra)
+            lambda _, leaf: torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, vars(extra)
         )
         torch.save(tensors, self.folder / f"{name}.pt")
 
-    def load_extra(self, name: str, kind: type[Extra]) -> Extra:
+    def load_extra(self, name: str, record_class: type[Extra]) -> Extra:
         tensors = torch.load(self.folder / f"{name}.pt", weights_only=True)
-        return kind(**trees.map_tensors(torch.Tensor.numpy, tensors))
+        return record_class(**trees.map_tensors(torch.Tensor.numpy, tensors))
 
     def inputs(self, index: int) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.folder / f"inputs{index}.pt", weights_only=True)
@@ -85,13 +85,12 @@ class Reference:
         return [path for place, path in enumerate(self.paths[index]) if self.places is None or place in self.places]
 
     def answer(self, index: int) -> dict[str, ReferenceOutput]:
-        """The right outputs for this input, by path."""
+        """Return the right outputs for this input, by path."""
         answer = {}
         with np.load(self.folder / f"answer{index}.npz") as file:
             places = {path: place for place, path in enumerate(self.paths[index])}
             for path in self.judged_paths(index):
-                n = places[path]
-                parts: dict[str, Any] = {part: file.get(f"{part}{n}") for part in _PARTS}
+                parts: dict[str, Any] = {part: file.get(f"{part}{places[path]}") for part in _PARTS}
                 parts["axis"] = int(parts["axis"])
                 answer[path] = ReferenceOutput(**parts)
         return answer

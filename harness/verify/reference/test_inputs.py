@@ -1,4 +1,7 @@
-"""Make inputs other than the example, which stay valid for a model that we know nothing about."""
+"""Generate test inputs from the example, in ways that are likely to stay valid for an unknown model.
+
+A *field* is one position on a short last axis, such as one corner of a box or one column of a table.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,24 +13,25 @@ from torch import Tensor
 
 Pattern = Literal["same side", "other side", "scattered"]  # where the padding lies, compared with the example's
 
-_FEW = 8  # values; so few of 0 and any other number may as well be a box's corners
-_ADDITIVE = -1e3  # or less, in a mask that is added to scores
+# A tensor of up to this many values, each either zero or one other number, may be a box's corners rather than a mask.
+_MAX_AMBIGUOUS_VALUES = 8
+_MAX_ADDITIVE_FILL = -1e3  # A mask that is added to scores hides a position with this value or a lower value.
 
 
 def _mask_levels(tensor: Tensor) -> tuple[float, float] | None:
-    """The two values of a float mask, one of which is zero. None for any other tensor."""
+    """Return the two values of a float mask, of which one is zero. Return None if the tensor is not such a mask."""
     if tensor.numel() < 2:
         return None
     low, high = float(tensor.min()), float(tensor.max())
     if low == high or 0 not in (low, high) or not ((tensor == low) | (tensor == high)).all():
         return None
-    return (low, high) if tensor.numel() > _FEW or high == 1 or low <= _ADDITIVE else None
+    return (low, high) if tensor.numel() > _MAX_AMBIGUOUS_VALUES or high == 1 or low <= _MAX_ADDITIVE_FILL else None
 
 
 def _new_mask(mask: Tensor, values: tuple[float, float], pattern: Pattern, generator: torch.Generator) -> Tensor:
-    """A mask of the same shape with another pattern of the two `values`.
+    """Return a mask of the same shape with another pattern of the two `values`.
 
-    Every row gets both, since we do not know which of them hides, and a row that is all hidden is rarely valid.
+    Every row gets both values, since either may be the value that hides, and a wholly hidden row is rarely valid.
     """
     first = mask.flatten()[0]
     second = torch.tensor(values[0] if first == values[1] else values[1], dtype=mask.dtype)
@@ -44,10 +48,11 @@ def _new_mask(mask: Tensor, values: tuple[float, float], pattern: Pattern, gener
     return torch.where(leading, first, second).movedim(-1, axis).contiguous()
 
 
-_RECORD = 8  # a last axis no longer than this may hold fields, such as a box's corners
-_REDRAWS = 8  # of a tensor that came out partly as it was
+_MAX_FIELDS = 8  # A last axis of at most this length may hold fields.
+_MAX_DRAWS = 8  # how often a tensor is drawn, if it or one of its fields keeps coming out unchanged
 
-# For one input, by field, or under None for the whole: the largest index that the model accepts, if it has a limit.
+# The largest index that the model accepts in each field of an input tensor. The key None stands for the whole tensor,
+# and a field without a limit has no entry.
 IndexLimits = Mapping[int | None, int]
 
 
@@ -55,17 +60,18 @@ IndexLimits = Mapping[int | None, int]
 class Variation:
     """One way to change the example. Its `name` appears in a row's reason.
 
-    `stretch` takes floats out of the example's range, given them with their mean and spread. `span` does that for the
-    least and the largest of integers that are no indices. `pattern` is for masks.
+    `stretch` moves floats out of the example's range. It takes the values, their mean and their standard deviation.
+    `span` does the same for integers that are not indices: it maps their lowest and highest value to a new range.
+    `pattern` says where a mask's padding goes.
     """
 
     name: str
     stretch: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     span: Callable[[int, int], tuple[int, int]] | None = None
     pattern: Pattern = "same side"
-    redraw: bool = False  # other values, and not just the same ones in other places
-    move: bool = True
-    gentle: bool = False  # whole numbers keep to the example's
+    redraw: bool = False  # whether values are drawn at random, rather than only moved to other positions
+    move: bool = True  # whether values change their positions; if not, integer tensors stay as they are
+    gentle: bool = False  # whether whole numbers stay within the example's range
 
 
 ALL = (
@@ -83,7 +89,7 @@ ALL = (
     Variation("negated", lambda values, *_: -values, pattern="scattered"),
 )
 WITHIN_RANGE = tuple(variation for variation in ALL if variation.stretch is None)
-# For a model that rejects those. Rescaling alone keeps what else an input must be: symmetric, say.
+# These are for a model that rejects the variations above. Rescaling keeps an input's structure, such as its symmetry.
 GENTLE = (
     Variation("rescaled", lambda values, *_: 0.7 * values, move=False, gentle=True),
     Variation("rearranged", gentle=True),
@@ -93,38 +99,42 @@ GENTLE = (
 
 
 def has_fields(tensor: Tensor) -> bool:
-    """Whether its last axis is so short that each place on it may have its own meaning, such as a box's corners."""
-    return tensor.ndim in (2, 3) and 1 < tensor.shape[-1] <= _RECORD
+    """Return whether the tensor's last axis is so short that each position on it may have its own meaning."""
+    return tensor.ndim in (2, 3) and 1 < tensor.shape[-1] <= _MAX_FIELDS
 
 
 def is_sorted(tensor: Tensor) -> bool:
-    """Whether it rises along its last axis, as offsets, positions and bin edges do."""
+    """Return whether the tensor rises along its last axis, as offsets, positions and bin edges do."""
     rises = tensor.ndim > 0 and tensor.shape[-1] > 2 and bool((tensor[..., 1:] >= tensor[..., :-1]).all())
     return rises and bool(tensor.min() < tensor.max())
 
 
 def whole_fields(tensor: Tensor) -> list[int]:
-    """The fields that hold whole numbers, in rows of floats whose other fields do not."""
+    """Return the fields of a float tensor that hold only whole numbers. The list is empty if all of its fields do."""
     if not (tensor.is_floating_point() and has_fields(tensor) and tensor.numel()):
         return []
     whole = (tensor.isfinite() & (tensor == tensor.round())).flatten(0, -2).all(0)
     return [] if whole.all() else whole.nonzero().flatten().tolist()
 
 
-def unchanged(example: Tensor, others: Sequence[Tensor], limits: IndexLimits) -> list[int | None]:
-    """The fields that are the example's in all `others`, or None for the whole. An index with one value is left out."""
+def unchanged(example: Tensor, variants: Sequence[Tensor], limits: IndexLimits) -> list[int | None]:
+    """Return the fields of whole numbers that have the example's values in every tensor of `variants`.
+
+    The result is `[None]` if the tensor has no such fields and is unchanged as a whole. An index whose only valid value
+    is zero cannot change, and is left out.
+    """
     if not example.numel():
         return []
     same = torch.ones(example.shape, dtype=torch.bool)
-    for other in others:
-        same &= (other == example) | ((other != other) & (example != example))
+    for variant in variants:
+        same &= (variant == example) | ((variant != variant) & (example != example))
     if same.all() and not whole_fields(example):
         return [] if limits and not any(limits.values()) else [None]
     return [field for field in whole_fields(example) if same[..., field].all() and limits.get(field) != 0]
 
 
 def _rearranged(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """The same values in other places. Neighbours stay neighbours, so a picture is still a picture."""
+    """Return the tensor flipped and rolled. Neighbouring values stay together, so an image remains an image."""
     keep_last = has_fields(tensor) or is_sorted(tensor)
     for axis, count in enumerate(tensor.shape[:-1] if keep_last else tensor.shape):
         tensor = tensor.flip(axis)
@@ -134,7 +144,7 @@ def _rearranged(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _span(tensor: Tensor, dtype: torch.dtype, variation: Variation, limit: int | None) -> tuple[int, int]:
-    """The least and the largest integer to draw."""
+    """Return the lowest and the highest integer to draw. `limit` is the largest index that the model accepts."""
     low, high = int(tensor.min()), int(tensor.max())
     if variation.gentle or (limit is None and is_sorted(tensor)):
         return (low, high) if low < high else (min(low // 2, low), max(low // 2, low))
@@ -149,7 +159,7 @@ def _span(tensor: Tensor, dtype: torch.dtype, variation: Variation, limit: int |
 
 
 def _random_integers(tensor: Tensor, low: int, high: int, generator: torch.Generator) -> Tensor:
-    """A tensor of this shape with integers from `low` to `high`. Both ends occur, if it is large enough."""
+    """Return random integers from `low` to `high` in this tensor's shape. With over two values, both ends occur."""
     shares = torch.rand(tensor.numel(), generator=generator, dtype=torch.float64)
     drawn = (low + (shares * (high - low + 1)).floor()).long().clamp(low, high)
     if len(drawn) > 2:
@@ -160,8 +170,9 @@ def _random_integers(tensor: Tensor, low: int, high: int, generator: torch.Gener
 def _integers(
     tensor: Tensor, dtype: torch.dtype, variation: Variation, limits: IndexLimits, generator: torch.Generator
 ) -> Tensor:
+    """Return a variation of a tensor of integers or booleans. `dtype` is the type that the model takes it in."""
     low, high = int(tensor.min()), int(tensor.max())
-    # A blank example of bytes is more likely a picture than a mask, and one of zeros may be either.
+    # A constant tensor of bytes is more likely an image than a mask, and a tensor of zeros may be either.
     blank = low == high and dtype != torch.bool and (dtype == torch.uint8 or not high) and not limits
     binary = 0 <= low <= high <= 1 and all(limit == 1 for limit in limits.values())
     if variation.gentle and not variation.redraw:
@@ -171,8 +182,8 @@ def _integers(
     if limits.keys() - {None} and not is_sorted(tensor):
         fields = enumerate(tensor.unbind(-1))
         drawn = [
-            _random_integers(one, *_span(tensor, dtype, variation, limits.get(field)), generator)
-            for field, one in fields
+            _random_integers(column, *_span(tensor, dtype, variation, limits.get(field)), generator)
+            for field, column in fields
         ]
         return torch.stack(drawn, -1)
     limit = min(limits.values(), default=None)
@@ -187,23 +198,30 @@ def _integers(
 def _keep_structure(
     values: Tensor, like: Tensor, variation: Variation, limits: IndexLimits, generator: torch.Generator
 ) -> Tensor:
-    """Fields of whole numbers may be indices, and vary as those do. The rest keep their order, so a box stays a box."""
+    """Return `values` with the structure that the rows of `like` have.
+
+    Fields of whole numbers may be indices, so they are varied as integers. The other fields of a row keep their order
+    of size, so that a box stays a valid box.
+    """
     whole = whole_fields(like)
-    free = [field for field in range(like.shape[-1]) if field not in whole]
+    fractional = [field for field in range(like.shape[-1]) if field not in whole]
     result = like.clone()
-    result[..., free] = values[..., free].sort().values.gather(-1, like[..., free].argsort().argsort())
+    result[..., fractional] = (
+        values[..., fractional].sort().values.gather(-1, like[..., fractional].argsort().argsort())
+    )
     for field in whole if variation.move else ():
-        own: IndexLimits = {None: limits[field]} if field in limits else {}
-        result[..., field] = _integers(like[..., field].long(), like.dtype, variation, own, generator)
+        field_limits: IndexLimits = {None: limits[field]} if field in limits else {}
+        result[..., field] = _integers(like[..., field].long(), like.dtype, variation, field_limits, generator)
     return result
 
 
 def _floats(tensor: Tensor, variation: Variation, limits: IndexLimits, generator: torch.Generator) -> Tensor:
+    """Return a variation of a tensor of floats. NaN and infinity are kept, and whole numbers stay whole."""
     if levels := _mask_levels(tensor):
         if variation.gentle and not variation.redraw:
             return _rearranged(tensor, generator)
         return _new_mask(tensor, levels, variation.pattern, generator)
-    if tensor.numel() > 1 and variation.stretch is None and (tensor == 1).all():  # a mask, or else a blank example
+    if tensor.numel() > 1 and variation.stretch is None and (tensor == 1).all():  # This may be a mask without padding.
         return _new_mask(tensor, (0, 1), variation.pattern, generator)
     finite = tensor[tensor.isfinite()].double()
     moved = (_rearranged(tensor, generator) if variation.move else tensor).double()
@@ -211,7 +229,7 @@ def _floats(tensor: Tensor, variation: Variation, limits: IndexLimits, generator
         return moved
     low, high = finite.min(), finite.max()
     noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64)
-    if low == high:  # a blank example
+    if low == high:  # The example is blank.
         values = low * (0.5 + noise) if low else noise
     elif variation.redraw:
         values = finite[(noise * len(finite)).long()]
@@ -220,8 +238,10 @@ def _floats(tensor: Tensor, variation: Variation, limits: IndexLimits, generator
     else:
         values = moved
     if variation.stretch is not None:
-        known = values[moved.isfinite()]
-        values = variation.stretch(values, known.mean(), known.std() if len(known) > 1 else known.abs().mean())
+        finite_values = values[moved.isfinite()]
+        values = variation.stretch(
+            values, finite_values.mean(), finite_values.std() if len(finite_values) > 1 else finite_values.abs().mean()
+        )
     if low < high:
         if has_fields(tensor) or is_sorted(tensor):
             values = _keep_structure(values, moved, variation, limits, generator)
@@ -243,9 +263,9 @@ def _vary_once(tensor: Tensor, variation: Variation, limits: IndexLimits, genera
 
 
 def varied(tensor: Tensor, variation: Variation, limits: IndexLimits, generator: torch.Generator) -> Tensor:
-    """A tensor like this one that differs from it in every field, if the variation can achieve that."""
+    """Return a variation of the tensor. It is drawn again, a few times at most, while any field comes out unchanged."""
     values = tensor
-    for _ in range(_REDRAWS):
+    for _ in range(_MAX_DRAWS):
         if not tensor.numel() or not unchanged(
             tensor, [values := _vary_once(tensor, variation, limits, generator)], limits
         ):
@@ -254,12 +274,15 @@ def varied(tensor: Tensor, variation: Variation, limits: IndexLimits, generator:
 
 
 def variations(
-    example: Sequence[Tensor], limits: Sequence[IndexLimits], kinds: Sequence[Variation] = ALL
+    example: Sequence[Tensor], limits: Sequence[IndexLimits], preferred: Sequence[Variation] = ALL
 ) -> Iterator[tuple[Variation, list[Tensor]]]:
-    """An endless sequence of inputs, which is the same every time."""
+    """Yield generated inputs without end, each with its variation. The sequence is the same on every run."""
     generator = torch.Generator().manual_seed(0)
-    for variation in itertools.chain(kinds, GENTLE, itertools.cycle(kinds)):
+    for variation in itertools.chain(preferred, GENTLE, itertools.cycle(preferred)):
         yield (
             variation,
-            [varied(tensor, variation, own, generator) for tensor, own in zip(example, limits, strict=True)],
+            [
+                varied(tensor, variation, tensor_limits, generator)
+                for tensor, tensor_limits in zip(example, limits, strict=True)
+            ],
         )

@@ -1,6 +1,7 @@
-"""Inputs for timed calls.
+"""Change the inputs between timed calls.
 
-Each is new, so that no backend can remember its answer, and takes as much work as the example.
+Each call gets new values, so that no backend can return a remembered answer. Where possible, the new values take the
+model as much work as the example does.
 """
 
 import itertools
@@ -14,11 +15,12 @@ from torch import Tensor
 from harness.verify.reference import test_inputs
 from harness.verify.tensors import Array
 
-# With NumPy, since torch would wake its threads, which then spin on the cores that the runtime needs. And straight into
-# the input's buffer, since a pause of 0.3 ms between calls makes a multi-threaded call of 6 ms some 4% slower.
+# The changes use NumPy, since torch would wake its threads, which then spin on the cores that the runtime needs. They
+# write straight into the input's buffer, since a pause of 0.3 ms between calls makes a multi-threaded call of 6 ms
+# about 4% slower.
 Write = Callable[[Array], object]
 Change = Callable[[np.random.Generator, Array], object]
-Changes = Iterator[dict[int, Write]]  # for each call, what gives some inputs their new values, by position
+Changes = Iterator[dict[int, Write]]  # for each call, the functions that write new values, by the tensor's position
 
 
 def _rescaled(values: Array, generator: np.random.Generator, out: Array) -> None:
@@ -26,7 +28,7 @@ def _rescaled(values: Array, generator: np.random.Generator, out: Array) -> None
 
 
 def _shifted(values: Array, generator: np.random.Generator, out: Array) -> None:
-    """Roll along all axes but a picture's colours, so that it is still a picture."""
+    """Roll the values along each axis, except for a short axis beside longer axes, such as an image's channels."""
     axes = [axis for axis, length in enumerate(values.shape) if length > 4 or max(values.shape) <= 4]
     out[...] = np.roll(values, [generator.integers(values.shape[axis]) for axis in axes], axes)
 
@@ -41,9 +43,10 @@ def _shuffled(values: Array, generator: np.random.Generator, out: Array) -> None
 
 
 def _change_for(tensor: Tensor) -> tuple[Change, bool] | None:
-    """How to change this tensor, and whether the model's work stays the same, which masks and lengths may alter.
+    """Return a function that changes this tensor, and whether the change leaves the model's amount of work the same.
 
-    Returns None if it cannot be changed, as sorted positions cannot.
+    Changing a mask or a list of lengths may alter the work. Return None for a tensor that cannot be changed, such as a
+    constant or sorted positions.
     """
     if tensor.dtype == torch.bfloat16 or not tensor.numel():
         return None
@@ -65,31 +68,35 @@ def _change_for(tensor: Tensor) -> tuple[Change, bool] | None:
 
 
 def changing(tensors: Sequence[Tensor], positions: Sequence[int]) -> Changes:
-    """New values without end for the tensors at `positions`."""
+    """Return an endless iterator of the writes that give the tensors at `positions` new values."""
     generator = np.random.default_rng(0)
-    found = ((position, _change_for(tensors[position])) for position in positions)
-    return itertools.repeat({position: partial(change[0], generator) for position, change in found if change})
+    changes = ((position, _change_for(tensors[position])) for position in positions)
+    return itertools.repeat({position: partial(change[0], generator) for position, change in changes if change})
 
 
 def in_turn(calls: Sequence[Sequence[Tensor]]) -> Changes:
     """Cycle through the inputs that the model was verified on. This is for a model that accepts no other change."""
     return itertools.cycle(
-        {place: partial(np.copyto, src=one.numpy()) for place, one in enumerate(tensors) if one.dtype != torch.bfloat16}
+        {
+            position: partial(np.copyto, src=tensor.numpy())
+            for position, tensor in enumerate(tensors)
+            if tensor.dtype != torch.bfloat16
+        }
         for tensors in calls
     )
 
 
 def accepted(tensors: Sequence[Tensor], accepts: Callable[[Sequence[Tensor]], bool], same_work: bool) -> list[int]:
-    """The positions of the tensors whose change the model accepts.
+    """Return the positions of the tensors whose change the model accepts.
 
-    Only changes that keep the work the same are tried, or with `same_work` False, only the others.
+    If `same_work` is true, only the changes that keep the amount of work are tried. Otherwise only the rest are tried.
     """
     positions: list[int] = []
     for position, tensor in enumerate(tensors):
-        if (found := _change_for(tensor)) and found[1] == same_work:
-            new = [tensor.clone() for tensor in tensors]
-            for place, write in next(changing(tensors, [*positions, position])).items():
-                write(new[place].numpy())
-            if accepts(new):
+        if (change := _change_for(tensor)) and change[1] == same_work:
+            changed = [tensor.clone() for tensor in tensors]
+            for changed_position, write in next(changing(tensors, [*positions, position])).items():
+                write(changed[changed_position].numpy())
+            if accepts(changed):
                 positions.append(position)
     return positions

@@ -1,4 +1,4 @@
-"""Choose a model's task: the one that the user named, or else the one that its output shows."""
+"""Choose a model's task. The user may name the task, and otherwise it is inferred from the model's output."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -27,24 +27,24 @@ def class_of(name: str | None, tasks: Mapping[str, str]) -> type[Task]:
 def choose(job: Job, workload: Workload, output: Any, batch: int | None, tasks: Mapping[str, str]) -> str | None:
     """Return the name of the model's task, and raise `BadInput` if its `output` does not suit a task that was named.
 
-    If none was named, a detector has the task detection. A model whose first output holds class scores is a classifier
-    if the user gave labels, or if it has a name for each score.
+    If no task was named, a detector has the task detection. A model whose first output holds class scores is a
+    classifier if the user gave labels, or if the model has a name for each score. Any other model has no task.
     """
     spec = job.spec
-    named = spec.task or workload.task
-    if named is None:
+    task_name = spec.task or workload.task
+    if task_name is None:
         if job.program.is_detector:
             return "detection"
         scores = class_scores(output)
         is_classifier = scores is not None and (spec.labels or scores.shape[1] == len(workload.names or ()))
         return "classification" if is_classifier else None
-    if callable(named) or spec.metric_file:
-        named = OWN_METRIC
-    elif named not in list(tasks):
-        hint = did_you_mean(str(named), tasks) or f"give one of {', '.join(tasks)}, or a function"
-        raise BadInput(f"its Workload has the unknown task {named!r}: {hint}")
-    class_of(named, tasks).check_output(job.knowing(task=named), workload, output, batch)
-    return named
+    if callable(task_name) or spec.metric_file:
+        task_name = OWN_METRIC
+    elif task_name not in list(tasks):
+        hint = did_you_mean(str(task_name), tasks) or f"give one of {', '.join(tasks)}, or a function"
+        raise BadInput(f"its Workload has the unknown task {task_name!r}: {hint}")
+    class_of(task_name, tasks).check_output(job.knowing(task=task_name), workload, output, batch)
+    return task_name
 
 
 def for_saved_script(job: Job, task: type[Task], layout: Any, reader: type[Reader] | None) -> type[Task]:

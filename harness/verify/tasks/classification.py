@@ -42,7 +42,7 @@ def class_scores(output: Any) -> torch.Tensor | None:
 def class_names(spec: ModelSpec, workload: Workload) -> Sequence[str] | None:
     """Return the names of the model's classes, or None if a library's loader has only numbered them.
 
-    Numbers that the user gave as names do count as names.
+    If the user's own code gave numbers as the names, those numbers are returned.
     """
     are_placeholders = spec.origin not in ORIGINS_WITH_EXAMPLE and are_only_numbers(workload.names or ())
     return None if are_placeholders else workload.names

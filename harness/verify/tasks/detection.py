@@ -33,8 +33,8 @@ from harness.verify.tasks.task import (
 from harness.verify.tensors import Array
 
 _SAVED_ANSWER = """\
-found = imaging.mapped_back(postprocess(output)[0], frames[0], image.size)
-rows = zip(found["boxes"].tolist(), found["scores"].tolist(), found["labels"].long().tolist())
+detected = imaging.mapped_back(postprocess(output)[0], frames[0], image.size)
+rows = zip(detected["boxes"].tolist(), detected["scores"].tolist(), detected["labels"].long().tolist())
 return {"detections": [{**labelled(label), "score": score, "box": box} for box, score, label in rows]}"""
 
 
@@ -67,12 +67,12 @@ class Detection(Task):
         return detections.Detector(*self.postprocessing(self.job, self.workload))
 
     @cached_property
-    def _detect_in_dense(self) -> detections.Detector:
+    def _reference_detector(self) -> detections.Detector:
         return detections.Detector(self.workload, read_layout(self.job.layout_file))
 
     def detect_for_reference(self, outputs: Outputs) -> list[dict[str, Array]]:
         """Return each image's best boxes, in order of score, from the outputs of the user's own module."""
-        images = self._detect_in_dense(outputs)
+        images = self._reference_detector(outputs)
         orders = (np.argsort(-image["scores"], kind="stable")[: self.box_limit] for image in images)
         return [
             {key: values[order] for key, values in image.items()} for image, order in zip(images, orders, strict=True)

@@ -28,7 +28,7 @@ from harness.verify.tasks.task import (
     ModelWithExamples,
 )
 
-_MOST_SAMPLED = 16  # How many calls are made to see how a detector numbers its classes, and how low its scores go.
+_MAX_SAMPLED_CALLS = 16  # the most calls that are made to see how a detector numbers its classes, or how low it scores
 _BLOCKS = 10  # The images are split into this many blocks, whose mAPs give the interval of a change in mAP.
 
 Detections = dict[str, torch.Tensor]
@@ -43,7 +43,7 @@ def detections_in(workload: Workload, output: Any, batch: Batch) -> Iterator[Det
 def _sample(model: ModelWithExamples, workload: Workload, images: list[str]) -> Iterator[tuple[str, Detections]]:
     """Run the workload on an evenly spread sample of these images, and yield the name and detections of each."""
     groups = model.loader.groups(images)
-    for names in groups[:: math.ceil(len(groups) / _MOST_SAMPLED)]:
+    for names in groups[:: math.ceil(len(groups) / _MAX_SAMPLED_CALLS)]:
         batch = model.loader.reader.batch(names)
         tensors = [tensor.to(model.job.settings.device) for tensor in batch.tensors]
         positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), tensors)
@@ -54,7 +54,7 @@ def _sample(model: ModelWithExamples, workload: Workload, images: list[str]) -> 
 def _lacks_weak_boxes(model: ModelWithExamples, workload: Workload, labels: Labels) -> bool:
     """Return whether the detector drops the boxes with low scores, which a paper's mAP includes.
 
-    That does not matter if every image has COCO's limit of boxes already, since more would hardly count.
+    The result is False if every sampled image already has COCO's limit of boxes, since further boxes hardly count.
     """
     counts = []
     for _, detections in _sample(model, workload, list(labels.truth)):
@@ -65,7 +65,7 @@ def _lacks_weak_boxes(model: ModelWithExamples, workload: Workload, labels: Labe
 
 
 def _evaluation(model: ModelWithExamples, labels: Labels, fixed_thresholds: bool) -> Evaluation:
-    """Work out the thresholds at which mAP is scored.
+    """Return the thresholds at which mAP is scored.
 
     A user's own module may drop boxes before its postprocess is called, so its scores are inspected too.
     """
@@ -80,8 +80,9 @@ def _evaluation(model: ModelWithExamples, labels: Labels, fixed_thresholds: bool
 def _require_category_ids(model: ModelWithExamples, labels: Labels) -> None:
     """Raise `BadInput` if a detector without class names seems to count its classes from 0.
 
-    Such a detector's labels are taken as COCO's category ids. Both readings are tried on a sample of the images, and
-    the one under which more of the score falls on categories that the image has is believed.
+    Such a detector's labels are taken as COCO's category ids, but they might be positions in the list of categories.
+    Both readings are tried on a sample of the images. The better reading puts more of the boxes' total score
+    on categories that are annotated in their image.
     """
     used = labels.used
     id_by_order = dict(enumerate(number for number in sorted(labels.categories) if number or 0 in used))
@@ -102,7 +103,10 @@ def _require_category_ids(model: ModelWithExamples, labels: Labels) -> None:
 
 
 def match(labels: Labels, model: ModelWithExamples, fixed_thresholds: bool) -> MatchedLabels:
-    """Match COCO's categories to the detector's classes. With `fixed_thresholds`, scoring cannot lower them."""
+    """Match COCO's categories to the detector's classes.
+
+    `fixed_thresholds` says that the detector's thresholds are compiled in, so that scoring cannot lower them.
+    """
     workload = model.workload
     if lacking := needs.module("pycocotools", ["pycocotools"]):
         raise BadInput(f"mAP cannot be scored, since {lacking}")
@@ -121,7 +125,7 @@ def match(labels: Labels, model: ModelWithExamples, fixed_thresholds: bool) -> M
 
 
 def _coco_boxes(detections: Detections, categories: dict[str, int]) -> list[dict[str, Any]]:
-    """Return an image's detections in COCO's format, without those of classes that have no category."""
+    """Return an image's detections in COCO's format. A box whose class has no category is left out."""
     rows = zip(*(detections[key].tolist() for key in ("boxes", "scores", "labels")), strict=True)
     return [
         {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": score, "category_id": categories[str(int(label))]}
@@ -133,18 +137,18 @@ def _coco_boxes(detections: Detections, categories: dict[str, int]) -> list[dict
 def mean_average_precision(
     dataset: Dataset, workload: Workload, layout: Any, calls: Iterator[LabelledCall], fixed_thresholds: bool
 ) -> Accuracy:
-    """Score these calls' outputs, which are put into `layout` and given to the workload's postprocess."""
+    """Return the mAP of these calls. Their outputs are nested like `layout` and given to the workload's postprocess."""
     from harness.data.coco_map import MeanPrecision  # It needs pycocotools, which other runs may lack.
 
     assert dataset.truth is not None and dataset.evaluation is not None
     assert dataset.categories is not None and dataset.all_categories is not None
     workload = with_thresholds(workload, dataset.evaluation.changes(fixed_thresholds))
     precision = MeanPrecision(dataset.all_categories)
-    images = 0
+    image_count = 0
     for names, batch, outputs in calls:
         by_image = detections_in(workload, arrays.into_layout(layout, outputs), batch)
         for name, detections in zip(names, by_image, strict=True):
             precision.add(dataset.truth[name], _coco_boxes(detections, dataset.categories))
-        images += len(names)
+        image_count += len(names)
     value, parts = precision.values(_BLOCKS)
-    return Accuracy(metric=dataset.evaluation.metric(fixed_thresholds), value=value, examples=images, parts=parts)
+    return Accuracy(metric=dataset.evaluation.metric(fixed_thresholds), value=value, examples=image_count, parts=parts)

@@ -30,9 +30,11 @@ from harness.verify.tasks.task import (
 )
 from harness.verify.tensors import Array
 
-_FEWEST_EMBEDDINGS = 4  # With fewer different embeddings, nearest neighbours prove nothing.
-_NEAR = 0.25  # A neighbour counts as the nearest if its similarity is within this share of the range of similarities.
-_CHUNK = 1024  # How many embeddings are compared with all the others at a time.
+_MIN_EMBEDDINGS = 4  # With fewer different embeddings, nearest neighbours prove nothing.
+# A neighbour counts as the nearest if its similarity falls short of the best by at most this share of the range between
+# the best and the worst similarity.
+_NEIGHBOUR_MARGIN = 0.25
+_CHUNK = 1024  # the number of embeddings that are compared with all the others at a time
 
 
 def _embed(workload: Workload, output: Array, tensors: Sequence[torch.Tensor]) -> Array:
@@ -92,7 +94,7 @@ class Embedding(Task):
         similarities = np.ma.masked_array(float_vectors @ float_vectors.T, np.eye(count, dtype=bool))
         chosen = similarities[np.arange(count), _nearest_neighbours(backend_vectors)]
         best, worst = similarities.max(1), similarities.min(1)
-        missed = float(np.ma.filled(chosen < best - _NEAR * (best - worst), False).mean())
+        missed = float(np.ma.filled(chosen < best - _NEIGHBOUR_MARGIN * (best - worst), False).mean())
         text = (
             f"the cosine is {cosines[0].mean():.4f} on average and {cosines.min():.4f} at worst, "
             f"and {1 - missed:.1%} keep their nearest neighbour"
@@ -103,11 +105,9 @@ class Embedding(Task):
         return f"a fall to {1 - error_budget:.3g} and {max(1 - 2 * error_budget, 0):.0%}"
 
     def weakness(self, expected: Predictions) -> str | None:
-        if len({prediction[self._paths[0]].tobytes() for prediction in expected}) >= _FEWEST_EMBEDDINGS:
+        if len({prediction[self._paths[0]].tobytes() for prediction in expected}) >= _MIN_EMBEDDINGS:
             return None
-        return (
-            f"Nearest neighbours need {_FEWEST_EMBEDDINGS} different embeddings to judge; give twice as many examples."
-        )
+        return f"Nearest neighbours need {_MIN_EMBEDDINGS} different embeddings to judge; give twice as many examples."
 
     def other_outputs(self) -> list[str]:
         return [path for path in self.reference.paths[0] if path not in self._paths]

@@ -33,7 +33,10 @@ def _metric_of(spec: ModelSpec, workload: Workload) -> Callable[[Any, Any], Any]
 
 
 class OwnMetric(Task):
-    """The function may be a distance or a score, so what counts is how far it is from its value for equal outputs."""
+    """Judges a backend by how far the user's metric is from the value that it has for two equal outputs.
+
+    The metric can therefore be either a distance or a score.
+    """
 
     noun = "outputs"
 
@@ -54,12 +57,12 @@ class OwnMetric(Task):
         metric = _metric_of(self.job.spec, self.workload)
         layout = read_layout(self.job.layout_file)
 
-        def measured(predictions: Predictions) -> Array:
+        def metric_values(predictions: Predictions) -> Array:
             pairs = zip(expected, predictions, strict=True)
             return np.array([float(metric(*(arrays.into_layout(layout, side) for side in pair))) for pair in pairs])
 
-        for_equal = measured(expected)
-        for_backend = measured(actual)
+        for_equal = metric_values(expected)
+        for_backend = metric_values(actual)
         share = float(np.nan_to_num(np.abs(for_backend - for_equal).mean(), nan=np.inf, posinf=np.inf))
         text = f"your metric is {for_backend.mean():.4g}, and {for_equal.mean():.4g} for equal outputs"
         return Disagreement(share, len(expected), text)

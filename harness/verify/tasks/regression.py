@@ -30,7 +30,7 @@ from harness.verify.tasks.task import (
     mean_accuracy,
 )
 
-_MOST_QUANTITIES = 64  # An example with at most this many values is taken to hold separate quantities.
+_MAX_QUANTITIES = 64  # An example with at most this many values is taken to hold separate quantities.
 
 
 class Regression(Task):
@@ -45,7 +45,7 @@ class Regression(Task):
     def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
         """Return the RMS error as a share of the standard deviation of the float model's predictions.
 
-        Separate quantities may have different scales, so each is measured against its own and the worst counts.
+        Separate quantities may have different scales, so each has its own ratio, and the worst ratio counts.
         """
         float_values, backend_values = (
             np.stack(predictions).reshape(len(predictions), -1).astype(np.float64) for predictions in (expected, actual)
@@ -53,7 +53,7 @@ class Regression(Task):
         squared_errors = np.square(backend_values - float_values).mean(0)
         variances = float_values.var(0)
         varying = variances > 0
-        if float_values.shape[1] > _MOST_QUANTITIES or not varying.any():
+        if float_values.shape[1] > _MAX_QUANTITIES or not varying.any():
             ratio = squared_errors.mean() / variances.mean()
         else:
             ratio = (squared_errors / np.where(varying, variances, variances.mean())).max()
@@ -71,7 +71,7 @@ class Regression(Task):
         if math.prod(first.shape[1:]) != 1:
             raise BadInput(f"labels give one value for each example, and its first output is {list(first.shape)}")
         if text := next((label for label in labels.truth.values() if as_number(label) is None), None):
-            raise BadInput(f"the label {text!r} in {labels.file} is no number; write it with a point, as in 1.5")
+            raise BadInput(f"the label {text!r} in {labels.file} is not a number; write it with a point, as in 1.5")
         truth = {name: as_number(label) for name, label in labels.truth.items()}
         return MatchedLabels(replace(model.dataset, truth=truth))
 

@@ -17,7 +17,7 @@ from harness.verify.tasks.task import (
 )
 from harness.verify.tensors import Array
 
-_RARE = 0.001  # A class that has a smaller share of all pixels is left out, since its IoU is a matter of chance.
+_MIN_CLASS_SHARE = 0.001  # A class with a smaller share of all pixels is left out, since its IoU is a matter of chance.
 
 
 def _areas(masks: Sequence[Array]) -> Counter[int]:
@@ -49,8 +49,8 @@ class Segmentation(Task):
         expected_areas = _areas(expected)
         intersections = _areas([left[left == right] for left, right in zip(expected, actual, strict=True)])
         unions = {label: area - intersections[label] for label, area in (expected_areas + _areas(actual)).items()}
-        least_area = _RARE * expected_areas.total()
-        ious = [intersections[label] / union for label, union in unions.items() if union >= least_area]
+        min_area = _MIN_CLASS_SHARE * expected_areas.total()
+        ious = [intersections[label] / union for label, union in unions.items() if union >= min_area]
         mean = float(np.mean(ious))
         return Disagreement(1 - mean, len(expected), f"the mean IoU over {len(ious)} classes is {mean:.3f}")
 
@@ -59,6 +59,6 @@ class Segmentation(Task):
 
     def weakness(self, expected: Predictions) -> str | None:
         areas = _areas(expected)
-        if sum(area >= _RARE * areas.total() for area in areas.values()) > 1:
+        if sum(area >= _MIN_CLASS_SHARE * areas.total() for area in areas.values()) > 1:
             return None
         return "The float model's masks hold only one class, so agreement proves nothing; give inputs with objects."

@@ -49,7 +49,7 @@ class LabelledCall(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelWithExamples:
-    """A model that is being loaded, with its `output` on the first of the user's examples."""
+    """A model that is being loaded, with its `output` on the first batch of the user's examples."""
 
     job: Job
     workload: Workload
@@ -85,14 +85,14 @@ def first_output(outputs: Outputs) -> Array:
 
 
 def as_number(label: str) -> float | None:
-    """Return the label as a finite number, or None if it is not one."""
+    """Return the label as a finite number, or None if the label is any other text."""
     with suppress(ValueError):
         return number if math.isfinite(number := float(label)) else None
     return None
 
 
 def _plain_label(label: str) -> str:
-    """Write a whole number without its point, since a spreadsheet or pandas may save the class 1 as 1.0."""
+    """Return the label without a decimal point if it is a whole number, since a spreadsheet may save class 1 as 1.0."""
     number = as_number(label)
     return str(int(number)) if number is not None and number.is_integer() else label
 
@@ -106,7 +106,7 @@ def mean_accuracy(metric: str, scores: Array) -> Accuracy | None:
 
 
 class Task(ABC):
-    """What matters in a model's outputs.
+    """Defines which predictions a model's outputs stand for, and how those predictions are compared and scored.
 
     The class methods need no reference: they check the model's output, match and score labels, and write the end of the
     saved script. An instance compares a backend's predictions with the float model's.
@@ -152,7 +152,7 @@ class Task(ABC):
         """Return one prediction for each example, from a backend's outputs on these input tensors."""
 
     def predict_for_reference(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        """Return the predictions from the outputs of the user's own module, which a backend's may not resemble."""
+        """Return the predictions from the outputs of the user's module, whose form may differ from a backend's."""
         return self.predict(outputs, tensors)
 
     @abstractmethod
@@ -168,7 +168,7 @@ class Task(ABC):
         return None
 
     def other_outputs(self) -> list[str]:
-        """Return the paths of the outputs that no prediction depends on. Those are compared by value."""
+        """Return the paths of the outputs that no prediction depends on. Such outputs are compared by value."""
         return self.reference.paths[0][1:]
 
     # Labels
@@ -178,7 +178,7 @@ class Task(ABC):
         """Translate the user's labels into the model's terms, or raise `BadInput` if they do not suit this task."""
         if labels.boxes:
             raise BadInput(
-                f"{labels.file} holds boxes, and this model gives none; a classifier takes a folder per class"
+                f"{labels.file} holds boxes, but this model is not a detector; a classifier takes a folder per class"
             )
         if labels.noun == "label":
             labels = replace(labels, truth={name: _plain_label(label) for name, label in labels.truth.items()})
@@ -189,8 +189,8 @@ class Task(ABC):
         """Translate labels that give one text for each example. A task that can score such labels overrides this."""
         content = "a folder per class" if labels.noun == "folder" else "a label for each example"
         raise BadInput(
-            f"{labels.file} has {content}, and this is no classifier; a detector takes COCO's JSON, "
-            "and --task may say that it is for embedding or regression"
+            f"{labels.file} has {content}, but this model is not a classifier; a detector takes COCO's JSON, "
+            "and other models need --task embedding or --task regression"
         )
 
     @classmethod
@@ -217,7 +217,7 @@ class Task(ABC):
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
-        """Return the code with which run.py answers. `reader` is None if the script takes files of tensors."""
+        """Return the code that builds what run.py prints. `reader` is None if the script takes files of tensors."""
         return SavedAnswer('return {"shapes": [list(result.shape) for result in results]}')
 
 
