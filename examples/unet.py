@@ -23,8 +23,8 @@ class UNet(nn.Module):
         self.up = nn.ModuleList([_block(32, 16), _block(16, 8)])
         self.head = nn.Conv2d(8, 3, 1)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        levels = [self.down[0](pictures)]
+    def forward(self, images: Tensor) -> Tensor:
+        levels = [self.down[0](images)]
         for block in self.down[1:]:
             levels.append(block(nn.functional.max_pool2d(levels[-1], 2)))
         features = levels.pop()
@@ -38,15 +38,15 @@ def build() -> tuple[nn.Module, Tensor]:
 
 
 def _drawn(count: int) -> tuple[Tensor, Tensor]:
-    """Noisy pictures, each with a disc (class 1) and a square (class 2), and their masks."""
-    pictures, masks = 0.3 * torch.rand(count, 3, SIDE, SIDE), torch.zeros(count, SIDE, SIDE, dtype=torch.long)
+    """Noisy images, each with a disc (class 1) and a square (class 2), and their masks."""
+    images, masks = 0.3 * torch.rand(count, 3, SIDE, SIDE), torch.zeros(count, SIDE, SIDE, dtype=torch.long)
     places = torch.stack(torch.meshgrid(torch.arange(SIDE), torch.arange(SIDE), indexing="ij")).float()
     for label, norm in ((1, 2), (2, torch.inf)):
         centres, radii = torch.randint(10, SIDE - 10, (count, 2, 1, 1)), torch.randint(5, 10, (count, 1, 1))
         inside = torch.linalg.vector_norm(places - centres, norm, dim=1) < radii
-        pictures = torch.where(inside[:, None], 0.4 + 0.6 * torch.rand(count, 3, 1, 1), pictures)
+        images = torch.where(inside[:, None], 0.4 + 0.6 * torch.rand(count, 3, 1, 1), images)
         masks[inside] = label
-    return pictures, masks
+    return images, masks
 
 
 if __name__ == "__main__":
@@ -59,4 +59,4 @@ if __name__ == "__main__":
         nn.functional.cross_entropy(network(batch), wanted).backward()
         optimiser.step()
     torch.save(network.state_dict(), "unet.pt")
-    np.savez("shapes.npz", pictures=_drawn(128)[0].numpy())
+    np.savez("shapes.npz", images=_drawn(128)[0].numpy())
