@@ -42,7 +42,7 @@ def _arguments(
     data = keywords.get("data")
     by_name = isinstance(models, str | os.PathLike | Sequence)
     data_in_memory = data is not None and not isinstance(data, str | os.PathLike)
-    arguments = schema.given(verb, keywords | {"data": None} if data_in_memory else keywords)
+    arguments = schema.supplied(verb, keywords | {"data": None} if data_in_memory else keywords)
     example = None if isinstance(inputs, int) else inputs
     if isinstance(inputs, int):
         arguments["inputs"] = inputs  # a number of inputs, as for --inputs
@@ -68,7 +68,7 @@ def _execute(verb: str, models: Any, inputs: Any, keywords: dict[str, Any]) -> t
     with tempfile.TemporaryDirectory(prefix="torchderby-") as folder:
         arguments, has_command = _arguments(verb, models, inputs, keywords, Path(folder))
         prepared = launch.prepare(verb, arguments)
-        command = schema.as_arguments(schema.given(verb, arguments)).words(verb) if has_command else None
+        command = schema.as_arguments(schema.supplied(verb, arguments)).words(verb) if has_command else None
         stored = prepared.start(Progress(), command)
     launch.report(stored, prepared.reports)
     for warning in stored.manifest.warnings:
@@ -147,7 +147,7 @@ def save(
     name = os.fspath(run) if isinstance(run, str | os.PathLike) else run.attrs.get("folder")
     if name is None:
         raise BadInput("this DataFrame does not say which run it comes from; give the run's id, its folder or 'latest'")
-    stored = RunIndex(_results_folder(results), warnings.warn).find(name, kinds=("run", "check"))
+    stored = RunIndex(_results_folder(results), warnings.warn).find(name, verbs=("run", "check"))
     target = values.writable_folder("the folder", folder)
     return saving.save(stored, model, backend, target, run_options.cache_folder(cache), force).folder
 

@@ -80,7 +80,7 @@ def prepare(verb: str, arguments: Mapping[str, Any]) -> Launch:
 
     `arguments` holds `models` and the options, by name.
     """
-    supplied = schema.given(verb, arguments)
+    supplied = schema.supplied(verb, arguments)
     if "resume" not in supplied:
         options = run_options.make(verb=verb, **supplied)
         return Launch(options, None, options.reports)

@@ -49,7 +49,7 @@ def main(folder: Path) -> None:
     found = reversed([package.metadata for package in metadata.distributions()])  # the first on the path wins
     installed = {_name(entry["Name"]): entry["Version"] for entry in found if "Name" in entry}
     if "torch" not in installed:
-        sys.exit(f"{sys.executable} has no torch; install the one to be timed there first")
+        sys.exit(f"{sys.executable} has no torch; first install there the version to be timed")
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     needed = lacking(tomllib.loads(project)["project"]["dependencies"], installed)
     sites = [entry for entry in sys.path if entry.endswith("-packages")]

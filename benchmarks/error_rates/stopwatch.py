@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks.error_rates.steps import Once, torchderby
+from harness.core.notes import BUSY_MACHINE
+from harness.results.runs import read as read_run
 from suites import catalog
 
 _RUNS = 40
@@ -50,7 +52,8 @@ def _calibrate(folder: Path, side: int, label: str) -> dict[str, Any]:
     with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if label == "busy" else ""]) as process:
         try:
             found = torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}", module=module)
-            return found | {"s": time.monotonic() - started}
+            codes = [note.code for note in read_run(folder / "results" / found["run"]).manifest.warning_notes]
+            return found | {"s": time.monotonic() - started, "busy": BUSY_MACHINE in codes}
         finally:
             process.kill()
 
@@ -75,7 +78,7 @@ def summary(label: str, runs: list[dict[str, Any]]) -> Iterator[str]:
         "slowed, called slower": (row["verdict"] == "slower" for row in slowed),
         "slowed, called faster or same": (row["verdict"] in ("faster", "same") for row in slowed),
         "slowed, interval covers the truth": (_covers(row, truth) for row in slowed),
-        "warned of a busy machine": (any("machine was busy" in text for text in run["warnings"]) for run in runs),
+        "warned of a busy machine": (run["busy"] for run in runs),
     }
     yield from (f"  {name}: {sum(cases)}" for name, cases in counts.items())
     for name in ("noise_floor", "noise_call", "noise_round", "noise_process"):

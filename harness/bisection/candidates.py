@@ -28,7 +28,7 @@ def _releases(options: RunOptions, variant: str, ends: Sequence[Version], progre
     """Return the releases of the backend's main package that lie between the two ends."""
     progress.preparing("listing the releases")
     with pool_for(options, progress) as pool:
-        device = options.device or capabilities.take(pool, [], None).device
+        device = options.device or capabilities.describe_machine(pool, [], None).device
         with pool.start(pool.scratch / "packages.log") as worker:
             try:
                 requirement = environments.packages_of(worker, variant, device)[0]

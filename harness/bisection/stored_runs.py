@@ -79,7 +79,7 @@ class StoredRuns(Runs):
             return runs.read(self.folder / self._state.runs[key])
         self._progress.stage(f"bisect: {'checking' if options.verb == 'check' else 'timing'} {names}")
         configs = tuple(replace(config, backends=backends) for config in options.configs)
-        options = replace(options, configs=configs, results=self.folder, asked=None)
+        options = replace(options, configs=configs, results=self.folder, user_arguments=None)
         run = launch.Launch(options, None, options.reports).start(self._progress, None)
         if is_first and _setup(run) != self._state.setup:
             self._state = _Unfinished(_setup(run))

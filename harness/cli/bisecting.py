@@ -42,7 +42,7 @@ def bisect(
             raise
     runs.finish(records.dumps(result, indent=1))
     figure_path = runs.folder / "steps.png"
-    files.write_atomically(figure_path, figures.to_file(partial(figures.bisection, found=result), "png"))
+    files.write_atomically(figure_path, figures.to_file(partial(figures.bisection, result=result), "png"))
     lines = [f"Steps: {short_path(runs.folder)}", f"Figure: {short_path(figure_path)}"]
     explain_command = None
     can_be_explained = "explain" not in registry.for_model(options.configs[0].model).refusals

@@ -116,7 +116,7 @@ def save(
     as_json: bool, run: str, model: str, backend: str, folder: str, results: str, cache: str | None, force: bool
 ) -> int:
     """Copy a build from a stored run into `folder`, and print how to try the saved build."""
-    stored_run = stored_runs(results).find(run, kinds=("run", "check"))
+    stored_run = stored_runs(results).find(run, verbs=("run", "check"))
     saved = saving.save(
         stored_run, model, backend, values.writable_folder("DIR", folder), run_options.cache_folder(cache), force
     )

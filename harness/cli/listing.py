@@ -23,7 +23,7 @@ def list_all(as_json: bool, device: str | None) -> int:
     """Print the suites and the models, and each backend's version or the reason that it is unavailable."""
     device, gpu_index = values.device(device)
     with WorkerPool(threads=1, gpu_index=gpu_index) as pool:
-        support = capabilities.take(pool, [BackendSpec.plain(name) for name in registry.names()], device)
+        support = capabilities.describe_machine(pool, [BackendSpec.plain(name) for name in registry.names()], device)
     models = [
         {"name": name, "size": "{}x{}".format(*entry.size), "summary": entry.summary}
         for name, entry in catalog.MODELS.items()

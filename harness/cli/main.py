@@ -23,9 +23,9 @@ def _run_command(as_json: bool, verb: str, flags: dict[str, Any], words: list[st
         from harness.cli import bisecting
 
         ends = {name: flags.pop(name) for name in ("good", "bad", "pythons")}
-        return bisecting.bisect(as_json, schema.given(verb, flags), **ends)
+        return bisecting.bisect(as_json, schema.supplied(verb, flags), **ends)
     log = flags.pop("log", None)
-    arguments = schema.given(verb, flags)
+    arguments = schema.supplied(verb, flags)
     if log is not None:
         for name in arguments:
             if name not in _FOLDER_OPTIONS:

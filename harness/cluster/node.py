@@ -51,7 +51,7 @@ def describe(send: Send, node: Node, code: str) -> None:
     if code != our_code():
         raise HarnessError("its torchderby differs from this machine's; install the same version there")
     with WorkerPool(threads=1) as pool, MachineLock(run_options.lock_file(None), Progress()).building():
-        send(capabilities.take(pool, [], None).platform)
+        send(capabilities.describe_machine(pool, [], None).platform)
 
 
 class _Relay(Progress):

@@ -54,7 +54,7 @@ class Job:
         """Return the same job with the model as the user gave it, in fp32."""
         return replace(self, settings=replace(self.settings, precision="fp32"))
 
-    def knowing(self, **facts: Any) -> "Job":
+    def with_facts(self, **facts: Any) -> "Job":
         """Return the same job with these fields of its `ProgramInfo` set."""
         return replace(self, program=replace(self.program, **facts))
 

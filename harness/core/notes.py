@@ -1,7 +1,9 @@
 """A message for the user, in the form that they see and in the form that a published page may show."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+BUSY_MACHINE = "busy-machine"  # the code of the warning that other programs disturbed the timing
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Note:
     text: str
     redacted: str | None = None
     model: str | None = None  # the title of the model, if this is a warning about a single model
+    code: str | None = None  # a fixed name for a warning that programs look for, such as `BUSY_MACHINE`
 
     @staticmethod
     def of(message: "str | Note") -> "Note":
@@ -38,12 +41,11 @@ class Note:
 
     def changed(self, change: Callable[[str], str]) -> "Note":
         """Return the note with the same change made to both of its forms."""
-        return Note(change(self.text), self.redacted and change(self.redacted), self.model)
+        return replace(self, text=change(self.text), redacted=self.redacted and change(self.redacted))
 
     def __add__(self, ending: str) -> "Note":
         return self.changed(lambda text: text + ending)
 
     def about(self, model: str) -> "Note":
         """Return the note as a warning about the model with this title, which then starts its text."""
-        titled = self.changed(lambda text: f"{model}: {text}")
-        return Note(titled.text, titled.redacted, model)
+        return replace(self.changed(lambda text: f"{model}: {text}"), model=model)

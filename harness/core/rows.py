@@ -154,7 +154,7 @@ class Row:
         return self.verdict == "unclear" and self.rank is None
 
     @property
-    def heat_precision(self) -> str:
+    def group_precision(self) -> str:
         """Return the precision of this row's comparison group. An fp32 baseline in an int8 run returns int8."""
         return self.stands_in_for or self.precision
 
@@ -168,12 +168,12 @@ class Row:
         return replace(self, reason=note.text if note else None, public_reason=note.public if note else None)
 
     def with_notes(self, *notes: str | Note | None) -> Self:
-        """Return the row with these sentences in place of its note. To keep the note, pass `own_note` too."""
+        """Return the row with these sentences in place of its note. To keep the note, pass `current_note` too."""
         note = Note.join(notes)
         return replace(self, note=note.text if note else None, public_note=note.public if note else None)
 
     @property
-    def own_note(self) -> Note | None:
+    def current_note(self) -> Note | None:
         return Note(self.note, self.public_note) if self.note else None
 
 

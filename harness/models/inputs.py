@@ -24,7 +24,7 @@ def example_of(workload: Workload) -> list[torch.Tensor]:
     return [tensor.cpu() for tensor in trees.tensors((workload.inputs, workload.kwargs))]
 
 
-def is_listed(workload: Workload) -> bool:
+def takes_image_list(workload: Workload) -> bool:
     """Return whether the model's first argument is a list of images, rather than a batched tensor."""
     first = next(iter([*workload.inputs, *workload.kwargs.values()]), None)
     return isinstance(first, list | tuple) and bool(first) and getattr(first[0], "ndim", 0) == 3
@@ -39,7 +39,7 @@ def preprocess_of(workload: Workload) -> Callable[..., Any] | None:
     if workload.preprocess or not (example := example_of(workload)):
         return workload.preprocess
     first = example[0]
-    rank = 3 if is_listed(workload) else 4
+    rank = 3 if takes_image_list(workload) else 4
     if first.ndim != rank or first.shape[-3] != 3 or not first.is_floating_point():
         return None
     return partial(imaging.stretched, size=(first.shape[-2], first.shape[-1]))

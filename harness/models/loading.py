@@ -89,7 +89,7 @@ def _load_external(context: LoadContext) -> Workload:
         try:
             synthetic.fill(workload)
         except Exception as error:
-            raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
+            raise BadInput(f"it cannot run its example inputs: {script.describe_error(error)}") from error
     return workload
 
 

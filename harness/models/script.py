@@ -16,7 +16,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 
 
-def blamed(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the error as one line, with the file and line of the innermost frame that is in the user's code."""
     user_frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if user_code.is_user_code(frame.filename)
@@ -61,5 +61,5 @@ def load(file: str, function: str) -> Workload:
         step = f"{function}()"
         built = getattr(module, function)()
     except (Exception, SystemExit) as error:
-        raise BadInput(f"{step} raised {blamed(error)}") from error
+        raise BadInput(f"{step} raised {describe_error(error)}") from error
     return as_workload(built, step)

@@ -99,11 +99,11 @@ class Program:
         try:
             tail = mixed_precision.tail_of(fresh_workload(self.job.in_fp32()))
             tail = replace(tail, weights=tail.weights + fp32_weights)
-            workload = fresh_workload(self.job.knowing(fp32_tail=tail))
+            workload = fresh_workload(self.job.with_facts(fp32_tail=tail))
             workload.module(*workload.inputs, **workload.kwargs)
         except Exception as error:
             refusal = f"The model itself cannot run in {precision}"
-            return PrecisionTrial(refusal=Note(f"{refusal}: {script.blamed(error)}", redacted=f"{refusal}."))
+            return PrecisionTrial(refusal=Note(f"{refusal}: {script.describe_error(error)}", redacted=f"{refusal}."))
         return PrecisionTrial(fp32_tail=tail)
 
     # Export and build

@@ -86,7 +86,7 @@ def setting(row: Row, *left_out: str) -> str:
     """List the device, precision, input sizes and threads that the row ran with, except the axes in `left_out`."""
     parts = {
         "device": row.device,
-        "precision": row.heat_precision,
+        "precision": row.group_precision,
         "batch": f"batch {row.batch}" if row.batch else None,
         "size": row.size.replace("x", "×") if row.size else None,
         **{name: f"{name} {size}" for name, size in row.axes.items() if name not in ("batch", "size", "threads")},

@@ -117,20 +117,20 @@ def history(figure: Figure, rows: Sequence[Row], series: Mapping[tuple[str, str]
     _draw_panels(figure, panels)
 
 
-def bisection(figure: Figure, found: Bisection) -> None:
+def bisection(figure: Figure, result: Bisection) -> None:
     """Draw each step of a bisection above its candidate.
 
     The y axis is the change in time from the good end, or the status if the search was for a change of status.
     """
-    figure.set_size_inches(max(_PANEL_WIDTH, 0.5 * len(found.candidates)), 3.6)
+    figure.set_size_inches(max(_PANEL_WIDTH, 0.5 * len(result.candidates)), 3.6)
     figure.set_layout_engine("constrained")
     axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
-    is_timed = found.steps[1].ratio is not None
+    is_timed = result.steps[1].ratio is not None
     styles = {"good": (COLOURS["blue"], "o"), "bad": (COLOURS["red"], "s"), "skipped": (COLOURS["soft"], "x")}
-    statuses = list(dict.fromkeys(step.status for step in found.steps))
-    for number, step in enumerate(found.steps, 1):
-        x = found.candidates.index(step.candidate)
+    statuses = list(dict.fromkeys(step.status for step in result.steps))
+    for number, step in enumerate(result.steps, 1):
+        x = result.candidates.index(step.candidate)
         y = 100 * ((step.ratio or 1) - 1) if is_timed else statuses.index(step.status)
         colour, marker = styles[step.side]
         if is_timed and step.low and step.high:
@@ -139,20 +139,22 @@ def bisection(figure: Figure, found: Bisection) -> None:
             axes.plot([x], [y], marker, color=colour)
         label = f"{number}: {step.side if step.status == 'ok' or not is_timed else step.status}"
         axes.annotate(label, (x, y), (5, 5), textcoords="offset points", size="small", color=colour)
-    if found.last_good and found.first_bad:
-        ends = map(found.candidates.index, (found.last_good, found.first_bad))
+    if result.last_good and result.first_bad:
+        ends = map(result.candidates.index, (result.last_good, result.first_bad))
         axes.axvspan(*ends, color=COLOURS["line"], alpha=0.5, lw=0)
     if is_timed:
         axes.axhline(0, color="black", linewidth=1)
         axes.set_ylabel("time over the good end (%), 95% interval")
     else:
         axes.set_yticks(range(len(statuses)), statuses)
-    variant = variant_of(found.candidates[0])
-    names = [plain_text(name.removeprefix(variant).lstrip("=@"), _LONGEST_LABEL) for name in found.candidates]
+    variant = variant_of(result.candidates[0])
+    names = [plain_text(name.removeprefix(variant).lstrip("=@"), _LONGEST_LABEL) for name in result.candidates]
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
     axes.margins(y=0.2)
     axes.set_xlim(-0.5, len(names) + 0.1)
-    _set_title(axes, variant, "Steps are numbered in order. The change is in the shaded range." if found.change else "")
+    _set_title(
+        axes, variant, "Steps are numbered in order. The change is in the shaded range." if result.change else ""
+    )
 
 
 def to_file(draw: Callable[[Figure], None], extension: str) -> bytes:

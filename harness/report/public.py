@@ -113,7 +113,7 @@ def _public_plan(plan: Plan) -> Plan:
 
 
 def _public_warnings(warnings: list[Note]) -> list[Note]:
-    return [Note(warning.public, model=warning.model) for warning in warnings]
+    return [replace(warning, text=warning.public, redacted=None) for warning in warnings]
 
 
 def _public_run(run: Run) -> Run:

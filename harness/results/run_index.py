@@ -111,15 +111,15 @@ class RunIndex:
             self._skip(self._folders[summary.id], error)
             return None
 
-    def find(self, name: str, kinds: tuple[str, ...] = ("run",)) -> runs.Run:
+    def find(self, name: str, verbs: tuple[str, ...] = ("run",)) -> runs.Run:
         """Return the run that `name` identifies, or raise `BadInput`.
 
         `name` is a run's id, the id of a part of a run, a run's folder, or "latest". "latest" means the newest finished
-        run whose verb is among `kinds`.
+        run whose verb is among `verbs`.
         """
         if name == "latest":
             for summary in self.newest_first():
-                if summary.finished and summary.kind in kinds and (run := self.open(summary)):
+                if summary.finished and summary.kind in verbs and (run := self.open(summary)):
                     return run
             raise BadInput(f"no finished run in {self._results}: make one with 'torchderby run', or give --results")
         for folder in (self._results / name, Path(name).expanduser()):

@@ -52,7 +52,7 @@ def _find_model(run: Run, name: str) -> PlannedModel:
         model for model in models if base_name in (model.name, model.file) and {*parts} <= {*model.title.split(", ")}
     ]
     titles = {model.title for model in matches}
-    builds = {(row.model, row.dynamic, row.heat_precision, row.threads) for row in run.rows if row.title in titles}
+    builds = {(row.model, row.dynamic, row.group_precision, row.threads) for row in run.rows if row.title in titles}
     if len(builds) == 1 and next(iter(builds))[1]:
         matches = matches[:1]
     if len(matches) != 1:

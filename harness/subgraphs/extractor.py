@@ -22,6 +22,7 @@ from harness.subgraphs.subgraph_files import Calls
 from harness.subgraphs.torch_graph import TorchGraph
 from harness.verify import comparators, judge
 from harness.verify.reference import reference_calls
+from harness.verify.reference.float64 import Float64, float64_by_default
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import ReferenceOutput, limits_for
 
@@ -118,9 +119,7 @@ class Extractor:
         try:
             float64_inputs = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
             float64_workload = replace(workload, module=subgraph_files.module(folder).double())
-            exact = reference_calls.run_model(
-                job, float64_workload, float64_inputs, reference_calls.float64_by_default(), reference_calls.Float64()
-            )
+            exact = reference_calls.run_model(job, float64_workload, float64_inputs, float64_by_default(), Float64())
         except Exception:  # some operators do not support float64
             exact = eager
         answer = {path: ReferenceOutput(values) for path, values in exact.items()}

@@ -79,7 +79,7 @@ def _recorded_origin(node: "onnx.NodeProto", wrappers: list[str]) -> tuple[str, 
     return within(".".join(names), wrappers), None
 
 
-def onnx_origins(graph: "onnx.GraphProto", wrappers: list[str]) -> list[tuple[str | None, str | None]]:
+def onnx_locations(graph: "onnx.GraphProto", wrappers: list[str]) -> list[tuple[str | None, str | None]]:
     """Return the module path and the source line of each node in the graph.
 
     A node that the exporter's optimiser created may have no recorded location, or a misleading one: a convolution with

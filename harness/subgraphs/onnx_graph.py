@@ -50,7 +50,7 @@ class OnnxFile:
         self._calls = [values for values, _ in evaluated]
         self._failed_position = min((position for _, position in evaluated if position is not None), default=None)
         self._nodes = list(model.graph.node)
-        self._origins = locations.onnx_origins(model.graph, wrappers)
+        self._origins = locations.onnx_locations(model.graph, wrappers)
         self._producer = {name: position for position, node in enumerate(self._nodes) for name in node.output}
         weights = {tensor.name for tensor in model.graph.initializer}
         # The names of the values that depend on the model's inputs.

@@ -92,7 +92,7 @@ class DatasetCheck:
         except BadInput:
             raise
         except Exception as error:
-            raise BadInput(f"its preprocess fails on {self._first_names[0]}: {script.blamed(error)}") from error
+            raise BadInput(f"its preprocess fails on {self._first_names[0]}: {script.describe_error(error)}") from error
         positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), self._first_batch.tensors)
         return replace(workload, inputs=positional, kwargs=keywords)
 

@@ -77,7 +77,7 @@ def _batch_and_size(workload: Workload, axis_names: axes.Names) -> tuple[int | N
     """Return the example's batch size and its image size as "HEIGHTxWIDTH". Each is None if there is none."""
     example = inputs.example_of(workload)
     shapes = [tuple(tensor.shape) for tensor in example]
-    if inputs.is_listed(workload):
+    if inputs.takes_image_list(workload):
         return imaging.capacity(example, True), "{}x{}".format(*shapes[0][1:])
     size = next((f"{shape[2]}x{shape[3]}" for shape in shapes if len(shape) == 4), None)
     named_batch_axes = axes.batch_of(axis_names)
@@ -106,7 +106,7 @@ def _count_boxes(workload: Workload, output: Any) -> int | None:
     try:
         detected = (workload.postprocess or detections.as_found)(output)
     except Exception as error:
-        raise BadInput(f"its postprocess raised {script.blamed(error)}") from error
+        raise BadInput(f"its postprocess raised {script.describe_error(error)}") from error
     return sum(len(image["scores"]) for image in arrays.to_detections(detected))
 
 
@@ -203,7 +203,7 @@ def _run_example(job: Job, workload: Workload) -> Any:
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
-        raise BadInput(f"it cannot run its example inputs: {script.blamed(error)}") from error
+        raise BadInput(f"it cannot run its example inputs: {script.describe_error(error)}") from error
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
     save_layout(output, job.layout_file)
@@ -226,15 +226,15 @@ def _check_snapshot(
     output = _run_example(job, workload)
     warnings = dataset.warnings if dataset else []
     box_count = _count_boxes(workload, output)
-    job = job.knowing(is_detector=box_count is not None, has_dataset=dataset is not None)
-    job = job.knowing(task=choice.choose(job, workload, output, stored.batch, registry.TASKS))
+    job = job.with_facts(is_detector=box_count is not None, has_dataset=dataset is not None)
+    job = job.with_facts(task=choice.choose(job, workload, output, stored.batch, registry.TASKS))
     has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
     if dataset:
         dataset.describe(workload, output, box_count is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
     elif box_count == 0 and job.spec.weights != SYNTHETIC and stored.takes_images:
         warnings.append(Note("it finds nothing in its example; give --images DIR, so that real boxes are compared."))
-    job = job.knowing(cache_parts=registry.program_of(job).finish_loading(context))
+    job = job.with_facts(cache_parts=registry.program_of(job).finish_loading(context))
     return job, _OutputFacts(registry.program_of(job).own_precision(workload), has_torchscript, warnings)
 
 
@@ -275,7 +275,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
 
     with torch.enable_grad():  # The user's build() may train the model.
         workload = snapshot.on_device(loading.load(context), "cpu")
-    job = job.in_fp32().knowing(kind=registry.for_model(job.spec, workload.task).name)
+    job = job.in_fp32().with_facts(kind=registry.for_model(job.spec, workload.task).name)
     workload, prepared = _prepare(job, workload, context, shared_with)
     if dataset:
         workload = dataset.with_examples(workload, prepared.axis_names)
@@ -288,7 +288,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
     half_products = mixed_precision.HalfProducts()
     computation_digest = _computation_digest(job, half_products)
-    job = job.knowing(fp32_tail=fp32_tail, inner_precision=half_products.precision)
+    job = job.with_facts(fp32_tail=fp32_tail, inner_precision=half_products.precision)
 
     sources_digest = fingerprint.of_sources(executed_files)
     live_digest = fingerprint.of_values(Path(str(job.spec.file)).read_bytes()) if job.spec.origin == "live" else None

@@ -40,7 +40,7 @@ def _modules(file: Path, wrappers: list[str]) -> dict[str, str | None]:
 
     graph = onnx.load(file, load_external_data=False).graph
     modules: dict[str, str | None] = {}
-    for node, (module, _) in zip(graph.node, locations.onnx_origins(graph, wrappers), strict=True):
+    for node, (module, _) in zip(graph.node, locations.onnx_locations(graph, wrappers), strict=True):
         modules |= dict.fromkeys([node.name, *node.output], module)
     return modules
 

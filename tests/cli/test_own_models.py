@@ -127,7 +127,7 @@ def test_an_onnx_file_runs_on_two_versions_of_a_runtime_at_two_batches(sandbox, 
 
 def test_another_python_gets_no_compiler_from_ours(other_python):
     with WorkerPool(threads=1) as pool:
-        found = capabilities.take(
+        found = capabilities.describe_machine(
             pool, [parse(f"{name}@{other_python}") for name in ("tvm", "inductor")], "cpu"
         ).backends
     assert "No module named 'tvm'" in found["tvm@next"].unavailable

@@ -64,8 +64,11 @@ LAYOUTS = {
     "a part parallel": ({"model": {key.replace("0.", "0.module."): GOOD[key] for key in GOOD}}, "'model'"),
     "AveragedModel": ({"model": RAW, "model_ema": prefixed("module.", GOOD) | {"n_averaged": ONE}}, "'model_ema'"),
     "average by prefix": (prefixed("model.", RAW) | prefixed("model_ema.module.", GOOD), "'model_ema' are used"),
-    "average of parameters": ({"model": GOOD, "ema": PARAMETERS}, "'model' are used.*'ema' do not fit"),
-    "average as a list": ({"model": GOOD, "ema": {"shadow_params": [*PARAMETERS.values()]}}, "'ema.shadow.*not fit"),
+    "average of parameters": ({"model": GOOD, "ema": PARAMETERS}, "'model' are used.*'ema' were not used"),
+    "average as a list": (
+        {"model": GOOD, "ema": {"shadow_params": [*PARAMETERS.values()]}},
+        "'ema.shadow.*not fully fit",
+    ),
     "ema_pytorch": (
         {"model": RAW, "ema": prefixed("online_model.", RAW) | prefixed("ema_model.", GOOD) | {"step": ONE}},
         "'ema.ema_model' are used",

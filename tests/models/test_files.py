@@ -184,7 +184,10 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     job, info = load_job(sandbox.write("spotter.py", SPOTTER), images="shots", labels="shots/coco.json")
     assert (info.batch, info.size) == (2, "200x200")
     assert info.warnings == [
-        Note("skipped what is no JPEG, PNG or WebP image: Thumbs.db.", "skipped what is no JPEG, PNG or WebP image.")
+        Note(
+            "skipped each file that is not a JPEG, PNG or WebP image: Thumbs.db.",
+            "skipped each file that is not a JPEG, PNG or WebP image.",
+        )
     ]
     assert "eager finds 1 × red" in info.remarks[0]
     module = fresh_workload(job).module

@@ -14,7 +14,7 @@ def parsed(typed):
     """Return the arguments that the command's own parser reads from this line."""
     _, verb, *words = shlex.split(typed)
     flags = vars(parsers.build()[1][verb].parse_intermixed_args(words))
-    return schema.as_arguments(schema.given(verb, {name: flags[name] for name in flags.keys() - {"json", "log"}}))
+    return schema.as_arguments(schema.supplied(verb, {name: flags[name] for name in flags.keys() - {"json", "log"}}))
 
 
 def advised(run, typed):

@@ -191,4 +191,4 @@ def test_an_older_baseline_in_fp32_is_known_by_its_case(fake_runs):
     case = "net/eager/cpu/fp32/t2/baseline-for-int8"
     rows = {"eager": {"case": case}, "inductor": {"baseline": case, "precision": "int8"}}
     eager, inductor = runs.read(fake_runs.add(trials=3, rows=rows, format_version=11).folder).rows
-    assert (eager.heat_precision, eager.label, inductor.baseline_label) == ("int8", "eager in fp32", "eager in fp32")
+    assert (eager.group_precision, eager.label, inductor.baseline_label) == ("int8", "eager in fp32", "eager in fp32")

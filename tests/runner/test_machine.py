@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from harness.core.errors import Failure
+from harness.core.notes import Note
 from harness.core.protocol import DescribeEnvironment
 from harness.runner.host import conditions, machine
 from harness.runner.processes.workers import WorkerPool
@@ -49,7 +50,7 @@ def test_what_the_machine_did_is_told_with_its_number(monkeypatch, cpus, counted
     watch = conditions.Conditions(threads=2)
     with watch.watching([]):
         pass
-    assert [said in warning for warning in watch.warnings()] == ([True] if said else [])
+    assert [said in Note.of(warning).text for warning in watch.warnings()] == ([True] if said else [])
     assert watch.heavy == heavy
 
 

@@ -58,6 +58,7 @@ def test_load_that_stays_leaves_no_speed_up(fake, timed):
         (None, None, None, "unclear")
     ] * 2
     assert "no speed-up is given" in result.warnings
+    assert [(note.code, note.model) for note in result.run.manifest.warning_notes] == [("busy-machine", "resnet50")]
 
 
 @pytest.mark.parametrize("said", ["recompiled", "was still warming up"])

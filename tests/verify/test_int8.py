@@ -94,7 +94,7 @@ def test_a_runtime_whose_answer_to_one_input_changes_is_wrong(backends_for, dete
     monkeypatch.setattr("harness.worker.loaded_backend._REPEATS_S", 60)
     calls = []
     row = row_of(backends_for(detector, precision="int8"), lambda rows: calls.append(1) or rows + (len(calls) > 12))
-    assert "it first gave" in row.reason
+    assert "its own first answer" in row.reason
 
 
 @pytest.mark.parametrize("tolerance", [None, 0.05])

@@ -60,7 +60,7 @@ def test_a_reduced_row_counts_the_boxes_that_its_budget_excuses(backends_for, de
 def test_box_decoding_stays_in_fp32(name, precision):
     workload = catalog.build(name, size=(32, 32))
     tail = mixed_precision.tail_of(workload)
-    assert (len(tail["layers"]), len(tail["weights"])) == (3, name == "yolov7")  # the heads, and the anchors
+    assert (len(tail.layers), len(tail.weights)) == (3, name == "yolov7")  # the heads, and the anchors
     module = mixed_precision.at_precision(workload, precision, "cpu", tail).module
     dtypes = set()
     for layer in (child for child in module.modules() if isinstance(child, nn.Conv2d)):
@@ -81,7 +81,7 @@ def test_a_model_that_cannot_run_at_a_reduced_precision_says_why(backends_for, t
 
     backends_for(Workload(module=Mixes(4, 4).eval(), inputs=(torch.randn(2, 4),)))
     job = Job(ModelSpec("net", "script"), Settings(device="cpu", threads=1, precision="bf16"), tmp_path, False)
-    assert "cannot run in bf16" in load_model.load(job, None).cannot_run
+    assert "cannot run in bf16" in load_model.load(job, None).cannot_run.text
 
 
 @pytest.mark.parametrize(

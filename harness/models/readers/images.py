@@ -30,7 +30,7 @@ class Images(Reader):
                 "its first input is not a batch or a list of RGB images; "
                 "for --images, return a Workload with a preprocess function from a FILE.py"
             )
-        self._listed = inputs.is_listed(workload)
+        self._listed = inputs.takes_image_list(workload)
         self.capacity = imaging.capacity(self._example, self._listed)
 
     @staticmethod
@@ -64,8 +64,9 @@ class Images(Reader):
 
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
+        listed = inputs.takes_image_list(workload)
         return (
-            "image = imaging.read(given)\n"
-            f"tensors, frames = imaging.prepare([image], preprocess, example, listed={inputs.is_listed(workload)})\n"
+            "image = imaging.read(argument)\n"
+            f"tensors, frames = imaging.prepare([image], preprocess, example, listed={listed})\n"
             "inputs = dict(zip(INPUTS, tensors))"
         )

@@ -125,7 +125,7 @@ class Reader(ABC):
 
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
-        """Return the code with which run.py turns one argument, `given`, into `inputs`, a dict of the inputs by name.
+        """Return the code with which run.py turns its `argument` into `inputs`, a dict of the inputs by name.
 
         The code may use `preprocess`, `example` and `INPUTS`. The build takes its main input in any shape from `least`
         to `most`.

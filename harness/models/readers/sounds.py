@@ -57,6 +57,6 @@ class Sounds(Reader):
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
         lengths = (least[1], most[1]) if len(least) == 2 else None
         return (
-            "wave = sounds.read(given, preprocess.sampling_rate)\n"
+            "wave = sounds.read(argument, preprocess.sampling_rate)\n"
             f"produced = sounds.processed(preprocess, {saved_batch('wave', least)}, {lengths})\n{SAVED_INPUTS}"
         )

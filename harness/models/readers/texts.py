@@ -69,5 +69,5 @@ class Texts(Reader):
 
     @staticmethod
     def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
-        batch = saved_batch("given", least)
+        batch = saved_batch("argument", least)
         return f"produced = texts.tokenised(preprocess, {batch}, least={least[-1]}, most={most[-1]})\n{SAVED_INPUTS}"

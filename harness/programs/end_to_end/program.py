@@ -37,7 +37,9 @@ class EndToEndDetector(Program):
         try:
             save_layout(workload.module(*workload.inputs, **workload.kwargs), module.layout_file(self.job))
         except Exception as error:
-            raise BadInput(f"its postprocess cannot run as part of the model: {script.blamed(error)}") from error
+            raise BadInput(
+                f"its postprocess cannot run as part of the model: {script.describe_error(error)}"
+            ) from error
         return {"max_boxes": self.job.spec.max_boxes}
 
     def workload(self) -> Workload:

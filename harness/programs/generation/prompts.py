@@ -38,7 +38,7 @@ def with_own_tokens(workload: Workload) -> Workload:
     try:
         tensors = continued(workload, inputs.example_of(workload))
     except Exception as error:
-        raise BadInput(f"it cannot generate with a cache of keys and values: {script.blamed(error)}") from error
+        raise BadInput(f"it cannot generate with a cache of keys and values: {script.describe_error(error)}") from error
     return replace(workload, kwargs=trees.with_tensors(workload.kwargs, tensors))
 
 

@@ -83,13 +83,13 @@ def control_turn(calls_s: Sequence[float]) -> Turn:
     return Turn(_WARM_S / 2, _clamp(calls, _CONTROL_CALLS))
 
 
-def costs_of(calls_s: Sequence[float], start_s: float, yardstick: bool = False) -> Costs:
+def costs_of(calls_s: Sequence[float], start_s: float, with_control: bool = False) -> Costs:
     """Return the costs of timing, from each case's time for one call and the time to start all their workers.
 
-    If `yardstick` is true, each round includes a turn of the control workload.
+    If `with_control` is true, each round includes a turn of the control workload.
     """
     round_s = _round_s(calls_s)
-    if yardstick:
+    if with_control:
         turn = control_turn(calls_s)
         round_s += turn.warm_s + turn.calls * _CONTROL_CALL_S
     return Costs(start_s, round_s)

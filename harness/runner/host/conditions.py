@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
+from harness.core.notes import BUSY_MACHINE, Note
 from harness.runner.host import machine
 from harness.runner.host.gpu import Gpu, GpuConditions
 from harness.runner.processes.workers import Worker
@@ -91,12 +92,13 @@ class Conditions:
         """Return whether the timing was disturbed so much that no speed-up should be given."""
         return self._share_taken() + self._share_stolen() > _HEAVY_SHARE or bool(self.on_gpu and self.on_gpu.heavy)
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str | Note]:
         effect = "so no speed-up is given" if self.heavy else "which widens the intervals and can favour some backends"
         if self._share_taken() > _BUSY_SHARE:
-            yield (
+            yield Note(
                 f"the machine was busy: other programs took {self._rate(self.total.others_s):.2f} cores during "
-                f"timing, {effect}; stop them, and run again."
+                f"timing, {effect}; stop them, and run again.",
+                code=BUSY_MACHINE,
             )
         if self._share_stolen() > _NOTABLE_SHARE:
             yield (

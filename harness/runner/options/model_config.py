@@ -241,7 +241,7 @@ def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) 
     return configs
 
 
-def with_files_at(precisions: Mapping[str, str], configs: Sequence[ModelConfig]) -> tuple[ModelConfig, ...]:
+def with_onnx_precisions(precisions: Mapping[str, str], configs: Sequence[ModelConfig]) -> tuple[ModelConfig, ...]:
     """Return the configs, rearranged so that each ONNX file given as a backend runs only at the file's own precision.
 
     `precisions` maps each file's backend name to the file's precision. A config is added for a precision that has

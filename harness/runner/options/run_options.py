@@ -26,7 +26,9 @@ class RunOptions(schema.RunFields):
     configs: tuple[ModelConfig, ...]
     gpu_index: int | None  # the N of --device cuda:N
     folder: Path  # the workers' working directory
-    asked: Mapping[str, Any] | None  # the arguments as they were given; None for the part that a cluster's node runs
+    user_arguments: (
+        Mapping[str, Any] | None
+    )  # the arguments as they were given; None for the part that a cluster's node runs
     python_path: tuple[str, ...] = ()  # folders to put at the front of the workers' PYTHONPATH
 
     @property
@@ -98,7 +100,7 @@ def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
 
     `arguments` holds `models` and the options, by name. A resumed run passes its stored `configs` in place of models.
     """
-    set_by_user = schema.given(verb, arguments)
+    set_by_user = schema.supplied(verb, arguments)
     configs = tuple(configs) or _configs(verb, set_by_user)
     checked = {
         option.attribute: option.from_argument(set_by_user.get(name)) for name, option in schema.RUN_WIDE.items()
@@ -120,4 +122,6 @@ def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
         checked["time_budget_s"] = (
             schema.RESOLVE_TIME_BUDGET_S if "resolve" in set_by_user else schema.DEFAULT_TIME_BUDGET_S
         )
-    return RunOptions(verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), asked=set_by_user, **checked)
+    return RunOptions(
+        verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), user_arguments=set_by_user, **checked
+    )

@@ -442,7 +442,7 @@ def taken_by(command: str) -> dict[str, Option]:
     return {name: option for name, option in OPTIONS.items() if command in option.commands}
 
 
-def given(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def supplied(command: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments that the user set, dropping None, False and empty collections, which mean "not given".
 
     Raise `TypeError` for a keyword that the command does not accept.

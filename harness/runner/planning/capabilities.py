@@ -119,7 +119,7 @@ def _require_accepted(backends: Sequence[BackendSpec], capabilities: Capabilitie
             raise BadInput(f"--option {name}={value}: {explanation}")
 
 
-def take(
+def describe_machine(
     pool: WorkerPool,
     backends: Sequence[BackendSpec],
     device: str | None,

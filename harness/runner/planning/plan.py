@@ -12,7 +12,7 @@ from harness.core.protocol import DYNAMO, LoadModel
 from harness.programs import registry
 from harness.results import files
 from harness.runner.host.lock import MachineLock
-from harness.runner.options.model_config import ModelConfig, with_files_at
+from harness.runner.options.model_config import ModelConfig, with_onnx_precisions
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import cache_keys, capabilities, cases
 from harness.runner.planning.capabilities import Capabilities
@@ -135,7 +135,9 @@ def survey_machine(options: RunOptions, pool: WorkerPool, progress: Progress) ->
     """Ask a worker which devices and backends this machine has, and choose the device and the precisions."""
     progress.preparing("finding the backends")
     with MachineLock(options.lock, progress, pool.wait_until_idle).building():
-        machine = capabilities.take(pool, options.backends, options.device, options.options, progress.waiting)
+        machine = capabilities.describe_machine(
+            pool, options.backends, options.device, options.options, progress.waiting
+        )
         if any(info.libraries or info.reads != "module" for info in machine.backends.values() if not info.unavailable):
             # Dynamo is imported in the background while the models load.
             pool.preload([Interpreter(options.configs[0].threads, libraries=(DYNAMO,))])
@@ -147,7 +149,7 @@ def survey_machine(options: RunOptions, pool: WorkerPool, progress: Progress) ->
     pool.memory_limit_mb = options.memory_limit_mb
     options = options.on(machine.device)
     precisions = {name: info.file_precision for name, info in machine.backends.items() if info.file_precision}
-    return Survey(replace(options, configs=with_files_at(precisions, options.configs)), machine, warnings)
+    return Survey(replace(options, configs=with_onnx_precisions(precisions, options.configs)), machine, warnings)
 
 
 def load_models(survey: Survey, pool: WorkerPool, progress: Progress) -> LoadedPlan:

@@ -130,7 +130,7 @@ def _verified_row(outcome: Verified) -> Row:
             build_memory_mb=max(row.build_memory_mb or 0, outcome.load_peak_mb - load.idle_mb, run_mb),
         )
     return replace(
-        row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.own_note),
+        row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note),
         inputs_compared=verification.inputs_compared,
         graph_breaks=verification.graph_breaks,
         recompilations=verification.recompilations,
@@ -145,7 +145,7 @@ def _with_recipes(row: Row, case: Case, artefacts: Artefacts) -> Row:
     """Return the row with the recipes of its export and its build, and the reasons why other recipes were dropped."""
     export = artefacts.export_report
     name = recipes.name_of(case.recipe)
-    notes: list[str | Note | None] = [row.own_note, export.note if export else None]
+    notes: list[str | Note | None] = [row.current_note, export.note if export else None]
     if case.recipe != case.recipes[0] and row.status not in ("failed", "wrong", "unavailable"):
         notes.append(f"It runs with the recipe {name} in place of {recipes.name_of(case.recipes[0])}.")
     return replace(

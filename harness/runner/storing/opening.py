@@ -37,7 +37,7 @@ def create(
     the user's folders and the cluster's address.
     """
     files = {}
-    if options.asked is not None:
+    if options.user_arguments is not None:
         loaded = plan if isinstance(plan, LoadedPlan) else None
         if loaded:
             run_setup.require_options_used(loaded)
@@ -49,7 +49,11 @@ def create(
         return scrub(privacy.portable(word.replace(options.cluster, "ADDRESS") if options.cluster else word))
 
     words = list(map(shareable, command)) if command else None
-    arguments = schema.as_arguments(options.asked).changed(shareable) if command and options.asked is not None else None
+    arguments = (
+        schema.as_arguments(options.user_arguments).changed(shareable)
+        if command and options.user_arguments is not None
+        else None
+    )
     return runs.store_new(options.results, Manifest.new(options.verb, words, arguments, setup, cluster), files)
 
 
@@ -89,7 +93,7 @@ def working_on(run: Run, plan: LoadedPlan, scratch: Scratch, progress: Progress)
 
 def store_before_loading(options: RunOptions, survey: Survey, command: Sequence[str] | None) -> Run | None:
     """If the models will take long to load, store the run now, so that it can be resumed if loading is stopped."""
-    if survey.is_long and options.asked is not None and options.verb in resume.VERBS:
+    if survey.is_long and options.user_arguments is not None and options.verb in resume.VERBS:
         return create(options, survey, command, run_setup.describe(survey), cluster=None)
     return None
 

@@ -62,7 +62,7 @@ def _relative(name: str | Path, results: Path) -> str:
 def _resume_file(options: RunOptions, fingerprints: Mapping[str, str]) -> str:
     """Return the text of resume.json for these options and these hashes of the user's files."""
     results = options.results.resolve()
-    user_arguments = options.asked or {}
+    user_arguments = options.user_arguments or {}
     # The reports folder is always stored, since its default depends on the working directory.
     arguments = {"reports": _relative(options.reports, results)}
     for name, option in schema.RUN_WIDE.items():
@@ -96,7 +96,7 @@ def _read(run: Run) -> ResumeFile:
         raise refusal("it was started by another version of torchderby")
     try:
         stored = records.parse(ResumeFile, content)
-        schema.given(run.manifest.kind, stored.arguments)
+        schema.supplied(run.manifest.kind, stored.arguments)
     except (ValueError, TypeError) as error:
         raise refusal(f"its {NAME} is damaged, or from another version of torchderby ({one_line(error)})") from error
     return stored

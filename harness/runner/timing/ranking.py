@@ -87,7 +87,7 @@ def with_launch_note(row: Row) -> Row:
     """Return the row with a note if its GPU spends much of each call waiting for kernel launches."""
     if row.device_ms is None or row.latency_ms is None or row.device_ms >= _GPU_BUSY_FRACTION * row.latency_ms:
         return row
-    return row.with_notes(row.own_note, _LAUNCH_BOUND_NOTE)
+    return row.with_notes(row.current_note, _LAUNCH_BOUND_NOTE)
 
 
 def drift_warnings(rows: Sequence[Row], samples: Samples) -> Iterator[str]:

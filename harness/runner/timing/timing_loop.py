@@ -375,7 +375,7 @@ class TimingLoop:
         parts = control_parts(self._model.title, by_case(self._control_calls)) if self._control.enabled else {}
         return {part: controls.series(samples) for part, samples in parts.items()}
 
-    def _warnings(self, rows: Sequence[Row], finished: bool) -> Iterator[str]:
+    def _warnings(self, rows: Sequence[Row], finished: bool) -> Iterator[str | Note]:
         options = self._options
         yield from self._conditions.warnings()
         if self._groups_warning:
@@ -402,7 +402,7 @@ class TimingLoop:
             timed.with_further_times(self._store.row(timed.case), samples[timed.id]) for timed in _active(self._cases)
         ]
         for warning in self._warnings(rows, finished):
-            self._store.warn(Note(warning).about(title))
+            self._store.warn(Note.of(warning).about(title))
         if self._conditions.on_gpu:
             self._store.add_gpu_readings(title, self._conditions.on_gpu.describe())
         disturbed = set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}

@@ -83,8 +83,7 @@ from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import rounding, ties, unspecified, widening
-from harness.verify.reference.float64 import Float64 as Float64
-from harness.verify.reference.float64 import float64_by_default as float64_by_default
+from harness.verify.reference.float64 import Float64, float64_by_default
 from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
 
 # Eager's error is the largest over an output's values, so in a small output it can be low by luck. Nudges give more
@@ -182,7 +181,7 @@ class ModelPair:
         answer = self._with_sensitivity(answer, tensors, eager)
         nudged: list[Outputs] = []
         if not self._once:
-            if observed.alternatives.found:
+            if observed.alternatives.has_alternative:
                 answer = self._with_unspecified(answer, tensors)
             if observed.selections.ties:
                 answer = self._with_ties(answer, tensors)

@@ -103,12 +103,12 @@ class Alternatives(Mode):
     def __init__(self, taken: bool = False) -> None:
         super().__init__()
         self._taken = taken
-        self.found = False
+        self.has_alternative = False
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         result = func(*args, **kwargs)
         alternative = _alternative_to(func, arguments_of(func, args, kwargs), result)
-        self.found |= alternative is not None or name_of(func) in _FAST_PATHS
+        self.has_alternative |= alternative is not None or name_of(func) in _FAST_PATHS
         return alternative() if alternative and self._taken else result
 
 

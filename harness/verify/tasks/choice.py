@@ -43,7 +43,7 @@ def choose(job: Job, workload: Workload, output: Any, batch: int | None, tasks: 
     elif task_name not in list(tasks):
         hint = did_you_mean(str(task_name), tasks) or f"give one of {', '.join(tasks)}, or a function"
         raise BadInput(f"its Workload has the unknown task {task_name!r}: {hint}")
-    class_of(task_name, tasks).check_output(job.knowing(task=task_name), workload, output, batch)
+    class_of(task_name, tasks).check_output(job.with_facts(task=task_name), workload, output, batch)
     return task_name
 
 

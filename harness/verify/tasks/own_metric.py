@@ -45,7 +45,9 @@ class OwnMetric(Task):
         try:
             value = float(_metric_of(job.spec, workload)(output, output))
         except Exception as error:
-            raise BadInput(f"its metric, given the model's output twice, raised {script.blamed(error)}") from error
+            raise BadInput(
+                f"its metric, given the model's output twice, raised {script.describe_error(error)}"
+            ) from error
         if not math.isfinite(value):
             raise BadInput(f"its metric is {value} for two equal outputs, and must be a finite number")
 

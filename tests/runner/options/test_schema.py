@@ -112,7 +112,7 @@ def test_an_unknown_keyword_is_named(keyword, said):
 def test_keywords_are_recorded_as_the_command_that_does_the_same():
     keywords = {"models": ["fcos", "a.py"], "batch": [1, 6], "quick": True, "dynamic": False, "timeout": 1200.0}
     keywords |= {"backends": ("tvm", "eager"), "options": {"tvm": {"trials": 8}}}
-    assert " ".join(schema.as_arguments(schema.given("run", keywords)).words("run")) == (
+    assert " ".join(schema.as_arguments(schema.supplied("run", keywords)).words("run")) == (
         "torchderby run fcos a.py --backend tvm --backend eager --option tvm.trials=8 --batch 1,6 --quick"
     )
 
