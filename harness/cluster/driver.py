@@ -48,7 +48,7 @@ def execute(options: RunOptions, progress: Progress, command: Sequence[str] | No
         else:
             device = _device(options, platforms)
         node_options = replace(
-            options, device=device, python_path=tuple(file_transfer.python_path()), cluster=None, asked=None
+            options, device=device, python_path=tuple(file_transfer.python_path()), cluster=None, user_arguments=None
         )
         if (run := resumed) is None:
             cluster = _plan_cluster(node_options, run_setup.describe(local_plan).plan, platforms)
