@@ -1,7 +1,10 @@
 """The main path of a run: load the models, and then build, verify, time and store each model's cases.
 
-A case is one model on one backend. The command line, `harness.run` and each node of a cluster all call `execute`. Work
-is done under a lock on the machine. Several runs may build at once, but a run that is timing holds the lock alone.
+A case is one model on one backend. A recipe is a set of our own additions to a compiler that make it faster, such as
+freezing the weights, and the plain recipe has none. A case is built with its fastest recipe that works.
+
+The command line, `harness.run` and each node of a cluster all call `execute`. Work is done under a lock on the machine.
+Several runs may build at once, but a run that is taking the times that it reports holds the lock alone.
 """
 
 import random
@@ -40,10 +43,12 @@ def execute(
     with open_resources(options, progress) as resources:
         survey = planning.survey_machine(options, resources.pool, progress)
         stored_run = resumed or opening.store_before_loading(options, survey, command)
+        # The pool owns the temporary folder, and the process that tells the user how to resume if this one is killed.
         with opening.loading(stored_run, is_new=not resumed, scratch=resources.pool):
             plan = planning.load_models(survey, resources.pool, progress)
             opening.add_models(stored_run, plan)
 
+        # This block stores the run if that has not been done yet, and marks it as finished at its end.
         with opening.opened(options, plan, command, stored_run, kept, resources.pool, progress) as (store, finished):
             runner = _ModelRunner(plan, resources, store)
             pending = _unfinished_cases(plan, finished)
@@ -52,6 +57,7 @@ def execute(
                 progress.begin_model(_heading(model, plan, len(pending)), [case.row for case in cases])
                 runner.run(model, cases)
                 resources.prune_cache(plan, pending)
+            # One dynamic build can be right at some shapes and wrong at others, which only all the rows together show.
             for warning in shape_warnings(store.run.rows):
                 store.warn(warning)
     return store.run
@@ -63,15 +69,15 @@ def prepare(case: Case, stages: Stages) -> Outcome:
     The reference, the export and the build come from the cache if they are there.
     """
     artefacts = Artefacts()
-    if case.broken:
-        return Failed(case, artefacts, case.broken)
+    if case.import_failure:
+        return Failed(case, artefacts, case.import_failure)
     if case.info.unavailable:
         return Unavailable(case)
     try:
         artefacts.reference = stages.reference(case)
         artefacts.add_export(stages.export(case))
         artefacts.build = stages.build(case, artefacts.export)
-        if not case.info.runs:
+        if not case.info.runs:  # The backend only builds, as it does for a device that this machine lacks.
             return Built(case, artefacts)
         return stages.verify(case, artefacts)
     except Failure as failure:
@@ -118,7 +124,7 @@ class _ModelRunner:
         for case in cases:
             with self._resources.lock.building():
                 outcome = recipe_search.first_that_works(case, self._prepare)
-                if self._plan.options.timed:
+                if self._plan.options.timed:  # A few rough calls choose between two recipes, and are not reported.
                     outcome = recipe_search.fastest(outcome, self._prepare)
                 self._store_outcome(model, outcome)
                 self._stages.keep_or_stop_worker(outcome, earlier=outcomes)
@@ -145,7 +151,7 @@ class _ModelRunner:
         with self._resources.lock.building():
             for outcome in outcomes:
                 row = self._store.row(outcome.case)
-                if plain_case := recipe_search.after_timing(outcome, row):
+                if plain_case := recipe_search.plain_case_to_retry(outcome, row):
                     retried = self._prepare(plain_case)
                     self._store_outcome(model, retried)
                     to_time_again.append(retried)

@@ -13,7 +13,7 @@ from harness.core.errors import Failure
 from harness.core.protocol import Reply, Request
 from harness.core.rows import Row
 from harness.explain import search
-from harness.explain.search import Parts
+from harness.explain.search import PartIndices
 from harness.runner.planning.cases import Case
 from harness.runner.preparing.backend_process import Artefacts, folder_of
 from harness.runner.processes.workers import Worker, WorkerPool
@@ -42,10 +42,10 @@ class Fault:
 class Subgraph:
     """A part of the model that shows the fault, with its files in `folder`. `failure` is None for a wrong answer."""
 
-    form: Form
-    until: Until
+    form: Form  # what it is made of, such as nodes of the ONNX file or modules; `subgraphs/protocol.py` lists them
+    until: Until  # the last step that it is taken through: exporting, evaluating the export, or running the backend
     folder: Path
-    parts: list[Part]
+    parts: list[Part]  # a description of each of its operators or modules
     failure: Failure | None
 
 
@@ -99,7 +99,7 @@ class FaultReducer:
             return failure, None
         return attempt.error.at("run") if attempt.error else None, attempt.mismatch
 
-    def _write(self, form: Form, parts: Parts) -> tuple[Path, list[Part] | None]:
+    def _write(self, form: Form, parts: PartIndices) -> tuple[Path, list[Part] | None]:
         """Write a subgraph to a new folder. Return the folder, and the subgraph's parts or None if writing failed."""
         self._subgraph_count += 1
         folder = self._scratch / f"subgraph-{self._subgraph_count}"
@@ -112,7 +112,7 @@ class FaultReducer:
             return bool(mismatch)
         return failure is not None and failure_match.same(self.fault.failure, failure)
 
-    def _try(self, form: Form, until: Until, parts: Parts) -> Subgraph | None:
+    def _try(self, form: Form, until: Until, parts: PartIndices) -> Subgraph | None:
         """Write and try a subgraph of these parts. Return the subgraph if it shows the fault, and otherwise None."""
         folder, written = self._write(form, parts)
         if written is not None and self.builds < _MAX_BUILDS:
@@ -124,18 +124,18 @@ class FaultReducer:
         shutil.rmtree(folder)
         return None
 
-    def _test_for(self, form: Form, until: Until) -> tuple[search.Fails, dict[Parts, Subgraph | None]]:
+    def _test_for(self, form: Form, until: Until) -> tuple[search.Fails, dict[PartIndices, Subgraph | None]]:
         """Return a predicate that says whether some parts show the fault, and the dict that caches its subgraphs."""
-        tried: dict[Parts, Subgraph | None] = {}
+        tried: dict[PartIndices, Subgraph | None] = {}
 
-        def fails(parts: Parts) -> bool:
+        def fails(parts: PartIndices) -> bool:
             if parts not in tried:
                 tried[parts] = self._try(form, until, parts)
             return tried[parts] is not None
 
         return fails, tried
 
-    def _shrink(self, form: Form, until: Until, count: int) -> Parts | None:
+    def _shrink(self, form: Form, until: Until, count: int) -> PartIndices | None:
         """Return the fewest of `count` parts that show the fault, and keep their subgraph as `smallest`.
 
         Return None, and leave `smallest` as it is, if no subgraph shows the fault.
@@ -166,9 +166,11 @@ class FaultReducer:
         """Search for the fault of a backend that reads ONNX, and blame either the backend or the exporter.
 
         The file's nodes are searched, unless the file itself gives a wrong answer. In that case the exporter is
-        suspected, and the model's modules are searched. `independent` avoids ONNX Runtime in evaluating the file.
+        suspected, and the model's modules are searched. With `independent`, ONNX's own evaluator takes the place of
+        ONNX Runtime, and the nodes are always searched.
         """
         opened = self.call_extractor(protocol.OpenFile(export=export, independent=independent))
+        # `is_correct` is None if the file could not be judged, and `failed_part` is the node where evaluation failed.
         if self.fault.failure or opened.is_correct is not False or independent:
             parts = self._shrink("file", "run", opened.nodes)
             self.blame = "exporter" if parts and opened.failed_part in parts else "backend"
@@ -185,6 +187,8 @@ class FaultReducer:
         case = self._case
         row = self.fault.row
         artefacts = self.fault.artefacts
+        # A subgraph is allowed the row's error budget, or a fraction of the row's error up to the fp32 ceiling if that
+        # is more. An error that could not be measured, as for a wrong shape, counts as 1.
         min_error_budget = max(row.error_budget or 0.0, min(_SIGNIFICANT_FRACTION * (row.error or 1.0), CEILING))
         self.call_extractor(
             protocol.OpenModel(

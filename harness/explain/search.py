@@ -5,12 +5,12 @@ A part is a module or an operator, and is identified here by its index.
 
 from collections.abc import Callable
 
-Parts = tuple[int, ...]
+PartIndices = tuple[int, ...]
 # A predicate that says whether these parts fail. It is called repeatedly with the same parts, so it should cache.
-Fails = Callable[[Parts], bool]
+Fails = Callable[[PartIndices], bool]
 
 
-def _halved(parts: Parts, fails: Fails) -> Parts:
+def _halved(parts: PartIndices, fails: Fails) -> PartIndices:
     """Halve the parts for as long as either half fails by itself, and return the remaining parts.
 
     The earlier half is tried first, because a fault in the later half may only be a consequence of an earlier fault.
@@ -29,7 +29,7 @@ def one_of(count: int, fails: Fails) -> int | None:
     return parts[0] if len(parts) == 1 and fails(parts) else None
 
 
-def _needed(kept: Parts, candidates: Parts, fails: Fails) -> Parts:
+def _needed(kept: PartIndices, candidates: PartIndices, fails: Fails) -> PartIndices:
     """Return a minimal subset of `candidates` that fails together with `kept`, by the QuickXplain algorithm.
 
     `kept` and all of `candidates` together must fail.
@@ -43,7 +43,7 @@ def _needed(kept: Parts, candidates: Parts, fails: Fails) -> Parts:
     return _needed(kept + from_late, early, fails) + from_late
 
 
-def smallest(count: int, fails: Fails) -> Parts | None:
+def smallest(count: int, fails: Fails) -> PartIndices | None:
     """Return a minimal set of operators that fails, or None if even all `count` operators together do not fail.
 
     The operators are numbered in their order of execution.

@@ -1,4 +1,8 @@
-"""Hash a model's values, source files and operators, so that any change to the model changes its cache key."""
+"""Hash a model's values, source files and operators, so that any change to the model changes its cache key.
+
+The key has all three hashes, and each covers what the others miss. A constant inside a function, for example, is not
+among the values, but it is in the source.
+"""
 
 import hashlib
 import logging
@@ -30,7 +34,7 @@ _TORCH_PLAIN = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 
 @cache
 def _is_user_source(file: str | None) -> bool:
-    """Return whether code from this file is the user's. Code without a file counts too: it may be pickled by value."""
+    """Return whether code from this file is the user's. Code without a file, as from a notebook, counts too."""
     return file is None or file.startswith("<") or user_code.is_user_code(file)
 
 
@@ -47,7 +51,7 @@ def _globals_of(function: FunctionType) -> list[Any]:
     """
     names = sorted(set(_names_in(function.__code__)))
     namespaces = [function.__globals__]
-    for namespace in namespaces:
+    for namespace in namespaces:  # The list grows as the loop reaches further modules.
         modules = (value for name in names if isinstance(value := namespace.get(name), ModuleType))
         reached = (
             vars(module) for module in modules if hasattr(module, "__file__") and _is_user_source(module.__file__)
@@ -67,6 +71,7 @@ def _class_attributes(cls: type) -> list[Any]:
     user_classes = (
         base for base, module in modules if module is None or _is_user_source(getattr(module, "__file__", ""))
     )
+    # An abstract base class keeps a cache of its subclasses in `_abc_impl`, which says nothing about the model.
     return [item for base in user_classes for item in vars(base).items() if not item[0].startswith("_abc")]
 
 
@@ -98,7 +103,8 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[bytes | memoryview]:
         yield from _parts(value.fget, seen)
     elif isinstance(value, FunctionType):
         yield value.__qualname__.encode() + value.__code__.co_code
-        cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+        # A cell is empty if its variable has not been assigned yet, and reading it would then raise.
+        cells = [cell.cell_contents for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
         used_globals = _globals_of(value) if _is_user_source(value.__code__.co_filename) else None
         yield from _parts([value.__defaults__, value.__kwdefaults__, cells, used_globals], seen)
     elif isinstance(value, partial):
@@ -197,7 +203,7 @@ class OpTrace(Mode):
             self._names[tensor] = f"%{self._count}"
         return result
 
-    call_nested = call
+    call_nested = call  # Operators that hold other graphs, such as `torch.cond`, are hashed in the same way.
 
     def digest(self) -> str:
         return self._hasher.hexdigest()

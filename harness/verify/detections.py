@@ -20,7 +20,7 @@ from harness.core.workload import Workload
 from harness.models.restoring import fresh_workload, read_layout
 from harness.verify import arrays, boxes
 from harness.verify.reference.stored import Reference
-from harness.verify.tensors import Array, nearest_allowed
+from harness.verify.tensors import Array, with_wrong_values_corrected
 
 # The longest side of the stored image, and the most boxes that are drawn on it, for a wrong row and for any other row.
 _WRONG_SIDE_PX = 800
@@ -98,7 +98,7 @@ def compare(job: Job, reference: Reference, outputs: Sequence[tuple[int, Mapping
         budgets = reference.budgets[index]
         expected_detections = detect({path: expected.values for path, expected in answer.items()})
         try:
-            allowed = {path: nearest_allowed(answer[path], got[path], budgets[path]) for path in answer}
+            allowed = {path: with_wrong_values_corrected(answer[path], got[path], budgets[path]) for path in answer}
             per_image = list(zip(expected_detections, detect(got), detect(allowed), strict=True))
         except POSTPROCESS_ERRORS:
             continue  # the comparison of tensors already reports outputs that cannot be post-processed

@@ -1,16 +1,28 @@
 """Compare one output tensor of a backend with its reference. This module does not import torch.
 
-A float output is correct if its error is within its error budget:
+The reference is the model run in float64, and "eager's own error" is that of plain PyTorch, at the precision under
+test, against this reference. A float output is correct if its error is within its error budget:
 
     distance     = max(|result - reference| - allowance, 0) / scale      for each value
     error        = the largest distance
     error budget = max(10 * eager's own error, 32 roundings)             in fp32; see `limits_for`
 
-`scale.py` has the formula for the scale, and `reference/rounding.py` measures the allowance. A NaN or an infinity must
-be the same in both tensors. Values that PyTorch leaves unspecified have a distance of zero. Values that depend on a tie
-or a threshold are counted as excused, and do not add to the error. Integers and booleans must be equal.
+The scale of a value is its own magnitude plus a typical magnitude of the values around it, so the distance is a
+relative error that stays meaningful near zero. `scale.py` has the exact formula. The allowance is an absolute error for
+single values, which is zero unless they come from a sigmoid, a long sum or a Fourier transform. Runtimes compute those
+less exactly than eager does, so eager's own error would not cover them. `reference/rounding.py` measures it.
 
-For example, both values here have a scale of 2 + 2, so the error is (0.5 - 0.1) / 4:
+- A NaN or an infinity must be the same in both tensors.
+- Integers and booleans must be equal. An index from a top-k or a sort may instead pick a value that ties with the
+  reference's pick.
+- Values that PyTorch leaves unspecified, such as those in padded places, have a distance of zero.
+- Values that depend on a near tie, or on a comparison that is nearly equal, such as `score > 0.5`, are excused: they
+  are counted, and do not add to the error.
+
+This module only measures. `judge.py` and `comparators.py` give the status, which is `unverified` in place of `ok` if
+the error budget is above the precision's ceiling, or if no way of breaking the ties explains the excused values.
+
+For example, both values here have a magnitude of 2, and so does a typical value. The error is (0.5 - 0.1) / (2 + 2):
 
     >>> reference = ReferenceOutput(np.array([2.0, -2.0]), allowance=np.array([0.1, 0.1]))
     >>> round(tensor_diff(reference, np.array([2.5, -2.0])).error, 6)
@@ -54,7 +66,7 @@ _FLOAT16_SMALLEST_NORMAL = 2.0**-14
 
 # The smallest float32 error budget, 3.8e-6. Eager can be exact by luck, as on a model with few operators.
 FLOOR = 32 * _FLOAT32_ROUNDING
-# The largest float32 error budget that verifies a row. It is about one rounding in float16, so agreement within a
+# The largest float32 error budget that can give `ok`. It is about one rounding in float16, so agreement within a
 # looser error budget would not show that a backend computes in float32.
 CEILING = 1e-3
 # Two values tie if each is within this share of its `tie_scale` of a common value. It is about 80 roundings, which the
@@ -68,9 +80,11 @@ class BudgetLimits(NamedTuple):
 
     multiple: float  # the error budget as a multiple of eager's own error
     floor: float  # the smallest error budget
-    ceiling: float  # the largest error budget with which a row counts as verified
+    ceiling: float  # the largest error budget that can give the status `ok`
     rounding: float  # the machine epsilon
-    min_sensitivity: float = 1e-30  # below this magnitude, runtimes differ in which intermediate results underflow
+    # A value's sensitivity, which `scale.py` defines and which is part of its scale, is taken to be at least this.
+    # Below this magnitude, runtimes differ in which intermediate results underflow.
+    min_sensitivity: float = 1e-30
 
     @property
     def step(self) -> float:
@@ -147,7 +161,7 @@ class ReferenceOutput:
 
 
 def as_reference(outputs: Mapping[str, Array], answer: Mapping[str, ReferenceOutput]) -> dict[str, ReferenceOutput]:
-    """Return `outputs` as a reference that can replace `answer`, which is the reference for the same input."""
+    """Return `outputs` as a reference to compare with. `answer`, the usual reference, lends its sensitivities."""
     return {path: answer.get(path, ReferenceOutput(values)).with_values(values) for path, values in outputs.items()}
 
 
@@ -177,6 +191,7 @@ def tensor_diff(expected: ReferenceOutput, got: Array, budget: float = FLOOR, so
     errors = distances(expected, got)
     is_excused = np.asarray(False)
     if expected.tie_dependent is not None:
+        # A loose error budget would pass such a value anyway. The ceiling makes it still count as excused.
         is_excused = np.asarray(expected.tie_dependent & (errors > min(budget, CEILING)))
     explained = not is_excused.any() or _are_tie_values(expected, got[is_excused].astype(np.float64), budget)
     np.copyto(errors, 0.0, where=is_excused)
@@ -197,8 +212,8 @@ def distances(expected: ReferenceOutput, got: Array) -> Array:
     return blockwise(_float_distances, got, expected.values, expected.scale, allowance, unspecified, dtype=np.float32)
 
 
-def nearest_allowed(expected: ReferenceOutput, got: Array, budget: float) -> Array:
-    """Return `got` with the reference's value in place of every value that exceeds the error budget."""
+def with_wrong_values_corrected(expected: ReferenceOutput, got: Array, budget: float) -> Array:
+    """Return `got` with the reference's value in place of each value that is wrong. Excused values are kept."""
     if got.shape != expected.values.shape:
         return expected.values if expected.tie_sizes is None else got
     if not got.size:

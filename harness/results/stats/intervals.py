@@ -100,7 +100,7 @@ class Estimate:
     noise: Noise | None = None
 
     def half_width(self, tail: float = 0.025) -> float:
-        """Return the half-width of the confidence interval that leaves a probability of `tail` beyond each end.
+        """Return the confidence interval's half-width, in log units. Each end leaves a probability of `tail` beyond it.
 
         A few trials can agree by chance, so the result is the larger of the half-widths from the two variances.
         """
@@ -115,7 +115,7 @@ class Estimate:
 
 
 def smallest_change(half_width: float) -> float:
-    """Return the smallest slowdown that a confidence interval of this half-width calls `slower` with 90% power."""
+    """Return the smallest slowdown that an interval of this relative half-width calls `slower` with 90% power."""
     return float((1 + half_width) ** _HALF_WIDTHS_FOR_POWER / (1 - _MIN_EFFECT) - 1)
 
 
@@ -129,6 +129,7 @@ def turns(samples: Iterable[Sample]) -> Turns:
     """Return the log of each call's time, by trial and round."""
     calls = defaultdict(list)
     for sample in samples:
+        # `process` is the stored name for the number of the trial.
         calls[sample.process, sample.round].append(math.log(max(sample.duration_ns, 1)))
     return dict(calls)
 
@@ -162,7 +163,8 @@ def _huber_means(trials: Sequence[Sequence[float]]) -> tuple[list[float], float]
     residuals = np.concatenate(residuals_by_trial)
     if not limit:
         return means, 0.0
-    # This is the asymptotic variance of an M-estimator. The number of differences equals the degrees of freedom.
+    # This is the asymptotic variance of an M-estimator. Each trial has one difference fewer than it has rounds, so the
+    # number of differences is the degrees of freedom.
     unclipped_share = max(np.mean(np.abs(residuals) < limit), _MIN_UNCLIPPED_SHARE)
     return means, float((residuals**2).sum() / len(differences) / unclipped_share**2)
 

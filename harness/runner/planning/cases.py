@@ -110,7 +110,7 @@ class Case:
     model: LoadedModel
     backend: BackendSpec
     info: BackendInfo
-    broken: Failure | None
+    import_failure: Failure | None  # set if the backend is installed, but cannot be imported
     options: dict[str, Any]  # the user's options for the backend
     row: Row  # the case's row, with only the fields that are known before any work
     recipes: list[Recipe]  # the recipes that the case may be built with, from the fastest to the plain recipe
@@ -261,13 +261,13 @@ def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) 
         public_note=info.note,
         tolerance=model.config.tolerance,
     )
-    broken = capabilities.broken.get(backend.name)
+    import_failure = capabilities.broken.get(backend.name)
     recipes = _recipes(model, info, options)
     return Case(
         model=model,
         backend=backend,
         info=info,
-        broken=broken,
+        import_failure=import_failure,
         options=options,
         row=row,
         recipes=recipes,

@@ -35,7 +35,7 @@ class Failed:
         info = self.case.info
         artefacts = self.artefacts
         lacks_input = (info.runs and not artefacts.reference) or (info.reads != "module" and not artefacts.export)
-        return not self.case.broken and not lacks_input
+        return not self.case.import_failure and not lacks_input
 
 
 @dataclass(frozen=True)

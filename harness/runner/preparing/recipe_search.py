@@ -127,7 +127,7 @@ def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
     return _with_dropped(rival, [reason])
 
 
-def after_timing(outcome: Outcome, row: Row) -> Case | None:
+def plain_case_to_retry(outcome: Outcome, row: Row) -> Case | None:
     """Return the case with its plain recipe if it passed verification and then failed or was wrong during timing.
 
     `row` is the case's row as it was stored after timing. Return None if there is nothing to retry.

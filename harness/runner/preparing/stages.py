@@ -233,7 +233,7 @@ class Stages:
         A failure is remembered, and raised when its stage is called. A step that ran out of time or memory is instead
         tried again then, without other builds beside it.
         """
-        cases = [case for case in cases if not case.broken and not case.info.unavailable]
+        cases = [case for case in cases if not case.import_failure and not case.info.unavailable]
         self._preload(cases)
         builds = [case for case in cases if case.info.builds and (self._gpu or not case.times_kernels)]
         need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in builds), default=_BUILD_MB)

@@ -2,6 +2,9 @@
 
 Timing is a series of trials, each with new worker processes. A trial is made of rounds, and in each round every case
 takes a short turn, in random order. A change in the machine's speed therefore affects all the cases alike.
+
+The control workload takes a turn in each round too. It is fixed work that involves no compiler, by which `compare` can
+later tell a slower machine from a slower compiler.
 """
 
 import math
@@ -45,7 +48,8 @@ class _TimedCase:
     verified: Verified
     active: bool = True  # False once the case has failed or proved wrong
     turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
-    first_phase_ns: dict[int, int] = field(default_factory=dict)  # the length of a call's first phase, by its start
+    # If a call has two phases, as a generation has, the duration of the first, by the time at which the call started.
+    first_phase_ns: dict[int, int] = field(default_factory=dict)
     host_ns: list[int] = field(default_factory=list)  # on a GPU, the times of calls that include copying the data
     device_ns: list[int] = field(default_factory=list)  # on a GPU, the times for which the device worked on a call
 
@@ -81,6 +85,7 @@ class _TimedCase:
             self.warm_up()
 
     def warm_up(self) -> None:
+        # A `deferred` backend computes its outputs only when they are read, so reading them is timed too.
         self.process.warm_up(self.verified.verification.deferred)
 
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
@@ -151,9 +156,9 @@ class TimingLoop:
         self._groups_warning: str | None = None
         self._recompiled: Counter[str] = Counter()  # the number of compilations during timing, by case id
         self._patience_s = _PATIENCE_S
-        self._plan = TimingPlan(plan.options, correct, controlled)
+        self._timing_plan = TimingPlan(plan.options, correct, controlled)
         self._rounds_s = 0.0  # the time spent in the rounds that were kept
-        self._servers = ServerSchedule(pool)
+        self._fork_servers = ServerSchedule(pool)
         self._cpu: int | None = None  # the core on which the last turn ended, and on which the next turn begins
 
     def run(self) -> None:
@@ -169,20 +174,20 @@ class TimingLoop:
 
     def _time_trials(self) -> None:
         """Run the pilot trials, then more for the cases whose intervals are too wide, while the time budget lasts."""
-        plan = self._plan
+        plan = self._timing_plan
         started = time.monotonic()
         groupings = self._groupings()
-        stage = plan.pilot()
-        while stage:
-            total = len(plan.done) + len(stage)
-            for index, trial in enumerate(stage):
+        trials = plan.pilot()
+        while trials:
+            total = len(plan.done) + len(trials)
+            for index, trial in enumerate(trials):
                 label = f"{self._model.title}: timing, trial {len(plan.done) + 1} of {total}"
-                self._progress.stage(label, plan.seconds(stage[index:]))
+                self._progress.stage(label, plan.seconds(trials[index:]))
                 cases = [timed for timed in self._cases if timed.id in trial.cases]
                 if plan.done:
                     interpreters = [timed.case.interpreter() for timed in _active(cases)]
                     loads_slowly = any(timed.loads_slowly for timed in cases)
-                    self._servers.begin_trial(interpreters, loads_slowly, more_trials=index + 1 < len(stage))
+                    self._fork_servers.begin_trial(interpreters, loads_slowly, more_trials=index + 1 < len(trials))
                 for group in next(groupings):
                     if group := [timed for timed in group if timed in cases]:
                         self._time_group(group, trial.rounds)
@@ -190,7 +195,7 @@ class TimingLoop:
             # A quick run and a busy machine give no verdict, so more trials would not help.
             if self._options.quick or self._conditions.heavy:
                 return
-            stage = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
+            trials = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
 
     def _memory_limits(self) -> memory_groups.Need:
         """Return the limits on a group of workers: MB of RAM, MB of GPU memory, and processes on the GPU.
@@ -211,7 +216,7 @@ class TimingLoop:
 
     def _groupings(self) -> Iterator[list[list[_TimedCase]]]:
         """Yield each trial's groups of cases. A group fits in memory at once, and usually holds every case."""
-        self._pool.spare.clear()
+        self._pool.spare.clear()  # The waiting workers are needed now, so the pool may no longer end them for memory.
         needs = [(timed.verified.verification.peak_mb, timed.verified.gpu_memory_mb or 0, 1) for timed in self._cases]
         limits = self._memory_limits()
         for groups in memory_groups.random_groups(needs, limits, self._shuffler):
@@ -247,7 +252,8 @@ class TimingLoop:
         stopped = [timed for timed in group if not timed.process.worker]
         self._shuffler.shuffle(stopped)  # No backend should always be the first to be forked.
         stopped.sort(key=lambda timed: not timed.loads_slowly)  # The workers that load slowly start first.
-        at_once = 1 if self._groups_warning else machine.usable_threads()
+        short_of_memory = self._groups_warning is not None
+        at_once = 1 if short_of_memory else machine.usable_threads()
         self._for_each_active([timed for timed in stopped if timed.loads_beside_others], _TimedCase.load, at_once)
         if self._cases[0] in group:
             self._control.start()
@@ -282,7 +288,7 @@ class TimingLoop:
         conditions = Conditions(self._model.settings.threads, self._gpu)
         compiled = Counter[str]()
         with conditions.watching(self._workers()):
-            first_round = sum(trial.rounds for trial in self._plan.done)
+            first_round = sum(trial.rounds for trial in self._timing_plan.done)
             for round_number in range(first_round, first_round + rounds):
                 self._time_round(group, round_number, conditions)
 
@@ -297,12 +303,12 @@ class TimingLoop:
         """Give each case of the group and the control workload one turn, in random order, and store the samples."""
         samples: list[Sample] = []
         control_samples: list[Sample] = []
-        trial = len(self._plan.done)
+        trial = len(self._timing_plan.done)
 
         def take_turn(timed: _TimedCase) -> None:
             turn = schedule.turn_for(timed.call_s)
             reply = timed.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
-            scale = 1 + timed.case.backend.slowdown  # Only `calibrate` sets a slowdown.
+            scale = 1 + timed.case.backend.slowdown  # `calibrate` plants a known slowdown, to see if it is found.
             calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in reply.calls]
             samples.extend(Sample(timed.id, trial, round_number, index, *call) for index, call in enumerate(calls))
             for (started_ns, _), first_ns in zip(calls, reply.first_phase_ns, strict=False):

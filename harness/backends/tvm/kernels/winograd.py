@@ -3,7 +3,7 @@
 The output is cut into square "patches" with a side of 2 or 4 pixels. The input of each patch and the weights are
 transformed to (side + 2)² "points". At each point, the convolution is an ordinary matrix product over the channels, and
 an inverse transform of these products gives the patch. This needs 2.25 or 4 times fewer multiplications than a direct
-convolution, but has a larger rounding error.
+convolution, but has a larger rounding error. The package's `__init__.py` defines panel, depth, tile and task.
 """
 
 import functools
@@ -33,9 +33,9 @@ from harness.backends.tvm.kernels.writer import (
     unravel,
 )
 
-# The finite interpolation points, by the side of a patch. For a side of 4, the textbook points 0, ±1 and ±2 give about
+# The finite interpolation nodes, by the side of a patch. For a side of 4, the textbook nodes 0, ±1 and ±2 give about
 # twice the rounding error of these.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_INTERPOLATION_NODES = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # The assumed rate at which a core reads weights from beyond its L2 cache, in floats per cycle.
 _FLOATS_PER_CYCLE = 1.5
 # The cycles to transform a vector while a task's scratch memory is small. The estimate rises linearly to double this
@@ -45,8 +45,8 @@ _MAX_PATCHES = 64  # the most patches in a task's block
 # Transformed weights are up to four times as large as the originals. If they exceed this many floats and the layer has
 # more than `_MAX_PATCHES` patches, the kernel stores the originals and transforms them in each call.
 _LARGE_FLOATS = 2**20
-# The penalty for such large weights, in cycles per vector. It stands for the time to transform them in each call or, if
-# they are stored transformed, for the memory that they take.
+# The cycles that the estimate adds for each vector of such large weights. If they are transformed in each call, this is
+# the time for that. If they are stored transformed, the same number serves as a price for the extra memory.
 _LARGE_CYCLES = 11.2
 # A plan is rejected if the layer's transformed weights exceed this many floats (32 MiB).
 _MAX_FLOATS = 2**23
@@ -58,9 +58,9 @@ _MAX_TIME_RATIO = 0.9
 def _matrices(side: int) -> tuple[NDArray[np.float64], ...]:
     """Return the Toom-Cook matrices Bᵀ, G and Aᵀ, which transform the input, the weights and the output.
 
-    They interpolate at `_POINTS[side]` and at a last point at infinity.
+    They interpolate at `_INTERPOLATION_NODES[side]` and at a last point at infinity.
     """
-    points = np.array(_POINTS[side], np.float64)
+    points = np.array(_INTERPOLATION_NODES[side], np.float64)
     other_points = [np.delete(points, skipped) for skipped in range(len(points))]
     input_transform = [np.append(np.poly(rest)[::-1], 0) for rest in other_points] + [np.poly(points)[::-1]]
     weight_transform = [
@@ -82,8 +82,8 @@ def _combine(code: Writer, factors: NDArray[np.float64], values: Sequence[Expr])
 class _Plan:
     """The blocking of a layer.
 
-    Each task computes a block of `patches` patches, each of `side` × `side` output pixels, for a group of `panels`
-    panels of output channels.
+    Each task computes a block of `patches` patches, each of `side` × `side` output pixels, for `panels` panels. A
+    panel is `tile.width` neighbouring output channels.
     """
 
     side: int
@@ -104,7 +104,7 @@ def _patch_grid(conv: Convolution, side: int) -> list[Index]:
 def _cycles(code: Writer, conv: Convolution, plan: _Plan, patch_count: int) -> float:
     """Estimate the cycles that the busiest thread spends on the layer under this plan."""
     cpu = code.cpu
-    depth = sum(conv.depths)
+    depth = sum(conv.depths)  # the input channels, which may come from several concatenated tensors
     width = plan.panels * plan.tile.width
     task_weights = plan.points * depth * width
     scratch_floats = plan.points * plan.patches * (depth + width)
@@ -134,7 +134,7 @@ def choose(code: Writer, conv: Convolution) -> "Winograd | None":
     if any(depth % cpu.lanes for depth in conv.depths):
         return None
     costs = {}
-    for side, tile in itertools.product(_POINTS, tiles.candidates(cpu)):
+    for side, tile in itertools.product(_INTERPOLATION_NODES, tiles.candidates(cpu)):
         patch_count = code.planned_size(math.prod(_patch_grid(conv, side)))
         panels = ceil_div(conv.channels, tile.width)
         block_sizes = range(tile.rows, min(patch_count + tile.rows - 1, _MAX_PATCHES) + 1, tile.rows)
@@ -168,6 +168,7 @@ class Winograd:
 
     @property
     def packing(self) -> Hashable:
+        """Return a key that is equal for kernels that pack their weights alike, and so can share them."""
         if not self._stores_transformed:
             # Untransformed weights have the same layout as in a Direct kernel with these parameters.
             return Direct, self._plan.tile.width, 1, 1, self._depth
@@ -175,6 +176,7 @@ class Winograd:
 
     @property
     def size(self) -> int:
+        """Return the number of floats in the packed weights."""
         floats_per_filter = self._plan.points if self._stores_transformed else 9
         return int(self._transformed_floats // self._plan.points * floats_per_filter + self._depth)
 
@@ -295,8 +297,8 @@ class Winograd:
                         next_panel = start + depth * tile.width
                         tiles.prefetch_step(code, weights, next_panel, step, ceil_div(tile.width, max_tiles))
                         next_point = (point + 1) * self._in_stride
-                        share = ceil_div(tile.rows, plan.panels)
-                        tiles.prefetch_step(code, inputs, next_point, panel * max_tiles * depth + step, share)
+                        prefetch_floats = ceil_div(tile.rows, plan.panels)
+                        tiles.prefetch_step(code, inputs, next_point, panel * max_tiles * depth + step, prefetch_floats)
                         scalars = [code.load(inputs, first + row * depth + k, 1) for row in range(tile.rows)]
                         sums.multiply(scalars, weights, start + k * tile.width)
                     slot = (panel * plan.patches + tile_index * tile.rows) * tile.width
