@@ -216,7 +216,7 @@ def test_a_detectors_boxes_are_drawn_whether_it_is_right_or_wrong(visit):
     wrong = tab.locator(".detail", has_text="yolov7 on moving")
     expect(wrong.locator("rect.missing, rect.moved").first).to_be_visible()
     expect(wrong).to_contain_text(
-        "torchderby explain yolov7 --inputs 2 --device cpu --size 160x160 --backend moving.py"
+        "torchderby explain yolov7 --device cpu --inputs 2 --size 160x160 --backend moving.py"
     )
 
 
