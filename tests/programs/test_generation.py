@@ -13,6 +13,7 @@ from harness.core.model_spec import ModelSpec
 from harness.programs.generation import conversion, decoding, graphs, prompts
 from harness.programs.generation.program import Generation
 from harness.programs.generation.task import NextTokens
+from harness.verify.reference.stored import Reference
 from tests.text_models import WORDS, generator
 
 LENGTH, NEW = 10, 6
@@ -45,12 +46,15 @@ def test_the_tokens_are_those_of_transformers_and_eager_is_right(backends_for, a
     assert verdict(backends_for, workload, registry.create("eager")).status == "ok"
 
 
-@pytest.mark.parametrize("length", [2, 4, 8])
-def test_a_short_prompt_is_verified(backends_for, length):
+@pytest.mark.parametrize("length", [2, 4, 8, 12])
+def test_a_prompt_of_any_length_is_verified_with_masks_of_zeros_and_ones(backends_for, tmp_path, length):
     ids = torch.arange(5, 5 + length)[None]
     workload = generating("GPT2LMHeadModel", input_ids=ids, attention_mask=torch.ones_like(ids))
     result = verdict(backends_for, workload, registry.create("eager"))
     assert result.status == "ok", result.reason
+    reference = Reference.read(tmp_path)
+    masks = (reference.inputs(index)[1] for index in range(len(reference.descriptions)))
+    assert {value for mask in masks for value in mask.flatten().tolist()} == {0, 1}
 
 
 @pytest.mark.parametrize("precision", ["bf16", "amp"])

@@ -46,8 +46,8 @@ class Prompts(InputSet):
     """Test inputs whose new tokens are those that the model itself generates for the prompt."""
 
     def __init__(self, job: Job, pair: ModelPair, count: int, limits: list[IndexLimits]) -> None:
-        # A model computes positions from the mask, so a short mask's values can be mistaken for indices into a table.
-        # Drop the limits that were inferred for the mask.
+        # A model computes positions from the mask, so the mask's values look like indices into a table of positions.
+        # Drop the limits that were inferred for it, so that generated masks hold only 0 and 1.
         names = inputs.input_names(pair.eager)
         limits = [{} if name == "attention_mask" else limit for name, limit in zip(names, limits, strict=True)]
         super().__init__(job, pair, count, limits)
