@@ -99,7 +99,7 @@ def test_help_shows_the_keywords():
     assert (parameters["timeout"].default, parameters["cache"].default) == (1200, None)
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     explicit, implicit = run_options.make(verb="run", **defaults), run_options.make(verb="run")
-    assert replace(explicit, asked={}) == replace(implicit, asked={})
+    assert replace(explicit, user_arguments={}) == replace(implicit, user_arguments={})
     assert "other stage takes longer than this (default: 1200)" in harness.run.__doc__
 
 
@@ -135,7 +135,7 @@ def test_a_resumed_run_has_the_same_options_but_for_those_that_may_change(fake_r
     monkeypatch.chdir(folder)
 
     def resumed(**more):
-        return replace(launch.prepare("run", {"resume": folder, **more}).options, asked=first.asked)
+        return replace(launch.prepare("run", {"resume": folder, **more}).options, user_arguments=first.user_arguments)
 
     assert resumed() == resumed(**arguments) == first
     assert resumed(timeout=1200, memory_limit="1GB") == replace(first, timeout_s=1200, memory_limit_mb=1000)
