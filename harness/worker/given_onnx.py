@@ -10,6 +10,7 @@ from harness.backends.export import files, given_file, onnx_models
 from harness.core import digest
 from harness.core.errors import BadInput
 from harness.core.protocol import BackendInfo, Export, FileFit
+from harness.core.workload import Workload
 from harness.models import inputs
 from harness.models.load_context import LoadContext
 from harness.programs.program import Program
@@ -31,9 +32,8 @@ def describe(runtime: BackendInfo, file: str) -> BackendInfo:
     )
 
 
-def fit(program: Program, file: str, context: LoadContext) -> FileFit:
+def fit(program: Program, workload: Workload, file: str, context: LoadContext) -> FileFit:
     """Match the file's inputs and outputs to the model's. Raise `BadInput` if their names cannot be matched."""
-    workload = program.workload()
     facts = program.job.program
     outputs = inputs.output_names(workload, program.layout())
     try:
@@ -52,9 +52,8 @@ def fit(program: Program, file: str, context: LoadContext) -> FileFit:
     )
 
 
-def export(program: Program, file: str, request: Export) -> None:
+def export(program: Program, workload: Workload, file: str, request: Export) -> None:
     """Write a copy of the file that has the interface of the model's own export."""
-    workload = program.workload()
     input_names = inputs.input_names(workload)
     output_names = inputs.output_names(workload, program.layout())
     target = files.path_of(request.form, request.folder)

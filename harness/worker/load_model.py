@@ -244,7 +244,9 @@ def _fit_onnx_files(job: Job, onnx_files: Sequence[str], context: LoadContext) -
         return {}
     from harness.worker import given_onnx  # It imports ONNX, which is optional.
 
-    return {file: given_onnx.fit(registry.program_of(job), file, context) for file in onnx_files}
+    program = registry.program_of(job)
+    workload = program.workload()
+    return {file: given_onnx.fit(program, workload, file, context) for file in onnx_files}
 
 
 def _inner_precision_notes(job: Job) -> list[str]:

@@ -234,15 +234,13 @@ class Service:
     @answer.register
     def _export(self, request: protocol.Export) -> Cost:
         program = programs.program_of(request.job)
+        workload = program.workload()
+        started = time.perf_counter()
         if request.onnx_file:
             from harness.worker import given_onnx
 
-            started = time.perf_counter()
-            given_onnx.export(program, request.onnx_file, request)
-            return self._cost(started)
-        workload = program.workload()
-        started = time.perf_counter()
-        if report := program.export(workload, request):
+            given_onnx.export(program, workload, request.onnx_file, request)
+        elif report := program.export(workload, request):
             (request.folder / EXPORT_REPORT).write_text(records.dumps(report))
         return self._cost(started)
 
