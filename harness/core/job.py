@@ -70,6 +70,11 @@ class Job:
         return self.folder / "workload.pt"
 
     @property
+    def own_example_file(self) -> Path:
+        """Return the file that keeps the model's own example, if the user's examples have taken its place."""
+        return self.folder / "own_example.pt"
+
+    @property
     def layout_file(self) -> Path:
         """Return the file that holds the nesting of the model's output."""
         return self.folder / "layout.pt"

@@ -15,6 +15,7 @@ from harness.core.job import Job, ProgramInfo
 from harness.core.manifest import TorchInfo
 from harness.core.notes import Note
 from harness.core.recipes import Recipe
+from harness.core.scope import Scope
 from harness.core.verdict import Verdict
 
 Reply = TypeVar("Reply")
@@ -203,6 +204,10 @@ class ModelInfo:
 
     program: ProgramInfo
     shapes: Shapes
+    scope: Scope  # the scope of a build for the example's shapes alone
+    # If the user's examples differ in length, further shapes that a build must serve, so that it spans all of them.
+    data_shapes: tuple[Shapes, ...] = ()
+    examples: int | None = None  # the number of examples that the user gave
     batch: int | None
     size: str | None
     precision: str  # the model's own precision, which is fp32 unless the model is an ONNX file

@@ -6,7 +6,7 @@ nothing, so a failure with it is the tool's own.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Recipe = tuple[str, ...]
 
@@ -45,9 +45,11 @@ class ExportReport:
             reported as failed only if it also fails on the plain export.
         dropped: A sentence about each recipe that was tried first and failed.
         note: A sentence about the export, to show with the rows that use it.
+        conditions: What the export requires of its inputs' shapes, as `scope.admits` reads it.
     """
 
     recipe: Recipe
     is_plainest: bool
     dropped: list[str]
     note: str | None = None
+    conditions: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from harness.core import recipes
 from harness.core.job import FORWARD
 from harness.core.notes import Note
+from harness.core.scope import Scope
 
 BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
@@ -54,8 +55,16 @@ class Row:
     log: str | None = None
     error: float | None = None
     error_budget: float | None = None
+    error_low: float | None = None
+    error_high: float | None = None
     tolerance: float | None = None
+    scope: Scope | None = None
     inputs_compared: int | None = None
+    examples_given: int | None = None
+    examples_compared: int | None = None
+    examples_needed: int | None = None
+    examples_timed: int | None = None
+    timed_calls_compared: int | None = None
     boxes_compared: int | None = None
     boxes_missing: int | None = None
     boxes_extra: int | None = None

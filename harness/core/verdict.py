@@ -87,6 +87,12 @@ class Verdict:
     wrong_input: int | None = None  # the index of the reference's input that shows the fault, if a single input does
     error: float | None
     error_budget: float | None
+    # If the error is estimated from a sample of examples, the ends of its confidence interval. If that interval spans
+    # the error budget, `examples_needed` is about how many examples the user must give to decide the status.
+    error_low: float | None = None
+    error_high: float | None = None
+    examples_needed: int | None = None
+    examples_compared: int | None = None  # how many of the user's examples were compared
     notes: list[Note] = field(default_factory=list)
     boxes: BoxCounts | None = None
     drawing: BoxDrawing | None = None

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
@@ -54,8 +54,9 @@ def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
 
 
 def flat(row: Row) -> dict[str, Any]:
-    """Return the row's fields as a table stores them, with the options encoded as JSON."""
-    return vars(row) | {"options": json.dumps(row.options, sort_keys=True)}
+    """Return the row's fields as a table stores them, with the options and the scope encoded as JSON."""
+    scope = row.scope and json.dumps(asdict(row.scope))
+    return vars(row) | {"options": json.dumps(row.options, sort_keys=True), "scope": scope}
 
 
 def _file_stem(row: Row) -> str:
@@ -264,8 +265,8 @@ def read(folder: Path) -> Run:
 
 
 def rows_of_frame(frame: Any) -> list[Row]:
-    """Convert a pandas DataFrame to rows. The options, and any columns that the user added, are ignored."""
-    columns = [name for name in _schema(Row).names if name in frame.columns and name != "options"]
+    """Convert a pandas DataFrame to rows. The options, the scope and any columns that the user added, are ignored."""
+    columns = [name for name in _schema(Row).names if name in frame.columns and name not in ("options", "scope")]
     try:
         return [Row(**item) for item in _items(pa.Table.from_pandas(frame[columns], preserve_index=False), Row)]
     except (TypeError, pa.ArrowException) as error:

@@ -5,26 +5,23 @@ For a new rule, subclass `Comparator`, list the class in `Program.comparators`, 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks.task import Task
+from harness.verify.tasks.task import RunModel, Task
 from harness.verify.tensors import Array, limits_for
 
 BY_VALUES, BY_TASK = "values", "task"  # the names of the rules
 STATE_ADVANCED = "Compiling ran the model, which keeps state, so its calls are out of step with the reference."
 
 Outputs = Mapping[str, Array]
-RunModel = Callable[[list[torch.Tensor]], Outputs]
 
 
 class Call(NamedTuple):

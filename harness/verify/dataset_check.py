@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from harness.core import digest
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.core.workload import Workload
-from harness.models import dataset, inputs, script
+from harness.models import dataset, inputs, script, split
 from harness.models.axes import Names
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers import reader
@@ -41,6 +44,7 @@ class DatasetCheck:
         self._files = files
         self.remarks = remarks
         self.warnings: list[Note] = []
+        self.shapes: tuple[Shapes, ...] = ()  # the value of `ModelInfo.data_shapes`
         reader_class = reader.class_of(files.modality)
         self._labels_path = Path(job.spec.labels) if job.spec.labels else None
         self._labels = reader_class.labels_before_loading(self._labels_path, files) if self._labels_path else None
@@ -51,16 +55,10 @@ class DatasetCheck:
         """Add a warning that ends with the names of some of the user's examples, which are not to be published."""
         self.warnings.append(Note(f"{text}: {first_few(names)}.", redacted=f"{text}."))
 
-    def _split(self, source: Source) -> Dataset:
-        """Return a dataset in which every second example and its duplicates calibrate int8. The rest are held out."""
-        distinct = list(dict.fromkeys(self._hashes.values()))
-        calibrating = set(distinct[1::2] or distinct)
-        return Dataset(
-            source=source,
-            names=list(self._hashes),
-            calibration=[name for name, content in self._hashes.items() if content in calibrating],
-            held_out=[name for name, content in self._hashes.items() if content not in calibrating],
-        )
+    @property
+    def count(self) -> int:
+        """Return the number of examples that the user gave."""
+        return len(self._hashes)
 
     def digest(self) -> str:
         """Return a hash of the examples and their labels."""
@@ -82,7 +80,7 @@ class DatasetCheck:
         self._hashes = self._reader.scan(self.remarks)
         if not self._hashes:
             raise BadInput(f"{self._job.spec.data_path} holds no example")
-        self._dataset = self._split(source)
+        self._dataset = Dataset(source, list(self._hashes), *split.for_int8(self._hashes, {}))
         self._dataset.write(self._job)
         names = self._dataset.names
         self._loader = Loader(self._reader, names, self._dataset.calibration, evaluated=names)
@@ -93,6 +91,7 @@ class DatasetCheck:
             raise
         except Exception as error:
             raise BadInput(f"its preprocess fails on {self._first_names[0]}: {script.describe_error(error)}") from error
+        torch.save(inputs.example_of(workload), self._job.own_example_file)
         positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), self._first_batch.tensors)
         return replace(workload, inputs=positional, kwargs=keywords)
 
@@ -119,7 +118,9 @@ class DatasetCheck:
             job=self._job, workload=workload, output=output, dataset=self._dataset, loader=self._loader
         )
         matched = task.match_labels(labels, model)
-        matched.dataset.write(self._job)
+        hashes = {name: self._hashes[name] for name in matched.dataset.names}
+        calibration, held_out = split.for_int8(hashes, matched.dataset.truth or {})
+        replace(matched.dataset, calibration=calibration, held_out=held_out).write(self._job)
 
         nouns = f"{self._reader.noun}s"
         rule = f", matched to its classes by {matched.rule}" if matched.rule else ""

@@ -16,10 +16,10 @@ from harness.models.dataset import Loader
 from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
-from harness.verify.comparators import Call, Comparator, Outputs, RunModel, box_counts, verdict_of, wrong_on
+from harness.verify.comparators import Call, Comparator, Outputs, box_counts, verdict_of, wrong_on
 from harness.verify.reference import reference_calls
 from harness.verify.reference.stored import Reference
-from harness.verify.tasks.task import Task
+from harness.verify.tasks.task import RunModel, Task
 from harness.verify.tensors import CEILING, as_reference, limits_for
 
 _MAX_ACCURACY_FALL = 0.01  # how far the accuracy on the user's labels may fall

@@ -18,6 +18,7 @@ from harness.core.job import Job
 from harness.core.model_spec import SYNTHETIC
 from harness.core.notes import Note
 from harness.core.protocol import DYNAMO, FileFit, ModelInfo
+from harness.core.scope import InputRange, Scope
 from harness.core.tensors import detections
 from harness.core.tensors.shapes import integers
 from harness.core.workload import Workload
@@ -177,6 +178,7 @@ class _SnapshotFacts(NamedTuple):
     workload_digest: str
     weights_digest: str
     example: Sequence[torch.Tensor]
+    input_ranges: list[InputRange]
     batch: int | None
     size: str | None
     takes_images: bool
@@ -195,7 +197,11 @@ def _take_snapshot(job: Job, workload: Workload, axis_names: axes.Names) -> _Sna
     example = inputs.example_of(workload)
     batch, size = _batch_and_size(workload, axis_names)
     takes_images = inputs.preprocess_of(workload) is not None
-    return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, batch, size, takes_images)
+    ranges = [
+        InputRange(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), list(tensor.shape))
+        for name, tensor in zip(inputs.input_names(workload), example, strict=True)
+    ]
+    return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, ranges, batch, size, takes_images)
 
 
 def _run_example(job: Job, workload: Workload) -> Any:
@@ -296,6 +302,9 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     live_digest = fingerprint.of_values(Path(str(job.spec.file)).read_bytes()) if job.spec.origin == "live" else None
     return ModelInfo(
         shapes=tuple(tuple(tensor.shape) for tensor in stored.example),
+        scope=Scope(inputs=stored.input_ranges),
+        data_shapes=dataset.shapes if dataset else (),
+        examples=dataset.count if dataset else None,
         batch=stored.batch,
         size=stored.size,
         precision=checked.own_precision,

@@ -14,6 +14,7 @@ from harness import pipeline
 from harness.core import protocol, recipes, records
 from harness.core.errors import Failure
 from harness.core.manifest import TorchInfo
+from harness.core.scope import InputRange, Scope
 from harness.core.verdict import Verdict
 from harness.runner import progress
 from harness.runner.host import conditions, machine
@@ -133,6 +134,7 @@ class FakeWorker:
         request.job.snapshot_file.write_text("weights")
         return protocol.ModelInfo(
             program=request.job.program,
+            scope=Scope(inputs=[InputRange("x", "float32", [batch, 3, 8, 8], [batch, 3, 8, 8])]),
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
             **{"takes_images": True, "takes_integers": False},

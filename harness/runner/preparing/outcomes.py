@@ -12,6 +12,7 @@ from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.core.verdict import Verdict
 from harness.runner.planning.cases import Case
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess
+from harness.runner.preparing.scopes import scope_of
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ def with_verdict(row: Row, verdict: Verdict) -> Row:
         public_reason=verdict.public_reason,
         error=verdict.error,
         error_budget=verdict.error_budget,
+        error_low=verdict.error_low,
+        error_high=verdict.error_high,
+        examples_needed=verdict.examples_needed,
     )
     if boxes := verdict.boxes:
         row = replace(
@@ -131,7 +135,10 @@ def _verified_row(outcome: Verified) -> Row:
         )
     return replace(
         row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note),
+        scope=scope_of(case, outcome.artefacts),
         inputs_compared=verification.inputs_compared,
+        examples_given=case.model.info.examples,
+        examples_compared=verification.verdict.examples_compared,
         graph_breaks=verification.graph_breaks,
         recompilations=verification.recompilations,
         cuda_graph=verification.cuda_graph,

@@ -6,15 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
 from harness.verify.large_arrays import kept
-from harness.verify.reference import convolutions, index_limits, timing_inputs
+from harness.verify.reference import convolutions, index_limits, output_problems, timing_inputs
 from harness.verify.reference.input_set import InputSet
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, run_model
 from harness.verify.reference.stored import Reference
@@ -78,44 +76,6 @@ def _budgets(
         {path: budget(path, expected, budgets) for path, expected in sample.answer.items()}
         for sample, budgets in zip(samples, per_sample, strict=True)
     ]
-
-
-def _is_judged(expected: ReferenceOutput) -> bool:
-    """Return whether this output is empty, or has a value that is neither NaN nor unspecified."""
-    left_out = np.isnan(expected.values) | (False if expected.unspecified is None else expected.unspecified)
-    return not expected.values.size or not left_out.all()
-
-
-def _output_problem(
-    samples: Sequence[InputSample],
-    budgets: Sequence[Mapping[str, float]],
-    noise: Mapping[str, float],
-    tolerance: float | None,
-) -> Note | None:
-    """Return why agreement with these answers would prove too little, or None."""
-    ceiling = max(samples[0].limits.ceiling, tolerance or 0)
-    for sample, sample_budgets in zip(samples, budgets, strict=True):
-        if loose := next((path for path, budget in sample_budgets.items() if budget > ceiling), None):
-            compared = [path for path, budget in sample_budgets.items() if budget <= ceiling]
-            rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
-            if loose in noise:
-                return Note(
-                    f"Eager disagrees with itself on {loose}, as a random model does, "
-                    f"so there is no single right answer.{rest}"
-                )
-            return sample.description + (
-                f", eager itself is so far from the reference on {loose} that agreement would "
-                f"prove little; --tolerance sets the allowed error.{rest}"
-            )
-    if paths := [path for path, expected in samples[0].answer.items() if not _is_judged(expected)]:
-        return Note(
-            f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
-        )
-    if len(samples) > 1 and not judge.depends_on_input([sample.answer for sample in samples], budgets):
-        return Note(
-            "Within the allowed error, the output was the same for every valid input, so agreement proves nothing."
-        )
-    return None
 
 
 def _select(pair: ModelPair, samples: Sequence[InputSample], inputs: int, tolerance: float | None) -> list[InputSample]:
@@ -207,7 +167,7 @@ def _compute(
         paths=[list(sample.answer) for sample in selected],
         budgets=budgets,
         input_problem=input_problem,
-        output_problem=_output_problem(selected, budgets, noise, tolerance),
+        output_problem=output_problems.find(pair, selected, budgets, noise, tolerance),
         stateful=sequence is not None,
         notes=list(map(Note.of, notes)),
         timed_input=timed_input,

@@ -1,0 +1,32 @@
+"""`Scope`, the inputs and outputs for which a row's status holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.core.backend import Shapes
+
+
+@dataclass(frozen=True)
+class InputRange:
+    """An input's name and type, and the shortest and the longest that each of its axes may be."""
+
+    name: str
+    dtype: str
+    least: list[int]
+    most: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What a build was verified for. A row stores its scope, and a saved folder refuses any call outside it."""
+
+    inputs: list[InputRange]  # in the order in which an artefact takes them
+    conditions: list[str] = field(default_factory=list)  # what the export further requires of the inputs' shapes
+    fixed: dict[str, str] = field(default_factory=dict)  # each argument that is not a tensor, with its only value
+    outputs: list[str] = field(default_factory=list)  # the names of the outputs that count
+    dropped_outputs: list[str] = field(default_factory=list)  # the names of the model's other outputs
+
+
+def admits(conditions: Sequence[str], shapes: Shapes) -> bool:
+    """Return whether a call with these input shapes meets an export's conditions."""
+    return not conditions
