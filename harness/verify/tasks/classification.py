@@ -1,7 +1,7 @@
 """Classification: the prediction is the class with the highest score."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,25 +9,22 @@ import numpy as np
 import torch
 
 from harness.core.errors import BadInput
-from harness.core.job import Job
 from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, ModelSpec
 from harness.core.tensors import trees
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels, are_only_numbers, classes_of_folders
-from harness.models.readers.reader import Reader
+from harness.models.readers.reader import Batch, Reader
 from harness.verify.judge import Outputs
+from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
-    LabelledCall,
     MatchedLabels,
     ModelWithExamples,
     Predictions,
     SavedAnswer,
     Task,
     first_output,
-    first_outputs,
-    mean_accuracy,
 )
 
 _SIGNIFICANCE = 0.05  # Agreement counts as more than chance if its p-value is below this.
@@ -48,10 +45,19 @@ def class_names(spec: ModelSpec, workload: Workload) -> Sequence[str] | None:
     return None if are_placeholders else workload.names
 
 
+class _Top1(Scorer):
+    def answers(self, batch: Batch, outputs: Outputs) -> Iterable[Any]:
+        return map(int, first_output(outputs).argmax(1))
+
+    def score(self, answers: list[Any], labels: list[Any]) -> Accuracy | None:
+        return mean_accuracy("top-1", np.equal(answers, labels))
+
+
 class Classification(Task):
     noun = "top-1 answers"
     output_ranks = (2,)
     output_form = "scores of (examples, classes)"
+    scorer_class = _Top1
     labels_decide_int8 = True
 
     @classmethod
@@ -73,12 +79,6 @@ class Classification(Task):
         classes, rule = classes_of_folders(labels, class_names(model.job.spec, workload), count)
         truth = {name: classes[label] for name, label in labels.truth.items()}
         return MatchedLabels(replace(model.dataset, truth=truth), rule)
-
-    @classmethod
-    def score(
-        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
-    ) -> Accuracy | None:
-        return mean_accuracy("top-1", first_outputs(calls).argmax(1) == np.array(list(truth.values())))
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:

@@ -1,7 +1,7 @@
 """Detection: the prediction is an image's boxes, with their scores and classes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +11,17 @@ import torch
 from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.tensors.detections import as_found
-from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels
-from harness.models.dataset import Dataset
 from harness.models.readers.images import Images
 from harness.models.readers.reader import Reader
 from harness.models.restoring import read_layout
 from harness.verify import boxes, detections
 from harness.verify.judge import Outputs
 from harness.verify.tasks import detection_labels
+from harness.verify.tasks.scorer import Scorer
 from harness.verify.tasks.task import (
     Disagreement,
-    LabelledCall,
     MatchedLabels,
     ModelWithExamples,
     Predictions,
@@ -121,13 +119,9 @@ class Detection(Task):
         return detection_labels.match(labels, model, cls.has_fixed_thresholds)
 
     @classmethod
-    def score(
-        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
-    ) -> Accuracy | None:
+    def scorer_of(cls, job: Job, workload: Workload, truth: Mapping[str, Any]) -> Scorer:
         workload, layout = cls.postprocessing(job, workload)
-        return detection_labels.mean_average_precision(
-            Dataset.read(job), workload, layout, calls, cls.has_fixed_thresholds
-        )
+        return detection_labels.MeanAveragePrecision(job, workload, truth, layout, cls.has_fixed_thresholds)
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:

@@ -1,7 +1,7 @@
 """Match COCO's annotations to a detector's classes, and score its mean average precision (mAP) against them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from harness.backends import needs
 from harness.core.errors import BadInput
+from harness.core.job import Job
 from harness.core.model_spec import ORIGINS_WITH_EXAMPLE
 from harness.core.tensors import trees
 from harness.core.tensors.detections import as_found
@@ -21,9 +22,10 @@ from harness.models import loading
 from harness.models.dataset import Dataset
 from harness.models.readers.reader import Batch
 from harness.verify import arrays
+from harness.verify.judge import Outputs
 from harness.verify.tasks.classification import class_names
+from harness.verify.tasks.scorer import Scorer
 from harness.verify.tasks.task import (
-    LabelledCall,
     MatchedLabels,
     ModelWithExamples,
 )
@@ -134,21 +136,28 @@ def _coco_boxes(detections: Detections, categories: dict[str, int]) -> list[dict
     ]
 
 
-def mean_average_precision(
-    dataset: Dataset, workload: Workload, layout: Any, calls: Iterator[LabelledCall], fixed_thresholds: bool
-) -> Accuracy:
-    """Return the mAP of these calls. Their outputs are nested like `layout` and given to the workload's postprocess."""
-    from harness.data.coco_map import MeanPrecision  # It needs pycocotools, which other runs may lack.
+class MeanAveragePrecision(Scorer):
+    """Scores outputs that are nested like `layout`, and that the workload's postprocess turns into boxes."""
 
-    assert dataset.truth is not None and dataset.evaluation is not None
-    assert dataset.categories is not None and dataset.all_categories is not None
-    workload = with_thresholds(workload, dataset.evaluation.changes(fixed_thresholds))
-    precision = MeanPrecision(dataset.all_categories)
-    image_count = 0
-    for names, batch, outputs in calls:
-        by_image = detections_in(workload, arrays.into_layout(layout, outputs), batch)
-        for name, detections in zip(names, by_image, strict=True):
-            precision.add(dataset.truth[name], _coco_boxes(detections, dataset.categories))
-        image_count += len(names)
-    value, parts = precision.values(_BLOCKS)
-    return Accuracy(metric=dataset.evaluation.metric(fixed_thresholds), value=value, examples=image_count, parts=parts)
+    def __init__(
+        self, job: Job, workload: Workload, truth: Mapping[str, Any], layout: Any, fixed_thresholds: bool
+    ) -> None:
+        self._dataset = Dataset.read(job)
+        assert self._dataset.evaluation is not None
+        super().__init__(job, with_thresholds(workload, self._dataset.evaluation.changes(fixed_thresholds)), truth)
+        self._layout = layout
+        self._metric = self._dataset.evaluation.metric(fixed_thresholds)
+
+    def answers(self, batch: Batch, outputs: Outputs) -> Iterable[Any]:
+        images = detections_in(self.workload, arrays.into_layout(self._layout, outputs), batch)
+        return ({key: image[key].clone() for key in ("boxes", "scores", "labels")} for image in images)
+
+    def score(self, answers: list[Any], labels: list[Any]) -> Accuracy:
+        from harness.data.coco_map import MeanPrecision  # It needs pycocotools, which other runs may lack.
+
+        assert self._dataset.categories is not None and self._dataset.all_categories is not None
+        precision = MeanPrecision(self._dataset.all_categories)
+        for detections, annotations in zip(answers, labels, strict=True):
+            precision.add(annotations, _coco_boxes(detections, self._dataset.categories))
+        value, parts = precision.values(_BLOCKS)
+        return Accuracy(metric=self._metric, value=value, examples=len(answers), parts=parts)

@@ -1,6 +1,6 @@
 """Embedding: the prediction is a vector of unit length for each example."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,25 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.core.job import Job
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data import texts
 from harness.data.labels import Labels
 from harness.models import inputs
-from harness.models.readers.reader import Reader
+from harness.models.readers.reader import Batch, Reader
 from harness.verify import arrays
 from harness.verify.judge import Outputs
+from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
-    LabelledCall,
     MatchedLabels,
     ModelWithExamples,
     Predictions,
     SavedAnswer,
     Task,
     first_output,
-    mean_accuracy,
 )
 from harness.verify.tensors import Array
 
@@ -54,6 +52,18 @@ def _nearest_neighbours(vectors: Array) -> Array:
     return np.concatenate(neighbours)
 
 
+class _NearestNeighbourAccuracy(Scorer):
+    def answers(self, batch: Batch, outputs: Outputs) -> Iterable[Any]:
+        return _embed(self.workload, first_output(outputs), batch.tensors)
+
+    def score(self, answers: list[Any], labels: list[Any]) -> Accuracy | None:
+        """Return the share of the examples whose nearest neighbour has the same label."""
+        if len(set(labels)) < 2:
+            return None
+        neighbours = _nearest_neighbours(np.stack(answers))
+        return mean_accuracy("nearest-neighbour accuracy", np.array(labels)[neighbours] == labels)
+
+
 class Embedding(Task):
     """Compares each embedding with the float model's by their cosine, and checks that it keeps its nearest neighbour.
 
@@ -64,6 +74,7 @@ class Embedding(Task):
     noun = "embeddings"
     output_ranks = (2, 3)
     output_form = "floats of (examples, features) or (examples, tokens, features)"
+    scorer_class = _NearestNeighbourAccuracy
 
     @cached_property
     def _paths(self) -> list[str]:
@@ -116,21 +127,6 @@ class Embedding(Task):
     def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
         truth = {name: label.casefold() for name, label in labels.truth.items()}
         return MatchedLabels(replace(model.dataset, truth=truth))
-
-    @classmethod
-    def score(
-        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
-    ) -> Accuracy | None:
-        """Return the share of the examples whose nearest neighbour has the same label."""
-        if len(set(truth.values())) < 2:
-            return None
-        vectors = [
-            _embed(workload, first_output(outputs), batch.tensors)[: len(names)] for names, batch, outputs in calls
-        ]
-        labels = np.array(list(truth.values()))
-        return mean_accuracy(
-            "nearest-neighbour accuracy", labels[_nearest_neighbours(np.concatenate(vectors))] == labels
-        )
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:

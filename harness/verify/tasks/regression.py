@@ -1,7 +1,7 @@
 """Regression: the prediction is the first output's values for each example."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +9,15 @@ import numpy as np
 import torch
 
 from harness.core.errors import BadInput
-from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels
-from harness.models.readers.reader import Reader
+from harness.models.readers.reader import Batch, Reader
 from harness.verify.judge import Outputs
+from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
-    LabelledCall,
     MatchedLabels,
     ModelWithExamples,
     Predictions,
@@ -26,17 +25,26 @@ from harness.verify.tasks.task import (
     Task,
     as_number,
     first_output,
-    first_outputs,
-    mean_accuracy,
 )
 
 _MAX_QUANTITIES = 64  # An example with at most this many values is taken to hold separate quantities.
+
+
+class _RSquared(Scorer):
+    def answers(self, batch: Batch, outputs: Outputs) -> Iterable[Any]:
+        return map(float, first_output(outputs).ravel())
+
+    def score(self, answers: list[Any], labels: list[Any]) -> Accuracy | None:
+        if len(set(labels)) < 2:
+            return None
+        return mean_accuracy("R²", 1 - np.square(np.subtract(answers, labels)) / np.var(labels))
 
 
 class Regression(Task):
     noun = "answers"
     output_ranks = range(1, 9)
     output_form = "floats with the examples along their first axis"
+    scorer_class = _RSquared
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [np.atleast_1d(row).astype(np.float32) for row in first_output(outputs)]
@@ -74,15 +82,6 @@ class Regression(Task):
             raise BadInput(f"the label {text!r} in {labels.file} is not a number; write it with a point, as in 1.5")
         truth = {name: as_number(label) for name, label in labels.truth.items()}
         return MatchedLabels(replace(model.dataset, truth=truth))
-
-    @classmethod
-    def score(
-        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
-    ) -> Accuracy | None:
-        if len(set(truth.values())) < 2:
-            return None
-        labels = np.array(list(truth.values()))
-        return mean_accuracy("R²", 1 - np.square(first_outputs(calls).ravel() - labels) / labels.var())
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:

@@ -3,13 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from harness.core.errors import BadInput
@@ -19,10 +18,11 @@ from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels
 from harness.models.dataset import Dataset, Loader
-from harness.models.readers.reader import Batch, Reader
+from harness.models.readers.reader import Reader
 from harness.models.restoring import fresh_workload
 from harness.verify.judge import Outputs
 from harness.verify.reference.stored import Reference
+from harness.verify.tasks.scorer import Scorer
 from harness.verify.tensors import Array
 
 Predictions = Sequence[Any]
@@ -37,14 +37,6 @@ class Disagreement(NamedTuple):
     text: str  # `share` in words, for the row's note
     box_faults: Counter[str] | None = None  # for a detector, the number of boxes with each fault
     doubt: str | None = None  # why this much agreement may be chance
-
-
-class LabelledCall(NamedTuple):
-    """A backend's outputs on a batch of labelled examples, with the names of those examples."""
-
-    names: Sequence[str]
-    batch: Batch
-    outputs: Outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,14 +89,6 @@ def _plain_label(label: str) -> str:
     return str(int(number)) if number is not None and number.is_integer() else label
 
 
-def mean_accuracy(metric: str, scores: Array) -> Accuracy | None:
-    """Return the mean of each example's score as an accuracy, or None if a score is not finite."""
-    if not np.isfinite(scores).all():
-        return None
-    parts = scores.astype(float).tolist()
-    return Accuracy(metric=metric, value=float(scores.mean()), examples=len(scores), parts=parts)
-
-
 class Task(ABC):
     """Defines which predictions a model's outputs stand for, and how those predictions are compared and scored.
 
@@ -117,6 +101,7 @@ class Task(ABC):
     output_form: str  # how an error message describes that output
     error_budget = 0.05  # the largest `Disagreement.share` that passes
     uses_all_examples = True  # If this is False, predictions are made on the reference's inputs alone.
+    scorer_class: type[Scorer] | None = None  # for a task that can score labels
     labels_decide_int8 = False  # If this is True and there are labels, int8 is judged by its fall in accuracy.
 
     def __init__(self, job: Job, reference: Reference) -> None:
@@ -194,24 +179,31 @@ class Task(ABC):
         )
 
     @classmethod
-    def score(
-        cls, job: Job, workload: Workload, truth: Mapping[str, Any], calls: Iterator[LabelledCall]
-    ) -> Accuracy | None:
-        """Return the accuracy of these calls against the labels in `truth`, or None if they give no figure."""
-        return None
+    def scorer_of(cls, job: Job, workload: Workload, truth: Mapping[str, Any]) -> Scorer | None:
+        """Return a scorer for the labels in `truth`, or None if this task scores no labels."""
+        return cls.scorer_class(job, workload, truth) if cls.scorer_class else None
+
+    @classmethod
+    def scorer(cls, job: Job, workload: Workload) -> Scorer | None:
+        """Return a new scorer for the examples that the job evaluates, or None if none of them has a label."""
+        if not job.spec.labels:
+            return None
+        data = Dataset.read(job)
+        labelled = data.truth or {}
+        truth = {name: labelled[name] for name in (data.held_out if job.held_out else data.names) if name in labelled}
+        return cls.scorer_of(job, workload, truth) if truth else None
 
     @classmethod
     def measure_accuracy(cls, job: Job, run: RunModel) -> Accuracy | None:
-        """Run the labelled examples through `run` and score them. Return None if they give no figure."""
+        """Run the evaluated examples through `run` and score them. Return None if they give no figure."""
         workload = fresh_workload(job)
-        loader = Loader.open(job, workload)
-        labelled = Dataset.read(job).truth or {}
-        truth = {name: labelled[name] for name in loader.evaluated if name in labelled}
-        if not truth:
+        if (scorer := cls.scorer(job, workload)) is None:
             return None
-        batches = ((names, loader.reader.batch(names)) for names in loader.groups(list(truth)))
-        calls = (LabelledCall(names, batch, run(batch.tensors)) for names, batch in batches)
-        return cls.score(job, workload, truth, calls)
+        loader = Loader.open(job, workload)
+        for names in loader.groups(loader.evaluated):
+            batch = loader.reader.batch(names)
+            scorer.add(names, batch, run(batch.tensors))
+        return scorer.result()
 
     # The saved folder
 
@@ -219,8 +211,3 @@ class Task(ABC):
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
         """Return the code that builds what run.py prints. `reader` is None if the script takes files of tensors."""
         return SavedAnswer('return {"shapes": [list(result.shape) for result in results]}')
-
-
-def first_outputs(calls: Iterator[LabelledCall]) -> Array:
-    """Return the first output for each example of these calls, without the examples that only pad a batch."""
-    return np.concatenate([first_output(call.outputs)[: len(call.names)] for call in calls])
