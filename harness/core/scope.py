@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from harness.core import shape_conditions
 from harness.core.backend import Shapes
 
 
@@ -29,4 +30,4 @@ class Scope:
 
 def admits(conditions: Sequence[str], shapes: Shapes) -> bool:
     """Return whether a call with these input shapes meets an export's conditions."""
-    return not conditions
+    return all(shape_conditions.holds(condition, shapes) for condition in conditions)
