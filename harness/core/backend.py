@@ -236,6 +236,8 @@ class Backend(ABC):
         times_kernels: True if the compiler may time kernels to choose among them. Nothing else then runs while the
             backend builds or loads.
         takes_torchscript: False if the backend reads a module but cannot compile a TorchScript module.
+        traces: True if `build` records a single call of a module, and so keeps only the branches that this call took.
+            A build for several shapes is then limited to those for which `torch.export` finds the same branches.
         libraries: The names of the slow imports that `load` needs. torchderby may import them before it forks a worker
             and before the model's code runs, so they must be safe to import then.
         may_be_slower: The additions of a recipe that make some models slower. A run also times a build without them.
@@ -246,6 +248,7 @@ class Backend(ABC):
     dynamic_int8: bool = False
     times_kernels: bool = True
     takes_torchscript: bool = True
+    traces: bool = False
     libraries: tuple[str, ...] = ()
     may_be_slower: tuple[str, ...] = ()
 

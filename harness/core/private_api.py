@@ -8,7 +8,7 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -68,6 +68,36 @@ def schema_of(operator: Any) -> Any:
 def view_base(tensor: Any) -> Any:
     """Return the tensor that `tensor` is a view of, or None if it is not a view."""
     return getattr(tensor, "_base", None)
+
+
+def shape_guards(length: Any) -> list[Any]:
+    """Return what the export that a symbolic length belongs to assumed about its symbols, as SymPy expressions.
+
+    They include the assumptions that the exporter deferred to run-time assertions.
+    """
+    require("torch.fx.experimental.symbolic_shapes:ShapeEnv.replace")
+    environment = length.node.shape_env
+    deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
+    return [environment.replace(guard.expr) for guard in (*environment.guards, *deferred)]
+
+
+def bounds_of(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> Any:
+    """Return an expression's `lower` and `upper` bound, given the least and the greatest value of each symbol.
+
+    Return None if torch's interval arithmetic has no rule for one of the expression's functions.
+    """
+    ranges = require("torch.utils._sympy.value_ranges:ValueRanges")
+    bound = require("torch.utils._sympy.value_ranges:bound_sympy")
+    try:
+        return bound(expression, {symbol: ranges(*span) for symbol, span in spans.items()})
+    except (KeyError, AttributeError, NotImplementedError):
+        return None
+
+
+def as_python(expression: Any) -> str:
+    """Return Python source for one of torch's SymPy expressions. Functions are named without their module."""
+    source = require("torch.utils._sympy.printers:PythonPrinter")().doprint(expression)
+    return re.sub(r"\b(torch\._?sym_|math\.)", "", source)
 
 
 def cast_operator() -> Any:

@@ -15,6 +15,8 @@ PLAIN_NAME = "plain"
 TVM_KERNELS = "kernels"  # the addition that gives TVM our CPU kernels
 TRACING: Recipe = ("tracing",)  # PyTorch's older ONNX exporter
 EXPORT_REPORT = "export.json"  # the file beside an export that holds its `ExportReport`
+# In the folder of a traced build, this file holds the `ExportReport` of an export that was made only for its guards.
+TRACE_REPORT = "guards.json"
 
 
 def name_of(recipe: Recipe) -> str:
@@ -46,6 +48,7 @@ class ExportReport:
         dropped: A sentence about each recipe that was tried first and failed.
         note: A sentence about the export, to show with the rows that use it.
         conditions: What the export requires of its inputs' shapes, as `scope.admits` reads it.
+        graph_conditions: For a model of several graphs, the same for each graph's own inputs, by the graph's name.
     """
 
     recipe: Recipe
@@ -53,3 +56,4 @@ class ExportReport:
     dropped: list[str]
     note: str | None = None
     conditions: list[str] = field(default_factory=list)
+    graph_conditions: dict[str, list[str]] = field(default_factory=dict)

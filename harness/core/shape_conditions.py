@@ -24,7 +24,8 @@ def _power(base: float, exponent: float) -> Any:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (min, max, abs, round, math.floor, math.ceil, math.trunc, math.log2)
+    function.__name__: function
+    for function in (min, max, abs, round, float, math.floor, math.ceil, math.trunc, math.sqrt, math.log2)
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -34,6 +35,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: _power,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.backends.export import files
+from harness.core import scope
 from harness.core.backend import Backend, Runnable, Settings, Shapes
 from harness.core.protocol import Export
 from harness.core.recipes import ExportReport
@@ -27,10 +28,16 @@ _SHAPES = "shapes.json"  # In an export's folder, this file holds `Graph.shapes`
 
 
 class Graph(NamedTuple):
-    """A graph to compile. `shapes` holds the input shapes that its build must serve, as `Settings.shapes` does."""
+    """A graph to compile. `shapes` holds the input shapes that its build must serve, as `Settings.shapes` does.
+
+    `also_verified` holds any further shapes that the graph gets when the whole workload is called at its listed shapes.
+    With `takes_first_inputs`, the graph's inputs are the first inputs of the whole workload.
+    """
 
     workload: Workload
     shapes: tuple[Shapes, ...]
+    also_verified: Sequence[Shapes] = ()
+    takes_first_inputs: bool = False
 
 
 class SeveralGraphs(Program, ABC):
@@ -54,17 +61,29 @@ class SeveralGraphs(Program, ABC):
         return replace(settings, shapes=tuple(shapes), integers={})
 
     def export(self, workload: Workload, request: Export) -> ExportReport | None:
-        """Export each graph, and return the report of the graph for which most recipes were dropped."""
+        """Export each graph. Return the report of the graph with the most dropped recipes, with all the conditions."""
         graphs = self.graphs(workload, self.job.settings.shapes)
         reports = []
+        conditions = {}
         for name, graph in graphs.items():
             (request.folder / name).mkdir()
             settings = self.settings_of_graph(self.job.settings, graph.shapes)
             graph_request = replace(request, folder=request.folder / name)
             calibration = partial(self.calibration_calls_of, name, workload)
             reports.append(exporting.write(graph.workload, settings, graph_request, calibration))
+            conditions[name] = [
+                condition
+                for condition in reports[-1].conditions
+                if all(scope.admits([condition], shapes) for shapes in graph.also_verified)
+            ]
         (request.folder / _SHAPES).write_text(json.dumps({name: graph.shapes for name, graph in graphs.items()}))
-        return max(reports, key=lambda report: len(report.dropped))
+        return replace(
+            max(reports, key=lambda report: len(report.dropped)),
+            conditions=[
+                entry for name, graph in graphs.items() if graph.takes_first_inputs for entry in conditions[name]
+            ],
+            graph_conditions=conditions,
+        )
 
     @classmethod
     def wrap(cls, backend: Backend) -> Backend:
@@ -78,6 +97,7 @@ class _ForEachGraph(Backend):
         self._backend = backend
         self._program = program
         self.reads = backend.reads
+        self.traces = backend.traces
 
     def version(self) -> str:
         return self._backend.version()

@@ -34,7 +34,7 @@ from harness.models.restoring import configure_torch, fresh_workload
 from harness.programs import registry as programs
 from harness.programs.program import Program
 from harness.verify.reference.stored import Reference
-from harness.worker import load_model, stopwatch, turns
+from harness.worker import load_model, stopwatch, trace_guards, turns
 from harness.worker.loaded_backend import LoadedBackend
 
 
@@ -254,7 +254,11 @@ class Service:
             source = _source(program, backend, export)
             started = time.perf_counter()
             backend.build(source, settings, request.folder)
-            return self._cost(started)
+            cost = self._cost(started)
+        if backend.traces and len(settings.shapes) > 1:
+            del source
+            trace_guards.write(program, request.folder)
+        return cost
 
     @answer.register
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness.backends import needs
-from harness.backends.export import free_axes, tracing
+from harness.backends.export import free_axes, guards, tracing
 from harness.backends.export.graph import input_name
 from harness.core.backend import Form, Shapes
 from harness.core.errors import CannotRun, one_line
@@ -133,7 +133,8 @@ def _to_onnx(
 # Both capturing and decomposing the graph run without gradients. Attention picks its kernel, and so its strides, by
 # whether a gradient is needed, and the two steps must agree.
 @torch.no_grad()
-def _write_with(recipe: Recipe, workload: Workload, form: Form, path: Path, shapes: Sequence[Shapes]) -> None:
+def _write_with(recipe: Recipe, workload: Workload, form: Form, path: Path, shapes: Sequence[Shapes]) -> list[str]:
+    """Write the file, and return the conditions that it puts on the shapes of its inputs."""
     # Copy the tensors, because a tensor that is passed as two arguments would be exported as a single input.
     example = tuple(tensor.contiguous().clone() for tensor in trees.tensors((workload.inputs, workload.kwargs)))
     names = [input_name(index) for index in range(len(example))]
@@ -143,8 +144,12 @@ def _write_with(recipe: Recipe, workload: Workload, form: Form, path: Path, shap
         torch.export.save(program, path)
     elif recipe == TRACING:
         tracing.write(flat, example, path, dict(zip(names, varying(shapes) or [[] for _ in names], strict=True)))
+        return []
     else:
-        _to_onnx(flat, example, names, shapes, recipe).save(path, external_data=True)
+        converted = _to_onnx(flat, example, names, shapes, recipe)
+        converted.save(path, external_data=True)
+        program = converted.exported_program
+    return guards.conditions_of(program, shapes)
 
 
 def recipes_for(workload: Workload, form: Form, shapes: Sequence[Shapes], may_trace: bool = True) -> list[Recipe]:
@@ -187,7 +192,7 @@ def write(
     errors: dict[Recipe, Exception] = {}
     for recipe in recipes:
         try:
-            _write_with(recipe, workload, form, path, shapes)
+            conditions = _write_with(recipe, workload, form, path, shapes)
         except (CannotRun, OSError, MemoryError):
             raise
         except Exception as error:
@@ -206,5 +211,6 @@ def write(
                 for failed, error in errors.items()
             ],
             note=_note(recipe, shapes),
+            conditions=conditions,
         )
     raise errors.get(PLAIN) or errors[recipes[0]]

@@ -28,6 +28,7 @@ class _Scripted(TorchRunnable):
 
 class TorchScript(InTorch):
     times_kernels = False
+    traces = True
 
     def unavailable(self, device: str) -> str | None:
         return needs.torchscript() or super().unavailable(device)

@@ -75,13 +75,15 @@ def of(workload: Workload, served: Sequence[Shapes] = ()) -> dict[str, Graph]:
     states = [prefill(*prompt)[1:] for prompt in prompts]
     axes = generator_of(workload).growing_axes(states[0])
     steps = []
+    all_steps = []
     for state, call in zip(states, served, strict=True):
         last = call[-1][1] - 2  # the tokens that the state has gained before the last step
         steps += [_step_shapes(state, axes, added) for added in ((last + 1) // 2, 0, last)]
+        all_steps += [_step_shapes(state, axes, added) for added in range(last + 1)]
     step_inputs = map(shapes.tiled, [example[-1], *states[0]], steps[0])
     return {
-        decoding.PREFILL: _graph(prefill, prompts[0], [call[:-1] for call in served]),
-        decoding.STEP: _graph(step, list(step_inputs), steps),
+        decoding.PREFILL: _graph(prefill, prompts[0], [call[:-1] for call in served])._replace(takes_first_inputs=True),
+        decoding.STEP: _graph(step, list(step_inputs), steps)._replace(also_verified=all_steps),
     }
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from harness.core.scope import Scope
+from harness.core.scope import Scope, guards_in
 from harness.runner.planning.cases import Case
-from harness.runner.preparing.backend_process import Artefacts
+from harness.runner.preparing.backend_process import Artefacts, folder_of
 
 
 def scope_of(case: Case, artefacts: Artefacts) -> Scope:
@@ -15,6 +15,7 @@ def scope_of(case: Case, artefacts: Artefacts) -> Scope:
     for entry, shapes in zip(scope.inputs, zip(*served, strict=True), strict=True):
         lengths = list(zip(*shapes, strict=True))
         inputs.append(replace(entry, least=list(map(min, lengths)), most=list(map(max, lengths))))
-    return replace(
-        scope, inputs=inputs, conditions=artefacts.export_report.conditions if artefacts.export_report else []
-    )
+    scope = replace(scope, inputs=inputs)
+    if guards := guards_in(folder_of(artefacts.export), folder_of(artefacts.build)):
+        return replace(scope, conditions=guards.conditions, graph_conditions=guards.graph_conditions)
+    return scope
