@@ -138,7 +138,8 @@ class _ModelRunner:
 
         pool, progress = self._resources.pool, self._resources.progress
         with self._resources.lock.timing():
-            TimingLoop(self._plan, model, timeable(outcomes), pool, self._store, progress, self._shuffler).run()
+            if correct := timeable(outcomes):
+                TimingLoop(self._plan, model, correct, pool, self._store, progress, self._shuffler).run()
 
     def _retry_late_faults(self, model: LoadedModel, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Try the plain recipe for each case that failed or was wrong during timing. Return the cases to time again.

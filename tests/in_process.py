@@ -13,7 +13,7 @@ from harness.backends.export import files
 from harness.backends.pytorch import TorchRunnable
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
-from harness.core.protocol import BuildReference, Export
+from harness.core.protocol import BuildReference, Export, TakeTurn
 from harness.programs import registry as programs
 from harness.runner.planning.cases import INPUTS
 from harness.worker import load_model
@@ -89,3 +89,8 @@ def load_backend(backends_for):
 def few_repeats(monkeypatch):
     """Shorten the repeated calls of verification, which take most of the time for a small model."""
     monkeypatch.setattr("harness.worker.loaded_backend._REPEATS_S", 0.02)
+
+
+def take_turn(loaded, calls, compared=(), batches=()):
+    """Take a turn without a warm-up, and return each call's start time and duration."""
+    return loaded.turn(TakeTurn(warm_s=0, calls=calls, cpu=None, compared=list(compared), batches=list(batches)))

@@ -64,7 +64,7 @@ def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int,
             pool.next_trial()
             verified.process.start()
             verified.process.load()
-            verified.process.warm_up(verified.verification.deferred)
+            verified.process.warm_up(verified.verification.timing)
             bare.stdout.readline()
             bare.send_signal(signal.SIGSTOP)
             for number, side in ((n, side) for n in range(rounds) for side in random.sample(list(sides), 2)):

@@ -321,30 +321,47 @@ class LoadBackend(Request[LoadCost]):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TimingSetup:
+    """What verifying a backend has shown, which the workers of later trials need too."""
+
+    deferred: bool = False  # whether the outputs may be computed only when they are read
+    widening: dict[str, float] = field(default_factory=dict)  # the value of `Screen.widening`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verification:
     verdict: Verdict
     inputs_compared: int
     graph_breaks: int | None
     recompilations: int | None
     cuda_graph: bool | None
-    deferred: bool  # whether the outputs are computed only when they are read
+    timing: TimingSetup
+    # The number of the user's examples in each batch that may be timed, from the smallest batch to the largest.
+    mix: list[int] = field(default_factory=list)
+    remembers: bool = False  # whether the backend is much quicker on an input that it has seen
+    comparable_calls: int = 0  # the most timed calls of a trial whose outputs can be compared
     build_shape_s: float  # the first call at the build's own shapes, or 0 if there was no such call
     first_call_s: float
-    call_s: float  # the fastest call after the first
+    call_s: float  # the fastest call after the first, or the median call if the user gave examples
     compile_s: float  # how much longer the first call took than the fastest later call
     peak_mb: float
 
 
 @dataclass(frozen=True)
 class Verify(Request[Verification]):
-    """Asks a worker to compare the loaded backend's outputs with the reference, and to prepare for timing."""
+    """Asks a worker to compare the loaded backend's outputs with the reference, and to prepare for timing.
+
+    `conditions` are those of the row's scope.
+    """
+
+    conditions: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class WarmUp(Request[Done]):
-    """Asks a worker to prepare an already verified backend for timing. `deferred` comes from its `Verification`."""
+    """Asks a worker to prepare an already verified backend for timing. `timing` comes from its `Verification`."""
 
-    deferred: bool
+    timing: TimingSetup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -361,11 +378,17 @@ class TimedTurn:
 
 @dataclass(frozen=True, kw_only=True)
 class TakeTurn(Request[TimedTurn]):
-    """Asks a worker to warm up on `cpu` for `warm_s` seconds, and then to time `calls` calls."""
+    """Asks a worker to warm up on `cpu` for `warm_s` seconds, and then to time `calls` calls.
+
+    `batches` gives each call's input as a position in `Verification.mix`. Without them, the inputs are generated.
+    `compared` has the positions of the calls whose outputs are kept, which `Recheck` compares.
+    """
 
     warm_s: float
     calls: int
     cpu: int | None
+    batches: list[int] = field(default_factory=list)
+    compared: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -404,12 +427,13 @@ class TimeOnGpu(Request[GpuTimes]):
 
 @dataclass(frozen=True)
 class Rechecked:
-    wrong: Verdict | None
+    fault: Verdict | None  # set if the outputs are wrong, or cannot be shown to be right
+    calls_compared: int = 0  # the number of timed calls that were compared
 
 
 @dataclass(frozen=True)
 class Recheck(Request[Rechecked]):
-    """Asks whether the backend's outputs are still right after timing."""
+    """Asks whether the outputs that were kept from timed calls are right, and whether the backend still is."""
 
     stage = "verify"
 

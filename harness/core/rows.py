@@ -192,7 +192,10 @@ def variant_of(backend: str) -> str:
 
 
 class Sample(NamedTuple):
-    """A timed call. `process` is the number of its trial. The numbers in `round` continue from trial to trial."""
+    """A timed call. `process` is the number of its trial. The numbers in `round` continue from trial to trial.
+
+    If the call's input was a batch of the user's examples, `example` is a number that stands for that batch.
+    """
 
     case: str
     process: int
@@ -200,6 +203,7 @@ class Sample(NamedTuple):
     call: int
     started_ns: int
     duration_ns: int
+    example: int | None = None
 
 
 def control_case(model: str, part: str) -> str:

@@ -1,6 +1,7 @@
 """The result of verifying a backend's outputs."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from harness.core.notes import Note
@@ -85,6 +86,7 @@ class Verdict:
     reason: str | None
     public_reason: str | None = None  # the reason without the names of the user's examples
     wrong_input: int | None = None  # the index of the reference's input that shows the fault, if a single input does
+    wrong_reference: Path | None = None  # the folder of that reference, if it was made for a further input
     error: float | None
     error_budget: float | None
     # If the error is estimated from a sample of examples, the ends of its confidence interval. If that interval spans

@@ -193,9 +193,10 @@ def explain(
         row = store.row(outcome.case)
         if isinstance(outcome, Failed | Verified) and row.status in ("failed", "wrong"):
             if isinstance(outcome, Failed):
-                fault = Fault(outcome.case, row, outcome.artefacts, outcome.failure, wrong_input=None)
+                fault = Fault(outcome.case, row, outcome.artefacts, outcome.failure)
             else:
-                fault = Fault(outcome.case, row, outcome.artefacts, None, outcome.verification.verdict.wrong_input)
+                verdict = outcome.verification.verdict
+                fault = Fault(outcome.case, row, outcome.artefacts, None, verdict.wrong_input, verdict.wrong_reference)
             with lock.building():
                 diagnosis = _explain_fault(fault, plan, pool, store, partial(report_step, row))
             store.add_diagnosis(outcome.case, diagnosis)

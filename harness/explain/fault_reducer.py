@@ -35,7 +35,9 @@ class Fault:
     row: Row
     artefacts: Artefacts
     failure: Failure | None  # None for a wrong answer
-    wrong_input: int | None  # the index of the reference's input that got the wrong answer, as in `Verdict`
+    # As in `Verdict`, the index of the input that got the wrong answer, and its reference if that is not the model's.
+    wrong_input: int | None = None
+    wrong_reference: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,7 @@ class FaultReducer:
         self.call_extractor(
             protocol.OpenModel(
                 job=case.job,
-                reference=folder_of(artefacts.reference),
+                reference=self.fault.wrong_reference or folder_of(artefacts.reference),
                 wrong_input=self.fault.wrong_input,
                 min_error_budget=None if self.fault.failure else min_error_budget,
             )

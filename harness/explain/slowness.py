@@ -32,7 +32,7 @@ def profile(verified: Verified, gpu: Gpu | None) -> list[ProfileStep] | str:
         if not process.worker:
             process.start()
             process.load()
-            process.warm_up(verified.verification.deferred)
+            process.warm_up(verified.verification.timing)
         steps = process.call(Profile(folder_of(verified.artefacts.export))).steps
     except Failure as failure:
         return f"The profiler failed: {failure.reason}"

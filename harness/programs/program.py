@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.core.backend import Backend, Runnable
-from harness.core.errors import BadInput
+from harness.core.errors import BadInput, first_few
 from harness.core.job import Fp32Tail, Job
 from harness.core.notes import Note
 from harness.core.protocol import BuildReference, Export
@@ -20,10 +20,11 @@ from harness.deploy.bundle import Bundle
 from harness.deploy.packer import Packer
 from harness.models import loading, mixed_precision, script
 from harness.models.load_context import LoadContext
-from harness.models.restoring import fresh_workload, read_layout
+from harness.models.restoring import configure_torch, fresh_workload, read_layout
 from harness.programs import exporting, registry
 from harness.verify import comparators, task_metrics
 from harness.verify.comparators import Comparator
+from harness.verify.further import choosing
 from harness.verify.reference import build_reference
 from harness.verify.reference.input_set import InputSet
 from harness.verify.reference.reference_calls import ModelPair
@@ -112,6 +113,12 @@ class Program:
         """Return a new copy of the workload as backends get it. The reference is computed from the stored workload."""
         return fresh_workload(self.job)
 
+    def float_workload(self) -> Workload:
+        """Return what `workload` returns, but in fp32."""
+        workload = type(self)(self.job.in_fp32()).workload()
+        configure_torch(self.job.settings)  # Loading the fp32 copy turned TF32 off, and the job may need it.
+        return workload
+
     def layout(self) -> Any:
         """Return the nesting of the output of the module that `workload` returns."""
         return read_layout(self.job.layout_file)
@@ -140,10 +147,14 @@ class Program:
 
     def build_reference(self, request: BuildReference) -> None:
         """Store the test inputs, their right answers, and whatever the comparator computes in advance."""
-        reference = build_reference.compute(
+        reference, input_set = build_reference.compute(
             self.job, request.folder, request.inputs, request.tolerance, self.model_pair, self.input_set
         )
         reference = replace(reference, comparator=self.choose_comparator(reference, request.tolerance))
+        if rejected := choosing.store(self.job, reference, input_set, self.float_workload(), request.tolerance):
+            text = f"The model itself raises an error on {len(rejected):,} of your examples, which are left out"
+            reference.notes.append(Note(f"{text}: {first_few(rejected)}.", redacted=f"{text}."))
+        del input_set  # This frees the float64 copy of the model.
         self.comparator(reference).prepare(request.tolerance, request.int8_budget)
         reference.write()
 

@@ -114,9 +114,20 @@ def box_drift(row: Row) -> str:
     return f"of {row.boxes_compared:,} boxes in fp32, {', '.join(words)}"
 
 
+def examples(row: Row) -> str:
+    """Say how many of the user's examples were compared, as in "200 of 200". Return "" if none were."""
+    return f"{row.examples_compared:,} of {row.examples_given:,}" if row.examples_compared else ""
+
+
 def _evidence_clauses(row: Row) -> Iterator[str]:
     if row.inputs_compared:
         yield f"{row.inputs_compared} inputs compared"
+    if row.examples_compared:
+        yield f"{examples(row)} examples compared"
+    if row.examples_timed:
+        yield f"timed on {row.examples_timed:,} of them"
+    if row.timed_calls_compared:
+        yield f"{row.timed_calls_compared:,} timed calls compared"
     if row.boxes_compared is not None:
         yield box_drift(row) or f"{row.boxes_compared:,} boxes"
     if row.error is not None:

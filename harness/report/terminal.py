@@ -67,6 +67,8 @@ def _main_table(rows: list[Row], timed: bool) -> Table:
 def _extra_table(rows: list[Row]) -> Table | None:
     """Return a table of the measurements that only some runs have, or None if these rows have none of them."""
     columns: dict[str, Callable[[Row], float | str | None]] = {
+        "examples compared": lambda row: cells.examples(row) or None,
+        "examples timed": lambda row: row.examples_timed,
         "first token ms": lambda row: row.first_token_ms,
         "later tokens/s": lambda row: row.tokens_per_s,
         "examples/s": lambda row: row.throughput if (row.batch or 0) > 1 or row.dynamic else None,

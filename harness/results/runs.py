@@ -181,7 +181,7 @@ class Run:
                     table = table.filter(pc.field("platform") == self.platform)
                 table = table.drop_columns("platform")
             items = _items(table, Sample)
-            if any(None in item.values() for item in items):
+            if any(value is None for item in items for name, value in item.items() if name != "example"):
                 raise ValueError("a sample lacks a value")
             return by_case(Sample(**item) for item in items)
 

@@ -59,10 +59,10 @@ class Extractor:
         device = self._job.settings.device
         example_shapes = tuple(tensor.shape for tensor in example)
         last_call = example
-        if self._reference and self._input_index:
+        if self._reference:
             last_call = [tensor.to(device) for tensor in self._reference.inputs(self._input_index)]
         if len(served_shapes) < 2:
-            return [example, last_call] if self._input_index else [example]
+            return [example] if all(map(torch.equal, example, last_call)) else [example, last_call]
         if served_shapes[0] == example_shapes and self._min_error_budget is None:
             last_call = list(map(shapes.tiled, example, served_shapes[1]))
         return [list(map(shapes.tiled, example, served_shapes[0])), last_call]

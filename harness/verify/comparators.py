@@ -111,10 +111,8 @@ class Comparator:
         return verdict
 
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
-        """Return the final verdict of verification, with the accuracy. `run` runs the backend on further inputs."""
-        verdict = self.judge(calls)
-        verdict.accuracy = self.measure_accuracy(run, wrong=verdict.status == "wrong")
-        return verdict
+        """Return the verdict on the reference's inputs. A rule that needs further inputs runs them with `run`."""
+        return self.judge(calls)
 
     def measure_accuracy(self, run: RunModel, wrong: bool) -> Accuracy | None:
         """Return the backend's accuracy on the user's labels, or None if there are no labels or they give no figure."""

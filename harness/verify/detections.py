@@ -3,7 +3,6 @@
 import base64
 import io
 import statistics
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from harness.core.clock import Clock
 from harness.core.job import Job
 from harness.core.tensors.detections import as_found
 from harness.core.verdict import BOX_FAULTS, BoxDrawing, BoxFault, Detection
@@ -80,9 +80,9 @@ class Detector:
 
     def __call__(self, values: Mapping[str, Array]) -> list[dict[str, Array]]:
         output = arrays.into_layout(self._layout, values)
-        started = time.perf_counter()
+        started = Clock.seconds()
         detections = arrays.to_detections(self._postprocess(output))
-        self.durations_s.append(time.perf_counter() - started)
+        self.durations_s.append(Clock.seconds() - started)
         return detections
 
 

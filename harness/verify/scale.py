@@ -187,11 +187,11 @@ def _working_sizes(values: Array, sensitivity: Array, is_computed: Array, larges
     working_sizes = blockwise(block_working_size, values, sensitivity, is_computed)
     is_borrowed = np.asarray(working_sizes == 0)
     if is_borrowed.any():
-        _fill_from_neighbours(working_sizes, is_borrowed)
+        fill_from_neighbours(working_sizes, is_borrowed)
     return working_sizes, is_borrowed
 
 
-def _fill_from_neighbours(sizes: Array, is_missing: Array) -> None:
+def fill_from_neighbours(sizes: Array, is_missing: Array) -> None:
     """Replace each missing size, in place, by the smaller of the nearest sizes before and after it in memory."""
     sizes[is_missing] = np.inf
     for direction in (1, -1):

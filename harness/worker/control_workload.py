@@ -76,5 +76,5 @@ class ControlWorkload:
 
     def answer(self, request: Request[Any]) -> ControlTurn:
         assert isinstance(request, TakeControlTurn)
-        calls = turns.take(self._call, request.warm_s, request.calls, request.cpu)
+        calls = turns.take(self._call, request.warm_s, (self._call() for _ in range(request.calls)), request.cpu)
         return ControlTurn(calls=calls, cpu=turns.current_cpu())

@@ -1,31 +1,35 @@
 """Load a backend in a worker, verify its outputs, time it, and check its outputs again after timing."""
 
 import math
+import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.backends.eager import ChannelsLast
+from harness.backends.eager import ChannelsLast, Eager
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, ProfileStep
+from harness.core.clock import Clock
 from harness.core.errors import Stage, first_few
 from harness.core.notes import Note
-from harness.core.protocol import FileFit, Verification
+from harness.core.protocol import FileFit, Interval, Rechecked, TakeTurn, TimingSetup, Verification
 from harness.core.tensors import shapes, trees
-from harness.core.verdict import Verdict
 from harness.models import fingerprint
 from harness.programs.program import Program
 from harness.verify import arrays, judge
 from harness.verify.comparators import Call, Outputs
 from harness.verify.large_arrays import kept
-from harness.verify.reference import timing_inputs
+from harness.verify.reference.reference_calls import Tensors
 from harness.verify.reference.stored import Reference
-from harness.worker.stopwatch import DEFERRED_NOTE, Stopwatch, has_tensor_subclass, peak_mb, reads_slowly
+from harness.worker import deferred_work
+from harness.worker.further_checks import FurtherChecks, with_fault, with_paths
+from harness.worker.stopwatch import Stopwatch, peak_mb
+from harness.worker.timed_calls import TimedCalls
 
 # A runtime may switch to other code once it has been called often enough, so verification repeats its inputs for up to
 # this many calls or this many seconds.
@@ -80,15 +84,22 @@ class LoadedBackend:
             source = replace(source, inputs=self._build_arguments[0], kwargs=self._build_arguments[1])
         watches_state = self._reference.stateful and not self._flat
         state_digest = fingerprint.of_values(source.module) if watches_state else None
+        wrapped = program.wrap(backend)
+        self._is_eager = type(wrapped) is Eager and job == job.in_fp32()
         folder = artefact or Path(tempfile.mkdtemp())
-        started = time.perf_counter()
-        self._runnable = program.wrap(backend).load(source, job.settings, folder)
-        self.load_s = time.perf_counter() - started
+        started = Clock.seconds()
+        self._runnable = wrapped.load(source, job.settings, folder)
+        self.load_s = Clock.seconds() - started
         self._comparator.state_advanced = watches_state and state_digest != fingerprint.of_values(source.module)
         if watches_state and isinstance(self._runnable, ChannelsLast):
             self._runnable.reload_module = lambda: program.workload().module
-        self.stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
+        self._stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
+        self._further = FurtherChecks.class_for(self._reference)(
+            program, self._reference, self._run_further, self._flat
+        )
+        self._timed = TimedCalls(self._stopwatch, self._reference, self._further.inputs, self._read_timed_outputs)
+        self._deferred = False
         self._compilations = 0
         self._read_s = math.inf  # the shortest time that reading the outputs has taken
 
@@ -115,19 +126,21 @@ class LoadedBackend:
         stopwatch.feed(trees.tensors(self._build_arguments))
         return [stopwatch.call()[1] / 1e9 for _ in range(calls)]
 
-    def _outputs(self, index: int) -> Outputs:
-        """Return the last call's outputs, keyed by the paths that the reference has for input `index`.
-
-        If the backend returns a flat list of the right length, its items are matched to those paths in order.
-        """
-        started = time.perf_counter()
+    def _read_outputs(self) -> Outputs:
+        """Return a copy of the last call's outputs, by the paths that the backend gives them."""
+        started = Clock.seconds()
         outputs = arrays.to_arrays(self._runnable.outputs())
-        paths = self._comparator.paths(index)
-        self._read_s = min(self._read_s, time.perf_counter() - started)
-        is_flat_list = list(outputs) == [f"output[{position}]" for position in range(len(paths))]
-        if is_flat_list and (self._flat or set(outputs) != set(paths)):
-            return dict(zip(paths, outputs.values(), strict=True))
+        self._read_s = min(self._read_s, Clock.seconds() - started)
         return outputs
+
+    def _read_timed_outputs(self) -> Outputs:
+        if not self._deferred and self._has_lazy_outputs():
+            raise RuntimeError("in a timed call it returned outputs of another class, which may defer its work")
+        return self._read_outputs()
+
+    def _outputs(self, index: int) -> Outputs:
+        """Return the last call's outputs, keyed by the paths that the reference has for input `index`."""
+        return with_paths(self._read_outputs(), self._comparator.paths(index), self._flat)
 
     def _require_settings(self) -> None:
         """Raise an error if the runtime reports a setting, such as its threads, that differs from the job's."""
@@ -135,30 +148,34 @@ class LoadedBackend:
             if actual != (requested := getattr(self._job.settings, name)):
                 raise RuntimeError(f"the runtime reads back {name} = {actual}, but {requested} was asked for")
 
-    def _run(self, tensors: list[torch.Tensor]) -> float:
+    def _run(self, tensors: Tensors) -> float:
         """Make one call, and return the seconds that it took."""
         self._enter("run")
-        self.stopwatch.feed(tensors)
-        return self.stopwatch.call()[1] / 1e9
+        self._stopwatch.feed(tensors)
+        return self._stopwatch.call()[1] / 1e9
 
     def _run_on(self, tensors: list[torch.Tensor]) -> Outputs:
         self._run(tensors)
         return self._outputs(0)
 
+    def _run_further(self, tensors: Tensors) -> Outputs:
+        self._run(tensors)
+        return self._read_outputs()
+
     def _repeat(self, calls: list[Call]) -> list[Call]:
         """Cycle through the inputs, calling each twice in a row. Return the first wrong call in a list, or else []."""
-        deadline = time.monotonic() + _REPEATS_S
+        deadline = Clock.seconds() + _REPEATS_S
         for number in range(_REPEATS):
             first = calls[number // 2 % len(calls)]
             if number % 2:
-                self.stopwatch.call()
+                self._stopwatch.call()
             else:
                 self._run(self._reference.inputs(first.input))
             description = first.description + f", when it was run again as call {len(calls) + number + 1}"
             call = Call(description, first.input, self._outputs(first.input))
             if not judge.identical(call.outputs, first.outputs) and self._comparator.compare(call).wrong:
                 return [call]
-            if time.monotonic() > deadline:
+            if Clock.seconds() > deadline:
                 break
         return []
 
@@ -169,8 +186,11 @@ class LoadedBackend:
         self._comparator.remember(call)
         return call, seconds
 
-    def verify(self) -> Verification:
-        """Run and judge every input of the reference, and then bind the inputs for timing."""
+    def verify(self, conditions: Sequence[str] = ()) -> Verification:
+        """Run and judge the reference's inputs and the further inputs, and then prepare for timing.
+
+        `conditions` are what the export requires of the inputs' shapes.
+        """
         build_shape_s = self._run_at_build_shape(1 if self._prebuilt else 2)
         calls = []
         calls_s = []
@@ -184,24 +204,38 @@ class LoadedBackend:
         wrong_repeats = [] if self._reference.stateful else self._repeat(calls)
         self._require_settings()
         cuda_graph = self._on_gpu.replays_graph() if self._on_gpu else None
-        call_s = min(calls_s[1:] or calls_s)
+        has_dataset = self._job.program.has_dataset
+        call_s = (statistics.median if has_dataset else min)(calls_s[1:] or calls_s)
         deferred = self._defers(call_s, calls[-1].outputs)
+        # The further inputs have shapes of our own choice, so what they compile is not counted.
+        graph_breaks, recompilations = self._runnable.graph_breaks(), self._runnable.recompilations()
 
         self._enter("verify")
         verdict = self._comparator.conclude([*calls, *wrong_repeats], self._run_on)
+        if verdict.status != "wrong":
+            verdict = with_fault(verdict, self._further.on_generated(calls, conditions))
+        verdict = self._further.on_examples(verdict, self._is_eager)
+        self._require_settings()
+        self._further.release()
         verdict.notes = [*self._backend_notes(), *self._reference.notes, *verdict.notes]
         if deferred:
-            verdict.notes.append(Note(DEFERRED_NOTE))
+            verdict.notes.append(Note(deferred_work.NOTE))
             call_s += self._read_s
-        self._bind_for_timing(deferred)
+        timing = TimingSetup(deferred=deferred, widening=self._further.screen.widening)
+        self._prepare_timing(timing)
+        remembers = self._third_party and has_dataset and verdict.status != "wrong" and self._timed.remembers()
+        further = self._further.inputs
         first_s = build_shape_s or calls_s
         return Verification(
             verdict=verdict,
             inputs_compared=len(calls),
-            graph_breaks=self._runnable.graph_breaks(),
-            recompilations=self._runnable.recompilations(),
+            graph_breaks=graph_breaks,
+            recompilations=recompilations,
             cuda_graph=cuda_graph,
-            deferred=deferred,
+            timing=timing,
+            mix=[len(further.entry(number).names) for number in further.index.mix],
+            remembers=remembers,
+            comparable_calls=len(further.index.draws),
             build_shape_s=sum(build_shape_s[:1]),
             first_call_s=calls_s[0],
             call_s=call_s,
@@ -217,24 +251,37 @@ class LoadedBackend:
             return [Note(Note.of(note).text, redacted="The backend's own note is left out of this page.")]
         return [Note.of(note)]
 
+    @cached_property
+    def _model_containers(self) -> set[str]:
+        return deferred_work.own_containers(self._program.layout())
+
+    def _has_lazy_outputs(self) -> bool:
+        """Return whether the last call's outputs are of a class that could compute them when they are read."""
+        output = self._runnable.outputs()
+        classes = deferred_work.own_containers(output) if self._third_party else None
+        return bool(classes and classes - self._model_containers) or deferred_work.has_tensor_subclass(output)
+
     def _defers(self, call_s: float, outputs: Outputs) -> bool:
         """Return whether a call ends before its outputs are computed, in which case reading them must be timed too."""
-        if has_tensor_subclass(self._runnable.outputs()):
+        if self._has_lazy_outputs():
             return True
-        return self._third_party and reads_slowly(self._read_s, call_s, outputs, self._job.settings.device)
+        device = self._job.settings.device
+        return self._third_party and deferred_work.reads_slowly(self._read_s, call_s, outputs, device)
 
-    def _bind_for_timing(self, deferred: bool) -> None:
-        """Feed the stopwatch inputs that differ from call to call, so that a backend cannot reuse an earlier answer."""
-        reference = self._reference
-        tensors = reference.inputs(reference.timed_input)
-        if reference.timed_positions:
-            self.stopwatch.feed(tensors, timing_inputs.changing(tensors, reference.timed_positions))
-        else:
-            calls = list(map(reference.inputs, range(len(reference.descriptions))))
-            self.stopwatch.feed(tensors, timing_inputs.in_turn(calls))
-        if deferred:
-            self.stopwatch.include_reading()
+    def _prepare_timing(self, timing: TimingSetup) -> None:
+        self._deferred = timing.deferred
+        self._further.screen.widening = timing.widening
+        if timing.deferred:
+            self._stopwatch.include_reading()
+        self._timed.bind_example()
         self._compilations = self._runnable.compilations()
+
+    def turn(self, request: TakeTurn) -> list[Interval]:
+        """Take a turn, and return the start time and duration of each timed call."""
+        before = self._runnable.compilations()
+        self._timed.warm_up(request.batches)
+        self._compilations += self._runnable.compilations() - before  # Those calls are not timed.
+        return self._timed.turn(request)
 
     def first_phase_ns(self, calls: int) -> list[int]:
         """If a call has two phases, return the duration of the first phase in each of the last `calls` calls."""
@@ -245,12 +292,12 @@ class LoadedBackend:
         before, self._compilations = self._compilations, self._runnable.compilations()
         return self._compilations - before
 
-    def warm_up(self, deferred: bool) -> None:
+    def warm_up(self, timing: TimingSetup) -> None:
         """Prepare for timing without verifying, for a backend that an earlier worker has verified."""
         self._run_at_build_shape(1)
         self._call(self._reference.descriptions[0], 0)
-        self.stopwatch.call()  # A runtime may plan in its first call and allocate in its second, as ONNX Runtime does.
-        self._bind_for_timing(deferred)
+        self._stopwatch.call()  # A runtime may plan in its first call and allocate in its second, as ONNX Runtime does.
+        self._prepare_timing(timing)
 
     def profile(self, file: Path | None) -> list[ProfileStep] | None:
         """Return the steps of a typical call, or None if the backend has no profiler.
@@ -273,22 +320,18 @@ class LoadedBackend:
     def device_ns(self) -> list[int]:
         """Return the GPU's own time for several calls, or [] if the backend does not expose its CUDA stream."""
         stream = self._on_gpu.stream() if self._on_gpu else None
-        return [] if stream is None else self.stopwatch.device_ns(stream)
+        return [] if stream is None else self._stopwatch.device_ns(stream, self._timed.bind_example())
 
     def host_to_host_ns(self) -> list[int]:
-        return self.stopwatch.host_to_host_ns(self._reference.inputs(0))
+        return self._stopwatch.host_to_host_ns(self._timed.bind_example())
 
-    def recheck(self) -> Verdict | None:
-        """Check the outputs again after timing. Return a verdict if they have become wrong, and otherwise None.
-
-        A stale answer could happen to fit the example, so a second input is checked too.
-        """
+    def recheck(self) -> Rechecked:
+        """Compare the outputs that were kept from timed calls, and check the example once more."""
         self._require_settings()
         if self._reference.stateful:
-            return None
-        calls = [self._call(Note("At the end of timing"), 0)[0]]
-        # Skip the second input for a slow model, whose timing made no more calls than its verification did.
-        if 1 < len(self._reference.descriptions) < self.stopwatch.timed_calls:
-            calls.append(self._call(self._reference.descriptions[1] + ", after timing", 1)[0])
-        wrong = any(self._comparator.compare(call).wrong for call in calls)
-        return self._comparator.judge(calls) if wrong else None
+            return Rechecked(None)
+        sampled, self._timed.sampled = self._timed.sampled, []
+        call = self._call(Note("At the end of timing"), 0)[0]
+        self._enter("verify")
+        fault = self._comparator.judge([call]) if self._comparator.compare(call).wrong else None
+        return Rechecked(fault or self._further.on_timed(sampled), len(sampled))

@@ -2,12 +2,12 @@
 
 import re
 import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from harness.core.backend import Profiled, ProfileStep
+from harness.core.clock import Clock
 from harness.subgraphs import locations
 
 _MIN_CALLS = 3
@@ -69,7 +69,7 @@ def profile(runnable: Profiled, call_s: float, file: Path | None, wrappers: list
     path of attributes from our wrapper modules to the user's model.
     """
     count = min(max(int(_TARGET_S / call_s), _MIN_CALLS), _MAX_CALLS)
-    steps = _typical(runnable.profile(count, time.perf_counter))
+    steps = _typical(runnable.profile(count, Clock.seconds))
     if file is None:
         return [
             replace(step, module=locations.within(step.module, wrappers)) if step.module else step for step in steps

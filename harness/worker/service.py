@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from harness.backends.export import files
 from harness.backends.script import Script
 from harness.core import digest, protocol, records
 from harness.core.backend import Backend, Settings
+from harness.core.clock import Clock
 from harness.core.errors import Stage, one_line
 from harness.core.job import Job
 from harness.core.manifest import TorchInfo
@@ -178,7 +178,7 @@ class Service:
         self._idle_mb = stopwatch.resident_mb() - imported_mb  # the memory of Python and torch, which every worker has
 
     def _cost(self, started: float) -> Cost:
-        return Cost(seconds=time.perf_counter() - started, peak_mb=stopwatch.peak_mb(), idle_mb=self._idle_mb)
+        return Cost(seconds=Clock.seconds() - started, peak_mb=stopwatch.peak_mb(), idle_mb=self._idle_mb)
 
     @singledispatchmethod
     def answer(self, request: protocol.Request[Any]) -> Any:
@@ -225,7 +225,7 @@ class Service:
 
     @answer.register
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
-        started = time.perf_counter()
+        started = Clock.seconds()
         program = programs.program_of(request.job)
         program.build_reference(request)
         packing.pack(request.job, request.folder, program.pack)
@@ -235,7 +235,7 @@ class Service:
     def _export(self, request: protocol.Export) -> Cost:
         program = programs.program_of(request.job)
         workload = program.workload()
-        started = time.perf_counter()
+        started = Clock.seconds()
         if request.onnx_file:
             from harness.worker import given_onnx
 
@@ -252,7 +252,7 @@ class Service:
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         with _export_for_build(request.export, settings) as export:
             source = _source(program, backend, export)
-            started = time.perf_counter()
+            started = Clock.seconds()
             backend.build(source, settings, request.folder)
             cost = self._cost(started)
         if backend.traces and len(settings.shapes) > 1:
@@ -274,16 +274,16 @@ class Service:
 
     @answer.register
     def _verify(self, request: protocol.Verify) -> protocol.Verification:
-        return self._loaded.verify()
+        return self._loaded.verify(request.conditions)
 
     @answer.register
     def _warm_up(self, request: protocol.WarmUp) -> protocol.Done:
-        self._loaded.warm_up(request.deferred)
+        self._loaded.warm_up(request.timing)
         return protocol.Done()
 
     @answer.register
     def _take_turn(self, request: protocol.TakeTurn) -> protocol.TimedTurn:
-        calls = self._loaded.stopwatch.turn(request.warm_s, request.calls, request.cpu)
+        calls = self._loaded.turn(request)
         first_phase_ns = self._loaded.first_phase_ns(len(calls))
         return protocol.TimedTurn(calls=calls, first_phase_ns=first_phase_ns, cpu=turns.current_cpu())
 
@@ -297,7 +297,7 @@ class Service:
 
     @answer.register
     def _recheck(self, request: protocol.Recheck) -> protocol.Rechecked:
-        return protocol.Rechecked(self._loaded.recheck())
+        return self._loaded.recheck()
 
     @answer.register
     def _profile(self, request: protocol.Profile) -> protocol.ProfileSteps:

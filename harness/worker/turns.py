@@ -6,13 +6,14 @@ turn therefore starts on the CPU where the previous turn ended, so that all back
 
 import gc
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
+
+from harness.core.clock import Clock
 
 
 def current_cpu() -> int | None:
@@ -52,17 +53,18 @@ def held_on(cpu: int | None) -> Iterator[None]:
 Timed = TypeVar("Timed")
 
 
-def take(call: Callable[[], Timed], warm_s: float, calls: int, cpu: int | None) -> list[Timed]:
-    """Warm up for `warm_s` seconds, then make `calls` calls and return their results, with garbage collection off.
+def take(warm: Callable[[], object], warm_s: float, timed: Iterable[Timed], cpu: int | None) -> list[Timed]:
+    """Call `warm` for `warm_s` seconds, and then exhaust `timed`, which makes a call for each item that it yields.
 
-    The warm-up is pinned to `cpu`, so the timed calls start there too, but they are free to move.
+    Garbage collection is off meanwhile. The warm-up is pinned to `cpu`, so the timed calls start there too, but they
+    are free to move.
     """
     gc.disable()
     try:
         with held_on(cpu if warm_s else None):
-            warm_until = time.perf_counter() + warm_s
-            while time.perf_counter() < warm_until:
-                call()
-        return [call() for _ in range(calls)]
+            warm_until = Clock.seconds() + warm_s
+            while Clock.seconds() < warm_until:
+                warm()
+        return list(timed)
     finally:
         gc.enable()

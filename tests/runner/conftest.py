@@ -159,7 +159,7 @@ class FakeWorker:
             verdict=verdict(next(self.script.verdicts, "ok")),
             **{"inputs_compared": 8, "graph_breaks": None, "recompilations": None, "cuda_graph": None},
             **{
-                "deferred": False,
+                "timing": protocol.TimingSetup(),
                 "build_shape_s": 0,
                 "first_call_s": self.script.first_call_s,
                 "call_s": 0.01,

@@ -14,6 +14,7 @@ from harness import Workload
 from harness.backends.eager import EagerChannelsLast
 from harness.core.model_spec import ModelSpec
 from harness.models import fingerprint, snapshot
+from tests.in_process import take_turn
 
 
 class Net(nn.Module):
@@ -62,8 +63,8 @@ class Pair:
 def test_an_honest_backend_is_ok(load_backend, module):
     loaded = load_backend(module)
     assert loaded.verify().verdict.status == "ok"
-    assert len(loaded.stopwatch.turn(0, 3)) == 3
-    assert (loaded.new_compilations(), loaded.recheck()) == (0, None)
+    assert len(take_turn(loaded, 3)) == 3
+    assert (loaded.new_compilations(), loaded.recheck().fault) == (0, None)
 
 
 def stale(module):
@@ -267,8 +268,8 @@ def test_a_backend_that_goes_wrong_later_is_found(load_backend, monkeypatch):
 def test_an_answer_that_goes_stale_during_timing_is_found(load_backend):
     loaded = load_backend(Net(), after(200, lambda calls: calls[0]))
     assert loaded.verify().verdict.status == "ok"
-    loaded.stopwatch.turn(0, 200)
-    assert "after timing" in loaded.recheck().reason
+    take_turn(loaded, 200)
+    assert "end of timing" in loaded.recheck().fault.reason
 
 
 class Smoother(Net):
@@ -297,7 +298,7 @@ def test_a_backend_must_update_state_as_eager_does(load_backend, keep, wrap, sta
     verified = loaded.verify()
     assert verified.verdict.status == status
     assert "keeps state" in verified.verdict.notes[0].text
-    assert loaded.recheck() is None
+    assert loaded.recheck().fault is None
 
 
 @pytest.mark.parametrize("views", [False, True])

@@ -4,7 +4,6 @@ import threading
 import pytest
 
 from harness.worker import turns
-from harness.worker.stopwatch import Stopwatch
 
 ALLOWED = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 pytestmark = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs to move between")
@@ -26,7 +25,7 @@ def one_memory_node(monkeypatch):
 @pytest.mark.parametrize("cpu", sorted(ALLOWED)[:2])
 def test_a_turn_warms_up_on_the_given_cpu_and_is_timed_unpinned(cpu):
     witness = Witness()
-    Stopwatch(witness, ((), {})).turn(0.1, 3, cpu)
+    turns.take(witness, 0.1, (witness() for _ in range(3)), cpu)
     warm, timed = witness.seen[:-3], witness.seen[-3:]
     assert warm and all(seen == (cpu, {cpu}) for seen in warm)
     assert [allowed for _, allowed in timed] == [ALLOWED] * 3

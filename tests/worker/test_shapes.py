@@ -11,7 +11,7 @@ from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.models import batch_axes
 from harness.models.inputs import example_of
-from harness.verify.reference import reference_calls
+from harness.verify.reference import reference_calls, timing_inputs
 from harness.worker import load_model
 from harness.worker.stopwatch import Stopwatch
 
@@ -65,5 +65,5 @@ def test_host_to_host_calls_copy_their_inputs_in():
         TorchRunnable(lambda x: seen.append(x.item()) or x, SETTINGS, torch.no_grad), ((torch.zeros(1),), {})
     )
     stopwatch.feed([torch.zeros(1)])
-    durations = stopwatch.host_to_host_ns([torch.ones(1)])
+    durations = stopwatch.host_to_host_ns(timing_inputs.copying([torch.ones(1)]))
     assert seen == [1] * len(durations) != []

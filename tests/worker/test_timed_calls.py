@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from harness import Backend, Runnable, Workload
+from harness.core.clock import Clock
 from harness.core.notes import Note
-from harness.worker import stopwatch
+from harness.worker import deferred_work
+from tests.in_process import take_turn
 
 
 class Sums(nn.Module):
@@ -53,9 +55,9 @@ def test_no_timed_call_has_been_seen_before(backends_for, example):
     loaded = backends_for(Workload(module=Sums().eval(), inputs=(example,)))(remembering(computed := []))
     assert loaded.verify().verdict.status == "ok"
     computed.clear()
-    loaded.stopwatch.turn(0, 30)
+    take_turn(loaded, 30)
     assert len(computed) == 30
-    assert loaded.recheck() is None
+    assert loaded.recheck().fault is None
     if example.dtype == torch.long:  # The padding must stay the same, so that the amount of work does too.
         assert all((x == 0).equal(example == 0) for x in computed)
 
@@ -68,7 +70,7 @@ def test_a_model_that_takes_no_such_change_is_timed_on_its_verified_inputs_in_tu
     )
     loaded.verify()
     seen.clear()
-    loaded.stopwatch.turn(0, 10)
+    take_turn(loaded, 10)
     assert not any(map(torch.equal, seen, seen[1:]))
 
 
@@ -123,7 +125,7 @@ def test_deferred_work_is_done_once_and_timed(backends_for, monkeypatch, backend
     load_backend = backends_for(Workload(module=Sums().eval(), inputs=(torch.randn(4, 10),)))
     loaded = load_backend(backend(lambda module, x: done.append(1) or module(x)))
     verified = loaded.verify()
-    assert (verified.verdict.status, verified.verdict.notes) == ("ok", [Note(stopwatch.DEFERRED_NOTE)])
-    assert not load_backend(lambda module: module).verify().deferred
-    monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"perf_counter_ns": done.__len__}))
-    assert [duration for _, duration in loaded.stopwatch.turn(0, 3)] == [1, 1, 1]
+    assert (verified.verdict.status, verified.verdict.notes) == ("ok", [Note(deferred_work.NOTE)])
+    assert not load_backend(lambda module: module).verify().timing.deferred
+    monkeypatch.setattr(Clock, "ns", done.__len__)
+    assert [duration for _, duration in take_turn(loaded, 3)] == [1, 1, 1]

@@ -40,6 +40,10 @@ def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> 
     return record
 
 
+def is_leaf(value: Any) -> bool:
+    return "" in leaves(value)
+
+
 def leaves(tree: Any, root: str = "") -> dict[str, Any]:
     """Return every leaf by its path, in order."""
     by_path: dict[str, Any] = {}

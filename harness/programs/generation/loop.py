@@ -1,6 +1,5 @@
 """The runnable whose call is a whole generation, made of a backend's prefill and its step."""
 
-import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from harness.core.backend import Chained, Runnable
+from harness.core.clock import Clock
 from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.programs.generation import decoding
@@ -43,12 +43,12 @@ class GenerationLoop(Runnable):
         self._inputs = trees.tensors((inputs, kwargs))
 
     def __call__(self) -> None:
-        started = time.perf_counter_ns()
+        started = Clock.ns()
         *prompt, tokens = (tensor.numpy(force=True) for tensor in self._inputs)
         prefill, step = self.graphs
         for number, (logits, _) in enumerate(decoding.decode(prefill, step, prompt, list(tokens.T))):
             if not number:
-                self.first_token_ns.append(time.perf_counter_ns() - started)
+                self.first_token_ns.append(Clock.ns() - started)
                 if self._logits.shape != (shape := (*tokens.shape, logits.shape[-1])):
                     self._logits = np.empty(shape, np.float32)
             self._logits[:, number] = logits

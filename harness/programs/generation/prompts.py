@@ -52,6 +52,10 @@ class Prompts(InputSet):
         limits = [{} if name == "attention_mask" else limit for name, limit in zip(names, limits, strict=True)]
         super().__init__(job, pair, count, limits)
 
+    @staticmethod
+    def completed(workload: Workload, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return continued(workload, padded_as_usual(workload, tensors))
+
     def candidates(self, count: int) -> Iterator[Candidate]:
         """Yield the user's prompts, and then generated prompts. At int8, yield only the user's, if there are any.
 

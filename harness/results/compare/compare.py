@@ -5,6 +5,7 @@ control workload, which are timed in the same rounds as the case.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from harness.results.compare.outcome import (
 )
 from harness.results.compare.previous import Key
 from harness.results.runs import Run
-from harness.results.stats import controls
+from harness.results.stats import controls, intervals
 from harness.results.stats.controls import Series, Timings
 from harness.results.stats.intervals import Estimate
 
@@ -86,11 +87,15 @@ class _ModelPair:
         `eager` is the baseline's case, if the baseline is to serve as a control too.
         """
 
-        def timings(run: Run, parts: dict[str, Series]) -> Timings:
-            eager_series = {"eager": controls.series(run.samples.get(eager, ()))} if eager else {}
-            return Timings(controls.series(run.samples.get(case, ())), parts | eager_series)
+        times = self._series(case)
+        eager_times = [{"eager": series} for series in self._series(eager)] if eager else [{}, {}]
+        all_controls = map(operator.or_, self._control_workloads, eager_times)
+        return controls.change(*map(Timings, times, all_controls))
 
-        return controls.change(*map(timings, self._runs, self._control_workloads))
+    def _series(self, case: str) -> list[Series]:
+        """Return the case's times in each run, on the inputs that both runs timed."""
+        old, new = (run.samples.get(case, ()) for run in self._runs)
+        return list(map(controls.series, intervals.on_common_examples(old, new)))
 
     def _check_eager(self) -> str | None:
         """Return why eager's timings disqualify it as a control, or None if they do not.
@@ -109,6 +114,8 @@ class _ModelPair:
         control_names = ["eager"] if eager else []
         if not self._why_no_control_workload:
             control_names.append("yardstick")  # the control workload's name in JSON
+        if all(case in run.samples for run in self._runs) and not any(self._series(case)):
+            return _TimeChange(reason="The two runs were timed on different inputs.")
         if not (estimate := self._estimate(case, eager)):
             return _TimeChange(reason="Too few trials were timed.")
         if not control_names and not self._why_no_eager:

@@ -6,9 +6,13 @@ A trial is one set of worker processes. In each of its rounds, every backend has
 2. Each trial gives the Huber mean of its rounds.
 3. The estimate is the mean of the trials, weighted by the inverse of their variances.
 4. The confidence interval is Student's t over the trials, or over the rounds if that is wider.
+
+Calls on the user's examples may differ in their work. Each such call's time is first rescaled by the mean time of all
+the examples over the time of its own example, so that every call measures the time of the whole mix.
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +29,7 @@ MIN_TRIALS = 3  # the fewest trials that give a confidence interval
 _HUBER_THRESHOLD = 1.0
 _HUBER_ITERATIONS = 12
 _MIN_UNCLIPPED_SHARE = 0.5  # bounds the divisor in the Huber mean's variance, which is unstable with few rounds
+_TRIMMED_SHARE = 0.25  # the share of an example's calls that is left out at each end of its usual time
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal distribution
 _MIN_VARIANCE = 1e-18  # keeps inverse-variance weights finite when the timings have no noise
 _MIN_EFFECT = 0.01  # `faster` and `slower` need the whole confidence interval to lie further than this from 1
@@ -125,13 +130,54 @@ def width_to_settle(ratio: float) -> float:
     return max(distance - _MIN_EFFECT, _EQUIVALENCE_MARGIN - distance) / _HALF_WIDTHS_FOR_POWER
 
 
+def _log_time(sample: Sample) -> float:
+    return math.log(max(sample.duration_ns, 1))
+
+
+def _example_levels(samples: Iterable[Sample]) -> dict[int, float]:
+    """Return the usual log time of each of the user's examples that was timed.
+
+    It is a trimmed mean. With few calls, a median would equal one of them, and so hide some of the noise.
+    """
+    by_example = defaultdict(list)
+    for sample in samples:
+        if sample.example is not None:
+            by_example[sample.example].append(_log_time(sample))
+    levels = {}
+    for example, times in by_example.items():
+        cut = int(_TRIMMED_SHARE * len(times))
+        levels[example] = statistics.fmean(sorted(times)[cut : len(times) - cut])
+    return levels
+
+
+def _mix_ns(levels: Mapping[int, float]) -> float:
+    return statistics.fmean(map(math.exp, levels.values()))
+
+
 def turns(samples: Iterable[Sample]) -> Turns:
-    """Return the log of each call's time, by trial and round."""
+    """Return the log of each call's time, by trial and round. A call on an example stands for the whole mix."""
+    samples = list(samples)
+    levels = _example_levels(samples)
+    mix = math.log(_mix_ns(levels)) if levels else 0.0
     calls = defaultdict(list)
     for sample in samples:
+        shift = 0.0 if sample.example is None else mix - levels[sample.example]
         # `process` is the stored name for the number of the trial.
-        calls[sample.process, sample.round].append(math.log(max(sample.duration_ns, 1)))
+        calls[sample.process, sample.round].append(_log_time(sample) + shift)
     return dict(calls)
+
+
+def on_common_examples(first: Iterable[Sample], second: Iterable[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Return the calls of each series on the examples that both have. Generated inputs count as one example."""
+    first, second = list(first), list(second)
+    common = {sample.example for sample in first} & {sample.example for sample in second}
+    return [call for call in first if call.example in common], [call for call in second if call.example in common]
+
+
+def latency_ms(samples: Sequence[Sample]) -> float | None:
+    """Return the median call's time, or the mean over the user's examples of each one's usual time."""
+    levels = _example_levels(samples)
+    return _mix_ns(levels) / 1e6 if levels else percentile_ms(samples, 50)
 
 
 def half_width(standard_error: float, degrees_of_freedom: float, tail: float = 0.025) -> float:
@@ -222,8 +268,7 @@ def speedup(baseline: Iterable[Sample], backend: Iterable[Sample], tail: float =
 
     `tail` is the probability beyond each end of the confidence interval, so the default gives a 95% interval.
     """
-    baseline_turns = turns(baseline)
-    backend_turns = turns(backend)
+    baseline_turns, backend_turns = map(turns, on_common_examples(baseline, backend))
     log_ratios = {
         turn: float(np.median(baseline_turns[turn]) - np.median(backend_turns[turn]))
         for turn in baseline_turns.keys() & backend_turns.keys()

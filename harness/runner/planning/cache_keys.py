@@ -41,7 +41,7 @@ def reference(model: LoadedModel) -> str:
     """Return the key of the model's reference outputs."""
     config = model.config
     verification_options = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
-    return _key("reference", model, *verification_options, model.info.data_digest)
+    return _key("reference", model, *verification_options, model.info.data_digest, model.job({}).held_out)
 
 
 def export(case: Case) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.core import records
 from harness.core.errors import Failure
-from harness.core.protocol import LoadBackend, LoadCost, Reply, Request, WarmUp
+from harness.core.protocol import LoadBackend, LoadCost, Reply, Request, TimingSetup, WarmUp
 from harness.core.recipes import EXPORT_REPORT, ExportReport
 from harness.results.cache import Artefact
 from harness.runner.planning.cases import Case
@@ -93,6 +93,6 @@ class BackendProcess:
                 self._discard_build()
             raise
 
-    def warm_up(self, deferred: bool) -> None:
-        """Prepare a newly loaded worker for timing. `deferred` says that outputs are computed only when read."""
-        self.call(WarmUp(deferred))
+    def warm_up(self, timing: TimingSetup) -> None:
+        """Prepare a newly loaded worker for timing."""
+        self.call(WarmUp(timing))

@@ -17,6 +17,7 @@ from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
 from harness.runner.preparing.outcomes import Outcome, Verified, timeable
+from harness.runner.preparing.scopes import scope_of
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
@@ -26,6 +27,7 @@ _EXPORT_IMPORTS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxsc
 # A build is estimated to need `_BUILD_MB` of memory, plus `_BUILD_COPIES` times the peak of loading the model.
 _BUILD_MB = 2000
 _BUILD_COPIES = 4
+_EXAMPLES_PER_TIMEOUT = 50  # The reference stage runs all of the user's examples, so its time-out grows with them.
 
 
 def _export_interpreter(case: Case) -> Interpreter:
@@ -103,7 +105,7 @@ class Stages:
             doing="computing the reference",
             content="reference",
             log=model.log("reference"),
-            timeout_s=max(self._timeout_s, LEAST_TIMEOUT_S),
+            timeout_s=max(self._timeout_s, LEAST_TIMEOUT_S) * (1 + (model.info.examples or 0) // _EXAMPLES_PER_TIMEOUT),
             interpreter=model.interpreter(),
         )
 
@@ -185,7 +187,7 @@ class Stages:
         worker = process.start()
         load = process.load()
         load_s = time.monotonic() - started
-        verification = process.call(protocol.Verify())
+        verification = process.call(protocol.Verify(scope_of(case, artefacts).conditions))
         gpu_memory_mb = self._gpu.taken_mb(worker.pid, free_mb) if self._gpu else None
         if verification.verdict.status == "wrong":
             process.stop()

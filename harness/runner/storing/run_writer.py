@@ -102,7 +102,7 @@ class RunWriter:
         self._put_status(case, row, outcome.failure if isinstance(outcome, Failed) else None)
 
     def add_late_fault(self, case: Case, fault: Failure | Verdict) -> None:
-        """Update the row of a case that passed verification, and then failed or was wrong during timing."""
+        """Update the row of a case that passed verification, and then failed or was not right during timing."""
         row = self.row(case)
         if isinstance(fault, Failure):
             self._put_status(case, outcomes.with_failure(row, fault), fault)

@@ -15,11 +15,11 @@ _LAUNCH_BOUND_NOTE = (
 
 
 def _with_times(row: Row, samples: list[Sample]) -> Row:
-    median_ms = intervals.percentile_ms(samples, 50)
-    per_s = 1e3 * row.batch / median_ms if row.batch and median_ms else None
+    latency_ms = intervals.latency_ms(samples)
+    per_s = 1e3 * row.batch / latency_ms if row.batch and latency_ms else None
     return replace(
         row,
-        latency_ms=median_ms,
+        latency_ms=latency_ms,
         p90_ms=intervals.percentile_ms(samples, 90),
         p99_ms=intervals.percentile_ms(samples, 99),
         examples_per_s=per_s,

@@ -30,6 +30,7 @@ from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.progress import Progress
 from harness.runner.storing.run_writer import RunWriter
 from harness.runner.timing import ranking
+from harness.runner.timing.call_plan import CallPlan
 from harness.runner.timing.control_process import ControlProcess
 from harness.runner.timing.server_schedule import ServerSchedule
 from harness.runner.timing.timing_plan import IMPORT_S, TimingPlan
@@ -47,6 +48,8 @@ class _TimedCase:
 
     verified: Verified
     active: bool = True  # False once the case has failed or proved wrong
+    calls_compared: int = 0  # the number of timed calls whose outputs were compared
+    requests: dict[int, protocol.TakeTurn] = field(default_factory=dict)  # for each round of the present trial
     turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
     # If a call has two phases, as a generation has, the duration of the first, by the time at which the call started.
     first_phase_ns: dict[int, int] = field(default_factory=dict)
@@ -85,11 +88,11 @@ class _TimedCase:
             self.warm_up()
 
     def warm_up(self) -> None:
-        # A `deferred` backend computes its outputs only when they are read, so reading them is timed too.
-        self.process.warm_up(self.verified.verification.deferred)
+        self.process.warm_up(self.verified.verification.timing)
 
     def with_further_times(self, row: Row, samples: Sequence[Sample]) -> Row:
-        """Return the row with the host and device times of a GPU, and the times of a call's two phases, if measured."""
+        """Return the row with its compared calls, and with the times of a GPU and of a call's phases, if measured."""
+        row = replace(row, timed_calls_compared=self.calls_compared or None)
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
         if not (self.first_phase_ns and samples):
             return row
@@ -124,8 +127,8 @@ def _groups_warning(needs: Sequence[memory_groups.Need], limits: memory_groups.N
 class TimingLoop:
     """Times the cases of one model that passed verification, and stores their samples, times and warnings.
 
-    `correct` holds those cases, with the baseline first. The first trial reuses the workers that verified them, if the
-    workers are still alive.
+    `correct` holds those cases, at least one, with the baseline first. The first trial reuses the workers that
+    verified them, if the workers are still alive.
     """
 
     def __init__(
@@ -157,14 +160,14 @@ class TimingLoop:
         self._recompiled: Counter[str] = Counter()  # the number of compilations during timing, by case id
         self._patience_s = _PATIENCE_S
         self._timing_plan = TimingPlan(plan.options, correct, controlled)
+        verifications = [verified.verification for verified in correct]
+        self._call_plan = CallPlan(verifications, self._timing_plan.pilot()[0].rounds, shuffler)
         self._rounds_s = 0.0  # the time spent in the rounds that were kept
         self._fork_servers = ServerSchedule(pool)
         self._cpu: int | None = None  # the core on which the last turn ended, and on which the next turn begins
 
     def run(self) -> None:
         """Time the cases and store the results. If timing is interrupted, store the times so far without verdicts."""
-        if not self._cases:
-            return
         finished = False
         try:
             self._time_trials()
@@ -287,9 +290,12 @@ class TimingLoop:
         """Time these rounds. Return the machine's other activity meanwhile, and how often each case compiled."""
         conditions = Conditions(self._model.settings.threads, self._gpu)
         compiled = Counter[str]()
+        first_round = sum(trial.rounds for trial in self._timing_plan.done)
+        round_numbers = range(first_round, first_round + rounds)
+        for timed in group:
+            timed.requests = self._call_plan.turns(timed.verified.verification, round_numbers)
         with conditions.watching(self._workers()):
-            first_round = sum(trial.rounds for trial in self._timing_plan.done)
-            for round_number in range(first_round, first_round + rounds):
+            for round_number in round_numbers:
                 self._time_round(group, round_number, conditions)
 
         def count_compilations(timed: _TimedCase) -> None:
@@ -306,11 +312,13 @@ class TimingLoop:
         trial = len(self._timing_plan.done)
 
         def take_turn(timed: _TimedCase) -> None:
-            turn = schedule.turn_for(timed.call_s)
-            reply = timed.process.call(protocol.TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=self._cpu))
+            request = timed.requests[round_number]
+            reply = timed.process.call(replace(request, cpu=self._cpu))
             scale = 1 + timed.case.backend.slowdown  # `calibrate` plants a known slowdown, to see if it is found.
             calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in reply.calls]
-            samples.extend(Sample(timed.id, trial, round_number, index, *call) for index, call in enumerate(calls))
+            for index, call in enumerate(calls):
+                batch = request.batches[index] if request.batches else None
+                samples.append(Sample(timed.id, trial, round_number, index, *call, batch))
             for (started_ns, _), first_ns in zip(calls, reply.first_phase_ns, strict=False):
                 timed.first_phase_ns[started_ns] = round(scale * first_ns)
             timed.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
@@ -351,14 +359,16 @@ class TimingLoop:
         return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _DRIFT_P_VALUE))
 
     def _finish_trial(self, timed: _TimedCase) -> None:
-        """Take a case's extra GPU measurements, check that its outputs are still right, and stop its worker."""
+        """Take a case's extra GPU measurements, check the outputs of its timed calls, and stop its worker."""
         if timed.case.row.device == "cuda":
             times = timed.process.call(protocol.TimeOnGpu())
             timed.host_ns += times.host_ns
             timed.device_ns += times.device_ns
-        if verdict := timed.process.call(protocol.Recheck()).wrong:
-            timed.active = False
-            self._store.add_late_fault(timed.case, verdict)
+        rechecked = timed.process.call(protocol.Recheck())
+        timed.calls_compared += rechecked.calls_compared
+        if fault := rechecked.fault:
+            timed.active = fault.status != "wrong"
+            self._store.add_late_fault(timed.case, fault)
         timed.process.stop()
 
     def _workers(self) -> list[Worker]:
@@ -388,6 +398,11 @@ class TimingLoop:
             yield self._groups_warning
         yield from ranking.drift_warnings(rows, self._samples())
         for timed in self._cases:
+            if timed.verified.verification.remembers:
+                yield (
+                    f"{timed.case.backend.name} is much quicker on an input that it has seen, so all backends were "
+                    "timed on new values made from one of your examples, and not on the mix of them."
+                )
             if count := self._recompiled[timed.id]:
                 yield (
                     f"{timed.case.backend.name} recompiled {count} times during timing, so it gets no speed-up; "
@@ -407,6 +422,7 @@ class TimingLoop:
         rows = [
             timed.with_further_times(self._store.row(timed.case), samples[timed.id]) for timed in _active(self._cases)
         ]
+        rows = [replace(row, examples_timed=self._call_plan.examples) for row in rows]
         for warning in self._warnings(rows, finished):
             self._store.warn(Note.of(warning).about(title))
         if self._conditions.on_gpu:

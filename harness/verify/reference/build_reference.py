@@ -11,10 +11,11 @@ from harness.core.notes import Note
 from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.verify import judge
+from harness.verify.further import screen
 from harness.verify.large_arrays import kept
 from harness.verify.reference import convolutions, index_limits, output_problems, timing_inputs
 from harness.verify.reference.input_set import InputSet
-from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, run_model
+from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors, run_model
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import FLOOR, ReferenceOutput, as_reference, tensor_diff
 
@@ -94,24 +95,58 @@ def _select(pair: ModelPair, samples: Sequence[InputSample], inputs: int, tolera
     return [example, *agreeing]
 
 
-def _for_timing(input_set: InputSet, selected: Sequence[InputSample]) -> tuple[int, list[int]]:
-    """Return the index of the input that is timed, and the positions of its tensors that change for each timed call.
+def _for_timing(input_set: InputSet, selected: Sequence[InputSample]) -> tuple[int, list[int], bool]:
+    """Return the index of the input that is timed, the positions of its tensors that change, and whether gently.
 
     The example is timed if it can be changed, and otherwise the next input is, as when the example is blank. Both are
     tried with changes that keep the amount of work, before either is tried with other changes.
     """
-    for same_work, (index, sample) in itertools.product((True, False), enumerate(selected[:2])):
-        if positions := timing_inputs.accepted(sample.inputs, input_set.accepts, same_work):
-            return index, positions
-    return 0, []
+    for same_work, (index, sample), gently in itertools.product((True, False), enumerate(selected[:2]), (False, True)):
+        if positions := timing_inputs.accepted(sample.inputs, input_set.accepts, same_work, gently):
+            return index, positions, gently
+    return 0, [], False
+
+
+def for_one_input(
+    job: Job,
+    pair: ModelPair,
+    like: Reference,
+    folder: Path,
+    description: Note,
+    tensors: Tensors,
+    tolerance: float | None,
+) -> Reference:
+    """Return a reference for a single further input, whose error budgets are at least those of `like`."""
+    with convolutions.with_direct_sums(job):
+        sample = pair.evaluate(description, list(tensors), out_of_range=False)
+        sample = pair.with_more_nudges(sample if sample.eager_agrees else pair.against_eager(sample))
+        budgets = _budgets([sample], {}, [like.shared_budgets()], tolerance)
+        (sample,) = pair.with_allowance([sample])
+    ceiling = max(pair.limits.ceiling, tolerance or 0)
+    is_loose = any(budget > max(ceiling, like.shared_budgets().get(path, 0)) for path, budget in budgets[0].items())
+    reference = replace(
+        like,
+        folder=folder,
+        descriptions=[description],
+        paths=[list(sample.answer)],
+        budgets=budgets,
+        input_problem=None,
+        output_problem=description + ", eager itself is far from the reference." if is_loose else None,
+        notes=[],
+        timed_input=0,
+        places=None,
+    )
+    reference.save_tensors([sample.inputs], [sample.answer])
+    return reference
 
 
 def compute(
     job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
-) -> Reference:
+) -> tuple[Reference, InputSet]:
     """Return a reference with up to `inputs` test inputs, whose tensors are stored in `folder`.
 
-    An instance of `set_class` chooses the inputs, and an instance of `pair_class` computes their right answers.
+    An instance of `set_class` chooses the inputs, and is returned too. An instance of `pair_class` computes their right
+    answers.
     """
     with convolutions.with_direct_sums(job):
         return _compute(job, folder, inputs, tolerance, pair_class, set_class)
@@ -119,7 +154,7 @@ def compute(
 
 def _compute(
     job: Job, folder: Path, inputs: int, tolerance: float | None, pair_class: type[ModelPair], set_class: type[InputSet]
-) -> Reference:
+) -> tuple[Reference, InputSet]:
     # The search loads its own copy of the model, so it runs before the pair's two copies take up memory.
     limits = index_limits.find(job, set_class.table_lengths)
     pair = pair_class(job)
@@ -137,7 +172,7 @@ def _compute(
         noise = {}
         notes.append(
             f"The model keeps state, so {len(selected)} calls were compared in order from a fresh copy, "
-            "and later calls were not checked."
+            "and its timed calls were not checked."
         )
     elif noise:
         selected = samples[:inputs]
@@ -160,7 +195,7 @@ def _compute(
     if not sequence and not noise:
         selected = pair.with_allowance(selected)
     input_problem = input_set.problem(selected)
-    timed_input, timed_positions = _for_timing(input_set, selected)
+    timed_input, timed_positions, timed_gently = _for_timing(input_set, selected)
     reference = Reference(
         folder,
         descriptions=[sample.description for sample in selected],
@@ -172,6 +207,8 @@ def _compute(
         notes=list(map(Note.of, notes)),
         timed_input=timed_input,
         timed_positions=timed_positions,
+        timed_gently=timed_gently,
     )
     reference.save_tensors([sample.inputs for sample in selected], [sample.answer for sample in selected])
-    return reference
+    screen.store(reference, [sample.answer for sample in selected if sample is selected[0] or not sample.out_of_range])
+    return reference, input_set

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness.core.job import Job
 from harness.core.notes import Note
+from harness.core.tensors import shapes
 from harness.core.workload import Workload
 from harness.models import inputs as model_inputs
 from harness.models.dataset import Loader
@@ -18,8 +19,18 @@ from harness.models.restoring import fresh_workload
 from harness.verify.reference import test_inputs
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors
 
+_NEAR = 0.99  # One further input is the example times this, to catch a backend that reuses the answer for a near input.
 _SPARE_TRIES = 8  # how many further inputs are generated, to replace inputs that turn out to be unusable
 Candidate = tuple[Note, list[Tensor], bool]  # an input's description, its tensors, and whether it is out of range
+
+
+def description_of(names: Sequence[str]) -> Note:
+    """Return how a row's reason names the call that holds these examples of the user's."""
+    return Note(f"On {', '.join(names[:3])}", redacted="On your data")
+
+
+def _has_fractions(tensor: Tensor) -> bool:
+    return tensor.is_complex() or (tensor.is_floating_point() and bool(tensor.frac().nan_to_num().any()))
 
 
 def _finite_paths(outputs: Outputs) -> set[str]:
@@ -42,17 +53,26 @@ class InputSet:
         self._limits = limits
         self.workload = pair.eager if job == job.in_fp32() else fresh_workload(job.in_fp32())
         self._example = example_of(pair.eager)
+        self._tried: set[test_inputs.Variation] = set()
         self.samples = [pair.evaluate(Note("On the example"), self._example, out_of_range=False)]
-        for description, tensors, out_of_range in self.candidates(count):
-            if 1 + sum(sample.eager_agrees for sample in self.samples[1:]) == count:
+        candidates = self.candidates(count)
+        while 1 + sum(sample.eager_agrees for sample in self.samples[1:]) < count:
+            if (candidate := next(candidates, None)) is None:
                 break
+            description, tensors, out_of_range = candidate
             if any(all(map(torch.equal, tensors, sample.inputs)) for sample in self.samples):
                 continue
             sample = self._sample(description, tensors, out_of_range)
-            if sample is None and len(tensors) > 1 and (accepted := self._accepted_part(tensors)):
+            has_own_shapes = all(tensor.shape == own.shape for tensor, own in zip(tensors, self._example, strict=True))
+            if sample is None and len(tensors) > 1 and has_own_shapes and (accepted := self._accepted_part(tensors)):
                 sample = self._sample(description, accepted, out_of_range)
             if sample is not None:
                 self.samples.append(sample)
+
+    @staticmethod
+    def completed(workload: Workload, tensors: Tensors) -> list[Tensor]:
+        """Return the input with any of its tensors filled in that the model itself must compute."""
+        return list(tensors)
 
     @staticmethod
     def table_lengths(workload: Workload) -> set[int] | None:
@@ -67,16 +87,41 @@ class InputSet:
     def from_user_data(self, max_count: int) -> Iterator[Candidate]:
         if self.job.program.has_dataset:
             for names, tensors in Loader.open(self.job, self.workload).verification_batches(max_count):
-                yield Note(f"On {', '.join(names[:3])}", redacted="On your data"), tensors, False
+                yield description_of(names), tensors, False
+
+    def _variations(self) -> Sequence[test_inputs.Variation]:
+        # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
+        return test_inputs.WITHIN_RANGE if self.job.settings.precision == "int8" else test_inputs.ALL
 
     def generated(self, count: int) -> Iterator[Candidate]:
-        # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
-        variations = test_inputs.WITHIN_RANGE * count if self.job.settings.precision == "int8" else test_inputs.ALL
-        varied_inputs = test_inputs.variations(self._example, self._limits, variations)
+        rounds = count if self.job.settings.precision == "int8" else 1
+        varied_inputs = test_inputs.variations(self._example, self._limits, [*self._variations()] * rounds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, count + _SPARE_TRIES), 1):
+            self._tried.add(variation)
             yield Note(f"On generated input {number} ({variation.name})"), tensors, variation.stretch is not None
 
-    def _in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
+    def untried(self) -> Iterator[Candidate]:
+        """Yield an input that is very near the example, and inputs for the variations that no sample has.
+
+        If all tensors have the same number of rows, several variations share a call, each with some of the rows.
+        """
+        if any(map(_has_fractions, self._example)):
+            near = [tensor * _NEAR if _has_fractions(tensor) else tensor for tensor in self._example]
+            yield Note("On an input that is very near the example"), near, False
+        lengths = {len(tensor) if tensor.ndim > 1 else 1 for tensor in self._example}
+        rows = max(lengths.pop(), 1) if len(lengths) == 1 else 1
+        remaining = [variation for variation in self._variations() if variation not in self._tried]
+        generator = torch.Generator().manual_seed(1)
+        for start in range(0, len(remaining), rows):
+            group = remaining[start : start + rows]
+            tensors = [
+                test_inputs.varied_by_rows(tensor, group, limits, generator)
+                for tensor, limits in zip(self._example, self._limits, strict=True)
+            ]
+            names = ", ".join(variation.name for variation in group)
+            yield Note(f"On a generated input ({names})"), tensors, any(variation.stretch for variation in group)
+
+    def in_domain(self, outputs: Outputs, out_of_range: bool = False) -> bool:
         """Return whether these outputs come from an input within the model's domain.
 
         No output may have a NaN unless it has a NaN on the example too. For an input that is out of range, every output
@@ -89,7 +134,7 @@ class InputSet:
     def accepts(self, tensors: Tensors) -> bool:
         """Return whether eager runs on this input without an error or a new NaN."""
         try:
-            return self._in_domain(self._pair.run_eager(tensors))
+            return self.in_domain(self._pair.run_eager(tensors))
         except Exception:
             return False
 
@@ -100,7 +145,7 @@ class InputSet:
         except Exception:
             traceback.print_exc()  # The log shows why the model rejected the input.
             return None
-        valid = self._in_domain(sample.eager, out_of_range) and (sample.defined or not self.samples[0].defined)
+        valid = self.in_domain(sample.eager, out_of_range) and (sample.defined or not self.samples[0].defined)
         return sample if valid else None
 
     def _accepted_part(self, rejected: Tensors) -> list[torch.Tensor]:
@@ -124,7 +169,8 @@ class InputSet:
         arguments = {path: leaf for _, path, leaf in model_inputs.arguments_of(self.workload)}
         names = [name for name, leaf in arguments.items() if isinstance(leaf, torch.Tensor)]
         for position, (name, original, limits) in enumerate(zip(names, self._example, self._limits, strict=True)):
-            for field in test_inputs.unchanged(original, [sample.inputs[position] for sample in selected], limits):
+            variants = [shapes.tiled(sample.inputs[position], original.shape) for sample in selected]
+            for field in test_inputs.unchanged(original, variants, limits):
                 yield name if field is None else f"{name}[..., {field}]"
         yield from (name for name, leaf in arguments.items() if isinstance(leaf, np.ndarray))
 

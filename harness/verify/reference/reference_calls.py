@@ -90,6 +90,8 @@ from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, Reference
 # values to take the largest of. With 3 nudges, the chance that all four runs fall below a tenth of the usual error is
 # about 0.1 ** 4, even for a single value.
 _NUDGES = 3
+# A further input is judged only if it is among the worst of perhaps thousands, so eager gets more nudges on it.
+_NUDGES_OF_FURTHER_INPUT = 16
 # A float output with fewer values than this gets the nudges. The number is a judgement.
 _FEW_OUTPUT_VALUES = 64
 # Inputs with at most this many values in all get the nudges too, since further runs on them are usually cheap. The
@@ -208,6 +210,12 @@ class ModelPair:
         nudged = [kept(self.run_eager(_nudge(sample.inputs, seed))) for seed in range(_NUDGES)]
         judged_by_eager = replace(sample, answer=kept(answer), nudged=nudged)
         return judged_by_eager if judged_by_eager.eager_agrees else sample
+
+    def with_more_nudges(self, sample: InputSample) -> InputSample:
+        """Return the sample with more nudged runs, unless its outputs are so large that it needed few or none."""
+        if len(sample.nudged) < _NUDGES:
+            return sample
+        return replace(sample, nudged=self._run_nudged(sample.inputs, _NUDGES_OF_FURTHER_INPUT))
 
     def with_allowance(self, samples: Sequence[InputSample]) -> list[InputSample]:
         """Return the samples with the allowance that sigmoids, long sums and Fourier transforms need on each value.

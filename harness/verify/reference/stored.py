@@ -1,7 +1,7 @@
 """Write and read a model's reference on disk: its test inputs, their right answers, and their error budgets."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,8 @@ class Reference:
     agreement would prove too little, which makes a row unverified.
 
     The answers of a `stateful` model hold only for these inputs in this order, from a fresh copy. Timed calls start
-    from the input at index `timed_input`, and change the tensors at `timed_positions`.
+    from the input at index `timed_input`, and change the tensors at `timed_positions`. With `timed_gently`, they only
+    rescale floats.
     """
 
     folder: Path
@@ -40,12 +41,18 @@ class Reference:
     notes: list[Note]
     timed_input: int
     timed_positions: list[int]
+    timed_gently: bool
     comparator: str = "values"  # a key of `Program.comparators`
     places: list[int] | None = None  # the positions of the outputs to judge, if a backend does not return them all
 
     @property
     def unverified_reason(self) -> Note | None:
         return Note(self.input_problem) if self.input_problem else self.output_problem
+
+    def shared_budgets(self) -> dict[str, float]:
+        """Return the error budget that each output has on every input."""
+        paths = dict.fromkeys(path for budgets in self.budgets for path in budgets)
+        return {path: min(budgets[path] for budgets in self.budgets if path in budgets) for path in paths}
 
     @staticmethod
     def read(folder: Path) -> "Reference":
@@ -80,6 +87,12 @@ class Reference:
     def inputs(self, index: int) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.folder / f"inputs{index}.pt", weights_only=True)
         return tensors
+
+    def inputs_at_timed_shapes(self) -> Iterator[list[torch.Tensor]]:
+        """Yield each input that has the shapes of the input that timed calls start from."""
+        wanted = [tensor.shape for tensor in self.inputs(self.timed_input)]
+        calls = map(self.inputs, range(len(self.descriptions)))
+        return (tensors for tensors in calls if [tensor.shape for tensor in tensors] == wanted)
 
     def judged_paths(self, index: int) -> list[str]:
         return [path for place, path in enumerate(self.paths[index]) if self.places is None or place in self.places]

@@ -15,7 +15,7 @@ Pattern = Literal["same side", "other side", "scattered"]  # where the padding l
 
 # A tensor of up to this many values, each either zero or one other number, may be a box's corners rather than a mask.
 _MAX_AMBIGUOUS_VALUES = 8
-_MAX_ADDITIVE_FILL = -1e3  # A mask that is added to scores hides a position with this value or a lower value.
+MAX_ADDITIVE_FILL = -1e3  # A mask that is added to scores hides a position with this value or a lower value.
 
 
 def _mask_levels(tensor: Tensor) -> tuple[float, float] | None:
@@ -25,7 +25,7 @@ def _mask_levels(tensor: Tensor) -> tuple[float, float] | None:
     low, high = float(tensor.min()), float(tensor.max())
     if low == high or 0 not in (low, high) or not ((tensor == low) | (tensor == high)).all():
         return None
-    return (low, high) if tensor.numel() > _MAX_AMBIGUOUS_VALUES or high == 1 or low <= _MAX_ADDITIVE_FILL else None
+    return (low, high) if tensor.numel() > _MAX_AMBIGUOUS_VALUES or high == 1 or low <= MAX_ADDITIVE_FILL else None
 
 
 def _new_mask(mask: Tensor, values: tuple[float, float], pattern: Pattern, generator: torch.Generator) -> Tensor:
@@ -271,6 +271,16 @@ def varied(tensor: Tensor, variation: Variation, limits: IndexLimits, generator:
         ):
             break
     return values
+
+
+def varied_by_rows(
+    tensor: Tensor, variations: Sequence[Variation], limits: IndexLimits, generator: torch.Generator
+) -> Tensor:
+    """Return the tensor with its rows shared out among these variations."""
+    if len(variations) == 1:
+        return varied(tensor, variations[0], limits, generator)
+    parts = zip(tensor.tensor_split(len(variations)), variations, strict=True)
+    return torch.cat([varied(part, variation, limits, generator) for part, variation in parts])
 
 
 def variations(
