@@ -22,7 +22,7 @@ from harness.core.tensors import shapes, trees
 from harness.models import fingerprint
 from harness.programs.program import Program
 from harness.verify import arrays, judge
-from harness.verify.comparators import Call, Outputs
+from harness.verify.comparators import BY_TASK, Call, Outputs
 from harness.verify.large_arrays import kept
 from harness.verify.reference.reference_calls import Tensors
 from harness.verify.reference.stored import Reference
@@ -331,7 +331,10 @@ class LoadedBackend:
         if self._reference.stateful:
             return Rechecked(None)
         sampled, self._timed.sampled = self._timed.sampled, []
-        call = self._call(Note("At the end of timing"), 0)[0]
+        calls = [self._call(Note("At the end of timing"), 0)[0]]
+        # Under a task, timed calls are compared only with the backend itself, and a stale answer could fit the example.
+        if self._reference.comparator == BY_TASK and len(self._reference.descriptions) > 1:
+            calls.append(self._call(self._reference.descriptions[1] + ", after timing", 1)[0])
         self._enter("verify")
-        fault = self._comparator.judge([call]) if self._comparator.compare(call).wrong else None
+        fault = self._comparator.judge(calls) if any(self._comparator.compare(call).wrong for call in calls) else None
         return Rechecked(fault or self._further.on_timed(sampled), len(sampled))

@@ -268,8 +268,8 @@ def test_a_backend_that_goes_wrong_later_is_found(load_backend, monkeypatch):
 def test_an_answer_that_goes_stale_during_timing_is_found(load_backend):
     loaded = load_backend(Net(), after(200, lambda calls: calls[0]))
     assert loaded.verify().verdict.status == "ok"
-    take_turn(loaded, 200)
-    assert "end of timing" in loaded.recheck().fault.reason
+    take_turn(loaded, 200, compared=[150])
+    assert "In a timed call" in loaded.recheck().fault.reason
 
 
 class Smoother(Net):
