@@ -23,6 +23,8 @@ class Workload:
         names: The names of the classes, in order.
         tokenizer: Turns texts into inputs. It is called like a tokeniser from transformers.
         processor: Turns sounds into inputs. It is called like a feature extractor from transformers.
+        transcribe: For a model that scores tokens at each frame of a sound, turns the best token of each frame into
+            text. A saved folder then prints that text.
         axes: The names of the inputs' axes, as in `{"x": ("batch", "length")}` or `{"x": {1: "length"}}`.
         task: How outputs are judged at a reduced precision. This is the name of a task, or a function that takes the
             float model's output and a backend's output. With the task "generate", the module is a model from
@@ -39,6 +41,7 @@ class Workload:
     names: Sequence[str] | None = None
     tokenizer: Callable[..., Any] | None = None
     processor: Any = None
+    transcribe: Callable[[list[int]], str] | None = None
     axes: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None
     task: str | Callable[[Any, Any], Any] | None = None
     pooling: str = "mean"

@@ -1,6 +1,5 @@
 """Turn sound files into a model's inputs. A saved model gets a copy of this file."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,10 @@ def read(path: Path | str, rate: int) -> NDArray[np.float32]:
     return np.asarray(resample_poly(samples.mean(1), rate, file_rate), np.float32)
 
 
-def processed(processor: Any, sounds: Sequence[NDArray[np.float32]], lengths: tuple[int, int] | None) -> dict[str, Any]:
-    """Run the processor on the sounds, and return the model's inputs by name.
+def processed(processor: Any, sound: NDArray[np.float32], fixed_length: int | None = None) -> dict[str, Any]:
+    """Run the processor on the sound, and return the model's inputs by name, as a batch of one.
 
-    For a model that takes the raw waveform, `lengths` is the minimum and maximum number of samples, and the sounds are
-    padded or cut to fit. For other models it is None, since their processors do the padding.
+    If the model takes only waves of one length, `fixed_length` is that length, and the processor pads or cuts to it.
     """
-    options = {}
-    if lengths:
-        length = min(max(lengths[0], *map(len, sounds)), lengths[1])
-        options = {"padding": "max_length", "truncation": True, "max_length": length}
-    return dict(processor(list(sounds), sampling_rate=processor.sampling_rate, return_tensors="np", **options))
+    options = {"padding": "max_length", "truncation": True, "max_length": fixed_length} if fixed_length else {}
+    return dict(processor([sound], sampling_rate=processor.sampling_rate, return_tensors="np", **options))

@@ -1,19 +1,25 @@
 """Turn texts into a model's inputs, and its outputs into embeddings. A saved model gets a copy of this file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+UNCUT = 2**20  # the `max_length` that stands for no limit, since a tokeniser may require a number
 
-def tokenised(tokenizer: Callable[..., Any], texts: Sequence[str], least: int, most: int) -> dict[str, NDArray[Any]]:
-    """Tokenise the texts, cut them to `most` tokens, and pad them to the longest text or to at least `least` tokens."""
-    longest = max(map(len, tokenizer(list(texts), truncation=True, max_length=most)["input_ids"]))
-    options = {"padding": "max_length", "truncation": True, "max_length": max(longest, least), "return_tensors": "np"}
-    encoded = dict(tokenizer(list(texts), **options))
+
+def tokenised(tokenizer: Callable[..., Any], text: str, most: int = UNCUT, is_fixed: bool = False) -> dict[str, Any]:
+    """Return the text's tokens as a batch of one. They are cut to `most`, and padded to it if the length `is_fixed`."""
+    options = {"padding": "max_length", "return_tensors": "np"} if is_fixed else {}
+    encoded = dict(tokenizer([text], truncation=True, max_length=most, **options))
     encoded.setdefault("token_type_ids", np.zeros_like(encoded["input_ids"]))
     return encoded
+
+
+def length(tokenizer: Callable[..., Any], text: str) -> int:
+    """Return the number of tokens in the whole text."""
+    return len(tokenised(tokenizer, text)["input_ids"][0])
 
 
 def embeddings(output: NDArray[Any], mask: NDArray[Any] | None, pooling: str, normalize: bool) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from harness.core.workload import Workload
 from harness.deploy.bundle import Bundle, folder_in
 from harness.deploy.packer import Packer, bundle_for, main_input, named_inputs, reader_for
 from harness.models import inputs
+from harness.verify import length_probe
 from harness.verify.tasks import choice
 from harness.verify.tasks.task import Task
 
@@ -26,9 +27,11 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
     reader, preprocess = reader_for(job, workload)
     reading_code = None
     if reader:
-        packer.add_module(reader.saved_module)
+        for module in reader.saved_modules:
+            packer.add_module(module)
         packer.add_step("preprocess", preprocess)
-        reading_code = reader.saved_code(workload, main_input(input_entries).least, main_input(input_entries).most)
+        main = main_input(input_entries)
+        reading_code = reader.saved_code(workload, main.least, main.most, length_probe.for_saved_script(job, reader))
         (packer.folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
 
     answer = choice.for_saved_script(job, task, layout, reader).saved_answer(workload, reader)

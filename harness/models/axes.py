@@ -53,11 +53,29 @@ def _require_consistent_sizes(axes: Names, input_names: Sequence[str], example: 
             )
 
 
+def main_position(input_names: Sequence[str]) -> int:
+    """Return the position of the input that holds the tokens or the sound: `input_ids`, or else the first input."""
+    return input_names.index("input_ids") if "input_ids" in input_names else 0
+
+
+def _inputs_with_length(workload: Workload, input_names: Sequence[str], axes: Names) -> list[int]:
+    """Return the positions of the inputs whose second axis has no name, and is the length of a text or a wave."""
+    example = inputs.example_of(workload)
+    unnamed = [position for position, names in enumerate(axes) if names in ([BATCH, None], [None, None])]
+    tokens = [position for position in unnamed if input_names[position] in _TOKEN_INPUTS and axes[position][0]]
+    main = main_position(input_names)
+    if main in unnamed and (workload.tokenizer is not None or workload.processor is not None):
+        # A mask has the main input's length too, whatever its exact name is.
+        masks = [position for position in unnamed if "mask" in input_names[position].lower()]
+        return [position for position in (main, *tokens, *masks) if example[position].shape == example[main].shape]
+    return tokens if len({example[position].shape for position in tokens}) == 1 else []
+
+
 def of(workload: Workload, find_batch: bool) -> Names:
     """Return the name of each axis of each input, starting from the names that the workload declares.
 
     If the workload declares no batch axis, the leading axis is taken as the batch or, with `find_batch`, the model is
-    run to detect the batch axis. The second axis of token inputs is named "length", unless that name is declared.
+    run to detect the batch axis. The second axis of tokens or a wave is named "length", unless that name is declared.
     """
     input_names = inputs.input_names(workload)
     example = inputs.example_of(workload)
@@ -67,15 +85,8 @@ def of(workload: Workload, find_batch: bool) -> Names:
         for axis_names, axis in zip(axes, detected or (), strict=False):
             if axis is not None and axis_names[axis] is None:
                 axis_names[axis] = BATCH
-    token_positions = [
-        position
-        for position, name in enumerate(input_names)
-        if name in _TOKEN_INPUTS and axes[position] == [BATCH, None]
-    ]
-    if len({example[position].shape for position in token_positions}) == 1 and not any(
-        LENGTH in axis_names for axis_names in axes
-    ):
-        for position in token_positions:
+    if not any(LENGTH in axis_names for axis_names in axes):
+        for position in _inputs_with_length(workload, input_names, axes):
             axes[position][1] = LENGTH
     _require_consistent_sizes(axes, input_names, example)
     return axes

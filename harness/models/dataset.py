@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from harness.core import records
 from harness.core.job import Job
-from harness.core.model_spec import ModelSpec
+from harness.core.tensors import trees
 from harness.core.tensors.thresholds import Evaluation
 from harness.core.workload import Workload
 from harness.models.readers.reader import Reader, Source, class_of
@@ -25,9 +25,10 @@ class Dataset:
     """
 
     source: Source
-    names: list[str]
+    names: list[str]  # the examples that fit the model and `--dim`
     calibration: list[str]
     held_out: list[str]
+    example: list[str]  # the batch that serves as the model's example input
     truth: dict[str, Any] | None = None  # each labelled example's class or value, or its COCO annotations
     # The remaining fields are set only for a detector.
     categories: dict[str, Any] | None = None  # COCO's category id for each of the model's labels
@@ -42,10 +43,15 @@ class Dataset:
         job.dataset_file.write_text(records.dumps(self))
 
 
-def reader_of(spec: ModelSpec, source: Source, workload: Workload) -> Reader:
-    """Return the reader that turns the examples in `source` into this workload's inputs."""
-    path = Path(str(spec.data_path))
-    return class_of(source.modality)(source, path.parent if source.is_one_file else path, workload)
+def reader_of(job: Job, source: Source, workload: Workload) -> Reader:
+    """Return the reader that turns the examples in `source` into this workload's inputs.
+
+    The reader gets the model's own example, whose values stand for any input that the user's data does not fill.
+    """
+    path = Path(str(job.spec.data_path))
+    positional, keywords = trees.with_tensors((workload.inputs, workload.kwargs), torch.load(job.own_example_file))
+    as_given = replace(workload, inputs=positional, kwargs=keywords)
+    return class_of(source.modality)(source, path.parent if source.is_one_file else path, as_given)
 
 
 @dataclass(frozen=True)
@@ -56,17 +62,29 @@ class Loader:
     names: list[str]  # the names of all examples
     calibration: list[str]  # the examples on which int8 is calibrated
     evaluated: list[str]  # the examples on which accuracy is measured
+    example: Sequence[str] = ()  # the batch that serves as the model's example input
 
     @staticmethod
     def open(job: Job, workload: Workload) -> "Loader":
         data = Dataset.read(job)
         evaluated = data.held_out if job.held_out else data.names
-        return Loader(reader_of(job.spec, data.source, workload), data.names, data.calibration, evaluated)
+        return Loader(reader_of(job, data.source, workload), data.names, data.calibration, evaluated, data.example)
 
     def groups(self, names: Sequence[str]) -> list[Sequence[str]]:
-        """Split `names` into the examples of each call."""
-        capacity = self.reader.capacity
-        return [names[start : start + capacity] for start in range(0, len(names), capacity)]
+        """Split `names` into the examples of each call.
+
+        The order is kept, except that examples which cannot be padded share a call only with others of their shape.
+        """
+        shape_numbers = self.reader.source.fit.shape_numbers
+        groups: list[Sequence[str]] = []
+        latest: dict[int | None, list[str]] = {}
+        for name in names:
+            group = latest.get(shape_number := shape_numbers.get(name))
+            if group is None or len(group) == self.reader.capacity:
+                groups.append(group := [])
+                latest[shape_number] = group
+            group.append(name)
+        return groups
 
     def spread(self, names: Sequence[str], most: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
         """Yield batches of up to `most` examples in all, evenly spaced over `names`.
@@ -79,10 +97,9 @@ class Loader:
     def verification_batches(self, most: int) -> Iterator[tuple[Sequence[str], list[torch.Tensor]]]:
         """Yield the example names and input tensors of up to `most` batches, evenly spaced over the evaluated examples.
 
-        The examples of the first batch are left out, since they are already the model's example input.
+        The examples that serve as the model's example input are left out.
         """
-        first_batch = set(self.groups(self.names)[0])
-        groups = self.groups([name for name in self.evaluated if name not in first_batch])
+        groups = self.groups([name for name in self.evaluated if name not in self.example])
         count = min(most, len(groups))
         for number in range(1, count + 1):
             names = groups[number * len(groups) // count - 1]

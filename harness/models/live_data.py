@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,10 @@ import numpy as np
 
 from harness.core.errors import BadInput, one_line
 
-# Unlabelled data is read only until it reaches either limit, since verification and calibration use at most 320
-# examples.
-_ENOUGH_ITEMS = 512
-_ENOUGH_BYTES = 1e9
 _MOST_ITEMS = 100_000  # Labelled data is read in full, and is refused if it has more items than this.
+# Unlabelled data may have no end, and is copied to the disk. So reading stops at either limit, with a warning.
+_MOST_UNLABELLED_ITEMS = 10_000
+_MOST_UNLABELLED_BYTES = 1e9
 _LABELS = ("label", "labels")  # the keys under which a dict may hold its label
 
 
@@ -94,6 +94,13 @@ def write(data: Iterable[Any], module: Any, example: Any, labelled: bool, folder
     input_count = _input_count(module, example)
     path.mkdir()
     for number, item in enumerate(data):
+        if not labelled and (number == _MOST_UNLABELLED_ITEMS or written_bytes >= _MOST_UNLABELLED_BYTES):
+            warnings.warn(
+                f"Only the first {number:,} items of the data are used; to use more, write them to files "
+                "and pass their path as the data.",
+                stacklevel=5,
+            )
+            break
         if number == _MOST_ITEMS:
             raise BadInput(f"the data has more than {_MOST_ITEMS:,} items, which is the limit; pass a subset of it")
         is_batch_of_texts = not labelled and isinstance(item, list) and all(isinstance(part, str) for part in item)
@@ -111,8 +118,6 @@ def write(data: Iterable[Any], module: Any, example: Any, labelled: bool, folder
             arrays = {name: _array(value, name, number) for name, value in named.items()}
             np.savez(folder / "data" / f"item{number:06}.npz", **arrays)
             written_bytes += sum(array.nbytes for array in arrays.values())
-        if not labelled and (number + 1 >= _ENOUGH_ITEMS or written_bytes >= _ENOUGH_BYTES):
-            break
     if not written_bytes:
         raise BadInput("the data has no examples")
     return path, first_inputs

@@ -1,13 +1,12 @@
 """The context that tells a model's loader what to load, and collects what the loader reports back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.core.model_spec import BATCH, SYNTHETIC, ModelSpec
-from harness.data import checkpoints, tensor_files
+from harness.core.model_spec import SYNTHETIC, ModelSpec
+from harness.data import checkpoints
 from harness.data.checkpoints import Checkpoint
 from harness.models.readers import data_files
 
@@ -48,22 +47,3 @@ class LoadContext:
         """Return the files of `--data` or `--images`, or None if the user gave no examples."""
         path = self.spec.data_path
         return None if path is None else data_files.find(Path(path), only_images=self.spec.data is None)
-
-    def sizes_in_data(self, inputs: Sequence[str], axes: Sequence[Sequence[str | None]]) -> dict[str, int]:
-        """Return the largest size that the user's tensors have along each named axis, other than the batch axis."""
-        sizes: dict[str, int] = {}
-        if (
-            not self.data
-            or self.data.modality != "tensors"
-            or not {name for axis_names in axes for name in axis_names} - {None, BATCH}
-        ):
-            return sizes
-        for path in (self.data.folder / name for name in self.data.files):
-            for tensor, axis_names in zip(
-                tensor_files.for_inputs(tensor_files.read(path), inputs, path), axes, strict=True
-            ):
-                names = [name for name in axis_names if name != BATCH] if tensor.ndim < len(axis_names) else axis_names
-                for name, size in zip(reversed(names), reversed(tensor.shape), strict=False):
-                    if name and name != BATCH:
-                        sizes[name] = max(sizes.get(name, 1), size)
-        return sizes

@@ -21,7 +21,7 @@ from harness.core.tensors.thresholds import (
 )
 from harness.core.workload import Workload
 from harness.data import synthetic, weights
-from harness.models import archive, axes, batch_axes, inputs, live, script, torchscript_file
+from harness.models import archive, axes, batch_axes, live, script, torchscript_file
 from harness.models.load_context import LoadContext
 from harness.models.spec import ZOOS
 from suites import catalog
@@ -102,10 +102,9 @@ def read(context: LoadContext) -> Workload:
 
 
 def with_sizes(workload: Workload, context: LoadContext) -> Workload:
-    """Return the workload with each named axis at the size that `--dim` gives, or else that the user's tensors have."""
+    """Return the workload with each named axis at the size that `--dim` gives."""
     context.axes = context.axes or axes.of(workload, find_batch=False)
-    sizes = context.sizes_in_data(inputs.input_names(workload), context.axes) | context.spec.dims
-    return axes.resized(workload, context.axes, sizes) if sizes else workload
+    return axes.resized(workload, context.axes, context.spec.dims) if context.spec.dims else workload
 
 
 def _published_thresholds(spec: ModelSpec, workload: Workload, current: Thresholds) -> Thresholds | None:

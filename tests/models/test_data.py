@@ -117,14 +117,6 @@ def test_a_named_axis_has_one_size_in_all_inputs(net):
         net("clashing")
 
 
-def test_the_data_sets_a_named_axis_unless_dim_does(net, sandbox):
-    (sandbox.folder / "data").mkdir()
-    for name, length in {"long": 7, "short": 2}.items():
-        np.savez(sandbox.folder / "data" / name, steps=np.ones((length, 3)), keep=np.ones(length, int))
-    assert calls(net("named", data="data")[0])[0][1].tolist() == [[1] * 7, [1, 1, 0, 0, 0, 0, 0]]
-    assert calls(net("named", data="data", dims="time=3")[0])[0][1].tolist() == [[1, 1, 1], [1, 1, 0]]
-
-
 @pytest.mark.parametrize(
     ("inputs", "flags", "shapes"),
     [
@@ -147,12 +139,12 @@ def test_texts_are_tokenised_to_the_length_and_matched_to_classes_by_name_or_num
     model = text_models.save_bert(sandbox.folder / "bert", "BertForSequenceClassification")
     for labels in (("Food", "pets"), ("1.0", "0")):
         sandbox.write("a.csv", "text,label\nsoup,{}\ncat dog fur paw tail,{}\n".format(*labels))
-        job, info = load_job(model, labels="a.csv", dims="length=5", batch=2)
+        job, info = load_job(model, labels="a.csv", dims="length=8", batch=2)
         assert Dataset.read(job).truth == {"line 2": 1, "line 3": 0}
     ids, mask, _ = calls(job)[0]
-    words = [[text_models.WORDS[token] for token in row] for row in ids]
-    assert words == [["[CLS]", "soup", "[SEP]", "[PAD]", "[PAD]"], ["[CLS]", "cat", "dog", "fur", "[SEP]"]]
-    assert mask.sum(1).tolist() == [3, 5] and "1 longer texts are truncated" in info.remarks[0]
+    words = [" ".join(text_models.WORDS[token] for token in row) for row in ids]
+    assert words == ["[CLS] soup [SEP]" + " [PAD]" * 5, "[CLS] cat dog fur paw tail [SEP] [PAD]"]
+    assert mask.sum(1).tolist() == [3, 7] and "2 of the texts are padded" in info.remarks[0]
     with pytest.raises(BadInput, match="at most 64 tokens"):
         load_job(model, dims="length=65")
 
@@ -173,10 +165,10 @@ def test_sound_is_mixed_down_and_resampled_for_the_processor(load_job, sandbox):
     for name, rate, channels in (("a.wav", 16_000, 1), ("b.flac", 44_100, 2)):
         wave = np.sin(2 * np.pi * 440 * np.arange(rate // 10) / rate) / 2
         soundfile.write(sandbox.folder / "sounds" / name, np.tile(wave[:, None], channels), rate)
-    job, _ = load_job("hf:ear", data="sounds", dims="length=2000", batch=2)
+    job, _ = load_job("hf:ear", data="sounds", batch=2)
     ((plain, converted),) = calls(job)[0]
     torch.testing.assert_close(plain[100:1500], converted[100:1500], rtol=0, atol=2e-3)
-    assert plain.max() > 0.49 and not converted[1600:].any()
+    assert plain.max() > 0.49 and len(converted) == 1600
 
 
 def test_half_weights_are_taken_and_keep_their_values(net):

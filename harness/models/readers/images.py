@@ -10,13 +10,13 @@ from harness.data import imaging, labels, tables
 from harness.data.labels import Labels
 from harness.models import inputs
 from harness.models.readers.data_files import DataFiles
-from harness.models.readers.reader import Batch, Reader, Source
+from harness.models.readers.reader import Batch, Fit, Reader, Source
 
 
 class Images(Reader):
     noun = "image"
     file_noun = "JPEG, PNG or WebP image"
-    saved_module = "harness.data.imaging"
+    saved_modules = ("harness.data.imaging",)
     saved_packages = ("pillow",)
     saved_needs_torch = True
     saved_operand = "IMAGE"
@@ -62,8 +62,8 @@ class Images(Reader):
         assert files.images is not None
         return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.images)
 
-    @staticmethod
-    def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
+    @classmethod
+    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
         listed = inputs.takes_image_list(workload)
         return (
             "image = imaging.read(argument)\n"

@@ -3,14 +3,14 @@
 import hashlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
 from harness.data import imaging, label_tables, labels, tables
@@ -19,14 +19,6 @@ from harness.models import axes as named_axes
 from harness.models import inputs
 from harness.models.readers import MODALITIES
 from harness.models.readers.data_files import DataFiles
-
-# Code for a saved script that does what `Reader._from_library` does, given the library's tensors as `produced`.
-SAVED_INPUTS = """\
-if len(INPUTS) == 1:
-    produced = {INPUTS[0]: produced.get(INPUTS[0], produced.get("input_ids", next(iter(produced.values()))))}
-inputs = {
-    name: np.asarray(produced.get(name, default), np.asarray(default).dtype) for name, default in zip(INPUTS, example)
-}"""
 
 
 class Batch(NamedTuple):
@@ -38,6 +30,17 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fit:
+    """How examples of their own lengths become a model's inputs. `verify/fitting.py` runs the model to find out."""
+
+    is_fixed: bool = False  # whether the model takes only its example's length, so that its own pipeline pads and cuts
+    may_pad: bool | None = None  # whether padding leaves the float model's answer unchanged, or None if that is unknown
+    least: Shapes = ()  # the shapes that an example is padded to, with 0 for each axis that `--dim` does not set
+    # If examples differ in shape and cannot be padded, a number for each, which is equal for examples of equal shape.
+    shape_numbers: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """Where the user's examples are, and which of the model's inputs they fill."""
 
@@ -46,6 +49,7 @@ class Source:
     is_one_file: bool
     inputs: list[str]  # the names of the model's input tensors
     axes: list[list[str | None]]  # the name of each axis of each input
+    fit: Fit = field(default_factory=Fit)
 
 
 def content_hash(content: bytes | memoryview) -> str:
@@ -63,17 +67,17 @@ class Reader(ABC):
 
     noun: str  # what messages call one example
     file_noun: str  # what messages call one file
-    pads = False  # whether examples are padded to one length, so that an input with "mask" in its name marks padding
+    pads = False  # whether examples may be padded, so that an input with "mask" in its name marks padding
 
     # A saved folder's run.py reads this modality if `preprocess_of` finds a step in the workload.
-    saved_module: str  # the module of this project that is copied into the saved folder
-    saved_packages: Sequence[str] = ()  # the packages that this module needs
+    saved_modules: Sequence[str]  # the modules of this project that are copied into the saved folder
+    saved_packages: Sequence[str] = ()  # the packages that those modules need
     saved_needs_torch = False
     saved_operand: str  # what the script's usage line calls one argument
     saved_key: str  # the key under which the script prints that argument
 
     def __init__(self, source: Source, folder: Path, workload: Workload) -> None:
-        self._source = source
+        self.source = source
         self._folder = folder
         self._workload = workload
         self._example = inputs.example_of(workload)
@@ -99,11 +103,14 @@ class Reader(ABC):
 
         This raises `BadInput` for an example that the model cannot take, and may add sentences to `remarks`.
         """
-        return {name: content_hash((self._folder / name).read_bytes()) for name in self._source.files}
+        return {name: content_hash((self._folder / name).read_bytes()) for name in self.source.files}
 
     @abstractmethod
     def batch(self, names: Sequence[str]) -> Batch:
-        """Return the input tensors for these examples. If they are too few, the last is repeated to fill the batch."""
+        """Return the input tensors for these examples. If they are too few, the last is repeated to fill the batch.
+
+        The names must be one of the `Loader.groups`, since not every two examples can share a batch.
+        """
 
     @staticmethod
     def labels_before_loading(path: Path, files: DataFiles) -> Labels | None:
@@ -123,42 +130,15 @@ class Reader(ABC):
             )
         return labels.from_folders(path, self._folder, names)
 
-    @staticmethod
-    def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
+    @classmethod
+    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
         """Return the code with which run.py turns its `argument` into `inputs`, a dict of the inputs by name.
 
         The code may use `preprocess`, `example` and `INPUTS`. The build takes its main input in any shape from `least`
-        to `most`.
+        to `most`. The code raises `ValueError` for an argument that `fit` does not let it pad or cut to size.
         """
         raise NotImplementedError
-
-    def _filled(self, names: Sequence[str]) -> list[str]:
-        """Return the names, with the last name repeated until they fill a batch."""
-        return [*names, *[names[-1]] * (self.capacity - len(names))]
-
-    def _from_library(self, produced: Mapping[str, Any], maker: str) -> Batch:
-        """Match the tensors that a tokeniser or a processor has `produced` to the model's inputs, by name.
-
-        An input that is not among them keeps the example's values. If the model has one input, its name may differ.
-        """
-        names = self._source.inputs
-        if produced.keys().isdisjoint(names):
-            if len(names) > 1:
-                raise BadInput(f"its {maker} makes {', '.join(produced)}, but its inputs are {', '.join(names)}")
-            produced = {names[0]: produced.get("input_ids", next(iter(produced.values())))}
-        tensors = []
-        for name, example in zip(names, self._example, strict=True):
-            tensor = torch.as_tensor(produced[name]).to(example.dtype) if name in produced else example
-            if tensor.shape != example.shape:
-                raise BadInput(f"its {maker} gives {name!r} the shape {list(tensor.shape)}, not {list(example.shape)}")
-            tensors.append(tensor)
-        return Batch(tensors)
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in tables.SUFFIXES and path.is_file()
-
-
-def saved_batch(example: str, least: Sequence[int]) -> str:
-    """Return code for a list that repeats one example as often as the build's smallest batch needs."""
-    return f"[{example}] * {least[0]}" if least[0] > 1 else f"[{example}]"

@@ -7,14 +7,22 @@ from typing import Any
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 from harness.data import sounds
-from harness.models.readers.reader import SAVED_INPUTS, Batch, Reader, Source, saved_batch
+from harness.models import inputs
+from harness.models.readers.reader import Fit, Source
+from harness.models.readers.sequences import LibraryReader, Padding, input_axes
 
 
-class Sounds(Reader):
+def _most_samples(workload: Workload, fixed_length: int | None) -> int | None:
+    """Return the number of samples at which the model's own pipeline cuts a sound, as Whisper's does, or None."""
+    processor = workload.processor
+    return fixed_length or getattr(processor, "n_samples", None) or getattr(processor, "nb_max_samples", None)
+
+
+class Sounds(LibraryReader):
     noun = "recording"
     file_noun = "sound file"
-    pads = True
-    saved_module = "harness.data.sounds"
+    maker = "processor"
+    saved_modules = ("harness.data.sounds", "harness.data.lengths")
     saved_packages = ("scipy", "soundfile")
     saved_operand = "SOUND"
     saved_key = "sound"
@@ -24,10 +32,7 @@ class Sounds(Reader):
         if workload.processor is None:
             raise BadInput("it has no processor for sound; return a Workload with a processor from a FILE.py")
         self._processor = workload.processor
-        first = self._example[0]
-        # A first input with two axes is the waveform itself, so the processor must be told its length. The processor
-        # pads any other input, such as a spectrogram, to a fixed length by default.
-        self._lengths = (first.shape[1], first.shape[1]) if first.ndim == 2 else None
+        self._fixed_length = self._example_length if source.fit.is_fixed else None
 
     @staticmethod
     def preprocess_of(workload: Workload, may_guess: bool = True) -> Any:
@@ -41,22 +46,31 @@ class Sounds(Reader):
         except (RuntimeError, ValueError) as error:
             raise BadInput(f"cannot read {self._folder / name}: {one_line(error)}; replace or remove it") from error
 
-    def scan(self, remarks: list[str]) -> dict[str, str]:
-        lengths = [len(self._read(name)) for name in self._source.files]
-        if self._lengths and (cut := sum(length > self._lengths[1] for length in lengths)):
-            remarks.append(
-                f"{cut:,} recordings are cut to {self._lengths[1]:,} samples; --dim length=N sets the length."
-            )
-        return super().scan(remarks)
-
-    def batch(self, names: Sequence[str]) -> Batch:
-        waves = list(map(self._read, self._filled(names)))
-        return self._from_library(sounds.processed(self._processor, waves, self._lengths), "processor")
+    @staticmethod
+    def can_fix_length(workload: Workload) -> bool:
+        """Return whether the first input is the wave itself. A processor sets the length of a spectrogram by itself."""
+        return inputs.example_of(workload)[0].ndim == 2
 
     @staticmethod
-    def saved_code(workload: Workload, least: Sequence[int], most: Sequence[int]) -> str:
-        lengths = (least[1], most[1]) if len(least) == 2 else None
-        return (
-            "wave = sounds.read(argument, preprocess.sampling_rate)\n"
-            f"produced = sounds.processed(preprocess, {saved_batch('wave', least)}, {lengths})\n{SAVED_INPUTS}"
-        )
+    def padding_of(workload: Workload) -> Padding:
+        value = float(getattr(workload.processor, "padding_value", 0))
+        return Padding({input_axes(workload).main: value}, getattr(workload.processor, "padding_side", None) == "left")
+
+    def scan(self, remarks: list[str]) -> dict[str, str]:
+        most = _most_samples(self._workload, self._fixed_length)
+        if most and (cut := sum(len(self._read(name)) > most for name in self.source.files)):
+            remarks.append(f"The model itself takes {most:,} samples, so {cut:,} of the recordings are cut to that.")
+        return super().scan(remarks)
+
+    def produce(self, name: str) -> dict[str, Any]:
+        return sounds.processed(self._processor, self._read(name), self._fixed_length)
+
+    @classmethod
+    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
+        fixed_length = most[-1] if fit.is_fixed else None
+        lines = ["wave = sounds.read(argument, preprocess.sampling_rate)"]
+        if own_maximum := _most_samples(workload, fixed_length):
+            lines.append(f"lengths.report_cut(len(wave), {own_maximum}, 'samples')")
+        lines.append(f"produced = sounds.processed(preprocess, wave, fixed_length={fixed_length})")
+        unit = "samples" if len(most) == 2 else "frames"
+        return "\n".join([*lines, cls._saved_inputs(workload, least, most, fit, unit)])

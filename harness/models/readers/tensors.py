@@ -7,23 +7,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH
 from harness.core.workload import Workload
 from harness.data import tensor_files
 from harness.data.labels import Labels
-from harness.models.readers.reader import Batch, Reader, Source, content_hash
+from harness.models.readers.reader import Source, content_hash
+from harness.models.readers.sequences import SequenceReader, shapes_of
 
 
-def _fitted(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Return the tensor in this shape, truncated or padded with zeros at the end of each axis."""
-    fitted = tensor.new_zeros(shape)
-    shared = tuple(slice(min(pair)) for pair in zip(tensor.shape, shape, strict=True))
-    fitted[shared] = tensor[shared]
-    return fitted
-
-
-class Tensors(Reader):
+class Tensors(SequenceReader):
     """Reads files of tensors. A file holds one example, or several along the batch axis.
 
     An example is named by its file and its index, so the third example in a.npz is "a.npz[2]".
@@ -35,6 +29,7 @@ class Tensors(Reader):
     def __init__(self, source: Source, folder: Path, workload: Workload) -> None:
         super().__init__(source, folder, workload)
         self._stacks = lru_cache(maxsize=1)(self._read)
+        self._shapes: dict[str, Shapes] = {}
 
     def _stack(self, tensor: Tensor, position: int, path: Path) -> Tensor:
         """Rearrange a file's tensor for the input at `position`, so that its first axis indexes the examples.
@@ -43,7 +38,7 @@ class Tensors(Reader):
         """
         example = self._example[position]
         axis = self._batch_axes[position]
-        names = self._source.axes[position]
+        names = self.source.axes[position]
         stack = None
         extra_axes = tensor.ndim - example.ndim
         if axis is None and extra_axes in (0, 1):
@@ -61,15 +56,16 @@ class Tensors(Reader):
         ):
             expected_shape = ", ".join(name or str(size) for name, size in zip(names, example.shape, strict=True))
             raise BadInput(
-                f"{self._source.inputs[position]!r} in {path} has the shape {list(tensor.shape)}, but the model takes "
-                f"[{expected_shape}]; only an axis with a name may vary"
+                f"{self.source.inputs[position]!r} in {path} has the shape {list(tensor.shape)}, but the model takes "
+                f"[{expected_shape}]; only an axis with a name may vary, "
+                "so name it in a Workload, as in axes={'x': ('batch', 'length')}"
             )
         return stack
 
     def _read(self, file: str) -> list[Tensor]:
         """Return a stack of the file's examples for each input. An input without a batch axis may share one value."""
         path = self._folder / file
-        names = self._source.inputs
+        names = self.source.inputs
         tensors = tensor_files.for_inputs(tensor_files.read(path), names, path)
         stacks = [self._stack(tensor, position, path) for position, tensor in enumerate(tensors)]
         count = max(map(len, stacks))
@@ -81,7 +77,7 @@ class Tensors(Reader):
     def _parts(self, name: str) -> Iterator[Tensor]:
         """Yield the named example's tensor for each input, converted to the input's dtype."""
         file, _, index = name.removesuffix("]").rpartition("[")
-        for stack, input_name, example in zip(self._stacks(file), self._source.inputs, self._example, strict=True):
+        for stack, input_name, example in zip(self._stacks(file), self.source.inputs, self._example, strict=True):
             if (part := tensor_files.converted(stack[int(index)], example.dtype)) is None:
                 dtypes = (str(tensor.dtype).removeprefix("torch.") for tensor in (stack, example))
                 raise BadInput(
@@ -89,42 +85,30 @@ class Tensors(Reader):
                 )
             yield part
 
+    def unpadded(self, name: str) -> list[Tensor]:
+        parts = zip(self._parts(name), self._batch_axes, strict=True)
+        return [part if axis is None else part.unsqueeze(axis) for part, axis in parts]
+
     def scan(self, remarks: list[str]) -> dict[str, str]:
-        names = (f"{file}[{index}]" for file in self._source.files for index in range(len(self._stacks(file)[0])))
+        names = (f"{file}[{index}]" for file in self.source.files for index in range(len(self._stacks(file)[0])))
         hashes = {}
-        refitted = 0
         for name in names:
-            parts = list(self._parts(name))
-            refitted += any(part.shape != self._shape_of(position) for position, part in enumerate(parts))
+            parts = self.unpadded(name)
+            self._shapes[name] = shapes_of(parts)
             content = (part.contiguous().flatten().view(torch.uint8).numpy().tobytes() for part in parts)
             hashes[name] = content_hash(b"".join(content))
-        if refitted:
-            remarks.append(
-                f"{refitted:,} of {len(hashes):,} examples are cut, or padded with zeros, along a named axis."
-            )
         return hashes
 
-    def _shape_of(self, position: int) -> tuple[int, ...]:
-        """Return the shape of the input at `position` without its batch axis, which is a single example's shape."""
-        return tuple(
-            size for axis, size in enumerate(self._example[position].shape) if axis != self._batch_axes[position]
-        )
-
-    def batch(self, names: Sequence[str]) -> Batch:
-        """Return the input tensors for these examples. An input with no batch axis gets the first example's values."""
-        by_input = zip(*(list(self._parts(name)) for name in self._filled(names)), strict=True)
-        tensors = []
-        for position, (parts, axis) in enumerate(zip(by_input, self._batch_axes, strict=True)):
-            fitted = [_fitted(part, self._shape_of(position)) for part in parts]
-            tensors.append(fitted[0] if axis is None else torch.stack(fitted, axis))
-        return Batch(tensors)
+    def shapes(self, names: Sequence[str]) -> dict[str, Shapes]:
+        """Return the shapes that `scan` saw, so that the files are not read again."""
+        return {name: self._shapes[name] for name in names}
 
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
         """Read the labels. If `--labels` names the data and the data has no subfolders, its files hold the labels."""
-        if not is_the_data or any("/" in file for file in self._source.files):
+        if not is_the_data or any("/" in file for file in self.source.files):
             return super().labels(path, names, is_the_data)
         by_name: dict[str, str] = {}
-        for file in self._source.files:
+        for file in self.source.files:
             content = tensor_files.read(self._folder / file)
             count = len(self._stacks(file)[0])
             values = next((content[name] for name in tensor_files.LABELS if name in content), None)

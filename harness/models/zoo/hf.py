@@ -203,9 +203,21 @@ def _remark_ending(context: LoadContext) -> str:
     return "" if context.spec.task == GENERATE else ", in one forward pass"
 
 
+def _set_own_maximum(tokenizer: Any, config: Any, target: str) -> None:
+    """Lower the tokeniser's `model_max_length` to the length at which the model's own pipeline cuts a text."""
+    positions = getattr(config, "max_position_embeddings", None)
+    sentence_config = _optional_json(target, "sentence_bert_config.json") or {}
+    limits = (tokenizer.model_max_length, positions, sentence_config.get("max_seq_length"))
+    tokenizer.model_max_length = min(limit for limit in limits if limit and limit > 0)
+
+
 def _with_tokens(context: LoadContext, workload: Workload, config: Any, accepted: Sequence[str]) -> Workload:
     """Return the workload with random tokens added to its inputs, and with the model's tokeniser."""
-    length = context.spec.dims.get(axes.LENGTH, _TOKENS)
+    usual_length = _TOKENS
+    if (tokenizer := _tokenizer(context)) is not None:
+        _set_own_maximum(tokenizer, config, context.spec.target)
+        usual_length = min(usual_length, tokenizer.model_max_length)
+    length = context.spec.dims.get(axes.LENGTH, usual_length)
     ids = _random_tokens(config, context.batch, length, "input_ids")
     if ids.shape[1] < context.spec.dims.get(axes.LENGTH, 0):
         raise BadInput(f"it takes at most {ids.shape[1]:,} tokens, so --dim length cannot be {length:,}")
@@ -217,7 +229,7 @@ def _with_tokens(context: LoadContext, workload: Workload, config: Any, accepted
     if context.data is None:
         context.remarks.append(f"Its input is {ids.shape[1]} random tokens{_remark_ending(context)}.")
     embedding_fields = _sentence_embedding(context.spec.target)
-    return replace(workload, kwargs={**workload.kwargs, **tokens}, tokenizer=_tokenizer(context), **embedding_fields)
+    return replace(workload, kwargs={**workload.kwargs, **tokens}, tokenizer=tokenizer, **embedding_fields)
 
 
 def _with_sound(context: LoadContext, workload: Workload, name: str, accepted: Sequence[str]) -> Workload:
@@ -227,13 +239,19 @@ def _with_sound(context: LoadContext, workload: Workload, name: str, accepted: S
     sound = 0.1 * noise_of(0, name, (context.batch, _AUDIO_S * extractor.sampling_rate))
     features = extractor(list(sound), sampling_rate=extractor.sampling_rate, return_tensors="pt")
     kwargs = {name: features[name].float()}
-    is_wave = features[name].ndim == 2
-    if is_wave and "attention_mask" in features and "attention_mask" in accepted:
+    # Unless the extractor pads every sound to one length, as Whisper's does, a shorter sound gives a shorter input.
+    shorter = extractor(
+        list(sound[:, : sound.shape[1] // 2]), sampling_rate=extractor.sampling_rate, return_tensors="pt"
+    )
+    has_length = shorter[name].shape[1] != features[name].shape[1]
+    if has_length and "attention_mask" in features and "attention_mask" in accepted:
         kwargs["attention_mask"] = features["attention_mask"]
     if context.data is None:
         context.remarks.append(f"Its input is {_AUDIO_S} s of noise{_remark_ending(context)}.")
-    named_axes = dict.fromkeys(kwargs, (None, axes.LENGTH)) if is_wave else {}
-    return replace(workload, kwargs=kwargs, processor=extractor, axes=named_axes)
+    named_axes = dict.fromkeys(kwargs, (None, axes.LENGTH)) if has_length else {}
+    tokenizer = _tokenizer(context) if type(workload.module).__name__.endswith("ForCTC") else None
+    transcribe = None if tokenizer is None else tokenizer.decode
+    return replace(workload, kwargs=kwargs, processor=extractor, transcribe=transcribe, axes=named_axes)
 
 
 def _class_names(network: Any) -> list[str] | None:

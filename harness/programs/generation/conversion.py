@@ -48,7 +48,8 @@ def generating(workload: Workload, spec: ModelSpec) -> Workload:
         raise BadInput(f"it cannot generate: {error}") from error
     main_input = next(iter(prompt.values()))
     token_count = spec.dims.get(NEW_TOKENS, DEFAULT_NEW_TOKENS)
-    length = spec.dims.get(axes.LENGTH, main_input.shape[1]) if generator.pads_left else 1
+    # The user's prompts have their own lengths, and any that is too long for the model is left out.
+    length = spec.dims.get(axes.LENGTH, 1 if spec.data_path else main_input.shape[1]) if generator.pads_left else 1
     max_positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     if max_positions and length + token_count - 1 > max_positions:
         raise BadInput(

@@ -12,6 +12,7 @@ from harness.deploy.packer import Packer, bundle_for, main_input, named_inputs, 
 from harness.models.readers.texts import Texts
 from harness.programs.generation import decoding, graphs
 from harness.programs.several_graphs import Graph
+from harness.verify import length_probe
 
 
 @torch.no_grad()
@@ -37,7 +38,8 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
         return Bundle(refusal="it has no preprocess or processor, so its input cannot be read from a file")
     if preprocess:
         packer.add_step("preprocess", preprocess)
-    packer.add_module(reader.saved_module)
+    for module in reader.saved_modules:
+        packer.add_module(module)
     packer.add_module(decoding.__name__)
     packer.write_example(workload)
 
@@ -55,7 +57,7 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
         input_names=[entry.name for entry in prompt],
         reader=reader,
         guessed=reader.is_guessing(workload),
-        reading=reader.saved_code(workload, main.least, main.most),
+        reading=reader.saved_code(workload, main.least, main.most, length_probe.for_saved_script(job, reader)),
         longest_prompt=main.most[-1] if takes_text else None,
         new_tokens=new_tokens.most[1],
         forced=forced,

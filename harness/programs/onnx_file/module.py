@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from harness.backends.export.graph import feed_of
+from harness.core.backend import Shapes
 from harness.core.workload import Workload
 
 _SATURATING = {"Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Elu", "Mish", "Swish", "HardSigmoid", "HardSwish"}
@@ -46,6 +47,15 @@ class OnnxGraph(torch.nn.Module):
         import onnx
 
         return onnx.load_from_string(self.serialised())
+
+    def fixed_for(self, calls: Sequence[Shapes]) -> bytes:
+        """Return the serialised graph, with each input's axis fixed if it has the same size in all of these calls."""
+        model = self.parsed()
+        for value, shapes in zip(model.graph.input, zip(*calls, strict=True), strict=True):
+            for dim, sizes in zip(value.type.tensor_type.shape.dim, zip(*shapes, strict=True), strict=True):
+                if len(set(sizes)) == 1:
+                    dim.dim_value = sizes[0]
+        return bytes(model.SerializeToString())
 
     def saturates(self) -> bool:
         """Return whether the graph has a function, such as a sigmoid, that runtimes compute to an absolute error."""

@@ -44,11 +44,12 @@ class OnnxFile(Program):
 
     def export(self, workload: Workload, request: Export) -> None:
         graph = graph_of(workload)
+        serialised = graph.fixed_for(self.job.settings.shapes or [tuple(tensor.shape for tensor in workload.inputs)])
         if self.job.settings.precision != "int8" or graph.precision == "int8":
-            files.path_of(request.form, request.folder).write_bytes(graph.serialised())
+            files.path_of(request.form, request.folder).write_bytes(serialised)
             return
         with tempfile.TemporaryDirectory() as float_folder:
-            files.path_of(request.form, Path(float_folder)).write_bytes(graph.serialised())
+            files.path_of(request.form, Path(float_folder)).write_bytes(serialised)
             exporting.quantise(Path(float_folder), request, self.job.settings.device, self.calibration_calls(workload))
 
     def pack_module(self, packer: Packer, workload: Workload) -> str | None:

@@ -138,7 +138,7 @@ def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tu
                 raise BadInput(
                     f"axis {axis} of its input {value.name!r} is fixed at {dim.dim_value}, so it cannot be {size}"
                 )
-    sizes = defaults | context.sizes_in_data([value.name for value in inputs], names) | user_sizes
+    sizes = defaults | user_sizes
     sizes |= {key: total for key in defaults.keys() - user_sizes.keys() if (total := _sum_of(key, sizes))}
     return sizes, {
         key for key in sizes if key in user_sizes or any(term.strip() in user_sizes for term in key.split("+"))
@@ -151,7 +151,10 @@ def _key(names: axes.Names, position: int, axis: int) -> str:
 
 
 def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> Iterator[list[int]]:
-    """Yield the shape of each example input, and fix the graph's free axes at it unless `--dynamic` varies them."""
+    """Yield the shape of each example input, and fix the graph's free axes at it unless `--dynamic` varies them.
+
+    If the user gave data, its examples decide the named axes. Those stay free here, and the export fixes them.
+    """
     sizes, varied = _sizes(inputs, names, context)
     dynamic = context.spec.dynamic
     for position, value in enumerate(inputs):
@@ -160,9 +163,10 @@ def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> I
         shape = [sizes[free[axis]] if axis in free else dim.dim_value for axis, dim in enumerate(dims)]
         axes.require_few_values(shape)
         for axis, key in free.items():
-            if not (dynamic and key in varied):
+            follows_data = context.data is not None and names[position][axis] not in (None, BATCH)
+            if not (follows_data or (dynamic and key in varied)):
                 dims[axis].dim_value = shape[axis]
-        if free and not dynamic:
+        if free and not dynamic and all(dim.dim_value > 0 for dim in dims):
             context.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
         yield shape
 

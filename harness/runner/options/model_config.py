@@ -178,7 +178,8 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
     """Yield a config for each combination of the values on the model's axes."""
     axes = choice.axes()
     shape_axes = [name for name in axes if name in (BATCH, "size") or name.startswith(_DIM)]
-    if choice.value("dynamic") and all(len(axes[name]) == 1 for name in shape_axes):
+    has_data = choice.value("data") or (choice.value("labels") and not choice.value("images"))
+    if choice.value("dynamic") and not has_data and all(len(axes[name]) == 1 for name in shape_axes):
         raise BadInput(
             f"--dynamic needs several shapes for {choice.model.name}, such as --batch 1,6,12 or --dim length=16,256"
         )

@@ -72,8 +72,8 @@ class LoadedModel:
 
     @property
     def has_free_axes(self) -> bool:
-        """Return whether one build must serve several shapes, as with `--dynamic` or a generation."""
-        return self.spec.dynamic or self.kind.is_chained
+        """Return whether one build must serve several shapes, as for `--dynamic`, varied data or a generation."""
+        return len(self.settings.shapes) > 1 or self.kind.is_chained
 
     def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> Job:
         """Return what a worker needs to know to run this model with these backend options and this recipe."""
@@ -184,6 +184,9 @@ def _reason_unavailable(model: LoadedModel, backend: BackendSpec, info: BackendI
         return f"It is only the baseline in this run; to run it in int8 too, add --backend {BASELINE}."
     for declined in info.declined:
         if (declined.precision, declined.dynamic) == (precision, model.has_free_axes):
+            takes_one_shape = not any(other.precision == precision and not other.dynamic for other in info.declined)
+            if takes_one_shape and model.info.data_shapes and not (model.spec.dynamic or model.kind.is_chained):
+                return f"{declined.reason} Your examples differ in length; --dim NAME=SIZE builds for a single length."
             return declined.reason
     return None if model.stands_in_for else model.info.cannot_run
 

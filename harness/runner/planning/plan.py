@@ -116,7 +116,10 @@ class _Loader:
         )
 
     def load_build_group(self, configs: Sequence[ModelConfig]) -> list[LoadedModel]:
-        """Load models that share their builds. Each build is made from the first model, and serves all the shapes."""
+        """Load models that share their builds. Each build is made from the first model, and serves all the shapes.
+
+        Those include the shapes of the user's examples, so a build may have free axes even without `--dynamic`.
+        """
         first = self._load(configs[0], None)
         rest = [self._load(config, first) for config in configs[1:]]
         shapes = tuple(model.info.shapes for model in (first, *rest))
@@ -124,6 +127,12 @@ class _Loader:
         if len(ranks) > 1 or len(set(shapes)) < len(shapes):
             cause = "the number of its input tensors changes" if len(ranks) > 1 else "its inputs do not change"
             raise BadInput(f"--dynamic cannot serve {first.spec.name}, since {cause} with the batch, the size or --dim")
+        shapes = tuple(dict.fromkeys([*shapes, *(call for model in (first, *rest) for call in model.info.data_shapes)]))
+        if first.spec.dynamic and len(shapes) == 1:
+            raise BadInput(
+                f"--dynamic needs several shapes for {first.spec.name}, and all of its examples have the same shape; "
+                "leave it out, or add a list such as --batch 1,6,12"
+            )
         first = replace(first, settings=replace(first.settings, shapes=shapes))
         return [
             first,

@@ -210,4 +210,7 @@ class Task(ABC):
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
         """Return the code that builds what run.py prints. `reader` is None if the script takes files of tensors."""
+        if workload.transcribe:
+            code = 'return {"text": transcribe(np.asarray(results[0])[0].argmax(-1).tolist())}'
+            return SavedAnswer(code, steps={"transcribe": workload.transcribe})
         return SavedAnswer('return {"shapes": [list(result.shape) for result in results]}')
