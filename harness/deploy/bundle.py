@@ -25,7 +25,7 @@ def folder_in(reference: Path) -> Path:
 class NamedInput:
     """An input's entry in interface.json. `position` is the input's place among the tensors that an artefact takes.
 
-    `shape` is the shape of the example. The build accepts any shape from `least` to `most`.
+    `shape` is the shape of the example. The build accepts any shape from `least` to `most` that meets its conditions.
     """
 
     name: str
@@ -49,6 +49,7 @@ class Bundle:
     graphs: list[str] = field(default_factory=list)  # for a model of several graphs, the subfolder of each bundle
     inputs: list[NamedInput] = field(default_factory=list)  # in the order of the model's `forward`
     outputs: list[str] = field(default_factory=list)
+    excerpts: list[str] = field(default_factory=list)  # bytes of the user's data, in hex, that no saved file may hold
 
     @property
     def input_names(self) -> list[str]:

@@ -3,10 +3,13 @@
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from harness.core import records
+from harness.core import records, shape_conditions
 from harness.core.backend import Deployment
+from harness.core.recipes import TRACE_REPORT
 from harness.core.rows import Row
 from harness.deploy.bundle import (
     INDEX,
@@ -56,14 +59,37 @@ def in_other_python(installed: Mapping[str, str], packages: Sequence[str], versi
     return {name: pinned for name, pinned in installed.items() if name not in companions} | {compiler: str(version)}
 
 
-def _add_graph(folder: Path, row: Row, deployment: Deployment, bundle: Bundle, artefact: Path | None) -> None:
-    """Write the files that `runtime.load` reads for one graph: the artefact, backend.py and interface.json."""
+def _interface(row: Row, bundle: Bundle, graph: str) -> dict[str, Any]:
+    """Return the content of interface.json: the row's settings, and the scope of the model or of one of its graphs."""
+    scope = row.scope
+    assert scope is not None
+    entries = bundle.inputs
+    if not graph:
+        ranges = [scope.inputs[entry.position] for entry in entries]
+        entries = [
+            replace(entry, least=span.least, most=span.most) for entry, span in zip(entries, ranges, strict=True)
+        ]
+    return {
+        "case": row.case,
+        "device": row.device,
+        "threads": row.threads,
+        "precision": row.precision,
+        "inputs": entries,
+        "conditions": scope.graph_conditions.get(graph, []) if graph else scope.conditions,
+        "fixed": scope.fixed,
+        "outputs": bundle.outputs,
+        "dropped_outputs": scope.dropped_outputs,
+    }
+
+
+def _add_graph(folder: Path, interface: dict[str, Any], deployment: Deployment, artefact: Path | None) -> None:
+    """Write the files that `runtime.load` reads for one graph."""
     if artefact:
-        shutil.copytree(artefact, folder / "artefact")
+        shutil.copytree(artefact, folder / "artefact", ignore=shutil.ignore_patterns(TRACE_REPORT))
     shutil.copyfile(deployment.runtime, folder / "backend.py")
-    interface = {"case": row.case, "device": row.device, "threads": row.threads, "precision": row.precision}
-    names = {"inputs": bundle.inputs, "outputs": bundle.outputs}
-    (folder / INTERFACE).write_text(records.dumps(interface | names, indent=1))
+    if interface["conditions"]:
+        shutil.copyfile(shape_conditions.__file__, folder / "shape_conditions.py")
+    (folder / INTERFACE).write_text(records.dumps(interface, indent=1))
 
 
 def assemble(
@@ -84,7 +110,8 @@ def assemble(
         unwanted.append(MODULE)
     shutil.copytree(bundle_folder, folder, ignore=shutil.ignore_patterns(*unwanted), dirs_exist_ok=True)
     for name in bundle.graphs or [""]:
-        _add_graph(folder / name, row, deployment, Bundle.read(bundle_folder / name), artefact and artefact / name)
+        interface = _interface(row, Bundle.read(bundle_folder / name), name)
+        _add_graph(folder / name, interface, deployment, artefact and artefact / name)
     shutil.copyfile(_HERE / "runtime.py", folder / "runtime.py")
     shutil.copyfile(bundle_folder / (TORCH_SCRIPT if with_torch else NUMPY_SCRIPT), folder / "run.py")
 

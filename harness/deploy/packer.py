@@ -30,6 +30,7 @@ from harness.core.errors import one_line
 from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.workload import Workload
+from harness.data import imaging
 from harness.deploy.bundle import (
     MODULE,
     NUMPY_EXAMPLE,
@@ -42,6 +43,7 @@ from harness.deploy.bundle import (
 from harness.models import inputs
 from harness.models.dataset import Dataset
 from harness.models.readers import MODALITIES, reader
+from harness.models.readers.images import Images
 from harness.models.readers.reader import Reader
 
 # Steps from these modules are saved as source, under these names. They import no other module of torchderby.
@@ -77,6 +79,13 @@ def named_inputs(workload: Workload, served: Sequence[Shapes]) -> list[NamedInpu
 def main_input(entries: Sequence[NamedInput]) -> NamedInput:
     """Return the input that holds the tokens or the sound: `input_ids`, or else the first input."""
     return min(entries, key=lambda entry: (entry.name != "input_ids", entry.position))
+
+
+def filled_by(reader_class: type[Reader], workload: Workload, entries: Sequence[NamedInput]) -> list[int]:
+    """Return the positions of the inputs that hold the images, the tokens or the sound which a saved script reads."""
+    if not issubclass(reader_class, Images):
+        return [main_input(entries).position]
+    return list(range(imaging.capacity(inputs.example_of(workload), True) if inputs.takes_image_list(workload) else 1))
 
 
 def reader_for(job: Job, workload: Workload) -> tuple[type[Reader] | None, Any]:
@@ -118,6 +127,13 @@ def _nested(layout: Any, results: list[torch.Tensor]) -> Any:
         return next(remaining) if isinstance(leaf, torch.Tensor) else next(remaining).numpy(force=True)[()]
 
     return trees.map_leaves(fill, layout)
+
+
+def _without_values(_: str, leaf: Any) -> Any:
+    """Return a leaf of a layout without the values that the model computed from its example."""
+    if isinstance(leaf, str | None):
+        return leaf
+    return torch.empty(0) if isinstance(leaf, torch.Tensor) else 0
 
 
 def _expression_for(layout: Any, positions: Iterator[int]) -> str:
@@ -179,7 +195,7 @@ class Packer:
         try:
             return _expression_for(layout, itertools.count())
         except TypeError:
-            empty = trees.map_tensors(lambda _: torch.empty(0), layout)
+            empty = trees.map_leaves(_without_values, layout)
             return f"{self._expression_of('nesting', partial(_nested, empty))}(results)"
 
     def write_example(self, workload: Workload) -> None:

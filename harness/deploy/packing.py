@@ -10,8 +10,9 @@ from typing import Any
 from harness.core.errors import UnsupportedVersion, one_line
 from harness.core.job import Job
 from harness.core.workload import Workload
+from harness.deploy import saved_example
 from harness.deploy.bundle import Bundle, folder_in
-from harness.deploy.packer import Packer, bundle_for, main_input, named_inputs, reader_for
+from harness.deploy.packer import Packer, bundle_for, filled_by, main_input, named_inputs, reader_for
 from harness.models import inputs
 from harness.verify import length_probe
 from harness.verify.tasks import choice
@@ -22,9 +23,13 @@ _SCRIPT = Path(__file__).with_name("run.py.jinja")
 
 def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task: type[Task]) -> Bundle:
     """Write the example, the script and its steps, and return the bundle's index. The module is not written here."""
-    packer.write_example(workload)
     input_entries = named_inputs(workload, job.settings.shapes)
     reader, preprocess = reader_for(job, workload)
+    if reader:
+        saved = saved_example.for_reader(job, workload, filled_by(reader, workload, input_entries))
+    else:
+        saved = saved_example.for_tensors(job, workload)
+    packer.write_example(saved)
     reading_code = None
     if reader:
         for module in reader.saved_modules:
@@ -41,7 +46,9 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
         packer.add_step(name, step)
 
     output_names = inputs.output_names(workload, layout, taken=[entry.name for entry in input_entries])
-    bundle = bundle_for(reader, inputs=input_entries, outputs=output_names)
+    bundle = bundle_for(
+        reader, inputs=input_entries, outputs=output_names, excerpts=saved_example.excerpts(workload, saved)
+    )
     packer.write_script(
         _SCRIPT,
         input_names=bundle.input_names,

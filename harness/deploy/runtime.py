@@ -5,9 +5,11 @@
     outputs = model([ids, mask])                           # A list in the order of the model's forward gives a list.
 
 Inputs may be NumPy arrays or torch tensors. The outputs are tensors if any input is a tensor, and arrays otherwise.
+A call raises `ValueError` if an input has a type or a shape that the build was not verified for.
 """
 
 import ctypes
+import functools
 import json
 import platform
 import sys
@@ -22,6 +24,9 @@ HERE = Path(__file__).parent
 # The numbers of two options of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_REMEMBERED_SHAPES = 4096  # A call's shapes are not checked again if they are among this many that have passed.
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 def _keep_freed_memory() -> None:
@@ -31,11 +36,55 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _import_backend(folder: Path) -> Any:
-    spec = util.spec_from_file_location("saved_backend", folder / "backend.py")
+def _import(folder: Path, name: str) -> Any:
+    spec = util.spec_from_file_location(f"saved_{name}", folder / f"{name}.py")
     assert spec is not None and spec.loader is not None
     spec.loader.exec_module(module := util.module_from_spec(spec))
     return module
+
+
+def _typed(value: Any, entry: Mapping[str, Any]) -> Any:
+    """Return an input as an array or a tensor of the type in its entry of interface.json, or raise `ValueError`.
+
+    Python's own numbers and lists have no particular width, so they are converted if they are of the right kind.
+    """
+    if not hasattr(value, "dtype"):
+        value = np.asarray(value)
+        if entry["dtype"] in np.sctypeDict and np.can_cast(value.dtype, entry["dtype"], "same_kind"):
+            converted = value.astype(entry["dtype"])
+            value = converted if converted.dtype.kind in "fc" or np.array_equal(converted, value) else value
+    if (dtype := str(value.dtype).removeprefix("torch.")) != entry["dtype"]:
+        raise ValueError(f"{entry['name']} is {dtype}, but this build was verified only for {entry['dtype']}")
+    return value
+
+
+def _require_in_range(shape: tuple[int, ...], entry: Mapping[str, Any]) -> None:
+    spans = list(zip(entry["least"], entry["most"], strict=True))
+    if len(shape) != len(spans) or not all(
+        low <= length <= high for length, (low, high) in zip(shape, spans, strict=True)
+    ):
+        allowed = ", ".join(str(low) if low == high else f"{low} to {high}" for low, high in spans)
+        raise ValueError(
+            f"{entry['name']} has the shape {list(shape)}, but this build was verified only for [{allowed}]"
+        )
+
+
+def _shape_check(folder: Path, entries: list[Any], conditions: list[str]) -> Callable[[Shapes], None]:
+    """Return a function that raises `ValueError` unless the build was verified for a call with the given shapes."""
+    rules: Any = _import(folder, "shape_conditions") if conditions else None
+    names = [entry["name"] for entry in entries]
+
+    @functools.lru_cache(maxsize=_REMEMBERED_SHAPES)
+    def check(shapes: Shapes) -> None:
+        for shape, entry in zip(shapes, entries, strict=True):
+            _require_in_range(shape, entry)
+        for condition in conditions:
+            if not rules.holds(condition, shapes):
+                positions = dict.fromkeys(position for position, _ in rules.axes_in(condition))
+                given = " and ".join(f"{names[index]} has the shape {list(shapes[index])}" for index in positions)
+                raise ValueError(f"{given}, but this build holds only if {rules.with_names(condition, names)}")
+
+    return check
 
 
 def _as_array(value: Any) -> Any:
@@ -71,9 +120,10 @@ def load(folder: Path = HERE, device: str | None = None, threads: int | None = N
     """Return the saved model as a function. `device` and `threads` default to the values that it was timed with."""
     interface = json.loads((Path(folder) / "interface.json").read_bytes())
     names = [entry["name"] for entry in interface["inputs"]]
-    by_position = [entry["name"] for entry in sorted(interface["inputs"], key=lambda entry: entry["position"])]
+    entries = sorted(interface["inputs"], key=lambda entry: entry["position"])
+    check_shapes = _shape_check(Path(folder), entries, interface["conditions"])
     _keep_freed_memory()
-    backend = _import_backend(Path(folder))
+    backend = _import(Path(folder), "backend")
     device = device or interface["device"]
     threads = threads or interface["threads"]
     if "torch" in vars(backend):
@@ -87,8 +137,12 @@ def load(folder: Path = HERE, device: str | None = None, threads: int | None = N
             raise TypeError(f"give {', '.join(names)} by name, or as a list in that order")
         by_name = dict(zip(names, inputs, strict=True)) if is_list else {**(inputs or {}), **named}
         if by_name.keys() != set(names):
-            raise TypeError(f"the model takes {', '.join(names)}, and was given {', '.join(by_name) or 'nothing'}")
-        results = run([by_name[name] for name in by_position])
+            fixed = "".join(f"; {name} is fixed at {value}" for name, value in interface["fixed"].items())
+            given = ", ".join(by_name) or "nothing"
+            raise TypeError(f"the model takes {', '.join(names)}, and was given {given}{fixed}")
+        values = [_typed(by_name[entry["name"]], entry) for entry in entries]
+        check_shapes(tuple(tuple(value.shape) for value in values))
+        results = run(values)
         torch = sys.modules.get("torch")
         convert = torch.as_tensor if torch and any(map(torch.is_tensor, by_name.values())) else np.asarray
         outputs = list(map(convert, results))

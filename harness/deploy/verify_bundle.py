@@ -10,7 +10,7 @@ import torch
 from harness.backends.export.graph import as_in_file
 from harness.core import user_code
 from harness.core.backend import Backend, Settings
-from harness.deploy import bundle
+from harness.deploy import bundle, saved_example
 from harness.verify import arrays, comparators, judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tensors import ReferenceOutput
@@ -46,6 +46,7 @@ def fault(
     uses_reference = comparators.by_values(reference_folder) or backend.reads == "module"
     timed = None if uses_reference or artefact is None else _as_timed(backend, settings, artefact, inputs)
     model_bundle = bundle.Bundle.read(bundle.folder_in(reference_folder))
+    saved_example.blank_archives(folder)
     backend.finish_saving(folder, settings, model_bundle.input_names, model_bundle.outputs)
     runtime = user_code.import_file(folder / "runtime.py", "saved")
     model = load(runtime, folder)

@@ -14,7 +14,7 @@ from harness.core.manifest import PlannedModel
 from harness.core.model_spec import SYNTHETIC
 from harness.core.protocol import DeploymentInfo, DescribeDeployment, VerifyBundle
 from harness.core.rows import Row
-from harness.deploy import bundle
+from harness.deploy import bundle, data_search
 from harness.deploy import folder as folders
 from harness.programs import registry
 from harness.results.cache import Cache
@@ -158,6 +158,15 @@ def _verify(
         raise _not_saved(row, fault)
 
 
+def _require_no_user_data(folder: Path, packed: bundle.Bundle, row: Row) -> None:
+    """Raise `BadInput` if the module or the backend has put values of the user's first example into the folder."""
+    if file := data_search.file_with(folder, list(map(bytes.fromhex, packed.excerpts))):
+        raise BadInput(
+            f"{row.title} on {row.backend} was not saved, since {file} would hold values from your data; make sure "
+            "that the model and the backend do not keep their inputs, or run it on other examples"
+        )
+
+
 def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
     """Ask the worker how the backend is deployed."""
     try:
@@ -189,6 +198,11 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         deployment = _deployment(info, row)
         if not force and (reason := _reason_not_to_deploy(run, model, row)):
             raise BadInput(f"{row.title} on {row.backend} {reason}, or pass --force to save it as it is")
+        if row.scope is None:
+            raise BadInput(
+                f"{row.title} on {row.backend} comes from a version of torchderby that did not record which inputs "
+                "a build is verified for; run it again"
+            )
 
         reference = _cached_folder(cache, model.cache.reference if model.cache else None, row)
         build_keys = model.cache.builds if model.cache else {}
@@ -203,6 +217,7 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
             folders.assemble(draft, row, deployment, bundle.folder_in(reference), artefact, versions)
             with worker:  # The worker must have stopped before the draft is moved or deleted.
                 _verify(worker, draft, reference, artefact, row, backend)
+            _require_no_user_data(draft, packed, row)
             folder.mkdir(exist_ok=True)
             for path in list(draft.iterdir()):
                 path.rename(folder / path.name)

@@ -42,7 +42,8 @@ def test_one_build_serves_both_shapes_and_runs_in_a_saved_folder(detector, tmp_p
         torch.testing.assert_close(torch.as_tensor(runnable.outputs()[0]), detector.module(image), atol=1e-4, rtol=0)
     assert runnable.effective() == {"threads": SETTINGS.threads, "precision": "fp32"}
     shutil.copyfile(backend.deployment("cpu").runtime, tmp_path / "backend.py")
-    interface = {"precision": "fp32", "inputs": [{"name": "input_0", "position": 0}]}
+    entry = {"name": "input_0", "position": 0, "dtype": "float32", "least": image.shape, "most": image.shape}
+    interface = {"precision": "fp32", "inputs": [entry], "conditions": []}
     (tmp_path / "interface.json").write_text(json.dumps(interface))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     torch.testing.assert_close(runtime.load(tmp_path, "cpu", SETTINGS.threads)([image])[0], detector.module(image))

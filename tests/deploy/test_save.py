@@ -76,3 +76,9 @@ def test_what_nobody_would_deploy_is_refused_unless_forced(fake_runs, sandbox, s
     saving = "save", "latest", "net", "inductor", "kept"
     assert said in sandbox.call(*saving, status=2)[1]
     assert "run it again" in sandbox.call(*saving, "--force", status=2)[1]  # A simulated run has no artefact.
+
+
+def test_a_row_without_a_scope_is_refused_even_if_forced(fake_runs, sandbox):
+    fake_runs.add(trials=3, rows={"inductor": {"scope": None}})
+    said = sandbox.call("save", "latest", "net", "inductor", "kept", "--force", status=2)[1]
+    assert "did not record which inputs" in said

@@ -7,8 +7,9 @@ import torch
 
 from harness.core.job import Job
 from harness.core.workload import Workload
+from harness.deploy import saved_example
 from harness.deploy.bundle import Bundle
-from harness.deploy.packer import Packer, bundle_for, main_input, named_inputs, reader_for
+from harness.deploy.packer import Packer, bundle_for, filled_by, main_input, named_inputs, reader_for
 from harness.models.readers.texts import Texts
 from harness.programs.generation import decoding, graphs
 from harness.programs.several_graphs import Graph
@@ -41,14 +42,16 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
     for module in reader.saved_modules:
         packer.add_module(module)
     packer.add_module(decoding.__name__)
-    packer.write_example(workload)
-
-    graphs_by_name = graphs.of(workload, job.settings.shapes)
-    module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in graphs_by_name.items()]
 
     input_entries = sorted(named_inputs(workload, job.settings.shapes), key=lambda entry: entry.position)
     *prompt, new_tokens = input_entries
     main = main_input(prompt)
+    saved = saved_example.for_reader(job, workload, [*filled_by(reader, workload, prompt), new_tokens.position])
+    packer.write_example(saved)
+
+    graphs_by_name = graphs.of(saved, job.settings.shapes or [tuple(tuple(entry.shape) for entry in input_entries)])
+    module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in graphs_by_name.items()]
+
     forced = generator.forced(new_tokens.most[1])
     while forced and forced[-1] is None:
         forced.pop()
@@ -64,4 +67,10 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
         end_tokens=generator.end_tokens(),
     )
     module_refusal = next(filter(None, module_refusals), None)
-    return bundle_for(reader, module_refusal=module_refusal, graphs=list(graphs_by_name), inputs=input_entries)
+    return bundle_for(
+        reader,
+        module_refusal=module_refusal,
+        graphs=list(graphs_by_name),
+        inputs=input_entries,
+        excerpts=saved_example.excerpts(workload, saved),
+    )

@@ -180,6 +180,11 @@ class InputSet:
             if preprocess_of(self.workload) is None:
                 return f"{rule}; give --data PATH, with at least two different examples."
             return f"{rule}; give --images DIR, with at least two different images."
+        if Loader.open(self.job, self.workload).reader.is_guessing(self.workload):
+            return (
+                "int8 was calibrated on images whose preprocessing is a guess, so it may be wrong on real inputs; "
+                "return a Workload with a preprocess function from a FILE.py, or give --data with prepared tensors."
+            )
         return None
 
     def problem(self, selected: Sequence[InputSample]) -> str | None:
