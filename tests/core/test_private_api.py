@@ -18,9 +18,9 @@ from harness.core.errors import UnsupportedVersion
 
 # Each function, its arguments, and an interface that it uses.
 USES = [
-    ("shape_guards", [None], "torch.fx.experimental.symbolic_shapes:ShapeEnv.replace"),
-    ("bounds_of", [None, {}], "torch.utils._sympy.value_ranges:bound_sympy"),
-    ("as_python", [None], "torch.utils._sympy.printers:PythonPrinter"),
+    ("shape_guards", (None,), "torch.fx.experimental.symbolic_shapes:ShapeEnv"),
+    ("bounds_of", (None, {}), "torch.utils._sympy.value_ranges:bound_sympy"),
+    ("as_python", (None,), "torch.utils._sympy.printers:PythonPrinter"),
     ("compiled_graphs", (), "torch._dynamo.utils:counters"),
     ("require_graph_counter", (), "torch._dynamo.output_graph"),
     ("graph_breaks", (), "torch._dynamo.utils:counters"),

@@ -28,6 +28,8 @@ from harness.runner.preparing.scopes import scope_of
 from harness.worker import load_model
 from harness.worker.service import Service
 
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
@@ -37,7 +39,8 @@ def save(tmp_path, monkeypatch):
     def save(workload, name, shapes=(), **spec):
         monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
         settings = Settings(device="cpu", threads=torch.get_num_threads(), shapes=shapes)
-        job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path, False)
+        job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path / "job", False)
+        job.folder.mkdir()
         info = load_model.load(job, None)
         job = replace(job, program=info.program)
         reference, export, build, saved = (tmp_path / part for part in ("reference", "export", "build", "saved"))
