@@ -24,11 +24,22 @@ class Fp32Tail:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputInfo:
+    """One tensor or number that a model returns. An output that does not count is neither built, timed nor saved."""
+
+    name: str  # as `--outputs` and a saved folder call it, such as "boxes"
+    path: str  # its place in what the model returns, such as "output['boxes']"
+    shape: list[int] | None  # its shape on the example, if that is known
+    counts: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProgramInfo:
     """What loading a model has established. The load stage returns it, and every later request carries it."""
 
     kind: str = FORWARD  # the name of the model's entry in `programs.registry.KINDS`
     task: str | None = None  # the name of the task by which a reduced precision is judged
+    outputs: list[OutputInfo] = field(default_factory=list)  # every output of the model as the user gave it
     is_detector: bool = False
     has_dataset: bool = False  # whether the user gave examples
     inner_precision: str | None = None  # the half precision in which the model runs layers itself, as under autocast
@@ -78,6 +89,11 @@ class Job:
     def layout_file(self) -> Path:
         """Return the file that holds the nesting of the model's output."""
         return self.folder / "layout.pt"
+
+    @property
+    def dropped_outputs_file(self) -> Path:
+        """Return the file that names the outputs that do not count, for the jobs that share this job's build."""
+        return self.folder / "dropped_outputs.json"
 
     @property
     def dataset_file(self) -> Path:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 SYNTHETIC = "synthetic"
 ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the origins whose models bring their own inputs
+ALL_OUTPUTS = "all"  # the value of `--outputs` that keeps every output
 BATCH = "batch"  # the name of the batch axis
 GENERATE = "generate"  # the name of the task of generating text
 NEW_TOKENS = "new_tokens"  # the name of the input that holds the generated tokens, and of its axis of tokens
@@ -35,6 +36,7 @@ class ModelSpec:
     data: str | None = None
     labels: str | None = None
     task: str | None = None  # the name of a task, or the file of the user's metric
+    outputs: tuple[str, ...] | None = None  # the names of the outputs that count, or `ALL_OUTPUTS`
     dynamic: bool = False  # whether a single build serves these shapes and others
     end_to_end: bool = False
 

@@ -196,6 +196,7 @@ class FileFit:
     misfit: str | None  # why the file cannot take the model's shapes
     output_positions: list[int]  # the positions, among the model's outputs, of those that the file has
     missing_outputs: list[str]  # the names of the model's outputs that the file lacks
+    renamed_outputs: dict[str, str]  # the model's name for each output that the file calls something else
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,7 +228,7 @@ class ModelInfo:
     inputs_digest: str
     data_digest: str | None
     options: list[str]  # the options in `models.spec.OPTIONS` that had an effect on the model
-    notes: list[str]  # sentences for the model's rows
+    notes: list[Note]  # sentences for the model's rows
     remarks: list[str]  # sentences for the run's page
     warnings: list[Note]
     code_files: list[str]  # the user's source files that ran, and further files that belong to the model

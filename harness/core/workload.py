@@ -29,6 +29,8 @@ class Workload:
         task: How outputs are judged at a reduced precision. This is the name of a task, or a function that takes the
             float model's output and a backend's output. With the task "generate", the module is a model from
             transformers, the inputs are its prompt, and a call is a whole generation.
+        outputs: The names of the outputs that count. The others are not built, timed or saved. By default all count,
+            except those that the model's task never reads.
         pooling: How an embedding is made from the tokens. "mean" averages them, and "cls" takes the first.
         normalize: Whether a saved folder scales an embedding to unit length.
     """
@@ -44,5 +46,6 @@ class Workload:
     transcribe: Callable[[list[int]], str] | None = None
     axes: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None
     task: str | Callable[[Any, Any], Any] | None = None
+    outputs: Sequence[str] | None = None
     pooling: str = "mean"
     normalize: bool = False

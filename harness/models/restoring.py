@@ -12,7 +12,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.job import Job
 from harness.core.tensors import tf32, trees
 from harness.core.workload import Workload
-from harness.models import mixed_precision, snapshot
+from harness.models import mixed_precision, outputs, snapshot
 
 
 def configure_torch(settings: Settings) -> None:
@@ -23,9 +23,10 @@ def configure_torch(settings: Settings) -> None:
 
 
 def fresh_workload(job: Job) -> Workload:
-    """Return a new copy of the job's workload, on its device and at its precision."""
+    """Return a new copy of the job's workload, on its device, at its precision, and with the outputs that count."""
     settings = job.settings
     workload = snapshot.restore(job.spec, job.snapshot_file, settings.device)
+    workload = outputs.with_counted(workload, job.program.outputs)
     configure_torch(settings)
     if settings.precision in mixed_precision.PRECISIONS and job.program.fp32_tail:
         workload = mixed_precision.at_precision(workload, settings.precision, settings.device, job.program.fp32_tail)

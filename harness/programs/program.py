@@ -10,7 +10,7 @@ import torch
 
 from harness.core.backend import Backend, Runnable
 from harness.core.errors import BadInput, first_few
-from harness.core.job import Fp32Tail, Job
+from harness.core.job import Fp32Tail, Job, OutputInfo
 from harness.core.notes import Note
 from harness.core.protocol import BuildReference, Export
 from harness.core.recipes import ExportReport
@@ -122,6 +122,10 @@ class Program:
     def layout(self) -> Any:
         """Return the nesting of the output of the module that `workload` returns."""
         return read_layout(self.job.layout_file)
+
+    def outputs(self) -> list[OutputInfo]:
+        """Describe the outputs of the module that `workload` returns, with any that were dropped from it."""
+        return self.job.program.outputs
 
     def calibration_calls(self, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
         """Yield the input tensors of each call that calibrates int8."""

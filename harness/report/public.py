@@ -14,6 +14,7 @@ from typing import Any
 
 from harness.backends import registry
 from harness.causes import decoding, known
+from harness.core import fixed_values
 from harness.core.arguments import Arguments
 from harness.core.digest import slug
 from harness.core.manifest import Plan, PlannedModel
@@ -56,8 +57,10 @@ def saw_own_images(run: Run, row: Row) -> bool:
 
 
 def _public_row(run: Run, row: Row) -> Row:
-    """Return the row without the errors that the user's code raised, and without the names of their examples."""
+    """Return the row without the errors that the user's code raised, their examples' names and their strings."""
     reason = row.reason and (row.public_reason or _WITHHELD)
+    if row.scope:
+        row = replace(row, scope=replace(row.scope, fixed=fixed_values.public(row.scope.fixed)))
     if ran_own_code(run, row):
         cause = known.causes().get(row.cause or "")
         why, fix = (_TEMPLATE_FIELD.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)

@@ -77,7 +77,8 @@ class Scrubber:
 
     def row(self, row: Row) -> Row:
         """Return a copy of the row with its free-text fields scrubbed."""
-        return replace(row, **{name: self.within(getattr(row, name)) for name in _FREE_TEXT_FIELDS})
+        scope = row.scope and replace(row.scope, fixed=self.within(row.scope.fixed))
+        return replace(row, scope=scope, **{name: self.within(getattr(row, name)) for name in _FREE_TEXT_FIELDS})
 
 
 def portable(argument: str) -> str:

@@ -102,14 +102,3 @@ def budgets_for(
 def too_loose(budgets: Mapping[str, float], limits: BudgetLimits = FP32) -> str | None:
     """Return the path of the first output whose error budget would let real faults pass, or None."""
     return next((path for path, budget in budgets.items() if budget > limits.ceiling), None)
-
-
-def depends_on_input(
-    references: Sequence[Mapping[str, ReferenceOutput]], budgets: Sequence[Mapping[str, float]]
-) -> bool:
-    """Return whether a backend that always gave the first input's answer would be caught on some other input."""
-    stale = {path: expected.values for path, expected in references[0].items()}
-    diffs = (
-        worst(answer, input_budgets, stale) for answer, input_budgets in zip(references[1:], budgets[1:], strict=True)
-    )
-    return any(diff.wrong or diff.unexplained for diff in diffs)

@@ -35,10 +35,10 @@ def describe(runtime: BackendInfo, file: str) -> BackendInfo:
 def fit(program: Program, workload: Workload, file: str, context: LoadContext) -> FileFit:
     """Match the file's inputs and outputs to the model's. Raise `BadInput` if their names cannot be matched."""
     facts = program.job.program
-    outputs = inputs.output_names(workload, program.layout())
+    outputs = [output.name for output in program.outputs() if output.counts]
     try:
         model, weight_files = onnx_models.read(Path(file), weights=False)
-        match = given_file.match(model, inputs.input_names(workload), outputs)
+        match = given_file.match(model, inputs.input_names(workload), program.outputs())
         if len(match.outputs) < len(outputs) and (facts.is_detector or facts.task == OWN_METRIC):
             raise BadInput(f"the model's boxes or metric need all of its outputs: {', '.join(outputs)}")
     except BadInput as error:
@@ -49,12 +49,12 @@ def fit(program: Program, workload: Workload, file: str, context: LoadContext) -
         misfit=given_file.misfit(model, match, inputs.example_of(workload)),
         output_positions=positions,
         missing_outputs=[name for position, name in enumerate(outputs) if position not in positions],
+        renamed_outputs={name: outputs[place] for name, place in match.outputs.items() if name != outputs[place]},
     )
 
 
 def export(program: Program, workload: Workload, file: str, request: Export) -> None:
     """Write a copy of the file that has the interface of the model's own export."""
     input_names = inputs.input_names(workload)
-    output_names = inputs.output_names(workload, program.layout())
     target = files.path_of(request.form, request.folder)
-    given_file.write(Path(file), input_names, output_names, inputs.example_of(workload), target)
+    given_file.write(Path(file), input_names, program.outputs(), inputs.example_of(workload), target)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.core import digest, user_code
-from harness.core.errors import BadInput
+from harness.core.errors import BadInput, first_few
 from harness.core.job import Job
-from harness.core.model_spec import SYNTHETIC
+from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, SYNTHETIC
 from harness.core.notes import Note
 from harness.core.protocol import DYNAMO, FileFit, ModelInfo
 from harness.core.scope import InputRange, Scope
@@ -27,9 +27,11 @@ from harness.models import (
     axes,
     batch_axes,
     fingerprint,
+    fixed_arguments,
     half_weights,
     inputs,
     mixed_precision,
+    outputs,
     script,
     snapshot,
 )
@@ -40,7 +42,7 @@ from harness.programs import loading, registry
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
 from harness.verify.tasks import choice
-from harness.worker import stopwatch
+from harness.worker import counted_outputs, stopwatch
 
 # Each of these libraries takes a second or more to import, and a process can safely fork after importing it.
 _SLOW_IMPORTS = (DYNAMO, "torchvision", "timm", "transformers.modeling_utils")
@@ -97,7 +99,10 @@ def _weights_digest(workload: Workload) -> str:
 def _holds_detections(output: Any) -> bool:
     """Return whether the output is a list of dicts of boxes, scores and labels, as torchvision's detectors give."""
     items = output if isinstance(output, list | tuple) else ()
-    return bool(items) and all(isinstance(item, Mapping) and {"boxes", "scores", "labels"} <= {*item} for item in items)
+    return bool(items) and all(
+        isinstance(item, Mapping) and all(item.get(key) is not None for key in ("boxes", "scores", "labels"))
+        for item in items
+    )
 
 
 def _count_boxes(workload: Workload, output: Any) -> int | None:
@@ -178,7 +183,7 @@ class _SnapshotFacts(NamedTuple):
     workload_digest: str
     weights_digest: str
     example: Sequence[torch.Tensor]
-    input_ranges: list[InputRange]
+    scope: Scope  # without the outputs, which are not known yet
     batch: int | None
     size: str | None
     takes_images: bool
@@ -201,19 +206,38 @@ def _take_snapshot(job: Job, workload: Workload, axis_names: axes.Names) -> _Sna
         InputRange(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), list(tensor.shape))
         for name, tensor in zip(inputs.input_names(workload), example, strict=True)
     ]
-    return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, ranges, batch, size, takes_images)
+    scope = Scope(inputs=ranges, fixed=fixed_arguments.of(workload))
+    return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, scope, batch, size, takes_images)
 
 
-def _run_example(job: Job, workload: Workload) -> Any:
-    """Run the model on its example, store the layout of the output, and return the output."""
+def _run_example(workload: Workload) -> Any:
+    """Run the model on its example, and return the output."""
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
         raise BadInput(f"it cannot run its example inputs: {script.describe_error(error)}") from error
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
-    save_layout(output, job.layout_file)
     return output
+
+
+def _choose_task_and_outputs(
+    job: Job, workload: Workload, output: Any, batch: int | None, shared_with: Path | None
+) -> Job:
+    """Return the job with its task and the outputs that count. `output` has all the outputs of the model's example."""
+    job = job.with_facts(outputs=counted_outputs.by_name(job, workload, output))
+    box_count = _count_boxes(workload, output)
+    if dropped := outputs.dropped_paths(job.program.outputs):
+        output = outputs.without(output, dropped)
+        try:
+            box_count = _count_boxes(workload, output)
+        except BadInput as error:
+            names = first_few([info.name for info in job.program.outputs if not info.counts])
+            raise BadInput(f"its postprocess needs more outputs than were named, and fails without {names}") from error
+    job = job.with_facts(is_detector=box_count is not None)
+    job = job.with_facts(task=choice.choose(job, workload, output, batch, registry.TASKS))
+    task = registry.program_of(job).task
+    return job.with_facts(outputs=counted_outputs.by_task(job, workload, output, task, shared_with))
 
 
 class _OutputFacts(NamedTuple):
@@ -225,16 +249,20 @@ class _OutputFacts(NamedTuple):
 
 
 def _check_snapshot(
-    job: Job, stored: _SnapshotFacts, context: LoadContext, dataset: DatasetCheck | None
+    job: Job, stored: _SnapshotFacts, context: LoadContext, dataset: DatasetCheck | None, shared_with: Path | None
 ) -> tuple[Job, _OutputFacts]:
     """Restore the snapshot, run its example, and choose the task. Return the job with the facts that this adds."""
     workload = fresh_workload(job)
-    output = _run_example(job, workload)
+    has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
+    output = _run_example(workload)
+    job = job.with_facts(has_dataset=dataset is not None)
+    job = _choose_task_and_outputs(job, workload, output, stored.batch, shared_with)
+    workload = outputs.with_counted(workload, job.program.outputs)
+    if dropped := outputs.dropped_paths(job.program.outputs):
+        output = outputs.without(output, dropped)
+    save_layout(output, job.layout_file)
     warnings = dataset.warnings if dataset else []
     box_count = _count_boxes(workload, output)
-    job = job.with_facts(is_detector=box_count is not None, has_dataset=dataset is not None)
-    job = job.with_facts(task=choice.choose(job, workload, output, stored.batch, registry.TASKS))
-    has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
     if dataset:
         dataset.describe(workload, output, box_count is not None)
         dataset.match_labels(workload, output, registry.program_of(job).task)
@@ -261,6 +289,21 @@ def _inner_precision_notes(job: Job) -> list[str]:
         return []
     precision = job.program.inner_precision
     return [f"The model itself computes in {precision}, as under autocast, so it is judged at that precision."]
+
+
+def _with_outputs(scope: Scope, job: Job) -> Scope:
+    """Return the scope with the names of the outputs that backends give, and of those that were dropped."""
+    described = registry.program_of(job).outputs()
+    counted, dropped = ([output.name for output in described if output.counts is counts] for counts in (True, False))
+    return replace(scope, outputs=counted, dropped_outputs=dropped)
+
+
+def _scope_notes(job: Job, scope: Scope) -> list[Note]:
+    """Return notes on the outputs that were dropped, and on the arguments that the user's own example fixes."""
+    has_fixed = scope.fixed and job.spec.origin in ORIGINS_WITH_EXAMPLE
+    return counted_outputs.notes(job, scope.dropped_outputs) + (
+        [fixed_arguments.note_on(scope.fixed)] if has_fixed else []
+    )
 
 
 @torch.no_grad()
@@ -290,7 +333,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     stored = _take_snapshot(job, workload, prepared.axis_names)
     del workload  # The steps below restore their own copies, and the weights must be in memory only once.
 
-    job, checked = _check_snapshot(job, stored, context, dataset)
+    job, checked = _check_snapshot(job, stored, context, dataset, shared_with)
     file_fits = _fit_onnx_files(job, onnx_files, context)
     requested_program = registry.program_of(replace(job, settings=requested_settings))
     fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
@@ -298,11 +341,13 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     computation_digest = _computation_digest(job, half_products)
     job = job.with_facts(fp32_tail=fp32_tail, inner_precision=half_products.precision)
 
+    scope = _with_outputs(stored.scope, job)
+    notes = [*prepared.notes, *_inner_precision_notes(replace(job, settings=requested_settings))]
     sources_digest = fingerprint.of_sources(executed_files)
     live_digest = fingerprint.of_values(Path(str(job.spec.file)).read_bytes()) if job.spec.origin == "live" else None
     return ModelInfo(
         shapes=tuple(tuple(tensor.shape) for tensor in stored.example),
-        scope=Scope(inputs=stored.input_ranges),
+        scope=scope,
         data_shapes=dataset.shapes if dataset else (),
         examples=dataset.count if dataset else None,
         batch=stored.batch,
@@ -323,7 +368,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
         inputs_digest=stored.inputs_digest,
         data_digest=dataset.digest() if dataset else None,
         options=list(context.taken),
-        notes=prepared.notes + _inner_precision_notes(replace(job, settings=requested_settings)),
+        notes=[*map(Note, notes), *_scope_notes(job, scope)],
         remarks=context.remarks,
         warnings=checked.warnings,
         code_files=sorted(filter(user_code.is_user_code, list(executed_files))) + context.files,

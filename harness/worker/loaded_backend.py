@@ -15,18 +15,19 @@ from harness.backends.eager import ChannelsLast, Eager
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, ProfileStep
 from harness.core.clock import Clock
-from harness.core.errors import Stage, first_few
+from harness.core.errors import Stage
 from harness.core.notes import Note
 from harness.core.protocol import FileFit, Interval, Rechecked, TakeTurn, TimingSetup, Verification
 from harness.core.tensors import shapes, trees
 from harness.models import fingerprint
+from harness.models.outputs import only_counted
 from harness.programs.program import Program
 from harness.verify import arrays, judge
 from harness.verify.comparators import BY_TASK, Call, Outputs
 from harness.verify.large_arrays import kept
 from harness.verify.reference.reference_calls import Tensors
 from harness.verify.reference.stored import Reference
-from harness.worker import deferred_work
+from harness.worker import deferred_work, file_outputs
 from harness.worker.further_checks import FurtherChecks, with_fault, with_paths
 from harness.worker.stopwatch import Stopwatch, peak_mb
 from harness.worker.timed_calls import TimedCalls
@@ -41,8 +42,7 @@ def _for_outputs_of(fit: FileFit | None, reference: Reference) -> Reference:
     """Return the reference without the outputs that the user's own ONNX file lacks."""
     if fit is None or not fit.missing_outputs:
         return reference
-    note = f"The file lacks the model's {first_few(fit.missing_outputs)}, so that is neither compared nor timed."
-    return replace(reference, places=fit.output_positions, notes=[*reference.notes, Note(note)])
+    return replace(reference, places=fit.output_positions)
 
 
 class LoadedBackend:
@@ -66,7 +66,8 @@ class LoadedBackend:
         self._program = program
         job = self._job = program.job
         self._enter = enter
-        self._runs_given_file = file_fit is not None
+        self._file_fit = file_fit
+        self._all_outputs = program.outputs()
         self._prebuilt = artefact is not None
         self._reference = _for_outputs_of(file_fit, Reference.read(reference))
         self._comparator = program.comparator(self._reference)
@@ -131,7 +132,7 @@ class LoadedBackend:
         started = Clock.seconds()
         outputs = arrays.to_arrays(self._runnable.outputs())
         self._read_s = min(self._read_s, Clock.seconds() - started)
-        return outputs
+        return outputs if self._flat else only_counted(outputs, self._all_outputs)
 
     def _read_timed_outputs(self) -> Outputs:
         if not self._deferred and self._has_lazy_outputs():
@@ -217,6 +218,7 @@ class LoadedBackend:
         verdict = self._further.on_examples(verdict, self._is_eager)
         self._require_settings()
         self._further.release()
+        verdict = file_outputs.qualified(verdict, self._file_fit, self._all_outputs)
         verdict.notes = [*self._backend_notes(), *self._reference.notes, *verdict.notes]
         if deferred:
             verdict.notes.append(Note(deferred_work.NOTE))
@@ -311,7 +313,7 @@ class LoadedBackend:
 
         call_s = self._run(self._reference.inputs(0))
         wrappers = locations.wrapper_path(self._program.workload().module)
-        if self._runs_given_file:
+        if self._file_fit:
             file = None  # The nodes of the user's own file cannot be traced to the model's layers.
         if file is not None:
             wrappers = locations.wrappers_in_export(self._job, wrappers)

@@ -85,7 +85,10 @@ def test_onnx_files_are_matched_by_name_and_each_is_judged_at_its_own_precision(
     rows = rows_of(sandbox, "check", "net.py", *backends, "--data=data.npz", "--task=regression", status=1)["results"]
     found = {row["backend"]: (row["precision"], row["status"]) for row in rows if row["backend"] != "eager"}
     assert found == {"good.onnx": ("fp32", "ok"), "stale.onnx": ("fp32", "wrong"), "small.onnx": ("int8", "ok")}
-    assert "lacks the model's level" in rows[1]["note"]
+    assert "output level is not built" in rows[1]["note"]
+    partial = rows_of(sandbox, "check", "net.py", "--backend=good.onnx", status=1)["results"][1]
+    assert partial["status"] == "unverified"
+    assert "lacks the model's level" in partial["reason"] and "--outputs clean" in partial["reason"]
     _, error = sandbox.call("check", "net.py", "--backend=other.onnx", status=2)
     assert "other.onnx does not fit it: it takes 'sig'" in error and "did you mean 'signal'" in error
     fixed = rows_of(sandbox, "check", "net.py", "--backend=good.onnx", "--batch=3", status=1)["results"][1]

@@ -12,11 +12,12 @@ import torch
 from harness.backends.export import onnx_models
 from harness.backends.export.graph import input_name
 from harness.core.errors import BadInput, did_you_mean
+from harness.core.job import OutputInfo
 
 
 @dataclass(frozen=True)
 class Match:
-    """Maps the name of each input and output in the file to its position among the model's inputs or outputs."""
+    """Maps names in the file to positions among the model's inputs, and among the model's outputs that count."""
 
     inputs: dict[str, int]
     outputs: dict[str, int]
@@ -36,12 +37,50 @@ def _by_name(file_names: Sequence[str], model_names: Sequence[str]) -> dict[str,
     return {name: model_names.index(name) for name in file_names if name in model_names}
 
 
-def match(model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Match:
-    """Match the inputs and outputs of the ONNX `model` to the PyTorch model's `inputs` and `outputs`, by name.
+def _declared_shape(value: Any) -> list[int | str]:
+    """Return the shape that the file gives this input or output. A free axis is given by its name."""
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim]
 
-    A single input matches under any name, and inputs named input_0, input_1 and so on match by position. If no output
-    name matches, the outputs match in order, provided that the file has a single output or as many as the model.
-    Raises `BadInput` if an input of the file, or the model's first output, has no match.
+
+def _may_have_shape(value: Any, shape: Sequence[int] | None) -> bool:
+    if shape is None or not value.type.tensor_type.HasField("shape"):
+        return True
+    declared = _declared_shape(value)
+    sides = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(isinstance(side, str) or side == size for side, size in sides)
+
+
+def _match_outputs(values: Sequence[Any], outputs: Sequence[OutputInfo]) -> dict[str, int]:
+    """Map the names of the file's output `values` to their positions among those of the model's `outputs` that count.
+
+    Outputs are matched by name first. Each of the model's remaining outputs then takes the first of the file's
+    remaining outputs that may have its shape. If that leaves as many on each side, and no name agreed, those are
+    matched in order, so that verification reports their shapes.
+    """
+    by_name = {output.name: output for output in outputs}
+    matched = {value.name: by_name[value.name] for value in values if value.name in by_name}
+    has_known_name = bool(matched)
+    spare = [value for value in values if value.name not in matched]
+    wanted = [output for output in outputs if output.name not in matched]
+    if len(spare) <= sum(output.counts for output in wanted):  # The file has no room for an output that was dropped.
+        wanted = [output for output in wanted if output.counts]
+    for output in list(wanted):
+        if value := next((value for value in spare if _may_have_shape(value, output.shape)), None):
+            matched[value.name] = output
+            spare.remove(value)
+            wanted.remove(output)
+    if not has_known_name and (len(spare) == len(wanted) or len(values) == 1):
+        matched |= {value.name: output for value, output in zip(spare, wanted, strict=False)}
+    counted = [output for output in outputs if output.counts]
+    positions = {name: counted.index(output) for name, output in matched.items() if output.counts}
+    return dict(sorted(positions.items(), key=lambda pair: pair[1]))
+
+
+def match(model: Any, inputs: Sequence[str], outputs: Sequence[OutputInfo]) -> Match:
+    """Match the inputs and outputs of the ONNX `model` to the PyTorch model's `inputs` and `outputs`.
+
+    Inputs match by name. A single input matches under any name, and inputs named input_0, input_1 and so on match by
+    position. Raises `BadInput` if an input of the file, or the first output that counts, has no match.
     """
     names = [value.name for value in onnx_models.inputs_of(model.graph)]
     by_input = {names[0]: 0} if len(names) == len(inputs) == 1 else _by_name(names, inputs)
@@ -49,25 +88,21 @@ def match(model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Match:
     if unknown := next((name for name in names if name not in by_input), None):
         hint = did_you_mean(unknown, inputs) or "give the model's example that keyword, or export it with input_names"
         raise BadInput(f"it takes {unknown!r}, and the model's inputs are {', '.join(inputs)}; {hint}")
-    names = [value.name for value in model.graph.output]
-    by_output = _by_name(names, outputs)
-    if not by_output and len(names) in (1, len(outputs)):
-        by_output = {name: position for position, name in enumerate(names)}
+    by_output = _match_outputs(model.graph.output, outputs)
     if 0 not in by_output.values():
-        raise BadInput(f"it gives {', '.join(names)}, and none is the model's first output, {outputs[0]!r}")
-    return Match(by_input, dict(sorted(by_output.items(), key=lambda pair: pair[1])))
+        given = ", ".join(value.name for value in model.graph.output)
+        first = next(output.name for output in outputs if output.counts)
+        raise BadInput(f"it gives {given}, and none is the model's first output, {first!r}; choose with --outputs")
+    return Match(by_input, by_output)
 
 
 def misfit(model: Any, matched: Match, example: Sequence[torch.Tensor]) -> str | None:
     """Return a sentence that says why the file cannot take the example's shapes, or None if it can."""
     for value in onnx_models.inputs_of(model.graph):
-        tensor_type = value.type.tensor_type
         shape = list(example[matched.inputs[value.name]].shape)
-        file_shape = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor_type.shape.dim]
-        sides = zip(file_shape, shape, strict=False)
-        fits = len(file_shape) == len(shape) and all(isinstance(side, str) or side == size for side, size in sides)
-        if tensor_type.HasField("shape") and not fits:
-            return f"It takes {value.name!r} as [{', '.join(map(str, file_shape))}], and the model's is {shape}."
+        if not _may_have_shape(value, shape):
+            declared = ", ".join(map(str, _declared_shape(value)))
+            return f"It takes {value.name!r} as [{declared}], and the model's is {shape}."
     return None
 
 
@@ -81,11 +116,13 @@ def _casts(graph: Any, matched: Match, example: Sequence[torch.Tensor]) -> Itera
         tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(example[position].numpy(force=True).dtype)
 
 
-def write(file: Path, inputs: Sequence[str], outputs: Sequence[str], example: Sequence[torch.Tensor], to: Path) -> None:
+def write(
+    file: Path, inputs: Sequence[str], outputs: Sequence[OutputInfo], example: Sequence[torch.Tensor], to: Path
+) -> None:
     """Write a copy of the user's file to `to`, with the same interface as an export of the model.
 
-    The copy has an export's input names, the example's input types, and the model's order of outputs. Every input gets
-    a cast, which a runtime removes if the types are equal.
+    The copy has an export's input names, the example's input types, and the outputs that count, in the model's order.
+    Every input gets a cast, which a runtime removes if the types are equal.
     """
     model, _ = onnx_models.read(file, weights=True)
     graph = model.graph
@@ -100,7 +137,5 @@ def write(file: Path, inputs: Sequence[str], outputs: Sequence[str], example: Se
     onnx_models.drop_weights_from_inputs(model)
     for node in list(_casts(graph, matched, example)):
         graph.node.insert(0, node)
-    by_name = {value.name: value for value in graph.output}
-    del graph.output[:]
-    graph.output.extend(by_name[name] for name in matched.outputs)
+    onnx_models.keep_outputs(graph, list(matched.outputs))
     onnx.save(model, to, save_as_external_data=True, location=f"{to.name}.data")

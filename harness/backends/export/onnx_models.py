@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,36 @@ def rename(graph: Any, names: dict[str, str]) -> None:
             value.name = names.get(value.name, value.name)
         for value_names in (value_names for node in subgraph.node for value_names in (node.input, node.output)):
             value_names[:] = [names.get(name, name) for name in value_names]
+
+
+def values_read_by(node: Any) -> set[str]:
+    """Return the names of a node's inputs, and of the values that its subgraphs use."""
+    inner = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    inner += [graph for attribute in node.attribute for graph in attribute.graphs]
+    returned = (value.name for graph in inner for value in graph.output)
+    return {*node.input, *returned}.union(*(values_read_by(child) for graph in inner for child in graph.node)) - {""}
+
+
+def keep_outputs(graph: Any, names: Sequence[str]) -> None:
+    """Give the graph these outputs, in this order, and remove the nodes and weights that they do not need."""
+    by_name = {value.name: value for value in graph.output}
+    del graph.output[:]
+    graph.output.extend(by_name[name] for name in names)
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needed = {*names, *(value.name for value in graph.input)}
+    pending = list(names)
+    while pending:
+        if (index := producers.get(pending.pop())) is not None:
+            further = values_read_by(graph.node[index]) - needed
+            needed |= further
+            pending += further
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    for values in (graph.initializer, graph.value_info):
+        for index in reversed(range(len(values))):
+            if values[index].name not in needed:
+                del values[index]
 
 
 def _data_files(model: Any) -> Iterator[str]:

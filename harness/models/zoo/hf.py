@@ -290,6 +290,8 @@ def load(context: LoadContext) -> Workload:
         )
     if "use_cache" in accepted:
         kwargs["use_cache"] = False
+    if workload.task == "embedding" and type(network).__name__.endswith("Model"):
+        workload = replace(workload, outputs=["last_hidden_state"])  # sentence-transformers reads nothing else.
     if missing:
         _remove_unread(missing, network, kwargs, context)
     return replace(workload, kwargs=kwargs, axes=named_axes, names=_class_names(network))

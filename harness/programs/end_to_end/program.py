@@ -3,6 +3,8 @@
 from typing import Any
 
 from harness.core.errors import BadInput
+from harness.core.job import OutputInfo
+from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.deploy.packer import Packer
 from harness.models import script
@@ -47,6 +49,10 @@ class EndToEndDetector(Program):
 
     def layout(self) -> Any:
         return read_layout(module.layout_file(self.job))
+
+    def outputs(self) -> list[OutputInfo]:
+        named = zip(module.OUTPUT_NAMES, trees.results(self.layout()), strict=True)
+        return [OutputInfo(name=name, path=path, shape=None) for name, path in named]
 
     def choose_comparator(self, reference: Reference, tolerance: float | None) -> str:
         return _BY_BOXES if self.job.judged_precision == "fp32" else BY_TASK

@@ -20,25 +20,44 @@ class OnnxGraph(torch.nn.Module):
 
     Calls run in ONNX Runtime on the CPU, without optimisations. `input_names` are the names of the inputs in the user's
     file. `guessed` names the inputs whose range of values had to be guessed. `precision` is the precision that the
-    graph computes in.
+    graph computes in. `dropped` holds the positions of the file's outputs that the graph no longer has. A call returns
+    None in those places.
     """
 
     graph: torch.Tensor
 
     def __init__(
-        self, serialised: bytes, input_names: Sequence[str] = (), guessed: Sequence[str] = (), precision: str = "fp32"
+        self,
+        serialised: bytes,
+        input_names: Sequence[str] = (),
+        guessed: Sequence[str] = (),
+        precision: str = "fp32",
+        dropped: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.register_buffer("graph", torch.frombuffer(bytearray(serialised), dtype=torch.uint8))
         self.torchderby_input_names = list(input_names)
         self.guessed = list(guessed)
         self.precision = precision
+        self.dropped = sorted(dropped)
         self._session: Any = None
         self.eval()
 
     @property
     def torchderby_output_names(self) -> list[str]:
         return [output.name for output in self.parsed().graph.output]
+
+    def torchderby_without_outputs(self, positions: Sequence[int]) -> "OnnxGraph":
+        """Return a copy of the graph without the outputs at these positions, or the nodes that only they need."""
+        from harness.backends.export import onnx_models  # This imports ONNX, which a worker that only times may lack.
+
+        model = self.parsed()
+        kept = [output.name for position, output in enumerate(model.graph.output) if position not in positions]
+        onnx_models.keep_outputs(model.graph, kept)
+        pruned = OnnxGraph(
+            model.SerializeToString(), self.torchderby_input_names, self.guessed, self.precision, positions
+        )
+        return pruned.to(self.graph.device)
 
     def serialised(self) -> bytes:
         return self.graph.numpy(force=True).tobytes()
@@ -84,9 +103,9 @@ class OnnxGraph(torch.nn.Module):
                     moved = values * (1 + step * generator.standard_normal(values.shape, np.float32))
                 new_values = np.where(values == values.round(), values, moved).astype(values.dtype)
                 tensor.CopyFrom(onnx.numpy_helper.from_array(new_values, tensor.name))
-        return OnnxGraph(model.SerializeToString())
+        return OnnxGraph(model.SerializeToString(), dropped=self.dropped)
 
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor | None]:
         if self._session is None:
             os.environ["ORT_DISABLE_TELEMETRY"] = "1"
             import onnxruntime
@@ -95,7 +114,11 @@ class OnnxGraph(torch.nn.Module):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.intra_op_num_threads = torch.get_num_threads()
             self._session = onnxruntime.InferenceSession(self.serialised(), options, ["CPUExecutionProvider"])
-        return [torch.from_numpy(np.array(result)) for result in self._session.run(None, feed_of(tensors))]
+        arrays = self._session.run(None, feed_of(tensors))
+        results: list[torch.Tensor | None] = [torch.from_numpy(np.array(array)) for array in arrays]
+        for position in self.dropped:
+            results.insert(position, None)
+        return results
 
 
 def graph_of(workload: Workload) -> OnnxGraph:

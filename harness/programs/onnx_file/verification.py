@@ -1,6 +1,6 @@
 """How an ONNX file's reference is computed, which inputs it is verified on, and how a difference is confirmed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from harness.verify import judge
 from harness.verify.comparators import Call, Comparator
 from harness.verify.reference import rounding
 from harness.verify.reference.input_set import InputSet
+from harness.verify.reference.origins import Origin
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import Array
 
@@ -31,6 +32,12 @@ class OnnxPair(ModelPair):
         self.in_float64 = False
         precision = "float32" if self._graph.precision == "fp32" else self._graph.precision
         self.notes["reference"] = Note(f"The reference is ONNX Runtime without optimisations, in {precision}.")
+
+    def origins_on(self, sample: InputSample) -> Mapping[str, Origin]:
+        from harness.programs.onnx_file import origins  # This imports ONNX, which a worker that only times may lack.
+
+        is_float = [not expected.exact for expected in sample.answer.values()]
+        return dict(zip(sample.answer, origins.of_outputs(self._graph.parsed().graph, is_float), strict=True))
 
     @cached_property
     def nudged_workload(self) -> Workload:

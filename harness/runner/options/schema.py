@@ -13,7 +13,7 @@ and a row of docs/reference/commands.md. To add an option, add a field to one of
 
 # ruff: noqa: RUF009  # `option` returns a `dataclasses.field`
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -187,6 +187,14 @@ class LoaderFields:
         accepts=Name,
         default_text="the model's own task, if that is known",
         has_paths=True,
+    )
+    outputs: tuple[str, ...] | None = option(
+        "verify, build, time and save only the outputs with these names, or give 'all' to keep every output",
+        values.names,
+        group=VERIFYING,
+        metavar="NAME,...",
+        accepts=str | Sequence[str],
+        default_text="those that the model's task reads, or all if it has no task",
     )
     images: str | None = option(
         "verify and time on the JPEG, PNG and WebP images in this folder",

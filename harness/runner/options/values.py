@@ -87,6 +87,15 @@ def task(label: str, value: object, base: Path) -> str:
     return name
 
 
+def names(label: str, value: object) -> tuple[str, ...]:
+    """Return the distinct names in a list, or in a text that separates them with commas."""
+    items = as_list(value)
+    listed = [name.strip() for item in items if isinstance(item, str) for name in item.split(",")]
+    if not listed or not all(listed) or not all(isinstance(item, str) for item in items):
+        raise BadInput(f"{label} {value!r} is not NAME,..., such as logits,boxes")
+    return tuple(dict.fromkeys(listed))
+
+
 def milliseconds(label: str, value: object) -> float:
     """Convert a time such as "20ms" or "1.5s" to milliseconds. A bare number is already in milliseconds."""
     match = re.fullmatch(r"([0-9]{0,30}\.?[0-9]{1,30}) ?(ms|s|us|µs)?", str(value).strip().lower())
@@ -114,7 +123,9 @@ def share(label: str, value: object, zero: bool = False) -> float:
         number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
         number = math.nan
-    if not (0 < number < 1 or (number == 1 and text.endswith("%")) or (zero and number == 0)):
+    if number == 1 and not text.endswith("%"):
+        raise BadInput(f"{label} {text!r} could mean 1% or 100%; write the one that you mean")
+    if not (0 < number <= 1 or (zero and number == 0)):
         least = "0 or more" if zero else "above 0"
         raise BadInput(f"{label} {text!r} must be {least} and at most 100%, written like 2% or 0.02")
     return number

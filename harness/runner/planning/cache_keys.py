@@ -29,6 +29,7 @@ def _key(step: str, model: LoadedModel, *extra_parts: Any) -> str:
         model.info.cache_digest,
         program.kind,
         program.cache_parts,
+        [output.path for output in program.outputs if not output.counts],
         asdict(model.settings),
         *extra_parts,
     ]

@@ -27,6 +27,7 @@ INPUTS = 8  # the default number of inputs that a model is verified on
 # Thresholds on the number of values in a model's example. A large example makes the float64 reference slow, so the
 # number of inputs is halved for each threshold that the example exceeds.
 _LARGE_EXAMPLE_VALUES = (1_000_000, 4_000_000)
+_MAX_OUTPUTS_TEXT = 40  # In a case's id, a longer list of outputs is replaced by its hash.
 
 
 def default_inputs(info: ModelInfo) -> int:
@@ -211,6 +212,9 @@ def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) 
         parts.append("dynamic")
     if model.spec.end_to_end:
         parts.append("end-to-end")
+    if info.scope.dropped_outputs:
+        names = ",".join(info.scope.outputs)
+        parts.append(f"outputs={names if len(names) <= _MAX_OUTPUTS_TEXT else digest.of(names)[:8]}")
     parts += [f"{name}={value}" for name, value in sorted(options.items())]
     if model.stands_in_for:
         parts.append(f"baseline-for-{model.stands_in_for}")

@@ -202,7 +202,7 @@ def _compute(
         paths=[list(sample.answer) for sample in selected],
         budgets=budgets,
         input_problem=input_problem,
-        output_problem=output_problems.find(pair, selected, budgets, noise, tolerance),
+        output_problem=output_problems.find(job, pair, selected, budgets, noise, tolerance),
         stateful=sequence is not None,
         notes=list(map(Note.of, notes)),
         timed_input=timed_input,

@@ -4,10 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from harness.core.errors import first_few
+from harness.core.job import Job
+from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, SYNTHETIC
 from harness.core.notes import Note
-from harness.verify import judge
+from harness.verify.reference import dependence
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import ReferenceOutput
+
+_MAX_SUGGESTED_OUTPUTS = 8  # the most names that a suggested --outputs spells out
 
 
 def _is_judged(expected: ReferenceOutput) -> bool:
@@ -16,7 +21,40 @@ def _is_judged(expected: ReferenceOutput) -> bool:
     return not expected.values.size or not left_out.all()
 
 
+def _remedies(job: Job, weak: Sequence[dependence.WeakOutput]) -> list[str]:
+    """Return the options that could let a model with these outputs be verified."""
+    spec = job.spec
+    remedies = []
+    has_weights = any(output.origin.weights for output in weak)
+    if has_weights and spec.weights is None and spec.origin in ORIGINS_WITH_EXAMPLE:
+        remedies.append(f"if the model is untrained, give --weights {SYNTHETIC}")
+    elif not spec.data_path and any(output.origin.from_inputs for output in weak):
+        remedies.append("give examples that change it with --data")
+    weak_paths = {output.path for output in weak}
+    rest = [output.name for output in job.program.outputs if output.counts and output.path not in weak_paths]
+    if rest and not job.program.is_detector:  # A detector's post-processing may need the output.
+        names = ",".join(rest) if len(rest) <= _MAX_SUGGESTED_OUTPUTS else "NAME,..."
+        remedies.append(f"to judge only the other outputs, give --outputs {names}")
+    return remedies
+
+
+def _dependence_problem(job: Job, weak: Sequence[dependence.WeakOutput]) -> Note:
+    paths = first_few([output.path for output in weak])
+    if (multiple := max(output.error_budgets for output in weak)) <= 1:
+        verb = "was" if len(weak) == 1 else "were"
+        problem = (
+            f"Within the allowed error, {paths} {verb} the same for every valid input, so agreement proves nothing"
+        )
+    else:
+        problem = (
+            f"Between valid inputs, {paths} changed by only {multiple:.2g} times the allowed error, "
+            "so agreement proves too little"
+        )
+    return Note("; ".join([problem, *_remedies(job, weak)]) + ".")
+
+
 def find(
+    job: Job,
     pair: ModelPair,
     samples: Sequence[InputSample],
     budgets: Sequence[Mapping[str, float]],
@@ -42,8 +80,5 @@ def find(
         return Note(
             f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
         )
-    if len(samples) > 1 and not judge.depends_on_input([sample.answer for sample in samples], budgets):
-        return Note(
-            "Within the allowed error, the output was the same for every valid input, so agreement proves nothing."
-        )
-    return None
+    weak = dependence.weak_outputs(pair, samples, budgets)
+    return _dependence_problem(job, weak) if weak else None

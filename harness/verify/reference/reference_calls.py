@@ -82,7 +82,7 @@ from harness.core.workload import Workload
 from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
-from harness.verify.reference import rounding, ties, unspecified, widening
+from harness.verify.reference import origins, rounding, ties, unspecified, widening
 from harness.verify.reference.float64 import Float64, float64_by_default
 from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
 
@@ -244,7 +244,12 @@ class ModelPair:
         self._eager_has_run = True
         return run_model(self._job, self.eager, tensors, *contexts)
 
-    # A subclass overrides the next three if the operators of its model cannot be intercepted.
+    # A subclass overrides the next four if the operators of its model cannot be intercepted.
+
+    def origins_on(self, sample: InputSample) -> Mapping[str, origins.Origin]:
+        """Return what each output is computed from on this input."""
+        device = self._job.settings.device
+        return origins.of_module(self.eager, [tensor.to(device, copy=True) for tensor in sample.inputs])
 
     @cached_property
     def nudged_workload(self) -> Workload:

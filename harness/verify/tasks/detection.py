@@ -18,7 +18,7 @@ from harness.models.readers.reader import Reader
 from harness.models.restoring import read_layout
 from harness.verify import boxes, detections
 from harness.verify.judge import Outputs
-from harness.verify.tasks import detection_labels
+from harness.verify.tasks import detection_labels, unread_outputs
 from harness.verify.tasks.scorer import Scorer
 from harness.verify.tasks.task import (
     Disagreement,
@@ -48,6 +48,10 @@ class Detection(Task):
             raise BadInput(
                 "for the task detection it must give boxes; return a Workload with a postprocess from a FILE.py"
             )
+
+    @classmethod
+    def outputs_read(cls, job: Job, workload: Workload, output: Any) -> list[str]:
+        return unread_outputs.read_by_postprocess(workload, output)
 
     @classmethod
     def postprocessing(cls, job: Job, workload: Workload) -> tuple[Workload, Any]:

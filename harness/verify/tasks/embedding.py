@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core.job import Job
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data import texts
@@ -76,17 +77,21 @@ class Embedding(Task):
     output_form = "floats of (examples, features) or (examples, tokens, features)"
     scorer_class = _NearestNeighbourAccuracy
 
+    @classmethod
+    def _embedding_paths(cls, outputs: Outputs) -> list[str]:
+        """Return the paths of the outputs that have the form of an embedding."""
+        floats = {path: values for path, values in outputs.items() if values.dtype.kind == "f"}
+        shaped = {path: values for path, values in floats.items() if values.ndim in cls.output_ranks}
+        examples = len(next(iter(shaped.values())))
+        return [path for path, values in shaped.items() if len(values) == examples and values.shape[-1] > 1]
+
+    @classmethod
+    def outputs_read(cls, job: Job, workload: Workload, output: Any) -> list[str]:
+        return [*super().outputs_read(job, workload, output), *cls._embedding_paths(arrays.to_arrays(output))]
+
     @cached_property
     def _paths(self) -> list[str]:
-        """Return the paths of the outputs that have the form of an embedding."""
-        answer = self.reference.answer(0)
-        examples = len(next(iter(answer.values())).values)
-        floats = {path: output.values for path, output in answer.items() if not output.exact}
-        return [
-            path
-            for path, values in floats.items()
-            if values.ndim in self.output_ranks and len(values) == examples and values.shape[-1] > 1
-        ]
+        return self._embedding_paths({path: output.values for path, output in self.reference.answer(0).items()})
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         vectors = {path: _embed(self.workload, outputs[path], tensors) for path in self._paths}

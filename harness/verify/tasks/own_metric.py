@@ -17,6 +17,7 @@ from harness.models import script
 from harness.models.restoring import read_layout
 from harness.verify import arrays
 from harness.verify.judge import Outputs
+from harness.verify.tasks import unread_outputs
 from harness.verify.tasks.task import (
     Disagreement,
     Predictions,
@@ -51,6 +52,10 @@ class OwnMetric(Task):
         if not math.isfinite(value):
             raise BadInput(f"its metric is {value} for two equal outputs, and must be a finite number")
 
+    @classmethod
+    def outputs_read(cls, job: Job, workload: Workload, output: Any) -> list[str]:
+        return unread_outputs.read_by_metric(_metric_of(job.spec, workload), output)
+
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """Return the whole call's outputs as one prediction, since the user's function takes a batch."""
         return [dict(outputs)]
@@ -73,4 +78,6 @@ class OwnMetric(Task):
         return f"a difference of {error_budget:.3g}"
 
     def other_outputs(self) -> list[str]:
-        return []
+        values = {path: expected.values for path, expected in self.reference.answer(0).items()}
+        read = self.outputs_read(self.job, self.workload, arrays.into_layout(read_layout(self.job.layout_file), values))
+        return [path for path in values if path not in read]

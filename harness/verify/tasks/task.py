@@ -130,6 +130,11 @@ class Task(ABC):
                 f"for the task {job.program.task}, its first output must be {cls.output_form}, and it is {described}"
             )
 
+    @classmethod
+    def outputs_read(cls, job: Job, workload: Workload, output: Any) -> list[str]:
+        """Return the paths of the outputs that this task reads. The others are dropped, unless the user names them."""
+        return [path for path, value in trees.results(output).items() if isinstance(value, torch.Tensor)][:1]
+
     # Agreement with the float model
 
     @abstractmethod

@@ -1,0 +1,86 @@
+"""Find the outputs that depend so little on the input that a fault in computing them would go unnoticed.
+
+An output's *spread* is the largest error that the first input's answer has as the answer to another input. It needs
+
+    spread > max(2 * error budget, min(100 * error budget, 0.05))
+
+A fault that changes the varying part of the output by a share f moves a value by about f * spread / 2. So in fp32 a
+fault of 2% is caught. An output whose spread is 0.05 or more is no worse off than any other, and need only vary by more
+than its error budget can hide.
+
+An output that fails this test is still accepted if it is constant by design:
+
+- No value of an input reaches it, as with a shape or a grid of anchors.
+- It is a mask, an index or a count, and each weight that it is computed from also feeds an output that does vary.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.verify.reference.origins import Origin
+from harness.verify.reference.reference_calls import InputSample, ModelPair
+from harness.verify.tensors import ReferenceOutput, tensor_diff
+
+# These three numbers are judgements. The spreads of trained models are near 1, and thousands of error budgets in fp32.
+_LEAST_ERROR_BUDGETS = 2
+_ENOUGH_ERROR_BUDGETS = 100
+_ENOUGH_SPREAD = 0.05
+
+
+class WeakOutput(NamedTuple):
+    """An output that depends too little on the input."""
+
+    path: str
+    error_budgets: float  # its spread, as a multiple of its error budget
+    origin: Origin
+
+
+def _spread(first: ReferenceOutput, other: ReferenceOutput, budget: float) -> float:
+    """Return the error that `first` has as the answer in place of `other`. It is infinite if ties cannot explain it."""
+    stale = first.values
+    if first.unspecified is not None and stale.shape == other.values.shape:
+        stale = np.where(first.unspecified, other.values, stale)
+    diff = tensor_diff(other, stale, budget)
+    return diff.error if diff.explained else math.inf
+
+
+def _weak_spread(path: str, samples: Sequence[InputSample], budgets: Sequence[Mapping[str, float]]) -> float | None:
+    """Return the output's spread in error budgets if that is too small, and otherwise None.
+
+    Only inputs of the same shapes are compared, since a constant output may have a shape that follows theirs.
+    """
+    first_by_shapes: dict[object, InputSample] = {}
+    multiples = []
+    for sample, sample_budgets in zip(samples, budgets, strict=True):
+        if path not in sample.answer:
+            return None
+        first = first_by_shapes.setdefault(tuple(tensor.shape for tensor in sample.inputs), sample)
+        if first is not sample:
+            budget = sample_budgets[path]
+            spread = _spread(first.answer[path], sample.answer[path], budget)
+            if spread > max(_LEAST_ERROR_BUDGETS * budget, min(_ENOUGH_ERROR_BUDGETS * budget, _ENOUGH_SPREAD)):
+                return None
+            multiples.append(spread / budget if budget else 0.0)
+    return max(multiples, default=None)
+
+
+def weak_outputs(
+    pair: ModelPair, samples: Sequence[InputSample], budgets: Sequence[Mapping[str, float]]
+) -> list[WeakOutput]:
+    """Return the outputs that depend too little on the input. If no output varies enough, all of them are returned."""
+    paths = list(samples[0].answer)
+    spreads = {path: spread for path in paths if (spread := _weak_spread(path, samples, budgets)) is not None}
+    if not spreads:
+        return []
+    origins = pair.origins_on(samples[0])
+    checked_weights = frozenset().union(*(origin.weights for path, origin in origins.items() if path not in spreads))
+
+    def is_by_design(origin: Origin) -> bool:
+        return not origin.from_inputs or (origin.is_discrete and origin.weights <= checked_weights)
+
+    weak = [WeakOutput(path, spread, origins.get(path, Origin())) for path, spread in spreads.items()]
+    unexplained = [output for output in weak if not is_by_design(output.origin)]
+    return unexplained or (weak if len(weak) == len(paths) else [])
