@@ -1,6 +1,6 @@
 """Find what each output of an ONNX graph is computed from, by following the graph's nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,18 @@ _DISCRETE = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "
 _DISCRETE |= {"NonZero", "NonMaxSuppression"}
 
 
-def of_outputs(graph: Any, is_float: Sequence[bool]) -> list[Origin]:
-    """Return the origin of each of the graph's outputs. `is_float` says which of them hold floats."""
+def of_outputs(graph: Any, varied: Collection[int], is_float: Sequence[bool]) -> list[Origin]:
+    """Return the origin of each of the graph's outputs. `is_float` says which of them hold floats.
+
+    Only the inputs at the `varied` positions count as inputs.
+    """
     origins = {
         tensor.name: Origin(weights=frozenset([tensor.name]))
         for tensor in graph.initializer
         if tensor.data_type in _FLOATS and tensor.dims
     }
-    for value in onnx_models.inputs_of(graph):
+    inputs = onnx_models.inputs_of(graph)
+    for value in (inputs[position] for position in varied):
         origins[value.name] = Origin(from_inputs=True, is_discrete=value.type.tensor_type.elem_type not in _FLOATS)
     for node in graph.node:
         if node.op_type not in _READ_SHAPE_ONLY:

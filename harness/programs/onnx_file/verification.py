@@ -1,6 +1,6 @@
 """How an ONNX file's reference is computed, which inputs it is verified on, and how a difference is confirmed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -33,11 +33,12 @@ class OnnxPair(ModelPair):
         precision = "float32" if self._graph.precision == "fp32" else self._graph.precision
         self.notes["reference"] = Note(f"The reference is ONNX Runtime without optimisations, in {precision}.")
 
-    def origins_on(self, sample: InputSample) -> Mapping[str, Origin]:
+    def origins_on(self, sample: InputSample, varied: Collection[int]) -> Mapping[str, Origin]:
         from harness.programs.onnx_file import origins  # This imports ONNX, which a worker that only times may lack.
 
         is_float = [not expected.exact for expected in sample.answer.values()]
-        return dict(zip(sample.answer, origins.of_outputs(self._graph.parsed().graph, is_float), strict=True))
+        of_outputs = origins.of_outputs(self._graph.parsed().graph, varied, is_float)
+        return dict(zip(sample.answer, of_outputs, strict=True))
 
     @cached_property
     def nudged_workload(self) -> Workload:

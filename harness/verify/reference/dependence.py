@@ -75,7 +75,10 @@ def weak_outputs(
     spreads = {path: spread for path in paths if (spread := _weak_spread(path, samples, budgets)) is not None}
     if not spreads:
         return []
-    origins = pair.origins_on(samples[0])
+    # An input that never varied has only one valid value, or else `InputSet.problem` reports it.
+    by_input = enumerate(zip(*(sample.inputs for sample in samples), strict=True))
+    varied = [position for position, (first, *others) in by_input if not all(map(first.equal, others))]
+    origins = pair.origins_on(samples[0], varied)
     checked_weights = frozenset().union(*(origin.weights for path, origin in origins.items() if path not in spreads))
 
     def is_by_design(origin: Origin) -> bool:

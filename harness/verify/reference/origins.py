@@ -1,6 +1,6 @@
 """Find what each of a model's outputs is computed from: the values of its inputs, and which of its weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,16 +75,17 @@ class _Tracker(Mode):
 
 
 @torch.no_grad()
-def of_module(workload: Workload, tensors: Sequence[torch.Tensor]) -> dict[str, Origin]:
+def of_module(workload: Workload, tensors: Sequence[torch.Tensor], varied: Collection[int]) -> dict[str, Origin]:
     """Run the module on these tensors, which it may change, and return the origin of each output by its path.
 
-    A Python number has no known origin, and is taken to be a size or a count.
+    Only the tensors at the `varied` positions count as inputs. A Python number has no known origin, and is taken to
+    be a size or a count.
     """
     tracker = _Tracker()
     for name, weight in snapshot.weights(workload.module).items():
         if weight.is_floating_point() and weight.ndim:
             tracker.origins[weight] = Origin(weights=frozenset([name]))
-    for tensor in tensors:
+    for tensor in (tensors[position] for position in varied):
         tracker.origins[tensor] = Origin(from_inputs=True, is_discrete=not _is_float(tensor))
     inputs, kwargs = trees.with_tensors((workload.inputs, workload.kwargs), tensors)
     with tracker:

@@ -65,7 +65,7 @@ Each step has a test in tests/verify/test_reference_calls.py that fails without 
       the turned Fourier transform     test_the_phase_of_a_fourier_transform_gets_an_allowance
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -246,10 +246,10 @@ class ModelPair:
 
     # A subclass overrides the next four if the operators of its model cannot be intercepted.
 
-    def origins_on(self, sample: InputSample) -> Mapping[str, origins.Origin]:
-        """Return what each output is computed from on this input."""
+    def origins_on(self, sample: InputSample, varied: Collection[int]) -> Mapping[str, origins.Origin]:
+        """Return what each output is computed from. The tensors at the `varied` positions count as inputs."""
         device = self._job.settings.device
-        return origins.of_module(self.eager, [tensor.to(device, copy=True) for tensor in sample.inputs])
+        return origins.of_module(self.eager, [tensor.to(device, copy=True) for tensor in sample.inputs], varied)
 
     @cached_property
     def nudged_workload(self) -> Workload:
