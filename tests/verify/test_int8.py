@@ -143,7 +143,7 @@ def test_a_task_is_never_guessed_from_a_shape(backends_for, colours):
 def test_an_output_that_the_task_does_not_use_is_compared_by_value(
     backends_for, colours, tolerance, gain, status, named
 ):
-    load_backend = backends_for(classifier(more=True), tolerance, "int8", images=colours)
+    load_backend = backends_for(classifier(more=True), tolerance, "int8", images=colours, outputs=("all",))
     row = row_of(load_backend, lambda output: (output[0], gain * output[1]))
     assert (row.status, row.reason is None) == (status, status == "ok")
     assert re.findall(r"output\[\d\]", row.reason or "") == named
@@ -153,7 +153,7 @@ def test_an_output_that_no_box_depends_on_is_compared_by_value(backends_for, det
     module = nn.Sequential(detector.module)
     module.register_forward_hook(lambda _, inputs, rows: (rows, inputs[0].mean((2, 3))))
     workload = Workload(module=module, inputs=detector.inputs, postprocess=lambda both: detector.postprocess(both[0]))
-    load_backend = backends_for(workload, precision="int8", images=str(photos))
+    load_backend = backends_for(workload, precision="int8", images=str(photos), outputs=("all",))
     assert row_of(load_backend, lambda output: (output[0] + 1e-3, output[1])).status == "ok"
     assert "does not judge output[1]" in row_of(load_backend, lambda output: (output[0], 0 * output[1])).reason
 

@@ -45,7 +45,7 @@ def test_the_task_decides_where_even_eagers_values_prove_nothing(backends_for):
     module.more = True
     assert (
         "does not judge output[1]"
-        in backends_for(workload, precision="bf16")(lambda module: module).verify().verdict.reason
+        in backends_for(workload, precision="bf16", outputs=("all",))(lambda module: module).verify().verdict.reason
     )
 
 
