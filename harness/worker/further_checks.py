@@ -211,7 +211,12 @@ class FurtherChecks:
         if undecided:
             note = f"On {undecided:,} of your examples, eager's own answer depends too much on rounding to compare."
             verdict.notes.append(Note(note))
-        return replace(verdict, examples_compared=compared or None, accuracy=scorer.result() if scorer else None)
+        is_wrong = verdict.status == "wrong"  # Comparing stopped at the first fault, so a count would say nothing.
+        return replace(
+            verdict,
+            examples_compared=None if is_wrong else compared or None,
+            accuracy=scorer.result() if scorer else None,
+        )
 
     def _timed_description(self, entry: Entry) -> Note:
         return entry.description + ", in a timed call" if entry.names else entry.description
