@@ -33,9 +33,9 @@ def backends_for(tmp_path, monkeypatch, few_repeats):
     function that wraps the module.
     """
 
-    def backends_for(workload, tolerance=None, precision="fp32", int8_budget=None, **spec):
+    def backends_for(workload, tolerance=None, precision="fp32", int8_budget=None, shapes=(), **spec):
         monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
-        settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision)
+        settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision, shapes=shapes)
         job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path, precision == "int8")
         for stale in tmp_path.glob("*.pt"):  # Remove the snapshot of an earlier workload.
             stale.unlink()

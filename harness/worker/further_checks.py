@@ -1,7 +1,6 @@
 """Compare a loaded backend with eager on the further inputs. `verify/further` describes the method."""
 
 import math
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -116,24 +115,33 @@ class FurtherChecks:
     def _outputs_for(self, expected: Expected) -> Outputs:
         return with_paths(self._run(expected.tensors), list(expected.outputs), self._is_flat)
 
-    def _reference_for(self, expected: Expected) -> Reference | None:
-        """Return a float64 reference for this input. The run's other workers find it on disk, and need not compute it.
+    def _can_be_trusted(self, reference: Reference, expected: Expected) -> bool:
+        """Return whether a reference that was computed in this process stands for the eager whose outputs are stored.
 
-        Return None if eager no longer gives the stored outputs here, since a reference could then not be trusted.
+        The backend may have changed PyTorch here, or may run in another version of it.
+        """
+        if not self.screen.excesses(expected.outputs, self._judged(self._run_eager(expected.tensors))):
+            return True
+        comparator = self._program.comparator(replace(reference, places=self._reference.places))
+        return comparator.judge([Call(expected.description, 0, expected.outputs)]).status == "ok"
+
+    def _reference_for(self, expected: Expected) -> Reference | None:
+        """Return a float64 reference for this input, or None if it cannot be trusted.
+
+        The run's other workers find it on disk, and need not compute it.
         """
         index = self.inputs.index
-        content = fingerprint.of_values(list(expected.tensors))
-        folder = self._job.folder / f"further-{index.token}-{content}"
+        folder = self._job.folder / f"further-{index.token}-{fingerprint.of_values(list(expected.tensors))}"
         if not folder.exists():
-            if self.screen.excesses(expected.outputs, self._judged(self._run_eager(expected.tensors))):
-                return None
-            unfinished = Path(tempfile.mkdtemp(dir=self._job.folder))
+            draft = Path(tempfile.mkdtemp(dir=self._job.folder))
             reference = build_reference.for_one_input(
-                self._job, self._pair, self._reference, unfinished, *expected[:2], index.tolerance
+                self._job, self._pair, self._reference, draft, expected.description, expected.tensors, index.tolerance
             )
             self._program.comparator(reference).prepare(index.tolerance, None)
+            if not self._can_be_trusted(reference, expected):
+                return None
             reference.write()
-            shutil.move(unfinished, folder)
+            draft.rename(folder)
         return replace(Reference.read(folder), places=self._reference.places)
 
     def _judge(self, expected: Expected, got: Outputs) -> tuple[Verdict | None, bool]:

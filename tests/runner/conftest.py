@@ -51,6 +51,8 @@ class Script:
     by_recipe: dict = field(default_factory=dict)  # the script that a recipe has instead, by its name
     device_ms: float = 9.0
     first_call_s: float = 0.1
+    work: tuple = ()  # how much longer than `ms` a call takes on each of the user's examples
+    remembers: bool = False
 
     def __post_init__(self):
         self.ms = itertools.repeat(self.ms) if isinstance(self.ms, int | float) else iter(self.ms)
@@ -160,6 +162,9 @@ class FakeWorker:
             **{"inputs_compared": 8, "graph_breaks": None, "recompilations": None, "cuda_graph": None},
             **{
                 "timing": protocol.TimingSetup(),
+                "mix": [1] * len(self.script.work),
+                "remembers": self.script.remembers,
+                "comparable_calls": 4,
                 "build_shape_s": 0,
                 "first_call_s": self.script.first_call_s,
                 "call_s": 0.01,
@@ -172,6 +177,8 @@ class FakeWorker:
     def _(self, request: protocol.WarmUp):
         return protocol.Done()
 
+    compared = 0
+
     def timed_call(self, ms):
         started, duration = self.machine.clock.now, ms * self.machine.noise.gauss(1, 0.005) / 1e3
         self.machine.clock.sleep(duration)
@@ -180,7 +187,9 @@ class FakeWorker:
     @answer.register
     def _(self, request: protocol.TakeTurn):
         ms = next(self.script.ms)
-        return protocol.TimedTurn(calls=[self.timed_call(ms) for _ in range(request.calls)], cpu=None)
+        self.compared += len(request.compared)
+        work = [self.script.work[batch] for batch in request.batches] or [1] * request.calls
+        return protocol.TimedTurn(calls=[self.timed_call(ms * factor) for factor in work], cpu=None)
 
     @answer.register
     def _(self, request: protocol.TakeControlTurn):
@@ -196,7 +205,8 @@ class FakeWorker:
 
     @answer.register
     def _(self, request: protocol.Recheck):
-        return protocol.Rechecked(verdict("wrong") if next(self.script.rechecks, "ok") == "wrong" else None)
+        status = next(self.script.rechecks, "ok")
+        return protocol.Rechecked(None if status == "ok" else verdict(status), self.compared)
 
 
 class FakeMachine:

@@ -121,3 +121,42 @@ def test_calibrate_plants_exactly_the_slowdown_that_it_states(fake):
     first, again, slowed = fake.run(verb="calibrate", slowdown="10%").run.rows
     assert again.latency_ms == pytest.approx(first.latency_ms, rel=0.002)
     assert slowed.latency_ms == pytest.approx(1.1 * first.latency_ms, rel=0.002)
+
+
+def test_calls_are_compared_in_every_trial(fake, timed):
+    result = timed()
+    assert {row.timed_calls_compared for row in result.rows.values()} == {3 * 4}
+    rounds = [bool(request.compared) for backend, request in fake.sent(protocol.TakeTurn) if backend == "eager"]
+    assert all(any(rounds[start : start + 15]) for start in (0, 15, 30))
+
+
+def test_a_row_whose_timed_calls_cannot_be_judged_keeps_its_time_and_has_no_verdict(fake, timed):
+    fake.script("inductor", rechecks=["ok", "unverified"])
+    row = timed().rows["inductor"]
+    assert (row.status, row.latency_ms, row.verdict, row.rank) == ("unverified", pytest.approx(10, 0.01), None, None)
+
+
+def test_the_time_is_that_of_the_users_mix(fake, timed):
+    fake.script("eager", 20, work=[1] * 19 + [21])
+    fake.script("inductor", 20, work=[1] * 20)
+    rows = timed().rows
+    assert (rows["eager"].latency_ms, rows["eager"].examples_timed) == (pytest.approx(40, rel=0.01), 20)
+    inductor = rows["inductor"]
+    assert 1.96 < inductor.speedup_low < inductor.speedup_high < 2.04
+
+
+def test_many_examples_are_timed_by_an_even_sample_of_their_sizes(fake, timed):
+    for backend in ("eager", "inductor"):
+        fake.script(backend, 1, work=range(1, 256))
+    result = timed()
+    row = result.rows["inductor"]
+    assert (row.examples_timed, row.latency_ms, row.verdict) == (31, pytest.approx(128, rel=0.01), "same")
+    assert not result.warnings
+
+
+def test_no_backend_is_timed_on_the_examples_if_one_remembers_answers(fake, timed):
+    fake.script("eager", 20, work=[3] * 5)
+    fake.script("inductor", 10, work=[0.01] * 5, remembers=True)
+    result = timed()
+    assert (result.rows["inductor"].speedup, result.rows["eager"].examples_timed) == (pytest.approx(2, rel=0.01), None)
+    assert "inductor is much quicker on an input that it has seen" in result.warnings

@@ -1,14 +1,19 @@
 """Small models of many designs, drawn by seed. No planted fault is `ok`, and no honest backend is `wrong`."""
 
 import copy
+import gc
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from harness import Workload
+from harness.models import inputs as model_inputs
+from harness.verify.reference import sizes_between
+from tests.in_process import take_turn
 
 SEEDS = range(int(os.environ.get("DRAWN_MODELS", 24)))
 WIDTH = 12
@@ -106,6 +111,20 @@ class Drawn(nn.Module):
         self.joined = draw.random() < 0.6
         self.example = tuple(tensor for branch in self.branches for tensor in branch.example)
 
+    def new_inputs(self):
+        """Return other valid inputs, with new floats and with each other tensor's values in a new order."""
+
+        def redrawn(tensor):
+            if tensor.is_floating_point() and tensor.frac().all():
+                return torch.randn_like(tensor)
+            if tensor.is_floating_point() and tensor.frac().any():
+                return tensor.where(tensor.frac() == 0, torch.rand_like(tensor) + 0.5)
+            if tensor.shape[-1] > 4 and tensor.ndim > 1:
+                return tensor[..., torch.randperm(tensor.shape[-1])]
+            return tensor[torch.randperm(len(tensor))]
+
+        return [redrawn(tensor) for tensor in self.example]
+
     def forward(self, *inputs):
         parts, start = [], 0
         for branch, size in zip(self.branches, self.sizes, strict=True):
@@ -176,10 +195,91 @@ def test_every_planted_fault_is_wrong_and_honest_arithmetic_is_ok(backends_for, 
     assert statuses == dict.fromkeys(statuses, "wrong")
 
 
+def status_after_timing(loaded):
+    verification = loaded.verify()
+    if verification.verdict.status != "ok":
+        return verification.verdict.status
+    take_turn(loaded, 8, compared=[2, 5], batches=range(8) if verification.mix else ())
+    rechecked = loaded.recheck()
+    assert rechecked.calls_compared == 2
+    return rechecked.fault.status if rechecked.fault else "ok"
+
+
+def only_when(applies, seed):
+    """Return a function that makes one branch's output 0.1% too high in the calls for which `applies` is true."""
+
+    def plant(module):
+        faulty = in_an_output(seed % len(module.branches), lambda y: 1.001 * y)(copy.deepcopy(module))
+        return lambda *inputs: (faulty if applies(inputs) else module)(*inputs)
+
+    return plant
+
+
+def with_examples(backends_for, tmp_path, seed, count):
+    """Return `count` batches of new inputs for a drawn model, and a function that loads a backend with them as data."""
+    module = Drawn(seed).eval()
+    workload = Workload(module=module, inputs=module.example)
+    batches = [module.new_inputs() for _ in range(count)]
+    columns = (torch.cat(column).numpy() for column in zip(*batches, strict=True))
+    np.savez(tmp_path / "data.npz", **dict(zip(model_inputs.input_names(workload), columns, strict=True)))
+    return batches, backends_for(workload, data=str(tmp_path / "data.npz"))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_a_fault_on_one_example_in_hundreds_is_wrong(backends_for, tmp_path, seed):
+    batches, load_backend = with_examples(backends_for, tmp_path, seed, 200)
+    verdict = load_backend(in_float64).verify().verdict
+    assert (verdict.status, verdict.examples_compared) == ("ok", 200 * len(batches[0][0])), verdict.reason
+    rare = random.Random(seed).choice(batches)
+    on_that_example = only_when(lambda inputs: all(map(torch.equal, inputs, rare)), seed)
+    assert load_backend(on_that_example).verify().verdict.status == "wrong"
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::3])
+def test_a_fault_at_one_size_inside_a_range_is_wrong(backends_for, seed):
+    module = Drawn(seed).eval()
+    own = tuple(tuple(tensor.shape) for tensor in module.example)
+    listed = (own, tuple((64, *shape[1:]) for shape in own))
+    load_backend = backends_for(Workload(module=module, inputs=module.example), shapes=listed, dynamic=True)
+    assert load_backend(in_float64).verify().verdict.status == "ok"
+    batch = random.Random(seed).choice(sizes_between.candidates(listed, own, ()))[0][0]
+    verdict = load_backend(only_when(lambda inputs: len(inputs[0]) == batch, seed)).verify().verdict
+    assert (verdict.status, f"shape [{batch}" in verdict.reason) == ("wrong", True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[2::3])
+def test_a_fault_that_only_timed_calls_have_is_wrong(backends_for, seed):
+    _, load_backend = drawn_model(backends_for, seed)
+    assert status_after_timing(load_backend(in_float64)) == "ok"
+    assert status_after_timing(load_backend(only_when(lambda _: not gc.isenabled(), seed))) == "wrong"
+
+
+class WithSteadyOutput(Drawn):
+    """A drawn model with a further output, whose value is 1 plus `share` times something that depends on the input."""
+
+    def __init__(self, seed, share):
+        super().__init__(seed)
+        self.share = share
+
+    def forward(self, *inputs):
+        first = self.branches[0](*inputs[: len(self.branches[0].example)])
+        return super().forward(*inputs), 1 + self.share * first.clamp(min=-10).tanh()
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_a_fault_in_an_output_that_barely_varies_is_never_ok(backends_for, seed):
+    module = WithSteadyOutput(seed, share=10 ** -random.Random(seed).uniform(2, 8)).eval()
+    load_backend = backends_for(Workload(module=module, inputs=module.example))
+    assert load_backend(in_float64).verify().verdict.status != "wrong"
+    for factor in (0, -1, 1.1):
+        faulty = load_backend(lambda module, factor=factor: setattr(module, "share", factor * module.share) or module)
+        assert faulty.verify().verdict.status != "ok"
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", SEEDS[::2])
-def test_real_runtimes_are_ok(backends_for, seed):
-    _, load_backend = drawn_model(backends_for, seed)
-    rows = {name: load_backend(name).verify().verdict for name in ("onnxruntime", "openvino", "torchscript")}
-    assert {name: row.reason for name, row in rows.items() if row.status != "ok"} == {}
+def test_real_runtimes_are_ok(backends_for, tmp_path, seed):
+    _, load_backend = with_examples(backends_for, tmp_path, seed, 100) if seed % 4 else drawn_model(backends_for, seed)
+    statuses = {name: status_after_timing(load_backend(name)) for name in ("onnxruntime", "openvino", "torchscript")}
+    assert statuses == dict.fromkeys(statuses, "ok")
