@@ -1,11 +1,13 @@
 """What a run costs in time and memory, as ratios. Each finished step is kept, so a second start carries on."""
 
 from benchmarks.error_rates.steps import run_parts
-from benchmarks.run_cost import growth, releases, scripts
+from benchmarks.run_cost import evidence, growth, releases, scripts
 
 _PARTS = {
     "race": scripts.race,
     "check": scripts.check,
+    "examples": evidence.examples,
+    "without-data": evidence.without_data,
     "clone": releases.clone,
     "detection": releases.detection,
     "outputs": growth.outputs,
