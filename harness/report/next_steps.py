@@ -218,6 +218,26 @@ def _settling_lines(run: Run, command: Arguments) -> list[str]:
     return lines
 
 
+def _deciding_lines(run: Run, command: Arguments) -> list[str]:
+    """Suggest a command for each model with rows that are unverified for lack of examples."""
+    by_command = defaultdict(list)
+    for row in run.rows:
+        if row.status == "unverified" and row.examples_needed:
+            by_command[_command_line(_for_model(command, row), "check")].append(row)
+    lines = []
+    for rows in by_command.values():
+        narrowed = _for_backends(_for_model(command, rows[0]), rows)
+        if rows[0].examples_given is None:
+            narrowed = narrowed.setting("--data", "PATH")
+        flag = next((flag for flag in ("--data", "--images", "--labels") if narrowed.values(flag)), "the model")
+        needed = max(row.examples_needed or 0 for row in rows)
+        lines.append(
+            f"To decide {rows[0].precision}, give {flag} about {needed:,} different examples, "
+            f"then: {_command_line(narrowed, 'run' if run.manifest.kind == 'run' else 'check')}"
+        )
+    return lines
+
+
 def _folder_flags(command: Arguments, *flags: str) -> list[str]:
     """Return the words that repeat these flags with the values that they have in `command`."""
     return [word for flag in flags for value in command.values(flag) for word in (flag, value)]
@@ -263,5 +283,6 @@ def advice(run: Run, command: Arguments) -> list[str]:
             lines.append(f"To find the cause: {explain(command, faulty[0])}")
         else:
             lines.append(f"To check a fix: {_command_line(command, 'check')}")
+    lines += _deciding_lines(run, command)
     lines += _settling_lines(run, command)
     return lines or [_after_success(run, command)]

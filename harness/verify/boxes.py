@@ -127,6 +127,17 @@ def drift(expected: Detections, got: Detections) -> BoxDiff:
     return BoxDiff(overlaps.shape[0], 0, [*missing, *extra, *moved])
 
 
+def boxes_lost(fault: BoxFault) -> float:
+    """Return how many boxes of the two lists together a fault from `drift` counts as.
+
+    A moved box and its match each count as a fraction, which grows from 0 at an IoU of 0.9 to 1 at an IoU of 0.5.
+    """
+    if fault.kind != "moved":
+        return 1.0
+    overlap = _overlaps(np.array([fault.wanted]), np.array([fault.got])).item()
+    return float(2 * (_UNMOVED_IOU - overlap) / (_UNMOVED_IOU - _SAME_OBJECT_IOU))
+
+
 def _corners_and_scores(detections: Detections) -> Array:
     """Return a row for each box, which holds its four coordinates and its score."""
     return np.column_stack([_corners(detections), detections["scores"]])

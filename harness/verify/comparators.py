@@ -89,6 +89,7 @@ class Comparator:
         self.reference = reference
         self.task = task
         self.state_advanced = False  # whether compiling has run a model that keeps state
+        self.runs_eager = False  # whether the backend is eager itself
 
     def prepare(self, tolerance: float | None, int8_budget: float | None) -> None:
         """Store whatever else the rule needs with `Reference.save_extra`. This runs once, as the reference is built."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from harness.backends.eager import ChannelsLast, Eager
+from harness.backends.eager import ChannelsLast, Eager, EagerChannelsLast
 from harness.backends.script import Script
 from harness.core.backend import Backend, OnGpu, Profiled, ProfileStep
 from harness.core.clock import Clock
@@ -71,6 +71,7 @@ class LoadedBackend:
         self._prebuilt = artefact is not None
         self._reference = _for_outputs_of(file_fit, Reference.read(reference))
         self._comparator = program.comparator(self._reference)
+        self._comparator.runs_eager = type(backend) in (Eager, EagerChannelsLast)
         self._flat = backend.reads != "module"  # An exported graph takes a flat list of tensors.
         self._for_onnx = backend.reads == "onnx"
         # Our own backends always wait for their runtime, so only a third party's is suspected of deferring its work.

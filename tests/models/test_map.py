@@ -8,11 +8,14 @@ import torch
 from PIL import Image
 
 from harness import BadInput
+from harness.backends.eager import Eager
+from harness.core.protocol import BuildReference
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.models.restoring import fresh_workload
 from harness.programs.registry import program_of
-from harness.verify import arrays, task_metrics
+from harness.verify import arrays
+from harness.worker.loaded_backend import LoadedBackend
 from suites.yolov7 import steps
 
 # This detector finds a single box in each image, with the image's brightness as the score and its colour as the label.
@@ -118,8 +121,15 @@ def test_end_to_end_is_scored_at_the_threshold_that_is_built_in(load_job, labell
 
     assert any("mAP at score 0.25, since --end-to-end" in remark for remark in info.remarks)
 
-    in_int8 = replace(job, settings=replace(job.settings, precision="int8"))
-    assert task_metrics.float_accuracy(in_int8, program_of(job).task, program_of(job).workload()) == pytest.approx(0.5)
+
+def test_int8_end_to_end_is_held_to_the_map_of_the_same_module_in_fp32(load_job, labelled):
+    job, _ = load_job("detector.py", **labelled(), end_to_end=True)
+    job = replace(job, settings=replace(job.settings, precision="int8"))
+    program = program_of(job)
+    program.build_reference(BuildReference(job=job, folder=job.folder, inputs=2, tolerance=None, int8_budget=None))
+    verdict = LoadedBackend(program, Eager(), program.workload(), None, job.folder, lambda stage: None).verify().verdict
+    assert "goes from 50.00% to 50.00%" in verdict.notes[-1].text
+    assert (verdict.status, verdict.error) == ("unverified", 0)  # A few images cannot rule out a fall of 1 point.
 
 
 def test_a_detector_without_names_is_matched_by_id_only_if_its_boxes_agree(load_job, labelled):

@@ -186,19 +186,20 @@ def test_a_models_own_first_tokens_are_forced():
 
 def test_int8_is_judged_by_tokens_and_by_distributions():
     task = NextTokens(None, None)
-    logits = np.random.default_rng(0).normal(0, 2, (1, 200, 30))
+    logits = np.random.default_rng(0).normal(0, 2, (40, 5, 2000))
 
-    def disagreement(actual):
-        return task.disagreement(*(task.predict({"logits": values}, ()) for values in (logits, actual)))
+    def disagreement(actual, expected=logits):
+        sides = (task.predict({"logits": values}, ()) for values in (expected, actual))
+        return task.disagreement(((task.stored_form(left), right) for left, right in zip(*sides, strict=True)), 0.1)
 
-    assert disagreement(logits + 3).share == pytest.approx(0, abs=1e-9)
+    assert disagreement(logits + 3).error.value == pytest.approx(0, abs=1e-9)
     assert disagreement(logits).doubt is None
+    assert disagreement(logits).error.bounds(1)[1] == pytest.approx(1 - 0.05 ** (1 / 40))  # Each sequence counts once.
     sharper = disagreement(2 * logits)
     assert sharper.text.startswith("0.0% differ")
-    assert sharper.share > task.error_budget
-    two_tokens = task.disagreement([np.log([0.5, 0.5])], [np.log([0.9, 0.1])])
-    assert "0.5108 nats" in two_tokens.text
-    assert disagreement(np.full_like(logits, np.nan)).share > task.error_budget
+    assert sharper.error.value > task.error_budget
+    assert "0.5108 nats" in disagreement(np.log([[[0.9, 0.1]]]), np.log([[[0.5, 0.5]]])).text
+    assert disagreement(np.full_like(logits, np.nan)).error.value > task.error_budget
 
 
 def test_what_cannot_generate_is_refused_with_its_cause():

@@ -31,14 +31,21 @@ def seeded():
 
 @pytest.fixture
 def colours(tmp_path):
-    """Write a folder with four images for each colour."""
+    """Write a folder with 50 images for each colour."""
     generator = np.random.default_rng(0)
-    for number in range(12):
+    for number in range(150):
         values = generator.integers(100, size=(8, 8, 3), dtype=np.uint8)
         values[..., number % 3] += 100
         (folder := tmp_path / "colours" / NAMES[number % 3]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(values).save(folder / f"{number}.png")
     return str(tmp_path / "colours")
+
+
+@pytest.fixture
+def scenes(tmp_path):
+    """Write enough inputs for the detector's boxes to be judged."""
+    np.save(tmp_path / "scenes.npy", torch.randn(100, 3, 32, 32))
+    return str(tmp_path / "scenes.npy")
 
 
 class Brightest(nn.Module):
@@ -74,19 +81,21 @@ def test_classes_are_judged_by_top_1(backends_for, colours, bias, status):
     assert row_of(load_backend, lambda scores: scores.roll(1, 1)).status == "wrong"
 
 
-def test_boxes_are_judged_against_an_adjustable_budget(backends_for, detector, photos):
-    load_backend = backends_for(detector, precision="int8", images=str(photos))
+def test_boxes_are_judged_against_an_adjustable_budget(backends_for, detector, scenes):
+    load_backend = backends_for(detector, precision="int8", data=scenes)
     # The change is far beyond any error budget for values, but the same objects are detected.
-    verified = load_backend(changed(lambda rows: rows + torch.tensor([0.5, 0, 0.5, 0, 0, 0, 0]))).verify()
+    verified = load_backend(changed(lambda rows: rows + torch.tensor([0.25, 0, 0.25, 0, 0, 0, 0]))).verify()
     assert (verified.verdict.status, verified.verdict.error_budget) == ("ok", 0.1)
     assert "10.0% is allowed" in verified.verdict.notes[0].text
+    moved = row_of(load_backend, lambda rows: rows + torch.tensor([3, 0, 3, 0, 0, 0, 0]))
+    assert moved.status == "wrong" and moved.boxes.moved > 10 * moved.boxes.missing
 
     def timid(rows):
         return rows * torch.tensor([1, 1, 1, 1, 0.65, 0.65, 0.65])
 
     row = row_of(load_backend, timid)
     assert (row.status, row.boxes.missing > 0) == ("wrong", True)
-    lenient = backends_for(detector, precision="int8", images=str(photos), int8_budget=row.error + 0.01)
+    lenient = backends_for(detector, precision="int8", data=scenes, int8_budget=0.99)
     assert row_of(lenient, timid).status == "ok"
 
 
@@ -108,12 +117,12 @@ def test_made_up_inputs_prove_nothing(backends_for, tolerance):
 def test_no_image_that_calibrates_is_judged_and_neither_is_its_copy(backends_for, colours, tmp_path):
     for number in range(3):
         shutil.copy(f"{colours}/blue/5.png", f"{colours}/blue/copy{number}.png")
-    row = row_of(backends_for(classifier(), precision="int8", images=colours, labels=colours))
+    row = row_of(backends_for(classifier(), precision="int8", images=colours, labels=colours, int8_budget=0.05))
     dataset = json.loads((tmp_path / "dataset.json").read_text())
     calibrating, held_out = (
         {(tmp_path / "colours" / name).read_bytes() for name in dataset[part]} for part in ("calibration", "held_out")
     )
-    assert (len(calibrating), len(held_out), calibrating & held_out) == (6, 6, set())
+    assert (len(calibrating), len(held_out), calibrating & held_out) == (64, 86, set())
     assert (row.status, row.accuracy.value, row.accuracy.examples) == ("ok", 1, len(dataset["held_out"]))
 
 
@@ -149,11 +158,11 @@ def test_an_output_that_the_task_does_not_use_is_compared_by_value(
     assert re.findall(r"output\[\d\]", row.reason or "") == named
 
 
-def test_an_output_that_no_box_depends_on_is_compared_by_value(backends_for, detector, photos):
+def test_an_output_that_no_box_depends_on_is_compared_by_value(backends_for, detector, scenes):
     module = nn.Sequential(detector.module)
     module.register_forward_hook(lambda _, inputs, rows: (rows, inputs[0].mean((2, 3))))
     workload = Workload(module=module, inputs=detector.inputs, postprocess=lambda both: detector.postprocess(both[0]))
-    load_backend = backends_for(workload, precision="int8", images=str(photos), outputs=("all",))
+    load_backend = backends_for(workload, precision="int8", data=scenes, outputs=("all",))
     assert row_of(load_backend, lambda output: (output[0] + 1e-3, output[1])).status == "ok"
     assert "does not judge output[1]" in row_of(load_backend, lambda output: (output[0], 0 * output[1])).reason
 

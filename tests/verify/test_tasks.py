@@ -1,11 +1,17 @@
 """At int8, each task passes a small error, and catches the faults that it is about."""
 
+import collections
+import json
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from harness import BadInput, Workload
+from harness.models import split
+from harness.verify.tasks.regression import Regression
 
 
 class Encoder(nn.Module):
@@ -39,8 +45,8 @@ def rounded(output, *_):
 
 
 def test_embeddings_are_judged_without_padding_by_cosine_and_by_neighbours(judge):
-    ids = torch.randint(50, (40, 8))
-    mask = (torch.arange(8) < torch.randint(3, 9, (40, 1))).long()
+    ids = torch.randint(50, (80, 8))
+    mask = (torch.arange(8) < torch.randint(3, 9, (80, 1))).long()
     verdict_of = judge("embedding", Encoder(), {"input_ids": ids, "attention_mask": mask})
     assert verdict_of(rounded).status == "ok"
     assert verdict_of(lambda output, _, mask: output + 100 * (1 - mask[..., None])).status == "ok"
@@ -56,7 +62,7 @@ def test_too_few_embeddings_prove_nothing(judge):
 
 @pytest.mark.parametrize("classes", [1, 3])
 def test_masks_are_judged_by_iou(judge, classes):
-    verdict_of = judge("segmentation", nn.Conv2d(2, classes, 3, bias=False), {"input": 4 * torch.randn(8, 2, 20, 20)})
+    verdict_of = judge("segmentation", nn.Conv2d(2, classes, 3, bias=False), {"input": 4 * torch.randn(160, 2, 12, 12)})
     assert verdict_of(lambda output, _: 3 * rounded(output)).status == "ok"
     moved = verdict_of(lambda output, _: output.roll(1, -1))
     assert moved.status == "wrong" and "mean IoU" in moved.reason
@@ -81,7 +87,8 @@ def test_a_regressions_labels_give_r_squared(judge, tmp_path):
     module, rows = nn.Linear(6, 1), torch.randn(40, 6)
     data = {"input": rows, "label": module(rows).detach()}
     verdict_of = judge("regression", module, data, labels=str(tmp_path / "data.npz"))
-    held_out = data["label"][::2]
+    names = json.loads((tmp_path / "dataset.json").read_text())["held_out"]
+    held_out = data["label"][[int(name.partition("[")[2][:-1]) for name in names]]
     accuracy = verdict_of(lambda output, _: output + 0.1).accuracy
     assert (accuracy.metric, accuracy.value) == (
         "R²",
@@ -91,7 +98,7 @@ def test_a_regressions_labels_give_r_squared(judge, tmp_path):
 
 @pytest.mark.parametrize("metric", [nn.functional.l1_loss, lambda a, b: nn.functional.cosine_similarity(a, b).mean()])
 def test_the_users_metric_may_be_a_distance_or_a_score(judge, metric):
-    verdict_of = judge(metric, nn.Linear(6, 9), {"input": torch.randn(16, 6)})
+    verdict_of = judge(metric, nn.Linear(6, 9), {"input": torch.randn(160, 6)})
     assert [verdict_of(change).status for change in (rounded, lambda output, _: output.flip(1))] == ["ok", "wrong"]
 
 
@@ -109,19 +116,68 @@ def test_a_task_that_does_not_fit_is_refused(judge, task, message):
         judge(task, nn.Linear(6, 9), {"input": torch.randn(16, 6)})
 
 
-def answers_of_two_classes(first, second):
-    """Return distinct scores for this many held-out examples of each class. A calibrating example follows each."""
-    classes = torch.tensor([0] * first + [1] * second).repeat_interleave(2)
-    return {"input": 4 * nn.functional.one_hot(classes, 2) + torch.rand(len(classes), 2)}
+def scores_of(*counts):
+    """Return distinct scores for this many examples of each class, with their labels."""
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    return {"input": 4 * nn.functional.one_hot(labels) + torch.rand(len(labels), len(counts)), "label": labels}
 
 
-@pytest.mark.parametrize(("counts", "status"), [((2, 2), "unverified"), ((3, 3), "ok"), ((31, 1), "unverified")])
-def test_a_classifier_must_agree_on_more_than_chance_would(judge, counts, status):
-    data = answers_of_two_classes(*counts)
-    assert judge("classification", nn.Identity(), data)(rounded).status == status
+def test_few_examples_are_unverified_and_as_many_as_the_row_asks_for_decide(judge):
+    few = judge("classification", nn.Identity(), scores_of(12, 12))(rounded)
+    assert (few.status, few.examples_compared, few.error, few.error_low) == ("unverified", 12, 0, 0)
+    assert few.error_high == pytest.approx(1 - 0.05 ** (1 / 12))
+    assert f"about {few.examples_needed} different examples" in few.reason
+    half = few.examples_needed // 2
+    enough = judge("classification", nn.Identity(), scores_of(half, half))(rounded)
+    assert (enough.status, enough.examples_compared, enough.examples_needed) == ("ok", 2 * half - 64, None)
+    assert enough.error_high < enough.error_budget
+
+
+def test_copies_of_an_example_add_no_evidence(judge):
+    data = {"input": scores_of(12, 12)["input"].repeat(20, 1)}
+    verdict = judge("classification", nn.Identity(), data)(rounded)
+    assert (verdict.status, verdict.examples_compared) == ("unverified", 240)
+    assert verdict.error_high == pytest.approx(1 - 0.05 ** (1 / 12))
+
+
+def test_every_held_out_example_is_run_once_for_both_the_status_and_the_accuracy(judge, tmp_path, monkeypatch):
+    monkeypatch.setattr("harness.verify.task_batches._BYTES_PER_FILE", -1)
+    data, seen = scores_of(500, 500), collections.Counter()
+    verdict_of = judge("classification", nn.Identity(), data, labels=str(tmp_path / "data.npz"))
+    verdict = verdict_of(lambda output, rows: seen.update(rows[:, 0].tolist()) or output)
+    assert (verdict.status, verdict.examples_compared, verdict.accuracy.examples) == ("ok", 936, 936)
+    assert list(seen.values()).count(1) > 900  # The others are among the inputs of the reference.
+
+
+@pytest.mark.parametrize(("rare", "status"), [(20, "wrong"), (2, "unverified")])
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_rare_class_that_is_lost_counts(judge, tmp_path, rare, status, has_labels):
+    labels = {"labels": str(tmp_path / "data.npz")} if has_labels else {}
+    verdict_of = judge("classification", nn.Identity(), scores_of(1500, 1500, rare), **labels)
+    assert verdict_of(rounded).status == "ok"
+    lost = verdict_of(lambda output, _: output * torch.tensor([1, 1, 0]))
+    assert (lost.status, lost.error) == (status, 1)
+    assert "class 2, 100.0% of its answers differ" in (lost.reason if status == "wrong" else lost.notes[-1].text)
 
 
 def test_a_constant_answer_is_not_ok_where_one_class_is_nearly_all(judge):
-    data = answers_of_two_classes(38, 2)
-    constant = judge("classification", nn.Identity(), data)(lambda output, _: 0 * output + torch.tensor([1.0, 0.0]))
-    assert constant.status == "unverified" and "on 38 of 40 answers, which may be chance" in constant.reason
+    verdict_of = judge("classification", nn.Identity(), {"input": scores_of(2000, 1)["input"]})
+    constant = verdict_of(lambda output, _: 0 * output + torch.tensor([1.0, 0.0]))
+    assert constant.status == "unverified" and "may be chance" in constant.reason
+
+
+@pytest.mark.parametrize(("images", "status"), [(slice(None), "wrong"), (slice(1), "unverified")])
+def test_a_small_class_that_is_gone_from_the_masks_counts(judge, images, status):
+    scores = torch.rand(160, 3, 128, 128) / 10
+    scores[:, 0, :64] = scores[:, 1, 64:] = 0.5
+    scores[images, 2, 70:74, 70:74] = 1
+    # The one image with the class must not be among those that calibrate.
+    with mock.patch.object(split, "for_int8", lambda hashes, _: (list(hashes)[-2:], list(hashes)[:-2])):
+        verdict_of = judge("segmentation", nn.Identity(), {"input": scores})
+    assert verdict_of(lambda output, _: output * torch.tensor([1, 1, 0]).view(3, 1, 1)).status == status
+
+
+def test_regression_takes_answers_of_differing_lengths():
+    answers = [np.random.default_rng(length).normal(size=length) for length in range(60, 120)]
+    task = Regression(None, None)
+    assert task.disagreement(((one, one + 0.02) for one in answers), 0.05).error.value == pytest.approx(0.02, rel=0.05)

@@ -15,6 +15,7 @@ from harness.programs.end_to_end.task import EndToEndDetection
 from harness.verify import boxes, detections, judge
 from harness.verify.comparators import STATE_ADVANCED, Call, Comparator, Outputs, box_counts, verdict_of
 from harness.verify.task_metrics import TaskComparator
+from harness.verify.tasks.task import Task
 from harness.verify.tensors import Array, ReferenceOutput
 
 # The number of random perturbations. If rounding can change a decision, such as whether a box passes the threshold,
@@ -63,7 +64,7 @@ class _FixedOutputs(Comparator):
 class EndToEndTaskComparator(_FixedOutputs, TaskComparator):
     """Judges a reduced precision by the task."""
 
-    def float_workload(self) -> Workload:
+    def float_workload(self, task: Task) -> Workload:
         return module.workload_of(self.job.in_fp32())
 
 

@@ -1,6 +1,6 @@
 """Classification: the prediction is the class with the highest score."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,19 +15,18 @@ from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels, are_only_numbers, classes_of_folders
 from harness.models.readers.reader import Batch, Reader
+from harness.verify import estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
     MatchedLabels,
     ModelWithExamples,
-    Predictions,
+    Pairs,
     SavedAnswer,
     Task,
     first_output,
 )
-
-_SIGNIFICANCE = 0.05  # Agreement counts as more than chance if its p-value is below this.
 
 
 def class_scores(output: Any) -> torch.Tensor | None:
@@ -55,6 +54,7 @@ class _Top1(Scorer):
 
 class Classification(Task):
     noun = "top-1 answers"
+    class_noun = "answers"
     output_ranks = (2,)
     output_form = "scores of (examples, classes)"
     scorer_class = _Top1
@@ -67,8 +67,15 @@ class Classification(Task):
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [int(label) for label in first_output(outputs).argmax(axis=1)]
 
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
-        return label_disagreement(expected, actual)
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
+        expected, actual = np.array(list(pairs)).T
+        differs = expected != actual
+        by_class = defaultdict(list)
+        for label, is_changed in zip(expected.tolist(), differs.tolist(), strict=True):
+            by_class[label].append((is_changed, 1))
+        error = estimates.share(differs)
+        doubt = chance_agreement(expected.tolist(), int(np.sum(~differs)))
+        return Disagreement(error, len(expected), f"{error.value:.1%} differ", by_class, doubt=doubt)
 
     @classmethod
     def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:
@@ -90,8 +97,8 @@ class Classification(Task):
         )
 
 
-def label_disagreement(expected: Sequence[int], actual: Sequence[int]) -> Disagreement:
-    """Return the share of labels that differ.
+def chance_agreement(expected: Sequence[int], agreeing: int) -> str | None:
+    """Return why agreeing with this many of the `expected` labels may be chance, or None.
 
     A backend that always gave the commonest label would agree on that label's share of the examples. Agreement is in
     doubt unless it is significantly higher than that, by a one-sided binomial test.
@@ -99,15 +106,12 @@ def label_disagreement(expected: Sequence[int], actual: Sequence[int]) -> Disagr
     from scipy.special import bdtrc  # SciPy is slow to import, and only a reduced precision needs it here.
 
     count = len(expected)
-    agreeing = sum(label == answer for label, answer in zip(expected, actual, strict=True))
     commonest = max(Counter(expected).values())
-    doubt = None
     if commonest == count:
-        doubt = "The float model names one class for every input, so agreement proves nothing; give --images or --data."
-    elif bdtrc(agreeing - 1, count, commonest / count) > _SIGNIFICANCE:
-        doubt = (
+        return "The float model names one class for every input, so agreement proves nothing; give --images or --data."
+    if bdtrc(agreeing - 1, count, commonest / count) > estimates.ALPHA:
+        return (
             f"It agrees with the float model on {agreeing:,} of {count:,} answers, which may be chance, since one "
             f"constant answer would agree on {commonest:,}; give more examples, of more classes."
         )
-    share = (count - agreeing) / count
-    return Disagreement(share, count, f"{share:.1%} differ", doubt=doubt)
+    return None

@@ -1,6 +1,6 @@
 """Detection: the prediction is an image's boxes, with their scores and classes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from harness.data.labels import Labels
 from harness.models.readers.images import Images
 from harness.models.readers.reader import Reader
 from harness.models.restoring import read_layout
-from harness.verify import boxes, detections
+from harness.verify import boxes, detections, estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks import detection_labels, unread_outputs
 from harness.verify.tasks.scorer import Scorer
@@ -24,12 +24,13 @@ from harness.verify.tasks.task import (
     Disagreement,
     MatchedLabels,
     ModelWithExamples,
-    Predictions,
+    Pairs,
     SavedAnswer,
     Task,
 )
 from harness.verify.tensors import Array
 
+_NO_BOXES = "The float model detects nothing, and empty lists prove nothing; lower --score, or give --images."
 _SAVED_ANSWER = """\
 detected = imaging.mapped_back(postprocess(output)[0], frames[0], image.size)
 rows = zip(detected["boxes"].tolist(), detected["scores"].tolist(), detected["labels"].long().tolist())
@@ -38,6 +39,7 @@ return {"detections": [{**labelled(label), "score": score, "box": box} for box, 
 
 class Detection(Task):
     noun = "boxes"
+    class_noun = "boxes"
     error_budget = 0.10
     labels_decide_int8 = True
     has_fixed_thresholds = False  # whether the thresholds are compiled in, so that scoring mAP cannot lower them
@@ -86,18 +88,27 @@ class Detection(Task):
     def predict_for_reference(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return self.detect_for_reference(outputs)
 
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
-        """Return the share of all boxes, the float model's and the backend's, that have no match on the other side."""
-        pairs = zip(expected, actual, strict=True)
-        faults = Counter(fault.kind for pair in pairs for fault in boxes.drift(*pair).faults)
-        expected_count, actual_count = (sum(len(image["scores"]) for image in side) for side in (expected, actual))
-        share = (faults["missing"] + faults["extra"]) / max(expected_count + actual_count, 1)
-        return Disagreement(share, expected_count, f"{share:.1%} differ", faults)
-
-    def weakness(self, expected: Predictions) -> str | None:
-        if any(len(image["scores"]) for image in expected):
-            return None
-        return "The float model detects nothing, and empty lists prove nothing; lower --score, or give --images."
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
+        """Return the share of all boxes, the float model's and the backend's, that have no match or have moved."""
+        faults: Counter[str] = Counter()
+        by_class = defaultdict(list)
+        by_image = []
+        expected_count = 0
+        for expected, actual in pairs:
+            totals = Counter(int(label) for side in (expected, actual) for label in side["labels"].ravel())
+            lost: defaultdict[int | None, float] = defaultdict(float)
+            for fault in boxes.drift(expected, actual).faults:
+                faults[fault.kind] += 1
+                lost[fault.wanted_label if fault.wanted else fault.got_label] += boxes.boxes_lost(fault)
+            for label, total in totals.items():
+                by_class[label].append((lost[label], total))
+            by_image.append((sum(lost.values()), totals.total()))
+            expected_count += len(expected["scores"])
+        error = estimates.share(*np.transpose(by_image))
+        text = f"{error.value:.1%} are lost, extra or moved"
+        return Disagreement(
+            error, expected_count, text, by_class, faults, weakness=None if expected_count else _NO_BOXES
+        )
 
     def _affects_boxes(self, outputs: Outputs, path: str) -> bool:
         """Return whether changing the output at this path changes any box."""

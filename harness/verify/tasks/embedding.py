@@ -15,14 +15,14 @@ from harness.data import texts
 from harness.data.labels import Labels
 from harness.models import inputs
 from harness.models.readers.reader import Batch, Reader
-from harness.verify import arrays
+from harness.verify import arrays, estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
     MatchedLabels,
     ModelWithExamples,
-    Predictions,
+    Pairs,
     SavedAnswer,
     Task,
     first_output,
@@ -51,6 +51,19 @@ def _nearest_neighbours(vectors: Array) -> Array:
         np.fill_diagonal(similarities[:, start:], -np.inf)
         neighbours.append(similarities.argmax(1))
     return np.concatenate(neighbours)
+
+
+def _lost_neighbours(float_vectors: Array, backend_vectors: Array) -> Array:
+    """Return, for each example, whether the float model puts the backend's nearest neighbour far from the nearest."""
+    chosen = _nearest_neighbours(backend_vectors)
+    lost = []
+    for start in range(0, len(float_vectors), _CHUNK):
+        similarities = np.nan_to_num(float_vectors[start : start + _CHUNK] @ float_vectors.T)
+        of_chosen = similarities[np.arange(len(similarities)), chosen[start : start + _CHUNK]]
+        np.fill_diagonal(similarities[:, start:], of_chosen)  # An example is not its own neighbour.
+        best, worst = similarities.max(1), similarities.min(1)
+        lost.append(of_chosen < best - _NEIGHBOUR_MARGIN * (best - worst))
+    return np.concatenate(lost)
 
 
 class _NearestNeighbourAccuracy(Scorer):
@@ -97,33 +110,30 @@ class Embedding(Task):
         vectors = {path: _embed(self.workload, outputs[path], tensors) for path in self._paths}
         return [dict(zip(vectors, row, strict=True)) for row in zip(*vectors.values(), strict=True)]
 
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
         """Return the larger of the worst fall in cosine and half the share of nearest neighbours that are lost."""
-        pairs = [
-            [np.stack([prediction[path] for prediction in predictions]) for predictions in (expected, actual)]
-            for path in self._paths
-        ]
-        # For two unit vectors this is their cosine. Unlike the dot product, it is 1 if both are zero.
-        cosines = np.nan_to_num([1 - np.square(left - right).sum(1) / 2 for left, right in pairs], nan=-1)
-        float_vectors, backend_vectors = pairs[0]
-        count = len(float_vectors)
-        similarities = np.ma.masked_array(float_vectors @ float_vectors.T, np.eye(count, dtype=bool))
-        chosen = similarities[np.arange(count), _nearest_neighbours(backend_vectors)]
-        best, worst = similarities.max(1), similarities.min(1)
-        missed = float(np.ma.filled(chosen < best - _NEIGHBOUR_MARGIN * (best - worst), False).mean())
-        text = (
-            f"the cosine is {cosines[0].mean():.4f} on average and {cosines.min():.4f} at worst, "
-            f"and {1 - missed:.1%} keep their nearest neighbour"
+        all_cosines = []
+        vectors = []
+        for expected, actual in pairs:
+            # For two unit vectors this is their cosine. Unlike the dot product, it is 1 if both are zero.
+            all_cosines.append([1 - np.square(expected[path] - actual[path]).sum() / 2 for path in self._paths])
+            vectors.append((expected[self._paths[0]], actual[self._paths[0]]))
+        cosines = np.nan_to_num(all_cosines, nan=-1)
+        float_vectors, backend_vectors = map(np.stack, zip(*vectors, strict=True))
+        lost = estimates.share(_lost_neighbours(float_vectors, backend_vectors))
+        error = estimates.combined(
+            max, [estimates.exact(1 - float(cosines.min())), lost.mapped(lambda share: share / 2)]
         )
-        return Disagreement(max(1 - float(cosines.min()), missed / 2), len(expected), text)
+        text = (
+            f"the cosine is {cosines[:, 0].mean():.4f} on average and {cosines.min():.4f} at worst, "
+            f"and {1 - lost.value:.1%} keep their nearest neighbour"
+        )
+        too_few = len({vector.tobytes() for vector in float_vectors}) < _MIN_EMBEDDINGS
+        weakness = f"Nearest neighbours need {_MIN_EMBEDDINGS} different embeddings to judge." if too_few else None
+        return Disagreement(error, len(vectors), text, weakness=weakness)
 
     def allowance_text(self, error_budget: float) -> str:
         return f"a fall to {1 - error_budget:.3g} and {max(1 - 2 * error_budget, 0):.0%}"
-
-    def weakness(self, expected: Predictions) -> str | None:
-        if len({prediction[self._paths[0]].tobytes() for prediction in expected}) >= _MIN_EMBEDDINGS:
-            return None
-        return f"Nearest neighbours need {_MIN_EMBEDDINGS} different embeddings to judge; give twice as many examples."
 
     def other_outputs(self) -> list[str]:
         return [path for path in self.reference.paths[0] if path not in self._paths]

@@ -15,15 +15,14 @@ from harness.core.model_spec import ModelSpec
 from harness.core.workload import Workload
 from harness.models import script
 from harness.models.restoring import read_layout
-from harness.verify import arrays
+from harness.verify import arrays, estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks import unread_outputs
 from harness.verify.tasks.task import (
     Disagreement,
-    Predictions,
+    Pairs,
     Task,
 )
-from harness.verify.tensors import Array
 
 
 def _metric_of(spec: ModelSpec, workload: Workload) -> Callable[[Any, Any], Any]:
@@ -60,19 +59,18 @@ class OwnMetric(Task):
         """Return the whole call's outputs as one prediction, since the user's function takes a batch."""
         return [dict(outputs)]
 
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
         metric = _metric_of(self.job.spec, self.workload)
         layout = read_layout(self.job.layout_file)
 
-        def metric_values(predictions: Predictions) -> Array:
-            pairs = zip(expected, predictions, strict=True)
-            return np.array([float(metric(*(arrays.into_layout(layout, side) for side in pair))) for pair in pairs])
+        def metric_value(*sides: Outputs) -> float:
+            return float(metric(*(arrays.into_layout(layout, side) for side in sides)))
 
-        for_equal = metric_values(expected)
-        for_backend = metric_values(actual)
-        share = float(np.nan_to_num(np.abs(for_backend - for_equal).mean(), nan=np.inf, posinf=np.inf))
+        values = [(metric_value(expected, expected), metric_value(expected, actual)) for expected, actual in pairs]
+        for_equal, for_backend = np.transpose(values)
+        error = estimates.mean_error(np.abs(for_backend - for_equal), error_budget)
         text = f"your metric is {for_backend.mean():.4g}, and {for_equal.mean():.4g} for equal outputs"
-        return Disagreement(share, len(expected), text)
+        return Disagreement(error, len(values), text)
 
     def allowance_text(self, error_budget: float) -> str:
         return f"a difference of {error_budget:.3g}"

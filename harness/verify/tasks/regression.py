@@ -14,20 +14,38 @@ from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels
 from harness.models.readers.reader import Batch, Reader
+from harness.verify import estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks.scorer import Scorer, mean_accuracy
 from harness.verify.tasks.task import (
     Disagreement,
     MatchedLabels,
     ModelWithExamples,
-    Predictions,
+    Pairs,
     SavedAnswer,
     Task,
     as_number,
     first_output,
 )
+from harness.verify.tensors import Array
 
+_ONE_ANSWER = "The float model gives one answer for every input, so agreement proves nothing."
 _MAX_QUANTITIES = 64  # An example with at most this many values is taken to hold separate quantities.
+
+
+class _Spread:
+    """The variance of each value of equally shaped answers, which are added one at a time by Welford's method."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean: Any = 0.0
+        self.squares: Any = 0.0  # the sum of the squared deviations from the mean
+
+    def add(self, values: Array) -> None:
+        self.count += 1
+        deviation = values - self._mean
+        self._mean = self._mean + deviation / self.count
+        self.squares = self.squares + deviation * (values - self._mean)
 
 
 class _RSquared(Scorer):
@@ -50,28 +68,40 @@ class Regression(Task):
         return [np.atleast_1d(row).astype(np.float32) for row in first_output(outputs)]
 
     @np.errstate(all="ignore")
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
         """Return the RMS error as a share of the standard deviation of the float model's predictions.
 
-        Separate quantities may have different scales, so each has its own ratio, and the worst ratio counts.
+        Separate quantities may have different scales, so each has its own ratio, and the worst ratio counts. If the
+        predictions differ in length, their values cannot be matched up, and are all taken as one quantity.
         """
-        float_values, backend_values = (
-            np.stack(predictions).reshape(len(predictions), -1).astype(np.float64) for predictions in (expected, actual)
-        )
-        squared_errors = np.square(backend_values - float_values).mean(0)
-        variances = float_values.var(0)
-        varying = variances > 0
-        if float_values.shape[1] > _MAX_QUANTITIES or not varying.any():
-            ratio = squared_errors.mean() / variances.mean()
+        spread = _Spread()
+        shapes = set()
+        errors = []
+        moments = []
+        for expected, actual in pairs:
+            shapes.add(expected.shape)
+            values = expected.ravel().astype(np.float64)
+            is_same = np.isclose(actual.ravel(), values, rtol=0, atol=0, equal_nan=True)
+            squared_errors = np.where(is_same, 0, np.square(actual.ravel() - values))
+            values = np.where(np.isfinite(values), values, 0)
+            errors.append(squared_errors if len(values) <= _MAX_QUANTITIES else squared_errors.mean(keepdims=True))
+            moments.append((values.mean(), values.var()))
+            if len(shapes) == 1:
+                spread.add(values)
+        if len(shapes) > 1:
+            means, within = np.transpose(moments)
+            variances = np.array([means.var() + within.mean()])
+            errors = [squared_errors.mean(keepdims=True) for squared_errors in errors]
         else:
-            ratio = (squared_errors / np.where(varying, variances, variances.mean())).max()
-        share = float(np.sqrt(np.nan_to_num(ratio, nan=1.0, posinf=1.0)))
-        return Disagreement(share, len(expected), f"the RMS error is {share:.1%} of their standard deviation")
-
-    def weakness(self, expected: Predictions) -> str | None:
-        if len({prediction.tobytes() for prediction in expected}) > 1:
-            return None
-        return "The float model gives one answer for every input, so agreement proves nothing; give more examples."
+            variances = spread.squares / spread.count
+            variances = variances.mean(keepdims=True) if len(variances) > _MAX_QUANTITIES else variances
+        if not variances.any():
+            return Disagreement(estimates.share([], []), len(errors), "they do not vary", weakness=_ONE_ANSWER)
+        ratios = np.stack(errors) / np.where(variances > 0, variances, variances.mean())
+        worst = estimates.combined(max, [estimates.mean_error(column, error_budget**2) for column in ratios.T])
+        error = estimates.over_variance(worst, len(errors)).mapped(math.sqrt)
+        size = f"{error.value:.1%} of their standard deviation" if math.isfinite(error.value) else "not finite"
+        return Disagreement(error, len(errors), f"the RMS error is {size}")
 
     @classmethod
     def match_single_labels(cls, labels: Labels, model: ModelWithExamples) -> MatchedLabels:

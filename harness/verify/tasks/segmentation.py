@@ -1,6 +1,7 @@
 """Segmentation: the prediction is a mask that gives the class of each pixel."""
 
-from collections import Counter
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,28 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.verify import estimates
 from harness.verify.judge import Outputs
 from harness.verify.tasks.task import (
     Disagreement,
-    Predictions,
+    Pairs,
     Task,
     first_output,
 )
-from harness.verify.tensors import Array
 
-_MIN_CLASS_SHARE = 0.001  # A class with a smaller share of all pixels is left out, since its IoU is a matter of chance.
-
-
-def _areas(masks: Sequence[Array]) -> Counter[int]:
-    """Count the pixels of each class in these masks."""
-    areas: Counter[int] = Counter()
-    for mask in masks:
-        areas.update(dict(enumerate(np.bincount(mask.ravel()).tolist())))
-    return areas
+# A class with a smaller share of all pixels is judged on its own. A few stray pixels would otherwise decide the mean.
+_MIN_CLASS_SHARE = 0.001
+_ONE_CLASS = "The float model's masks hold only one class, so agreement proves nothing; give inputs with objects."
 
 
 class Segmentation(Task):
     noun = "masks"
+    class_noun = "pixels"
+    min_class_units = 10
     output_ranks = (3, 4)
     output_form = "scores of (examples, classes, height, width), or of (examples, height, width)"
 
@@ -42,23 +39,34 @@ class Segmentation(Task):
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         scores = first_output(outputs)
         masks = scores.argmax(1) if scores.ndim == 4 and scores.shape[1] > 1 else scores > self._threshold
-        return list(masks.astype(np.int16))
+        return list(masks.astype(np.uint8 if masks.max() < 256 else np.int16))
 
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
         """Return 1 minus the mean, over the classes, of the IoU between the backend's masks and the float model's."""
-        expected_areas = _areas(expected)
-        intersections = _areas([left[left == right] for left, right in zip(expected, actual, strict=True)])
-        unions = {label: area - intersections[label] for label, area in (expected_areas + _areas(actual)).items()}
-        min_area = _MIN_CLASS_SHARE * expected_areas.total()
-        ious = [intersections[label] / union for label, union in unions.items() if union >= min_area]
-        mean = float(np.mean(ious))
-        return Disagreement(1 - mean, len(expected), f"the mean IoU over {len(ious)} classes is {mean:.3f}")
+        by_class = defaultdict(list)
+        float_classes = set()
+        count = pixels = 0
+        for expected, actual in pairs:
+            length = max(int(expected.max()), int(actual.max())) + 1
+            expected_areas, actual_areas, intersections = (
+                np.bincount(mask.ravel(), minlength=length) for mask in (expected, actual, expected[expected == actual])
+            )
+            unions = expected_areas + actual_areas - intersections
+            for label in np.flatnonzero(unions).tolist():
+                by_class[label].append((int(unions[label] - intersections[label]), int(unions[label])))
+            float_classes.update(np.flatnonzero(expected_areas).tolist())
+            count += 1
+            pixels += expected.size
+        areas = {label: np.transpose(examples) for label, examples in by_class.items()}
+        min_area = min(_MIN_CLASS_SHARE * pixels, max(unions.sum() for _, unions in areas.values()))
+        losses = [
+            estimates.share(differing, unions, presence=len(unions) / count)
+            for differing, unions in areas.values()
+            if unions.sum() >= min_area
+        ]
+        error = estimates.combined(statistics.fmean, losses)
+        text = f"the mean IoU over {len(losses)} class{'es' if len(losses) > 1 else ''} is {1 - error.value:.3f}"
+        return Disagreement(error, count, text, by_class, weakness=_ONE_CLASS if len(float_classes) < 2 else None)
 
     def allowance_text(self, error_budget: float) -> str:
         return f"a fall to {1 - error_budget:.3g}"
-
-    def weakness(self, expected: Predictions) -> str | None:
-        areas = _areas(expected)
-        if sum(area >= _MIN_CLASS_SHARE * areas.total() for area in areas.values()) > 1:
-            return None
-        return "The float model's masks hold only one class, so agreement proves nothing; give inputs with objects."

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,23 +20,29 @@ from harness.data.labels import Labels
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers.reader import Reader
 from harness.models.restoring import fresh_workload
+from harness.verify.estimates import Estimate
 from harness.verify.judge import Outputs
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.scorer import Scorer
 from harness.verify.tensors import Array
 
-Predictions = Sequence[Any]
+Pairs = Iterable[tuple[Any, Any]]  # the float model's and a backend's prediction for each example
+ByClass = Mapping[
+    int, Sequence[tuple[float, float]]
+]  # each class's faulty and total units, in each example that has it
 RunModel = Callable[[list[torch.Tensor]], Outputs]
 
 
 class Disagreement(NamedTuple):
     """How far a backend's predictions are from the float model's."""
 
-    share: float  # the figure that is compared with the error budget
+    error: Estimate  # the figure that is compared with the error budget
     compared: int  # the number of predictions
-    text: str  # `share` in words, for the row's note
+    text: str  # `error` in words, for the row's note
+    by_class: ByClass | None = None
     box_faults: Counter[str] | None = None  # for a detector, the number of boxes with each fault
     doubt: str | None = None  # why this much agreement may be chance
+    weakness: str | None = None  # why neither agreeing nor disagreeing with the float model would prove anything
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +105,10 @@ class Task(ABC):
     noun: str  # what a row's note calls the predictions
     output_ranks: Sequence[int]  # the numbers of axes that the first output may have
     output_form: str  # how an error message describes that output
-    error_budget = 0.05  # the largest `Disagreement.share` that passes
-    uses_all_examples = True  # If this is False, predictions are made on the reference's inputs alone.
+    error_budget = 0.05  # the largest `Disagreement.error` that passes
+    class_noun = ""  # what a row's reason calls the units of `Disagreement.by_class`
+    # If a class of at least this many units is wholly lost, the row is not ok, however few examples have the class.
+    min_class_units = math.inf
     scorer_class: type[Scorer] | None = None  # for a task that can score labels
     labels_decide_int8 = False  # If this is True and there are labels, int8 is judged by its fall in accuracy.
 
@@ -145,17 +153,24 @@ class Task(ABC):
         """Return the predictions from the outputs of the user's module, whose form may differ from a backend's."""
         return self.predict(outputs, tensors)
 
+    def complete_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return a batch of the user's examples, with any inputs that the float model itself must compute."""
+        return tensors
+
+    def stored_form(self, prediction: Any) -> Any:
+        """Return as much of the float model's prediction as `disagreement` needs."""
+        return prediction
+
     @abstractmethod
-    def disagreement(self, expected: Predictions, actual: Predictions) -> Disagreement:
-        """Measure how far a backend's `actual` predictions are from the float model's."""
+    def disagreement(self, pairs: Pairs, error_budget: float) -> Disagreement:
+        """Measure how far a backend's predictions are from the float model's.
+
+        The pairs are computed as they are read, and can be read once. Keep only a few numbers for each.
+        """
 
     def allowance_text(self, error_budget: float) -> str:
         """Describe the error budget in the terms of `Disagreement.text`."""
         return f"{error_budget:.1%}"
-
-    def weakness(self, expected: Predictions) -> str | None:
-        """Return why neither agreeing nor disagreeing with these predictions would prove anything, or None."""
-        return None
 
     def other_outputs(self) -> list[str]:
         """Return the paths of the outputs that no prediction depends on. Such outputs are compared by value."""
