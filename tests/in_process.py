@@ -14,6 +14,8 @@ from harness.backends.pytorch import TorchRunnable
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BuildReference, Export, TakeTurn
+from harness.models.dataset import Loader
+from harness.models.restoring import fresh_workload
 from harness.programs import registry as programs
 from harness.runner.planning.cases import INPUTS
 from harness.worker import load_model
@@ -94,3 +96,13 @@ def few_repeats(monkeypatch):
 def take_turn(loaded, calls, compared=(), batches=()):
     """Take a turn without a warm-up, and return each call's start time and duration."""
     return loaded.turn(TakeTurn(warm_s=0, calls=calls, cpu=None, compared=list(compared), batches=list(batches)))
+
+
+def accuracy_of(job, run):
+    """Return the accuracy of `run`, a function from input tensors to outputs, on the job's labelled examples."""
+    workload = fresh_workload(job)
+    scorer, loader = programs.program_of(job).task.scorer(job, workload), Loader.open(job, workload)
+    for names in loader.groups(loader.evaluated):
+        batch = loader.reader.batch(names)
+        scorer.add(names, batch, run(batch.tensors))
+    return scorer.result()

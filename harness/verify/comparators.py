@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from harness.core.job import Job
 from harness.core.notes import Note
-from harness.core.verdict import BOX_FAULTS, Accuracy, BoxCounts, Status, Verdict
+from harness.core.verdict import BOX_FAULTS, BoxCounts, Status, Verdict
 from harness.verify import detections, judge
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.task import RunModel, Task
@@ -114,17 +114,6 @@ class Comparator:
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:
         """Return the verdict on the reference's inputs. A rule that needs further inputs runs them with `run`."""
         return self.judge(calls)
-
-    def measure_accuracy(self, run: RunModel, wrong: bool) -> Accuracy | None:
-        """Return the backend's accuracy on the user's labels, or None if there are no labels or they give no figure."""
-        if not self.job.spec.labels:
-            return None
-        try:
-            return self.task.measure_accuracy(self.job, run)
-        except Exception:
-            if wrong:  # A wrong backend's outputs may not even fit the post-processing.
-                return None
-            raise
 
     def doubt_about_reference(self, call: Call) -> str | None:
         """Return why a call that differs from the reference may still be right, or None if the reference stands."""

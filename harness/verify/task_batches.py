@@ -64,7 +64,7 @@ class Batches:
         self._reference = task.reference
         self._loader = Loader.open(task.job, task.workload) if task.job.program.has_dataset else None
         self._groups = self._loader.groups(self._loader.evaluated) if self._loader else []
-        self.examples = sum(map(len, self._groups))  # the number of the user's examples
+        self.are_users = bool(self._groups)  # whether the batches hold the user's examples
 
     def __getitem__(self, number: int) -> TaskBatch:
         if self._loader and self._groups:
@@ -85,7 +85,7 @@ class Batches:
             return 1.0
         hashes = self._loader.reader.scan([])
         copies = Counter(hashes[name] for name in self._loader.evaluated)
-        return self.examples / sum(count**2 for count in copies.values())
+        return copies.total() / sum(count**2 for count in copies.values())
 
     def predictions(self, batch: TaskBatch, of_whole_batch: list[Any]) -> list[Any]:
         """Return the predictions without those for the examples that only fill a short batch."""
@@ -107,11 +107,19 @@ class Batches:
         return Expected(number, list(map(self._task.stored_form, predictions)))
 
     def _of_user(self, run: RunModel) -> Iterator[FloatBatch]:
+        """Yield the user's batches, without those on which the model raises an error. The reference notes those."""
+        failures = 0
         for number in range(len(self._groups)):
             names, given = self[number]
-            tensors = self._task.complete_inputs(given.tensors)
+            try:
+                tensors = self._task.complete_inputs(given.tensors)
+                outputs = run(tensors)
+            except Exception:
+                failures += 1
+                if failures == len(self._groups):
+                    raise
+                continue
             batch = TaskBatch(names, given._replace(tensors=tensors))
-            outputs = run(tensors)
             expected = self._expected(number, batch, outputs)
             expected.computed_inputs = {
                 position: tensor.numpy(force=True)
@@ -150,7 +158,7 @@ class Batches:
 def _hash(tensors: Sequence[torch.Tensor]) -> bytes:
     content = hashlib.sha256()
     for tensor in tensors:
-        content.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        content.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return content.digest()
 
 

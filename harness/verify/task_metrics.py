@@ -15,7 +15,7 @@ from harness.core.workload import Workload
 from harness.models import split
 from harness.models.dataset import Loader
 from harness.models.inputs import example_of
-from harness.models.restoring import fresh_workload
+from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import estimates, judge, task_batches, task_intervals
 from harness.verify.comparators import Call, Comparator, Outputs, box_counts, verdict_of, wrong_on
 from harness.verify.reference import reference_calls
@@ -41,6 +41,11 @@ def calibration(job: Job, workload: Workload) -> Iterator[list[torch.Tensor]]:
         return iter([example_of(workload)])
     loader = Loader.open(job, workload)
     return (tensors for _, tensors in loader.spread(loader.calibration, split.MAX_CALIBRATING))
+
+
+def _run_eager(job: Job, workload: Workload, tensors: list[torch.Tensor]) -> Outputs:
+    configure_torch(job.settings)  # Calls with and without TF32 may alternate.
+    return reference_calls.run_model(job, workload, tensors)
 
 
 @dataclass
@@ -90,7 +95,7 @@ class TaskComparator(Comparator):
     def _float_batches(self, task: Task, batches: Batches, stored: _StoredTask) -> Iterator[FloatBatch]:
         """Run the float model once over all batches. Store its predictions, and yield each batch with its results."""
         writer = task_batches.Writer(self.reference)
-        run = partial(reference_calls.run_model, self.job.in_fp32(), task.workload)
+        run = partial(_run_eager, self.job.in_fp32(), task.workload)
         for float_batch in batches.through_float_model(run):
             writer.add(float_batch.expected)
             stored.examples += len(float_batch.batch.names or float_batch.expected.predictions)
@@ -105,7 +110,7 @@ class TaskComparator(Comparator):
         for (names, batch), outputs, _ in self._float_batches(task, Batches(task), stored):
             if scorer:
                 if scored is not task.workload:
-                    outputs = reference_calls.run_model(job, scored, batch.tensors)
+                    outputs = _run_eager(job, scored, batch.tensors)
                 scorer.add(names, batch, outputs)
         if scorer and (accuracy := scorer.result()):
             stored.float_accuracy = asdict(accuracy)
@@ -117,7 +122,7 @@ class TaskComparator(Comparator):
         def pairs() -> Iterator[tuple[Any, Any]]:
             for batch, _, expected in self._float_batches(task, batches, stored):
                 tensors = batch.batch.tensors
-                predictions = task.predict_for_reference(reference_calls.run_model(self.job, eager, tensors), tensors)
+                predictions = task.predict_for_reference(_run_eager(self.job, eager, tensors), tensors)
                 yield from zip(expected.predictions, batches.predictions(batch, predictions), strict=True)
 
         in_eager = task.disagreement(pairs(), task.error_budget)
@@ -197,7 +202,7 @@ class TaskComparator(Comparator):
         batches = Batches(task)
         disagreement, accuracy = self._run_backend(task, batches, run, budget)
 
-        compared = f"{disagreement.compared:,} {task.noun}{'' if batches.examples else ' on generated inputs'}"
+        compared = f"{disagreement.compared:,} {task.noun}{'' if batches.are_users else ' on generated inputs'}"
         summary = f"It is judged by the task: against the float model's {compared}, {disagreement.text}"
         error, allowed, usual_share = disagreement.error, task.allowance_text(budget), budget
         if float_accuracy:
@@ -218,7 +223,7 @@ class TaskComparator(Comparator):
         unfit = self._unfit_reason(float_accuracy, budget)
         verdict = self._decide(findings, disagreement, summary, unfit, stored.weight * stored.examples)
         verdict.accuracy = accuracy
-        verdict.examples_compared = batches.examples or None
+        verdict.examples_compared = stored.examples if batches.are_users else None
         if disagreement.box_faults is not None:
             verdict.boxes = box_counts(disagreement.compared, disagreement.box_faults)
         return verdict

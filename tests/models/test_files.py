@@ -16,6 +16,7 @@ from harness.programs.onnx_file.module import OnnxGraph
 from harness.programs.registry import program_of
 from harness.verify import arrays
 from harness.verify.reference.stored import Reference
+from tests.in_process import accuracy_of
 
 SCRIPT = """
 import runpy
@@ -191,11 +192,9 @@ def test_boxes_are_mapped_back_and_scored_against_cocos_labels(sandbox, load_job
     ]
     assert "eager finds 1 × red" in info.remarks[0]
     module = fresh_workload(job).module
-    scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(tensors)))
+    scored = accuracy_of(job, lambda tensors: arrays.to_arrays(module(tensors)))
     assert (scored.metric, scored.value, scored.examples) == ("mAP at the model's own threshold", pytest.approx(1), 3)
-    colour_blind = program_of(job).task.measure_accuracy(
-        job, lambda tensors: arrays.to_arrays(module([tensor[[1, 0, 2]] for tensor in tensors]))
-    )
+    colour_blind = accuracy_of(job, lambda tensors: arrays.to_arrays(module([tensor[[1, 0, 2]] for tensor in tensors])))
     assert colour_blind.value == 0
     assert Note("On 2.png", redacted="On your data") in reference(job).descriptions
 

@@ -17,6 +17,7 @@ from harness.programs.registry import program_of
 from harness.verify import arrays
 from harness.worker.loaded_backend import LoadedBackend
 from suites.yolov7 import steps
+from tests.in_process import accuracy_of
 
 # This detector finds a single box in each image, with the image's brightness as the score and its colour as the label.
 DETECTOR = """
@@ -85,7 +86,7 @@ def labelled(sandbox):
 
 def figure(job):
     module = program_of(job).workload().module
-    scored = program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(module(*tensors)))
+    scored = accuracy_of(job, lambda tensors: arrays.to_arrays(module(*tensors)))
     return scored.metric, round(scored.value, 6)
 
 
@@ -173,9 +174,6 @@ def test_hugging_faces_detectors_are_scored_on_all_of_their_queries(load_job, la
     job, info = load_job("hf:yolos", size="32x32", **labelled())
     assert "at score 0; verification and timing use score 0.5" in " ".join(info.remarks)
     workload = fresh_workload(job)
-    assert (
-        program_of(job).task.measure_accuracy(job, lambda tensors: arrays.to_arrays(workload.module(*tensors))).metric
-        == "mAP"
-    )
+    assert accuracy_of(job, lambda tensors: arrays.to_arrays(workload.module(*tensors))).metric == "mAP"
     output = workload.module(**workload.kwargs)
     assert [len(workload.postprocess(output, **thresholds)[0]["scores"]) for thresholds in ({}, {"score": 0})] == [0, 5]

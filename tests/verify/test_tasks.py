@@ -181,3 +181,16 @@ def test_regression_takes_answers_of_differing_lengths():
     answers = [np.random.default_rng(length).normal(size=length) for length in range(60, 120)]
     task = Regression(None, None)
     assert task.disagreement(((one, one + 0.02) for one in answers), 0.05).error.value == pytest.approx(0.02, rel=0.05)
+
+
+def test_examples_on_which_the_model_itself_fails_are_left_out(judge):
+    class Refuses(nn.Module):
+        def forward(self, input):
+            if input.max() > 50:
+                raise ValueError("too large")
+            return input + 0
+
+    data = {"input": scores_of(200, 200)["input"]}
+    data["input"][100:110] += 100
+    verdict = judge("classification", Refuses(), data)(rounded)
+    assert verdict.status == "ok" and 300 < verdict.examples_compared < 336

@@ -14,12 +14,11 @@ import torch
 from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.tensors import trees
-from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data.labels import Labels
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers.reader import Reader
-from harness.models.restoring import fresh_workload
+from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify.estimates import Estimate
 from harness.verify.judge import Outputs
 from harness.verify.reference.stored import Reference
@@ -119,7 +118,9 @@ class Task(ABC):
     @cached_property
     def workload(self) -> Workload:
         """Return the float model's workload."""
-        return fresh_workload(self.job.in_fp32())
+        workload = fresh_workload(self.job.in_fp32())
+        configure_torch(self.job.settings)  # Loading the fp32 copy turned TF32 off, and the job may need it.
+        return workload
 
     # The model's output
 
@@ -212,18 +213,6 @@ class Task(ABC):
         labelled = data.truth or {}
         truth = {name: labelled[name] for name in (data.held_out if job.held_out else data.names) if name in labelled}
         return cls.scorer_of(job, workload, truth) if truth else None
-
-    @classmethod
-    def measure_accuracy(cls, job: Job, run: RunModel) -> Accuracy | None:
-        """Run the evaluated examples through `run` and score them. Return None if they give no figure."""
-        workload = fresh_workload(job)
-        if (scorer := cls.scorer(job, workload)) is None:
-            return None
-        loader = Loader.open(job, workload)
-        for names in loader.groups(loader.evaluated):
-            batch = loader.reader.batch(names)
-            scorer.add(names, batch, run(batch.tensors))
-        return scorer.result()
 
     # The saved folder
 
