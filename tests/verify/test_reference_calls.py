@@ -273,6 +273,24 @@ def test_a_large_rounding_error_is_not_taken_for_another_branch(job_for):
     assert pair.against_eager(sample) is sample
 
 
+def test_the_ceiling_rises_only_for_a_model_that_amplifies_every_rounding(job_for):
+    x = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
+
+    def agrees(function):
+        pair = ModelPair(job_for(function, x))
+        sample = sample_of(pair, x)
+        assert not sample.eager_agrees
+        return pair.with_own_ceiling(sample).eager_agrees
+
+    def shared_bias(offset):
+        """Return attention whose keys share a large bias, which the softmax cancels."""
+        return lambda x: ((x + offset) @ x.T).softmax(0).T @ x
+
+    assert agrees(shared_bias(3e3))
+    assert not agrees(shared_bias(1e6))  # Eager is too far off for any ceiling.
+    assert not agrees(lambda x: (x + 1e4) - 1e4)  # Noise in the input moves this output less than its own rounding.
+
+
 def test_eager_is_not_the_answer_if_a_nudge_changes_its_branch(job_for):
     x = torch.tensor([0.5, 0.7])
     pair = ModelPair(job_for(negated_if_first_is(0.5), x))

@@ -118,7 +118,7 @@ def for_one_input(
 ) -> Reference:
     """Return a reference for a single further input, whose error budgets are at least those of `like`."""
     with convolutions.with_direct_sums(job):
-        sample = pair.evaluate(description, list(tensors), out_of_range=False)
+        sample = pair.with_own_ceiling(pair.evaluate(description, list(tensors), out_of_range=False))
         sample = pair.with_more_nudges(sample if sample.eager_agrees else pair.against_eager(sample))
         budgets = _budgets([sample], {}, [like.shared_budgets()], tolerance)
         (sample,) = pair.with_allowance([sample])

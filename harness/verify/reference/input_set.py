@@ -54,7 +54,7 @@ class InputSet:
         self.workload = pair.eager if job == job.in_fp32() else fresh_workload(job.in_fp32())
         self._example = example_of(pair.eager)
         self._tried: set[test_inputs.Variation] = set()
-        self.samples = [pair.evaluate(Note("On the example"), self._example, out_of_range=False)]
+        self.samples = [pair.with_own_ceiling(pair.evaluate(Note("On the example"), self._example, out_of_range=False))]
         candidates = self.candidates(count)
         while 1 + sum(sample.eager_agrees for sample in self.samples[1:]) < count:
             if (candidate := next(candidates, None)) is None:

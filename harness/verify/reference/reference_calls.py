@@ -61,6 +61,7 @@ Each step has a test in tests/verify/test_reference_calls.py that fails without 
     against_eager                      test_eager_is_the_answer_where_float64_takes_another_branch
       from an error budget of 0.1      test_a_large_rounding_error_is_not_taken_for_another_branch
       only if eager is stable          test_eager_is_not_the_answer_if_a_nudge_changes_its_branch
+    with_own_ceiling                   test_the_ceiling_rises_only_for_a_model_that_amplifies_every_rounding
     with_allowance                     test_a_sigmoid_gets_an_allowance_in_fp32_only
       the turned Fourier transform     test_the_phase_of_a_fourier_transform_gets_an_allowance
 """
@@ -84,7 +85,16 @@ from harness.verify import arrays, judge
 from harness.verify.large_arrays import blockwise, kept
 from harness.verify.reference import origins, rounding, ties, unspecified, widening
 from harness.verify.reference.float64 import Float64, float64_by_default
-from harness.verify.tensors import CEILING, FP32, Array, BudgetLimits, ReferenceOutput, as_reference, limits_for
+from harness.verify.tensors import (
+    CEILING,
+    FP32,
+    Array,
+    BudgetLimits,
+    ReferenceOutput,
+    as_reference,
+    limits_for,
+    tensor_diff,
+)
 
 # Eager's error is the largest over an output's values, so in a small output it can be low by luck. Nudges give more
 # values to take the largest of. With 3 nudges, the chance that all four runs fall below a tenth of the usual error is
@@ -109,6 +119,10 @@ _FLOAT32_NOISE = CEILING / 10
 # An error budget from this size on is put down to float64 taking another branch than eager. In fp32 it means that eager
 # is off by 1%, or 80,000 roundings. The number is a judgement.
 _MIN_BRANCH_ERROR_BUDGET = 0.1
+# A model's own ceiling is at most this, at which eager is off by 0.2%, and float16 must exceed it by this factor. Both
+# numbers are judgements. On speech, wav2vec 2.0 is off by up to 0.08% in eager, and by over 30% with float16's noise.
+_MAX_OWN_CEILING = 0.02
+_MIN_FLOAT16_EXCESS = 10
 
 Tensors = Sequence[torch.Tensor]
 Outputs = Mapping[str, Array]
@@ -199,6 +213,26 @@ class ModelPair:
             limits=self.limits,
         )
 
+    def with_own_ceiling(self, sample: InputSample) -> InputSample:
+        """Raise the float32 ceiling for this sample and later ones, if the model amplifies every rounding.
+
+        The ceiling is there so that agreement shows that a backend computes in float32. A looser error budget still
+        shows that, if noise of less than one float16 rounding moves the output far beyond the error budget.
+        """
+        loose = {path: budget for path, budget in sample.budgets.items() if budget > self.limits.ceiling}
+        if not loose or self.limits.rounding != FP32.rounding or self._once:
+            return sample
+        mode = rounding.Perturbed(self.limits.step, seed=0)
+        with suppress(Exception):  # The model may reject the perturbed values.
+            moved = run_model(self._job, self.perturbed_workloads[0], list(map(mode.moved, sample.inputs)), mode)
+            effect = min(tensor_diff(sample.answer[path], moved[path]).error for path in loose)
+            if max(loose.values()) <= (ceiling := min(effect / _MIN_FLOAT16_EXCESS, _MAX_OWN_CEILING)):
+                self.limits = self.limits._replace(ceiling=ceiling)
+                self.notes["ceiling"] = Note(
+                    "The model amplifies rounding, even in eager, so the allowed error is unusually large."
+                )
+        return replace(sample, limits=self.limits)
+
     def against_eager(self, sample: InputSample) -> InputSample:
         """Return the sample with eager's outputs as its answer, if float64 took another branch of the model.
 
@@ -222,7 +256,7 @@ class ModelPair:
 
         The search ends at the first sample on which the model runs no such operator.
         """
-        if self.limits != FP32:  # The allowance is far below one rounding of a narrower type.
+        if self.limits.rounding != FP32.rounding:  # The allowance is far below one rounding of a narrower type.
             return list(samples)
         finished = []
         for sample in samples:
