@@ -14,7 +14,7 @@ from harness.core import digest
 from harness.core.arguments import Arguments
 from harness.core.notes import Note
 
-FORMAT_VERSION = 12
+FORMAT_VERSION = 13
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 

@@ -172,7 +172,7 @@ def _compute(
         noise = {}
         notes.append(
             f"The model keeps state, so {len(selected)} calls were compared in order from a fresh copy, "
-            "and its timed calls were not checked."
+            "and no timed call or other size was."
         )
     elif noise:
         selected = samples[:inputs]
