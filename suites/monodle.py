@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from harness.core.model_spec import ALL_OUTPUTS
 from harness.core.workload import Workload
 from harness.data import imaging, synthetic
 from suites import weights
@@ -175,4 +176,5 @@ def build(options: BuildOptions) -> Workload:
         preprocess=partial(_warped, size=options.size),
         postprocess=postprocess,
         names=names,
+        outputs=[ALL_OUTPUTS],  # The postprocess gives 2-D boxes, but the 3-D heads are what the model is for.
     )

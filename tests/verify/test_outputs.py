@@ -228,7 +228,7 @@ def with_dead_head(factor, finish=lambda x, logits, boxes: {"logits": logits, "b
 
 @pytest.mark.parametrize(
     ("factor", "words"),
-    [(0, "the same for every valid input"), (1e-8, "the same for every"), (1e-4, "changed by only")],
+    [(0, "the same for every valid input"), (1e-8, "the same for every"), (1e-4, "changed by at most")],
 )
 def test_an_output_that_hardly_depends_on_the_input_is_unverified_by_name(backends_for, factor, words):
     verdict = verdict_of(backends_for(with_dead_head(factor)))
@@ -283,6 +283,55 @@ def test_outputs_that_are_constant_by_design_keep_their_ok(backends_for):
     load_backend = backends_for(workload_of(Heads(by_design)))
     assert verdict_of(load_backend).status == "ok"
     assert verdict_of(load_backend, lambda module: lambda x: module(x) | {"anchors": x[0] * 0}).status == "wrong"
+
+
+# Outputs that eager computes inexactly
+
+
+class Neighbours(nn.Module):
+    """Groups the points nearest to each of the first few points. Each of those is among its own neighbours."""
+
+    def __init__(self, distances):
+        super().__init__()
+        torch.manual_seed(0)
+        self.distances, self.local, self.head = distances, nn.Linear(4, 16), nn.Linear(16, 5)
+        self.eval()
+
+    def forward(self, points):
+        distance, index = self.distances(points[:8], points).topk(6, largest=False)
+        groups = torch.cat([points[index] - points[:8, None], distance[..., None]], -1)
+        return self.head(self.local(groups).relu().amax(1))
+
+
+def on_points(distances, offset=0):
+    points = offset + torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
+    return Workload(module=Neighbours(distances), inputs=(points,))
+
+
+def test_an_honest_cdist_is_ok_and_a_fault_behind_it_is_wrong(backends_for):
+    def exactly(module):
+        module.distances = lambda first, second: (first[:, None] - second).norm(dim=-1)
+        return module
+
+    load_backend = backends_for(on_points(torch.cdist))
+    backends = [lambda module: module, exactly, scaled("head", 1.005)]
+    assert [verdict_of(load_backend, backend).status for backend in backends] == ["ok", "ok", "wrong"]
+
+
+def by_hand(first, second):
+    return (first.square().sum(1)[:, None] + second.square().sum(1) - 2 * first @ second.T).clamp(min=0).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("workload", "operator"), [(on_points(by_hand), "sqrt"), (on_points(torch.cdist, 30), "cdist")]
+)
+def test_the_operator_that_makes_eager_inexact_is_named(backends_for, workload, operator):
+    verdict = verdict_of(backends_for(workload))
+    assert verdict.status == "unverified"
+    assert (
+        f"on output that agreement would prove little, and its error grows most in the operator {operator};"
+        in verdict.reason
+    )
 
 
 # ONNX files

@@ -311,3 +311,11 @@ def test_the_phase_of_a_fourier_transform_gets_an_allowance(job_for):
     pair = ModelPair(job_for(lambda x: torch.fft.rfft(x).angle(), x))
     [sample] = pair.with_allowance([sample_of(pair, x)])
     assert np.median(sample.answer["output"].allowance) > 1e-4  # 2π * 400 roundings are 3e-4.
+
+
+def test_a_distance_of_zero_does_not_raise_the_error_budget(job_for):
+    points = torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
+    sample = sample_of(ModelPair(job_for(lambda x: torch.cdist(x, x), points)), points)
+    assert sample.eager["output"].diagonal().max() > 1e-4
+    assert sample.eager_agrees
+    assert np.median(sample.answer["output"].allowance) < 1e-5

@@ -8,7 +8,8 @@ from harness.core.errors import first_few
 from harness.core.job import Job
 from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, SYNTHETIC
 from harness.core.notes import Note
-from harness.verify.reference import dependence
+from harness.verify import judge
+from harness.verify.reference import dependence, error_growth
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import ReferenceOutput
 
@@ -39,18 +40,31 @@ def _remedies(job: Job, weak: Sequence[dependence.WeakOutput]) -> list[str]:
 
 
 def _dependence_problem(job: Job, weak: Sequence[dependence.WeakOutput]) -> Note:
-    paths = first_few([output.path for output in weak])
-    if (multiple := max(output.error_budgets for output in weak)) <= 1:
-        verb = "was" if len(weak) == 1 else "were"
-        problem = (
-            f"Within the allowed error, {paths} {verb} the same for every valid input, so agreement proves nothing"
-        )
-    else:
-        problem = (
-            f"Between valid inputs, {paths} changed by only {multiple:.2g} times the allowed error, "
-            "so agreement proves too little"
-        )
+    findings = []
+    if same := [output.path for output in weak if output.error_budgets <= 1]:
+        verb = "was" if len(same) == 1 else "were"
+        findings.append(f"{first_few(same)} {verb} the same for every valid input, within the allowed error")
+    if barely := [output for output in weak if output.error_budgets > 1]:
+        paths = first_few([output.path for output in barely])
+        multiple = max(output.error_budgets for output in barely)
+        findings.append(f"{paths} changed by at most {multiple:.2g} times the allowed error from input to input")
+    problem = f"Agreement proves too little, since {', and '.join(findings)}"
     return Note("; ".join([problem, *_remedies(job, weak)]) + ".")
+
+
+def _imprecision_problem(job: Job, pair: ModelPair, samples: Sequence[InputSample], path: str) -> Note:
+    """Say on which input eager is furthest from the reference on this output, and which operator causes that."""
+    # A sample's own error budget may come from a nudged input, so the samples are ranked without those.
+    sample = max(samples, key=lambda sample: judge.budgets_for([(sample.answer, sample.eager)]).get(path, 0))
+    operator = None
+    if job.judged_precision == "fp32":
+        tensors = [tensor.to(job.settings.device, copy=True) for tensor in sample.inputs]
+        operator = error_growth.operator_behind(path, pair.eager, tensors)
+    cause = f", and its error grows most in the operator {operator}" if operator else ""
+    return sample.description + (
+        f", eager itself is so far from the reference on {path} that agreement would prove little{cause}; "
+        "--tolerance sets the allowed error."
+    )
 
 
 def find(
@@ -63,7 +77,7 @@ def find(
 ) -> Note | None:
     """Return why agreement with these answers would prove too little, or None."""
     ceiling = max(samples[0].limits.ceiling, tolerance or 0)
-    for sample, sample_budgets in zip(samples, budgets, strict=True):
+    for sample_budgets in budgets:
         if loose := next((path for path, budget in sample_budgets.items() if budget > ceiling), None):
             compared = [path for path, budget in sample_budgets.items() if budget <= ceiling]
             rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
@@ -72,10 +86,7 @@ def find(
                     f"Eager disagrees with itself on {loose}, as a random model does, "
                     f"so there is no single right answer.{rest}"
                 )
-            return sample.description + (
-                f", eager itself is so far from the reference on {loose} that agreement would "
-                f"prove little; --tolerance sets the allowed error.{rest}"
-            )
+            return _imprecision_problem(job, pair, samples, loose) + rest
     if paths := [path for path, expected in samples[0].answer.items() if not _is_judged(expected)]:
         return Note(
             f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."

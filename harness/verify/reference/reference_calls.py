@@ -64,6 +64,7 @@ Each step has a test in tests/verify/test_reference_calls.py that fails without 
     with_own_ceiling                   test_the_ceiling_rises_only_for_a_model_that_amplifies_every_rounding
     with_allowance                     test_a_sigmoid_gets_an_allowance_in_fp32_only
       the turned Fourier transform     test_the_phase_of_a_fourier_transform_gets_an_allowance
+      distances, before the budget     test_a_distance_of_zero_does_not_raise_the_error_budget
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -202,7 +203,7 @@ class ModelPair:
             if observed.selections.ties:
                 answer = self._with_ties(answer, tensors)
             nudged = self._run_nudged(tensors, self._nudge_count(answer, tensors))
-        return InputSample(
+        sample = InputSample(
             description=description,
             inputs=tensors,
             out_of_range=out_of_range,
@@ -212,6 +213,10 @@ class ModelPair:
             defined=not observed.casts.overflowed,
             limits=self.limits,
         )
+        if self._once or sample.eager_agrees:
+            return sample
+        # Eager's own error in a distance of nearly zero would raise the error budget of every value of the output.
+        return self.with_allowance([sample], only=rounding.DISTANCES)[0]
 
     def with_own_ceiling(self, sample: InputSample) -> InputSample:
         """Raise the float32 ceiling for this sample and later ones, if the model amplifies every rounding.
@@ -251,21 +256,21 @@ class ModelPair:
             return sample
         return replace(sample, nudged=self._run_nudged(sample.inputs, _NUDGES_OF_FURTHER_INPUT))
 
-    def with_allowance(self, samples: Sequence[InputSample]) -> list[InputSample]:
-        """Return the samples with the allowance that sigmoids, long sums and Fourier transforms need on each value.
+    def with_allowance(self, samples: Sequence[InputSample], only: Collection[str] | None = None) -> list[InputSample]:
+        """Return the samples with the allowance that sigmoids, long sums, Fourier transforms and distances need.
 
-        The search ends at the first sample on which the model runs no such operator.
+        With `only`, just those operators count. The search ends at the first sample on which the model runs none.
         """
         if self.limits.rounding != FP32.rounding:  # The allowance is far below one rounding of a narrower type.
             return list(samples)
         finished = []
         for sample in samples:
-            mode = rounding.Shifted()
+            mode = rounding.Shifted(only=only)
             shifted = [self.run_eager(sample.inputs, mode)]
             if not mode.used:
                 break
-            if mode.transformed:
-                shifted.append(self.run_eager(sample.inputs, rounding.Shifted(turned=True)))
+            if mode.needs_turning:
+                shifted.append(self.run_eager(sample.inputs, rounding.Shifted(turned=True, only=only)))
             answer = {
                 path: rounding.with_allowance(expected, sample.eager.get(path), [run.get(path) for run in shifted])
                 for path, expected in sample.answer.items()

@@ -8,12 +8,15 @@ exactly than other correct runtimes do, so that eager's own error would set too 
 - A runtime may add up a long sum in order, where eager adds in pairs.
 - A runtime may round the phases of a Fourier transform.
 
+It also covers `cdist`, which eager and other runtimes alike compute as the root of |x|² + |y|² - 2 x·y. For points that
+nearly coincide, what is left under the root is rounding error, whose root is thousands of roundings.
+
 A value's *sensitivity* is how far the value moves per unit of relative change in what it is computed from. It estimates
 the magnitude at which the value was rounded, which is far above the value's own magnitude if large terms cancelled.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +33,8 @@ _SATURATING = {"sigmoid", "tanh", "erf", "softplus", "elu", "expm1", "log1p"}
 _EPS = float(np.finfo(np.float32).eps)
 _SUMS = {"sum", "mean", "var", "std", "linalg_vector_norm"}
 _FFTS = {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
+DISTANCES = {"_euclidean_dist", "_cdist_forward"}
+_SQUARED_DISTANCE_ROUNDINGS = 4  # how far a squared distance may be off, in roundings of |x|² + |y|²
 _MIN_LONG_SUM = 1024  # the number of terms from which a sum gets an allowance
 
 
@@ -48,28 +53,44 @@ def _fft_roundings(length: int) -> float:
     return 2 * math.sqrt(length) if length.bit_count() == 1 else 2 * math.pi * length
 
 
+def _distance_error(first: Tensor, second: Tensor, distances: Tensor) -> Tensor:
+    """Return how far each Euclidean distance between these two sets of points may be off."""
+    squares = first.square().sum(-1).unsqueeze(-1) + second.square().sum(-1).unsqueeze(-2)
+    squared_error = _SQUARED_DISTANCE_ROUNDINGS * _EPS * squares
+    return (squared_error / (distances + squared_error.sqrt())).nan_to_num(0, 0, 0)
+
+
 class Shifted(Mode):
     """A dispatch mode that raises the result of each operator that needs an allowance by its largest permitted error.
 
-    `used` collects the names of the operators that were changed. A complex result moves away from zero, or at a right
-    angle to that direction if `turned` is true.
+    `used` collects the names of the operators that were changed. With `only`, no operator outside that set is changed.
+
+    If `turned` is true, the errors take another direction: a complex result moves at a right angle to its radius, and a
+    random half of the distances stay as they are, so that their errors do not cancel as equal errors may.
     """
 
-    def __init__(self, turned: bool = False) -> None:
+    def __init__(self, turned: bool = False, only: Collection[str] | None = None) -> None:
         super().__init__()
         self._turned = turned
+        self._only = only
+        self._generator = torch.Generator().manual_seed(0)
         self.used: set[str] = set()
 
     @property
-    def transformed(self) -> bool:
-        """Return whether a Fourier transform ran."""
-        return bool(self.used & _FFTS)
+    def needs_turning(self) -> bool:
+        """Return whether an operator ran whose error may take another direction."""
+        return bool(self.used & (_FFTS | DISTANCES))
 
     def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
         result = func(*args, **kwargs)
         name = name_of(func)
+        if self._only is not None and name not in self._only:
+            return result
         if name in _SATURATING and result.is_floating_point():
             _raise_by(result, 2 * _EPS)
+        elif name in DISTANCES and (len(args) == 2 or args[2] == 2):  # The third argument is the norm's order.
+            is_moved = torch.rand(result.shape, generator=self._generator) < (0.5 if self._turned else 1)
+            result.add_(_distance_error(args[0], args[1], result) * is_moved.to(result.device))
         elif name in _SUMS and result.is_floating_point() and args[0].numel() >= _MIN_LONG_SUM * result.numel() > 0:
             # Adding n terms in order can be off by about sqrt(n) roundings of the sum of their magnitudes.
             size = func(args[0].abs(), *args[1:], **kwargs) if name in ("sum", "mean") else result
