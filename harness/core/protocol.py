@@ -333,6 +333,7 @@ class TimingSetup:
 class Verification:
     verdict: Verdict
     inputs_compared: int
+    sizes_compared: int = 0  # the number of shapes between the listed ones at which the build was compared
     graph_breaks: int | None
     recompilations: int | None
     cuda_graph: bool | None

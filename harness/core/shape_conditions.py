@@ -87,6 +87,16 @@ def length_of(position: int, axis: int) -> str:
     return f"shapes[{position}][{axis}]"
 
 
+def as_in(shapes: Sequence[Sequence[int]], axes: Sequence[tuple[int, int]]) -> str:
+    """Return the condition that each of these axes, given with its input's position, is as long as in `shapes`."""
+    return " and ".join(f"{length_of(position, axis)} == {shapes[position][axis]}" for position, axis in axes)
+
+
+def only_ties_axes(condition: str) -> bool:
+    """Return whether the condition says no more than that two axes have the same length."""
+    return _AXIS.sub("", condition) == " == "
+
+
 def axes_in(condition: str) -> list[tuple[int, int]]:
     """Return the input's position and the axis for each length that the condition reads."""
     return sorted({(int(position), int(axis)) for position, axis in _AXIS.findall(condition)})

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +35,18 @@ def save(workload: Workload, path: Path, load: Callable[[LoadContext], Workload]
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError):
         # The workload holds a lock, a file or TorchScript, so only its weights are stored.
         torch.save((load, {name: tensor.detach() for name, tensor in weights(workload.module).items()}), path)
+
+
+def with_copied_steps(workload: Workload) -> Workload:
+    """Return the workload with copies of the steps that read examples, where they can be copied.
+
+    A step may keep what it has read, as a tokeniser keeps the words that it has split. Reading the user's examples with
+    the copies keeps that out of the snapshot, and so out of a saved folder.
+    """
+    for name in ("preprocess", "tokenizer", "processor"):
+        with suppress(pickle.PickleError, TypeError, RuntimeError, AttributeError):
+            workload = replace(workload, **{name: pickle.loads(cloudpickle.dumps(getattr(workload, name)))})
+    return workload
 
 
 def on_device(workload: Workload, device: str) -> Workload:

@@ -16,7 +16,7 @@ from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.core.workload import Workload
-from harness.models import dataset, inputs, script, split
+from harness.models import dataset, inputs, script, snapshot, split
 from harness.models.axes import Names
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers import reader
@@ -81,7 +81,7 @@ class DatasetCheck:
 
     def _scan(self, source: Source, workload: Workload) -> list[str]:
         """Open the reader for this source, and read every example. Return the reader's remarks."""
-        self._reader = dataset.reader_of(self._job, source, workload)
+        self._reader = dataset.reader_of(self._job, source, snapshot.with_copied_steps(workload))
         if self._labels_path and self._reader.is_guessing(workload):
             raise BadInput(
                 "its preprocessing is not known, so a figure for --labels would mislead; "

@@ -72,6 +72,7 @@ class FurtherChecks:
         has_tolerance = self.inputs.index.tolerance is not None
         ceiling = 0 if has_tolerance else limits_for(job.judged_precision, job.settings.device).ceiling
         self.screen = Screen(reference, ceiling)
+        self.sizes_compared = 0
 
     @staticmethod
     def class_for(reference: Reference) -> type["FurtherChecks"]:
@@ -167,6 +168,7 @@ class FurtherChecks:
         stored = {entry.shapes: entry for entry in map(self.inputs.entry, self.inputs.index.sizes)}
         for shapes in choosing.shapes_inside(self._job, self._reference, conditions) if conditions else stored:
             if shapes in stored:
+                self.sizes_compared += 1
                 yield self._expected(stored[shapes])
                 continue
             description, tensors = choosing.at_shapes(self._reference, shapes)
@@ -175,6 +177,7 @@ class FurtherChecks:
                 tensors = self._program.input_set.completed(self._workload, tensors)
                 expected = Expected(description, tensors, self._judged(self._run_eager(tensors)))
             if expected:
+                self.sizes_compared += 1
                 yield expected
 
     def on_generated(self, calls: Sequence[Call], conditions: Sequence[str]) -> Verdict | None:

@@ -232,6 +232,7 @@ class LoadedBackend:
         return Verification(
             verdict=verdict,
             inputs_compared=len(calls),
+            sizes_compared=self._further.sizes_compared,
             graph_breaks=graph_breaks,
             recompilations=recompilations,
             cuda_graph=cuda_graph,

@@ -227,8 +227,9 @@ class Service:
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
         started = Clock.seconds()
         program = programs.program_of(request.job)
-        program.build_reference(request)
+        # The steps are packed before they see the user's examples, of which they may keep a cache.
         packing.pack(request.job, request.folder, program.pack)
+        program.build_reference(request)
         return self._cost(started)
 
     @answer.register

@@ -1,5 +1,8 @@
 """int8 in eager and Inductor."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +37,9 @@ def test_both_race_the_float_baseline_and_can_be_saved(sandbox):
         assert row["baseline"].endswith("baseline-for-int8")
         sandbox.call("save", folder.name, "net", name, name, "--force")
         assert "torchao==" in (sandbox.folder / name / "requirements.txt").read_text()
+        first_values = np.load(sandbox.folder / "data.npz")["input"].ravel()[:8].tobytes()
+        assert first_values not in (sandbox.folder / name / "artefact" / "model.pt2").read_bytes()
+    assert b"values" in subprocess.check_output([sys.executable, sandbox.folder / "inductor" / "run.py"])
 
 
 class Encoder(nn.Module):

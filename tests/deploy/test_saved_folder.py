@@ -182,6 +182,20 @@ def test_images_of_the_user_are_not_saved_and_the_other_inputs_keep_their_values
     assert torch.equal(torch.load(saved / "example.pt")[1], scale)
 
 
+def test_a_step_that_caches_what_it_reads_is_saved_without_the_users_data(save, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(photos / f"{number}.png")
+    cache = {}
+
+    def preprocess(image):
+        return cache.setdefault(image.tobytes(), torch.tensor(np.array(image)).permute(2, 0, 1) / 255)
+
+    workload = Workload(module=nn.Conv2d(3, 2, 8), inputs=(torch.rand(1, 3, 8, 8),), preprocess=preprocess)
+    assert not files_with(save(workload, "eager", images=str(photos)), pixels)
+
+
 def test_the_example_in_an_exported_archive_is_blanked(tmp_path):
     layer, x = nn.Linear(8, 2), torch.randn(1, 8)
     with (tmp_path / "model.bin").open("wb") as file:

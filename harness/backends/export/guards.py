@@ -98,9 +98,7 @@ def _with_listed(condition: str, listed: Sequence[Shapes]) -> str:
     except ValueError:
         excepted, alternatives = list(listed), []
     axes = shape_conditions.axes_in(condition)
-    for shapes in excepted:
-        equalities = (f"{shape_conditions.length_of(index, axis)} == {shapes[index][axis]}" for index, axis in axes)
-        alternatives.append(" and ".join(equalities))
+    alternatives += [shape_conditions.as_in(shapes, axes) for shapes in excepted]
     if len(alternatives) > 1 and " if " in alternatives[0]:
         alternatives[0] = f"({condition})"
     return " or ".join(dict.fromkeys(alternatives))

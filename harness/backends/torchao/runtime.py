@@ -62,7 +62,10 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(artefact)
         config.cpp_cache_precompile_headers = bool(shutil.which("openssl"))  # Inductor hashes them with openssl.
-        module = torch.compile(quantised(artefact)[0], options=json.loads((artefact / RECIPE).read_bytes())["options"])
+        # Dynamo would not see the options in `torch.compile(options=...)`, and would then leave the weights unfrozen.
+        for name, value in json.loads((artefact / RECIPE).read_bytes())["options"].items():
+            setattr(config, name, value)
+        module = torch.compile(quantised(artefact)[0])
     else:
         module = lowered(artefact)
     return torch.no_grad()(lambda inputs: module(*inputs))

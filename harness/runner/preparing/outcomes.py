@@ -12,7 +12,7 @@ from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.core.verdict import Verdict
 from harness.runner.planning.cases import Case
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess
-from harness.runner.preparing.scopes import scope_of
+from harness.runner.preparing.scopes import with_scope
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,9 @@ def _verified_row(outcome: Verified) -> Row:
             build_s=(row.build_s or 0) + load.seconds + verification.compile_s,
             build_memory_mb=max(row.build_memory_mb or 0, outcome.load_peak_mb - load.idle_mb, run_mb),
         )
+    row = row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note)
     return replace(
-        row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note),
-        scope=scope_of(case, outcome.artefacts),
+        with_scope(row, case, outcome.artefacts, verification.sizes_compared),
         inputs_compared=verification.inputs_compared,
         examples_given=case.model.info.examples,
         examples_compared=verification.verdict.examples_compared,
