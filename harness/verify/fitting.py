@@ -147,7 +147,10 @@ def _remarks(fitting: Fitting, reader: SequenceReader, own: Mapping[str, Shapes]
         remarks.append(f"{len(padded):,} of the {nouns} are padded, which does not change the float model's answer.")
     if len(calls := set(fitting.shapes.values())) > 1:
         spans = _describe(calls, reader.source, min(calls))
-        remarks.append(f"The {nouns} keep their own sizes ({spans}), and each backend makes one build for that range.")
+        remarks.append(
+            f"The {nouns} keep their own sizes ({spans}), and each backend makes one build for that range; "
+            "--dim NAME=SIZE builds for a single size."
+        )
         if reader.capacity > 1 and fitting.fit.may_pad:
             remarks.append("A batch is padded to its longest example, which does not change the float model's answer.")
         elif reader.capacity > 1:

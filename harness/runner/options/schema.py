@@ -116,7 +116,8 @@ class LoaderFields:
         repeats=values.dim_words,
     )
     dynamic: bool = option(
-        "make one build that takes all the --batch, --size and --dim values, instead of a build for each shape",
+        "make one build that takes all the --batch, --size and --dim values, instead of a build for each shape; "
+        "examples of several lengths share a build anyway",
         values.switch,
         group=MODEL,
         accepts=bool,
