@@ -65,6 +65,7 @@ def with_counted(workload: Workload, outputs: Sequence[OutputInfo]) -> Workload:
     if isinstance(module, torch.jit.ScriptModule):
         module = _Hookable(module).eval()
     module.register_forward_hook(partial(_drop, frozenset(paths)))
+    vars(module)["torchderby_drops_outputs"] = True  # A compiler must then include the hook in its graph.
     return replace(workload, module=module)
 
 

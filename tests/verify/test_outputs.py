@@ -3,6 +3,7 @@
 import copy
 from collections import namedtuple
 from dataclasses import replace
+from functools import partial
 
 import onnx
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from harness import Settings, Workload
+from harness.backends.inductor import runtime as inductor
 from harness.core.errors import BadInput
 from harness.core.job import Job, OutputInfo
 from harness.core.model_spec import ModelSpec
@@ -142,6 +144,19 @@ def test_a_dropped_output_is_not_exported_and_the_modules_keep_their_names(load,
     wrappers = locations.wrappers_in_export(job, locations.wrapper_path(programs.program_of(job).workload().module))
     assert [module for module, _ in locations.onnx_locations(graph, wrappers)] == ["trunk", "places"]
     assert len(graph.output) == 1
+
+
+@torch.no_grad()
+def test_torch_compile_gets_a_graph_without_the_dropped_output(load, monkeypatch):
+    def count_outputs(graph, example):
+        counts.append(len(graph.graph.output_node().args[0]))
+        return graph
+
+    counts = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count_outputs))
+    workload = programs.program_of(load(workload_of(Heads()), outputs=("boxes",))[0]).workload()
+    assert inductor.compiled(workload.module, None)(*workload.inputs)["logits"] is None
+    assert counts == [1]
 
 
 def test_a_torchscript_module_can_drop_an_output(load, tmp_path):

@@ -60,7 +60,7 @@ class _Compiled(TorchRunnable):
     """Runs a module through torch.compile, which compiles during the first call."""
 
     def __init__(self, module: torch.nn.Module, settings: Settings, mode: str | None) -> None:
-        super().__init__(torch.compile(module, mode=mode), settings, torch.no_grad)
+        super().__init__(runtime.compiled(module, mode), settings, torch.no_grad)
         self._must_replay = mode == "reduce-overhead" or cuda_graphs.required(settings, GRAPHS)
         captures = mode in ("reduce-overhead", "max-autotune") or cuda_graphs.wanted(settings, GRAPHS)
         self._skips = _SkippedGraphs() if captures else None

@@ -27,13 +27,25 @@ def configure(options: Mapping[str, Any]) -> None:
         setattr(config, name, value)
 
 
+def compiled(module: torch.nn.Module, mode: str | None) -> Any:
+    """Return the module under torch.compile.
+
+    Dynamo normally leaves the outermost module's hooks out of its graph, and so would compute any outputs that a hook
+    drops.
+    """
+    from torch._dynamo import config
+
+    with config.patch(wrap_top_frame=config.wrap_top_frame or hasattr(module, "torchderby_drops_outputs")):
+        return torch.compile(module, mode=mode)
+
+
 def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor]], Any]:
     """Load a saved folder, and return a function from a list of input tensors to the outputs."""
     cache = folder.absolute() / "artefact"
     recipe = json.loads((cache / RECIPE).read_bytes())
     use_cache(cache)
     flat = torch.load(folder / "model.pt", weights_only=False)  # The file holds the model's code too.
-    flat.module = torch.compile(flat.module, mode=recipe["mode"])
+    flat.module = compiled(flat.module, recipe["mode"])
     free_axes = [
         (entry["position"], axis)
         for entry in json.loads((folder / "interface.json").read_bytes())["inputs"]
