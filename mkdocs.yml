@@ -56,6 +56,7 @@ nav:
       - docs/reference/tvm.md
       - docs/reference/gpu.md
       - docs/reference/verification.md
+      - docs/reference/outputs.md
       - docs/reference/precisions.md
       - docs/reference/shapes.md
       - docs/reference/generation.md

@@ -273,6 +273,9 @@ class TaskComparator(Comparator):
                 if diff.wrong and (has_tolerance or not self._int8):
                     return wrong_on(call, diff)
                 if verdict is None and (diff.wrong or (budgets[path] > ceiling and not has_tolerance)):
-                    reason = f"The task does not judge {path}; give --tolerance, which judges its values."
+                    reason = f"The task does not judge {path}; judge it with --tolerance, or drop it with --outputs."
+                    verdict = verdict_of("unverified", reason, math.nan, math.nan)
+                if verdict is None and path in self.reference.weak_outputs:
+                    reason = f"{path} hardly depends on the input, so agreement proves little; drop it with --outputs."
                     verdict = verdict_of("unverified", reason, math.nan, math.nan)
         return verdict

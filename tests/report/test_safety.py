@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from harness.core.manifest import FORMAT_VERSION
+from harness.core.scope import Scope
 from harness.report import asv_site
 
 BUILT_IN = {"summary": "one of ours", "file": None, "weights": "synthetic", "pictures": "synthetic"}
@@ -124,6 +125,15 @@ def test_the_users_own_text_and_pictures_stay_out(fake_runs, command, leaky):
     assert '<rect class="missing' in page
     link = re.search(r'href="([^"]*)">The log', page)[1]
     assert (fake_runs.reports / leaky.id / link).read_text() == "password=LEAK_printed"
+
+
+def test_a_published_scope_has_the_fixed_numbers_but_none_of_the_users_strings(fake_runs, command):
+    scope = Scope(inputs=[], fixed={"prompt": "'LEAK'", "temperature": "0.75"})
+    run = fake_runs.add(trials=3, rows={"inductor": {"scope": scope}})
+    command("report")
+    assert not leaks(fake_runs)
+    published = pd.read_parquet(fake_runs.reports / run.id / "cases.parquet").scope.dropna().item()
+    assert json.loads(published)["fixed"] == {"prompt": "…", "temperature": "0.75"}
 
 
 def test_they_are_shown_when_asked_for_and_go_again(fake_runs, command, leaky):

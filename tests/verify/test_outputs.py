@@ -88,6 +88,12 @@ def test_outputs_must_be_names(value):
         schema.OPTIONS["outputs"].from_argument(value)
 
 
+def test_a_share_of_1_without_a_percent_sign_is_refused_as_ambiguous():
+    assert schema.OPTIONS["tolerance"].from_argument("100%") == 1
+    with pytest.raises(BadInput, match="could mean 1% or 100%"):
+        schema.OPTIONS["tolerance"].from_argument("1")
+
+
 Record = namedtuple("Record", ["logits", "levels", "levels_aux"])
 
 
@@ -257,6 +263,13 @@ def test_a_fault_in_the_varying_part_of_an_output_is_never_ok(backends_for, expo
     load_backend = backends_for(with_dead_head(10.0**exponent))
     assert verdict_of(load_backend, scaled("places", 1.03)).status != "ok"
     assert verdict_of(load_backend).status in (("ok",) if exponent > -4 else ("ok", "unverified"))
+
+
+def test_a_constant_output_beside_those_that_a_task_judges_is_unverified(backends_for):
+    workload = with_dead_head(0, lambda x, logits, boxes: (logits, boxes, (x + 1000) - 1000))
+    workload = replace(workload, task="regression")
+    verdict = verdict_of(backends_for(workload, precision="bf16", outputs=("all",)))
+    assert (verdict.status, "output[1] hardly depends" in verdict.reason) == ("unverified", True)
 
 
 def written_in_place(x, logits, boxes):

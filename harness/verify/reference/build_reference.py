@@ -13,7 +13,7 @@ from harness.models.restoring import fresh_workload
 from harness.verify import judge
 from harness.verify.further import screen
 from harness.verify.large_arrays import kept
-from harness.verify.reference import convolutions, index_limits, output_problems, timing_inputs
+from harness.verify.reference import convolutions, dependence, index_limits, output_problems, timing_inputs
 from harness.verify.reference.input_set import InputSet
 from harness.verify.reference.reference_calls import InputSample, ModelPair, Outputs, Tensors, run_model
 from harness.verify.reference.stored import Reference
@@ -195,6 +195,7 @@ def _compute(
     if not sequence and not noise:
         selected = pair.with_allowance(selected)
     input_problem = input_set.problem(selected)
+    weak = dependence.weak_outputs(pair, selected, budgets, tolerance)
     timed_input, timed_positions, timed_gently = _for_timing(input_set, selected)
     reference = Reference(
         folder,
@@ -202,7 +203,8 @@ def _compute(
         paths=[list(sample.answer) for sample in selected],
         budgets=budgets,
         input_problem=input_problem,
-        output_problem=output_problems.find(job, pair, selected, budgets, noise, tolerance),
+        output_problem=output_problems.find(job, pair, selected, budgets, noise, tolerance, weak),
+        weak_outputs=[output.path for output in weak],
         stateful=sequence is not None,
         notes=list(map(Note.of, notes)),
         timed_input=timed_input,

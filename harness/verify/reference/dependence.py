@@ -68,11 +68,16 @@ def _weak_spread(path: str, samples: Sequence[InputSample], budgets: Sequence[Ma
 
 
 def weak_outputs(
-    pair: ModelPair, samples: Sequence[InputSample], budgets: Sequence[Mapping[str, float]]
+    pair: ModelPair, samples: Sequence[InputSample], budgets: Sequence[Mapping[str, float]], tolerance: float | None
 ) -> list[WeakOutput]:
-    """Return the outputs that depend too little on the input. If no output varies enough, all of them are returned."""
+    """Return the outputs that depend too little on the input. If no output varies enough, all of them are returned.
+
+    An output whose error budget is too loose for its values to be judged at all is left out.
+    """
     paths = list(samples[0].answer)
-    spreads = {path: spread for path in paths if (spread := _weak_spread(path, samples, budgets)) is not None}
+    ceiling = max(pair.limits.ceiling, tolerance or 0)
+    judged = [path for path in paths if all(of_sample.get(path, 0) <= ceiling for of_sample in budgets)]
+    spreads = {path: spread for path in judged if (spread := _weak_spread(path, samples, budgets)) is not None}
     if not spreads:
         return []
     # An input that never varied has only one valid value, or else `InputSet.problem` reports it.

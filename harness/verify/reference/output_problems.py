@@ -74,6 +74,7 @@ def find(
     budgets: Sequence[Mapping[str, float]],
     noise: Mapping[str, float],
     tolerance: float | None,
+    weak: Sequence[dependence.WeakOutput],
 ) -> Note | None:
     """Return why agreement with these answers would prove too little, or None."""
     ceiling = max(samples[0].limits.ceiling, tolerance or 0)
@@ -91,5 +92,4 @@ def find(
         return Note(
             f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
         )
-    weak = dependence.weak_outputs(pair, samples, budgets)
     return _dependence_problem(job, weak) if weak else None

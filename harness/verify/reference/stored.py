@@ -1,7 +1,7 @@
 """Write and read a model's reference on disk: its test inputs, their right answers, and their error budgets."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +42,7 @@ class Reference:
     timed_input: int
     timed_positions: list[int]
     timed_gently: bool
+    weak_outputs: Sequence[str] = ()  # the paths of the outputs that depend too little on the input
     comparator: str = "values"  # a key of `Program.comparators`
     places: list[int] | None = None  # the positions of the outputs to judge, if a backend does not return them all
 
