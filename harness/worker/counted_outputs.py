@@ -68,7 +68,8 @@ def by_task(job: Job, workload: Workload, output: Any, task: type[Task], shared_
         dropped = json.loads(replace(job, folder=shared_with).dropped_outputs_file.read_bytes())
         return _counting(outputs, {output.path for output in outputs} - set(dropped))
     if len(outputs) > 1 and job.program.task and not _names_asked_for(job, workload):
-        tasks = {task, Detection} if job.program.is_detector else {task}  # Boxes are compared whatever the task is.
+        # A detector's boxes are compared whatever its task is.
+        tasks: set[type[Task]] = {task, Detection} if job.program.is_detector else {task}
         outputs = _counting(outputs, {path for reader in tasks for path in reader.outputs_read(job, workload, output)})
     job.dropped_outputs_file.write_text(json.dumps(model_outputs.dropped_paths(outputs)))
     return outputs
