@@ -3,14 +3,18 @@
 import difflib
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.core.notes import Note
+
 Stage = Literal["export", "compile", "load", "run", "verify"]
 Symptom = Literal["error", "crash", "timeout", "out_of_memory"]
 
+_CALL = "torchderby_call"  # the attribute of an exception that `in_call` sets
 _MAX_REASON_CHARACTERS = 400
 _MAX_TRACE_CHARACTERS = 200_000
 _MAX_LISTED_NAMES = 5
@@ -76,7 +80,11 @@ class ErrorReport:
             cause = cause.__context__
         out_of_memory = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__} {error}")
         symptom: Symptom = "out_of_memory" if out_of_memory else "error"
-        return ErrorReport(symptom, one_line(error), f"It raised {type(error).__name__}.", trace)
+        name = type(error).__name__
+        if isinstance(call := getattr(error, _CALL, None), Note):
+            reason, public_reason = f"{call.text}, it raised {one_line(error)}", f"{call.public}, it raised {name}."
+            return ErrorReport(symptom, reason, public_reason, trace)
+        return ErrorReport(symptom, one_line(error), f"It raised {name}.", trace)
 
     def at(self, stage: Stage) -> "Failure":
         """Return this error as a `Failure` of the given stage."""
@@ -134,6 +142,16 @@ def unknown(noun: str, name: str, valid_names: Iterable[str]) -> BadInput:
     question = did_you_mean(name, valid_names)
     hint = f": {question}" if question else "."
     return BadInput(f"unknown {noun} {name!r}{hint} 'torchderby list' shows all.")
+
+
+@contextmanager
+def in_call(description: Note) -> Iterator[None]:
+    """Make the report of any error from this block begin with the description of an input, as in "On a.jpg"."""
+    try:
+        yield
+    except Exception as error:
+        setattr(error, _CALL, description)
+        raise
 
 
 def one_line(error: BaseException) -> str:

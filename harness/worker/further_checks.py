@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from harness.core.errors import in_call
 from harness.core.notes import Note
 from harness.core.verdict import Verdict
 from harness.core.workload import Workload
@@ -114,7 +115,8 @@ class FurtherChecks:
         return Expected(entry.description, tensors, self._judged(self.inputs.outputs(entry, tensors)))
 
     def _outputs_for(self, expected: Expected) -> Outputs:
-        return with_paths(self._run(expected.tensors), list(expected.outputs), self._is_flat)
+        with in_call(expected.description):
+            return with_paths(self._run(expected.tensors), list(expected.outputs), self._is_flat)
 
     def _can_be_trusted(self, reference: Reference, expected: Expected) -> bool:
         """Return whether a reference that was computed in this process stands for the eager whose outputs are stored.

@@ -95,7 +95,7 @@ class LoadedBackend:
         self._comparator.state_advanced = watches_state and state_digest != fingerprint.of_values(source.module)
         if watches_state and isinstance(self._runnable, ChannelsLast):
             self._runnable.reload_module = lambda: program.workload().module
-        self._stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx)
+        self._stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx, job.settings.shapes)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._further = FurtherChecks.class_for(self._reference)(
             program, self._reference, self._run_further, self._flat

@@ -11,7 +11,7 @@ import torch
 
 from harness.backends.export.graph import as_in_file
 from harness.core import private_api
-from harness.core.backend import Runnable
+from harness.core.backend import Runnable, Shapes
 from harness.core.clock import Clock
 from harness.core.protocol import Interval
 from harness.core.tensors import trees
@@ -78,8 +78,9 @@ _HOST_NS = 1e9
 class Stopwatch:
     """Times a runnable's calls, and writes its inputs before each call, outside the timed interval.
 
-    All calls at the example's shapes use the same input buffers, so a backend cannot tell inputs apart by address. With
-    `for_onnx`, the runnable gets the buffers in the form that an ONNX file takes.
+    Calls of the same shapes use the same input buffers, so a backend cannot tell inputs apart by address, and a CUDA
+    graph stays valid. `served` holds the largest shapes that will be fed, if they differ from those of the `arguments`.
+    With `for_onnx`, the runnable gets the buffers in the form that an ONNX file takes.
     """
 
     def __init__(
@@ -87,12 +88,15 @@ class Stopwatch:
         runnable: Runnable,
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         for_onnx: bool = False,
+        served: Sequence[Shapes] = (),
     ) -> None:
         self._runnable = runnable
         self._arguments = arguments
         self._for_onnx = for_onnx
         self._call: Callable[[], None] = runnable.__call__
         self._own = trees.tensors(arguments)
+        self._served = served
+        self._storages: dict[int, torch.UntypedStorage] = {}  # the memory for other shapes, by the input's position
         self._on_gpu = any(tensor.is_cuda for tensor in self._own)
         self._live: list[torch.Tensor] = []  # the buffers that are bound
         self._fed: Writes = []
@@ -110,12 +114,19 @@ class Stopwatch:
         """Return whether the bound buffers fit these tensors."""
         return [live.shape for live in self._live] == [tensor.shape for tensor in tensors]
 
+    def _buffer(self, position: int, shape: torch.Size) -> torch.Tensor:
+        own = self._own[position]
+        if own.shape == shape:
+            return own
+        if position not in self._storages:
+            largest = map(max, zip(shape, *(shapes[position] for shapes in self._served), strict=True))
+            self._storages[position] = own.new_empty(list(largest)).untyped_storage()
+        # A view would not do, since torch.compile would then also guard on the shape of its base.
+        return own.new_empty(0).set_(self._storages[position], 0, shape).requires_grad_(own.requires_grad)
+
     def feed(self, tensors: Sequence[torch.Tensor]) -> None:
         """Bind buffers that hold these values, which every later call gets unless it has writes of its own."""
-        buffers = [
-            own if own.shape == tensor.shape else own.new_empty(tensor.shape, requires_grad=own.requires_grad)
-            for own, tensor in zip(self._own, tensors, strict=True)
-        ]
+        buffers = [self._buffer(position, tensor.shape) for position, tensor in enumerate(tensors)]
         # Detached tensors can be written to even if the model asks for their gradients.
         self._live = [buffer.detach() for buffer in buffers]
         self._fed = copying(tensors)

@@ -147,10 +147,10 @@ def test_the_time_is_that_of_the_users_mix(fake, timed):
 
 def test_many_examples_are_timed_by_an_even_sample_of_their_sizes(fake, timed):
     for backend in ("eager", "inductor"):
-        fake.script(backend, 1, work=range(1, 256))
+        fake.script(backend, 1, work=range(1, 244))
     result = timed()
     row = result.rows["inductor"]
-    assert (row.examples_timed, row.latency_ms, row.verdict) == (31, pytest.approx(128, rel=0.01), "same")
+    assert (row.examples_timed, row.latency_ms, row.verdict) == (27, pytest.approx(122, rel=0.01), "same")
     assert not result.warnings
 
 

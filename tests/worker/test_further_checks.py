@@ -9,6 +9,7 @@ from torch import nn
 
 from harness import Workload
 from harness.backends.eager import Eager
+from harness.core.errors import ErrorReport
 from harness.models.inputs import input_names
 from harness.verify.reference.stored import Reference
 from tests.in_process import take_turn
@@ -65,6 +66,17 @@ def test_eager_is_scored_on_the_calls_that_the_reference_stage_made(on_rows):
     loaded._runnable._function.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].max().item()))
     verdict = loaded.verify().verdict
     assert (verdict.status, verdict.examples_compared, verdict.accuracy.examples, 500 in seen) == ("ok", 60, 60, False)
+
+
+def test_an_error_on_one_example_names_it(on_rows):
+    def fragile(module):
+        return lambda x: module(x) if x.max() < 400 else x.view(7)
+
+    with pytest.raises(RuntimeError) as raised:
+        on_rows(first_two())(fragile).verify()
+    report = ErrorReport.of(raised.value)
+    assert report.reason.startswith("On data.npz[37], it raised RuntimeError: shape")
+    assert report.public_reason == "On your data, it raised RuntimeError."
 
 
 class Picky(nn.Linear):

@@ -209,6 +209,15 @@ def test_the_users_examples_are_timed_at_their_own_lengths(on_lengths):
     assert loaded.recheck().fault is None
 
 
+def test_a_length_has_the_same_address_each_time_as_a_cuda_graph_needs(on_lengths):
+    seen = []
+    loaded = on_lengths(lambda module: lambda x: seen.append(x) or module(x))
+    loaded.verify()
+    seen.clear()
+    take_turn(loaded, 6, batches=[0, 4, 1, 0, 4, 1])
+    assert len({(x.shape, x.data_ptr()) for x in seen}) == 3
+
+
 def test_a_backend_that_remembers_answers_is_found_out(on_lengths, monkeypatch):
     computed = []
     monkeypatch.setattr(Clock, "ns", computed.__len__)

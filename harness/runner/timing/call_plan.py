@@ -1,25 +1,33 @@
 """Decide which input each timed call gets, and which calls have their outputs compared."""
 
+import math
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.core.protocol import TakeTurn, Verification
 from harness.results.stats import schedule
 
 _COMPARED_SHARE = 1 / 8  # the largest share of a trial's calls that is compared, since each causes a short pause
 _MIN_COMPARED = 2  # That many are compared in any case.
+# A few batches say little about a mix, so turns are lengthened until a trial has this many, or until they take this
+# long.
+_ENOUGH_BATCHES = 27
+_LONGEST_TURN_S = 0.5
 
 
 def _spread(available: int, most: int) -> list[int]:
-    """Return up to `most` evenly spaced positions among those available, or all of them if they are no more.
+    """Return all the positions that are available, or else the middles of up to `most` equal parts of them.
 
-    The count is one less than a power of two. Every shorter list is then part of every longer one, so that two runs
-    with different time budgets have examples in common.
+    The number of parts is a power of three. Every shorter list is then part of every longer one, so that two runs with
+    different time budgets have examples in common.
     """
     if available <= most:
         return list(range(available))
-    parts = 1 << ((most + 1).bit_length() - 1)
-    return [part * available // parts for part in range(1, parts)]
+    parts = 1
+    while 3 * parts <= most:
+        parts *= 3
+    return [(2 * part + 1) * available // (2 * parts) for part in range(parts)]
 
 
 class CallPlan:
@@ -34,14 +42,17 @@ class CallPlan:
         mix = verifications[0].mix
         if any(verification.remembers or verification.mix != mix for verification in verifications):
             mix = []
-        self._stride = min(schedule.turn_for(verification.call_s).calls for verification in verifications)
-        self.batches = _spread(len(mix), rounds * self._stride)
+        slowest_s = max(verification.call_s for verification in verifications)
+        affordable = min(math.ceil(_ENOUGH_BATCHES / rounds), int(_LONGEST_TURN_S / slowest_s))
+        self.batches = _spread(len(mix), rounds * max(schedule.turn_for(slowest_s).calls, affordable))
         random.Random(0).shuffle(self.batches)  # In order of size, the times would seem to drift.
+        self._stride = math.ceil(len(self.batches) / rounds)  # how many batches further each round starts
         self.examples = sum(mix[batch] for batch in self.batches) or None
 
     def turns(self, verification: Verification, rounds: range) -> dict[int, TakeTurn]:
         """Return a case's request for each of these rounds. The CPU is left to be filled in."""
         turn = schedule.turn_for(verification.call_s)
+        turn = replace(turn, calls=max(turn.calls, self._stride))
         calls = [(number, position) for number in rounds for position in range(turn.calls)]
         count = min(max(int(_COMPARED_SHARE * len(calls)), _MIN_COMPARED), verification.comparable_calls, len(calls))
         compared = self._shuffler.sample(calls, count)

@@ -87,6 +87,8 @@ def with_launch_note(row: Row) -> Row:
     """Return the row with a note if its GPU spends much of each call waiting for kernel launches."""
     if row.device_ms is None or row.latency_ms is None or row.device_ms >= _GPU_BUSY_FRACTION * row.latency_ms:
         return row
+    if row.examples_timed and row.scope and any(entry.least != entry.most for entry in row.scope.inputs):
+        return row  # The GPU's own time is for one length, and the latency is for a mix of lengths.
     return row.with_notes(row.current_note, _LAUNCH_BOUND_NOTE)
 
 

@@ -31,7 +31,7 @@ IN_TIMING = Note("In a timed call")
 
 _DRAWS = (2, 16)  # the fewest and the most inputs that are kept for the timed calls that are compared
 _DRAWS_S = 0.2  # Beyond the fewest, such inputs are added only until eager has taken this long on them.
-_MIX_BATCHES = (3, 255)  # the fewest and the most batches of the user's examples that may be timed
+_MIX_BATCHES = (3, 243)  # the fewest and the most batches of the user's examples that may be timed
 _MIX_BYTES = 1 << 27  # Beyond the fewest, there are only as many as fit in this size.
 
 

@@ -117,13 +117,15 @@ def for_one_input(
     tolerance: float | None,
 ) -> Reference:
     """Return a reference for a single further input, whose error budgets are at least those of `like`."""
+    shared = like.shared_budgets()
+    noise = {path: budget for path, budget in shared.items() if math.isinf(budget)}
     with convolutions.with_direct_sums(job):
         sample = pair.with_own_ceiling(pair.evaluate(description, list(tensors), out_of_range=False))
         sample = pair.with_more_nudges(sample if sample.eager_agrees else pair.against_eager(sample))
-        budgets = _budgets([sample], {}, [like.shared_budgets()], tolerance)
+        budgets = _budgets([sample], noise, [shared], tolerance)
         (sample,) = pair.with_allowance([sample])
     ceiling = max(pair.limits.ceiling, tolerance or 0)
-    is_loose = any(budget > max(ceiling, like.shared_budgets().get(path, 0)) for path, budget in budgets[0].items())
+    is_loose = any(budget > max(ceiling, shared.get(path, 0)) for path, budget in budgets[0].items())
     reference = replace(
         like,
         folder=folder,
