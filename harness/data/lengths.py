@@ -42,7 +42,7 @@ def as_inputs(
 
 def repeated(inputs: Arrays, batch_axes: Axes, count: int) -> Arrays:
     """Return a batch that holds `count` copies of this batch of one."""
-    return inputs | {name: inputs[name].repeat(count, axis) for name, axis in batch_axes.items()}
+    return inputs | {name: inputs[name].repeat(count, axis) for name, axis in batch_axes.items() if name in inputs}
 
 
 def report_cut(length: int, most: int, unit: str) -> None:

@@ -182,7 +182,7 @@ class InputSet:
             return f"{rule}; give --images DIR, with at least two different images."
         if Loader.open(self.job, self.workload).reader.is_guessing(self.workload):
             return (
-                "int8 was calibrated on images whose preprocessing is a guess, so it may be wrong on real inputs; "
+                "int8 was judged on images whose preprocessing is a guess, so it may be wrong on real inputs; "
                 "return a Workload with a preprocess function from a FILE.py, or give --data with prepared tensors."
             )
         return None
