@@ -15,7 +15,7 @@ def _resized(values: NDArray[Any], axis: int, size: int) -> NDArray[Any]:
     """Return the values at another size along an axis. Positions go on counting, and other values are repeated."""
     may_count = size and values.dtype.kind == "i" and values.shape[axis] > 1
     if may_count and np.all(values.take(1, axis) == values.take(0, axis) + 1):
-        return np.stack([values.take(0, axis) + step for step in range(size)], axis)
+        return np.asarray(np.stack([values.take(0, axis) + step for step in range(size)], axis))
     return values.take(np.arange(size) % values.shape[axis], axis)
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from harness.core.backend import Shapes
 from harness.core.errors import BadInput
-from harness.core.model_spec import BATCH, ModelSpec
+from harness.core.model_spec import BATCH, NEW_TOKENS, ModelSpec
 from harness.core.tensors.shapes import varying
 from harness.models.readers.reader import Fit, Source
 from harness.models.readers.sequences import SequenceReader, enclosing
@@ -144,7 +144,10 @@ def _remarks(fitting: Fitting, reader: SequenceReader, own: Mapping[str, Shapes]
     nouns = f"{reader.noun}s"
     remarks = []
     if padded := [name for name, call in fitting.shapes.items() if call != own[name]]:
-        remarks.append(f"{len(padded):,} of the {nouns} are padded, which does not change the float model's answer.")
+        target = _describe(fitting.shapes.values(), reader.source, own[padded[0]])
+        remarks.append(
+            f"{len(padded):,} of the {nouns} are padded to {target}, which does not change the float model's answer."
+        )
     if len(calls := set(fitting.shapes.values())) > 1:
         spans = _describe(calls, reader.source, min(calls))
         remarks.append(
@@ -170,7 +173,8 @@ def find(
     """
     source = reader.source
     asked = _sizes_asked(spec, source, example)
-    flag = "--size" if spec.size and not spec.dims else "--dim"
+    sizes = [f"--dim {name}={size}" for name, size in spec.dims.items() if name != NEW_TOKENS]
+    flag = " ".join(sizes) or "--size"
     fitting = Fitting(dict(own))
     fitting.leave_out((name for name in own if _exceeds(own[name], asked)), f"they are longer than {flag} allows")
     refused = _refused_shapes(reader, probe, fitting.shapes)
@@ -191,11 +195,9 @@ def find(
         too_short = (name for name in padded if padded[name] != own[name])
         fitting.leave_out(too_short, f"they are shorter than {flag} asks for, and padding changes the model's answer")
     if not fitting.shapes:
-        named = {name for names in source.axes for name in names}
-        sizes = ", ".join(f"{name}={size}" for name, size in spec.dims.items() if name in named)
         raise BadInput(
-            f"none of the {reader.noun}s, which have {_describe(own.values(), source, example)}, fits "
-            f"{f'{flag} {sizes}'.strip()}: {', or '.join(fitting.left_out)}; without {flag}, each runs at its own size"
+            f"none of the {reader.noun}s, which have {_describe(own.values(), source, example)}, can be used: "
+            f"{', or '.join(fitting.left_out)}; without that flag, each runs at its own size"
         )
     numbers = {call: number for number, call in enumerate(dict.fromkeys(fitting.shapes.values()))}
     must_separate = may_pad is False and len(numbers) > 1

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,7 +99,7 @@ class LengthProbe:
             if got.ndim != values.ndim or any(size != grown and grown not in marked_sizes for size, grown in sizes):
                 return False
             expected = ReferenceOutput(values).with_values(values)
-            unpadded = got[(*padding.unpadded_part(values.shape, got.shape), ...)]
+            unpadded = np.asarray(got[padding.unpadded_part(values.shape, got.shape)])
             if tensor_diff(expected, unpadded).error > (0 if expected.exact else _MAX_ERROR):
                 return False
         return True

@@ -3,11 +3,13 @@
 This module imports ONNX, so import it only if the user gave such a file.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.backends.export import files, given_file, onnx_models
 from harness.core import digest
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput
 from harness.core.protocol import BackendInfo, Export, FileFit
 from harness.core.workload import Workload
@@ -32,7 +34,9 @@ def describe(runtime: BackendInfo, file: str) -> BackendInfo:
     )
 
 
-def fit(program: Program, workload: Workload, file: str, context: LoadContext) -> FileFit:
+def fit(
+    program: Program, workload: Workload, file: str, context: LoadContext, data_shapes: Sequence[Shapes]
+) -> FileFit:
     """Match the file's inputs and outputs to the model's. Raise `BadInput` if their names cannot be matched."""
     facts = program.job.program
     outputs = [output.name for output in program.outputs() if output.counts]
@@ -45,8 +49,9 @@ def fit(program: Program, workload: Workload, file: str, context: LoadContext) -
         raise BadInput(f"{Path(file).name} does not fit it: {error}") from error
     context.files += map(str, weight_files)
     positions = list(match.outputs.values())
+    example_shapes = tuple(tuple(tensor.shape) for tensor in inputs.example_of(workload))
     return FileFit(
-        misfit=given_file.misfit(model, match, inputs.example_of(workload)),
+        misfit=given_file.misfit(model, match, [example_shapes, *data_shapes]),
         output_positions=positions,
         missing_outputs=[name for position, name in enumerate(outputs) if position not in positions],
         renamed_outputs={name: outputs[place] for name, place in match.outputs.items() if name != outputs[place]},

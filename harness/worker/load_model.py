@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.core import digest, user_code
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Job
 from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, SYNTHETIC
@@ -272,7 +273,9 @@ def _check_snapshot(
     return job, _OutputFacts(registry.program_of(job).own_precision(workload), has_torchscript, warnings)
 
 
-def _fit_onnx_files(job: Job, onnx_files: Sequence[str], context: LoadContext) -> dict[str, FileFit]:
+def _fit_onnx_files(
+    job: Job, onnx_files: Sequence[str], context: LoadContext, data_shapes: Sequence[Shapes]
+) -> dict[str, FileFit]:
     """Match the inputs and outputs of each ONNX file that the user gave as a backend to those of the model."""
     if not onnx_files:
         return {}
@@ -280,7 +283,7 @@ def _fit_onnx_files(job: Job, onnx_files: Sequence[str], context: LoadContext) -
 
     program = registry.program_of(job)
     workload = program.workload()
-    return {file: given_onnx.fit(program, workload, file, context) for file in onnx_files}
+    return {file: given_onnx.fit(program, workload, file, context, data_shapes) for file in onnx_files}
 
 
 def _inner_precision_notes(job: Job) -> list[str]:
@@ -334,7 +337,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     del workload  # The steps below restore their own copies, and the weights must be in memory only once.
 
     job, checked = _check_snapshot(job, stored, context, dataset, shared_with)
-    file_fits = _fit_onnx_files(job, onnx_files, context)
+    file_fits = _fit_onnx_files(job, onnx_files, context, dataset.shapes if dataset else ())
     requested_program = registry.program_of(replace(job, settings=requested_settings))
     fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
     half_products = mixed_precision.HalfProducts()

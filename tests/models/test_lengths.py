@@ -10,6 +10,7 @@ import soundfile
 import torch
 
 from harness import BadInput
+from harness.backends.export import given_file
 from harness.data import lengths, sounds, texts
 from harness.models import inputs, live_data
 from harness.models.dataset import Dataset, Loader
@@ -165,11 +166,12 @@ def test_dim_leaves_out_what_does_not_fit_and_cuts_nothing(load):
     job, info = load("total", dims="length=5")
     assert spelt(job) == [["abc.."], ["a...."], ["abcde"], ["cba.."]]
     assert (info.examples, info.data_shapes) == (5, ())
-    assert info.warnings[0].text == "1 of 5 texts are left out, since they are longer than --dim allows: line 3."
+    left_out = "1 of 5 texts are left out, since they are longer than --dim length=5 allows"
+    assert (info.warnings[0].text, info.warnings[0].public) == (f"{left_out}: line 3.", f"{left_out}.")
 
     job, info = load("mean", dims="length=5")
     assert spelt(job) == [["abcde"]] and "padding changes the model's answer" in info.warnings[1].public
-    with pytest.raises(BadInput, match="none of the texts, which have length 1 to 8, fits --dim length=6"):
+    with pytest.raises(BadInput, match=r"none of the texts, which have length 1 to 8, can be used: .* --dim length=6"):
         load("mean", dims="length=6")
 
 
@@ -234,6 +236,13 @@ def test_sounds_keep_their_lengths_in_a_run_and_in_its_folder(load, sandbox):
     assert saved_inputs(job, Sounds, sound, [2, 500], [2, 1200]) == [[[0.5] * 900] * 2]
     with pytest.raises(ValueError, match=r"has 900 samples, and this build takes 1,000\. Padding"):
         saved_inputs(job, Sounds, sound, [1, 1000], [1, 1000])
+
+
+def test_a_given_onnx_file_of_one_length_is_unavailable_for_a_range():
+    text = '<ir_version: 9, opset_import: ["": 18]> net (float[1,3] x) => (float[1,3] y) { y = Relu(x) }'
+    model, match = onnx.parser.parse_model(text), given_file.Match(inputs={"x": 0}, outputs={"y": 0})
+    assert given_file.misfit(model, match, [((1, 3),)]) is None
+    assert "--dim" in given_file.misfit(model, match, [((1, 3),), ((1, 5),)])
 
 
 def test_a_prompt_is_never_cut(load_job, sandbox):

@@ -362,7 +362,7 @@ def test_a_build_that_was_judged_by_its_task_is_saved_unless_unverified(tasks, u
 READERS = """
     backends = ["eager"]
     models = [
-        { name = "lines", model = "tasks.py:reader", data = "texts.txt", dims = { length = 9 } },
+        { name = "lines", model = "tasks.py:reader", data = "texts.txt", dims = { length = 4 } },
         { name = "table", model = "tasks.py:reader", labels = "texts.csv" },
         { name = "records", model = "tasks.py:reader", labels = "texts.jsonl" },
         { name = "sounds", model = "tasks.py:listener", data = "sounds", labels = "loudness.csv" },
@@ -412,9 +412,9 @@ def test_texts_sounds_and_pictures_reach_the_model_with_their_labels(readers, mo
     assert row["metric_value"] == pytest.approx(1, abs=1e-3)
 
 
-def test_texts_are_padded_to_the_named_axis(readers):
-    assert (readers.rows["lines", "eager"]["dims"], readers.models["lines"]["inputs"]) == ("length=9", ["int64[1, 9]"])
-    assert readers.models["lines"]["remarks"]
+def test_the_texts_that_fit_the_named_axis_are_used(readers):
+    assert (readers.rows["lines", "eager"]["dims"], readers.models["lines"]["inputs"]) == ("length=4", ["int64[1, 4]"])
+    assert any("2 of 4 texts are left out" in warning for warning in readers.info["warnings"])
 
 
 def test_an_exported_program_runs_on_its_own_example(readers):
@@ -435,8 +435,8 @@ def test_a_saved_regression_takes_a_sound(readers, user):
 
 def test_a_saved_encoder_takes_a_text(readers, user):
     user("save", readers.id, "lines", "eager", "encodes")
-    (answer,) = user.python("encodes/run.py", "abc")
-    assert answer["text"] == "abc" and np.linalg.norm(answer["embedding"]) == pytest.approx(1, abs=1e-4)
+    (answer,) = user.python("encodes/run.py", "abcd")
+    assert answer["text"] == "abcd" and np.linalg.norm(answer["embedding"]) == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize(

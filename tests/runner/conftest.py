@@ -136,6 +136,7 @@ class FakeWorker:
         request.job.snapshot_file.write_text("weights")
         return protocol.ModelInfo(
             program=request.job.program,
+            data_shapes=self.machine.data_shapes,
             scope=Scope(inputs=[InputRange("x", "float32", [batch, 3, 8, 8], [batch, 3, 8, 8])]),
             **{"shapes": ((batch, 3, 8, 8),), "batch": batch, "size": "8x8", "precision": "fp32", "cannot_run": None},
             **{"peak_mb": 300, "libraries": []},
@@ -216,7 +217,7 @@ class FakeMachine:
         self.folder, self.clock, self.noise = folder, Clock(), random.Random(0)
         self.scripts, self.raises, self.requests, self.workers = {}, {}, [], []
         self.gpu, self.packages, self.loads = False, {"torch": "2.0"}, iter(())
-        self.export_report = None
+        self.export_report, self.data_shapes = None, ()
 
     def script(self, backend, *arguments, by_recipe=None, **behaviour):
         others = {name: Script(**fields) for name, fields in (by_recipe or {}).items()}

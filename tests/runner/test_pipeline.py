@@ -128,6 +128,30 @@ def test_with_dynamic_one_build_serves_every_batch(fake):
     ]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_data_of_several_shapes_gets_one_build_and_one_row(fake, dynamic):
+    fake.data_shapes = (((1, 3, 4, 8),), ((1, 3, 16, 8),))
+    (data := fake.folder / "data.npz").touch()
+    rows = fake.run("tvm", verb="check", data=data, dynamic=dynamic).run.rows
+    ((_, build),) = fake.sent(Build)
+    assert build.job.settings.shapes == (((1, 3, 8, 8),), *fake.data_shapes)
+    assert [(row.scope.inputs[0].least[2], row.scope.inputs[0].most[2]) for row in rows] == [(4, 16)] * 2
+
+
+def test_a_backend_for_one_shape_points_to_dim_if_the_data_has_several(fake):
+    fake.data_shapes = (((1, 3, 4, 8),),)
+    declined = [protocol.Declined(precision="fp32", dynamic=True, reason="It takes one shape.")]
+    fake.script("tvm", info={"declined": declined})
+    row = fake.run("tvm", verb="check").rows["tvm"]
+    assert row.status == "unavailable" and "--dim" in row.reason
+
+
+def test_dynamic_is_refused_if_the_data_has_one_shape(fake):
+    (data := fake.folder / "data.npz").touch()
+    with pytest.raises(BadInput, match="all of its examples have the same shape"):
+        fake.run("tvm", data=data, dynamic=True)
+
+
 def test_a_model_that_does_not_load_is_bad_input_and_nothing_is_stored(fake):
     fake.raises = {LoadModel: fake.failure("load")}
     with pytest.raises(BadInput, match="cannot use resnet50: It fell over"):

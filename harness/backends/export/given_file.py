@@ -1,6 +1,7 @@
 """Use the user's own ONNX file as a model's export, by matching the file's inputs and outputs to the model's."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from harness.backends.export import onnx_models
 from harness.backends.export.graph import input_name
+from harness.core.backend import Shapes
 from harness.core.errors import BadInput, did_you_mean
 from harness.core.job import OutputInfo
 
@@ -96,13 +98,14 @@ def match(model: Any, inputs: Sequence[str], outputs: Sequence[OutputInfo]) -> M
     return Match(by_input, by_output)
 
 
-def misfit(model: Any, matched: Match, example: Sequence[torch.Tensor]) -> str | None:
-    """Return a sentence that says why the file cannot take the example's shapes, or None if it can."""
-    for value in onnx_models.inputs_of(model.graph):
-        shape = list(example[matched.inputs[value.name]].shape)
+def misfit(model: Any, matched: Match, calls: Sequence[Shapes]) -> str | None:
+    """Return a sentence that says why the file cannot take the shapes of one of these calls, or None if it can."""
+    for shapes, value in itertools.product(calls, onnx_models.inputs_of(model.graph)):
+        shape = list(shapes[matched.inputs[value.name]])
         if not _may_have_shape(value, shape):
             declared = ", ".join(map(str, _declared_shape(value)))
-            return f"It takes {value.name!r} as [{declared}], and the model's is {shape}."
+            remedy = " Your examples differ in length; --dim NAME=SIZE sets a single length." if calls[1:] else ""
+            return f"It takes {value.name!r} as [{declared}], and the model's is {shape}.{remedy}"
     return None
 
 
