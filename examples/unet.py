@@ -59,4 +59,4 @@ if __name__ == "__main__":
         nn.functional.cross_entropy(network(batch), wanted).backward()
         optimiser.step()
     torch.save(network.state_dict(), "unet.pt")
-    np.savez("shapes.npz", images=_drawn(128)[0].numpy())
+    np.savez("shapes.npz", images=_drawn(256)[0].numpy())

@@ -12,7 +12,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "café", ",", *TOPICS["pe
 
 
 def sentences(count):
-    """Pairs of a text and its topic. Two of a topic follow each other, so that int8 holds out both topics."""
+    """Return pairs of a text and its topic."""
     draw = random.Random(0)
     topics = [list(TOPICS)[number // 2 % 2] for number in range(count)]
     return [(" ".join(draw.choices(TOPICS[topic], k=draw.randint(3, 12))), topic) for topic in topics]

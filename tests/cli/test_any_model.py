@@ -24,7 +24,7 @@ def test_one_int8_build_serves_every_length_and_its_folder_embeds_a_new_text(san
     import transformers
 
     model = text_models.save_bert(sandbox.folder / "bert")
-    sandbox.write("a.csv", "text,label\n" + "".join(f"{text},{topic}\n" for text, topic in text_models.sentences(24)))
+    sandbox.write("a.csv", "text,label\n" + "".join(f"{text},{topic}\n" for text, topic in text_models.sentences(160)))
     flags = "--labels=a.csv", "--dim=length=8,20", "--dynamic", "--task=embedding", "--precision=int8", "--inputs=3"
     rows = rows_of(sandbox, "check", model, *flags, "--backend=onnxruntime")["results"]
     ours = [row for row in rows if row["backend"] == "onnxruntime"]
@@ -79,7 +79,7 @@ def test_onnx_files_are_matched_by_name_and_each_is_judged_at_its_own_precision(
         torch.onnx.export(Reordered(gain), example, path, input_names=inputs, output_names=["clean"], dynamo=False)
     # With all 8 bits, the sums overflow on x86 without VNNI, and the file is then wrong.
     quantization.quantize_dynamic(sandbox.folder / "good.onnx", sandbox.folder / "small.onnx", reduce_range=True)
-    np.savez(sandbox.folder / "data.npz", signal=torch.randn(20, 16), noise=torch.randn(20, 16))
+    np.savez(sandbox.folder / "data.npz", signal=torch.randn(80, 16), noise=torch.randn(80, 16))
 
     backends = [f"--backend={name}.onnx" for name in ("good", "stale", "small")]
     rows = rows_of(sandbox, "check", "net.py", *backends, "--data=data.npz", "--task=regression", status=1)["results"]

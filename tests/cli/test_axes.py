@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from harness.runner.options import run_options
 
@@ -68,7 +69,11 @@ def test_one_build_is_verified_at_every_shape(sandbox):
 
 @pytest.mark.slow
 def test_int8_is_timed_against_a_float_baseline_and_can_be_saved(sandbox, photos):
-    arguments = "--precision=int8,tf32", "--end-to-end", "--backend=onnxruntime", f"--images={photos}", "--quick"
+    arguments = "--precision=int8,tf32", "--end-to-end", "--backend=onnxruntime", "--images=crops", "--quick"
+    (sandbox.folder / "crops").mkdir()
+    with Image.open(photos / "285" / "chelsea.png") as photo:
+        for left in range(160):
+            photo.crop((2 * left, left, 2 * left + 64, left + 64)).save(sandbox.folder / "crops" / f"{left}.png")
     answer, _ = rows_of(sandbox, "run", "net.py", *arguments)
     rows = {(row["backend"], row["precision"]): row for row in answer["results"]}
     assert {key for key, row in rows.items() if row["status"] != "unavailable"} == {

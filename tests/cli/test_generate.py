@@ -66,12 +66,12 @@ def test_sound_is_transcribed_by_an_encoder_and_a_decoder(sandbox):
 @pytest.mark.slow
 def test_int8_is_judged_on_held_out_prompts(sandbox):
     model = save_generator(sandbox.folder / "gpt", "GPT2LMHeadModel")
-    sandbox.write("prompts.txt", "\n".join(text for text, _ in sentences(24)))
-    arguments = model, *SETTING, "--precision=int8", "--data=prompts.txt", "--inputs=20", "--backend=onnxruntime"
+    sandbox.write("prompts.txt", "\n".join(text for text, _ in sentences(100)))
+    arguments = model, *SETTING, "--precision=int8", "--data=prompts.txt", "--inputs=3", "--backend=onnxruntime"
     out, _ = sandbox.call("check", *arguments, "--device=cpu", "--json")
     row = json.loads(out)["results"][-1]
-    assert (row["status"], row["precision"], row["inputs_compared"]) == ("ok", "int8", 12)
-    assert "60 next tokens" in row["note"]
+    assert (row["status"], row["precision"], row["examples_compared"]) == ("ok", "int8", 50)
+    assert "250 next tokens" in row["note"]
     assert 0 < row["error"] < row["error_budget"]
     assert json.loads(saved_script(sandbox, "hf:gpt", "onnxruntime", "cat").stdout)["prompt"] == "cat"
 

@@ -309,14 +309,14 @@ def tasks(user):
     from safetensors.torch import save_file
 
     random = torch.Generator().manual_seed(0)
-    values = torch.randn(48, 8, generator=random)
+    values = torch.randn(96, 8, generator=random)
     labels = runpy.run_path(str(user.folder / "tasks.py"))["classifier"]().module(values).argmax(1)
     np.savez(user.folder / "labelled.npz", values=values.numpy(), label=labels.numpy())
     np.save(user.folder / "values.npy", values.numpy())
     save_file({"values": values}, user.folder / "values.safetensors")
     torch.save({"values": values}, user.folder / "values.pt")
     (user.folder / "planes").mkdir()
-    for number in range(8):
+    for number in range(64):
         np.save(user.folder / "planes" / f"{number}.npy", 3 * torch.randn(1, 8, 8, generator=random).numpy())
     return user.run("check", "--suite", user.sandbox.write("tasks.toml", TASKS), *SMALL, status=1)
 
@@ -348,7 +348,7 @@ def test_int8_is_scored_on_the_held_out_labels_against_fp32(tasks):
     rows = tasks.answer["results"]
     (baseline,) = (one for one in rows if one["model"] == "classifies" and one["case"].endswith("baseline-for-int8"))
     assert (baseline["backend"], baseline["precision"], baseline["metric_value"]) == ("eager", "fp32", 1)
-    assert (row["metric"], row["pictures"]) == ("top-1", 24)
+    assert (row["metric"], row["pictures"]) == ("top-1", 48)
     assert row["metric_change_low"] <= row["metric_change"] <= row["metric_change_high"]
     assert row["metric_change"] == pytest.approx(row["metric_value"] - 1)
 

@@ -35,6 +35,19 @@ def test_an_unclear_verdict_comes_with_the_command_that_settles_it(fake_runs):
     assert f"in up to {int(budget) // 60} min: " in line
 
 
+@pytest.mark.parametrize(
+    ("given", "flags", "advice", "data"),
+    [(24, "--images photos", "give --images about 1,200", "--images photos"), (None, "", "give --data", "--data PATH")],
+)
+def test_too_few_examples_come_with_the_number_that_would_decide(fake_runs, given, flags, advice, data):
+    few = {"status": "unverified", "examples_needed": 1200, "examples_given": given, "verdict": None}
+    run = fake_runs.add({"tvm": 15, "openvino": 20}, rows={"tvm": few})
+    typed = f"torchderby run net.py {flags} --backend tvm --backend openvino"
+    assert advice in next_steps.advice(run, parsed(typed))[0]
+    (command,) = advised(run, typed)
+    assert data in command and "--backend tvm" in command and "openvino" not in command
+
+
 def test_only_the_models_and_backends_that_are_in_doubt_are_timed_again(fake_runs):
     run = fake_runs.add({"tvm": 15}, model="fcos")
     other = fake_runs.add({"tvm": 10, "openvino": 15}, model="yolov7")
