@@ -79,13 +79,16 @@ class Batches:
             ]
         return TaskBatch((), Batch(tensors))
 
-    def weight(self) -> float:
-        """Return what an example counts for, given that its copies add no evidence. The formula is Kish's."""
+    def weight_and_fit(self) -> tuple[float, float]:
+        """Return what an example counts for, and the share of the user's examples that fit the job's sizes.
+
+        Copies of an example add no evidence. The weight that allows for them is Kish's.
+        """
         if not self._loader or not self._groups:
-            return 1.0
+            return 1.0, 1.0
         hashes = self._loader.reader.scan([])
         copies = Counter(hashes[name] for name in self._loader.evaluated)
-        return copies.total() / sum(count**2 for count in copies.values())
+        return copies.total() / sum(count**2 for count in copies.values()), len(self._loader.names) / len(hashes)
 
     def predictions(self, batch: TaskBatch, of_whole_batch: list[Any]) -> list[Any]:
         """Return the predictions without those for the examples that only fill a short batch."""

@@ -34,12 +34,15 @@ class Finding(NamedTuple):
         low = self.error.bounds(1)[0]
         return low > self.allowance and not math.isclose(low, self.allowance)
 
-    def examples_needed(self, job: Job, judged: float) -> int | None:
-        """Return about how many different examples the user must give to decide, if `judged` such examples did not."""
+    def examples_needed(self, job: Job, judged: float, fitting_share: float) -> int | None:
+        """Return about how many different examples the user must give to decide, if `judged` such examples did not.
+
+        The count includes the examples that calibrate int8, and those that do not fit the job's sizes.
+        """
         if (growth := self.error.growth_to_decide(self.allowance)) is None:
             return None
         count = math.ceil(growth * judged)
-        count = split.examples_to_hold_out(count) if job.held_out else count
+        count = math.ceil((split.examples_to_hold_out(count) if job.held_out else count) / fitting_share)
         step: int = 10 ** max(len(str(count)) - 2, 0)
         return step * math.ceil(count / step)
 
@@ -51,8 +54,8 @@ class Finding(NamedTuple):
         )
         if needed is None:
             return f"{spans}; no number of examples would decide that."
-        where = " in all" if job.program.has_dataset else ", with --data or --images"
-        calibration = ", which includes those that calibrate" if job.held_out else ""
+        where = "" if job.program.has_dataset else ", with --data or --images"
+        calibration = ", counting those that calibrate" if job.held_out else ""
         return f"{spans}; to decide, give about {needed:,} different examples{where}{calibration}."
 
 

@@ -60,6 +60,7 @@ class _StoredTask:
     float_accuracy: dict[str, Any] | None = None  # the fields of an `Accuracy`, if labels decide
     examples: int = 0  # the number of examples that are judged, whether the user's or generated
     weight: float = 1.0  # what each of them counts for, which is less than 1 if some are copies of others
+    fitting_share: float = 1.0  # the share of the user's examples that fit the job's sizes
 
 
 class TaskComparator(Comparator):
@@ -101,7 +102,7 @@ class TaskComparator(Comparator):
             stored.examples += len(float_batch.batch.names or float_batch.expected.predictions)
             yield float_batch
         writer.close()
-        stored.weight = batches.weight()
+        stored.weight, stored.fitting_share = batches.weight_and_fit()
 
     def _prepare_int8(self, task: Task, stored: _StoredTask) -> None:
         job = self.job.in_fp32()
@@ -248,7 +249,7 @@ class TaskComparator(Comparator):
             reason: str | Note | None = unfit or disagreement.weakness or disagreement.doubt
             needed = None
             if undecided and not beyond and not unfit and disagreement.compared:
-                needed = finding.examples_needed(self.job, judged)
+                needed = finding.examples_needed(self.job, judged, self._stored.fitting_share)
                 if needed or not disagreement.weakness:
                     reason = Note.join([disagreement.weakness, finding.undecided_reason(self.job, needed)])
             verdict = verdict_of(

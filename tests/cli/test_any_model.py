@@ -28,9 +28,8 @@ def test_one_int8_build_serves_every_length_and_its_folder_embeds_a_new_text(san
     flags = "--labels=a.csv", "--dim=length=8,20", "--dynamic", "--task=embedding", "--precision=int8", "--inputs=3"
     rows = rows_of(sandbox, "check", model, *flags, "--backend=onnxruntime")["results"]
     ours = [row for row in rows if row["backend"] == "onnxruntime"]
-    assert [(row["dims"], row["status"], row["pictures"]) for row in ours] == [
-        (f"length={n}", "ok", 12) for n in (8, 20)
-    ]
+    assert [(row["dims"], row["status"]) for row in ours] == [(f"length={n}", "ok") for n in (8, 20)]
+    assert ours[0]["pictures"] < ours[1]["pictures"] == 160 - 64  # Only some of the texts fit in 8 tokens.
     assert ours[0]["build_s"] == ours[1]["build_s"] and ours[0]["metric"] == "nearest-neighbour accuracy"
     assert ours[0]["metric_change_low"] < ours[0]["metric_change"] < ours[0]["metric_change_high"]
 

@@ -20,6 +20,15 @@ def compile(module, example_inputs):
     first = module(*example_inputs)
     return lambda x: module(x) if x.shape == example_inputs[0].shape else first[: len(x)]
 """
+WITH_PREPROCESS = """
+def with_preprocess():
+    import dataclasses, numpy
+
+    def preprocess(image):
+        return torch.from_numpy(numpy.array(image.resize((32, 32)))).permute(2, 0, 1) / 64 - 2
+
+    return dataclasses.replace(build(), preprocess=preprocess)
+"""
 
 
 def rows_of(sandbox, *arguments, status=0):
@@ -74,7 +83,8 @@ def test_int8_is_timed_against_a_float_baseline_and_can_be_saved(sandbox, photos
     with Image.open(photos / "285" / "chelsea.png") as photo:
         for left in range(160):
             photo.crop((2 * left, left, 2 * left + 64, left + 64)).save(sandbox.folder / "crops" / f"{left}.png")
-    answer, _ = rows_of(sandbox, "run", "net.py", *arguments)
+    sandbox.write("seeing.py", DETECTOR.read_text() + WITH_PREPROCESS)
+    answer, _ = rows_of(sandbox, "run", "seeing.py:with_preprocess", *arguments)
     rows = {(row["backend"], row["precision"]): row for row in answer["results"]}
     assert {key for key, row in rows.items() if row["status"] != "unavailable"} == {
         ("eager", "fp32"),
@@ -84,7 +94,7 @@ def test_int8_is_timed_against_a_float_baseline_and_can_be_saved(sandbox, photos
     assert (row["status"], row["baseline"], row["end_to_end"]) == ("ok", rows["eager", "fp32"]["case"], True)
     assert row["examples_per_s"] == pytest.approx(2000 / row["latency_ms"])
     assert "NVIDIA" in rows["eager", "tf32"]["reason"]
-    sandbox.call("save", "latest", "net, int8", "onnxruntime", "kept", "--force")
+    sandbox.call("save", "latest", "seeing:with_preprocess, int8", "onnxruntime", "kept", "--force")
     ran = subprocess.run(
         [sys.executable, sandbox.folder / "kept" / "run.py", photos / "285" / "chelsea.png"],
         capture_output=True,
