@@ -92,9 +92,9 @@ def as_in(shapes: Sequence[Sequence[int]], axes: Sequence[tuple[int, int]]) -> s
     return " and ".join(f"{length_of(position, axis)} == {shapes[position][axis]}" for position, axis in axes)
 
 
-def only_ties_axes(condition: str) -> bool:
-    """Return whether the condition says no more than that two axes have the same length."""
-    return _AXIS.sub("", condition) == " == "
+def only_ties_inputs(condition: str) -> bool:
+    """Return whether the condition says no more than that two inputs have an axis of the same length."""
+    return _AXIS.sub("", condition) == " == " and len({position for position, _ in axes_in(condition)}) == 2
 
 
 def axes_in(condition: str) -> list[tuple[int, int]]:

@@ -4,7 +4,8 @@
     outputs = model(input_ids=ids, attention_mask=mask)    # Inputs by name give a dict of outputs.
     outputs = model([ids, mask])                           # A list in the order of the model's forward gives a list.
 
-Inputs may be NumPy arrays or torch tensors. The outputs are tensors if any input is a tensor, and arrays otherwise.
+Inputs may be NumPy arrays or torch tensors. The outputs are tensors if any input is a tensor, and arrays otherwise,
+unless they are in bfloat16, which NumPy lacks.
 A call raises `ValueError` if an input has a type or a shape that the build was not verified for.
 """
 
@@ -145,7 +146,9 @@ def load(folder: Path = HERE, device: str | None = None, threads: int | None = N
         results = run(values)
         torch = sys.modules.get("torch")
         convert = torch.as_tensor if torch and any(map(torch.is_tensor, by_name.values())) else np.asarray
-        outputs = list(map(convert, results))
+        outputs = [
+            result if str(getattr(result, "dtype", "")) == "torch.bfloat16" else convert(result) for result in results
+        ]
         return outputs if is_list else dict(zip(interface["outputs"], outputs, strict=True))
 
     return model

@@ -70,6 +70,12 @@ def test_related_axes_stay_related(tmp_path):
     assert admitted == [(length, length, 2 * length + 1) for length in range(4, 10)]
 
 
+def test_a_mask_that_is_cut_to_the_length_of_its_tokens_is_tied_to_them(tmp_path):
+    listed = [((length,), (length,)) for length in (4, 90)]
+    conditions = conditions_of(lambda ids, mask: ids * mask[: ids.shape[0]], listed, tmp_path, "onnx")
+    assert conditions == ["shapes[1][0] == shapes[0][0]"]
+
+
 def test_a_declared_stride_is_a_condition(tmp_path):
     listed = [((1, side, side),) for side in (64, 128)]
     conditions = conditions_of(torch.relu, listed, tmp_path, recipes=[(free_axes.RANGES, free_axes.USUAL_STRIDE)])

@@ -23,10 +23,12 @@ from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.rows import Row
 from harness.deploy import bundle, data_search, folder, saved_example
+from harness.programs.generation import conversion
 from harness.runner.preparing.backend_process import Artefacts
 from harness.runner.preparing.scopes import scope_of
 from harness.worker import load_model
 from harness.worker.service import Service
+from tests.text_models import WORDS, generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
 
@@ -36,9 +38,9 @@ def save(tmp_path, monkeypatch):
     """Return a function that builds and saves a workload in this process, and returns the saved folder."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
 
-    def save(workload, name, shapes=(), **spec):
+    def save(workload, name, shapes=(), precision="fp32", **spec):
         monkeypatch.setattr("harness.programs.loading.load", lambda _: workload)
-        settings = Settings(device="cpu", threads=torch.get_num_threads(), shapes=shapes)
+        settings = Settings(device="cpu", threads=torch.get_num_threads(), precision=precision, shapes=shapes)
         job = Job(ModelSpec(**{"name": "net", "origin": "script"} | spec), settings, tmp_path / "job", False)
         job.folder.mkdir()
         info = load_model.load(job, None)
@@ -58,7 +60,7 @@ def save(tmp_path, monkeypatch):
         case = SimpleNamespace(model=SimpleNamespace(info=info, settings=settings))
         made = Artefacts(export=export and SimpleNamespace(folder=export), build=SimpleNamespace(folder=build))
         required = {field.name: "" for field in dataclasses.fields(Row) if field.default is dataclasses.MISSING}
-        known = {"device": "cpu", "threads": settings.threads, "precision": "fp32", "scope": scope_of(case, made)}
+        known = {"device": "cpu", "threads": settings.threads, "precision": precision, "scope": scope_of(case, made)}
         folder.assemble(
             saved, Row(**required | known), backend.deployment("cpu"), bundle.folder_in(reference), build, {}
         )
@@ -194,6 +196,34 @@ def test_a_step_that_caches_what_it_reads_is_saved_without_the_users_data(save, 
 
     workload = Workload(module=nn.Conv2d(3, 2, 8), inputs=(torch.rand(1, 3, 8, 8),), preprocess=preprocess)
     assert not files_with(save(workload, "eager", images=str(photos)), pixels)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [pytest.param("torchscript", "fp32", marks=pytest.mark.slow), ("eager", "amp")]
+)
+def test_a_generation_is_saved_with_each_graphs_conditions_and_without_the_users_prompt(
+    save, tmp_path, monkeypatch, name, precision
+):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr("harness.models.loading.prepare", lambda spec: None)
+    (tmp_path / "model.pkl").touch()
+    ids = torch.randint(5, len(WORDS), (1, 10), generator=torch.Generator().manual_seed(0))
+    workload = Workload(
+        module=generator("GPT2LMHeadModel"),
+        inputs=(),
+        kwargs={"input_ids": ids, "attention_mask": torch.ones_like(ids)},
+        tokenizer=transformers.BertTokenizer(vocab={word: place for place, word in enumerate(WORDS)}),
+    )
+    workload = conversion.generating(workload, ModelSpec("net", dims={"new_tokens": 4}))
+    shapes = tuple(((1, length), (1, length), (1, 4)) for length in (10, 3, 14))
+    saved = save(workload, name, shapes, precision, origin="live", file=str(tmp_path / "model.pkl"), task="generate")
+    assert files_with(tmp_path / "reference", ids) and not files_with(saved, ids)
+    prefill = user_code.import_file(saved / "runtime.py", "saved").load(saved / "prefill")
+    graphs = ("prefill", "step")
+    conditions = [json.loads((saved / graph / "interface.json").read_text())["conditions"] for graph in graphs]
+    assert (conditions[0], bool(conditions[1])) == (["shapes[1][1] == shapes[0][1]"], True) or name == "eager"
+    with pytest.raises(ValueError, match=r"has the shape \[1, 15\], but .* \[1, 3 to 14\]"):
+        prefill([torch.ones(1, 15, dtype=torch.int64)] * 2)
 
 
 def test_the_example_in_an_exported_archive_is_blanked(tmp_path):

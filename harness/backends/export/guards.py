@@ -6,7 +6,7 @@ package keep the branch without the guard, so they would answer wrongly at a len
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -104,20 +104,41 @@ def _with_listed(condition: str, listed: Sequence[Shapes]) -> str:
     return " or ".join(dict.fromkeys(alternatives))
 
 
-def _excludes_nothing(condition: str, listed: Sequence[Shapes]) -> bool:
-    """Return whether the condition is known to hold at every shape in the range that `listed` spans."""
+def _holds_at(condition: str, listed: Sequence[Shapes], points: Iterable[Sequence[int]]) -> bool:
+    """Return whether the condition holds at all the points, each of which has a length for every axis that it reads."""
     axes = shape_conditions.axes_in(condition)
-    lengths = [[shapes[position][axis] for shapes in listed] for position, axis in axes]
-    spans = [range(min(axis_lengths), max(axis_lengths) + 1) for axis_lengths in lengths]
-    if math.prod(map(len, spans)) > _MOST_TRIED:
-        return False
     shapes = list(map(list, listed[0]))
-    for point in itertools.product(*spans):
+    for point in points:
         for (position, axis), length in zip(axes, point, strict=True):
             shapes[position][axis] = length
         if not shape_conditions.holds(condition, shapes):
             return False
     return True
+
+
+def _excludes_nothing(condition: str, listed: Sequence[Shapes]) -> bool:
+    """Return whether the condition is known to hold at every shape in the range that `listed` spans."""
+    lengths = [[shapes[position][axis] for shapes in listed] for position, axis in shape_conditions.axes_in(condition)]
+    spans = [range(min(axis_lengths), max(axis_lengths) + 1) for axis_lengths in lengths]
+    return math.prod(map(len, spans)) <= _MOST_TRIED and _holds_at(condition, listed, itertools.product(*spans))
+
+
+def _as_ties(condition: str, listed: Sequence[Shapes]) -> list[str]:
+    """Return equalities in place of a condition that only keeps axes with the same listed lengths from differing.
+
+    Slicing a mask to the length of the tokens leaves several such inequalities. Any other condition is kept.
+    """
+    axes = shape_conditions.axes_in(condition)
+    lengths = {tuple(shapes[position][axis] for shapes in listed) for position, axis in axes}
+    if len(axes) < 2 or len(lengths) > 1:
+        return [condition]
+    least, most = min(*lengths), max(*lengths)
+    corners = itertools.product((least, most), repeat=len(axes))
+    equal = ([length] * len(axes) for length in range(least, most + 1))
+    if most - least > _MOST_TRIED or _holds_at(condition, listed, corners) or not _holds_at(condition, listed, equal):
+        return [condition]
+    first, *others = itertools.starmap(shape_conditions.length_of, axes)
+    return [f"{other} == {first}" for other in others]
 
 
 def conditions_of(program: torch.export.ExportedProgram, listed: Sequence[Shapes]) -> list[str]:
@@ -127,5 +148,6 @@ def conditions_of(program: torch.export.ExportedProgram, listed: Sequence[Shapes
     """
     lengths = _symbolic_lengths(program)
     assumptions = dict.fromkeys(_assumptions(program, lengths, listed)) if lengths else {}
-    conditions = dict.fromkeys(_with_listed(assumption, listed) for assumption in assumptions)
-    return [condition for condition in conditions if not _excludes_nothing(condition, listed)]
+    conditions = (_with_listed(assumption, listed) for assumption in assumptions)
+    limits = (condition for condition in conditions if not _excludes_nothing(condition, listed))
+    return list(dict.fromkeys(part for condition in limits for part in _as_ties(condition, listed)))

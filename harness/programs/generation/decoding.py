@@ -37,6 +37,6 @@ def from_saved(model: Callable[[list[Any]], Sequence[Any]]) -> Graph:
 
     def graph(inputs: Sequence[NDArray[Any]], state: Sequence[Any]) -> tuple[NDArray[Any], Sequence[Any]]:
         logits, *grown = model([*inputs, *state])
-        return logits, grown
+        return np.asarray(logits), grown
 
     return graph

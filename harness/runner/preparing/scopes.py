@@ -43,12 +43,12 @@ def _only_listed(scope: Scope, listed: Sequence[Shapes]) -> Scope:
 
 
 def _note_on_conditions(scope: Scope) -> str | None:
-    """Return a note on the conditions, other than those which only say that two axes have the same length."""
+    """Return a note on the conditions, other than those which only say that two inputs have the same length."""
     names = [entry.name for entry in scope.inputs]
     limits = [
         shape_conditions.with_names(condition, names)
         for condition in scope.conditions
-        if not shape_conditions.only_ties_axes(condition)
+        if not shape_conditions.only_ties_inputs(condition)
     ]
     return f"Within its range, it is verified only where {first_few(limits)}." if limits else None
 
