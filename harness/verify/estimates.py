@@ -158,6 +158,6 @@ def fall(before: Accuracy, after: Accuracy) -> Estimate:
     def bounds(growth: float) -> Bounds:
         unseen = before.value * (1 - ALPHA ** (1 / (growth * after.examples)))
         low, high = paired.interval(change, before.parts, after.parts, growth) or (change, change)
-        return -max(high, change + unseen), -min(low, change - unseen)
+        return -max(high, change + unseen), -min(low, min(change, 0) - unseen)
 
     return Estimate(-change, bounds).mapped(lambda value: max(0.0, value))

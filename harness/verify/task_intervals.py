@@ -23,6 +23,8 @@ class Finding(NamedTuple):
 
     error: Estimate
     allowance: float
+    subject: str = "Its error"  # how a reason names the error
+    max_allowance: float = 0.0  # If the allowance was measured on the same sample, how large it may really be.
 
     @property
     def is_within(self) -> bool:
@@ -32,7 +34,7 @@ class Finding(NamedTuple):
     def is_beyond(self) -> bool:
         # One changed answer of one has a lower end of exactly 5%, which rounding must not put beyond 5%.
         low = self.error.bounds(1)[0]
-        return low > self.allowance and not math.isclose(low, self.allowance)
+        return low > max(self.allowance, self.max_allowance) and not math.isclose(low, self.allowance)
 
     def examples_needed(self, job: Job, judged: float, fitting_share: float) -> int | None:
         """Return about how many different examples the user must give to decide, if `judged` such examples did not.
@@ -49,7 +51,7 @@ class Finding(NamedTuple):
     def undecided_reason(self, job: Job, needed: int | None) -> str:
         low, high = self.error.bounds(1)
         spans = (
-            f"On so few examples its error may be anywhere from {low:.1%} to {high:.1%}, "
+            f"{self.subject} may be anywhere from {low:.1%} to {high:.1%} on this evidence, "
             f"and {self.allowance:.1%} is allowed"
         )
         if needed is None:

@@ -217,12 +217,15 @@ class TaskComparator(Comparator):
         lost_class = task_intervals.worst_class(
             disagreement.by_class or {}, usual_share, stored.eager_class_shares, task.min_class_units, stored.weight
         )
-        findings = [Finding(error.weighted(stored.weight), budget)]
+        judged = stored.weight * stored.examples
+        # Eager may change an answer in any further example, so a backend is not wrong for a few that eager did not.
+        max_budget = 0 if self._int8 else _EAGER_MULTIPLE * stored.eager_share + 1 / (judged + 1)
+        findings = [Finding(error.weighted(stored.weight), budget, max_allowance=max_budget)]
         if lost_class:
-            findings.append(Finding(lost_class.error, lost_class.allowance))
+            findings.append(Finding(lost_class.error, lost_class.allowance, f"Its error in class {lost_class.label}"))
             summary += f" {lost_class.sentence(task.class_noun)}"
         unfit = self._unfit_reason(float_accuracy, budget)
-        verdict = self._decide(findings, disagreement, summary, unfit, stored.weight * stored.examples)
+        verdict = self._decide(findings, disagreement, summary, unfit, judged)
         verdict.accuracy = accuracy
         verdict.examples_compared = stored.examples if batches.are_users else None
         if disagreement.box_faults is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from harness import BadInput, Workload
+from harness.backends.eager import Eager
 from harness.models import split
 from harness.verify.tasks.regression import Regression
 
@@ -194,3 +195,24 @@ def test_examples_on_which_the_model_itself_fails_are_left_out(judge):
     data["input"][100:110] += 100
     verdict = judge("classification", Refuses(), data)(rounded)
     assert verdict.status == "ok" and 300 < verdict.examples_compared < 336
+
+
+class Cancels(nn.Linear):
+    """A classifier with a score that even eager gets far off in bf16, so that the task must judge it."""
+
+    def forward(self, input):
+        scores = super().forward(input)
+        return torch.cat([scores, (scores[:, :1] + 1000) - 1000 - scores[:, :1] - 1.5], 1)
+
+
+@pytest.mark.parametrize(("count", "status"), [(None, "ok"), (12, "unverified"), (200, "ok")])
+def test_a_half_precision_needs_enough_examples_unless_the_backend_is_eager(backends_for, tmp_path, count, status):
+    torch.manual_seed(0)
+    np.save(tmp_path / "data.npy", torch.randn(count or 1, 16))
+    workload = Workload(module=Cancels(16, 5).eval(), inputs=(torch.randn(4, 16),), names=list("abcdef"))
+    load = backends_for(workload, precision="bf16", data=str(tmp_path / "data.npy") if count else None)
+    verdict = load(lambda module: module).verify().verdict
+    assert (verdict.status, verdict.examples_compared) == (status, count)
+    assert ("256 top-1 answers on generated inputs" in verdict.notes[-1].text) == (count is None)
+    assert load(Eager()).verify().verdict.status == "ok"
+    assert load(lambda module: lambda x: -module(x)).verify().verdict.status == "wrong"
