@@ -1,6 +1,9 @@
 """Examples keep their own lengths, in a run and in a saved folder. They are padded only if that is harmless."""
 
 import itertools
+import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -285,3 +288,17 @@ def test_endless_data_is_read_up_to_a_limit_with_a_warning(tmp_path, monkeypatch
     with pytest.warns(UserWarning, match="Only the first 3 items"):
         path, _ = live_data.write(itertools.repeat(torch.ones(2)), torch.nn.ReLU(), None, False, tmp_path)
     assert len(list(path.iterdir())) == 3
+
+
+@pytest.mark.slow
+def test_one_build_serves_the_lengths_in_the_data_and_its_folder_refuses_others(sandbox):
+    sandbox.write("models.py", MODELS)
+    sandbox.write("texts.txt", "\n".join(TEXTS))
+    flags = "--data=texts.txt", "--backend=onnxruntime", "--inputs=2", "--device=cpu", "--json"
+    rows = json.loads(sandbox.call("check", "models.py:mean", *flags)[0])["results"]
+    assert [(row["status"], row["examples_compared"]) for row in rows] == [("ok", 5)] * 2
+    sandbox.call("save", "latest", "models.py", "onnxruntime", "deploy")
+    command = [sys.executable, sandbox.folder / "deploy" / "run.py", "abcdefg", "abcdefghi"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert json.loads(ran.stdout)["text"] == "abcdefg"
+    assert ran.returncode and "has 9 tokens, and this build takes 1 to 8" in ran.stderr
