@@ -2,11 +2,11 @@
 
 An output's *spread* is the largest error that the first input's answer has as the answer to another input. It needs
 
-    spread > max(2 * error budget, min(100 * error budget, 0.05))
+    spread > max(error budget, min(100 * error budget, 0.1))
 
 A fault that changes the varying part of the output by a share f moves a value by about f * spread / 2. So in fp32 a
-fault of 2% is caught. An output whose spread is 0.05 or more is no worse off than any other, and need only vary by more
-than its error budget can hide.
+fault of 2% is caught. At a reduced precision, an output whose spread is 0.1 or more is judged about as
+strictly as any other, so it need only vary by more than its error budget.
 
 An output that fails this test is still accepted if it is constant by design:
 
@@ -24,10 +24,9 @@ from harness.verify.reference.origins import Origin
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import ReferenceOutput, tensor_diff
 
-# These three numbers are judgements. The spreads of trained models are near 1, and thousands of error budgets in fp32.
-_LEAST_ERROR_BUDGETS = 2
+# These two numbers are judgements. The spreads of trained models are near 1, and thousands of error budgets in fp32.
 _ENOUGH_ERROR_BUDGETS = 100
-_ENOUGH_SPREAD = 0.05
+_ENOUGH_SPREAD = 0.1
 
 
 class WeakOutput(NamedTuple):
@@ -61,7 +60,7 @@ def _weak_spread(path: str, samples: Sequence[InputSample], budgets: Sequence[Ma
         if first is not sample:
             budget = sample_budgets[path]
             spread = _spread(first.answer[path], sample.answer[path], budget)
-            if spread > max(_LEAST_ERROR_BUDGETS * budget, min(_ENOUGH_ERROR_BUDGETS * budget, _ENOUGH_SPREAD)):
+            if spread > max(budget, min(_ENOUGH_ERROR_BUDGETS * budget, _ENOUGH_SPREAD)):
                 return None
             multiples.append(spread / budget if budget else 0.0)
     return max(multiples, default=None)
