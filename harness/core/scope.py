@@ -43,9 +43,3 @@ def guards_in(export: Path | None, build: Path | None) -> ExportReport | None:
         if file and file.exists():
             return records.parse(ExportReport, json.loads(file.read_bytes()))
     return None
-
-
-def conditions_in(export: Path | None, build: Path | None) -> list[str]:
-    """Return the conditions that a build puts on the shapes of the model's inputs. The arguments are as above."""
-    report = guards_in(export, build)
-    return report.conditions if report else []
