@@ -81,7 +81,7 @@ def notes(job: Job, dropped: Sequence[str]) -> list[Note]:
         return []
     subject = f"output {dropped[0]} is" if len(dropped) == 1 else f"outputs {first_few(dropped)} are"
     sentence = f"The model's {subject} not built, compared or timed"
-    if job.spec.outputs:
-        return [Note(f"{sentence}, as --outputs asks.")]
+    if job.spec.outputs or not job.program.task:
+        return [Note(f"{sentence}, as {'--outputs' if job.spec.outputs else 'its Workload'} asks.")]
     them = "it" if len(dropped) == 1 else "them"
     return [Note(f"{sentence}, since nothing reads {them} for this task; --outputs {ALL_OUTPUTS} keeps {them}.")]
