@@ -197,19 +197,14 @@ def test_examples_on_which_the_model_itself_fails_are_left_out(judge):
     assert verdict.status == "ok" and 300 < verdict.examples_compared < 336
 
 
-class Cancels(nn.Linear):
-    """A classifier with a score that even eager gets far off in bf16, so that the task must judge it."""
-
-    def forward(self, input):
-        scores = super().forward(input)
-        return torch.cat([scores, (scores[:, :1] + 1000) - 1000 - scores[:, :1] - 1.5], 1)
-
-
 @pytest.mark.parametrize(("count", "status"), [(None, "ok"), (12, "unverified"), (200, "ok")])
-def test_a_half_precision_needs_enough_examples_unless_the_backend_is_eager(backends_for, tmp_path, count, status):
+def test_a_half_precision_needs_enough_examples_unless_the_backend_is_eager(
+    backends_for, tmp_path, monkeypatch, count, status
+):
+    monkeypatch.setattr("harness.verify.judge.too_loose", lambda *_: True)  # The task then judges bf16.
     torch.manual_seed(0)
     np.save(tmp_path / "data.npy", torch.randn(count or 1, 16))
-    workload = Workload(module=Cancels(16, 5).eval(), inputs=(torch.randn(4, 16),), names=list("abcdef"))
+    workload = Workload(module=nn.Linear(16, 3).eval(), inputs=(torch.randn(4, 16),), names=list("abc"))
     load = backends_for(workload, precision="bf16", data=str(tmp_path / "data.npy") if count else None)
     verdict = load(lambda module: module).verify().verdict
     assert (verdict.status, verdict.examples_compared) == (status, count)
