@@ -132,7 +132,8 @@ def _as_ties(condition: str, listed: Sequence[Shapes]) -> list[str]:
     lengths = {tuple(shapes[position][axis] for shapes in listed) for position, axis in axes}
     if len(axes) < 2 or len(lengths) > 1:
         return [condition]
-    least, most = min(*lengths), max(*lengths)
+    (shared,) = lengths
+    least, most = min(shared), max(shared)
     corners = itertools.product((least, most), repeat=len(axes))
     equal = ([length] * len(axes) for length in range(least, most + 1))
     if most - least > _MOST_TRIED or _holds_at(condition, listed, corners) or not _holds_at(condition, listed, equal):
