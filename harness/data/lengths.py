@@ -16,7 +16,7 @@ def _resized(values: NDArray[Any], axis: int, size: int) -> NDArray[Any]:
     may_count = size and values.dtype.kind == "i" and values.shape[axis] > 1
     if may_count and np.all(values.take(1, axis) == values.take(0, axis) + 1):
         return np.asarray(np.stack([values.take(0, axis) + step for step in range(size)], axis))
-    return values.take(np.arange(size) % values.shape[axis], axis)
+    return np.asarray(values.take(np.arange(size) % values.shape[axis], axis))
 
 
 def as_inputs(

@@ -1,5 +1,6 @@
 """Measure how long a backend's calls take, and how much memory the worker uses."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -118,11 +119,13 @@ class Stopwatch:
         own = self._own[position]
         if own.shape == shape:
             return own
-        if position not in self._storages:
-            largest = map(max, zip(shape, *(shapes[position] for shapes in self._served), strict=True))
-            self._storages[position] = own.new_empty(list(largest)).untyped_storage()
+        storage = self._storages.get(position)
+        if storage is None or storage.nbytes() < shape.numel() * own.element_size():
+            most = max(math.prod(size) for size in (shape, *(shapes[position] for shapes in self._served)))
+            storage = self._storages[position] = own.new_empty(most).untyped_storage()
         # A view would not do, since torch.compile would then also guard on the shape of its base.
-        return own.new_empty(0).set_(self._storages[position], 0, shape).requires_grad_(own.requires_grad)
+        buffer: torch.Tensor = own.new_empty(0).set_(storage, 0, shape)
+        return buffer.requires_grad_(own.requires_grad)
 
     def feed(self, tensors: Sequence[torch.Tensor]) -> None:
         """Bind buffers that hold these values, which every later call gets unless it has writes of its own."""
