@@ -256,7 +256,7 @@ class Command:
         self._fake_runs, self._capsys = fake_runs, capsys
 
     def __call__(self, name, *arguments, status=0):
-        reports = [] if name == "compare" else [f"--reports={self._fake_runs.reports}"]
+        reports = [] if name in ("compare", "export") else [f"--reports={self._fake_runs.reports}"]
         assert main([name, *map(str, arguments), f"--results={self._fake_runs.results}", *reports]) == status
         return self._capsys.readouterr()
 

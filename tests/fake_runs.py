@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from harness.core.manifest import FORMAT_VERSION
 from harness.core.rows import Row, Sample, by_case
+from harness.core.scope import Scope
 from harness.results import migrations, old_wording, runs
 from harness.runner.timing import ranking
 
@@ -67,10 +68,10 @@ class FakeRuns:
         self.results, self.reports, self.runs = folder / "results", folder / "reports", []
         self._random = random.Random(0)
 
-    def _samples(self, model, times, pace, trials):
+    def _samples(self, model, times, pace, trials, scatter):
         gauss, samples = self._random.gauss, []
         for process in range(trials):
-            state, offsets = gauss(0, 0.08), {case: gauss(0, 0.008) for case in times}
+            state, offsets = gauss(0, 0.08), {case: gauss(0, scatter) for case in times}
             for number in range(10 * process, 10 * process + 10):
                 now = pace * math.exp(state + gauss(0, 0.04))
                 for case, ms in times.items():
@@ -78,15 +79,19 @@ class FakeRuns:
                     samples.append(Sample(f"{model}/{case}", process, number, 0, 0, duration))
         return samples
 
-    def add(self, times=None, pace=1.0, model="net", yardstick=True, trials=8, rows=None, **changes):
-        """`times` holds each backend's milliseconds or status; `rows` change its row. `changes` go to `manifest_of`."""
+    def add(self, times=None, pace=1.0, model="net", yardstick=True, trials=8, rows=None, scatter=0.008, **changes):
+        """`times` holds each backend's milliseconds or status; `rows` change its row.
+
+        `scatter` is that of each backend's time between processes. `changes` go to `manifest_of`.
+        """
         times = {"eager": 20, "inductor": 10} | (times or {})
         manifest = manifest_of(model, times, len(self.runs), **changes)
         threads = manifest.plan.threads
         timed = {f"{name}/t{threads}": ms for name, ms in times.items() if not isinstance(ms, str)}
-        samples = self._samples(model, timed | {"matrix": 4, "python": 3}, pace, trials)
+        samples = self._samples(model, timed | {"matrix": 4, "python": 3}, pace, trials, scatter)
         axes = {"device": "cpu", "precision": "fp32", "batch": 1, "size": "8x8", "machine": manifest.machine.name}
         costs = {"build_memory_mb": 300.0, "run_memory_mb": 100.0, "error": 1e-7, "error_budget": 4e-6}
+        costs["scope"] = Scope(inputs=[])
         made = [
             Row(case=f"{model}/{name}/t{threads}", model=model, backend=name, threads=threads, status="ok", **axes)
             for name in times
@@ -107,12 +112,17 @@ class FakeRuns:
         self.runs.append(run)
         return run
 
+    def add_disturbed(self, times=None, **changes):
+        """Add a run whose timing other programs disturbed."""
+        withheld = dict.fromkeys(("rank", "speedup", "speedup_low", "speedup_high")) | {"verdict": "unclear"}
+        return self.add(times, rows=dict.fromkeys(["eager", "inductor", *(times or ())], withheld), **changes)
+
 
 def along_the_batch(fake_runs):
     """A sweep, in memory only. Inductor is wrong at its middle batch."""
     run = fake_runs.add(model="swept")
     rows = [
-        replace(row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5)
+        replace(row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5, p90_ms=row.p90_ms * batch**0.5, examples_per_s=row.examples_per_s * batch**0.5)
         for row in run.rows
         for batch in (12, 1, 6)
     ]

@@ -10,6 +10,10 @@ concurrency:
 
 permissions: {}
 
+env:
+  # A case passes only if its interval rules out a slowdown of this size. docs/error-rates.md counts how often it does.
+  THRESHOLD: 15%
+
 defaults:
   run:
     shell: bash
@@ -25,6 +29,8 @@ jobs:
     outputs:
       run: ${{ steps.run.outcome }}
       site: ${{ steps.site.outcome }}
+      # An artefact cannot be replaced, so each attempt of this job has its own.
+      attempt: ${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -44,28 +50,32 @@ jobs:
 
       - name: Race
         id: race
-        run: ./nox -s bench -- --suite all --budget 600 --results history
+        run: ./nox -s bench -- --suite all --budget 600 --results tonight
 
-      - name: Set the new run aside
+      # Anyone who can read the repository can read the branch and the artefacts, so they get only the public form.
+      - name: Export the new run
         if: ${{ !cancelled() && steps.race.outcome != 'skipped' }}
-        working-directory: history
         run: |
-          mkdir ../new
-          git ls-files --others --directory -z | xargs -0 -r cp -r -t ../new
+          .nox/env/bin/torchderby export new --results tonight
+          cp -r new/. history/
 
       - name: Hand it on
         id: run
         if: ${{ !cancelled() && steps.race.outcome != 'skipped' }}
         uses: actions/upload-artifact@v4
         with:
-          name: run
+          name: run-${{ github.run_attempt }}
           path: new
           if-no-files-found: error
+
+      - name: Write the site
+        run: .nox/env/bin/torchderby publish --results history --expected expected.toml --threshold "$THRESHOLD"
 
       - name: Pack the site
         id: site
         uses: actions/upload-pages-artifact@v4
         with:
+          name: pages-${{ github.run_attempt }}
           path: reports
 
       - name: Gate
@@ -77,8 +87,8 @@ jobs:
           if [ "$(grep -ls '"finished": true' history/*/run.json | wc -l)" -lt 2 ]; then
             old=latest FLAG=--statuses-only
           fi
-          .nox/env/bin/torchderby compare "$old" latest ${FLAG:+"$FLAG"} --results history --expected expected.toml --markdown |
-            tee -a "$GITHUB_STEP_SUMMARY"
+          .nox/env/bin/torchderby compare "$old" latest ${FLAG:+"$FLAG"} --results history \
+            --expected expected.toml --threshold "$THRESHOLD" --markdown | tee -a "$GITHUB_STEP_SUMMARY"
 
   keep:
     needs: race
@@ -91,7 +101,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/download-artifact@v5
         with:
-          name: run
+          name: run-${{ needs.race.outputs.attempt }}
           path: ${{ runner.temp }}/new
 
       - name: Add it to the branch
@@ -103,6 +113,7 @@ jobs:
           fi
           cp -r --no-clobber "$RUNNER_TEMP"/new/[0-9]*Z-* .
           git add --all
+          git diff --cached --quiet && exit
           git -c user.name=torchderby -c user.email= commit --message "Add the run of $(date -u +%F)"
           git push origin HEAD:refs/heads/results
 
@@ -120,3 +131,5 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: pages-${{ needs.race.outputs.attempt }}

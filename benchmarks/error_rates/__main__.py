@@ -1,6 +1,6 @@
 """Count how often torchderby's verdicts err. Each finished step is kept, so a second start carries on."""
 
-from benchmarks.error_rates import bisection, checker, gate, observer, stopwatch
+from benchmarks.error_rates import bisection, checker, gate, nightly, observer, stopwatch
 from benchmarks.error_rates.steps import run_parts
 
 _PARTS = {
@@ -10,6 +10,7 @@ _PARTS = {
     "unforked": stopwatch.unforked,
     "observer": observer.measure,
     "gate": gate.count,
+    "nightly": nightly.count,
     "bisect": bisection.count,
 }
 

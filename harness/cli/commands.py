@@ -1,4 +1,4 @@
-"""The commands that make a run, and the commands `report`, `publish` and `save`, which read stored runs."""
+"""The commands that make a run, and `report`, `publish`, `export` and `save`, which read stored runs."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,14 @@ from rich.console import Console
 from harness import launch
 from harness.cli.display import print_json, short_path, stored_runs, table_console, warn
 from harness.cli.live import LiveProgress
+from harness.cli.compare import rules_of
+from harness.core.conclusion import Conclusion
 from harness.core.errors import BadInput
 from harness.core.paths import path_from
-from harness.report import answers, next_steps, ownership, page, plotting, terminal
+from harness.report import answers, next_steps, ownership, page, plotting, public, terminal
 from harness.report.cells import printable
 from harness.results import decision
+from harness.results import runs as stored
 from harness.results.runs import Run
 from harness.runner import saving
 from harness.runner.options import run_options, schema, values
@@ -42,8 +45,8 @@ def run_models(as_json: bool, verb: str, arguments: Mapping[str, Any], command: 
     try:
         with LiveProgress() as progress:
             run = prepared.start(progress, command)
-        latency_limit_missed = any(part_decision.best is None for part_decision in decision.of_parts(run))
-        status = 1 if latency_limit_missed or (verb == "check" and answers.findings(run)) else 0
+        checked = Conclusion.FAILED if verb == "check" and answers.findings(run) else Conclusion.PASSED
+        status = Conclusion.of_all([checked, *(choice.conclusion for choice in decision.of_parts(run))]).exit_status
     except opening.Interrupted as interruption:
         run = interruption.run
         status = 130
@@ -93,11 +96,12 @@ def report(
     return 0
 
 
-def publish(as_json: bool, results: str, reports: str, include_private: bool) -> int:
+def publish(as_json: bool, results: str, reports: str, include_private: bool, threshold: str, expected: str | None) -> int:
     """Write a static site of all stored runs."""
     from harness.report import site
 
-    published = site.publish(path_from(results), values.writable_folder("--reports", reports), warn, include_private)
+    folder = values.writable_folder("--reports", reports)
+    published = site.publish(path_from(results), folder, warn, include_private, rules_of(threshold, expected))
     for warning in published.warnings:
         warn(warning)
     if as_json:
@@ -109,6 +113,25 @@ def publish(as_json: bool, results: str, reports: str, include_private: bool) ->
         )
     else:
         print(f"Runs: {len(published.runs)}. Pages drawn: {len(published.drawn)}. Site: {short_path(published.index)}")
+    return 0
+
+
+def export(as_json: bool, folder: str, results: str) -> int:
+    """Copy each stored run that `folder` lacks into it, in the form that may be published."""
+    target = values.writable_folder("DIR", folder)
+    if target.resolve() == path_from(results).resolve():
+        raise BadInput(f"{folder} is the folder of --results, whose runs are never replaced; name another folder")
+    if not (folders := stored_runs(results).folders()):
+        raise BadInput(f"no run in {results}: make one with 'torchderby run', or give --results")
+    exported = []
+    for run in map(stored.read, folders):
+        if not (target / run.id).exists():
+            public.export(run, target)
+            exported.append(run.id)
+    if as_json:
+        print_json(runs=exported, folder=str(short_path(target)))
+    else:
+        print(f"Runs exported: {len(exported)}. Already there: {len(folders) - len(exported)}. Folder: {short_path(target)}")
     return 0
 
 

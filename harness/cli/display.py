@@ -13,10 +13,16 @@ from harness.results.run_index import RunIndex
 _LOG_WIDTH = 200  # characters in a line, when the output is not a terminal
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Leave a closed pipe to `main`. rich itself would exit with 1, which means that a check failed."""
+        raise BrokenPipeError
+
+
 def table_console(stderr: bool = False) -> Console:
     """Return a console for tables. For a file or a pipe, the console is wide enough that table rows do not wrap."""
-    console = Console(stderr=stderr)
-    return console if console.is_terminal else Console(stderr=stderr, width=_LOG_WIDTH)
+    console = _Console(stderr=stderr)
+    return console if console.is_terminal else _Console(stderr=stderr, width=_LOG_WIDTH)
 
 
 def print_json(**content: Any) -> None:

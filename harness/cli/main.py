@@ -1,6 +1,7 @@
 """The entry point of `torchderby`, which calls a command's function and turns exceptions into exit statuses."""
 
 import io
+import os
 import signal
 import sys
 import traceback
@@ -61,6 +62,7 @@ def _dispatch(words: list[str]) -> int:
         "report": commands.report,
         "compare": compare.compare,
         "publish": commands.publish,
+        "export": commands.export,
         "save": commands.save,
         "cache": caches.manage,
     }
@@ -75,7 +77,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # so that results still print in an encoding that lacks "×"
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader of our output has stopped, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again as it exits.
+        return 128 + signal.SIGPIPE
     except BadInput as error:
         print(f"torchderby: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2

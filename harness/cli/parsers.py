@@ -97,6 +97,11 @@ HELP = {
         "",
         {"--reports site": "write the site; then open site/index.html, or put the folder on a web server"},
     ),
+    "export": Command(
+        "copy the stored runs without your private text, so that others may have them",
+        "DIR",
+        {"shared": "copy each run that the folder shared does not have yet"},
+    ),
     "save": Command(
         "copy a verified build into a folder, with a script that runs it without torchderby",
         "RUN MODEL BACKEND DIR",
@@ -178,16 +183,21 @@ def _report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--figures", metavar="FORMAT,...", help=figures_help)
 
 
+def _rule_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--threshold", default="5%", metavar="SHARE", help="accept slowdowns up to this size (default: 5%%)")
+    add("--expected", metavar="FILE", help="accept the known failures and the new times that this TOML file lists")
+
+
 def _compare_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     runs_help = (
         f"the runs OLD and NEW, each given as {_RUN}. OLD may also be 'previous', "
-        "which compares each case with the last run before NEW that timed that case"
+        "which compares each case with its last good time before NEW"
     )
     add("runs", nargs="*", metavar="RUN", help=runs_help)
     add("--since", metavar="RUN", help="compare with this run, and name the first later run that has each change")
-    add("--threshold", default="5%", metavar="SHARE", help="accept slowdowns up to this size (default: 5%%)")
-    add("--expected", metavar="FILE", help="accept the known failures that this TOML file lists")
+    _rule_flags(parser)
     add("--statuses-only", action="store_true", help="ignore times, so that the hardware or its load may differ")
     add("--reports", metavar="DIR", help="also write the comparison as a page in this folder")
     add("--markdown", action="store_true", help="print Markdown, for a pull request")
@@ -248,15 +258,17 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     _add_option(parsers["list"].add_argument, schema.OPTIONS["device"])
     _report_flags(parsers["report"])
     _compare_flags(parsers["compare"])
+    _rule_flags(parsers["publish"])
+    parsers["export"].add_argument("folder", metavar="DIR", help="the folder to copy the runs into, which can then serve as --results")
     _save_flags(parsers["save"])
     _cache_flags(parsers["cache"])
     for name, command in parsers.items():
-        if name in ("report", "publish", "compare", "save"):
+        if name in ("report", "publish", "compare", "export", "save"):
             _add_folder(command, "results")
         if name in ("report", "publish"):
             _add_folder(command, "reports")
         if name in ("report", "publish", "compare"):
-            private_help = "let the pages show your images, your file names, and what your own code printed or raised"
+            private_help = "let the pages and the Markdown show your images, your file names, and what your own code printed or raised"
             command.add_argument("--include-private", action="store_true", help=private_help)
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     return parser, parsers

@@ -139,8 +139,8 @@ class Row:
 
     @property
     def throughput(self) -> float | None:
-        """Return the examples per second, for a run stored in any format. A call without a batch is one example."""
-        return 1e3 * (self.batch or 1) / self.latency_ms if self.latency_ms else None
+        """Return the examples per second. If an older run did not store that, estimate it from the latency."""
+        return self.examples_per_s or (1e3 * (self.batch or 1) / self.latency_ms if self.latency_ms else None)
 
     @property
     def is_timed(self) -> bool:
@@ -161,6 +161,11 @@ class Row:
     def time_withheld(self) -> bool:
         """Return whether the timing is known to be bad, which is stored as an unclear verdict without a rank."""
         return self.verdict == "unclear" and self.rank is None
+
+    @property
+    def has_usable_time(self) -> bool:
+        """Return whether the row is correct and has a time that conclusions may rest on."""
+        return self.status == "ok" and bool(self.latency_ms) and not self.time_withheld
 
     @property
     def group_precision(self) -> str:
@@ -189,6 +194,11 @@ class Row:
 def variant_of(backend: str) -> str:
     """Return the backend's name in the registry, without its @PYTHON or ==VERSION."""
     return re.split("@|==", backend)[0]
+
+
+def options_in_case(options: Mapping[str, Any]) -> str:
+    """Return the part of a row's `case` that stands for these backend options."""
+    return "".join(f"/{name}={value}" for name, value in sorted(options.items()))
 
 
 class Sample(NamedTuple):

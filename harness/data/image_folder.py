@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from harness.core.errors import BadInput, one_line
+from harness.data import limits
 
 MOST_PIXELS = 170_000_000  # more than a medium-format camera produces, and less than Pillow's own limit
 _FORMATS = ("JPEG", "PNG", "WEBP")
@@ -30,6 +31,7 @@ def files_in(folder: Path) -> Iterator[Path]:
     Hidden folders are skipped. Symbolic links are followed, unless they lead to a folder that was already visited.
     """
     seen = set()
+    count = 0
 
     def refuse(error: OSError) -> None:
         raise BadInput(f"cannot read the files in {error.filename}: {error.strerror}")
@@ -38,6 +40,7 @@ def files_in(folder: Path) -> Iterator[Path]:
         seen.add(os.path.realpath(root))
         visible = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         folders[:] = [name for name in visible if os.path.realpath(Path(root, name)) not in seen]
+        limits.require_few_examples(count := count + len(names), folder)
         yield from (Path(root, name) for name in sorted(names))
 
 
@@ -68,7 +71,7 @@ def _upright_size(path: Path) -> tuple[int, int] | None:
 def read(folder: Path) -> ImageFolder:
     sizes = {
         path.relative_to(folder).as_posix(): _upright_size(path) if path.is_file() else None
-        for path in files_in(folder)
+        for path in list(files_in(folder))  # The files are counted before any is decoded.
     }
     images = {name: size for name, size in sizes.items() if size}
     if not images:

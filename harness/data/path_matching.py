@@ -9,9 +9,14 @@ from unicodedata import normalize
 Parts = tuple[str, ...]  # the folders of a path, followed by its file name
 
 
+def comparable(name: str) -> str:
+    """Return the name with one form for each accent and for every sort of space, which systems and editors change."""
+    return re.sub(r"\s", " ", normalize("NFC", name))
+
+
 def split(path: str) -> Parts:
-    """Split a POSIX or Windows path into its parts. Accents are normalised, since macOS encodes them differently."""
-    return tuple(part for part in re.split(r"[/\\]", normalize("NFC", path)) if part not in ("", "."))
+    """Split a POSIX or Windows path into its parts, in their `comparable` form."""
+    return tuple(part for part in re.split(r"[/\\]", comparable(path)) if part not in ("", "."))
 
 
 class Match(NamedTuple):

@@ -6,13 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Samples lie between -1 and 1. A mix in floats may peak above that, but not by this factor, which is 30 dB.
+_MOST_AMPLITUDE = 32
+
 
 def read(path: Path | str, rate: int) -> NDArray[np.float32]:
-    """Return the file's samples, mixed down to mono and resampled to `rate` samples per second."""
+    """Return the file's samples, mixed down to mono and resampled to `rate` samples per second.
+
+    Raise `ValueError` if the file has no samples, or samples that are not sound.
+    """
     import soundfile
     from scipy.signal import resample_poly
 
     samples, file_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    if not samples.size:
+        raise ValueError(f"{Path(path).name} has no samples by its header, as when a recorder did not close the file")
+    if not (peak := np.abs(samples).max()) <= _MOST_AMPLITUDE:
+        raise ValueError(f"{Path(path).name} has a sample of {peak:g}, and floats must be scaled to between -1 and 1")
     return np.asarray(resample_poly(samples.mean(1), rate, file_rate), np.float32)
 
 

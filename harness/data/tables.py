@@ -2,16 +2,18 @@
 
 import csv
 import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.core import text_files
 from harness.core.errors import BadInput, first_few, one_line
+from harness.data import delimited, limits
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 # The headings that a column may have, by the column's role.
@@ -20,111 +22,124 @@ COLUMNS = {
     "label": ("label", "labels", "class", "target", "category", "sentiment", "y"),
     "file": ("file", "filename", "filepath", "path", "image", "picture", "audio"),
 }
-_HEADER_SEARCH_LINES = 20  # A title may stand above the header.
-_DELIMITERS = ",;\t|"
+_WORDS_IN_A_SENTENCE = 3  # A cell of this many words in the first row may be data, and not a heading.
 
 
 def _read_text(path: Path) -> str:
+    """Return the file's text, with a line feed for each line end."""
     try:
-        return text_files.decode(path.read_bytes(), str(path))
+        if path.stat().st_size > limits.MOST_TEXT_BYTES:
+            raise BadInput(f"{path} is beyond the limit of {limits.MOST_TEXT_BYTES // 10**6} MB; give a sample of it")
+        return io.StringIO(text_files.decode(path.read_bytes(), str(path)), newline=None).read()
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
 
 
 def lines(path: Path) -> dict[int, str]:
     """Return the file's lines that are not blank, stripped, by line number."""
-    numbered = enumerate(io.StringIO(_read_text(path), newline=None), 1)
-    return {number: line.strip() for number, line in numbered if line.strip()}
+    numbered = ((number, line.strip()) for number, line in enumerate(io.StringIO(_read_text(path)), 1) if line.strip())
+    by_number = dict(itertools.islice(numbered, limits.MOST_EXAMPLES + 1))
+    limits.require_few_examples(len(by_number), path)
+    return by_number
 
 
-def _role_of(heading: str) -> str | None:
+def normalised(heading: str) -> str:
+    return re.sub(r"[\s_-]+", "", heading).casefold()
+
+
+def role_of(heading: str) -> str | None:
     """Return the key in `COLUMNS` that this heading stands for, or None for an unknown heading."""
-    normalised = re.sub(r"[\s_-]+", "", heading).casefold()
-    return next((role for role, names in COLUMNS.items() if normalised in names), None)
+    return next((role for role, names in COLUMNS.items() if normalised(heading) in names), None)
 
 
 @dataclass(frozen=True)
 class Table:
-    """The content of a CSV or JSONL file. `rows` is keyed by the number of the line on which each row starts."""
+    """The content of a CSV, JSONL or .txt file. `rows` is keyed by the number of the line on which each row starts."""
 
     path: Path
     headings: list[str]
-    rows: dict[int, dict[str, str]]
+    rows: Mapping[int, Mapping[str, Any]]
+    gaps: list[int]  # for each run of blank rows between two rows, the number of rows before it
 
     def has(self, role: str) -> bool:
         """Return whether the table has a column for this role: "text", "label" or "file"."""
-        return role in map(_role_of, self.headings)
+        return role in map(role_of, self.headings)
+
+    def values(self, heading: str) -> dict[int, str]:
+        """Return the column's values as text, by line number. A missing value is an empty string."""
+        return {number: _as_text(row.get(heading)) for number, row in self.rows.items()}
 
     def column(self, role: str) -> dict[int, str]:
-        """Return the values of the column for this role, by line number. A missing value is an empty string.
-
-        Raise `BadInput` unless exactly one column has the role.
-        """
-        matching = [heading for heading in self.headings if _role_of(heading) == role]
+        """Return the `values` of the column for this role. Raise `BadInput` unless exactly one column has the role."""
+        matching = [heading for heading in self.headings if role_of(heading) == role]
         if len(matching) > 1:
             raise BadInput(f"the {role}s of {self.path} may be {' or '.join(map(repr, matching))}; rename all but one")
         if not matching:
             raise _no_column_error(self.path, self.headings, repr(role))
-        return {number: row.get(matching[0], "") for number, row in self.rows.items()}
+        for number, row in self.rows.items():
+            if isinstance(value := row.get(matching[0]), list | dict):
+                raise BadInput(
+                    f"{self.path}, line {number}, has {'a list' if isinstance(value, list) else 'an object'} as its "
+                    f"{matching[0]!r}, where a single {role} is needed; turn each into a string"
+                )
+        return self.values(matching[0])
+
+
+def _as_text(value: Any) -> str:
+    """Return a cell or a JSON value as text."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a missing value as NaN.
+        return ""
+    return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
 def _no_column_error(path: Path, headings: Sequence[str], expected: str) -> BadInput:
     return BadInput(
-        f"{path} has no column {expected}, only {first_few([repr(heading[:40]) for heading in headings])}; "
-        "give a column that name"
+        f"{path} has no column {expected}, only {first_few([repr(heading[:40]) for heading in headings if heading])}; "
+        "give a column that name, in a header row at the top"
     )
 
 
-def _records(text: str, delimiter: str, path: Path, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line number and the stripped cells of each CSV record that is not blank.
-
-    With `strict`, an unclosed quote raises `BadInput`. Without it, the quoted cell takes in all the following rows.
-    """
-    source = io.StringIO(text, newline=None)
-    start = 1
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    try:
-        for record in reader:
-            if any(cell.strip() for cell in record):
-                yield start, [cell.strip() for cell in record]
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"cannot read {path} from line {start} on: {error}; is a quote left open?") from error
+def _gaps(lines_of_rows: Sequence[int], all_lines: Sequence[int]) -> list[int]:
+    """Return the `gaps` of a table whose records begin on `all_lines`, of which only some are rows."""
+    positions = {line: position for position, line in enumerate(all_lines)}
+    pairs = enumerate(itertools.pairwise(lines_of_rows), 1)
+    return [count for count, (before, after) in pairs if positions[after] - positions[before] > 1]
 
 
-def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
-    """Return the delimiter, line number and cells of the header, which is the first row with the most known columns."""
-    head = "\n".join(text.splitlines()[:_HEADER_SEARCH_LINES])
-    rows = [(delimiter, *record) for delimiter in _DELIMITERS for record in _records(head, delimiter, path)]
-    if not rows:
-        raise BadInput(f"{path} is empty")
-    best = max(rows, key=lambda row: (len(set(filter(None, map(_role_of, row[2])))), -row[1]))
-    if not any(map(_role_of, best[2])):
-        raise _no_column_error(path, best[2], "'text', 'file' or 'label'")
-    return best
+def _require_true_header(table: Table, line: int) -> None:
+    """Raise `BadInput` if the header may be a row of data, in which one value happens to be a known heading."""
+    known = [heading for heading in table.headings if role_of(heading)]
+    unknown = [heading for heading in table.headings if not role_of(heading)]
+    if len(known) > 1 or not any(unknown) or normalised(known[0]) in COLUMNS:
+        return
+    has_sentence = any(len(heading.split()) >= _WORDS_IN_A_SENTENCE for heading in unknown)
+    if has_sentence or known[0] in table.values(known[0]).values():
+        raise BadInput(
+            f"{table.path}, line {line}, may be a header or a row of data; add a header row, "
+            f"or if {known[0]!r} is a heading, rename it to {role_of(known[0])!r}"
+        )
 
 
 def _from_csv(path: Path) -> Table:
     text = _read_text(path)
-    delimiter, header_line, headings = _find_header(text, path)
-    rows = {}
-    for number, cells in _records(text, delimiter, path, strict=True):
-        if number <= header_line or cells == headings:
-            continue
-        if any(cells[len(headings) :]):
-            raise BadInput(
-                f"{path}, line {number}, has {len(cells)} cells for {len(headings)} columns; "
-                f"put quotes around a text that holds {delimiter!r}"
-            )
-        rows[number] = dict(zip(headings, cells, strict=False))
-    return Table(path, list(filter(None, headings)), rows)
+    csv.field_size_limit(limits.MOST_TEXT_BYTES)
+    header = delimited.find_header(text, path, lambda headings: len(set(filter(None, map(role_of, headings)))))
+    if not any(map(role_of, header.headings)):
+        raise _no_column_error(path, header.headings, "'text', 'file' or 'label'")
+    # The header is repeated where several files were joined. In a single column, that word may just as well be a value.
+    records = delimited.records(text, header, path)
+    records = {line: cells for line, cells in records.items() if cells != header.headings or len(cells) == 1}
+    rows = {line: dict(zip(header.headings, cells, strict=False)) for line, cells in records.items() if any(cells)}
+    table = Table(path, header.headings, rows, _gaps(list(rows), list(records)))
+    _require_true_header(table, header.line)
+    return table
 
 
-def _cell(value: Any) -> str:
-    """Return a JSON value as the text of a cell."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a missing value as NaN.
-        return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value)
+def _from_lines(path: Path, rows: Mapping[int, Mapping[str, Any]]) -> Table:
+    """Return the table of a file that has a row on each line."""
+    headings = list(dict.fromkeys(key for row in rows.values() for key in row))
+    gaps = [count for count, (before, after) in enumerate(itertools.pairwise(rows), 1) if after - before > 1]
+    return Table(path, headings, rows, gaps)
 
 
 def _from_jsonl(path: Path) -> Table:
@@ -136,21 +151,29 @@ def _from_jsonl(path: Path) -> Table:
             raise BadInput(f"{path}, line {number}, is not JSON ({one_line(error)})") from error
         if not isinstance(record, dict | str):
             raise BadInput(f"{path}, line {number}, is neither an object nor a string")
-        fields = {"text": record} if isinstance(record, str) else record
-        rows[number] = {key: _cell(value) for key, value in fields.items()}
-    return Table(path, list(dict.fromkeys(key for row in rows.values() for key in row)), rows)
+        rows[number] = {"text": record} if isinstance(record, str) else record
+    return _from_lines(path, rows)
 
 
 def read(path: Path) -> Table:
-    table = _from_csv(path) if path.suffix.lower() in (".csv", ".tsv") else _from_jsonl(path)
+    """Read a CSV, TSV or JSONL file, or a .txt file as a column of texts."""
+    if path.suffix.lower() == ".txt":
+        table = _from_lines(path, {number: {"text": line} for number, line in lines(path).items()})
+    else:
+        table = _from_csv(path) if path.suffix.lower() in (".csv", ".tsv") else _from_jsonl(path)
     if not table.rows:
         raise BadInput(f"{path} has no rows")
     return table
 
 
+def name_of(line: int) -> str:
+    """Return the name of the example in the row that starts on this line."""
+    return f"line {line}"
+
+
 def texts(path: Path) -> dict[str, str]:
     """Return the texts of a .txt file or of a table's text column, keyed by names such as "line 3"."""
-    text_by_line = lines(path) if path.suffix.lower() == ".txt" else read(path).column("text")
+    text_by_line = read(path).column("text")
     if not any(text_by_line.values()):
         raise BadInput(f"{path} holds no text")
-    return {f"line {number}": text for number, text in text_by_line.items() if text}
+    return {name_of(number): text for number, text in text_by_line.items() if text}

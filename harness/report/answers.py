@@ -18,10 +18,14 @@ def place(row: Row) -> tuple[int, float, bool, float]:
     return status_order, row.rank or math.inf, row.vs_fastest != 1, slowness or 0.0
 
 
+def in_order(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=place)
+
+
 def by_model(run: Run) -> dict[str, list[Row]]:
     """Return each model's rows, sorted by `place` and keyed by the model's title."""
     models = (model.title for model in run.manifest.plan.models)
-    return {model: sorted((row for row in run.rows if row.title == model), key=place) for model in models}
+    return {model: in_order(row for row in run.rows if row.title == model) for model in models}
 
 
 def interval(row: Row) -> str:
@@ -61,8 +65,8 @@ def _names_with_verb(rows: Sequence[Row]) -> str:
 
 
 def _speedup_text(row: Row) -> str:
-    """Format the row's speed-up as in "1.50× eager (1.40 to 1.60)"."""
-    return f"{ratio(row.speedup or 0)}× {baseline(row)} ({interval(row)})"
+    """Format the row's speed-up as in "1.50× eager (95% interval 1.40 to 1.60)"."""
+    return f"{ratio(row.speedup or 0)}× {baseline(row)} (95% interval {interval(row)})"
 
 
 def _why_no_verdict(run: Run) -> str:
@@ -76,22 +80,25 @@ def _why_no_verdict(run: Run) -> str:
     return "; there is no verdict on speed without the baseline's time"
 
 
-def _describe_tie(leaders: Sequence[Row]) -> str:
-    """Describe a tie for first place.
-
-    The text gives the intervals, since a tie can mean either that the backends are equally fast or that the run was too
-    noisy to separate them.
-    """
+def is_settled(leaders: Sequence[Row]) -> bool:
+    """Return whether these rows, which all rank first, are a single winner or were shown to be equally fast."""
+    if len(leaders) < 2:
+        return True
     from harness.results.stats.intervals import Speedup  # SciPy is slow to import
 
-    best, *tied_rows = leaders
-    intervals = [(row.label, row.vs_fastest_low or 0, row.vs_fastest_high or 0) for row in tied_rows]
-    are_equally_fast = all(Speedup(1, low, high).verdict == "same" for _, low, high in intervals)
-    figures = [f"{name} is {ratio(low)} to {ratio(high)}× {best.label}" for name, low, high in intervals]
-    if best.case != best.baseline:
-        figures.insert(0, f"{best.label} is {_speedup_text(best)}")
-    caveat = "" if are_equally_fast else ", as far as this run can tell"
-    return f"{_names(leaders, credited)} are correct and tie for first{caveat}: {', '.join(figures)}"
+    return all(Speedup(1, row.vs_fastest_low, row.vs_fastest_high).verdict == "same" for row in leaders[1:])
+
+
+def _describe_leaders(leaders: Sequence[Row]) -> str:
+    """Describe several rows that are not clearly slower than the first: a tie, or an order that is not settled."""
+    best, *rivals = leaders
+    gaps = ", ".join(
+        f"{row.label} is {ratio(row.vs_fastest_low or 0)} to {ratio(row.vs_fastest_high or 0)}× {best.label}" for row in rivals
+    )
+    speedup = "" if best.case == best.baseline or not best.speedup else f", {_speedup_text(best)}"
+    if is_settled(leaders):
+        return f"{_names(leaders, credited)} are correct and tie for first{speedup}; {gaps}"
+    return f"the fastest is not settled; {credited(best)} is correct and leads{speedup}, but {gaps}"
 
 
 def _describe_winner(judged: Sequence[Row]) -> str:
@@ -111,7 +118,7 @@ def _describe_ranking(ranked: Sequence[Row]) -> str:
     """Name the winner, or describe the tie, among two or more rows that are sorted by rank."""
     best, *runners_up = ranked
     if tied := [row for row in runners_up if row.rank == best.rank]:
-        return _describe_tie([best, *tied])
+        return _describe_leaders([best, *tied])
     if best.case == best.baseline:
         return f"{best.label} is fastest and correct; next is {runners_up[0].label}, {_speedup_text(runners_up[0])}"
     return f"{credited(best)} is fastest and correct, {_speedup_text(best)}"
@@ -149,17 +156,29 @@ def sentences(run: Run) -> list[str]:
 
 
 def leaders(rows: Sequence[Row]) -> list[Row]:
-    """Return the correct rows that rank first. There are several in a tie."""
+    """Return the correct rows that rank first. There are several in a tie, or if the order is not settled."""
     return [row for row in rows if row.status == "ok" and row.rank == 1]
+
+
+def winners(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that were shown to be the fastest. `rows` must be sorted as `by_model` sorts them."""
+    return first if is_settled(first := leaders(rows)) else []
+
+
+def is_disturbed(rows: Sequence[Row]) -> bool:
+    """Return whether disturbed timing kept a model's rows from being ranked."""
+    return not leaders(rows) and any(row.time_withheld for row in rows)
 
 
 def headline(rows: Sequence[Row]) -> str:
     """Name the winner in a few words. `rows` must be sorted as `by_model` sorts them."""
-    if not (winners := leaders(rows)):
+    if not (first := leaders(rows)):
+        if is_disturbed(rows):
+            return "Could not tell: the timing was disturbed"
         return "No verdict on speed" if any(row.status == "ok" for row in rows) else "No correct backend"
-    if len(winners) > 1:
-        return f"{_names(winners, credited)} tie"
-    best = winners[0]
+    if len(first) > 1:
+        return f"{_names(first, credited)} tie" if is_settled(first) else f"Not settled: {credited(first[0])} leads"
+    best = first[0]
     return credited(best) + ("" if best.case == best.baseline else f", {ratio(best.speedup or 0)}× {baseline(best)}")
 
 

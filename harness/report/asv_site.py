@@ -93,7 +93,8 @@ def _metric_values(step: HistoryStep | None, metric: str) -> list[float | None]:
         "run_memory": step.point.run_memory_mb,
     }
     spans = {name: Span(cost) for name, cost in costs.items() if cost is not None and cost > 0}
-    span = (spans | {"latency": step.latency, "adjusted_latency": step.adjusted}).get(metric) or Span(math.nan)
+    latency = None if step.point.is_disturbed else step.latency
+    span = (spans | {"latency": latency, "adjusted_latency": step.adjusted}).get(metric) or Span(math.nan)
     return [None if value is None else value * _METRICS[metric][2] for value in span]
 
 

@@ -14,6 +14,8 @@ from harness.core.verdict import BOX_FAULTS, BoxDrawing, BoxFault, Detection
 from harness.results.runs import Run
 
 _SIGNS = {"missing": "−", "extra": "+", "moved": "→", "relabelled": "≠"}  # noqa: RUF001
+_LINES_PER_SIDE = 20  # The font's size is the image's longer side over this.
+_CHARACTER_WIDTH, _LINE_HEIGHT = 0.8, 1.2  # in units of the font's size
 
 
 class Shape(NamedTuple):
@@ -29,6 +31,15 @@ class Shape(NamedTuple):
     tooltip: str
 
 
+class Label(NamedTuple):
+    """The text on a box, at the position of its top left corner."""
+
+    css_class: str
+    x: float
+    y: float
+    text: str
+
+
 @dataclass(frozen=True)
 class Drawing:
     """An image with boxes on it."""
@@ -40,6 +51,30 @@ class Drawing:
     shapes: list[Shape]
     faults: list[BoxFault]
     counts: list[tuple[str, str, int]]  # the name, sign and number of each type of fault that occurs
+
+    @property
+    def font_size(self) -> float:
+        return round(max(self.width, self.height) / _LINES_PER_SIDE, 2)
+
+    @property
+    def labels(self) -> list[Label]:
+        """Return each box's label, moved down from its corner until it covers no other. One without room is left out."""
+        size = self.font_size
+        placed: list[Label] = []
+        for shape in (shape for shape in self.shapes if shape.label):
+            x = max(0.0, min(shape.x, self.width - size * _CHARACTER_WIDTH * len(shape.label)))
+            neighbours = [
+                label.y
+                for label in placed
+                if -len(shape.label) < (x - label.x) / (size * _CHARACTER_WIDTH) < len(label.text)
+            ]
+            top = max(0.0, min(shape.y, self.height - _LINE_HEIGHT * size))
+            heights = (top + line * _LINE_HEIGHT * size for line in range(_LINES_PER_SIDE))
+            within_box = (y for y in heights if y == top or y + _LINE_HEIGHT * size <= min(shape.y + shape.height, self.height))
+            free = (y for y in within_box if all(abs(y - other) >= 0.99 * _LINE_HEIGHT * size for other in neighbours))
+            if (y := next(free, None)) is not None:
+                placed.append(Label(shape.css_class, round(x, 2), round(y, 2), shape.label))
+        return placed
 
 
 def _shape(css_class: str, is_reference: bool, corners: list[float], label: str, tooltip: str) -> Shape:

@@ -45,6 +45,8 @@ def speedup(row: Row) -> str:
 
 
 def verdict(row: Row) -> str:
+    if row.time_withheld:
+        return "disturbed"
     return MISSING if row.case == row.baseline else row.verdict or MISSING
 
 
@@ -114,6 +116,15 @@ def box_drift(row: Row) -> str:
     return f"of {row.boxes_compared:,} boxes in fp32, {', '.join(words)}"
 
 
+def boxes_matched(row: Row, drawn: int) -> str:
+    """Say how many boxes of a row that is not wrong were compared, of which `drawn` are on the page."""
+    if not row.boxes_compared:
+        return ""
+    differing = sum(getattr(row, f"boxes_{fault}") or 0 for fault in BOX_FAULTS)
+    outcome = f"{differing:,} differed, within what is allowed" if differing else "all of them matched"
+    return f"{drawn} are drawn. In all, {row.boxes_compared:,} boxes were compared, and {outcome}."
+
+
 def examples(row: Row) -> str:
     """Say how many of the user's examples were compared, as in "200 of 200". Return "" if none were."""
     return f"{row.examples_compared:,} of {row.examples_given:,}" if row.examples_compared else ""
@@ -177,9 +188,13 @@ def upgrades(versions: Mapping[str, str]) -> str:
 
 
 def times(rows: list[Row]) -> str:
-    """List each correct backend with its median latency."""
-    timed = (row for row in rows if row.status == "ok" and row.latency_ms)
-    return ", ".join(f"{row.label} {figure(row.latency_ms)} ms" for row in timed)
+    """List each correct backend with its median latency, unless its timing was disturbed."""
+    return ", ".join(f"{row.label} {figure(row.latency_ms)} ms" for row in rows if row.has_usable_time)
+
+
+def card(run: Run, title: str, rows: list[Row]) -> tuple[str, ...]:
+    """Return the arguments of the macro `answer` for the rows of one comparison group."""
+    return title, setting(rows[0]), answers.headline(rows), answers.answer(run, rows), times(rows)
 
 
 def hardware(run: Run) -> str:

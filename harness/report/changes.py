@@ -1,14 +1,18 @@
 """Describes a comparison of two runs in sentences, tables and JSON, for the terminal, Markdown and the pages."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from harness.core.conclusion import Conclusion
 from harness.core.rows import Row
 from harness.report import cells, next_steps
+from harness.results.compare import expected
 from harness.results.compare.differences import VersionChange
-from harness.results.compare.outcome import CHANGES_BY_URGENCY, FALSE_ALARMS, UNLIKE_TIMES, Change, Comparison, Origin
+from harness.results.run_index import whole_id
+from harness.results.compare.outcome import CHANGES_BY_URGENCY, FALSE_ALARMS, TOO_WIDE, Change, Comparison, Origin
 
 _MAX_LISTED_VERSIONS = 12  # the most changed versions that a sentence lists
 # The columns of the table of costs: for each field of a row, its heading and the function that formats its value.
@@ -21,6 +25,7 @@ _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 _CHANGE_JSON_FIELDS = (
     "change",
+    "conclusion",
     "ratio",
     "ratio_low",
     "ratio_high",
@@ -85,7 +90,12 @@ def label(change: Change) -> str:
     """Name the change, and add in brackets whether it is expected or its new row is wrong or failed."""
     if change.faulty and not change.regression:
         return f"{change.change} ({change.row.status})"
-    return change.change + (" (expected)" if change.expected else "")
+    name = change.change
+    if name == "unclear" and change.is_control:
+        name = "control"
+    elif name == "unclear" and change.ratio and not change.obstacle:
+        name = "not slower"
+    return name + (" (expected)" if change.expected else "")
 
 
 def _available_changes(comparison: Comparison) -> list[Change]:
@@ -106,7 +116,7 @@ def tables(comparison: Comparison) -> list[Table]:
     text_columns = len(columns)
     if not comparison.status_only:
         columns |= {
-            "time, adjusted": interval,
+            "time, adjusted (95%)": interval,
             "raw": lambda change: percent(change.raw_ratio),
             "ms": lambda change: _old_and_new(change, "latency_ms", cells.figure),
         }
@@ -135,18 +145,14 @@ def headline(comparison: Comparison) -> str:
     """Return the comparison's overall verdict, followed by the number of cases with each label."""
     by_urgency = sorted(_available_changes(comparison), key=lambda change: CHANGES_BY_URGENCY.index(change.change))
     cases = ", ".join(f"{count} {text}" for text, count in Counter(map(label, by_urgency)).items()) or "no rows"
-    if any(change.regression for change in comparison.changes):
-        lead = "Regression"
-    elif comparison.failed:
-        lead = "Wrong or failed"
-    elif comparison.obstacles and set(comparison.obstacles) <= set(UNLIKE_TIMES):
-        times = "Some times" if any(change.ratio for change in comparison.changes) else "Times"
-        return f"{times} not compared: {', '.join(comparison.obstacles)} ({cases})"
-    elif comparison.obstacles:
-        lead = f"Could not judge ({', '.join(comparison.obstacles)})"
-    else:
-        lead = "No regression found"
-    by_status = ", by status only" if comparison.status_only and comparison.exit_status != 3 else ""
+    by_status = ", by status only" if comparison.status_only else ""
+    match comparison.conclusion:
+        case Conclusion.UNKNOWN:
+            return f"Could not tell ({', '.join(comparison.obstacles)}): {cases}"
+        case Conclusion.FAILED:
+            lead = "Regression" if any(change.regression for change in comparison.changes) else "Wrong or failed"
+        case Conclusion.PASSED:
+            lead = "No regression found"
     return f"{lead}{by_status}: {cases}"
 
 
@@ -187,7 +193,11 @@ def _what_changed(change: Change) -> str | None:
     old, new = change.old, change.new
     if change.change in ("slower", "faster"):
         return f"is {change.change}: {interval(change)} in time."
-    if new is None or change.unsupported:
+    if change.conclusion is Conclusion.UNKNOWN and change.obstacle == TOO_WIDE and change.ratio:
+        return f"may be slower: {interval(change)} in time."
+    if new is None:
+        return f"is missing from the new run, and was last in {change.old_run}." if change.obstacle else None
+    if change.unsupported:
         return None
     outcome = f"{cells.outcome(new)}: {change.reason}" if change.reason else f"{cells.outcome(new)}."
     if old is None:
@@ -221,7 +231,7 @@ def details(comparison: Comparison) -> Iterator[tuple[str, str | None]]:
             )
         elif description:
             yield f"{name(change)} {description}", None
-        elif change.reason and (change.change == "unclear" or change.unsupported):
+        elif change.reason and (change.change == "unclear" or change.obstacle or change.unsupported):
             undecided_by_reason.setdefault(change.reason, []).append(name(change))
         yield from ((f"{name(change)} {sentence}", None) for sentence in _recipe_changes(change))
     yield from ((f"No verdict for {', '.join(cases)}. {reason}", None) for reason, cases in undecided_by_reason.items())
@@ -232,7 +242,14 @@ def bisect_commands(comparison: Comparison) -> Iterator[str]:
     arguments = next_steps.arguments_of(comparison.new)
     for change in comparison.changes:
         if arguments and change.regression and change.old and change.new:
-            yield from filter(None, [next_steps.bisect(arguments, change.old, change.new)])
+            yield from filter(None, [next_steps.bisect(comparison.new, arguments, change.old, change.new)])
+
+
+def acceptance(comparison: Comparison) -> str | None:
+    """Return the lines of an --expected file that accept the new run's slowdowns and missing cases, if it has any."""
+    open_changes = (change for change in comparison.changes if change.conclusion is not Conclusion.PASSED)
+    rows = [change.row for change in open_changes if change.change in ("slower", "removed")]
+    return expected.accepting(rows, whole_id(comparison.new.id)) if rows and comparison.new.manifest.finished else None
 
 
 def method(comparison: Comparison) -> Iterator[str]:
@@ -244,14 +261,17 @@ def method(comparison: Comparison) -> Iterator[str]:
             words for name, words in controls.items() if any(name in (change.control or "") for change in judged)
         ]:
             yield f"Times are adjusted for the machine's speed, as shown by {' and '.join(used)} in the same rounds."
+        threshold = f"{100 * comparison.threshold:g}%"
         yield (
-            f"A case is slower if it lost more than {100 * comparison.threshold:g}% and its interval excludes 0. "
-            f"The intervals are set for a {FALSE_ALARMS:.0%} chance of any false alarm among "
+            f"A case passes if its whole 95% interval is below +{threshold}. It is slower if it lost more than "
+            f"{threshold}, and surely enough for a {FALSE_ALARMS:.0%} chance of any false alarm among "
             f"{cells.count(len(judged), 'case')}."
         )
-    worst = max((change.ratio_high or 1 for change in judged if change.change == "unclear"), default=1)
-    if worst > 1 + comparison.threshold:
-        yield f"An unclear case may hide a slowdown of up to {worst - 1:.0%}; raise --budget to narrow that."
+    if ends := [change.ratio_high or 1 for change in judged if change.conclusion is Conclusion.UNKNOWN]:
+        yield (
+            f"An unclear case may hide a slowdown of up to {math.ceil(100 * (max(ends) - 1))}%. Give the runs a larger "
+            "--budget to narrow the intervals, or raise --threshold to what this machine can show."
+        )
     yield from comparison.notes
     if any(change.faulty for change in comparison.changes):
         yield "A wrong or failed row makes compare exit 1 until it is fixed, or listed in the --expected file."
@@ -277,6 +297,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "old": comparison.old.id,
         "new": comparison.new.id,
         "threshold": comparison.threshold,
+        "conclusion": comparison.conclusion,
         "status_only": comparison.status_only,
         "obstacles": comparison.obstacles,
         "changes": [describe(change) for change in comparison.changes],

@@ -48,8 +48,9 @@ class Point(NamedTuple):
     name: str
     x: float
     y: float
-    labelled: bool = True
+    hollow: bool = False
     chosen: bool = False
+    label: str | None = None  # the text beside the point, if that is not its name
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def calls(rows: Sequence[Row], samples: Mapping[str, Sequence[Sample]]) -> Track
         if times_ms := [call.duration_ns / 1e6 for call in samples.get(row.case, ())]:
             quantiles = {"median": row.latency_ms, "p90": row.p90_ms, "p99": row.p99_ms}
             text = ", ".join(f"{name} {cells.figure(value)}" for name, value in quantiles.items() if value)
-            text += f" ms; {len(times_ms):,} calls"
+            text += f" ms; {len(times_ms):,} calls" + (", disturbed" if row.time_withheld else "")
             tracks.append(Track(row.label, text, samples=times_ms, line_at=row.latency_ms))
     all_times_ms = [time_ms for track in tracks for time_ms in track.samples]
     return Tracks(tracks, "time of a call (ms); the line is the median", all_times_ms) if tracks else None
@@ -183,7 +184,7 @@ def errors(rows: Sequence[Row]) -> Tracks | None:
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
     """Chart latency against build time, if at least two rows have both."""
-    points = [Point(row.label, row.build_s, row.latency_ms or 0.0) for row in timed(rows) if row.build_s is not None]
+    points = [Point(row.label, row.build_s, row.latency_ms or 0.0) for row in rows if row.has_usable_time and row.build_s is not None]
     return Scatter(points, "build (s)", "median call (ms)") if len(points) > 1 else None
 
 

@@ -6,6 +6,7 @@ Sizes are measured in text, so that a chart suits any font size: widths in chara
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,11 @@ _BINS = 80  # in a histogram
 _MOST_TICKS = 6
 _LONGEST_LABEL = 26  # characters, of a label inside the plot
 _MOST_VERSION_LABELS = 4  # in a timeline; more would overlap
+_MOST_POINT_LABELS = 12  # in a plot; with more points, only some are labelled
 _PLOT_LINES = 11  # the height of a plot that has a y axis
 _X_AXIS_LINES = 2.7  # the height of the x axis's ticks and label
+
+_DISTURBED = "disturbed timing"
 
 _Rectangle = tuple[float, float, float, float]  # left, right, from y, to y
 Tooltips = dict[Line2D, list[str]]  # a text for each marker of a line
@@ -241,16 +245,17 @@ def _draw_tracks(axes: Axes, chart: Tracks, width: int) -> Tooltips:
     return {}
 
 
-def _label_points(axes: Axes, points: Sequence[Point], width: int) -> None:
-    """Write each labelled point's name beside it, moved up or down until it covers no point and no other label."""
+def _label_points(axes: Axes, points: Sequence[Point], labelled: Sequence[Point], width: int) -> None:
+    """Write a label beside each `labelled` point, moved up or down until it covers no point and no other label."""
     to_fractions = axes.transScale + axes.transLimits
     positions = to_fractions.transform([(point.x, point.y) for point in points])
     line_height = 1 / _PLOT_LINES
     occupied = [(x - 0.01, x + 0.01, y) for x, y in positions]  # (left, right, y), as fractions of the axes
     for point, (x, y) in zip(points, positions, strict=True):
-        if not point.labelled:
+        if point not in labelled:
             continue
-        label_width = min(len(point.name), _LONGEST_LABEL) / (width - 10)  # the y axis takes about 10 characters
+        label = point.label or point.name
+        label_width = min(len(label), _LONGEST_LABEL) / (width - 10)  # the y axis takes about 10 characters
         is_leftward = x > 0.5
         left = max(x - 0.04 - label_width, 0) if is_leftward else min(x + 0.04, 1.05 - label_width)
         right = left + label_width
@@ -264,7 +269,7 @@ def _label_points(axes: Axes, points: Sequence[Point], width: int) -> None:
         label_y = next(free, y)
         occupied.append((left, right, label_y))
         label_x, alignment = (right, "right") if is_leftward else (left, "left")
-        name = plain_text(point.name, _LONGEST_LABEL)
+        name = plain_text(label, _LONGEST_LABEL)
         axes.text(label_x, label_y, name, transform=axes.transAxes, ha=alignment, va="center", color=COLOURS["ink"])
         if label_y != y:
             axes.plot([x, label_x], [y, label_y], ":", transform=axes.transAxes, color=COLOURS["soft"], lw=1)
@@ -277,15 +282,21 @@ def _draw_scatter(axes: Axes, chart: Scatter, width: int) -> Tooltips:
     axes.grid(axis="x", color=COLOURS["line"])
     if chart.x_limit:
         axes.axvline(chart.x_limit, color=COLOURS["ink"], lw=1.5)
-    _label_points(axes, chart.dots, width)
+    has_room = len(chart.dots) <= _MOST_POINT_LABELS
+    _label_points(axes, chart.dots, [point for point in chart.dots if has_room or not point.hollow], width)
     tooltips = {}
     for point in chart.dots:
         colour = COLOURS["green" if point.chosen else "blue"]
-        fill = colour if point.labelled else COLOURS["panel"]
+        fill = COLOURS["panel"] if point.hollow else colour
         size = 11 if point.chosen else 7
         (dot,) = axes.plot(point.x, point.y, "o", color=colour, mfc=fill, mew=1.5, ms=size, clip_on=False)
         tooltips[dot] = [point.name]
     return tooltips
+
+
+def _mark_disturbed(axes: Axes, positions: Sequence[tuple[float, float]]) -> Line2D:
+    """Draw a ring around each of these points, whose timing was disturbed."""
+    return axes.plot(*zip(*positions, strict=True), "o", color=COLOURS["orange"], mfc="none", mew=1.5, ms=12)[0]
 
 
 def _draw_curves(axes: Axes, chart: Curves, width: int) -> Tooltips:
@@ -310,7 +321,14 @@ def _draw_curves(axes: Axes, chart: Curves, width: int) -> Tooltips:
         for step, point in zip(chart.steps, curve.points, strict=True):
             if point and not chart.steps_on_x:
                 axes.annotate(step, (point.x, point.y), (-5, 4), textcoords="offset points", ha="right", size="small")
-    _legend(axes, list(tooltips), _legend_names(chart), width)
+    lines = list(tooltips)
+    if disturbed := [point for point in points if point.hollow]:
+        lines.append(_mark_disturbed(axes, [(point.x, point.y) for point in disturbed]))
+    if chart.steps_on_x:
+        ends = [list(filter(None, curve.points))[-1:] for curve in chart.curves]
+        labelled = points if len(points) <= _MOST_POINT_LABELS else [point for end in ends for point in end]
+        _label_points(axes, points, labelled, width)
+    _legend(axes, lines, _legend_names(chart), width)
     return tooltips
 
 
@@ -326,7 +344,9 @@ def _draw_timeline(axes: Axes, chart: Timeline, width: int) -> Tooltips:
     low, high = _timeline_limits([span for span in (*chart.values, *chart.measured) if span])
     _set_y_axis(axes, chart.y_label, low, high)
     ticks = sorted({0, len(steps) - 1})
-    axes.set_xticks(ticks, [steps[tick].summary.started[:10] for tick in ticks])
+    first, last = (datetime.fromisoformat(step.summary.started).astimezone(UTC) for step in (steps[0], steps[-1]))
+    pattern = "%Y-%m-%d" if last - first > timedelta(days=2) else "%b %d %H:%M"
+    axes.set_xticks(ticks, [f"{started:{pattern}}" for started in (first, last)][: len(ticks)])
     for label, alignment in zip(axes.get_xticklabels(), ("left", "right"), strict=False):
         label.set(horizontalalignment=alignment)
     margin = 0.03 * len(steps)
@@ -351,6 +371,9 @@ def _draw_timeline(axes: Axes, chart: Timeline, width: int) -> Tooltips:
             axes.annotate(name, (x, high), (-2, 0), textcoords="offset points", size="small", **style)
 
     tooltips = {}
+    if disturbed := {x: span.value for x, span in enumerate(chart.measured) if span and steps[x].point.is_disturbed}:
+        lines.append(_mark_disturbed(axes, list(disturbed.items())))
+        tooltips[lines[-1]] = [_DISTURBED] * len(disturbed)
     if statuses := {x: step.point.status for x, step in enumerate(steps) if step.point.status != "ok"}:
         heights = [low + 0.04 * (high - low)] * len(statuses)
         (crosses,) = axes.plot(list(statuses), heights, "x", color=COLOURS["red"], mew=2)
@@ -363,9 +386,12 @@ def _draw_timeline(axes: Axes, chart: Timeline, width: int) -> Tooltips:
 
 def _legend_names(chart: Chart) -> list[str]:
     if isinstance(chart, Curves):
-        return [curve.name for curve in chart.curves]
+        is_disturbed = any(point and point.hollow for curve in chart.curves for point in curve.points)
+        return [*(curve.name for curve in chart.curves), *([_DISTURBED] if is_disturbed else [])]
     if isinstance(chart, Timeline) and chart.measured:
         names = ["adjusted, with 99% interval", "as measured"]
+        if any(step.point.is_disturbed for step in chart.steps):
+            names.append(_DISTURBED)
         if other_statuses := sorted({step.point.status for step in chart.steps} - {"ok"}):
             names.append(" or ".join(other_statuses))
         return names

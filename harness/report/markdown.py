@@ -39,6 +39,9 @@ def _blocks(comparison: Comparison) -> Iterator[str]:
     for index, table in enumerate(changes.tables(comparison)):
         yield f"<details><summary>{table.title}</summary>\n\n{_table(table)}\n\n</details>" if index else _table(table)
     yield from map(text, changes.method(comparison))
+    if acceptance := changes.acceptance(comparison):
+        lines = "\n".join(f"    {cells.printable(line)}" for line in acceptance.split("\n"))
+        yield f"To accept these changes, put this in the file of `--expected`:\n\n{lines}"
     for command in changes.bisect_commands(comparison):
         yield f"To find the release:\n\n    {cells.printable(command)}"
 

@@ -1,28 +1,32 @@
 """Suggests commands that follow from a run: to repeat it, explain a row, settle a verdict, or save the winner."""
 
+import itertools
 import math
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness.core.arguments import Arguments
-from harness.core.model_spec import SYNTHETIC
+from harness.core.errors import first_few
+from harness.backends import registry as backends
+from harness.runner import saving
 from harness.core.rows import Row, variant_of
 from harness.programs import registry
-from harness.report import answers
+from harness.report import answers, narrowing
 from harness.results import decision
 from harness.results.runs import Run
 from harness.runner.options import schema
-from suites import catalog
 
 if TYPE_CHECKING:
     from harness.results.stats.intervals import Speedup
 
 _FLAGS = {option.flag: option for option in schema.OPTIONS.values()}
 _TIME_MARGIN = 2  # A suggested time budget is this multiple of the time that the measured noise calls for.
+_MOST_SUGGESTED_S = 1800  # No longer time budget is suggested.
+_WIDEST_GOAL = 0.1  # No wider half-width is suggested for --resolve.
 
 
 def _command_line(arguments: Arguments, verb: str) -> str:
@@ -76,67 +80,9 @@ def repeat(run: Run) -> str:
     return shlex.join(words) if words else "harness.run(module, inputs)  # in Python"
 
 
-def _backend_arguments(command: Arguments, row: Row) -> list[str]:
-    """Return the values of --backend that select the row's backend.
-
-    A row does not say which `NAME@PYTHON` argument it came from, so all such arguments for its compiler are returned.
-    """
-    variant, at, _ = row.backend.partition("@")
-    backend_words = command.values("--backend")
-    if at:
-        return [word for word in backend_words if word.startswith(f"{variant}@")]
-    files = [word for word in backend_words if word.lower().endswith((".py", ".onnx"))]
-    return [word for word in files if variant in (Path(word).name, Path(word).name[: -len(".py")])] or [variant]
-
-
-def _names_model(word: str, row: Row) -> bool:
-    """Return whether this MODEL argument names the row's model."""
-    file, colon, function = word.partition(":")
-    return row.model in (word, Path(word).name, Path(file).stem + colon + function)
-
-
-def _for_model(command: Arguments, row: Row) -> Arguments:
-    """Narrow the arguments to the row's model, threads, precision and input sizes.
-
-    If the model comes from a suite file, --suite is kept, because the file holds the model's settings.
-    """
-    suites = (catalog.SUITES.get(name, ()) for name in command.values("--suite") if name not in catalog.SUITE_FILES)
-    models = [word for word in command.models if _names_model(word, row)]
-    if models := models or [name for names in suites for name in names if name == row.model]:
-        command = Arguments(models, command.without("--suite").flags)
-    axes = {"--threads": row.threads, "--precision": row.precision}
-    if not row.dynamic:
-        axes |= {"--batch": row.batch or "", "--size": row.size or ""}
-    for flag, value in axes.items():
-        if any(str(value) in value_list.split(",") for value_list in command.values(flag)):
-            command = command.setting(flag, str(value))
-    if not row.dynamic and row.dims:
-        has_batch = any(word.startswith("batch=") for word in command.values("--dim"))
-        command = command.setting("--dim", *row.dims.split(","))
-        if row.batch and has_batch:
-            command = command.setting("--batch", str(row.batch))
-    if row.precision != "int8":
-        command = command.without("--int8-budget")
-    return command
-
-
-def _for_backends(command: Arguments, rows: Sequence[Row]) -> Arguments:
-    """Narrow the arguments to the backends of these rows, and to the options of those backends."""
-    variants = [variant_of(row.backend) for row in rows]
-    prefixes = tuple(f"{name}." for variant in variants for name in (variant, variant.partition(":")[0]))
-    command = command.setting("--option", *(word for word in command.values("--option") if word.startswith(prefixes)))
-    backends = dict.fromkeys(word for row in rows for word in _backend_arguments(command, row))
-    return command.setting("--backend", *backends)
-
-
-def _for_case(command: Arguments, row: Row) -> Arguments:
-    """Narrow the arguments so that they run only this row's case."""
-    return _for_backends(_for_model(command, row), [row])
-
-
-def explain(command: Arguments | None, row: Row) -> str:
+def explain(run: Run, command: Arguments | None, row: Row) -> str:
     """Return the command that explains this row. If `command` is None, FILE.py stands in for the model."""
-    return _command_line(_for_case(command or Arguments(["FILE.py"]), row), "explain")
+    return _command_line(narrowing.for_case(run, command or Arguments(["FILE.py"]), row), "explain")
 
 
 def explain_backend(command: Arguments, backend: str) -> str:
@@ -144,78 +90,89 @@ def explain_backend(command: Arguments, backend: str) -> str:
     return _command_line(command.setting("--backend", backend), "explain")
 
 
-def bisect(command: Arguments, old: Row, new: Row) -> str | None:
-    """Return the command that finds the release in which the case changed between these two rows.
+def bisect(run: Run, command: Arguments, old: Row, new: Row) -> str | None:
+    """Return the command that finds the release in which the case changed between these two rows. `new` is from `run`.
 
     Return None unless the rows ran two different releases of a backend that was selected by its name alone.
     """
     versions = [(row.version or "").rpartition(" ")[2].partition("+")[0] for row in (old, new)]
     are_releases = all(re.fullmatch(r"[0-9.]+(post[0-9]+)?", version) for version in versions)
-    command = _for_case(command, new)
+    command = narrowing.for_case(run, command, new)
     if not are_releases or versions[0] == versions[1] or command.values("--backend") != [variant_of(new.backend)]:
         return None
-    if not command.models:  # The model comes from a suite file.
-        command = Arguments([new.model], command.flags)
+    if not command.models or "bisect" in registry.named(new.program).refusals:
+        return None
     return f"{_command_line(command, 'bisect')} --good {versions[0]} --bad {versions[1]}"
 
 
-def _unclear_verdicts(run: Run) -> Iterator[tuple[list[Row], "Speedup"]]:
-    """Yield each unclear speed-up over the baseline and each unclear tie for first place.
+class _Doubt(NamedTuple):
+    """A ratio whose verdict is unclear, with the rows that must be timed again."""
 
-    Each item holds the rows that must be timed again, and the ratio whose verdict is unclear.
-    """
+    rows: list[Row]
+    speedup: "Speedup"
+
+
+def _doubts(run: Run) -> Iterator[_Doubt]:
+    """Yield each unclear speed-up over the baseline, and each row that may or may not be as fast as the leader."""
     from harness.results.stats.intervals import Speedup  # SciPy is slow to import
 
-    for row in run.rows:
-        if row.verdict == "unclear":
-            yield [row], Speedup(row.speedup or 1, row.speedup_low, row.speedup_high)
-        tie = Speedup(row.vs_fastest or 1, row.vs_fastest_low, row.vs_fastest_high)
-        if row.rank == 1 and tie.high and tie.verdict == "unclear":
-            yield [leader for leader in run.rows if leader.title == row.title and leader.rank == 1], tie
+    for rows in answers.by_model(run).values():
+        for row in rows:
+            if row.verdict == "unclear":
+                yield _Doubt([row], Speedup(row.speedup or 1, row.speedup_low, row.speedup_high))
+        leaders = answers.leaders(rows)
+        for row in leaders[1:]:
+            gap = Speedup(row.vs_fastest or 1, row.vs_fastest_low, row.vs_fastest_high)
+            if gap.high and gap.verdict == "unclear":
+                yield _Doubt([leaders[0], row], gap)
 
 
-def _timed_s(run: Run, title: str) -> float:
-    """Return the seconds from the first to the last timed call of the model with this title."""
-    starts = [call.started_ns for row in run.rows if row.title == title for call in run.samples.get(row.case, ())]
-    return (max(starts) - min(starts)) / 1e9
+def _to_settle(run: Run, doubt: _Doubt) -> tuple[float, float]:
+    """Return the half-width that should settle the doubt, and the seconds of timing that it should take."""
+    from harness.results.stats import intervals
+
+    titled = [call for row in run.rows if row.title == doubt.rows[0].title for call in run.samples.get(row.case, ())]
+    timed_s = (max(call.started_ns for call in titled) - min(call.started_ns for call in titled)) / 1e9
+    trials = len({call.process for call in run.samples.get(doubt.rows[-1].case, ())})
+    goal = min(intervals.width_to_settle(doubt.speedup.ratio), doubt.speedup.half_width / 2, _WIDEST_GOAL)
+    return goal, _TIME_MARGIN * timed_s * intervals.growth_to_reach(doubt.speedup.half_width, trials, goal)
 
 
-def _settling_line(run: Run, command: Arguments, unclear: Sequence[tuple[list[Row], "Speedup"]]) -> str:
-    """Suggest a run whose --resolve and --budget should settle these unclear verdicts.
-
-    The goal is an interval that is narrow enough for a verdict, and at most half as wide as before. The time that this
-    takes grows with the square of the factor by which the interval must shrink.
-    """
-    from harness.results.stats.intervals import width_to_settle
-
-    goal_half_width = min(min(width_to_settle(speedup.ratio), speedup.half_width / 2) for _, speedup in unclear)
-    budget_s = max(
-        _TIME_MARGIN * _timed_s(run, rows[0].title) * (speedup.half_width / goal_half_width) ** 2
-        for rows, speedup in unclear
-    )
-    budget_s = max(60 * math.ceil(budget_s / 60), schema.RESOLVE_TIME_BUDGET_S)
-    command = _for_backends(command, [row for rows, _ in unclear for row in rows])
-    command = command.setting("--resolve", f"{100 * goal_half_width:.2g}%").setting("--budget", f"{budget_s:.0f}")
+def _settling_line(run: Run, command: Arguments, doubts: Sequence[_Doubt]) -> str:
+    """Suggest a run whose --resolve and --budget should settle these doubts."""
+    goals, times_s = zip(*(_to_settle(run, doubt) for doubt in doubts), strict=True)
+    budget_s = max(60 * math.ceil(max(times_s) / 60), schema.RESOLVE_TIME_BUDGET_S)
+    command = narrowing.for_backends(command, [row for doubt in doubts for row in doubt.rows])
+    command = command.setting("--resolve", f"{100 * min(goals):.2g}%").setting("--budget", f"{budget_s:.0f}")
     limit = f"up to {budget_s / 60:,.0f} min{'' if command.models else ' for each model'}"
     return f"To settle what is unclear, on the same builds and in {limit}: {_command_line(command, 'run')}"
 
 
 def _settling_lines(run: Run, command: Arguments) -> list[str]:
-    """Suggest a command for each model with an unclear verdict. The command reuses the cached builds."""
+    """Suggest a command for each model with doubts that a practical amount of timing would settle."""
     if run.manifest.kind != "run" or not any(row.verdict for row in run.rows):
         return []
-    unclear = list(_unclear_verdicts(run))
-    by_command = defaultdict(list)
-    for rows, speedup in unclear:
-        if speedup.high:
-            by_command[_command_line(_for_model(command, rows[0]), "run")].append((rows, speedup))
-    if unclear and not by_command:
-        return [f"To settle what is unclear, follow the warnings, then: {_command_line(command, 'run')}"]
-    lines = []
-    for verdicts in by_command.values():
-        rows, _ = verdicts[0]
-        lines.append(_settling_line(run, _for_model(command, rows[0]), verdicts))
-    return lines
+    doubts = list(_doubts(run))
+    by_title = defaultdict(list)
+    for doubt in doubts:
+        if doubt.speedup.high and _to_settle(run, doubt)[1] <= _MOST_SUGGESTED_S:
+            by_title[doubt.rows[0].title].append(doubt)
+    lines = [_settling_line(run, narrowing.for_model(run, command, group[0].rows[0]), group) for group in by_title.values()]
+    if any(not doubt.speedup.high for doubt in doubts):
+        lines.append(f"To settle what is unclear, follow the warnings, then: {_command_line(command, 'run')}")
+    return list(dict.fromkeys(lines))
+
+
+def _too_noisy_lines(run: Run) -> list[str]:
+    """Name the rows whose doubts would take too long to settle."""
+    doubts = _doubts(run) if run.manifest.kind == "run" and any(row.verdict for row in run.rows) else ()
+    noisy = (doubt.rows[-1] for doubt in doubts if doubt.speedup.high and _to_settle(run, doubt)[1] > _MOST_SUGGESTED_S)
+    if not (names := list(dict.fromkeys(f"{row.title} on {row.label}" for row in noisy))):
+        return []
+    return [
+        f"More timing is not advised for {first_few(names)}, since at this run's noise a verdict would take over "
+        f"{_MOST_SUGGESTED_S // 60} min. Stop other programs, or use a steadier machine."
+    ]
 
 
 def _deciding_lines(run: Run, command: Arguments) -> list[str]:
@@ -223,10 +180,10 @@ def _deciding_lines(run: Run, command: Arguments) -> list[str]:
     by_command = defaultdict(list)
     for row in run.rows:
         if row.status == "unverified" and row.examples_needed:
-            by_command[_command_line(_for_model(command, row), "check")].append(row)
+            by_command[_command_line(narrowing.for_model(run, command, row), "check")].append(row)
     lines = []
     for rows in by_command.values():
-        narrowed = _for_backends(_for_model(command, rows[0]), rows)
+        narrowed = narrowing.for_backends(narrowing.for_model(run, command, rows[0]), rows)
         if rows[0].examples_given is None:
             narrowed = narrowed.setting("--data", "PATH")
         flag = next((flag for flag in ("--data", "--images", "--labels") if narrowed.values(flag)), "the model")
@@ -248,17 +205,20 @@ def _saving_line(run: Run, command: Arguments) -> str | None:
 
     Under --max-latency, a model's winner is the row that was chosen for the limit.
     """
-    plan = run.manifest.plan
-    chosen = [[choice.best.row] for choice in decision.of(run) if choice.best]
-    for winners in chosen or map(answers.leaders, answers.by_model(run).values()):
-        model = plan.model(title := winners[0].title) if winners else None
-        if run.manifest.cluster or not winners or model is None or model.weights == SYNTHETIC:
+    decisions = decision.of(run)
+    winners = [choice.best.row for choice in decisions if choice.best]
+    if not decisions:
+        winners = [first[0] for first in map(answers.winners, answers.by_model(run).values()) if first]
+    for row in () if run.manifest.cluster else winners:
+        model = run.manifest.plan.model(row.title)
+        if model is None or row.scope is None or saving.reason_not_to_deploy(run, model, row):
             continue
-        if registry.named(winners[0].program).save_refusals:
+        if registry.named(row.program).save_refusals or not backends.is_built_in(variant_of(row.backend)):
             continue
-        backend, *other_backends = _backend_arguments(command, winners[0]) or [winners[0].backend]
-        if not other_backends and not backend.lower().endswith((".py", ".onnx")):
-            words = ["torchderby", "save", run.id, title, backend, "deploy"]
+        backend, *others = narrowing.for_case(run, command, row).values("--backend") or [row.backend]
+        if not others and not backend.lower().endswith((".py", ".onnx")):
+            names = itertools.chain(["deploy"], map("deploy-{}".format, itertools.count(2)))
+            words = ["torchderby", "save", run.id, row.title, backend, next(name for name in names if saving.is_free(Path(name)))]
             return f"To deploy the fastest: {shlex.join([*words, *_folder_flags(command, '--results', '--cache')])}"
     return None
 
@@ -280,9 +240,9 @@ def advice(run: Run, command: Arguments) -> list[str]:
     lines = []
     if faulty := [row for row in run.rows if row.status in ("wrong", "failed") and can_be_explained(row)]:
         if run.manifest.kind != "explain":
-            lines.append(f"To find the cause: {explain(command, faulty[0])}")
+            lines.append(f"To find the cause: {explain(run, command, faulty[0])}")
         else:
             lines.append(f"To check a fix: {_command_line(command, 'check')}")
     lines += _deciding_lines(run, command)
     lines += _settling_lines(run, command)
-    return lines or [_after_success(run, command)]
+    return [*_too_noisy_lines(run), *(lines or [_after_success(run, command)])]

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -41,6 +41,11 @@ if TYPE_CHECKING:
 TEMPLATES = Path(__file__).with_name("templates")
 
 
+def history_path(machine: str, case: str) -> str:
+    """Return the path of the case's history page within the site."""
+    return f"history/{digest.slug(machine)}/{digest.slug(case)}.html"
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -59,6 +64,7 @@ def _environment() -> Environment:
         "charts": charts,
         "decision": decision,
         "decisions": decisions,
+        "history_path": history_path,
         "next_steps": next_steps,
         "sweeps": sweeps,
         "style": Markup(style),
@@ -93,6 +99,7 @@ class Section:
     prefix: str  # keeps the run's anchors and file names apart from those of the page's other runs
     private: bool
     results_link: str | None  # the relative link from the page to the run's folder
+    histories: Mapping[str, str]  # the path of each case's history within the site, if the page is part of a site
 
     def anchor(self, name: str) -> str:
         return self.prefix + digest.slug(name)
@@ -117,19 +124,20 @@ def _link_to(run: Run, folder: Path) -> str | None:
     return quote("/".join(steps)) if sum(step != ".." for step in steps) <= 2 else None
 
 
-def write(runs: Sequence[Run], reports: Path, private: bool = False) -> Path:
-    """Write the page of these runs, and return its path."""
+def write(runs: Sequence[Run], reports: Path, private: bool = False, histories: Mapping[str, str] | None = None) -> Path:
+    """Write the page of these runs, and return its path. `histories` is as in `Section`."""
     folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if runs[1:] else runs[0].id)
     ownership.require_free_for_run(folder)
-    runs = [part for run in runs for part in run.parts]
-    scrub = Scrubber()
+    scrub = Scrubber(published=True)
+    runs = [public.shown(part, scrub, private) for run in runs for part in run.parts]
     sections = [
         Section(
-            public.shown(run, scrub, private),
+            run,
             public.logs(run, scrub, private),
             f"{run.id}-" if len(runs) > 1 else "",
             private,
             _link_to(run, folder),
+            histories or {},
         )
         for run in runs
     ]

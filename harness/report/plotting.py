@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.core.errors import BadInput, did_you_mean
 from harness.core.rows import Row
-from harness.report import ownership
+from harness.report import ownership, public
+from harness.results.privacy import Scrubber
 from harness.results import history
 from harness.results.files import write_if_changed
 from harness.results.run_index import RunIndex
@@ -24,7 +26,8 @@ def _series(rows: Sequence[Row], results: Path) -> dict[tuple[str, str], list[hi
     models = {row.model for row in rows}
     summaries = [summary for summary in index.newest_first() if summary.full and not models.isdisjoint(summary.models)]
     runs = filter(None, map(index.open, reversed(summaries)))
-    return history.series([history.record(part) for run in runs for part in run.parts])
+    scrub = Scrubber(published=True)
+    return history.series([history.record(public.shown(part, scrub, private=False)) for run in runs for part in run.parts])
 
 
 def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "Callable[[Figure], None]":
@@ -39,7 +42,9 @@ def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "C
     from harness.report import figures  # matplotlib is slow to import
 
     if kind == "history":
-        return partial(figures.history, rows=rows, series=_series(rows, results))
+        names = public.case_names(rows)  # The figure shows each `case`, and is written beside the published pages.
+        renamed = [replace(row, case=names.get(row.case, row.case)) for row in rows]
+        return partial(figures.history, rows=renamed, series=_series(rows, results))
     if len({(row.case, row.platform) for row in rows}) < len(rows) or len({row.platform for row in rows}) > 1:
         raise BadInput(
             "these rows come from several runs or machines, whose times cannot share a figure; choose one run"

@@ -1,6 +1,6 @@
 """Writes the static site.
 
-The site has an index, a page for each run, a comparison of each run with the previous run, a page of history for each
+The site has an index, a page for each run, a comparison of each run with its cases' last good times, a page of history for each
 case, and asv's site.
 """
 
@@ -14,60 +14,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock
 
-from harness.core import digest
 from harness.core.errors import BadInput, one_line
-from harness.report import answers, asv_site, cells, changes, ownership, page, plotting, public, trend
+from harness.report import asv_site, changes, front_page, ownership, page, plotting, public, trend
+from harness.report.front_page import Facts, SiteRun, Statements
+from harness.results.compare.outcome import Key, Rules
 from harness.report.page_hashes import PageHashes
 from harness.results import history, run_index, runs
 from harness.results.compare import previous
-from harness.results.files import write_atomically, write_if_changed
+from harness.results.files import remove_drafts, write_atomically, write_if_changed
 from harness.results.history import RunRecord
 from harness.results.privacy import Scrubber
 
-_Statements = dict[tuple[str, str], trend.Statement]  # by machine and case
 _ASV_PAGE = "asv/runs.html"  # our page in asv's folder, which marks the folder as ours
-
-
-class _Facts(NamedTuple):
-    """The facts about a run that are needed to draw the index and to choose the runs to compare.
-
-    They are cached as JSON with the run's `RunRecord`, so that an unchanged run need not be parsed again.
-    """
-
-    hardware: str
-    cpus: int
-    answers: Sequence[Sequence[str]]  # each model's title, setting, headline, sentence and times
-    statuses: Sequence[Sequence[str]]  # each row's case, name, status, and the stage at which it failed
-    warnings: int
-    stored_cases: Sequence[Sequence[Any]]  # the fields of each `previous.StoredCase`
-
-
-@dataclass(frozen=True)
-class _SiteRun:
-    """A run on the site. A run on several platforms has a `_SiteRun` for each platform."""
-
-    folder: Path
-    stamp: str  # a hash of the files in the folder
-    record: RunRecord
-    facts: _Facts
-
-    @property
-    def id(self) -> str:
-        return self.record.summary.id
-
-
-class _Problem(NamedTuple):
-    """A case that the index lists under "Needs attention"."""
-
-    name: str
-    status: str
-    detail: str
-    run: run_index.RunSummary
-    link: str
 
 
 @dataclass(frozen=True)
@@ -78,11 +40,6 @@ class Published:
     runs: list[str]  # the ids of the runs on the site
     drawn: list[str]  # the paths of the pages that were drawn again
     warnings: list[str]
-
-
-def history_page(machine: str, case: str) -> str:
-    """Return the path of the case's history page within the site."""
-    return f"history/{digest.slug(machine)}/{digest.slug(case)}.html"
 
 
 def _stamp(folder: Path) -> str:
@@ -96,11 +53,12 @@ def _stamp(folder: Path) -> str:
 class _Site:
     """Draws the pages that are out of date. Each `_draw_*` method that returns a path is for `PageHashes.fetch`."""
 
-    def __init__(self, reports: Path, tell: Callable[[str], None], private: bool) -> None:
+    def __init__(self, reports: Path, tell: Callable[[str], None], private: bool, rules: Rules) -> None:
         self._reports = reports
+        self._rules = rules
         self._tell = tell
         self._private = private
-        self._scrub = Scrubber()
+        self._scrub = Scrubber(published=True)
         self._read = lru_cache(maxsize=8)(runs.read)
         self._open = lru_cache(maxsize=8)(self._read_shown)
         self.hashes = PageHashes(reports, private)
@@ -126,24 +84,18 @@ class _Site:
 
     def _draw_part(self, run: runs.Run) -> list[Any]:
         """Write the page and figure of one platform's part of a run, and return its record and facts for the cache."""
-        record = history.record(run)
-        page.write([run], self._reports, self._private)
-        plotting.write(run, ["speedups"], ["svg"], self._reports)
-        models = [(model, rows) for model, rows in answers.by_model(run).items() if rows]
-        facts = _Facts(
-            hardware=cells.hardware(run),
-            cpus=run.manifest.machine.cpus,
-            answers=[
-                [model, cells.setting(rows[0]), answers.headline(rows), answers.answer(run, rows), cells.times(rows)]
-                for model, rows in models
-            ],
-            statuses=[[row.case, f"{row.title} on {row.label}", row.status, row.stage or ""] for row in run.rows],
-            warnings=len(run.manifest.warnings),
-            stored_cases=previous.stored_cases(run),
-        )
-        return [record.to_json(), facts]
+        shown = public.shown(run, self._scrub, self._private)
+        record = history.record(shown)
+        histories = {
+            row.case: page.history_path(record.summary.machine, point.case)
+            for row, point in zip(shown.rows, record.points, strict=False)  # Only a full run has points.
+            if row.status != "unavailable"
+        }
+        page.write([run], self._reports, self._private, histories)
+        plotting.write(shown, ["speedups"], ["svg"], self._reports)
+        return [record.to_json(), Facts.of(shown, previous.command_of(run))]
 
-    def entries(self, folders: Sequence[Path]) -> Iterator[_SiteRun]:
+    def entries(self, folders: Sequence[Path]) -> Iterator[SiteRun]:
         """Bring each run's page up to date, and yield the runs. A run that cannot be shown adds a warning instead."""
         seen_ids = set()
         for folder in folders:
@@ -157,54 +109,57 @@ class _Site:
                 self.warnings.append(self._scrub(f"{cause.replace(str(folder), folder.name)}; that run is left out"))
                 continue
             for record, facts in parts:
-                entry = _SiteRun(folder, stamp, RunRecord.from_json(record), _Facts(*facts))
+                entry = SiteRun(folder, stamp, RunRecord.from_json(record), Facts(*facts))
                 if entry.id not in seen_ids:
                     seen_ids.add(entry.id)
                     yield entry
 
-    def _draw_changes(self, old: _SiteRun, new: _SiteRun, earlier: dict[previous.Key, _SiteRun]) -> tuple[str, Any]:
+    def _draw_changes(self, new: SiteRun, choice: previous.Choice, by_id: dict[str, SiteRun]) -> tuple[str, Any]:
         from harness.results.compare.compare import compare  # SciPy is slow to import
 
-        folders = {entry.id: entry.folder for entry in (old, *earlier.values(), new)}
-        opened = {name: self._open(folder, name) for name, folder in folders.items()}
-        by_case = {key: opened[entry.id] for key, entry in earlier.items()}
-        comparison = compare(opened[old.id], opened[new.id], earlier=by_case)
-        path = f"{comparison.new.id}/changes.html"
+        old = choice.opened(lambda run_id: self._open(by_id[run_id].folder, run_id))
+        comparison = compare(old, self._open(new.folder, new.id), self._rules)
+        path = f"{new.id}/changes.html"
         self._write(path, "changes.html", comparison=comparison)
-        cases = {change.new.case: trend.CaseChange.of(change) for change in comparison.changes if change.new}
-        return path, {"headline": changes.headline(comparison), "failed": comparison.failed, "cases": cases}
+        return path, {
+            "headline": changes.headline(comparison),
+            "conclusion": comparison.conclusion,
+            "cases": {change.new.case: trend.CaseChange.of(change, comparison) for change in comparison.changes if change.new},
+            "unresolved": previous.unresolved(comparison),
+        }
 
-    def comparisons(self, entries: Sequence[_SiteRun]) -> dict[str, Any]:
-        """Bring each run's comparison with its previous run up to date, and return the comparisons' outcomes by run."""
+    def comparisons(self, entries: Sequence[SiteRun]) -> dict[str, Any]:
+        """Bring each run's comparison with `previous` up to date, and return the comparisons' outcomes by run."""
         by_id = {entry.id: entry for entry in entries}
-        summaries = [entry.record.summary for entry in entries]
-
-        def cases_in(summary: run_index.RunSummary) -> list[previous.StoredCase]:
-            return [previous.StoredCase(*fields) for fields in by_id[summary.id].facts.stored_cases]
-
+        cases = {entry.id: [previous.StoredCase(*fields) for fields in entry.facts.stored_cases] for entry in entries}
+        keys_by_folder: dict[Path, set[Key]] = {}  # the cases of each whole run
+        for entry in entries:
+            keys_by_folder.setdefault(entry.folder, set()).update(stored.key for stored in cases[entry.id])
+        baselines = previous.Baselines()
         outcomes = {}
-        for index, summary in enumerate(summaries):
-            keys = [(stored.case, stored.machine) for stored in cases_in(summary)]
-            previous_run, run_by_case = previous.find(summary, keys, reversed(summaries[:index]), cases_in)
-            if summary.kind != "calibrate" and previous_run and not set(previous_run.models).isdisjoint(summary.models):
-                old, new = by_id[previous_run.id], by_id[summary.id]
-                earlier = {key: by_id[earlier_run.id] for key, earlier_run in run_by_case.items()}
-                sources = [entry.stamp for entry in (old, new, *earlier.values())]
-                draw = partial(self._draw_changes, old, new, earlier)
-                outcomes[summary.id] = self.hashes.fetch(f"{summary.id}/changes", sources, draw)
+        for entry in entries:
+            choice = baselines.choose(entry.id, entry.facts.command, cases[entry.id], keys_by_folder[entry.folder])
+            has_old = choice and not set(by_id[choice.main].summary.models).isdisjoint(entry.summary.models)
+            if choice and has_old and entry.summary.kind != "calibrate" and by_id[choice.main].folder != entry.folder:
+                sources = [entry.stamp, choice, repr(self._rules), [by_id[run_id].stamp for run_id in choice.run_ids]]
+                draw = partial(self._draw_changes, entry, choice, by_id)
+                outcomes[entry.id] = self.hashes.fetch(f"{entry.id}/changes", sources, draw)
+            if entry.summary.full:
+                held = [(case, machine) for case, machine in outcomes.get(entry.id, {}).get("unresolved", ())]
+                baselines.add(entry.id, entry.facts.command, cases[entry.id], held)
         return outcomes
 
     def _draw_history(self, path: str, **values: Any) -> tuple[str, None]:
-        self._write(path, "history.html", history_page=history_page, **values)
+        self._write(path, "history.html", **values)
         return path, None
 
-    def histories(self, series: asv_site.Series, stamps: dict[str, str], statements: _Statements) -> None:
+    def histories(self, series: asv_site.Series, stamps: dict[str, str], statements: Statements) -> None:
         """Bring the history page of each machine and case up to date."""
         machines_by_case: dict[str, list[str]] = {}
         for machine, case in series:
             machines_by_case.setdefault(case, []).append(machine)
         for (machine, case), steps in series.items():
-            path = history_page(machine, case)
+            path = page.history_path(machine, case)
             statement = statements[machine, case]
             other_machines = [name for name in machines_by_case[case] if name != machine]
             sources = [stamps[step.summary.id] for step in steps], statement, other_machines
@@ -253,11 +208,11 @@ class _Site:
         return True
 
     def index(self, **values: Any) -> None:
-        if self._write("index.html", "index.html", warnings=self.warnings, history_page=history_page, **values):
+        if self._write("index.html", "index.html", warnings=self.warnings, **values):
             self.hashes.drawn.append("index.html")
 
 
-def _statements(series: asv_site.Series, comparisons: dict[str, Any]) -> _Statements:
+def _statements(series: asv_site.Series, comparisons: dict[str, Any]) -> Statements:
     """Return the summary of each case's history."""
     statements = {}
     for (machine, case), steps in series.items():
@@ -265,25 +220,6 @@ def _statements(series: asv_site.Series, comparisons: dict[str, Any]) -> _Statem
         by_run = {run: trend.CaseChange(*cases[case]) for run, cases in compared.items() if case in cases}
         statements[machine, case] = trend.statement(steps, by_run)
     return statements
-
-
-def _problems(entries: Sequence[_SiteRun], comparisons: dict[str, Any]) -> list[_Problem]:
-    """Return the cases whose latest result on a machine is wrong, failed, unverified or slower, newest first."""
-    seen = set()
-    problems = []
-    for entry in reversed(entries):
-        summary = entry.record.summary
-        compared = comparisons.get(entry.id, {}).get("cases", {})
-        for case, name, status, stage in entry.facts.statuses:
-            if summary.kind == "calibrate" or status == "unavailable" or (summary.machine, case) in seen:
-                continue
-            seen.add((summary.machine, case))
-            if status in ("wrong", "failed", "unverified"):
-                link = f"{entry.id}/index.html#{digest.slug(case)}"
-                problems.append(_Problem(name, status, f"at {stage}" if status == "failed" else "", summary, link))
-            elif case in compared and (change := trend.CaseChange(*compared[case])).change == "slower":
-                problems.append(_Problem(name, "slower", f"by {change.time}", summary, f"{entry.id}/changes.html"))
-    return problems
 
 
 def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
@@ -300,27 +236,30 @@ def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
         ownership.require_free_for_figure(reports / folder.name / "speedups.svg")
 
 
-def publish(results: Path, reports: Path, tell: Callable[[str], None], private: bool = False) -> Published:
+def publish(results: Path, reports: Path, tell: Callable[[str], None], private: bool = False, rules: Rules | None = None) -> Published:
     """Write or update the site of all runs in `results`, and remove our pages that do not belong to it.
 
-    `tell` receives progress messages. With `private`, the pages also show the user's own text and images.
+    `tell` receives progress messages. With `private`, the pages also show the user's own text and images. The
+    comparisons follow `rules`.
     """
     if not (folders := run_index.RunIndex(results, tell).folders()):
         raise BadInput(f"no run in {results}: make one with 'torchderby run', or give --results")
+    remove_drafts(reports)
     _require_no_clash(folders, reports)
     (reports / ".stamps").mkdir(parents=True, exist_ok=True)
     with FileLock(reports / ".stamps" / "lock"):
-        site = _Site(reports, tell, private)
-        entries = sorted(site.entries(folders), key=lambda entry: entry.record.summary.order)
+        site = _Site(reports, tell, private, rules or Rules())
+        entries = sorted(site.entries(folders), key=lambda entry: entry.summary.order)
         stamps = {entry.id: entry.stamp for entry in entries}
-        records = [entry.record for entry in entries if entry.record.summary.full]
+        records = [entry.record for entry in entries if entry.summary.full]
         series = history.series(records)
         comparisons = site.comparisons(entries)
         statements = _statements(series, comparisons)
         site.histories(series, stamps, statements)
         site.index(
             entries=entries,
-            problems=_problems(entries, comparisons),
+            latest_answers=front_page.latest_answers(entries),
+            problems=front_page.problems(entries, comparisons, statements),
             comparisons=comparisons,
             series=series,
             statements=statements,

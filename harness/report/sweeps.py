@@ -34,7 +34,8 @@ class Sweep:
         def point(field: str, index: int, row: Row) -> charts.Point | None:
             if not (value := getattr(row, field)):
                 return None
-            return charts.Point(f"{row.label}, {self.axis} {row.axes[self.axis]}: {cells.figure(value)}", index, value)
+            name = f"{row.label}, {self.axis} {row.axes[self.axis]}: {cells.figure(value)}"
+            return charts.Point(name, index, value, hollow=row.time_withheld, label=cells.figure(value))
 
         return [
             self._chart(partial(point, field), self.axis, label, steps_on_x=True)
@@ -46,7 +47,8 @@ class Sweep:
         def point(_: int, row: Row) -> charts.Point | None:
             if not (row.throughput and row.latency_ms):
                 return None
-            return charts.Point(f"{row.label}, {self.axis} {row.axes[self.axis]}", row.throughput, row.latency_ms)
+            name = f"{row.label}, {self.axis} {row.axes[self.axis]}"
+            return charts.Point(name, row.throughput, row.latency_ms, hollow=row.time_withheld)
 
         return self._chart(point, "throughput (examples per second)", _LABELS["latency_ms"], steps_on_x=False)
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.core.bisection import Bisection
+from harness.core.conclusion import Conclusion
 from harness.core.rows import UNTIMED, Row
 from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps
 from harness.results import decision
@@ -26,6 +27,7 @@ _STYLES = {
     "built": "cyan",
     "unavailable": "dim",
 }
+_CONCLUSION_STYLES = {Conclusion.PASSED: "bold", Conclusion.FAILED: "bold red", Conclusion.UNKNOWN: "bold yellow"}
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -200,7 +202,7 @@ def show_winners(runs: list[Run], console: Console) -> None:
 def show_changes(comparison: Comparison, console: Console) -> None:
     """Print a comparison: the headline, the cases that changed, the tables, the method and the next commands."""
     say = partial(_say, console)
-    say(changes.headline(comparison), {0: "bold", 1: "bold red", 3: "bold yellow"}[comparison.exit_status])
+    say(changes.headline(comparison), _CONCLUSION_STYLES[comparison.conclusion])
     say(f"From {comparison.old.id} to {comparison.new.id}")
     for warning in comparison.warnings:
         say(f"Warning: {warning}", "yellow")
@@ -218,9 +220,13 @@ def show_changes(comparison: Comparison, console: Console) -> None:
     say("")
     for line in changes.method(comparison):
         say(line, "dim")
-    finding = next((change.new for change in comparison.changes if change.finding), None)
+    if acceptance := changes.acceptance(comparison):
+        say("To accept these changes, put this in the file of --expected:")
+        for line in acceptance.split("\n"):
+            say(f"  {line}")
+    finding = next((change.new for change in comparison.changes if change.conclusion is Conclusion.FAILED), None)
     if finding and next_steps.can_be_explained(finding) and (arguments := next_steps.arguments_of(comparison.new)):
-        say(f"To look into it: {next_steps.explain(arguments, finding)}")
+        say(f"To look into it: {next_steps.explain(comparison.new, arguments, finding)}")
     for command in changes.bisect_commands(comparison):
         say(f"To find the release: {command}")
 

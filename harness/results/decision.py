@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from harness.core.conclusion import Conclusion
 from harness.core.rows import Row
 from harness.results.runs import Run
 
@@ -34,9 +35,21 @@ class Decision:
     candidates: list[Candidate]
 
     @property
+    def disturbed(self) -> list[Candidate]:
+        """Return the candidates whose timing was disturbed. Any of them may be the best, so they prevent a choice."""
+        return [candidate for candidate in self.candidates if candidate.row.time_withheld]
+
+    @property
     def fitting(self) -> list[Candidate]:
-        """Return the candidates whose tail latency is within the limit."""
-        return [candidate for candidate in self.candidates if candidate.tail_ms <= self.limit_ms]
+        """Return the candidates whose tail latency is within the limit, or none if any timing was disturbed."""
+        return [] if self.disturbed else [candidate for candidate in self.candidates if candidate.tail_ms <= self.limit_ms]
+
+    @property
+    def conclusion(self) -> Conclusion:
+        """Return whether a setting was shown to be the best within the limit."""
+        if self.disturbed:
+            return Conclusion.UNKNOWN
+        return Conclusion.PASSED if self.fitting else Conclusion.FAILED
 
     @property
     def best(self) -> Candidate | None:
@@ -50,6 +63,7 @@ class Decision:
 
     def as_json(self) -> dict[str, Any]:
         fields = {"model": self.model, "size": self.size, "dims": self.dims, "max_latency_ms": self.limit_ms}
+        fields |= {"conclusion": self.conclusion.value}
         row_fields = ("case", "backend", "precision", "batch", "threads")
         fields |= {name: getattr(self.best.row, name) if self.best else None for name in row_fields}
         figures = (self.best.tail_ms, self.best.throughput) if self.best else (None, None)

@@ -3,11 +3,12 @@
 import fcntl
 import hashlib
 import os
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
 
-DRAFTS = ".*.draft"  # a glob for the temporary files that are left if a process is killed in `write_atomically`
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.draft", re.DOTALL)  # the name of a temporary file of `write_atomically`
 _MIN_LINKED_BYTES = 1 << 20  # smaller duplicates are not worth a hard link
 
 
@@ -21,14 +22,24 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
     try:
         with draft.open("wb") as file:
+            with suppress(OSError):  # The lock tells `remove_drafts` that the writer is alive.
+                fcntl.flock(file, fcntl.LOCK_EX)
             file.write(_bytes(content))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+            draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         with suppress(OSError):
+            draft.unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove the temporary files in and below the folder that were left by a process killed in `write_atomically`."""
+    for draft in [path for path in folder.rglob(".*.draft") if _DRAFT.fullmatch(path.name)]:
+        with suppress(OSError), draft.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             draft.unlink()
 
 

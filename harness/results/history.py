@@ -31,6 +31,7 @@ class Measurement(NamedTuple):
     build_memory_mb: float | None
     run_memory_mb: float | None
     latency_ms: float | None = None
+    is_disturbed: bool = False  # whether the timing was disturbed, so that no conclusion may rest on the latency
     half_width: float | None = None  # the half-width of the interval of the log of the latency
     # The log of the case's time in nanoseconds, minus the weighted sum of the logs of the control workload's times.
     # The level is None if the timing was disturbed.
@@ -88,7 +89,7 @@ def _measurement(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
     if row.status != "ok" or not row.latency_ms:
         return point
     case_series = controls.series(run.samples.get(row.case, ()))
-    point = point._replace(latency_ms=row.latency_ms)
+    point = point._replace(latency_ms=row.latency_ms, is_disturbed=row.time_withheld)
     if case_series:
         raw, _ = controls.adjusted(controls.Timings(case_series, {}))
         if raw.variances:

@@ -32,6 +32,14 @@ _GENERAL_RULES = (
 )
 
 
+_ADDRESS = re.compile(r"""\b([a-z][a-z0-9+.-]{0,30}://)(?:[^/\s]*@)?([\w.:\[\]-]*)(?:[/?#][^\s"'`<>]*[^\s"'`<>.,;:)\]])?""", re.IGNORECASE)
+
+
+def hosts_only(text: str) -> str:
+    """Cut each address in the text down to its scheme, host and port, since any other part of it may hold a token."""
+    return _ADDRESS.sub(r"\1\2", text)
+
+
 def _rules(folders: Iterable[Path]) -> Iterator[tuple[str, str]]:
     """Yield pairs of a regular expression and its replacement, in the order in which they must be applied."""
     secrets = [value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name.upper())]
@@ -57,12 +65,15 @@ class Scrubber:
     """Removes secrets, the user's name and private folders from text.
 
     A path loses its prefix if it lies in any of `folders`, in a library, or in the working, home or temporary folder.
+    For text that is `published`, each address is also cut down to its host.
     """
 
-    def __init__(self, folders: Iterable[Path] = ()) -> None:
+    def __init__(self, folders: Iterable[Path] = (), published: bool = False) -> None:
+        self._published = published
         self._rules = [(re.compile(pattern), replacement) for pattern, replacement in _rules(folders)]
 
     def __call__(self, text: str) -> str:
+        text = hosts_only(text) if self._published else text
         for pattern, replacement in self._rules:
             text = pattern.sub(replacement, text)
         return text.encode(errors="replace").decode()

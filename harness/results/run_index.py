@@ -16,12 +16,17 @@ from harness.core.errors import BadInput, HarnessError
 from harness.core.manifest import Manifest
 from harness.results import runs
 
-_ID = re.compile(r"([0-9]{8}T[0-9]{6})Z-\w+")
+RUN_ID = re.compile(r"([0-9]{8}T[0-9]{6})Z-\w+")
 
 
 def _start_second(manifest: Manifest) -> str:
     """Return the second in which the run began, in the format that a run's id uses."""
     return f"{datetime.fromisoformat(manifest.started).astimezone(UTC):%Y%m%dT%H%M%S}"
+
+
+def whole_id(run_id: str) -> str:
+    """Return the id of a whole run, given that id or the id of the run's part on one platform."""
+    return "-".join(run_id.split("-")[:2])
 
 
 class RunSummary(NamedTuple):
@@ -47,10 +52,6 @@ class RunSummary(NamedTuple):
             models=list(dict.fromkeys(model.name for model in manifest.plan.models)),
         )
 
-    def shares_run(self, summary: "RunSummary") -> bool:
-        """Return whether both summaries describe parts of the same run on several platforms."""
-        return self.started == summary.started and self.id.split("-")[:2] == summary.id.split("-")[:2]
-
     @property
     def order(self) -> tuple[float, str]:
         """Return a key that sorts runs from oldest to newest."""
@@ -70,7 +71,7 @@ class RunIndex:
         """Yield the second in which each run began, with the name of the run's folder."""
         # `Path.iterdir` is slower, since it makes a path for every run.
         for name in os.listdir(self._results) if self._results.is_dir() else ():  # noqa: PTH208
-            if dated := _ID.fullmatch(name):
+            if dated := RUN_ID.fullmatch(name):
                 yield dated[1], name
             elif name[0] != "." and (self._results / name / "run.json").is_file():  # a renamed run's folder
                 second = "0"
@@ -81,6 +82,26 @@ class RunIndex:
     def folders(self) -> list[Path]:
         """Return the folder of every run, oldest first."""
         return [self._results / name for _, name in sorted(self._dated_names())]
+
+    def folders_before(self, run: runs.Run) -> list[Path]:
+        """Return the folders of the runs that began before this run, oldest first. Hardly any run is read."""
+        second, order = _start_second(run.manifest), RunSummary.of(run.manifest).order
+        in_that_second = itertools.takewhile(lambda summary: summary.order[0] >= int(order[0]), self.newest_first(run))
+        last = [self._folders[summary.id] for summary in in_that_second if summary.order[0] < order[0]]
+        return [*(self._results / name for began, name in sorted(self._dated_names()) if began < second), *last[::-1]]
+
+    def open_if_full(self, folder: Path) -> runs.Run | None:
+        """Read the run in this folder with its samples. Return None if it is not full, or warn too if it is damaged."""
+        try:
+            run = runs.read(folder)
+            if not RunSummary.of(run.manifest).full:
+                return None
+            run.read_samples()
+        except BadInput as error:
+            self._skip(folder, error)
+            return None
+        self._folders[run.id] = folder
+        return run
 
     def _skip(self, folder: Path, error: BadInput) -> None:
         """Record that the run in this folder cannot be read, and warn about it the first time."""
@@ -128,8 +149,8 @@ class RunIndex:
                 return runs.read(folder)
         if any(summary.id == name for summary in self.newest_first()):
             return runs.read(self._folders[name])
-        whole_run_folder = self._results / "-".join(name.split("-")[:2])
-        if _ID.fullmatch(whole_run_folder.name) and whole_run_folder.is_dir():
+        whole_run_folder = self._results / whole_id(name)
+        if RUN_ID.fullmatch(whole_run_folder.name) and whole_run_folder.is_dir():
             for part in runs.read(whole_run_folder).parts:
                 if part.id == name:
                     return part

@@ -7,7 +7,7 @@ files that rows refer to, such as logs.
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -44,7 +44,7 @@ def _schema(record: type) -> pa.Schema:
 
 def _parquet_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
     return bytes(sink.getvalue().to_pybytes())
 
 
@@ -79,8 +79,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _open_table(path: Path) -> pa.Table:
-    """Read a Parquet file. Raise `BadInput` if its format is too new."""
-    table = pq.ParquetFile(pa.BufferReader(path.read_bytes())).read(use_threads=False)
+    """Read a Parquet file. Raise `BadInput` if its format is too new, and `OSError` if a checksum is wrong."""
+    table = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read(use_threads=False)
     migrations.require_readable(int((table.schema.metadata or {}).get(b"format_version", 1)))
     return table
 
@@ -100,6 +100,8 @@ class Run:
     manifest: Manifest
     rows: list[Row] = field(default_factory=list)
     platform: str | None = None  # set only in a part of a run
+    # The cases whose rows have another `case` than the stored one, as in a public copy. Their samples are read to match.
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -109,7 +111,7 @@ class Run:
     def parts(self) -> list["Run"]:
         """Return a run for each platform, or just this run if it used one platform. Only a cluster has several."""
         platform_runs = [
-            Run(self.folder, manifest, [row for row in self.rows if row.platform == platform], platform)
+            Run(self.folder, manifest, [row for row in self.rows if row.platform == platform], platform, self.renamed)
             for platform, manifest in self.manifest.parts().items()
         ]
         return platform_runs if len(platform_runs) > 1 else [self]
@@ -172,10 +174,18 @@ class Run:
             else:
                 path.unlink()
 
+    def _sample_table(self, name: str) -> pa.Table:
+        """Read the file of samples with this name, and rename its cases as the rows were renamed."""
+        table = _open_table(self.folder / name)
+        if not self.renamed:
+            return table
+        cases = pa.array([self.renamed.get(case, case) for case in table["case"].to_pylist()], pa.string())
+        return table.set_column(table.column_names.index("case"), "case", cases)
+
     def _samples_in(self, name: str) -> dict[str, list[Sample]]:
         """Read the samples in the file `name`, keyed by case. A part of a run reads only its platform's samples."""
         with _reading(self.folder / name):
-            table = _open_table(self.folder / name)
+            table = self._sample_table(name)
             if "platform" in table.column_names:
                 if self.platform:
                     table = table.filter(pc.field("platform") == self.platform)
@@ -194,6 +204,23 @@ class Run:
     def control_samples(self) -> dict[str, list[Sample]]:
         """Return the timed calls of the control workload, keyed by "TITLE/PART". The file is read on first use."""
         return self._samples_in(_CONTROL_FILE) if (self.folder / _CONTROL_FILE).exists() else {}
+
+    def read_samples(self) -> None:
+        """Read all the samples now, so that a damaged file raises `BadInput` here and not at its first use."""
+        _ = [(part.samples, part.control_samples) for part in self.parts]
+
+    def store_copy(self, results: Path, files: Mapping[str, str]) -> None:
+        """Store the run as this object has it in another results folder, with only these further files."""
+        with _new_folder(results, self.id) as draft:
+            copy = Run(draft, self.manifest)
+            copy.save_manifest()
+            copy.put(*self.rows)
+            for name in (name for name in (_SAMPLES_FILE, _CONTROL_FILE) if (self.folder / name).exists()):
+                with _reading(self.folder / name):
+                    table = self._sample_table(name)
+                write_atomically(draft / name, _parquet_bytes(table))
+            for name, text in files.items():
+                write_atomically(draft / name, text)
 
     def put_file(self, row: Row, pattern: str, text: str) -> str:
         """Store a text file for this row, and return its path within the run's folder.
@@ -223,23 +250,27 @@ class Run:
         return path.read_text(encoding="utf-8", errors="replace")
 
 
-def store_new(results: Path, manifest: Manifest, files: dict[str, str]) -> Run:
-    """Create the folder of a run that has no rows yet. `files` holds the text of any further files, keyed by name.
-
-    The folder is written under a hidden name and then renamed, so that no reader sees an incomplete run.
-    """
-    draft = results / f".{manifest.id}"
-    run = Run(draft, manifest)
+@contextmanager
+def _new_folder(results: Path, run_id: str) -> Iterator[Path]:
+    """Yield a hidden folder to write a run into, and then rename it, so that no reader sees an incomplete run."""
+    draft = results / f".{run_id}"
     try:
+        yield draft
+        draft.rename(results / run_id)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def store_new(results: Path, manifest: Manifest, files: dict[str, str]) -> Run:
+    """Create the folder of a run that has no rows yet. `files` holds the text of any further files, keyed by name."""
+    with _new_folder(results, manifest.id) as draft:
+        run = Run(draft, manifest)
         run.save_manifest()
         run.put()
         run.put_samples([])
         for file, text in files.items():
             write_atomically(draft / file, text)
-        run.folder = draft.rename(results / manifest.id)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return run
+    return Run(results / manifest.id, manifest)
 
 
 def read_manifest(folder: Path) -> Manifest:

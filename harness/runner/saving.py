@@ -3,6 +3,8 @@
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
@@ -26,6 +28,8 @@ from harness.runner.processes import environments
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.progress import Progress
+
+_DRAFT = re.compile(r"\.saving-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ def _deployment(info: DeploymentInfo, row: Row) -> Deployment:
     return info.deployment
 
 
-def _reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None:
+def reason_not_to_deploy(run: Run, model: PlannedModel, row: Row) -> str | None:
     """Return why the row's build should not be deployed and what to do about it, or None if there is no reason."""
     if model.weights == SYNTHETIC:
         return "has synthetic weights, so its answers mean nothing; run it with --weights"
@@ -177,6 +181,29 @@ def _describe(worker: Worker, row: Row, backend: BackendSpec) -> DeploymentInfo:
         raise RuntimeError(f"{row.backend} cannot be loaded, so nothing was saved: {failure.reason}") from failure
 
 
+def is_free(folder: Path) -> bool:
+    """Return whether the folder is new, or holds nothing but what a killed `save` left there."""
+    return all(_DRAFT.fullmatch(path.name) for path in folder.iterdir()) if folder.is_dir() else not folder.exists()
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    """Yield the path of a hidden folder to write into. If the block succeeds, move its content up into `folder`."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in [path for path in folder.iterdir() if _DRAFT.fullmatch(path.name)]:
+        shutil.rmtree(stale)
+    draft = folder / f".saving-{secrets.token_hex(4)}"
+    try:
+        yield draft
+        for path in list(draft.iterdir()):
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
 def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path, force: bool) -> Saved:
     """Save one model's build for one backend into `folder`, which must be new or empty.
 
@@ -186,7 +213,7 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         raise BadInput(f"{run.id} ran on several platforms: name one of {', '.join(part.id for part in run.parts)}")
     model = _find_model(run, model_name)
     row, backend = _find_row(run, model, backend_name)
-    if folder.is_dir() and any(folder.iterdir()):
+    if not is_free(folder):
         raise BadInput(f"{folder} is not empty, and nothing is overwritten; name a new folder")
     with WorkerPool(row.threads, cache=cache, gpu_index=run.manifest.plan.gpu_index) as pool:
         if backend.version:
@@ -196,7 +223,7 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         worker = pool.start(pool.scratch / "save.log", interpreter=Interpreter(row.threads, backend.python))
         info = _describe(worker, row, backend)
         deployment = _deployment(info, row)
-        if not force and (reason := _reason_not_to_deploy(run, model, row)):
+        if not force and (reason := reason_not_to_deploy(run, model, row)):
             raise BadInput(f"{row.title} on {row.backend} {reason}, or pass --force to save it as it is")
         if row.scope is None:
             raise BadInput(
@@ -212,15 +239,9 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
         if backend.python:
             versions = folders.in_other_python(versions, deployment.packages, row.version)
 
-        draft = (folder if folder.is_dir() else folder.parent) / f".saving-{secrets.token_hex(4)}"
-        try:
+        with _draft_in(folder) as draft:
             folders.assemble(draft, row, deployment, bundle.folder_in(reference), artefact, versions)
             with worker:  # The worker must have stopped before the draft is moved or deleted.
                 _verify(worker, draft, reference, artefact, row, backend)
             _require_no_user_data(draft, packed, row)
-            folder.mkdir(exist_ok=True)
-            for path in list(draft.iterdir()):
-                path.rename(folder / path.name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.operand)

@@ -156,6 +156,13 @@ class DatasetCheck:
             return
         is_the_data = path.resolve() == Path(str(self._job.spec.data_path)).resolve()
         labels = self._labels or self._reader.labels(path, list(self._hashes), is_the_data)
+        nouns = f"{self._reader.noun}s"
+        unlabelled = [name for name in self._hashes if name not in labels.truth]
+        if unlabelled and labels.absent:
+            raise BadInput(
+                f"{path} has labels without an example ({first_few(labels.absent)}), and there are {nouns} without a "
+                f"label ({first_few(unlabelled)}), so some may differ only in name; make them match, or remove either"
+            )
         model = ModelWithExamples(
             job=self._job, workload=workload, output=output, dataset=self._dataset, loader=self._loader
         )
@@ -164,10 +171,9 @@ class DatasetCheck:
         calibration, held_out = split.for_int8(hashes, matched.dataset.truth or {})
         replace(matched.dataset, calibration=calibration, held_out=held_out).write(self._job)
 
-        nouns = f"{self._reader.noun}s"
         rule = f", matched to its classes by {matched.rule}" if matched.rule else ""
         self.remarks += filter(None, [matched.remark, f"{len(labels.truth):,} {nouns} have labels{rule}."])
-        if unlabelled := [name for name in self._hashes if name not in labels.truth]:
+        if unlabelled:
             self._warn_of(f"{nouns} without labels are left out of the figure", unlabelled)
         if labels.empty:
             self.warnings.append(Note(f"annotations with no box, or an empty box, are left out: {labels.empty:,}."))

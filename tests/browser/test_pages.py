@@ -62,6 +62,9 @@ def pages(shared_fake_runs, detections):
             times, pace=1 + day % 3 / 10, packages={"torch": f"2.{14 + (day > 4)}"}, rows={"tvm": {"log": "log"}}
         )
         (run.folder / "log").write_text("the last words")
+    fake_runs.add(model="busy")
+    for ms in (40, 100, 330):
+        disturbed = fake_runs.add_disturbed({"inductor": ms}, model="busy", plan={"max_latency_ms": 50})
     there = fake_runs.add({"onnxruntime": 25}, machine={"name": "there", "cpu": "Slide rule"})
     rows = {"tvm": {"reason": MARKUP, "log": "log"}}
     hostile = fake_runs.add({MARKUP: 5, "tvm": "failed"}, model=MARKUP, rows=rows, warnings=[MARKUP])
@@ -76,7 +79,9 @@ def pages(shared_fake_runs, detections):
         "index": fake_runs.reports / "index.html",
         "run": fake_runs.reports / fake_runs.runs[5].id / "index.html",
         "changes": fake_runs.reports / fake_runs.runs[5].id / "changes.html",
-        "history": fake_runs.reports / site.history_page("here", "net/inductor/t2"),
+        "history": fake_runs.reports / page.history_path("here", "net/inductor/t2"),
+        "disturbed-history": fake_runs.reports / page.history_path("here", "busy/inductor/t2"),
+        "disturbed-run": fake_runs.reports / disturbed.id / "index.html",
         "side-by-side": page.write([fake_runs.runs[7], there], fake_runs.reports),
         "sweep": page.write([swept], fake_runs.reports / "apart"),
         "decision": page.write([limited], fake_runs.reports / "limited"),
@@ -127,6 +132,8 @@ def visit(chromium, pages):
         "run",
         "changes",
         "history",
+        "disturbed-history",
+        "disturbed-run",
         "side-by-side",
         "markup",
         "format-1",
@@ -288,3 +295,53 @@ def test_asv_leads_back_when_its_scripts_cannot_be_fetched(hosted):
     tab.goto(f"{root}asv/", wait_until="commit")
     tab.get_by_role("link", name="The history of each case").click()
     expect(tab.get_by_role("heading", name="History of each case")).to_be_in_viewport()
+
+
+def test_disturbed_runs_are_marked_and_conclude_nothing(visit):
+    tab = visit("disturbed-history", 390)
+    expect(tab.locator(".answer")).to_contain_text("Could not tell")
+    marks = tab.get_by_role("img", name="time of a call").locator("use > title")
+    assert marks.all_text_contents() == ["disturbed timing"] * 3
+    expect(visit("disturbed-run", 390).locator(".answer").first).to_contain_text("Could not tell")
+    card = visit("index", 390).locator(".answer", has_text="busy")
+    expect(card).to_contain_text(re.compile(r"95% interval.*Measured 2026-01-09.*too disturbed", re.DOTALL))
+
+
+def test_a_lasting_slowdown_still_needs_attention(visit):
+    tab = visit("index", 390)
+    tab.get_by_role("link", name="need attention").click()
+    tab.get_by_role("link", name="net on inductor: slower than its last good time").click()
+    expect(tab.locator(".answer")).to_contain_text(re.compile("Got slower on 2026-01-06.*On 2026-01-08", re.DOTALL))
+
+
+def test_a_sweeps_dots_are_labelled_and_its_table_has_the_p90(visit):
+    tab = visit("decision", 390)
+    labels = tab.get_by_role("img", name="examples per second against p90").locator("text").all_text_contents()
+    assert {"eager b1", "eager b6", "eager b12", "inductor b1", "inductor b12"} <= set(labels)
+    table = tab.get_by_role("region", name="Settings for")
+    expect(table.get_by_role("columnheader", name="p90")).to_be_attached()
+    expect(table.get_by_role("row", name="chosen")).to_contain_text("inductor, fp32, batch 1,")
+
+
+def test_a_table_says_when_it_has_more_columns(visit):
+    tab = visit("run", 390)
+    hint = tab.locator(".more-columns:has(+ [aria-label='All figures'])")
+    expect(hint).to_have_text(re.compile(r"Scroll for \d+ more columns"))
+    expect(visit("changes", 1280).locator(".more-columns:visible")).to_have_count(0)
+
+
+def test_a_filter_still_applies_after_back(visit):
+    tab = visit("index")
+    rows = tab.get_by_role("region", name="Runs").locator("tbody tr:visible")
+    tab.get_by_label("Filter: Runs").fill("busy")
+    rows.first.get_by_role("link").first.click()
+    tab.go_back()
+    tab.wait_for_load_state()
+    expect(rows).to_have_count(4 if tab.get_by_label("Filter: Runs").input_value() else len(rows.all()))
+
+
+def test_the_labels_of_boxes_can_be_read(visit):
+    figure = visit("detections", 390).locator("figure.boxes", has_text="yolov7 on eager")
+    expect(figure).to_contain_text(re.compile(r"boxes were compared, and all of them matched"))
+    places = [label.bounding_box() for label in figure.locator("text").all()]
+    assert places and min(place["height"] for place in places) >= 14

@@ -52,10 +52,14 @@ def test_real_runs_hold_what_compare_needs(sandbox):
 
 def test_the_workflow_keeps_its_runs_and_gates(fake_runs, tmp_path):
     """Its own shell steps, for three fake_runs on fresh clones, with simulated runs in place of the race."""
-    jobs = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())["jobs"]
+    workflow = yaml.safe_load((ROOT / ".github/workflows/nightly.yml").read_text())
+    jobs = workflow["jobs"]
+    uploads = [step["with"]["name"] for step in jobs["race"]["steps"] if "upload" in step.get("uses", "")]
+    assert len(uploads) == 2 and all("run_attempt" in name for name in uploads)
     assert jobs["race"]["permissions"] == {"contents": "read"}
     assert "nox" not in str(jobs["keep"])
     settings = {"GITHUB_STEP_SUMMARY": str(tmp_path / "summary"), "GITHUB_RUN_ID": "1", "HOME": str(tmp_path)}
+    settings |= workflow["env"]
 
     def shell(script, folder):
         return subprocess.run(
@@ -68,15 +72,20 @@ def test_the_workflow_keeps_its_runs_and_gates(fake_runs, tmp_path):
         clone = tmp_path / f"night-{night}"
         assert shell(f"git clone -q --depth=1 file://{tmp_path}/origin {clone}", tmp_path) == 0
         assert shell(f"mkdir .nox; ln -s {sys.prefix} .nox/env", clone) == 0
-        race = f"cp -r {fake_runs.add(times).folder} history/"
+        run = fake_runs.add(times, rows={"inductor": {"note": "LEAK", "log": "log"}})
+        (run.folder / "log").write_text("LEAK")
+        race = f"mkdir tonight; cp -r {run.folder} tonight/"
         scripts = [
             (race if step["name"] == "Race" else step["run"], step.get("working-directory", ""))
             for step in jobs["race"]["steps"]
-            if "run" in step
+            if "run" in step and (step["name"] != "Write the site" or gate)  # Drawing the site takes seconds.
         ]
-        assert [shell(script, clone / folder) for script, folder in scripts] == [0, 0, 0, gate]
+        assert [shell(script, clone / folder) for script, folder in scripts] == [0] * (len(scripts) - 1) + [gate]
         assert shell(f"git clone -q --depth=1 file://{tmp_path}/origin {clone}-keep", tmp_path) == 0
-        assert shell(f"RUNNER_TEMP={clone}; {jobs['keep']['steps'][-1]['run']}", f"{clone}-keep") == 0
+        for _attempt in range(2):
+            assert shell(f"RUNNER_TEMP={clone}; {jobs['keep']['steps'][-1]['run']}", f"{clone}-keep") == 0
+        assert not any("LEAK" in str(runs.read(folder).rows) for folder in (clone / "new").iterdir())
+        assert not list((clone / "new").rglob("log*"))
     kept = subprocess.check_output(["git", "ls-tree", "--name-only", "results"], cwd=tmp_path / "origin", text=True)
     assert kept.split() == [run.id for run in fake_runs.runs]
     assert "### Regression: 1 slower" in (tmp_path / "summary").read_text()

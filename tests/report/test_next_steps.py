@@ -7,7 +7,7 @@ import pytest
 
 from harness.cli import parsers
 from harness.report import next_steps
-from harness.runner.options import schema
+from harness.runner.options import run_options, schema
 
 
 def parsed(typed):
@@ -79,8 +79,8 @@ def test_a_failure_comes_with_explain_for_that_row_alone(fake_runs, backend, typ
 
 
 def test_a_dynamic_build_is_explained_with_all_its_shapes(fake_runs):
-    row = replace(fake_runs.add().rows[1], dynamic=True)
-    assert "--batch 1,4 --dynamic" in next_steps.explain(parsed("torchderby run net --batch 1,4 --dynamic"), row)
+    row = replace((run := fake_runs.add()).rows[1], dynamic=True)
+    assert "--batch 1,4 --dynamic" in next_steps.explain(run, parsed("torchderby run net --batch 1,4 --dynamic"), row)
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,55 @@ def test_compare_suggests_bisect_for_a_regression_with_another_version(fake_runs
     out = command("compare", "previous", "latest", status=int(now != 10)).out
     assert ("torchderby bisect net.py --backend inductor --good 2.14.1 --bad 2.15.0\n" in out) == suggested
     assert ("bisect" in out.replace(str(fake_runs.results), "")) == suggested
+
+
+def test_no_more_timing_is_suggested_than_is_practical(fake_runs):
+    unclear = {"verdict": "unclear", "speedup": 1.02, "speedup_low": 0.5, "speedup_high": 2.1}
+    run = fake_runs.add({"tvm": 20}, rows={"tvm": unclear})
+    calls = run.samples["net/tvm/t2"]
+    calls[-1] = calls[-1]._replace(started_ns=90 * 10**9)
+    lines = next_steps.advice(run, parsed("torchderby run net.py"))
+    assert "More timing is not advised for net on tvm" in lines[0] and "--budget" not in str(lines)
+
+
+SUITE = """
+backends = ["skew.py", "onnxruntime"]
+options = { onnxruntime = { enable_mem_pattern = false } }
+
+[[models]]
+model = "resnet50"
+
+[[models]]
+model = "net.py"
+weights = "weights.pt"
+batch = [1, 4]
+"""
+
+
+@pytest.mark.parametrize(("backend", "flags"), [("skew", ""), ("onnxruntime", "--batch 1,2")])
+def test_a_command_for_a_suites_case_is_accepted(fake_runs, tmp_path, monkeypatch, backend, flags):
+    (folder := tmp_path / "our suites").mkdir()
+    files = {"ours.toml": SUITE, "net.py": "def build(): ...", "skew.py": "def compile(): ...", "weights.pt": ""}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    run = fake_runs.add({backend: "wrong"})
+    (command,) = advised(run, f"torchderby check --suite 'our suites/ours.toml' {flags}")
+    typed = vars(parsers.build()[1]["explain"].parse_intermixed_args(shlex.split(command)[1:]))
+    arguments = schema.supplied("explain", {name: typed[name] for name in typed.keys() - {"json", "log"}})
+    (config,) = run_options.make(verb="explain", **arguments).configs
+    assert (config.model.name, config.model.batch, config.model.weights) == ("net", 1, str(folder / "weights.pt"))
+    assert [spec.name for spec in config.backends] == ["eager", backend]
+
+
+def test_an_option_that_only_another_model_uses_is_left_out(fake_runs):
+    run = fake_runs.add({"tvm": "failed"}, identity={"options": {"classes": 3}})
+    assert advised(run, "torchderby run net.py fcos --score 0.3 --classes 3") == ["explain net.py --classes 3 --backend tvm"]
+
+
+def test_save_is_suggested_into_a_folder_that_is_free(fake_runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "deploy" / ".saving-0123abcd").mkdir(parents=True)
+    assert advised(run := fake_runs.add(), "torchderby run net.py")[0].endswith(" deploy")
+    (tmp_path / "deploy" / "run.py").touch()
+    assert advised(run, "torchderby run net.py")[0].endswith(" deploy-2")

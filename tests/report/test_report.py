@@ -38,16 +38,16 @@ CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
     [
         (
             [EAGER, row("a", (1.1, 1.2, 1.3), rank=2), row("b", (1.57, 1.62, 1.68), rank=1)],
-            "b is fastest and correct, 1.62× eager (1.57 to 1.68)",
+            "b is fastest and correct, 1.62× eager (95% interval 1.57 to 1.68)",
         ),
         (
             [EAGER, row("a", (1.4, 1.5, 1.6), **CLOSE), row("b", (1.57, 1.62, 1.68), rank=1)],
-            "b and a are correct and tie for first, as far as this run can tell: "
-            "b is 1.62× eager (1.57 to 1.68), a is 0.90 to 1.02× b",
+            "the fastest is not settled; b is correct and leads, 1.62× eager (95% interval 1.57 to 1.68), "
+            "but a is 0.90 to 1.02× b",
         ),
         (
             [row("eager", (1, 1, 1), "same", rank=1), row("a", (0.98, 0.99, 1.02), **CLOSE | {"vs_fastest_low": 0.98})],
-            "eager and a are correct and tie for first: a is 0.98 to 1.02× eager",
+            "eager and a are correct and tie for first; a is 0.98 to 1.02× eager",
         ),
         (
             [
@@ -55,17 +55,17 @@ CLOSE = {"rank": 1, "vs_fastest_low": 0.9, "vs_fastest_high": 1.02}
                 row("a", (0.4, 0.5, 0.6), rank=2),
                 row("b", (8, 9, 10), None, status="unverified"),
             ],
-            "eager is fastest and correct; next is a, 0.50× eager (0.40 to 0.60)",
+            "eager is fastest and correct; next is a, 0.50× eager (95% interval 0.40 to 0.60)",
         ),
         ([EAGER, row("a", status="wrong"), row("b", status="failed")], "only eager is correct; a is wrong; b failed"),
         (
             [EAGER, row("tvm", (1.5, 1.6, 1.7), rank=1, recipe="rewrites+kernels"), row("a", (2, 3, 4), "unclear")],
-            "tvm with torchderby's kernels is fastest and correct, 1.60× eager (1.50 to 1.70); "
+            "tvm with torchderby's kernels is fastest and correct, 1.60× eager (95% interval 1.50 to 1.70); "
             "a is correct, but could not be timed",
         ),
         (
             [EAGER, row("tvm:stock", (1.5, 1.6, 1.7), rank=1)],
-            "tvm:stock is fastest and correct, 1.60× eager (1.50 to 1.70)",
+            "tvm:stock is fastest and correct, 1.60× eager (95% interval 1.50 to 1.70)",
         ),
         ([row("eager", status="unverified")], "no backend was shown to be correct"),
         (

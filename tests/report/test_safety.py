@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from harness.core.manifest import FORMAT_VERSION
+from harness.core.rows import options_in_case
 from harness.core.scope import Scope
 from harness.report import asv_site
 
@@ -171,3 +174,56 @@ def test_a_damaged_diagnosis_or_drawing_is_left_out(command, leaky, text):
     for name in ("why", "boxes"):
         (leaky.folder / name).write_text(text)
     assert "why is damaged" in command("report").out
+
+
+def test_the_markdown_is_public_unless_asked(command, leaky):
+    assert "LEAK" not in command("compare", "previous", "latest", "--markdown", status=1).out
+    assert "LEAK_message" in command("compare", "previous", "latest", "--markdown", "--include-private", status=1).out
+
+
+def test_an_exported_run_holds_nothing_private_and_compares_alike(fake_runs, command, leaky, tmp_path):
+    def verdicts():
+        changes = command.json("compare", "previous", "latest", status=1)["changes"]
+        return [(change["case"], change["change"], change["ratio"]) for change in changes]
+
+    before = verdicts()
+    assert command.json("export", tmp_path / "shared")["runs"] == [run.id for run in fake_runs.runs]
+    assert command.json("export", tmp_path / "shared")["runs"] == []
+    assert [name for name, text in contents(tmp_path / "shared").items() if "LEAK" in text or JPEG in text] == []
+    fake_runs.results = tmp_path / "shared"
+    assert verdicts() == before
+    assert command.json("publish")["warnings"] == []
+    assert "are never replaced" in command("export", tmp_path / "shared", status=2).err
+
+
+def test_an_options_text_is_hidden_and_its_case_keeps_one_history(fake_runs, command, tmp_path):
+    options = {"level": 3, "session.debug_dir": "/srv/LEAK/client"}
+    for ms in (10, 13):
+        words = ["torchderby", "run", "net", "--option=inductor.level=3", "--option=inductor.session.debug_dir=/srv/LEAK"]
+        run = fake_runs.add({"inductor": ms}, identity=BUILT_IN, command=words)
+        eager, row = run.rows
+        run.rows = [eager, replace(row, case=row.case + options_in_case(options), options=options, log="log")]
+        renamed = [call._replace(case=run.rows[1].case) for call in run.samples[row.case]]
+        run.put_samples([*run.samples[eager.case], *renamed], [*chain(*run.control_samples.values())])
+        run.put()
+        (run.folder / "log").write_text("cannot write /srv/LEAK/client")
+    command("export", tmp_path / "shared")
+    for fake_runs.results in (fake_runs.results, tmp_path / "shared"):
+        command("publish")
+        command("report", "--figures=svg")
+        markdown = command("compare", "previous", "latest", "--markdown", status=1).out
+        assert "inductor is slower" in markdown and "LEAK" not in markdown and not leaks(fake_runs)
+        assert len(list(fake_runs.reports.glob("history/*/*"))) == 2
+    assert "LEAK" not in str(contents(tmp_path / "shared"))
+    assert "level=3" in (fake_runs.reports / run.id / "index.html").read_text()
+
+
+@pytest.mark.parametrize("flags", [(), ("--include-private",)])
+def test_an_address_keeps_only_its_host(fake_runs, command, flags):
+    text = "Failed to fetch (https://me:LEAK@index.example:8443/LEAK/simple/?token=LEAK#LEAK), twice."
+    rows = {"tvm": {"reason": text, "public_reason": text, "log": "log"}}
+    run = fake_runs.add({"tvm": "failed"}, rows=rows, warnings=[text], identity=BUILT_IN, trials=3)
+    (run.folder / "log").write_text(text)
+    command("publish", *flags)
+    assert not leaks(fake_runs)
+    assert "(https://index.example:8443), twice." in (fake_runs.reports / run.id / "index.html").read_text()

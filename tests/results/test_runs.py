@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,13 +60,14 @@ def test_every_format_opens_whole(version, fake_runs, command):
     for row, stored in zip(run.rows, pq.read_table(folder / "cases.parquet").to_pylist(), strict=True):
         if images_per_s := stored.pop("pictures_per_s", None):
             assert row.examples_per_s == images_per_s
+        assert json.loads(runs.flat(row)["scope"] or "null") == json.loads(stored.pop("scope", None) or "null")
         assert {name: getattr(row, name) for name in stored} == stored | {"options": json.loads(stored["options"])}
         assert all(run.read_file(name) for name in (row.log, row.boxes_file) if name)
     for file in {*folder.glob("*.parquet")} - {folder / "cases.parquet"}:
         attribute = {"samples": "samples", "yardstick": "control_samples"}[file.stem]
         samples = [sample for calls in getattr(run, attribute).values() for sample in calls]
         stored = pq.read_table(file).to_pylist()
-        assert sorted(samples) == sorted(tuple(item.values())[:6] for item in stored)
+        assert sorted(sample[:6] for sample in samples) == sorted(tuple(item.values())[:6] for item in stored)
         for part in run.parts:
             own = sum(item.get("platform") == part.platform for item in stored)
             assert sum(map(len, getattr(part, attribute).values())) == own
@@ -192,3 +194,12 @@ def test_an_older_baseline_in_fp32_is_known_by_its_case(fake_runs):
     rows = {"eager": {"case": case}, "inductor": {"baseline": case, "precision": "int8"}}
     eager, inductor = runs.read(fake_runs.add(trials=3, rows=rows, format_version=11).folder).rows
     assert (eager.group_precision, eager.label, inductor.baseline_label) == ("int8", "eager in fp32", "eager in fp32")
+
+
+def test_a_flipped_bit_is_found(fake_runs):
+    run = fake_runs.add(trials=3)
+    content = bytearray((file := run.folder / "cases.parquet").read_bytes())
+    content[content.index(struct.pack("<d", run.rows[0].latency_ms)) + 6] ^= 0x40
+    file.write_bytes(content)
+    with pytest.raises(BadInput, match=r"cases\.parquet: it is damaged"):
+        runs.read(run.folder)

@@ -123,7 +123,7 @@ class Reader(ABC):
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
         """Read the labels of the examples with these names. `is_the_data` says that `--data` also names `path`."""
         if is_table(path):
-            return label_tables.read(path, names, None)
+            return label_tables.read(path, names)
         if not path.is_dir():
             raise BadInput(
                 f"--labels {path} must be a CSV or JSONL file, or a folder with a subfolder of examples for each class"

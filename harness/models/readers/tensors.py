@@ -11,7 +11,7 @@ from harness.core.backend import Shapes
 from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH
 from harness.core.workload import Workload
-from harness.data import tensor_files
+from harness.data import limits, tensor_files
 from harness.data.labels import Labels
 from harness.models.readers.reader import Source, content_hash
 from harness.models.readers.sequences import SequenceReader, shapes_of
@@ -90,13 +90,15 @@ class Tensors(SequenceReader):
         return [part if axis is None else part.unsqueeze(axis) for part, axis in parts]
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
-        names = (f"{file}[{index}]" for file in self.source.files for index in range(len(self._stacks(file)[0])))
-        hashes = {}
-        for name in names:
-            parts = self.unpadded(name)
-            self._shapes[name] = shapes_of(parts)
-            content = (part.contiguous().flatten().view(torch.uint8).numpy().tobytes() for part in parts)
-            hashes[name] = content_hash(b"".join(content))
+        hashes: dict[str, str] = {}
+        for file in self.source.files:
+            count = len(self._stacks(file)[0])
+            limits.require_few_examples(len(hashes) + count, self._folder / file if self.source.is_one_file else self._folder)
+            for name in (f"{file}[{index}]" for index in range(count)):
+                parts = self.unpadded(name)
+                self._shapes[name] = shapes_of(parts)
+                content = (part.contiguous().flatten().view(torch.uint8).numpy().tobytes() for part in parts)
+                hashes[name] = content_hash(b"".join(content))
         return hashes
 
     def shapes(self, names: Sequence[str]) -> dict[str, Shapes]:

@@ -9,7 +9,7 @@ from typing import Any
 from harness.core.errors import BadInput
 from harness.core.model_spec import GENERATE
 from harness.core.workload import Workload
-from harness.data import label_tables, tables, texts
+from harness.data import label_tables, limits, tables, texts
 from harness.data.labels import Labels
 from harness.models.readers.reader import Fit, Source, content_hash, is_table
 from harness.models.readers.sequences import LibraryReader, Padding, input_axes
@@ -61,6 +61,7 @@ class Texts(LibraryReader):
                 by_name |= {f"{file}, {line}": text for line, text in tables.texts(self._folder / file).items()}
             elif text := "\n".join(tables.lines(self._folder / file).values()):
                 by_name[file] = text
+            limits.require_few_examples(len(by_name), self._folder)
         return by_name
 
     @staticmethod
@@ -78,6 +79,8 @@ class Texts(LibraryReader):
         return Padding({}, left)
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
+        if long := next((name for name, text in self._texts.items() if len(text) > limits.MOST_CHARACTERS), None):
+            raise BadInput(f"the text of {long} is beyond the limit of {limits.MOST_CHARACTERS:,} characters; shorten it")
         lengths = [texts.length(self._tokenizer, text) for text in self._texts.values()]
         if texts.UNCUT in lengths:
             raise BadInput(
@@ -94,7 +97,8 @@ class Texts(LibraryReader):
     def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
         """Read the labels. A table may identify an example by its text."""
         if is_table(path):
-            return label_tables.read(path, names, self._texts)
+            source = self._folder / self.source.files[0] if self.source.is_one_file else None
+            return label_tables.read(path, names, self._texts, source)
         return super().labels(path, names, is_the_data)
 
     @classmethod

@@ -27,14 +27,32 @@ function addFilter(table) {
   const input = Object.assign(document.createElement("input"), { type: "search" });
   const count = document.createElement("output");
   input.setAttribute("aria-label", `Filter: ${table.parentElement.getAttribute("aria-label")}`);
-  input.addEventListener("input", () => {
+  const apply = () => {
     const words = input.value.toLowerCase().split(/\s+/);
     const rows = [...table.tBodies[0].rows];
     for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
     count.value = input.value ? `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows` : "";
-  });
+  };
+  input.addEventListener("input", apply);
+  // After Back, the browser restores the text without an input event, and may do so after "pageshow".
+  addEventListener("pageshow", () => setTimeout(apply));
   label.append("Filter", input, count);
   table.parentElement.before(label);
+}
+
+// Say how many columns lie beyond the right edge, since many browsers hide their scroll bars.
+function addScrollHint(table) {
+  const region = table.parentElement;
+  const hint = Object.assign(document.createElement("p"), { className: "aside more-columns" });
+  const update = () => {
+    const edge = region.getBoundingClientRect().right + 1;
+    const count = [...table.tHead.rows[0].cells].filter((cell) => cell.getBoundingClientRect().right > edge).length;
+    hint.hidden = region.scrollWidth <= region.clientWidth + 1;
+    hint.textContent = count ? `Scroll for ${count} more column${count > 1 ? "s" : ""} →` : "← Scroll back";
+  };
+  region.addEventListener("scroll", update);
+  new ResizeObserver(update).observe(region);
+  region.before(hint);
 }
 
 for (const table of document.querySelectorAll("table")) {
@@ -47,6 +65,7 @@ for (const table of document.querySelectorAll("table")) {
   }
   if (!table.classList.contains("grid")) addFilter(table);
 }
+document.querySelectorAll("table").forEach(addScrollHint);
 
 // Expand the log of the row that the address points to.
 function openTarget() {

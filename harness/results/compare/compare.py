@@ -10,27 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from harness.core.conclusion import Conclusion
 from harness.core.rows import CHANNELS_LAST, Row, control_parts
 from harness.results import migrations
-from harness.results.compare import differences
+from harness.results.compare import differences, outcome
 from harness.results.compare.expected import Expected
-from harness.results.compare.outcome import (
-    CHANGES_BY_URGENCY,
-    DISTURBED,
-    FALSE_ALARMS,
-    OTHER_HARDWARE,
-    OTHER_INPUTS,
-    Change,
-    Comparison,
-    is_unsupported,
-)
-from harness.results.compare.previous import Key
+from harness.results.compare.outcome import Change, Comparison, OldRuns, Rules, is_unsupported
 from harness.results.runs import Run
 from harness.results.stats import controls, intervals
 from harness.results.stats.controls import Series, Timings
 from harness.results.stats.intervals import Estimate
-
-DEFAULT_THRESHOLD = 0.05
 
 _Notes = dict[str, list[str]]  # the text of each note, with the models or cases to which the note applies
 
@@ -53,7 +42,7 @@ class _TimeChange:
     estimate: Estimate | None = None  # the log ratio of the new time to the old time
     control: str | None = None  # the controls that adjusted the estimate, as in `Change.control`
     reason: str | None = None  # why there is no estimate
-    obstacle: str | None = None  # a short form of the reason, if the comparison must not pass without an estimate
+    obstacle: str | None = None  # a short form of the reason; only the control has neither this nor an estimate
 
 
 def control_series(run: Run, title: str) -> dict[str, Series]:
@@ -115,9 +104,9 @@ class _ModelPair:
         if not self._why_no_control_workload:
             control_names.append("yardstick")  # the control workload's name in JSON
         if all(case in run.samples for run in self._runs) and not any(self._series(case)):
-            return _TimeChange(reason="The two runs were timed on different inputs.")
+            return _TimeChange(reason="The two runs were timed on different inputs.", obstacle=outcome.OTHER_INPUTS)
         if not (estimate := self._estimate(case, eager)):
-            return _TimeChange(reason="Too few trials were timed.")
+            return _TimeChange(reason="Too few trials were timed.", obstacle=outcome.TOO_WIDE)
         if not control_names and not self._why_no_eager:
             return _TimeChange(reason="Only eager shows the machine's speed, so its change is put down to the machine.")
         return _TimeChange(estimate, " and ".join(control_names) or None)
@@ -148,13 +137,16 @@ def _status_change(old: Row | None, new: Row) -> str:
 def _by_status(old: Row | None, new: Row | None, expected: Expected) -> Change:
     """Return a case's change as judged by its statuses alone."""
     if new is None:
-        return Change(old, new, "removed")
+        assert old is not None
+        return Change(old, new, "removed", obstacle=None if old.status == "unavailable" else outcome.MISSING)
     is_expected = new.status != "ok" and expected.of(new) == new.status
-    change = Change(old, new, _status_change(old, new), new.reason, is_expected)
+    change = Change(old, new, _status_change(old, new), new.reason, expected=is_expected)
     if unsupported := change.unsupported:
         where = "" if unsupported is new else "in the old run "
         reason = f"It could not be judged, since {where}it met a version that torchderby does not support."
-        return replace(change, reason=f"{reason} {unsupported.reason or ''}".rstrip())
+        # A correct new row can be judged without its old row, unless times are compared.
+        obstacle = outcome.UNSUPPORTED if unsupported is new else None
+        return replace(change, reason=f"{reason} {unsupported.reason or ''}".rstrip(), obstacle=obstacle)
     return change
 
 
@@ -169,14 +161,14 @@ def _recipe_changed(old: Row, new: Row) -> bool:
 def _incomparable(old: Run, new: Run, before: Row, after: Row) -> _TimeChange | None:
     """Return why the times of these two correct rows cannot be compared, or None if they can."""
     if differences.hardware(old, new) or before.machine != after.machine:
-        return _TimeChange(reason="The hardware differs.", obstacle=OTHER_HARDWARE)
+        return _TimeChange(reason="The hardware differs.", obstacle=outcome.OTHER_HARDWARE)
     if differences.input_shapes(old, new, (before.title, after.title)):
-        return _TimeChange(reason="The inputs differ.", obstacle=OTHER_INPUTS)
+        return _TimeChange(reason="The inputs differ.", obstacle=outcome.OTHER_INPUTS)
     if disturbed := [run.id for run, row in ((old, before), (new, after)) if row.time_withheld]:
         reason = f"The timing was disturbed in {' and '.join(disturbed)}."
-        return _TimeChange(reason=reason, obstacle=DISTURBED)
+        return _TimeChange(reason=reason, obstacle=outcome.DISTURBED)
     if old.present_backend(before) != new.present_backend(after):
-        return _TimeChange(reason=f"In one of the runs, eager was what is now {CHANNELS_LAST}.")
+        return _TimeChange(reason=f"In one of the runs, eager was what is now {CHANNELS_LAST}.", obstacle=outcome.OTHER_BACKEND)
     return None
 
 
@@ -197,7 +189,9 @@ def _time_changes(pair: _RunPair, notes: _Notes) -> dict[str, _TimeChange]:
     time_changes = {}
     by_title: dict[str, list[tuple[Row, Row]]] = {}
     for before, after in ((change.old, change.new) for change in pair.changes.values()):
-        if before and after and before.status == after.status == "ok":
+        if before and after and is_unsupported(before) and after.status == "ok":
+            time_changes[after.case] = _TimeChange(reason=pair.changes[after.case].reason, obstacle=outcome.UNSUPPORTED)
+        elif before and after and before.status == after.status == "ok":
             if why_not := _incomparable(pair.old, pair.new, before, after):
                 time_changes[after.case] = why_not
             else:
@@ -210,70 +204,62 @@ def _time_changes(pair: _RunPair, notes: _Notes) -> dict[str, _TimeChange]:
     return time_changes
 
 
-def _by_time(change: Change, time: _TimeChange, tail: float, threshold: float) -> Change:
+def _by_time(change: Change, time: _TimeChange, alarm_tail: float, threshold: float) -> Change:
     """Return the change with its verdict on time: slower, faster, same or unclear.
 
-    `tail` is the probability beyond each end of the confidence interval. `threshold` is the fraction by which a time
-    must change to count as slower or faster.
+    Any one case can raise a false alarm, so `slower` and `faster` need a wider interval, which leaves the probability
+    `alarm_tail` beyond each end. A comparison passes only if all its cases do, so the 95% interval is enough for that.
     """
     assert change.old and change.new
     before, after = change.old.latency_ms, change.new.latency_ms
     raw_ratio = after / before if before and after else None
-    change = replace(change, change="unclear", reason=time.reason, raw_ratio=raw_ratio)
+    change = replace(change, change="unclear", reason=time.reason, obstacle=time.obstacle, raw_ratio=raw_ratio)
     if time.estimate is None:
-        return change
-    interval = time.estimate.as_ratio(tail)
+        return replace(change, is_control=not time.obstacle)
+    interval, wider = time.estimate.as_ratio(), time.estimate.as_ratio(alarm_tail)
     limit = 1 + threshold
-    assert interval.low is not None and interval.high is not None
-    if interval.ratio > limit and interval.low > 1:
-        verdict = "slower"
-    elif interval.ratio < 1 / limit and interval.high < 1:
-        verdict = "faster"
-    elif 1 / limit <= interval.low and interval.high <= limit:
-        verdict = "same"
-    else:
-        verdict = "unclear"
-    return replace(
-        change,
-        change=verdict,
-        ratio=interval.ratio,
-        ratio_low=interval.low,
-        ratio_high=interval.high,
-        control=time.control,
-    )
+    assert interval.low and interval.high and wider.low and wider.high
+    change = replace(change, ratio=interval.ratio, ratio_low=interval.low, ratio_high=interval.high, control=time.control)
+    if interval.ratio > limit and wider.low > 1:
+        return replace(change, change="slower")
+    if interval.ratio < 1 / limit and wider.high < 1:
+        return replace(change, change="faster")
+    if interval.high > limit:
+        return replace(change, obstacle=outcome.TOO_WIDE)
+    return replace(change, change="same") if interval.low >= 1 / limit else change
 
 
-def _judge_times(pairs: Sequence[_RunPair], threshold: float, notes: _Notes) -> list[str]:
-    """Give the changes in `pairs` their verdicts on time, in place. Return the obstacles that prevented verdicts."""
+def _judge_times(pairs: Sequence[_RunPair], threshold: float, notes: _Notes) -> None:
+    """Give the changes in `pairs` their verdicts on time, in place."""
     timed = [(pair, case, time) for pair in pairs for case, time in _time_changes(pair, notes).items()]
     judged_count = sum(time.estimate is not None for *_, time in timed)
-    tail = FALSE_ALARMS / max(judged_count, 1)  # the Bonferroni correction for judging several cases
+    alarm_tail = outcome.FALSE_ALARMS / max(judged_count, 1)  # the Bonferroni correction for judging several cases
     for pair, case, time in timed:
-        pair.changes[case] = _by_time(pair.changes[case], time, tail, threshold)
-    obstacles = list(dict.fromkeys(time.obstacle for *_, time in timed if time.obstacle))
-    if timed and not judged_count and not obstacles:
-        return ["no time has a verdict"]
-    return obstacles
+        pair.changes[case] = _by_time(pair.changes[case], time, alarm_tail, threshold)
 
 
-def _matched_rows(old: Run, new: Run, earlier: Mapping[Key, Run]) -> Iterator[tuple[Run, Row | None, Row | None]]:
+def _matched_rows(old: OldRuns, new: Run) -> Iterator[tuple[Run, Row | None, Row | None]]:
     """Yield the old run, the old row and the new row of each case. A row is None if its run lacks the case.
 
     If the old run has the case on several machines, the row from the new row's machine is preferred.
     """
     by_case: dict[tuple[str, str], list[Row]] = {}
-    for run in {run.id: run for run in (old, *earlier.values())}.values():
+    for run in {run.id: run for run in (old.main, *old.by_case.values(), *(old.absent or {}).values())}.values():
         for row in run.rows:
             by_case.setdefault((run.id, row.case), []).append(row)
-    matched = set()
+
+    def row_in(run: Run, case: str, machine: str) -> Row | None:
+        return max(by_case.get((run.id, case), []), key=lambda row: row.machine == machine, default=None)
+
+    unmatched = {(row.case, row.machine): old.main for row in old.main.rows}
     for row in new.rows:
-        run = earlier.get((row.case, row.machine), old)
-        before = max(
-            by_case.get((run.id, row.case), []), key=lambda old_row: old_row.machine == row.machine, default=None
-        )
-        matched |= {(row.case, row.machine), (row.case, before.machine if before else "")}
+        run = old.by_case.get((row.case, row.machine), old.main)
+        before = row_in(run, row.case, row.machine)
+        for machine in (row.machine, before.machine if before else ""):
+            unmatched.pop((row.case, machine), None)
         yield run, before, row
-    yield from ((old, row, None) for row in old.rows if (row.case, row.machine) not in matched)
+    for key, run in (unmatched if old.absent is None else old.absent).items():
+        yield run, row_in(run, *key), None
 
 
 def _part_with(run: Run, row: Row | None, machine: str) -> Run:
@@ -281,75 +267,75 @@ def _part_with(run: Run, row: Row | None, machine: str) -> Run:
     return run.part_of(row) if row else max(run.parts, key=lambda part: part.manifest.machine.name == machine)
 
 
-def _run_pairs(old: Run, new: Run, earlier: Mapping[Key, Run], expected: Expected) -> list[_RunPair]:
+def _run_pairs(old: OldRuns, new: Run, expected: Expected) -> list[_RunPair]:
     """Judge every case by its statuses, and group the changes by the parts of the runs that their rows come from."""
     pairs: dict[tuple[str, str], _RunPair] = {}
-    for source, before, after in _matched_rows(old, new, earlier):
+    for source, before, after in _matched_rows(old, new):
         change = replace(_by_status(before, after, expected), old_run=source.id if before else None)
         if before and after and all(migrations.records_recipes(run.manifest) for run in (source, new)):
             change = replace(change, recipe_changed=_recipe_changed(before, after))
         old_part, new_part = _part_with(source, before, change.row.machine), _part_with(new, after, change.row.machine)
         pair = pairs.setdefault((old_part.id, new_part.id), _RunPair(old_part, new_part, {}))
         pair.changes[change.row.case] = change
-    return list(pairs.values()) or [_RunPair(old, new, {})]
+    return list(pairs.values()) or [_RunPair(old.main, new, {})]
 
 
-def _obstacles(old: Run, new: Run, changes: Sequence[Change], statuses_only: bool) -> Iterator[str]:
-    """Yield the obstacles that concern the runs as a whole. `_judge_times` returns those that concern single times.
+def _in_history(change: Change, old: OldRuns, new: Run, expected: Expected) -> Change:
+    """Return the change as fixed if the case was not ok since its old run, or as expected if the user accepts it."""
+    needs_accepting = not change.new or change.change == "slower" or change.obstacle == outcome.TOO_WIDE
+    if needs_accepting and change.old_run and expected.accepted_between(change.row, change.old_run, new.id):
+        change = replace(change, expected=True)
+    return replace(change, change="fixed") if change.key in old.mended and change.change != "slower" else change
+
+
+def _run_obstacles(old: Run, new: Run, changes: Sequence[Change], statuses_only: bool) -> Iterator[str]:
+    """Yield the obstacles that concern the runs as a whole.
 
     Missing times are no obstacle if neither run has comparable times or if the new run's verb is not `run`, because the
     user then expects only the statuses to be compared.
     """
     untimed_reasons = [why for run in (old, new) if (why := differences.untimed(run))]
-    unjudged = [change for change in changes if change.unsupported and not change.expected]
-    if statuses_only or untimed_reasons:  # Without times, a correct new row can be judged without its old row.
-        unjudged = [change for change in unjudged if change.row.status != "ok"]
-    if unjudged:
-        yield "a version that torchderby does not support"
-    elif not any(change.old and change.new and change.new.status != "unavailable" for change in changes):
+    if not any(change.obstacle == outcome.UNSUPPORTED and not change.expected for change in changes) and not any(
+        change.old and change.new and change.new.status != "unavailable" for change in changes
+    ):
         yield "no case in common"
+    if any(change.is_control for change in changes) and not any(change.ratio for change in changes):
+        yield "no time has a verdict"
     if not new.manifest.finished:
         yield "the new run is unfinished"
     elif len(untimed_reasons) == 1 and new.manifest.kind == "run" and not statuses_only:
         yield f"no times from {untimed_reasons[0]}"
 
 
-def compare(
-    old: Run,
-    new: Run,
-    threshold: float = DEFAULT_THRESHOLD,
-    expected: Expected | None = None,
-    earlier: Mapping[Key, Run] | None = None,
-    statuses_only: bool = False,
-) -> Comparison:
-    """Compare every case of the new run with the same case in the old run.
-
-    `threshold` is the fraction by which a time must change to count as slower or faster. `expected` lists the known
-    failures. `earlier` maps a new row's case and machine to a run that takes the place of `old` for that row.
-    """
-    expected = expected or Expected()
-    pairs = _run_pairs(old, new, earlier or {}, expected)
-    untimed = statuses_only or bool(differences.untimed(old) or differences.untimed(new))
+def compare(old: OldRuns, new: Run, rules: Rules) -> Comparison:
+    """Compare every case of the new run with the same case in its old run."""
+    pairs = _run_pairs(old, new, rules.expected)
+    untimed = rules.statuses_only or bool(differences.untimed(old.main) or differences.untimed(new))
     notes: _Notes = {}
-    time_obstacles = [] if untimed else _judge_times(pairs, threshold, notes)
-    changes = [change for pair in pairs for change in pair.changes.values()]
+    if not untimed:
+        _judge_times(pairs, rules.threshold, notes)
+    changes = [_in_history(change, old, new, rules.expected) for pair in pairs for change in pair.changes.values()]
     for change in changes:
-        if change.old_run not in (None, old.id):
+        if change.old_run not in (None, old.main.id):
             name = f"{change.row.title} on {change.row.backend}"
             notes.setdefault(f"The old run is {change.old_run}.", []).append(name)
     warnings = (warning for pair in pairs for warning in differences.warnings(pair.old, pair.new))
+
+    def urgency(change: Change) -> tuple[bool, int]:
+        return change.conclusion is not Conclusion.FAILED, outcome.CHANGES_BY_URGENCY.index(change.change)
+
     return Comparison(
-        old,
+        old.main,
         new,
-        threshold,
+        rules.threshold,
         untimed,
-        changes=sorted(changes, key=lambda change: (not change.finding, CHANGES_BY_URGENCY.index(change.change))),
+        changes=sorted(changes, key=urgency),
         versions={
             name: version_change
             for pair in pairs
             for name, version_change in differences.versions(pair.old, pair.new).items()
         },
-        warnings=[*dict.fromkeys(warnings), *expected.warnings(new.rows)],
+        warnings=[*dict.fromkeys(warnings), *rules.expected.warnings(new.rows)],
         notes=[f"{', '.join(dict.fromkeys(models))}: {note}" for note, models in notes.items()],
-        obstacles=[*_obstacles(old, new, changes, statuses_only), *time_obstacles],
+        run_obstacles=list(_run_obstacles(old.main, new, changes, rules.statuses_only)),
     )

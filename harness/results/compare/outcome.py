@@ -1,15 +1,46 @@
-"""Defines the result of comparing two runs."""
+"""Defines what a comparison of two runs takes, and what it concludes."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
+from harness.core.conclusion import Conclusion
 from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.results.compare.differences import VersionChange
+from harness.results.compare.expected import Expected
 from harness.results.runs import Run
 
 FALSE_ALARMS = 0.01  # the chance of any false alarm in a whole comparison, however many cases it has
-# The obstacles that prevent two measured times from being compared.
-OTHER_HARDWARE, OTHER_INPUTS, DISTURBED = UNLIKE_TIMES = ("other hardware", "other inputs", "disturbed timing")
 CHANGES_BY_URGENCY = ("broke", "slower", "fixed", "faster", "added", "removed", "unclear", "same")
+# The obstacles that can keep a single case from passing, although it was not shown to be worse.
+OTHER_HARDWARE = "other hardware"
+OTHER_INPUTS = "other inputs"
+OTHER_BACKEND = "another definition of eager"
+DISTURBED = "disturbed timing"
+TOO_WIDE = "intervals too wide"
+MISSING = "a case is missing"
+UNSUPPORTED = "a version that torchderby does not support"
+
+Key = tuple[str, str]  # a row's case and machine
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the user asks of a comparison."""
+
+    threshold: float = 0.05  # the fraction by which a time must change to count as slower or faster
+    expected: Expected = field(default_factory=Expected)
+    statuses_only: bool = False
+
+
+@dataclass(frozen=True)
+class OldRuns:
+    """The runs that a new run is compared with. Each case is compared with `main`, unless `by_case` has it."""
+
+    main: Run
+    by_case: Mapping[Key, Run] = field(default_factory=dict)
+    # The cases that the new run should have and lacks. None stands for all those of `main` that it lacks.
+    absent: Mapping[Key, Run] | None = None
+    mended: Collection[Key] = ()  # the cases that were not ok in a run after their old run
 
 
 def is_unsupported(row: Row) -> bool:
@@ -38,9 +69,10 @@ class Change:
     new: Row | None
     change: str  # a value from `CHANGES_BY_URGENCY`
     reason: str | None = None  # the new row's reason, or why the case has no verdict
-    expected: bool = False  # whether the --expected file lists the new row's status as a known failure
+    obstacle: str | None = None  # a short form of the reason, if the case must not pass without a verdict
+    expected: bool = False  # whether the --expected file lists the new status, or accepts the new time or the removal
     ratio: float | None = None  # the ratio after adjusting for the machine's speed
-    ratio_low: float | None = None
+    ratio_low: float | None = None  # the ends of the ratio's 95% confidence interval
     ratio_high: float | None = None
     raw_ratio: float | None = None  # the ratio as it was measured
     # The controls that adjusted `ratio`: "eager", "yardstick" (the control workload) or "eager and yardstick".
@@ -48,6 +80,7 @@ class Change:
     origin: Origin | None = None
     old_run: str | None = None  # the id of the run that `old` is from
     recipe_changed: bool = False  # whether the backend's recipe or the exporter's recipe changed
+    is_control: bool = False  # whether this is eager, and its time is the only measure of the machine's speed
 
     @property
     def row(self) -> Row:
@@ -55,6 +88,10 @@ class Change:
         row = self.new or self.old
         assert row is not None
         return row
+
+    @property
+    def key(self) -> Key:
+        return self.row.case, self.row.machine
 
     @property
     def unsupported(self) -> Row | None:
@@ -76,9 +113,11 @@ class Change:
         return self.new is not None and self.new.status in ("wrong", "failed") and not self.expected
 
     @property
-    def finding(self) -> bool:
-        """Return whether this change makes the comparison fail."""
-        return self.regression or self.faulty
+    def conclusion(self) -> Conclusion:
+        """Return whether the case was shown to be no worse than before."""
+        if self.regression or self.faulty:
+            return Conclusion.FAILED
+        return Conclusion.UNKNOWN if self.obstacle and not self.expected else Conclusion.PASSED
 
 
 @dataclass(frozen=True)
@@ -93,15 +132,20 @@ class Comparison:
     versions: dict[str, VersionChange]
     warnings: list[str]
     notes: list[str]
-    obstacles: list[str]  # a short phrase for each reason why a status or a time could not be judged
+    run_obstacles: list[str]  # a short phrase for each reason why the runs as a whole could not be judged
 
     @property
-    def failed(self) -> bool:
-        return any(change.finding for change in self.changes)
+    def conclusion(self) -> Conclusion:
+        """Return whether every case was shown to be no worse than before."""
+        of_runs = Conclusion.UNKNOWN if self.run_obstacles else Conclusion.PASSED
+        return Conclusion.of_all([of_runs, *(change.conclusion for change in self.changes)])
 
     @property
-    def exit_status(self) -> int:
-        """Return 1 if the comparison failed, 3 if an obstacle kept it from judging something, and otherwise 0."""
-        if self.failed:
-            return 1
-        return 3 if self.obstacles else 0
+    def obstacles(self) -> list[str]:
+        """Return a short phrase for each reason why a status or a time could not be judged."""
+        of_cases = (change.obstacle for change in self.changes if change.conclusion is Conclusion.UNKNOWN)
+        return list(dict.fromkeys([*self.run_obstacles, *filter(None, of_cases)]))
+
+    def is_above_threshold(self, change: Change) -> bool:
+        """Return whether the case's time seems to have risen too far, however unsure that is, and is not accepted."""
+        return change.ratio is not None and change.ratio > 1 + self.threshold and not change.expected

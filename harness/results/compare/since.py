@@ -9,7 +9,7 @@ import numpy as np
 from harness.core.errors import BadInput
 from harness.results.compare import differences
 from harness.results.compare.compare import compare
-from harness.results.compare.outcome import Change, Comparison, Origin, is_unsupported
+from harness.results.compare.outcome import Change, Comparison, Key, OldRuns, Origin, Rules, is_unsupported
 from harness.results.runs import Run
 
 _Observation = tuple[Run, Change]  # a run, and how a case in it differs from the oldest run
@@ -26,10 +26,6 @@ def step(levels: Sequence[float]) -> int:
         range(1, len(clipped)),
         key=lambda index: clipped[:index].var() * index + clipped[index:].var() * (len(clipped) - index),
     )
-
-
-def _key(change: Change) -> tuple[str, str]:
-    return change.row.case, change.row.machine
 
 
 def _origin(old: Run, change: Change, observed: Sequence[_Observation]) -> Origin:
@@ -65,21 +61,21 @@ def trace(comparison: Comparison, between: Iterable[Run], warn: Callable[[str], 
     """
     old, new = comparison.old, comparison.new
     to_trace = [change for change in comparison.changes if change.change in ("broke", "fixed", "slower", "faster")]
-    observed: dict[tuple[str, str], list[_Observation]] = {_key(change): [] for change in to_trace}
+    observed: dict[Key, list[_Observation]] = {change.key: [] for change in to_trace}
     for run in between if to_trace else ():
         on_other_hardware = all(differences.hardware(part, new_part) for part in run.parts for new_part in new.parts)
         if run.manifest.kind == "calibrate" or on_other_hardware:
             continue
         try:
-            changes = compare(old, run).changes
+            changes = compare(OldRuns(old), run, Rules()).changes
         except BadInput as error:
             warn(f"{error}; that run is left out")
             continue
         without_samples = replace(run)  # The copy has no cached samples, so they need not stay in memory.
         for change in changes:
-            if _key(change) in observed and not is_unsupported(change.row):
-                observed[_key(change)].append((without_samples, change))
-    origins = {_key(change): _origin(old, change, [*observed[_key(change)], (new, change)]) for change in to_trace}
+            if change.key in observed and not is_unsupported(change.row):
+                observed[change.key].append((without_samples, change))
+    origins = {change.key: _origin(old, change, [*observed[change.key], (new, change)]) for change in to_trace}
     return replace(
-        comparison, changes=[replace(change, origin=origins.get(_key(change))) for change in comparison.changes]
+        comparison, changes=[replace(change, origin=origins.get(change.key)) for change in comparison.changes]
     )

@@ -130,6 +130,19 @@ def width_to_settle(ratio: float) -> float:
     return max(distance - _MIN_EFFECT, _EQUIVALENCE_MARGIN - distance) / _HALF_WIDTHS_FOR_POWER
 
 
+def growth_to_reach(present: float, trials: int, goal: float) -> float:
+    """Return the factor by which timing must grow to narrow the half-width `present`, from these trials, to `goal`.
+
+    The standard error falls with the square root of the time, and Student's t falls too as trials are added.
+    """
+    trials = max(trials, MIN_TRIALS)
+    trial_sd = math.log1p(present) / half_width(1 / math.sqrt(trials), trials - 1)
+    needed = float(trials)
+    while half_width(trial_sd / math.sqrt(needed), needed - 1) > math.log1p(goal):
+        needed *= 1.1
+    return needed / trials
+
+
 def _log_time(sample: Sample) -> float:
     return math.log(max(sample.duration_ns, 1))
 
@@ -178,6 +191,14 @@ def latency_ms(samples: Sequence[Sample]) -> float | None:
     """Return the median call's time, or the mean over the user's examples of each one's usual time."""
     levels = _example_levels(samples)
     return _mix_ns(levels) / 1e6 if levels else percentile_ms(samples, 50)
+
+
+def calls_per_s(samples: Iterable[Sample]) -> float:
+    """Return the number of calls over the time that they took, with equal weight for each of the user's examples."""
+    by_example = defaultdict(list)
+    for sample in samples:
+        by_example[sample.example].append(max(sample.duration_ns, 1))
+    return 1e9 / statistics.fmean(map(statistics.fmean, by_example.values()))
 
 
 def half_width(standard_error: float, degrees_of_freedom: float, tail: float = 0.025) -> float:

@@ -1,5 +1,7 @@
 """Read a suite file, which lists models in TOML, with options for single models or for all of them."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,11 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import toml_file
+from harness.core.arguments import Arguments
 from harness.core.errors import BadInput, did_you_mean
+from harness.backends import registry
+from harness.core.model_spec import SYNTHETIC
+from harness.programs.registry import TASKS
 from harness.core.paths import path_from
 from harness.models import spec
-from harness.runner.options import schema, values
+from harness.runner.options import backend_spec, schema, values
 from harness.runner.options.model_config import ModelChoice
+
+# An argument that may hold a path, as in FILE.py:FUNCTION, hf:FOLDER, NAME@PYTHON or BACKEND.NAME=FILE.
+_WITH_PATH = re.compile(r"(?P<before>[\w.:-]+[@=]|hf:|detectron2:)?(?P<path>.+?)(?P<after>(?<=\.py):\w+)?")
 
 
 @contextmanager
@@ -67,3 +76,30 @@ def read(name: str) -> list[ModelChoice]:
     if len(entries) > values.MOST_CASES:
         raise BadInput(f"{name} has {len(entries):,} models, and the limit is {values.MOST_CASES:,} cases")
     return [_entry(entry, shared, f"{name}, models[{index}]", base) for index, entry in enumerate(entries)]
+
+
+def _from_working_folder(word: str, base: Path) -> str:
+    """Return an argument of a suite file in the folder `base`, with any path in it made relative to the working folder."""
+    parts = _WITH_PATH.fullmatch(word)
+    is_name = word in (SYNTHETIC, backend_spec.ALL, *TASKS, *registry.names())
+    if parts and not is_name and os.path.exists(path := path_from(parts["path"], base)):  # noqa: PTH110  # It never raises.
+        return f"{parts['before'] or ''}{os.path.relpath(path)}{parts['after'] or ''}"
+    return word
+
+
+def arguments_for(name: str, model: str) -> Arguments | None:
+    """Return the MODEL and the flags that do the same as a suite file's entry, or None if no entry has this model."""
+    content = toml_file.read(name, "the suite")
+    base = path_from(name).parent
+    for choice, entry in zip(read(name), content["models"], strict=True):
+        if choice.model.name == model:
+            table = entry if isinstance(entry, dict) else {"model": entry}
+            shared, own = ({key: keys[key] for key in schema.PER_MODEL if key in keys} for keys in (content, table))
+            arguments = schema.as_arguments(ModelChoice(choice.model, shared).overridden(own).option_values)
+            path_flags = {option.flag for option in schema.PER_MODEL.values() if option.has_paths}
+            flags = [
+                (flag, _from_working_folder(value, base) if value and flag in path_flags else value)
+                for flag, value in arguments.flags
+            ]
+            return Arguments([_from_working_folder(table["model"], base) if choice.model.file else table["model"]], flags)
+    return None

@@ -15,7 +15,7 @@ from harness.core.model_spec import ModelSpec
 from harness.core.notes import Note
 from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
-from harness.core.rows import BASELINE, Row
+from harness.core.rows import BASELINE, Row, options_in_case
 from harness.programs import registry
 from harness.programs.kind import Kind
 from harness.runner.options.backend_spec import BackendSpec, names_a_file
@@ -215,10 +215,8 @@ def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) 
     if info.scope.dropped_outputs:
         names = ",".join(info.scope.outputs)
         parts.append(f"outputs={names if len(names) <= _MAX_OUTPUTS_TEXT else digest.of(names)[:8]}")
-    parts += [f"{name}={value}" for name, value in sorted(options.items())]
-    if model.stands_in_for:
-        parts.append(f"baseline-for-{model.stands_in_for}")
-    return "/".join(parts)
+    stand_in = f"/baseline-for-{model.stands_in_for}" if model.stands_in_for else ""
+    return "/".join(parts) + options_in_case(options) + stand_in
 
 
 def _recipes(model: LoadedModel, info: BackendInfo, options: dict[str, Any]) -> list[Recipe]:

@@ -169,8 +169,19 @@ def load_models(survey: Survey, pool: WorkerPool, progress: Progress) -> LoadedP
         build_groups.setdefault(config.build_group, []).append(config)
     loader = _Loader(survey, pool, progress)
     loaded: dict[str, LoadedModel] = {}  # by the config's title, since loading may change a title's precision
+    refusals: dict[str, BadInput] = {}  # by the model's name
     for configs in build_groups.values():
-        loaded |= {config.title: model for config, model in zip(configs, loader.load_build_group(configs), strict=True)}
+        if configs[0].model.name in refusals:
+            continue
+        try:
+            loaded |= zip((config.title for config in configs), loader.load_build_group(configs), strict=True)
+        except BadInput as error:  # The other models are still loaded, so that the user learns of every fault at once.
+            refusals[configs[0].model.name] = error
+    if len(refusals) > 1:
+        causes = " ".join(f"({number}) {str(error).rstrip('.')}." for number, error in enumerate(refusals.values(), 1))
+        raise BadInput(f"{len(refusals)} models cannot be used, so none was run: {causes}")
+    if refusals:
+        raise next(iter(refusals.values()))
     # An int8 file is one model, even if both fp32 and int8 were asked for.
     models = {loaded[config.title].title: loaded[config.title] for config in options.configs}
     cases_by_model = {model: cases.cases_of(model, survey.capabilities) for model in models.values()}

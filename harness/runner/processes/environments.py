@@ -20,12 +20,14 @@ from packaging.version import InvalidVersion, Version
 from harness.core import digest
 from harness.core.errors import HarnessError
 from harness.core.protocol import ListPackages
+from harness.results import privacy
 from harness.results.cache import BuildCost
 from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.processes.launcher import START_TIMEOUT_S
 from harness.runner.processes.workers import Worker, WorkerPool
 
 _LONGEST_CAUSE = 300  # characters
+_NO_WRAPPING = {"UV_NO_WRAP": "1"}  # An address that uv splits across lines could not be recognised.
 
 
 class NotInstalled(HarnessError):
@@ -45,12 +47,12 @@ def _uv(*arguments: str | Path, text: str = "", disk: Path | None = None) -> str
     if find_spec("uv") is None:
         raise NotInstalled("Another version needs uv, which is not installed; pip install uv.")
     command = [sys.executable, "-P", "-m", "uv", "--color=never", *map(str, arguments)]
-    process = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    process = subprocess.run(command, input=text, capture_output=True, text=True, check=False, env=os.environ | _NO_WRAPPING)
     if process.returncode:
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             if os.strerror(number) in " ".join(process.stderr.split()):
                 raise OSError(number, os.strerror(number), str(disk) if disk else None)
-        cause = re.sub(r"(?s)^.*?(×|error:)", "", process.stderr).partition("hint:")[0]
+        cause = re.sub(r"(?s)^.*?(×|error:)", "", privacy.hosts_only(process.stderr)).partition("hint:")[0]
         cause = " ".join(re.sub(r"[│├╰─▶]", "", cause).split()).replace(" cause:", ":")[:_LONGEST_CAUSE]
         error_type = _NoRelease if "No solution found" in process.stderr else NotInstalled
         raise error_type(f"uv cannot install the release: {cause}")

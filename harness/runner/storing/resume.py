@@ -174,8 +174,7 @@ def claimed(run: Run) -> Iterator[None]:
     except BlockingIOError:
         raise BadInput(f"cannot resume {run.id}: it is still running") from None
     try:
-        for draft in run.folder.rglob(files.DRAFTS):
-            draft.unlink()
+        files.remove_drafts(run.folder)
         yield
         if run.manifest.finished:
             (run.folder / NAME).unlink()

@@ -15,14 +15,12 @@ _LAUNCH_BOUND_NOTE = (
 
 
 def _with_times(row: Row, samples: list[Sample]) -> Row:
-    latency_ms = intervals.latency_ms(samples)
-    per_s = 1e3 * row.batch / latency_ms if row.batch and latency_ms else None
     return replace(
         row,
-        latency_ms=latency_ms,
+        latency_ms=intervals.latency_ms(samples),
         p90_ms=intervals.percentile_ms(samples, 90),
         p99_ms=intervals.percentile_ms(samples, 99),
-        examples_per_s=per_s,
+        examples_per_s=(row.batch or 1) * intervals.calls_per_s(samples),
     )
 
 
@@ -34,7 +32,7 @@ def _with_speedup(row: Row, baseline_row: Row, samples: Samples, verdicts: bool,
     baseline = baseline_row.case
     speedup = intervals.speedup(samples.get(baseline, ()), samples[row.case])
     if speedup is None:
-        return row
+        return replace(row, verdict="unclear") if withheld and verdicts and row.status == "ok" else row
     row = replace(row, baseline=baseline, baseline_label=baseline_row.label)
     if verdicts and row.status == "ok":
         row = replace(row, verdict="unclear" if withheld else speedup.verdict)
