@@ -122,7 +122,14 @@ def along_the_batch(fake_runs):
     """A sweep, in memory only. Inductor is wrong at its middle batch."""
     run = fake_runs.add(model="swept")
     rows = [
-        replace(row, case=f"{row.case}/b{batch}", batch=batch, latency_ms=row.latency_ms * batch**0.5, p90_ms=row.p90_ms * batch**0.5, examples_per_s=row.examples_per_s * batch**0.5)
+        replace(
+            row,
+            case=f"{row.case}/b{batch}",
+            batch=batch,
+            latency_ms=row.latency_ms * batch**0.5,
+            p90_ms=row.p90_ms * batch**0.5,
+            examples_per_s=row.examples_per_s * batch**0.5,
+        )
         for row in run.rows
         for batch in (12, 1, 6)
     ]

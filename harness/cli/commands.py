@@ -8,9 +8,9 @@ from typing import Any
 from rich.console import Console
 
 from harness import launch
+from harness.cli.compare import rules_of
 from harness.cli.display import print_json, short_path, stored_runs, table_console, warn
 from harness.cli.live import LiveProgress
-from harness.cli.compare import rules_of
 from harness.core.conclusion import Conclusion
 from harness.core.errors import BadInput
 from harness.core.paths import path_from
@@ -96,7 +96,9 @@ def report(
     return 0
 
 
-def publish(as_json: bool, results: str, reports: str, include_private: bool, threshold: str, expected: str | None) -> int:
+def publish(
+    as_json: bool, results: str, reports: str, include_private: bool, threshold: str, expected: str | None
+) -> int:
     """Write a static site of all stored runs."""
     from harness.report import site
 
@@ -131,7 +133,10 @@ def export(as_json: bool, folder: str, results: str) -> int:
     if as_json:
         print_json(runs=exported, folder=str(short_path(target)))
     else:
-        print(f"Runs exported: {len(exported)}. Already there: {len(folders) - len(exported)}. Folder: {short_path(target)}")
+        print(
+            f"Runs exported: {len(exported)}. Already there: {len(folders) - len(exported)}. "
+            f"Folder: {short_path(target)}"
+        )
     return 0
 
 

@@ -45,9 +45,13 @@ def _shown(old: OldRuns, new: Run, private: bool) -> tuple[OldRuns, Run]:
     def shown_key(key: Key) -> Key:
         return names.get(key[0], key[0]), key[1]
 
-    by_case, absent = ({shown_key(key): shown[run.id] for key, run in runs.items()} for runs in (old.by_case, old.absent or {}))
+    by_case, absent = (
+        {shown_key(key): shown[run.id] for key, run in runs.items()} for runs in (old.by_case, old.absent or {})
+    )
     mended = list(map(shown_key, old.mended))
-    return OldRuns(shown[old.main.id], by_case, None if old.absent is None else absent, mended), public.shown(new, scrubber, private)
+    return OldRuns(shown[old.main.id], by_case, None if old.absent is None else absent, mended), public.shown(
+        new, scrubber, private
+    )
 
 
 def _newest(index: RunIndex) -> Run:

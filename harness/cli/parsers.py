@@ -259,7 +259,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
     _report_flags(parsers["report"])
     _compare_flags(parsers["compare"])
     _rule_flags(parsers["publish"])
-    parsers["export"].add_argument("folder", metavar="DIR", help="the folder to copy the runs into, which can then serve as --results")
+    parsers["export"].add_argument(
+        "folder", metavar="DIR", help="the folder to copy the runs into, which can then serve as --results"
+    )
     _save_flags(parsers["save"])
     _cache_flags(parsers["cache"])
     for name, command in parsers.items():
@@ -268,7 +270,10 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, _Parser]]:
         if name in ("report", "publish"):
             _add_folder(command, "reports")
         if name in ("report", "publish", "compare"):
-            private_help = "let the pages and the Markdown show your images, your file names, and what your own code printed or raised"
+            private_help = (
+                "let the pages and the Markdown show your images, your file names, "
+                "and what your own code printed or raised"
+            )
             command.add_argument("--include-private", action="store_true", help=private_help)
         command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     return parser, parsers

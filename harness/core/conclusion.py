@@ -15,7 +15,9 @@ class Conclusion(StrEnum):
     def of_all(parts: Iterable["Conclusion"]) -> "Conclusion":
         """Return FAILED if any part failed, and otherwise UNKNOWN if any part is unknown, and otherwise PASSED."""
         distinct = set(parts)
-        return next((worst for worst in (Conclusion.FAILED, Conclusion.UNKNOWN) if worst in distinct), Conclusion.PASSED)
+        return next(
+            (worst for worst in (Conclusion.FAILED, Conclusion.UNKNOWN) if worst in distinct), Conclusion.PASSED
+        )
 
     @property
     def exit_status(self) -> int:

@@ -38,7 +38,9 @@ def find_header(text: str, path: Path, count_known: Callable[[list[str]], int]) 
         records = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines)
         rows = [[cell.strip() for cell in record] for record in records]
         candidates += [
-            Header(index + 1, delimiter, cells) for index, cells in enumerate(rows) if any(cells) and _is_title(rows[:index], cells)
+            Header(index + 1, delimiter, cells)
+            for index, cells in enumerate(rows)
+            if any(cells) and _is_title(rows[:index], cells)
         ]
     if not candidates:
         raise BadInput(f"{path} is empty")
@@ -81,7 +83,7 @@ def _parse(body: str, header: Header, path: Path, quoting: int) -> Records:
 
 
 def _tab_separated(body: str, header: Header, path: Path) -> Records:
-    """Read a TSV file. Some, such as GLUE's, have a row on each line and no quoting; pandas and Excel quote as in CSV."""
+    """Read a TSV file. GLUE's have a row on each line and no quoting, but pandas and Excel quote as in CSV."""
     by_line = _parse(body, header, path, csv.QUOTE_NONE)
     is_rectangular = all(len(cells) >= len(header.headings) for cells in by_line.values() if any(cells))
     try:
@@ -94,7 +96,9 @@ def _tab_separated(body: str, header: Header, path: Path) -> Records:
         return quoted
     if len(header.headings) == 1:
         line = min(by_line.keys() - quoted.keys()) - 1
-        raise BadInput(f"{path}, line {line}, opens a quote that may or may not join the next lines; save it as .csv or .txt")
+        raise BadInput(
+            f"{path}, line {line}, opens a quote that may or may not join the next lines; save it as .csv or .txt"
+        )
     return by_line
 
 

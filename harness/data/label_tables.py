@@ -58,15 +58,19 @@ def _file_column(table: Table) -> dict[int, str]:
     """Return the column that names each row's file. The order of a folder's files is never taken as a match."""
     if table.has("file"):
         return table.column("file")
-    columns = [values for heading, values in _keys(table).items() if _NAMES_A_FILE.fullmatch(tables.normalised(heading))]
+    columns = [
+        values for heading, values in _keys(table).items() if _NAMES_A_FILE.fullmatch(tables.normalised(heading))
+    ]
     if len(columns) != 1:
         raise BadInput(f"{table.path} needs a column 'file', to say which file each label is for")
     return columns[0]
 
 
 def _shared_key(table: Table, source: Table) -> tuple[dict[int, str], dict[int, str]] | None:
-    """Return the values of a key that the labels and the examples both have, in each table, or None if there is none."""
-    own, theirs = ({tables.normalised(name): values for name, values in _keys(each).items()} for each in (table, source))
+    """Return each table's values of a key that the labels and the examples share, or None if there is none."""
+    own, theirs = (
+        {tables.normalised(name): values for name, values in _keys(each).items()} for each in (table, source)
+    )
     shared = [heading for heading in own if heading in theirs]
     # A column that only numbers the rows is the weakest key.
     heading = min(shared, key=lambda name: _counts_rows(own[name]) and _counts_rows(theirs[name]), default=None)
@@ -81,7 +85,8 @@ def _match_in_order(table: Table, names: Sequence[str], source: Table | None) ->
     if keys:
         raise BadInput(
             f"the column {keys[0]!r} may say which example each label of {table.path} is for, but the labels and the "
-            f"examples share no such column; {remedy}, {'or give both files the same key' if source else 'and remove that column'}"
+            f"examples share no such column; {remedy}, "
+            f"{'or give both files the same key' if source else 'and remove that column'}"
         )
     if source:
         names = list(map(tables.name_of, source.rows))
@@ -91,11 +96,16 @@ def _match_in_order(table: Table, names: Sequence[str], source: Table | None) ->
             "give it a row for each example, or add a column 'text' or 'file'"
         )
     if source and source.gaps and table.gaps and source.gaps != table.gaps:
-        raise BadInput(f"{table.path} and {source.path} have blank rows in different places, so their rows may not pair up; {remedy}")
+        raise BadInput(
+            f"{table.path} and {source.path} have blank rows in different places, so their rows may not pair up; "
+            f"{remedy}"
+        )
     return list(zip(table.rows, names, strict=True))
 
 
-def _match_rows(table: Table, names: Sequence[str], texts: Mapping[str, str] | None, source: Table | None) -> tuple[_Pairs, dict[int, str]]:
+def _match_rows(
+    table: Table, names: Sequence[str], texts: Mapping[str, str] | None, source: Table | None
+) -> tuple[_Pairs, dict[int, str]]:
     """Return the rows that have an example, and a description for messages of each row that should have one."""
     if texts and table.has("text"):
         return _match_texts(table, texts), {line: f"line {line}" for line, text in table.column("text").items() if text}
@@ -110,14 +120,18 @@ def _match_rows(table: Table, names: Sequence[str], texts: Mapping[str, str] | N
     return list(_match_files(files, names, table.path).items()), files
 
 
-def read(path: Path, names: Sequence[str], texts: Mapping[str, str] | None = None, source: Path | None = None) -> Labels:
+def read(
+    path: Path, names: Sequence[str], texts: Mapping[str, str] | None = None, source: Path | None = None
+) -> Labels:
     """Return the labels of the examples called `names`.
 
     If the examples are texts, `texts` maps each name to its text. `source` is their file, if they all come from one.
     """
     table = tables.read(path)
     values = table.column("label")
-    pairs, descriptions = _match_rows(table, names, texts, tables.read(source) if source and not table.has("text") else None)
+    pairs, descriptions = _match_rows(
+        table, names, texts, tables.read(source) if source and not table.has("text") else None
+    )
     known = set(names)  # A row of the source whose text is empty is no example.
     truth: dict[str, str] = {}
     for line, name in pairs:

@@ -93,7 +93,8 @@ def _describe_leaders(leaders: Sequence[Row]) -> str:
     """Describe several rows that are not clearly slower than the first: a tie, or an order that is not settled."""
     best, *rivals = leaders
     gaps = ", ".join(
-        f"{row.label} is {ratio(row.vs_fastest_low or 0)} to {ratio(row.vs_fastest_high or 0)}× {best.label}" for row in rivals
+        f"{row.label} is {ratio(row.vs_fastest_low or 0)} to {ratio(row.vs_fastest_high or 0)}× {best.label}"
+        for row in rivals
     )
     speedup = "" if best.case == best.baseline or not best.speedup else f", {_speedup_text(best)}"
     if is_settled(leaders):

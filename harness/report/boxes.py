@@ -58,7 +58,7 @@ class Drawing:
 
     @property
     def labels(self) -> list[Label]:
-        """Return each box's label, moved down from its corner until it covers no other. One without room is left out."""
+        """Return the labels that have room, each moved down from its box's corner until it covers no other."""
         size = self.font_size
         placed: list[Label] = []
         for shape in (shape for shape in self.shapes if shape.label):
@@ -70,7 +70,9 @@ class Drawing:
             ]
             top = max(0.0, min(shape.y, self.height - _LINE_HEIGHT * size))
             heights = (top + line * _LINE_HEIGHT * size for line in range(_LINES_PER_SIDE))
-            within_box = (y for y in heights if y == top or y + _LINE_HEIGHT * size <= min(shape.y + shape.height, self.height))
+            within_box = (
+                y for y in heights if y == top or y + _LINE_HEIGHT * size <= min(shape.y + shape.height, self.height)
+            )
             free = (y for y in within_box if all(abs(y - other) >= 0.99 * _LINE_HEIGHT * size for other in neighbours))
             if (y := next(free, None)) is not None:
                 placed.append(Label(shape.css_class, round(x, 2), round(y, 2), shape.label))

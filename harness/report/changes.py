@@ -11,8 +11,8 @@ from harness.core.rows import Row
 from harness.report import cells, next_steps
 from harness.results.compare import expected
 from harness.results.compare.differences import VersionChange
-from harness.results.run_index import whole_id
 from harness.results.compare.outcome import CHANGES_BY_URGENCY, FALSE_ALARMS, TOO_WIDE, Change, Comparison, Origin
+from harness.results.run_index import whole_id
 
 _MAX_LISTED_VERSIONS = 12  # the most changed versions that a sentence lists
 # The columns of the table of costs: for each field of a row, its heading and the function that formats its value.

@@ -184,7 +184,11 @@ def errors(rows: Sequence[Row]) -> Tracks | None:
 
 def costs(rows: Sequence[Row]) -> Scatter | None:
     """Chart latency against build time, if at least two rows have both."""
-    points = [Point(row.label, row.build_s, row.latency_ms or 0.0) for row in rows if row.has_usable_time and row.build_s is not None]
+    points = [
+        Point(row.label, row.build_s, row.latency_ms or 0.0)
+        for row in rows
+        if row.has_usable_time and row.build_s is not None
+    ]
     return Scatter(points, "build (s)", "median call (ms)") if len(points) > 1 else None
 
 

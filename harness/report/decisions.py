@@ -41,9 +41,7 @@ def sentence(decision: Decision) -> str:
             return "nothing fits, since no backend was shown to be correct"
         nearest = min(decision.candidates, key=lambda candidate: candidate.tail_ms)
         return f"nothing fits; the nearest is {setting(nearest)} ({tail_latency(nearest)})"
-    text = (
-        f"{setting(best)} has the most throughput, {cells.figure(best.throughput)} examples/s ({tail_latency(best)})"
-    )
+    text = f"{setting(best)} has the most throughput, {cells.figure(best.throughput)} examples/s ({tail_latency(best)})"
     return text + "".join(f"; {setting(candidate)} is within 5% of that" for candidate in decision.close[:2])
 
 
@@ -68,5 +66,7 @@ def chart(decision: Decision) -> charts.Scatter | None:
             for rival in decision.candidates
         )
         is_chosen = candidate is decision.best
-        points.append(charts.Point(_label(candidate, decision), candidate.tail_ms, candidate.throughput, is_beaten, is_chosen))
+        points.append(
+            charts.Point(_label(candidate, decision), candidate.tail_ms, candidate.throughput, is_beaten, is_chosen)
+        )
     return charts.throughput_against_p90(points, decision.limit_ms) if points else None

@@ -70,7 +70,9 @@ def _read_diagnosis(run: Run, row: Row) -> Diagnosis:
     if row.diagnosis is None:
         return Diagnosis()
     try:
-        return records.parse(Diagnosis, Scrubber(published=True).within(json.loads(run.read_file(row.diagnosis) or "{}")))
+        return records.parse(
+            Diagnosis, Scrubber(published=True).within(json.loads(run.read_file(row.diagnosis) or "{}"))
+        )
     except (ValueError, TypeError):
         return Diagnosis(remark=f"{row.diagnosis} is damaged.")
 

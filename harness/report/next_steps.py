@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from harness.backends import registry as backends
 from harness.core.arguments import Arguments
 from harness.core.errors import first_few
-from harness.backends import registry as backends
-from harness.runner import saving
 from harness.core.rows import Row, variant_of
 from harness.programs import registry
 from harness.report import answers, narrowing
 from harness.results import decision
 from harness.results.runs import Run
+from harness.runner import saving
 from harness.runner.options import schema
 
 if TYPE_CHECKING:
@@ -157,7 +157,9 @@ def _settling_lines(run: Run, command: Arguments) -> list[str]:
     for doubt in doubts:
         if doubt.speedup.high and _to_settle(run, doubt)[1] <= _MOST_SUGGESTED_S:
             by_title[doubt.rows[0].title].append(doubt)
-    lines = [_settling_line(run, narrowing.for_model(run, command, group[0].rows[0]), group) for group in by_title.values()]
+    lines = [
+        _settling_line(run, narrowing.for_model(run, command, group[0].rows[0]), group) for group in by_title.values()
+    ]
     if any(not doubt.speedup.high for doubt in doubts):
         lines.append(f"To settle what is unclear, follow the warnings, then: {_command_line(command, 'run')}")
     return list(dict.fromkeys(lines))
@@ -218,7 +220,14 @@ def _saving_line(run: Run, command: Arguments) -> str | None:
         backend, *others = narrowing.for_case(run, command, row).values("--backend") or [row.backend]
         if not others and not backend.lower().endswith((".py", ".onnx")):
             names = itertools.chain(["deploy"], map("deploy-{}".format, itertools.count(2)))
-            words = ["torchderby", "save", run.id, row.title, backend, next(name for name in names if saving.is_free(Path(name)))]
+            words = [
+                "torchderby",
+                "save",
+                run.id,
+                row.title,
+                backend,
+                next(name for name in names if saving.is_free(Path(name))),
+            ]
             return f"To deploy the fastest: {shlex.join([*words, *_folder_flags(command, '--results', '--cache')])}"
     return None
 

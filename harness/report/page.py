@@ -124,7 +124,9 @@ def _link_to(run: Run, folder: Path) -> str | None:
     return quote("/".join(steps)) if sum(step != ".." for step in steps) <= 2 else None
 
 
-def write(runs: Sequence[Run], reports: Path, private: bool = False, histories: Mapping[str, str] | None = None) -> Path:
+def write(
+    runs: Sequence[Run], reports: Path, private: bool = False, histories: Mapping[str, str] | None = None
+) -> Path:
     """Write the page of these runs, and return its path. `histories` is as in `Section`."""
     folder = reports / (f"{runs[0].id}-and-{digest.of([run.id for run in runs])[:6]}" if runs[1:] else runs[0].id)
     ownership.require_free_for_run(folder)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from harness.core.errors import BadInput, did_you_mean
 from harness.core.rows import Row
 from harness.report import ownership, public
-from harness.results.privacy import Scrubber
 from harness.results import history
 from harness.results.files import write_if_changed
+from harness.results.privacy import Scrubber
 from harness.results.run_index import RunIndex
 from harness.results.runs import Run
 
@@ -27,7 +27,9 @@ def _series(rows: Sequence[Row], results: Path) -> dict[tuple[str, str], list[hi
     summaries = [summary for summary in index.newest_first() if summary.full and not models.isdisjoint(summary.models)]
     runs = filter(None, map(index.open, reversed(summaries)))
     scrub = Scrubber(published=True)
-    return history.series([history.record(public.shown(part, scrub, private=False)) for run in runs for part in run.parts])
+    return history.series(
+        [history.record(public.shown(part, scrub, private=False)) for run in runs for part in run.parts]
+    )
 
 
 def drawer(kind: str, rows: Sequence[Row], run: Run | None, results: Path) -> "Callable[[Figure], None]":

@@ -137,16 +137,24 @@ def _public_arguments(arguments: Arguments) -> Arguments:
 def _public_model(model: PlannedModel) -> PlannedModel:
     """Return the model without the folders of its file, or the remarks on any of the user's files."""
     if model.remarks and _has_files(model):
-        model = replace(model, remarks=["Remarks on your files are left out of this page; 'torchderby report' prints them."])
+        model = replace(
+            model, remarks=["Remarks on your files are left out of this page; 'torchderby report' prints them."]
+        )
     return replace(model, file=model.file and PurePath(model.file).name)
 
 
 def _public_backend(backend: PlannedBackend) -> PlannedBackend:
-    return backend if registry.is_built_in(variant_of(backend.name)) and not backend.is_script else replace(backend, note=None)
+    return (
+        backend
+        if registry.is_built_in(variant_of(backend.name)) and not backend.is_script
+        else replace(backend, note=None)
+    )
 
 
 def _public_plan(plan: Plan) -> Plan:
-    return replace(plan, models=list(map(_public_model, plan.models)), backends=list(map(_public_backend, plan.backends)))
+    return replace(
+        plan, models=list(map(_public_model, plan.models)), backends=list(map(_public_backend, plan.backends))
+    )
 
 
 def _public_warnings(warnings: list[Note]) -> list[Note]:

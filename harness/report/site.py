@@ -1,7 +1,7 @@
 """Writes the static site.
 
-The site has an index, a page for each run, a comparison of each run with its cases' last good times, a page of history for each
-case, and asv's site.
+The site has an index, a page for each run, a comparison of each run with its cases' last good times, a page of
+history for each case, and asv's site.
 """
 
 import hashlib
@@ -21,10 +21,10 @@ from filelock import FileLock
 from harness.core.errors import BadInput, one_line
 from harness.report import asv_site, changes, front_page, ownership, page, plotting, public, trend
 from harness.report.front_page import Facts, SiteRun, Statements
-from harness.results.compare.outcome import Key, Rules
 from harness.report.page_hashes import PageHashes
 from harness.results import history, run_index, runs
 from harness.results.compare import previous
+from harness.results.compare.outcome import Key, Rules
 from harness.results.files import remove_drafts, write_atomically, write_if_changed
 from harness.results.history import RunRecord
 from harness.results.privacy import Scrubber
@@ -124,7 +124,9 @@ class _Site:
         return path, {
             "headline": changes.headline(comparison),
             "conclusion": comparison.conclusion,
-            "cases": {change.new.case: trend.CaseChange.of(change, comparison) for change in comparison.changes if change.new},
+            "cases": {
+                change.new.case: trend.CaseChange.of(change, comparison) for change in comparison.changes if change.new
+            },
             "unresolved": previous.unresolved(comparison),
         }
 
@@ -236,7 +238,9 @@ def _require_no_clash(folders: Sequence[Path], reports: Path) -> None:
         ownership.require_free_for_figure(reports / folder.name / "speedups.svg")
 
 
-def publish(results: Path, reports: Path, tell: Callable[[str], None], private: bool = False, rules: Rules | None = None) -> Published:
+def publish(
+    results: Path, reports: Path, tell: Callable[[str], None], private: bool = False, rules: Rules | None = None
+) -> Published:
     """Write or update the site of all runs in `results`, and remove our pages that do not belong to it.
 
     `tell` receives progress messages. With `private`, the pages also show the user's own text and images. The

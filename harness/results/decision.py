@@ -42,7 +42,9 @@ class Decision:
     @property
     def fitting(self) -> list[Candidate]:
         """Return the candidates whose tail latency is within the limit, or none if any timing was disturbed."""
-        return [] if self.disturbed else [candidate for candidate in self.candidates if candidate.tail_ms <= self.limit_ms]
+        return (
+            [] if self.disturbed else [candidate for candidate in self.candidates if candidate.tail_ms <= self.limit_ms]
+        )
 
     @property
     def conclusion(self) -> Conclusion:

@@ -32,7 +32,9 @@ _GENERAL_RULES = (
 )
 
 
-_ADDRESS = re.compile(r"""\b([a-z][a-z0-9+.-]{0,30}://)(?:[^/\s]*@)?([\w.:\[\]-]*)(?:[/?#][^\s"'`<>]*[^\s"'`<>.,;:)\]])?""", re.IGNORECASE)
+_ADDRESS = re.compile(
+    r"""\b([a-z][a-z0-9+.-]{0,30}://)(?:[^/\s]*@)?([\w.:\[\]-]*)(?:[/?#][^\s"'`<>]*[^\s"'`<>.,;:)\]])?""", re.IGNORECASE
+)
 
 
 def hosts_only(text: str) -> str:

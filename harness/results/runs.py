@@ -100,7 +100,7 @@ class Run:
     manifest: Manifest
     rows: list[Row] = field(default_factory=list)
     platform: str | None = None  # set only in a part of a run
-    # The cases whose rows have another `case` than the stored one, as in a public copy. Their samples are read to match.
+    # The cases whose rows have another `case` than the stored one, as in a public copy. Samples are renamed too.
     renamed: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -99,7 +99,11 @@ def test_labels_go_by_order_only_within_one_file_of_as_many_examples(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
-        ("a.tsv", 'sentence\tlabel\n"I loved it\t1\nboring\t0\nthe end"\t1\n', {2: '"I loved it', 3: "boring", 4: 'the end"'}),
+        (
+            "a.tsv",
+            'sentence\tlabel\n"I loved it\t1\nboring\t0\nthe end"\t1\n',
+            {2: '"I loved it', 3: "boring", 4: 'the end"'},
+        ),
         ("a.tsv", 'text\tlabel\n"Great" film\t1\n', {2: '"Great" film'}),
         ("a.tsv", 'text\tlabel\n"two\nlines"\t1\n"a ""b"""\t0\n', {2: "two\nlines", 4: 'a "b"'}),
         ("a.tsv", "text\nA fine film, well acted\nDull\n", {2: "A fine film, well acted", 3: "Dull"}),

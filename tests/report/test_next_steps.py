@@ -151,7 +151,9 @@ def test_a_command_for_a_suites_case_is_accepted(fake_runs, tmp_path, monkeypatc
 
 def test_an_option_that_only_another_model_uses_is_left_out(fake_runs):
     run = fake_runs.add({"tvm": "failed"}, identity={"options": {"classes": 3}})
-    assert advised(run, "torchderby run net.py fcos --score 0.3 --classes 3") == ["explain net.py --classes 3 --backend tvm"]
+    assert advised(run, "torchderby run net.py fcos --score 0.3 --classes 3") == [
+        "explain net.py --classes 3 --backend tvm"
+    ]
 
 
 def test_save_is_suggested_into_a_folder_that_is_free(fake_runs, tmp_path, monkeypatch):

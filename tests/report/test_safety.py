@@ -199,7 +199,13 @@ def test_an_exported_run_holds_nothing_private_and_compares_alike(fake_runs, com
 def test_an_options_text_is_hidden_and_its_case_keeps_one_history(fake_runs, command, tmp_path):
     options = {"level": 3, "session.debug_dir": "/srv/LEAK/client"}
     for ms in (10, 13):
-        words = ["torchderby", "run", "net", "--option=inductor.level=3", "--option=inductor.session.debug_dir=/srv/LEAK"]
+        words = [
+            "torchderby",
+            "run",
+            "net",
+            "--option=inductor.level=3",
+            "--option=inductor.session.debug_dir=/srv/LEAK",
+        ]
         run = fake_runs.add({"inductor": ms}, identity=BUILT_IN, command=words)
         eager, row = run.rows
         run.rows = [eager, replace(row, case=row.case + options_in_case(options), options=options, log="log")]
@@ -208,7 +214,8 @@ def test_an_options_text_is_hidden_and_its_case_keeps_one_history(fake_runs, com
         run.put()
         (run.folder / "log").write_text("cannot write /srv/LEAK/client")
     command("export", tmp_path / "shared")
-    for fake_runs.results in (fake_runs.results, tmp_path / "shared"):
+    for results in (fake_runs.results, tmp_path / "shared"):
+        fake_runs.results = results
         command("publish")
         command("report", "--figures=svg")
         markdown = command("compare", "previous", "latest", "--markdown", status=1).out

@@ -165,7 +165,9 @@ def test_a_history_states_its_last_change_and_leads_to_other_machines(fake_runs,
         fake_runs.add({"inductor": 13 if day >= 2 else 10}, packages={"torch": f"2.{14 + (day >= 2)}"}, trials=5)
     command("publish")
     stepped = text_of(history("here", "inductor"))
-    assert re.search(r"Got slower on 2026-01-03 00:00 UTC Its time changed by \+[23]\d.*torch 2.15.*On 2026-01-05", stepped)
+    assert re.search(
+        r"Got slower on 2026-01-03 00:00 UTC Its time changed by \+[23]\d.*torch 2.15.*On 2026-01-05", stepped
+    )
     assert f"{fake_runs.runs[2].id}/changes.html" in history("here", "inductor").read_text()
     assert "No change found in 5 runs" in text_of(history("here", "eager"))
 

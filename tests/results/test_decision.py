@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from harness.core.arguments import Arguments
 from harness.core.rows import Sample
-from harness.runner.timing import ranking
 from harness.report import decisions, next_steps, page
 from harness.results import decision
+from harness.runner.timing import ranking
 
 
 def swept(fake_runs, limit_ms, times):

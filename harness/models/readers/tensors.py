@@ -93,7 +93,9 @@ class Tensors(SequenceReader):
         hashes: dict[str, str] = {}
         for file in self.source.files:
             count = len(self._stacks(file)[0])
-            limits.require_few_examples(len(hashes) + count, self._folder / file if self.source.is_one_file else self._folder)
+            limits.require_few_examples(
+                len(hashes) + count, self._folder / file if self.source.is_one_file else self._folder
+            )
             for name in (f"{file}[{index}]" for index in range(count)):
                 parts = self.unpadded(name)
                 self._shapes[name] = shapes_of(parts)

@@ -80,7 +80,9 @@ class Texts(LibraryReader):
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
         if long := next((name for name, text in self._texts.items() if len(text) > limits.MOST_CHARACTERS), None):
-            raise BadInput(f"the text of {long} is beyond the limit of {limits.MOST_CHARACTERS:,} characters; shorten it")
+            raise BadInput(
+                f"the text of {long} is beyond the limit of {limits.MOST_CHARACTERS:,} characters; shorten it"
+            )
         lengths = [texts.length(self._tokenizer, text) for text in self._texts.values()]
         if texts.UNCUT in lengths:
             raise BadInput(

@@ -6,7 +6,7 @@ control workload, which are timed in the same rounds as the case.
 
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -168,7 +168,9 @@ def _incomparable(old: Run, new: Run, before: Row, after: Row) -> _TimeChange | 
         reason = f"The timing was disturbed in {' and '.join(disturbed)}."
         return _TimeChange(reason=reason, obstacle=outcome.DISTURBED)
     if old.present_backend(before) != new.present_backend(after):
-        return _TimeChange(reason=f"In one of the runs, eager was what is now {CHANNELS_LAST}.", obstacle=outcome.OTHER_BACKEND)
+        return _TimeChange(
+            reason=f"In one of the runs, eager was what is now {CHANNELS_LAST}.", obstacle=outcome.OTHER_BACKEND
+        )
     return None
 
 
@@ -219,7 +221,9 @@ def _by_time(change: Change, time: _TimeChange, alarm_tail: float, threshold: fl
     interval, wider = time.estimate.as_ratio(), time.estimate.as_ratio(alarm_tail)
     limit = 1 + threshold
     assert interval.low and interval.high and wider.low and wider.high
-    change = replace(change, ratio=interval.ratio, ratio_low=interval.low, ratio_high=interval.high, control=time.control)
+    change = replace(
+        change, ratio=interval.ratio, ratio_low=interval.low, ratio_high=interval.high, control=time.control
+    )
     if interval.ratio > limit and wider.low > 1:
         return replace(change, change="slower")
     if interval.ratio < 1 / limit and wider.high < 1:

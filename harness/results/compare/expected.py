@@ -63,7 +63,11 @@ def read(name: str) -> Expected:
             elif entry in _STATUSES:
                 expected.statuses[model, backend] = entry
             else:
-                value = "a table (quote a name that has a dot)" if isinstance(entry, dict) else json.dumps(entry, default=str)
+                value = (
+                    "a table (quote a name that has a dot)"
+                    if isinstance(entry, dict)
+                    else json.dumps(entry, default=str)
+                )
                 raise BadInput(f'{place} is {value}, not one of {", ".join(_STATUSES)}, or {{ accept = "RUN" }}')
     return expected
 

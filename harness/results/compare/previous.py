@@ -30,9 +30,7 @@ class StoredCase(NamedTuple):
 
 
 def stored_cases(run: Run) -> list[StoredCase]:
-    return [
-        StoredCase(row.case, row.machine, row.status, row.has_usable_time, is_unsupported(row)) for row in run.rows
-    ]
+    return [StoredCase(row.case, row.machine, row.status, row.has_usable_time, is_unsupported(row)) for row in run.rows]
 
 
 def command_of(run: Run) -> str | None:
@@ -96,7 +94,9 @@ class Baselines:
         A run should have the cases that its command gave before. A new command should have those of `last_run`. A case
         may move to another machine, but one that ran on several machines at once is missed on each.
         """
-        latest = {(case, machine): state.latest for case, states in self.states.items() for machine, state in states.items()}
+        latest = {
+            (case, machine): state.latest for case, states in self.states.items() for machine, state in states.items()
+        }
         wanted = self.cases_by_command.get(command or "") or [key for key in latest if latest[key] == last_run]
         present_cases = {case for case, _ in present}
         present_in = {(key[0], latest[key]) for key in present if key in latest}
@@ -106,11 +106,13 @@ class Baselines:
             if key not in present and (key[0] not in present_cases or (key[0], latest[key]) in present_in)
         ]
 
-    def choose(self, run_id: str, command: str | None, cases: Sequence[StoredCase], present: Collection[Key]) -> Choice | None:
+    def choose(
+        self, run_id: str, command: str | None, cases: Sequence[StoredCase], present: Collection[Key]
+    ) -> Choice | None:
         """Choose the old run for each of a new run's cases. Return None if there is no earlier run.
 
-        `cases` may be those of the new run's part on one platform, and `present` has the cases of the whole run. A wrong
-        or failed case is compared with its latest run, which tells a new fault from an old one.
+        `cases` may be those of the new run's part on one platform, and `present` has the cases of the whole run. A
+        wrong or failed case is compared with its latest run, which tells a new fault from an old one.
         """
         if self.newest is None:
             return None
@@ -125,9 +127,11 @@ class Baselines:
         return Choice(main, by_case, self._absent(present, command, last_run), mended)
 
     def add(self, run_id: str, command: str | None, cases: Sequence[StoredCase], held: Collection[Key]) -> None:
-        """Take in a full run. `held` is the result of `unresolved` for its comparison with the runs that were chosen."""
+        """Take in a full run. `held` is the result of `unresolved` for its comparison with the chosen runs."""
         for stored in cases:
-            state = self.states.setdefault(stored.case, {}).setdefault(stored.machine, _CaseState(run_id, stored.status))
+            state = self.states.setdefault(stored.case, {}).setdefault(
+                stored.machine, _CaseState(run_id, stored.status)
+            )
             if not stored.is_unsupported:
                 state.latest, state.status = run_id, stored.status
             if stored.has_usable_time and stored.key not in held:

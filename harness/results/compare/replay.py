@@ -60,7 +60,9 @@ def _baselines(index: RunIndex, folders: Sequence[Path], rules: Rules, cache_fil
         baselines.add(run.id, previous.command_of(run), previous.stored_cases(run), held)
     if len(folders) > max(count, _MIN_CACHED_RUNS):
         with suppress(OSError):
-            write_atomically(cache_file, records.dumps(_Checkpoint(len(folders), digest.of(settings, stamps), baselines)))
+            write_atomically(
+                cache_file, records.dumps(_Checkpoint(len(folders), digest.of(settings, stamps), baselines))
+            )
     return baselines
 
 

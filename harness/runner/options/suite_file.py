@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.backends import registry
 from harness.core import toml_file
 from harness.core.arguments import Arguments
 from harness.core.errors import BadInput, did_you_mean
-from harness.backends import registry
 from harness.core.model_spec import SYNTHETIC
-from harness.programs.registry import TASKS
 from harness.core.paths import path_from
 from harness.models import spec
+from harness.programs.registry import TASKS
 from harness.runner.options import backend_spec, schema, values
 from harness.runner.options.model_config import ModelChoice
 
@@ -79,7 +79,7 @@ def read(name: str) -> list[ModelChoice]:
 
 
 def _from_working_folder(word: str, base: Path) -> str:
-    """Return an argument of a suite file in the folder `base`, with any path in it made relative to the working folder."""
+    """Return an argument of a suite file in the folder `base`, with its path relative to the working folder."""
     parts = _WITH_PATH.fullmatch(word)
     is_name = word in (SYNTHETIC, backend_spec.ALL, *TASKS, *registry.names())
     if parts and not is_name and os.path.exists(path := path_from(parts["path"], base)):  # noqa: PTH110  # It never raises.
@@ -101,5 +101,7 @@ def arguments_for(name: str, model: str) -> Arguments | None:
                 (flag, _from_working_folder(value, base) if value and flag in path_flags else value)
                 for flag, value in arguments.flags
             ]
-            return Arguments([_from_working_folder(table["model"], base) if choice.model.file else table["model"]], flags)
+            return Arguments(
+                [_from_working_folder(table["model"], base) if choice.model.file else table["model"]], flags
+            )
     return None

@@ -47,7 +47,9 @@ def _uv(*arguments: str | Path, text: str = "", disk: Path | None = None) -> str
     if find_spec("uv") is None:
         raise NotInstalled("Another version needs uv, which is not installed; pip install uv.")
     command = [sys.executable, "-P", "-m", "uv", "--color=never", *map(str, arguments)]
-    process = subprocess.run(command, input=text, capture_output=True, text=True, check=False, env=os.environ | _NO_WRAPPING)
+    process = subprocess.run(
+        command, input=text, capture_output=True, text=True, check=False, env=os.environ | _NO_WRAPPING
+    )
     if process.returncode:
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             if os.strerror(number) in " ".join(process.stderr.split()):
