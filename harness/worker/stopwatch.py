@@ -124,7 +124,7 @@ class Stopwatch:
             most = max(math.prod(size) for size in (shape, *(shapes[position] for shapes in self._served)))
             storage = self._storages[position] = own.new_empty(most).untyped_storage()
         # A view would not do, since torch.compile would then also guard on the shape of its base.
-        buffer: torch.Tensor = own.new_empty(0).set_(storage, 0, shape)
+        buffer = own.new_empty(0).set_(storage, 0, shape, torch.empty(shape, device="meta").stride())
         return buffer.requires_grad_(own.requires_grad)
 
     def feed(self, tensors: Sequence[torch.Tensor]) -> None:
