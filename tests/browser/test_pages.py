@@ -337,7 +337,8 @@ def test_a_filter_still_applies_after_back(visit):
     rows.first.get_by_role("link").first.click()
     tab.go_back()
     tab.wait_for_load_state()
-    expect(rows).to_have_count(4 if tab.get_by_label("Filter: Runs").input_value() else len(rows.all()))
+    expect(tab.get_by_label("Filter: Runs")).to_have_value("busy")
+    expect(rows).to_have_count(4)
 
 
 def test_the_labels_of_boxes_can_be_read(visit):

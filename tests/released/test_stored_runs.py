@@ -101,7 +101,7 @@ def test_compare_since_names_the_first_bad_run(torchderby, here, released_run, n
 
 
 def test_compare_as_markdown_and_as_a_page(torchderby, here, released_run, next_night):
-    flags = "--expected", "expected.toml", "--markdown", "--reports", "pages"
+    flags = "--expected", "expected.toml", "--threshold", "10%", "--markdown", "--reports", "pages"
     markdown = torchderby("compare", released_run, next_night, *flags).out
     assert markdown.startswith("#") and released_run in markdown and next_night in markdown
     (page,) = (here / "pages").rglob("*.html")
@@ -163,13 +163,15 @@ def test_a_comparison_with_a_failure_leads_to_explain(torchderby, released_run, 
     assert {"detector.py", "refuses.py"} <= set(shlex.split(command))
 
 
-def test_a_winner_leads_to_save(torchderby, here, released_run):
+def test_a_winner_that_cannot_be_saved_leads_elsewhere(torchderby, here, released_run):
     """A run that has finished is shown again when it is resumed, so the winner does not depend on today's timing."""
     path = here / "results" / released_run / "cases.parquet"
     cases = pq.read_table(path)
     rows = [row for row in cases.to_pylist() if row["backend"] in ("eager", "onnxruntime")]
     pq.write_table(pa.Table.from_pylist(rows, cases.schema), path)
-    assert f"torchderby save {released_run} detector onnxruntime " in torchderby("run", "--resume", released_run).out
+    out = torchderby("run", "--resume", released_run).out
+    assert "onnxruntime is fastest and correct" in out and f"torchderby report {released_run}" in out
+    assert "torchderby save" not in out  # The run has no scope, so `save` would refuse it.
 
 
 def test_a_build_that_is_not_in_the_cache_is_not_saved(torchderby, here, store):

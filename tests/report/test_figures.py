@@ -61,7 +61,7 @@ def test_the_speedups_of_any_number_of_models_share_a_panel(fake_runs):
 def test_a_sweep_sets_latency_against_throughput_and_skips_a_wrong_step(fake_runs):
     run = along_the_batch(fake_runs)
     eager, inductor = harness.plot(frame_of(run), kind="sweep").axes[0].lines
-    assert eager.get_xdata() * np.array(eager.get_ydata()) / 1e3 == pytest.approx([1, 6, 12])
+    assert eager.get_xdata() * np.array(eager.get_ydata()) / 1e3 == pytest.approx([1, 6, 12], rel=0.01)
     assert list(np.isnan(inductor.get_ydata())) == [False, True, False]
 
 

@@ -54,6 +54,7 @@ def test_only_the_models_and_backends_that_are_in_doubt_are_timed_again(fake_run
     tie = {"rank": 1, "vs_fastest": 0.98, "vs_fastest_low": 0.93, "vs_fastest_high": 1.03}
     run.rows += [replace(row, **tie) if row.backend == "tvm" else row for row in other.rows]
     run.samples.update(other.samples)
+    run.manifest.plan.models.extend(other.manifest.plan.models)
     (command,) = advised(run, "torchderby run --suite detection --option openvino.a=1 --option tvm.b=2")
     assert command.startswith("run yolov7 --option tvm.b=2 --backend inductor --backend tvm --resolve ")
     (command,) = advised(run, "torchderby run --suite all.toml")

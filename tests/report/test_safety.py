@@ -135,7 +135,7 @@ def test_a_published_scope_has_the_fixed_numbers_but_none_of_the_users_strings(f
     run = fake_runs.add(trials=3, rows={"inductor": {"scope": scope}})
     command("report")
     assert not leaks(fake_runs)
-    published = pd.read_parquet(fake_runs.reports / run.id / "cases.parquet").scope.dropna().item()
+    published = pd.read_parquet(fake_runs.reports / run.id / "cases.parquet").set_index("backend").scope["inductor"]
     assert json.loads(published)["fixed"] == {"prompt": "…", "temperature": "0.75"}
 
 
@@ -176,7 +176,9 @@ def test_a_damaged_diagnosis_or_drawing_is_left_out(command, leaky, text):
     assert "why is damaged" in command("report").out
 
 
-def test_the_markdown_is_public_unless_asked(command, leaky):
+def test_the_markdown_is_public_unless_asked(fake_runs, command):
+    fake_runs.add(trials=3)
+    fake_runs.add({"inductor": "failed"}, trials=3, rows={"inductor": {"reason": "LEAK_message was denied"}})
     assert "LEAK" not in command("compare", "previous", "latest", "--markdown", status=1).out
     assert "LEAK_message" in command("compare", "previous", "latest", "--markdown", "--include-private", status=1).out
 

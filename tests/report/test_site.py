@@ -201,7 +201,7 @@ def test_disturbed_runs_say_nothing_about_a_change(fake_runs, command):
     assert "Could not tell" in history_of(fake_runs) and "disturbed in 3 of its 4 runs" in history_of(fake_runs)
     front = text_of(fake_runs.reports / "index.html")
     assert "No change" not in front + history_of(fake_runs) and "No regression" not in front
-    assert re.search(r"inductor, [\d.]+× eager.* Measured 2026-01-01 00:00 UTC. A later run was too disturbed", front)
+    assert re.search(r"inductor, [\d.]+× eager.*Measured 2026-01-01 00:00 UTC. A later run was too disturbed", front)
 
 
 def test_a_case_that_was_never_ok_is_not_called_unchanged(fake_runs, command):
@@ -237,7 +237,7 @@ def test_the_front_page_has_every_models_answer_and_a_sweeps_choice(fake_runs, c
     fake_runs.add(model="first", kind="check")
     command("publish")
     front = text_of(fake_runs.reports / "index.html")
-    assert re.search(r"tvm is fastest and correct, [\d.]+× eager \(95% interval .*? Measured 2026-01-01", front)
+    assert re.search(r"tvm is fastest and correct, [\d.]+× eager \(95% interval .*?Measured 2026-01-01", front)
     assert re.search(r"second, 8×8, within 50 ms inductor, fp32, batch 1, 2 threads .*? Measured 2026-01-02", front)
 
 

@@ -109,11 +109,14 @@ def test_latest_and_previous(fake_runs, command):
     assert command.json("compare", "previous", made[2].id, status=3)["old"] == made[0].id  # on another machine
 
 
-def test_compare_reads_no_other_run(fake_runs, command):
+def test_compare_reads_the_history_only_once(fake_runs, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for day in range(1000):
         (fake_runs.results / f"2025{day:04}T000000Z-abcdef").mkdir(parents=True)  # reading one would give a warning
-    fake_runs.add(trials=3)
-    fake_runs.add(trials=3)
+    fake_runs.add()
+    fake_runs.add()
+    assert "left out" in command("compare", "previous", "latest").err
+    fake_runs.add()
     assert command("compare", "previous", "latest").err == ""
 
 

@@ -8,6 +8,7 @@ from harness.core.recipes import ExportReport, name_of
 from harness.report import changes
 from harness.results import runs
 from harness.results.compare.compare import compare
+from harness.results.compare.outcome import OldRuns, Rules
 
 RECIPES = (("a", "b"), ("a",), ("b",))
 WRONG = {"verdicts": ["wrong"]}
@@ -85,7 +86,7 @@ def test_the_user_can_ask_for_the_plain_recipe_and_compare_names_the_change(fake
     fake.script("tvm", recipes=RECIPES)
     best, plain = fake.run("tvm", verb="check").run, fake.run("tvm", verb="check", recipe="plain").run
     assert (built(fake), fake.sent(Export)[0][1].plain) == (["plain"], True)
-    comparison = compare(best, plain)
+    comparison = compare(OldRuns(best), plain, Rules())
     assert [text for text, _ in changes.details(comparison)] == [
         "resnet50 on tvm changed its recipe from a+b to plain."
     ]

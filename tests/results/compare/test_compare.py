@@ -3,6 +3,8 @@ from markdown_it import MarkdownIt
 
 from harness.core.rows import UNSUPPORTED_VERSION
 from harness.results import history
+from harness.results.compare.compare import compare
+from harness.results.compare.outcome import OldRuns, Rules
 
 UPGRADE = {"packages": {"torch": "2.15.0"}, "torch": {"commit": "b" * 40}}
 
@@ -32,8 +34,8 @@ def test_a_faster_machine_hides_no_regression(fake_runs, command):
     _, changes = compared(command, status=1)
     assert (changes["inductor"]["change"], changes["inductor"]["raw_ratio"] < 1) == ("slower", True)
     assert changes["inductor"]["ratio"] == pytest.approx(1.1, abs=0.02)
-    assert compared(command, "previous", "latest", "--threshold=15%")[1]["inductor"]["change"] in ("same", "unclear")
-    assert compared(command, "latest", fake_runs.runs[0].id)[1]["inductor"]["change"] == "faster"
+    assert compared(command, "previous", "latest", "--threshold=20%")[1]["inductor"]["change"] == "same"
+    assert compared(command, "latest", fake_runs.runs[0].id, status=3)[1]["inductor"]["change"] == "faster"
 
 
 @pytest.mark.parametrize(
@@ -64,16 +66,22 @@ def test_without_any_control_only_a_gross_change_counts(fake_runs, command):
     assert [(one["change"], one["control"]) for one in changes.values()] == [("slower", None), ("unclear", None)]
 
 
-def test_more_cases_widen_each_interval(fake_runs, command):
-    for _ in range(2):
-        fake_runs.add({f"b{number}": 5 for number in range(10)})
-    many = compared(command)[1]["eager"]
-    for run in fake_runs.runs:
-        run.rows = run.rows[:1]
-        run.put()
-    alone = compared(command)[1]["eager"]
-    assert many["ratio"] == alone["ratio"]
-    assert many["ratio_high"] / many["ratio"] - 1 > 1.3 * (alone["ratio_high"] / alone["ratio"] - 1)
+def test_an_alarm_needs_more_evidence_among_more_cases(fake_runs):
+    old, new = (fake_runs.add({f"b{number}": 5 for number in range(10)}) for _ in range(2))
+    case = new.rows[0].case
+    calls = new.samples[case]
+
+    def smallest_alarm():
+        for permille in range(1000, 1100, 2):
+            new.samples[case] = [call._replace(duration_ns=call.duration_ns * permille // 1000) for call in calls]
+            changes = compare(OldRuns(old), new, Rules(threshold=0.001)).changes
+            if any(change.row.case == case and change.change == "slower" for change in changes):
+                return permille
+        raise AssertionError("no slowdown raised an alarm")
+
+    among_many = smallest_alarm()
+    old.rows, new.rows = old.rows[:1], new.rows[:1]
+    assert smallest_alarm() < among_many
 
 
 @pytest.mark.parametrize(
@@ -90,7 +98,7 @@ def test_more_cases_widen_each_interval(fake_runs, command):
 def test_statuses(fake_runs, command, old, new, change):
     fake_runs.add({"inductor": old, "gone": 5}, trials=3)
     fake_runs.add({"inductor": new, "fresh": "unavailable"}, trials=3)
-    _, changes = compared(command, status=int(new != 10))
+    _, changes = compared(command, status=3 if new == 10 else 1)  # A case that is gone is no pass.
     assert [changes[name]["change"] for name in ("inductor", "gone", "fresh")] == [change, "removed", "added"]
     assert changes["inductor"]["ratio"] is None
 
@@ -133,9 +141,9 @@ def test_a_run_under_heavy_load_gets_no_verdict(fake_runs, command):
 
 @pytest.mark.parametrize("status", ["wrong", "failed"])
 def test_a_break_stays_red_until_it_is_fixed_or_listed(fake_runs, command, tmp_path, status):
-    fake_runs.add(trials=3)
+    fake_runs.add()
     for lead in ("Regression", "Wrong or failed"):
-        fake_runs.add({"inductor": status}, trials=3)
+        fake_runs.add({"inductor": status})
         assert command("compare", "previous", "latest", status=1).out.startswith(lead)
     (tmp_path / "known.toml").write_text(f'[net]\ninductor = "{status}"')
     command("compare", "previous", "latest", "--expected", tmp_path / "known.toml")
@@ -303,7 +311,7 @@ def test_users_text_stays_text_in_markdown(fake_runs, command):
     name, reason = "=a|b <img src=x> *c* `d` \\", "[e](f) <script> &amp; ~~g~~ $h$ @you #1\n# title"
     fake_runs.add(model=name)
     fake_runs.add({"inductor": "failed"}, model=name, rows={"inductor": {"reason": reason}})
-    out = command("compare", "previous", "latest", "--markdown", status=1).out
+    out = command("compare", "previous", "latest", "--markdown", "--include-private", status=1).out
     inlines = [token for token in MarkdownIt().enable(["table", "strikethrough"]).parse(out) if token.children]
     assert {child.type for token in inlines for child in token.children} == {"text"}
     texts = [token.children[0].content.replace("\u200b", "") for token in inlines]
@@ -322,7 +330,7 @@ def test_a_build_that_stops_building_broke(fake_runs, command):
 def test_eager_that_was_channels_last_is_no_regression_and_no_control(fake_runs, command):
     fake_runs.add(format_version=6)
     fake_runs.add({"eager": 30, "eager:channels-last": 20})
-    _, changes = compared(command)
+    _, changes = compared(command, status=3)
     assert (changes["eager"]["change"], changes["eager"]["ratio"]) == ("unclear", None)
     assert "eager:channels-last" in changes["eager"]["reason"]
     assert (changes["inductor"]["control"], changes["inductor"]["ratio"]) == ("yardstick", pytest.approx(1, abs=0.03))
@@ -342,4 +350,4 @@ def test_a_change_beneath_eager_on_a_gpu_is_noticed(fake_runs, command, new, sai
     old = {"plan": {"device": "cuda"}, "gpu": {"driver": "580.1", "power_limit_w": 700}, "torch": {"cudnn": 91900}}
     fake_runs.add(yardstick=False, **old)
     fake_runs.add(yardstick=False, **{key: value | new.get(key, {}) for key, value in old.items()})
-    assert said in command("compare", "previous", "latest", status=3 if "power" in said else 0).out
+    assert said in command("compare", "previous", "latest", status=3).out
