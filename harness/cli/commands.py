@@ -151,8 +151,7 @@ def save(
     if as_json:
         print_json(run=stored_run.id, case=saved.row.case, folder=str(short_path(saved.folder)), files=saved.files)
     else:
-        script = shlex.quote(str(short_path(saved.folder) / "run.py"))
-        script += f" {saved.operand}" if saved.operand else ""
+        usage = saved.usage.format(folder=shlex.quote(str(short_path(saved.folder))))
         name = f"the dynamic {saved.row.precision} build of {saved.row.model}" if saved.row.dynamic else saved.row.title
-        print(printable(f"Saved {name} on {saved.row.backend}, and verified it again. Try: python {script}"))
+        print(printable(f"Saved {name} on {saved.row.backend}, and verified it again. {usage}"))
     return 0

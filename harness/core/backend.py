@@ -34,6 +34,7 @@ class Settings:
             values. A compiler may need them when such an input decides a shape. Only the `build` of a backend that
             reads ONNX gets them.
         chained: Whether the model is one of the two graphs of a generation, whose outputs are the next call's inputs.
+        interleaved: Whether the model is a part of a larger one, so that other code uses the cores between its calls.
         recipe: The recipe to build with, from the list that `Backend.recipes` returned.
     """
 
@@ -44,6 +45,7 @@ class Settings:
     shapes: tuple[Shapes, ...] = ()
     integers: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
     chained: bool = False
+    interleaved: bool = False
     recipe: Recipe = PLAIN
 
     def uses(self, addition: str) -> bool:

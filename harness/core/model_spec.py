@@ -39,6 +39,8 @@ class ModelSpec:
     outputs: tuple[str, ...] | None = None  # the names of the outputs that count, or `ALL_OUTPUTS`
     dynamic: bool = False  # whether a single build serves these shapes and others
     end_to_end: bool = False
+    partial: bool = False
+    keep: tuple[str, ...] | None = None  # the modules that `partial` leaves in PyTorch
 
     @property
     def metric_file(self) -> str | None:

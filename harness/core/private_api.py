@@ -65,6 +65,19 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+def version_of(tensor: Any) -> int:
+    """Return a number that rises whenever the tensor is written to."""
+    return int(tensor._version)
+
+
+def forward_hooks(module: Any) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def forward_pre_hooks(module: Any) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
 def view_base(tensor: Any) -> Any:
     """Return the tensor that `tensor` is a view of, or None if it is not a view."""
     return getattr(tensor, "_base", None)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from harness.core.backend import Deployment, Form, ProfileStep, Reproduction, Settings, Shapes
 from harness.core.errors import ErrorReport, Stage
-from harness.core.job import Job, ProgramInfo
+from harness.core.job import FORWARD, Job, ProgramInfo
 from harness.core.manifest import TorchInfo
 from harness.core.notes import Note
 from harness.core.recipes import Recipe
@@ -135,6 +135,7 @@ class BackendInfo:
     note: str | None = None
     reads: Form = "module"
     builds: bool = False  # whether the backend overrides `build`
+    searches: bool = False  # whether its build runs the model on the reference's inputs, as that of --partial does
     runs: bool = True
     dynamic_int8: bool = False
     times_kernels: bool = True
@@ -287,7 +288,7 @@ class Build(Request[Cost]):
     """Asks a backend to build the model into `folder`.
 
     If `integers` is set, the backend is told the values of the model's small integer inputs. They come from
-    `reference`, or from the example if there is no reference.
+    `reference`, or from the example if there is no reference. `file` is the FILE.py that defines the backend, if any.
     """
 
     stage = "compile"
@@ -297,6 +298,7 @@ class Build(Request[Cost]):
     export: Path | None
     integers: bool
     reference: Path | None
+    file: str | None = None
 
 
 # Verify and time. A worker gets `LoadBackend` first, and then any of the other requests about that backend.
@@ -479,5 +481,6 @@ class VerifyBundle(Request[BundleCheck]):
     folder: Path
     reference: Path
     artefact: Path | None  # the build in the cache
+    program: str = FORWARD
     backend: str
     settings: Settings

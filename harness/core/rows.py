@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from harness.core import recipes
 from harness.core.job import FORWARD
 from harness.core.notes import Note
+from harness.core.parts import PartResult
 from harness.core.scope import Scope
 
 BASELINE = "eager"
@@ -111,6 +112,8 @@ class Row:
     cuda_graph: bool | None = None
     graph_breaks: int | None = None
     recompilations: int | None = None
+    compiled_share: float | None = None
+    parts: list[PartResult] | None = None
 
     cause: str | None = None
     why: str | None = None

@@ -82,8 +82,10 @@ def _interface(row: Row, bundle: Bundle, graph: str) -> dict[str, Any]:
     }
 
 
-def _add_graph(folder: Path, interface: dict[str, Any], deployment: Deployment, artefact: Path | None) -> None:
-    """Write the files that `runtime.load` reads for one graph."""
+def add_graph(root: Path, name: str, row: Row, bundle: Bundle, deployment: Deployment, artefact: Path | None) -> None:
+    """Write the files that `runtime.load` reads for one graph. A model of a single graph has an empty `name`."""
+    folder = root / name
+    interface = _interface(row, bundle, name)
     if artefact:
         shutil.copytree(artefact, folder / "artefact", ignore=shutil.ignore_patterns(TRACE_REPORT))
     shutil.copyfile(deployment.runtime, folder / "backend.py")
@@ -99,8 +101,11 @@ def assemble(
     bundle_folder: Path,
     artefact: Path | None,
     installed: Mapping[str, str],
-) -> None:
-    """Write the row's saved folder. `installed` has the version of each package that the row was run with."""
+) -> str:
+    """Write the row's saved folder, and return a sentence on how to use it, in which {folder} stands for its path.
+
+    `installed` has the version of each package that the row was run with.
+    """
     bundle = Bundle.read(bundle_folder)
     runtime_imports_torch = re.search(rb"^import torch\b", deployment.runtime.read_bytes(), re.MULTILINE)
     with_torch = bool(bundle.needs_torch or runtime_imports_torch)
@@ -110,8 +115,7 @@ def assemble(
         unwanted.append(MODULE)
     shutil.copytree(bundle_folder, folder, ignore=shutil.ignore_patterns(*unwanted), dirs_exist_ok=True)
     for name in bundle.graphs or [""]:
-        interface = _interface(row, Bundle.read(bundle_folder / name), name)
-        _add_graph(folder / name, interface, deployment, artefact and artefact / name)
+        add_graph(folder, name, row, Bundle.read(bundle_folder / name), deployment, artefact and artefact / name)
     shutil.copyfile(_HERE / "runtime.py", folder / "runtime.py")
     shutil.copyfile(bundle_folder / (TORCH_SCRIPT if with_torch else NUMPY_SCRIPT), folder / "run.py")
 
@@ -119,3 +123,4 @@ def assemble(
     if with_torch or row.device == "cuda":  # On a GPU, installing torch provides CUDA's libraries.
         needed.append("torch")
     (folder / "requirements.txt").write_text(requirements(needed, installed, deployment.substitutes))
+    return " ".join(filter(None, ["Try: python {folder}/run.py", bundle.operand]))

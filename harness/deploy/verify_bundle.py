@@ -34,7 +34,7 @@ def fault(
     artefact: Path | None,
     backend: Backend,
     settings: Settings,
-    load: Callable[[ModuleType, Path], Callable[..., Any]],
+    load: Callable[[ModuleType, Path, Path], Callable[..., Any]],
 ) -> str | None:
     """Let the backend finish the saved folder, and return what is wrong with the folder's answers, or None.
 
@@ -49,7 +49,7 @@ def fault(
     saved_example.blank_archives(folder)
     backend.finish_saving(folder, settings, model_bundle.input_names, model_bundle.outputs)
     runtime = user_code.import_file(folder / "runtime.py", "saved")
-    model = load(runtime, folder)
+    model = load(runtime, folder, bundle.folder_in(reference_folder))
     for index, description in enumerate(reference.descriptions):
         answer = timed[index] if timed else reference.answer(index)
         outputs = model(dict(zip(model_bundle.input_names, inputs[index], strict=True)))

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
+from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.core import digest, private_api, user_code
-from harness.core.tensors import trees
+from harness.core.tensors import reachable, trees
 from harness.core.tensors.dispatch import Arguments, Mode
 from harness.models.snapshot import weights
 
@@ -38,18 +38,12 @@ def _is_user_source(file: str | None) -> bool:
     return file is None or file.startswith("<") or user_code.is_user_code(file)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    """Return the names of the globals and attributes that this code, or any code nested in it, refers to."""
-    nested = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
-    return [*code.co_names, *nested]
-
-
 def _globals_of(function: FunctionType) -> list[Any]:
     """Return the name and current value of each global that a user's function may read.
 
     This includes the globals of the user's other modules that the function refers to, as in `settings.LIMIT`.
     """
-    names = sorted(set(_names_in(function.__code__)))
+    names = sorted(set(reachable.names_in(function.__code__)))
     namespaces = [function.__globals__]
     for namespace in namespaces:  # The list grows as the loop reaches further modules.
         modules = (value for name in names if isinstance(value := namespace.get(name), ModuleType))

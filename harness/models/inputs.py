@@ -17,6 +17,7 @@ from harness.backends.export.graph import input_name
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.data import imaging
+from harness.models.archive import Exported
 
 
 def example_of(workload: Workload) -> list[torch.Tensor]:
@@ -60,6 +61,12 @@ def _distinct(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
         yield name
 
 
+def wrapper_path(module: torch.nn.Module) -> list[str]:
+    """Return the attribute names that lead from `module`, through our wrapper modules, to the user's module."""
+    name = "network" if isinstance(module, Exported) else getattr(module, "torchderby_wraps", None)
+    return [name, *wrapper_path(getattr(module, name))] if name else []
+
+
 def parameters_of(module: torch.nn.Module) -> list[str]:
     """Return the names of the positional parameters of the user's `forward`, looking inside this project's wrappers."""
     while attribute := getattr(module, "torchderby_wraps", None):
@@ -67,7 +74,7 @@ def parameters_of(module: torch.nn.Module) -> list[str]:
     if isinstance(module, torch.jit.ScriptModule):
         return [argument.name for argument in module.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
     with suppress(TypeError, ValueError):  # Not every `forward` has a signature.
-        parameters = inspect.signature(module.forward).parameters.values()
+        parameters = inspect.signature(getattr(module, "torchderby_function", module.forward)).parameters.values()
         return [
             parameter.name
             for parameter in parameters

@@ -14,6 +14,7 @@ import torch
 from harness.core import user_code
 from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
+from harness.models import application
 
 
 def describe_error(error: BaseException) -> str:
@@ -40,17 +41,17 @@ def as_workload(built: Any, producer: str) -> Workload:
         built = Workload(module=built[0], inputs=built[1])
     if not isinstance(built, Workload):
         raise BadInput(f"{producer} returned {type(built).__name__}, not (module, example_inputs) or a Workload")
-    module: Any = built.module
     inputs: Any = built.inputs
-    if not isinstance(module, torch.nn.Module):
-        raise BadInput(f"{producer} gave {type(module).__name__} as the module, which must be a torch.nn.Module")
     if isinstance(inputs, Mapping):
-        return replace(built, inputs=(), kwargs={**inputs, **built.kwargs})
-    if isinstance(inputs, torch.Tensor):
-        return replace(built, inputs=(inputs,))
-    if not isinstance(inputs, tuple | list):
+        built = replace(built, inputs=(), kwargs={**inputs, **built.kwargs})
+    elif isinstance(inputs, torch.Tensor | np.ndarray | str):
+        built = replace(built, inputs=(inputs,))
+    elif isinstance(inputs, tuple | list):
+        built = replace(built, inputs=tuple(inputs))
+    elif callable(built.module):
         raise BadInput(f"{producer} gave {type(inputs).__name__} as the inputs, which must be a tuple or a dict")
-    return replace(built, inputs=tuple(inputs))
+    module: Any = built.module
+    return built if isinstance(module, torch.nn.Module) else application.wrapped(built, producer)
 
 
 def load(file: str, function: str) -> Workload:

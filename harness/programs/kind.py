@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from harness.core.backend import Form, Shapes
+from harness.core.backend import Deployment, Form, Shapes
+from harness.core.errors import Failure
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import BackendInfo
-from harness.core.rows import BASELINE
+from harness.core.rows import BASELINE, Row
+from harness.deploy import folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +32,19 @@ class Kind:
     # The tasks that the kind adds to `verify.tasks.TASKS`, each with its class as "module:name".
     tasks: Mapping[str, str] = field(default_factory=dict)
 
+    # The kind whose reference this kind shares, if any, because it only builds the model in another way.
+    verified_as: str | None = None
+
     # The kind's backends
 
     baseline: str = BASELINE  # the backend that speed-ups are measured against
     # Returns why a backend cannot run this kind, or None.
     declines: Callable[[BackendInfo], str | None] = lambda backend: None
     lists_declined: bool = True  # If this is False, a declined backend gets a row only if the user named it.
+    # Returns a backend's description as the kind presents that backend. The first argument is the backend's name.
+    adapt_backend: Callable[[str, BackendInfo], BackendInfo] = lambda variant, backend: backend
+    # Is told that a build's worker failed, and returns whether a new worker can carry on in the build's folder.
+    resume_build: Callable[[Path, Failure], bool] = lambda build, failure: False
     is_exported: bool = False  # The user gave the exported file itself, so no exporter runs, and none can be blamed.
     is_chained: bool = False  # The kind's graphs feed each other inputs that grow, so every build needs free axes.
 
@@ -42,6 +53,9 @@ class Kind:
     # Returns further fields of the row, if a call has two phases. Its arguments are the median milliseconds of the
     # first phase and of the rest of the call, and the shapes of the inputs.
     phase_fields: Callable[[float, float, Shapes], Mapping[str, float]] = lambda first_ms, rest_ms, shapes: {}
+    build_fields: Callable[[Path], Mapping[str, Any]] = lambda build: {}  # further fields, from the folder of a build
     refusals: Mapping[str, str] = field(default_factory=dict)  # for a verb such as "explain", why it refuses this kind
     # For each form that a backend may read, why `save` refuses such a backend for this kind.
     save_refusals: Mapping[Form, str] = field(default_factory=dict)
+    # Writes a saved folder, and returns a sentence on how to use it.
+    assemble: Callable[[Path, Row, Deployment, Path, Path | None, Mapping[str, str]], str] = folder.assemble

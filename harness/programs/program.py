@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.core.backend import Backend, Runnable
+from harness.core.backend import Backend, Runnable, Settings
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Fp32Tail, Job, OutputInfo
 from harness.core.notes import Note
-from harness.core.protocol import BuildReference, Export
+from harness.core.protocol import Build, BuildReference, Export
 from harness.core.recipes import ExportReport
 from harness.core.workload import Workload
 from harness.deploy import packing
@@ -136,9 +136,15 @@ class Program:
         return exporting.write(workload, self.job.settings, request, lambda: self.calibration_calls(workload))
 
     @classmethod
-    def wrap(cls, backend: Backend) -> Backend:
-        """Return a backend that builds and loads this kind of workload by calling `backend`."""
+    def wrap(cls, backend: Backend, job: Job | None = None) -> Backend:
+        """Return a backend that builds and loads this kind of workload by calling `backend`. `save` has no job."""
         return backend
+
+    def build(
+        self, backend: Backend, source: Any, settings: Settings, request: Build, heartbeat: Callable[[], None]
+    ) -> None:
+        """Build into the request's folder. A build of many steps calls `heartbeat` to restart the time-out."""
+        self.wrap(backend).build(source, settings, request.folder)
 
     # Verify and time
 
@@ -179,7 +185,7 @@ class Program:
         return packer.write_module(workload)
 
     @classmethod
-    def load_saved(cls, runtime: ModuleType, folder: Path) -> SavedModel:
+    def load_saved(cls, runtime: ModuleType, folder: Path, bundle: Path) -> SavedModel:
         """Load a saved folder with its own `runtime` module, as a function whose outputs the reference can judge."""
         model: SavedModel = runtime.load(folder)
         return model

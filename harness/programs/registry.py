@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from harness.core.job import FORWARD, Job
 from harness.core.model_spec import ModelSpec
-from harness.programs import end_to_end, generation, onnx_file
+from harness.programs import end_to_end, generation, onnx_file, partial
 from harness.programs.kind import Kind
 from harness.verify import tasks
 
@@ -18,6 +18,7 @@ KINDS = (
     onnx_file.KIND,
     end_to_end.KIND,
     generation.KIND,
+    partial.KIND,
     Kind(name=FORWARD, program="harness.programs.program:Program", applies=lambda spec: True),
 )
 # The class of every task that the user can name, as "module:name".

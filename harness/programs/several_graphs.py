@@ -16,6 +16,7 @@ import torch
 from harness.backends.export import files
 from harness.core import scope
 from harness.core.backend import Backend, Runnable, Settings, Shapes
+from harness.core.job import Job
 from harness.core.protocol import Export
 from harness.core.recipes import ExportReport
 from harness.core.tensors import trees
@@ -86,7 +87,7 @@ class SeveralGraphs(Program, ABC):
         )
 
     @classmethod
-    def wrap(cls, backend: Backend) -> Backend:
+    def wrap(cls, backend: Backend, job: Job | None = None) -> Backend:
         return _ForEachGraph(backend, cls)
 
 
@@ -135,7 +136,12 @@ class _ForEachGraph(Backend):
         return self._program.combine(loaded, settings)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        for file in sorted(folder.glob(f"*/{INTERFACE}")):
-            interface = json.loads(file.read_bytes())
-            graph_inputs = [entry["name"] for entry in interface["inputs"]]
-            self._backend.finish_saving(file.parent, settings, graph_inputs, interface["outputs"])
+        finish_saving_each(self._backend, folder, settings)
+
+
+def finish_saving_each(backend: Backend, folder: Path, settings: Settings) -> None:
+    """Let the backend finish each graph's subfolder of a saved folder."""
+    for file in sorted(folder.glob(f"*/{INTERFACE}")):
+        interface = json.loads(file.read_bytes())
+        graph_inputs = [entry["name"] for entry in interface["inputs"]]
+        backend.finish_saving(file.parent, settings, graph_inputs, interface["outputs"])

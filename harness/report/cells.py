@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 
 from harness.core.manifest import PlannedModel
+from harness.core.parts import PARTIAL
 from harness.core.rows import Row
 from harness.core.verdict import BOX_FAULTS
 from harness.report import answers
@@ -95,6 +96,7 @@ def setting(row: Row, *left_out: str) -> str:
         "threads": count(row.threads, "thread"),
         "dynamic": "dynamic" if row.dynamic else None,
         "end_to_end": "end to end" if row.end_to_end else None,
+        "partial": "in parts" if row.program == PARTIAL else None,
     }
     return ", ".join(part for axis, part in parts.items() if part and axis not in left_out)
 

@@ -89,6 +89,8 @@ def _public_row(run: Run, row: Row, names: Mapping[str, str]) -> Row:
     reason = row.reason and (row.public_reason or _WITHHELD)
     if row.scope:
         row = replace(row, scope=replace(row.scope, fixed=fixed_values.public(row.scope.fixed)))
+    if row.parts:
+        row = replace(row, parts=[replace(part, reason=part.public_reason) for part in row.parts])
     if ran_own_code(run, row):
         cause = known.causes().get(row.cause or "")
         why, fix = (_TEMPLATE_FIELD.sub("…", text) for text in (cause.cause, cause.fix)) if cause else (None, None)

@@ -13,6 +13,7 @@ from harness.core import recipes, records
 from harness.core.errors import BadInput
 from harness.core.job import FORWARD
 from harness.core.manifest import FORMAT_VERSION, Manifest
+from harness.core.parts import PartResult
 from harness.core.rows import BASELINE, CHANNELS_LAST, Row, variant_of
 from harness.core.scope import Scope
 from harness.results import old_wording
@@ -99,7 +100,8 @@ def _with_fields_of_format_12(manifest: Manifest, row: Row) -> Row:
 def to_row(manifest: Manifest, stored: dict[str, Any]) -> Row:
     """Return a stored row with the fields of the current format."""
     scope = records.parse(Scope, json.loads(stored["scope"])) if stored.get("scope") else None
-    row = replace(Row(**stored), options=json.loads(stored["options"]), scope=scope)
+    parts = [records.parse(PartResult, part) for part in json.loads(stored.get("parts") or "[]")]
+    row = replace(Row(**stored), options=json.loads(stored["options"]), scope=scope, parts=parts or None)
     if manifest.format_version < 12:
         row = _with_fields_of_format_12(manifest, row)
     if records_recipes(manifest) or row.device != "cpu" or variant_of(row.backend) not in ("tvm", "tvm:tuned"):

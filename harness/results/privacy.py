@@ -91,7 +91,9 @@ class Scrubber:
     def row(self, row: Row) -> Row:
         """Return a copy of the row with its free-text fields scrubbed."""
         scope = row.scope and replace(row.scope, fixed=self.within(row.scope.fixed))
-        return replace(row, scope=scope, **{name: self.within(getattr(row, name)) for name in _FREE_TEXT_FIELDS})
+        parts = row.parts and [replace(part, reason=self.within(part.reason)) for part in row.parts]
+        texts = {name: self.within(getattr(row, name)) for name in _FREE_TEXT_FIELDS}
+        return replace(row, scope=scope, parts=parts, **texts)
 
 
 def portable(argument: str) -> str:

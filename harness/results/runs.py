@@ -54,9 +54,10 @@ def to_parquet(record: type, items: Iterable[dict[str, Any]]) -> bytes:
 
 
 def flat(row: Row) -> dict[str, Any]:
-    """Return the row's fields as a table stores them, with the options and the scope encoded as JSON."""
+    """Return the row's fields as a table stores them, with the options, the scope and the parts as JSON."""
     scope = row.scope and json.dumps(asdict(row.scope))
-    return vars(row) | {"options": json.dumps(row.options, sort_keys=True), "scope": scope}
+    parts = row.parts and json.dumps(list(map(asdict, row.parts)))
+    return vars(row) | {"options": json.dumps(row.options, sort_keys=True), "scope": scope, "parts": parts}
 
 
 def _file_stem(row: Row) -> str:
@@ -296,8 +297,10 @@ def read(folder: Path) -> Run:
 
 
 def rows_of_frame(frame: Any) -> list[Row]:
-    """Convert a pandas DataFrame to rows. The options, the scope and any columns that the user added, are ignored."""
-    columns = [name for name in _schema(Row).names if name in frame.columns and name not in ("options", "scope")]
+    """Convert a pandas DataFrame to rows. The columns that hold JSON, and any that the user added, are ignored."""
+    columns = [
+        name for name in _schema(Row).names if name in frame.columns and name not in ("options", "scope", "parts")
+    ]
     try:
         return [Row(**item) for item in _items(pa.Table.from_pandas(frame[columns], preserve_index=False), Row)]
     except (TypeError, pa.ArrowException) as error:

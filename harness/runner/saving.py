@@ -39,7 +39,7 @@ class Saved:
     row: Row
     folder: Path
     files: list[str]
-    operand: str | None  # what the script's usage line calls an argument; None if it takes files of tensors
+    usage: str  # a sentence on how to use the folder, in which {folder} stands for its path
 
 
 def _find_model(run: Run, name: str) -> PlannedModel:
@@ -152,7 +152,12 @@ def _verify(
         device=row.device, threads=row.threads, precision=row.precision, options=row.options, recipe=recipe
     )
     request = VerifyBundle(
-        folder=folder, reference=reference, artefact=artefact, backend=backend.variant, settings=settings
+        folder=folder,
+        reference=reference,
+        artefact=artefact,
+        backend=backend.variant,
+        settings=settings,
+        program=row.program,
     )
     try:
         fault = worker.call(request, DEFAULT_TIMEOUT_S).fault
@@ -233,15 +238,17 @@ def save(run: Run, model_name: str, backend_name: str, folder: Path, cache: Path
 
         reference = _cached_folder(cache, model.cache.reference if model.cache else None, row)
         build_keys = model.cache.builds if model.cache else {}
-        artefact = _cached_folder(cache, build_keys.get(row.backend), row) if info.builds else None
+        artefact = _cached_folder(cache, build_keys.get(row.backend), row) if info.builds or row.parts else None
         packed = _read_bundle(reference, row, deployment)
         versions = run.manifest.packages
         if backend.python:
             versions = folders.in_other_python(versions, deployment.packages, row.version)
 
         with _draft_in(folder) as draft:
-            folders.assemble(draft, row, deployment, bundle.folder_in(reference), artefact, versions)
+            usage = registry.named(row.program).assemble(
+                draft, row, deployment, bundle.folder_in(reference), artefact, versions
+            )
             with worker:  # The worker must have stopped before the draft is moved or deleted.
                 _verify(worker, draft, reference, artefact, row, backend)
             _require_no_user_data(draft, packed, row)
-    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), packed.operand)
+    return Saved(row, folder, sorted(path.name for path in folder.iterdir()), usage)

@@ -14,6 +14,7 @@ from harness.core.diagnosis import Part
 from harness.core.protocol import Done, Request
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
+from harness.models.inputs import wrapper_path
 from harness.programs import registry as programs
 from harness.subgraphs import locations, module_calls, protocol, subgraph_files
 from harness.subgraphs.module_calls import ModuleCall
@@ -42,7 +43,7 @@ class Extractor:
         self._min_error_budget = request.min_error_budget
         self._input_index = request.wrong_input or 0
         self._workload = workload = programs.program_of(self._job).workload()
-        self._wrappers = locations.wrapper_path(workload.module)
+        self._wrappers = wrapper_path(workload.module)
         self._reference = Reference.read(request.reference) if request.reference else None
         self._calls = self._calls_of(trees.tensors((workload.inputs, workload.kwargs)))
         arguments = [trees.with_tensors((workload.inputs, dict(workload.kwargs)), call) for call in self._calls]

@@ -12,7 +12,6 @@ from harness.backends.export.files import INNER
 from harness.core import user_code
 from harness.core.job import Job
 from harness.core.paths import ROOT
-from harness.models.archive import Exported
 from harness.programs import registry
 
 if TYPE_CHECKING:
@@ -22,12 +21,6 @@ _SKIPPED_FOLDERS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent
 # Helpers from the standard library, and the model.py that is generated for a subgraph.
 _SKIPPED_FILES = re.compile(r"/(contextlib|runpy|functools)\.py$|/subgraph-\d+/model\.py$")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-
-
-def wrapper_path(module: torch.nn.Module) -> list[str]:
-    """Return the attribute names that lead from `module`, through our wrapper modules, to the user's module."""
-    name = "network" if isinstance(module, Exported) else getattr(module, "torchderby_wraps", None)
-    return [name, *wrapper_path(getattr(module, name))] if name else []
 
 
 def wrappers_in_export(job: Job, wrappers: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ from harness.core.notes import Note
 from harness.core.protocol import FileFit, Interval, Rechecked, TakeTurn, TimingSetup, Verification
 from harness.core.tensors import shapes, trees
 from harness.models import fingerprint
+from harness.models.inputs import wrapper_path
 from harness.models.outputs import only_counted
 from harness.programs.program import Program
 from harness.verify import arrays, judge
@@ -72,8 +73,9 @@ class LoadedBackend:
         self._reference = _for_outputs_of(file_fit, Reference.read(reference))
         self._comparator = program.comparator(self._reference)
         self._comparator.runs_eager = type(backend) in (Eager, EagerChannelsLast)
-        self._flat = backend.reads != "module"  # An exported graph takes a flat list of tensors.
-        self._for_onnx = backend.reads == "onnx"
+        wrapped = program.wrap(backend, job)
+        self._flat = wrapped.reads != "module"  # An exported graph takes a flat list of tensors.
+        self._for_onnx = wrapped.reads == "onnx"
         # Our own backends always wait for their runtime, so only a third party's is suspected of deferring its work.
         self._third_party = isinstance(backend, Script) or not type(backend).__module__.startswith("harness.backends.")
         if self._flat:
@@ -86,7 +88,6 @@ class LoadedBackend:
             source = replace(source, inputs=self._build_arguments[0], kwargs=self._build_arguments[1])
         watches_state = self._reference.stateful and not self._flat
         state_digest = fingerprint.of_values(source.module) if watches_state else None
-        wrapped = program.wrap(backend)
         self._is_eager = type(wrapped) is Eager and job == job.in_fp32()
         folder = artefact or Path(tempfile.mkdtemp())
         started = Clock.seconds()
@@ -314,7 +315,7 @@ class LoadedBackend:
         from harness.worker import profiling
 
         call_s = self._run(self._reference.inputs(0))
-        wrappers = locations.wrapper_path(self._program.workload().module)
+        wrappers = wrapper_path(self._program.workload().module)
         if self._file_fit:
             file = None  # The nodes of the user's own file cannot be traced to the model's layers.
         if file is not None:

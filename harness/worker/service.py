@@ -28,7 +28,7 @@ from harness.core.protocol import BackendInfo, Cost
 from harness.core.recipes import EXPORT_REPORT
 from harness.core.rows import PRECISIONS
 from harness.core.tensors import shapes
-from harness.deploy import bundle, packing, verify_bundle
+from harness.deploy import packing, verify_bundle
 from harness.models import inputs
 from harness.models.restoring import configure_torch, fresh_workload
 from harness.programs import registry as programs
@@ -249,14 +249,14 @@ class Service:
     def _build(self, request: protocol.Build) -> Cost:
         job = request.job
         program = programs.program_of(job)
-        backend = program.wrap(registry.create(request.backend, job.settings.precision))
+        backend = _backend(protocol.BackendSource(name=request.backend, file=request.file), job.settings.precision)
         settings = _with_integers(job, request.reference) if request.integers else job.settings
         with _export_for_build(request.export, settings) as export:
             source = _source(program, backend, export)
             started = Clock.seconds()
-            backend.build(source, settings, request.folder)
+            program.build(backend, source, settings, request, lambda: self._enter("compile"))
             cost = self._cost(started)
-        if backend.traces and len(settings.shapes) > 1:
+        if program.wrap(backend).traces and len(settings.shapes) > 1:
             del source
             trace_guards.write(program, request.folder)
         return cost
@@ -313,8 +313,7 @@ class Service:
 
     @answer.register
     def _verify_bundle(self, request: protocol.VerifyBundle) -> protocol.BundleCheck:
-        kind = bundle.Bundle.read(bundle.folder_in(request.reference)).program
-        program = programs.program_class(programs.named(str(kind)))
+        program = programs.program_class(programs.named(request.program))
         backend = program.wrap(registry.create(request.backend, request.settings.precision))
         fault = verify_bundle.fault(
             request.folder, request.reference, request.artefact, backend, request.settings, program.load_saved

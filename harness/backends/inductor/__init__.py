@@ -126,6 +126,8 @@ class Inductor(InTorch):
 
     def _configure(self, settings: Settings, cache: Path, building: bool) -> None:
         configuration.apply(self._options(settings), cache, building=building, patched=bool(settings.recipe))
+        if settings.interleaved:
+            runtime.allow_many_parts()
 
     def recipes(self, settings: Settings) -> list[Recipe]:
         """Return the combinations of freezing with the C++ wrapper on a CPU, or with CUDA graphs on a GPU.
@@ -162,7 +164,7 @@ class Inductor(InTorch):
             runnable.bind(*trees.with_tensors(arguments, tensors))
             runnable()
             runnable.outputs()
-        recipe = {"mode": self._mode(settings), "options": self._options(settings)}
+        recipe = {"mode": self._mode(settings), "options": self._options(settings), "interleaved": settings.interleaved}
         (folder / runtime.RECIPE).write_text(json.dumps(recipe))  # A saved folder's runtime reads this file.
 
     def load(self, source: Workload, settings: Settings, folder: Path) -> Runnable:

@@ -27,6 +27,14 @@ def configure(options: Mapping[str, Any]) -> None:
         setattr(config, name, value)
 
 
+def allow_many_parts() -> None:
+    """Let Dynamo compile one class's code for any number of modules, each at its own fixed shapes."""
+    from torch._dynamo import config
+
+    config.recompile_limit = config.accumulated_recompile_limit
+    config.automatic_dynamic_shapes = False
+
+
 def compiled(module: torch.nn.Module, mode: str | None) -> Any:
     """Return the module under torch.compile.
 
@@ -44,6 +52,8 @@ def load(folder: Path, device: str, threads: int) -> Callable[[list[torch.Tensor
     cache = folder.absolute() / "artefact"
     recipe = json.loads((cache / RECIPE).read_bytes())
     use_cache(cache)
+    if recipe["interleaved"]:
+        allow_many_parts()
     flat = torch.load(folder / "model.pt", weights_only=False)  # The file holds the model's code too.
     flat.module = compiled(flat.module, recipe["mode"])
     free_axes = [

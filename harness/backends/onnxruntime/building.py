@@ -47,8 +47,8 @@ def setup_for(file: str, settings: Settings, optimise: bool) -> SessionSetup:
     # With TF32 off, convolutions avoid the tensor cores at every precision, so TF32 stays on for fp16 and bf16.
     cuda_options |= {"use_tf32": str(int(settings.precision in ("tf32", *HALF)))}
     entries = {name: text for name, text in options_as_text.items() if name.startswith(CONFIG_ENTRIES)}
-    if settings.chained and settings.recipe:
-        # A generation has two sessions, and the idle session's threads would spin on cores that the other needs.
+    if settings.interleaved or (settings.chained and settings.recipe):
+        # An idle session's threads would spin on cores that PyTorch or a generation's other session needs.
         entries.setdefault("session.force_spinning_stop", "1")
     return SessionSetup(
         file=file,

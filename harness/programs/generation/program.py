@@ -60,7 +60,7 @@ class Generation(SeveralGraphs):
         return packing.write_bundle(self.job, packer, self.workload())
 
     @classmethod
-    def load_saved(cls, runtime: ModuleType, folder: Path) -> SavedModel:
+    def load_saved(cls, runtime: ModuleType, folder: Path, bundle: Path) -> SavedModel:
         """Load the saved graphs as a model that is fed the new tokens, and gives the logits of every step."""
         prefill, step = (decoding.from_saved(runtime.load(folder / name)) for name in decoding.GRAPHS)
 

@@ -13,9 +13,9 @@ and a row of docs/reference/commands.md. To add an option, add a field to one of
 
 # ruff: noqa: RUF009  # `option` returns a `dataclasses.field`
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ class LoaderFields:
 
     batch: int | None = option(
         "put this many examples in each call; give a list to run each batch size",
-        partial(values.count, most=65_536),
+        functools.partial(values.count, most=65_536),
         metavar="N",
         accepts=int,
         default_text="1, or the batch size of the model's example",
@@ -130,6 +130,21 @@ class LoaderFields:
         accepts=bool,
         default=False,
     )
+    partial: bool = option(
+        "let each backend compile the largest parts of the model that it gets right, and leave the rest in PyTorch",
+        values.switch,
+        group=MODEL,
+        accepts=bool,
+        default=False,
+    )
+    keep: tuple[str, ...] | None = option(
+        "leave the modules with these dotted paths in PyTorch; this implies --partial",
+        values.names,
+        group=MODEL,
+        metavar="MODULE,...",
+        accepts=str | Sequence[str],
+        default_text="none",
+    )
     weights: str | None = option(
         "load the model's weights from this checkpoint, or give 'synthetic' to generate weights",
         values.weights,
@@ -140,7 +155,7 @@ class LoaderFields:
     )
     classes: int | None = option(
         "give the model's last layer this many classes",
-        partial(values.count, most=1_000_000),
+        functools.partial(values.count, most=1_000_000),
         group=MODEL,
         metavar="N",
         accepts=int,
@@ -164,7 +179,7 @@ class LoaderFields:
     )
     max_boxes: int | None = option(
         "keep at most this many boxes for each image",
-        partial(values.count, most=1_000_000),
+        functools.partial(values.count, most=1_000_000),
         group=DETECTOR,
         metavar="N",
         accepts=int,
@@ -247,13 +262,13 @@ class ConfigFields:
     recipe: str = option(
         "choose how each compiler is set up: 'best' uses torchderby's additions, and 'plain' follows the compiler's "
         "own documentation without them",
-        partial(values.one_of, choices=("best", PLAIN_NAME)),
+        functools.partial(values.one_of, choices=("best", PLAIN_NAME)),
         metavar="best|plain",
         default="best",
     )
     threads: int = option(
         "give every backend this many CPU threads; give a list to run each count",
-        partial(values.count, most=1024),
+        functools.partial(values.count, most=1024),
         metavar="N",
         accepts=int,
         default_text="the number of CPUs that this process may use",
@@ -261,14 +276,14 @@ class ConfigFields:
     )
     precision: str | None = option(  # None until the device is known
         f"build in this precision: {', '.join(PRECISIONS)}; give a list to run each precision",
-        partial(values.one_of, choices=PRECISIONS),
+        functools.partial(values.one_of, choices=PRECISIONS),
         metavar="P",
         default_text="fp32; on CUDA, fp32,tf32,fp16",
         axis=str,
     )
     new_tokens: int | None = option(  # the model gets the count in `ModelSpec.dims`
         "with --task generate, generate this many tokens in each call; give a list to run each count",
-        partial(values.count, most=65_536),
+        functools.partial(values.count, most=65_536),
         group=MODEL,
         metavar="N",
         accepts=int,
@@ -285,7 +300,7 @@ class ConfigFields:
     )
     int8_budget: float | None = option(
         "let int8 lose this much accuracy, such as 2%",
-        partial(values.share, zero=True),
+        functools.partial(values.share, zero=True),
         group=VERIFYING,
         metavar="SHARE",
         accepts=str | float,
@@ -392,7 +407,7 @@ class RunFields:
         group=LIMITS,
         metavar="DIR",
         accepts=Name,
-        default=partial(user_cache_path, "torchderby"),
+        default=functools.partial(user_cache_path, "torchderby"),
         default_text="torchderby in the user's cache folder",
         has_paths=True,
         may_change_on_resume=True,

@@ -41,6 +41,8 @@ def _key(step: str, model: LoadedModel, *extra_parts: Any) -> str:
 def reference(model: LoadedModel) -> str:
     """Return the key of the model's reference outputs."""
     config = model.config
+    if kind := model.kind.verified_as:
+        model = replace(model, info=replace(model.info, program=replace(model.info.program, kind=kind, cache_parts={})))
     verification_options = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
     return _key("reference", model, *verification_options, model.info.data_digest, model.job({}).held_out)
 
@@ -55,6 +57,6 @@ def build(case: Case) -> str:
     """Return the key of the case's build with its current recipe."""
     model, info = case.model.built_as, case.info
     files = [digest.of_sources([Path(value)]) for name, value in case.options.items() if names_a_file(name)]
-    inputs = reference(model) if case.needs_integers else None
+    inputs = reference(model) if case.build_needs_reference else None
     options = case.options, case.recipe, case.plain_export
     return _key("build", model, case.backend.variant, info.version, info.digest, options, files, inputs)

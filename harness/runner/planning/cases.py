@@ -13,6 +13,7 @@ from harness.core.errors import Failure
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
 from harness.core.notes import Note
+from harness.core.parts import PARTIAL
 from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, Row, options_in_case
@@ -27,7 +28,7 @@ INPUTS = 8  # the default number of inputs that a model is verified on
 # Thresholds on the number of values in a model's example. A large example makes the float64 reference slow, so the
 # number of inputs is halved for each threshold that the example exceeds.
 _LARGE_EXAMPLE_VALUES = (1_000_000, 4_000_000)
-_MAX_OUTPUTS_TEXT = 40  # In a case's id, a longer list of outputs is replaced by its hash.
+_MAX_NAMES_TEXT = 40  # In a case's id, a longer list of names is replaced by its hash.
 
 
 def default_inputs(info: ModelInfo) -> int:
@@ -94,6 +95,15 @@ class LoadedModel:
         """Return the path of the log for a step, such as "reference"."""
         return self.folder / f"{digest.of(step, self.stands_in_for)[:10]}.log"
 
+    def in_parts(self) -> "LoadedModel":
+        """Return this forward pass as `--partial` would load it."""
+        return replace(
+            self,
+            config=replace(self.config, model=replace(self.spec, partial=True)),
+            info=replace(self.info, program=replace(self.info.program, kind=PARTIAL)),
+            shared_with=self.shared_with and self.shared_with.in_parts(),
+        )
+
     def in_fp32(self) -> "LoadedModel":
         """Return a copy of this model in fp32, to serve as the baseline of a run at another precision."""
         return replace(
@@ -136,6 +146,10 @@ class Case:
     def needs_integers(self) -> bool:
         """Return whether the build is given the values of the model's small integer inputs."""
         return self.model.info.takes_integers and self.info.reads == "onnx"
+
+    @property
+    def build_needs_reference(self) -> bool:
+        return self.needs_integers or self.info.searches
 
     def interpreter(self, building: bool = False) -> Interpreter:
         """Return the interpreter for a worker that loads the backend, or that builds if `building` is true.
@@ -197,6 +211,11 @@ def _dims(model: LoadedModel) -> str | None:
     return ",".join(f"{name}={size}" for name, size in sorted(model.spec.dims.items())) or None
 
 
+def _short(names: Sequence[str]) -> str:
+    text = ",".join(names)
+    return text if len(text) <= _MAX_NAMES_TEXT else digest.of(text)[:8]
+
+
 def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) -> str:
     """Return the id that identifies the case among a run's rows and samples."""
     settings, info = model.settings, model.info
@@ -212,9 +231,10 @@ def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) 
         parts.append("dynamic")
     if model.spec.end_to_end:
         parts.append("end-to-end")
+    if model.spec.partial:
+        parts.append(f"keep={_short(model.spec.keep)}" if model.spec.keep else "partial")
     if info.scope.dropped_outputs:
-        names = ",".join(info.scope.outputs)
-        parts.append(f"outputs={names if len(names) <= _MAX_OUTPUTS_TEXT else digest.of(names)[:8]}")
+        parts.append(f"outputs={_short(info.scope.outputs)}")
     stand_in = f"/baseline-for-{model.stands_in_for}" if model.stands_in_for else ""
     return "/".join(parts) + options_in_case(options) + stand_in
 
@@ -229,12 +249,13 @@ def _recipes(model: LoadedModel, info: BackendInfo, options: dict[str, Any]) -> 
     return [*dict.fromkeys(filter(None, allowed)), PLAIN]
 
 
-def _case(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) -> Case:
+def case_of(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) -> Case:
     """Return the case of this model on this backend. If the case cannot run, its `info.unavailable` says why."""
     backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
     info = installed = capabilities.backends[backend.name]
     if model.settings.precision == "int8":
         info = installed.at_int8 or installed
+    info = model.kind.adapt_backend(backend.variant, info)
     if not info.unavailable and (reason := _reason_unavailable(model, backend, info)):
         info = BackendInfo(unavailable=Note.of(reason).text, redacted=Note.of(reason).redacted)
     if info.unavailable and not (backend.file or backends.is_built_in(backend.variant)):
@@ -288,7 +309,7 @@ def cases_of(model: LoadedModel, capabilities: Capabilities) -> list[Case]:
     has it. An int8 run always gets this case, since the baseline's int8 may fail or lose accuracy like any other.
     """
     cases = [
-        _case(model, backend, capabilities)
+        case_of(model, backend, capabilities)
         for backend in model.config.backends
         if backend.by_name or model.kind.lists_declined or not model.kind.declines(capabilities.backends[backend.name])
     ]
@@ -296,7 +317,7 @@ def cases_of(model: LoadedModel, capabilities: Capabilities) -> list[Case]:
     any_runs = any(case.info.runs and not case.info.unavailable for case in cases)
     needs_stand_in = baseline.info.unavailable or model.settings.precision == "int8"
     if needs_stand_in and model.info.precision == "fp32" and any_runs:
-        stand_in = _case(model.in_fp32(), baseline.backend, capabilities)
+        stand_in = case_of(model.in_fp32(), baseline.backend, capabilities)
         if not stand_in.info.unavailable:
             return [stand_in, *cases]
     return cases

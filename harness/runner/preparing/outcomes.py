@@ -133,6 +133,8 @@ def _verified_row(outcome: Verified) -> Row:
             build_s=(row.build_s or 0) + load.seconds + verification.compile_s,
             build_memory_mb=max(row.build_memory_mb or 0, outcome.load_peak_mb - load.idle_mb, run_mb),
         )
+    else:
+        row = replace(row, **case.model.kind.build_fields(outcome.artefacts.build.folder))
     row = row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note)
     return replace(
         with_scope(row, case, outcome.artefacts, verification.sizes_compared),

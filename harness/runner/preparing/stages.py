@@ -74,10 +74,18 @@ class Stages:
 
         def make(folder: Path) -> BuildCost:
             self._progress.step(case.row, doing)
-            with self._pool.start(log, interpreter=interpreter) as worker:
-                cost = worker.call(request(folder), timeout_s)
-                self._progress.step(case.row, None)
-                return BuildCost(cost.seconds, max(cost.peak_mb, worker.tree_peak_mb) - cost.idle_mb)
+            lost_s = 0.0
+            while True:
+                started = time.monotonic()
+                try:
+                    with self._pool.start(log, interpreter=interpreter) as worker:
+                        cost = worker.call(request(folder), timeout_s)
+                        self._progress.step(case.row, None)
+                        return BuildCost(lost_s + cost.seconds, max(cost.peak_mb, worker.tree_peak_mb) - cost.idle_mb)
+                except Failure as failure:
+                    if not case.model.kind.resume_build(folder, failure):
+                        raise
+                    lost_s += time.monotonic() - started
 
         with self._key_locks[key]:
             if key in self._failed:
@@ -147,7 +155,7 @@ class Stages:
         backend = case.backend
         if not case.info.builds:
             return None
-        reference = self._reference_of(model, case) if case.needs_integers and case.info.runs else None
+        reference = self._reference_of(model, case) if case.build_needs_reference and case.info.runs else None
 
         def request(folder: Path) -> protocol.Build:
             return protocol.Build(
@@ -157,6 +165,7 @@ class Stages:
                 export=folder_of(export),
                 integers=case.needs_integers,
                 reference=folder_of(reference),
+                file=None if case.source.onnx_file else backend.file,
             )
 
         return self._cached(

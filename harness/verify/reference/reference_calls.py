@@ -184,11 +184,15 @@ class ModelPair:
         self._job = job
         self._once = once
         self.limits = limits_for(job.judged_precision, job.settings.device)
-        self.eager = fresh_workload(job)
+        self.eager = self.fresh(job)
         self.in_float64 = True
         self.notes: dict[str, Note] = {}  # what the user is told about the reference, by topic
         self._reference_has_answered = False
         self._eager_has_run = False
+
+    def fresh(self, job: Job) -> Workload:
+        """Return a new copy of the workload that is judged."""
+        return fresh_workload(job)
 
     def evaluate(self, description: Note, tensors: list[torch.Tensor], out_of_range: bool) -> InputSample:
         """Return the sample for this input, by the steps in this module's docstring."""
@@ -317,7 +321,7 @@ class ModelPair:
         return workload
 
     def _float32_workload(self) -> Workload:
-        workload = fresh_workload(self._job.in_fp32())
+        workload = self.fresh(self._job.in_fp32())
         configure_torch(self._job.settings)  # Loading the fp32 copy turned TF32 off, and eager may need it.
         return workload
 
