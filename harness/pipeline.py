@@ -100,7 +100,8 @@ class _ModelRunner:
         resources = self._resources
         outcomes = self._prepare_all(model, cases)
         if options.verb == "explain":
-            diagnosis.explain(outcomes, self._plan, resources.pool, self._store, resources.lock, resources.progress)
+            pool, lock, progress = resources.pool, resources.lock, resources.progress
+            diagnosis.explain(outcomes, self._plan, pool, self._store, lock, progress, self._prepare)
         while options.timed and outcomes:
             self._time(model, outcomes)
             outcomes = self._retry_late_faults(model, outcomes)

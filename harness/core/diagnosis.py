@@ -50,6 +50,26 @@ class CpuFallback:
     module: str | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class BreakPrice:
+    """The median time that a graph break at FILE:LINE adds to a call outside the graphs, with its 95% interval."""
+
+    place: str
+    ms: float
+    low_ms: float
+    high_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WayOut:
+    """The outcome of a failed or wrong case with `--partial`."""
+
+    status: str
+    left_in_pytorch: list[str] = field(default_factory=list)  # the innermost modules that the backend cannot take
+    compiled_share: float | None = None
+    speedup: float | None = None  # over the baseline, from a brief timing
+
+
 @dataclass(kw_only=True)
 class Diagnosis:
     remark: str | None = None  # what the diagnosis lacks, and why
@@ -58,9 +78,12 @@ class Diagnosis:
     parts: list[Part] = field(default_factory=list)  # the content of the smallest subgraph that shows the fault
     code: str | None = None  # the text of the row's `source_line`
     builds: int = 0  # how many builds the search for that subgraph took
+    is_general: bool = False  # whether an unrelated operator shows the same fault
+    way_out: WayOut | None = None
 
     # The fields for a correct row
     slowdowns: list[Finding] | None = None
+    break_prices: list[BreakPrice] = field(default_factory=list)
     profile: list[ProfileRow] = field(default_factory=list)
     total_ms: float | None = None
     baseline_ms: float | None = None

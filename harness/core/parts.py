@@ -33,11 +33,11 @@ class PartResult:
 
 
 def culprits(parts: list[PartResult]) -> list[PartResult]:
-    """Return the failed and wrong modules that call no module which is failed or wrong too."""
+    """Return the failed, wrong and unsuitable modules that call no other such module."""
     found: list[PartResult] = []
     callers: list[PartResult] = []
     for part in parts:
         callers[part.depth :] = [part]
-        if part.status in ("failed", "wrong"):
+        if part.status in ("failed", "wrong", "unsuitable"):
             found = [*(earlier for earlier in found if not any(earlier is caller for caller in callers)), part]
     return found

@@ -195,6 +195,13 @@ def graph_breaks() -> int:
     return len(require("torch._dynamo.utils:graph_break_reasons")) + int(frames["total"] - frames["ok"])
 
 
+def break_stack(graph: Any) -> list[Any]:
+    """Return the frames of the model's code at the break that ended one of Dynamo's graphs, or [] if no break did."""
+    require("torch._dynamo.output_graph:GraphCompileReason")
+    reason = graph.compile_subgraph_reason
+    return list(reason.user_stack) if reason.graph_break else []
+
+
 def recompilations() -> int:
     """Return how many times Dynamo has compiled a frame that it had compiled before."""
     return int(sum(count - 1 for count in require("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER").values()))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from harness.core.backend import Deployment, Form, ProfileStep, Reproduction, Settings, Shapes
+from harness.core.diagnosis import BreakPrice
 from harness.core.errors import ErrorReport, Stage
 from harness.core.job import FORWARD, Job, ProgramInfo
 from harness.core.manifest import TorchInfo
@@ -200,6 +201,15 @@ class FileFit:
     renamed_outputs: dict[str, str]  # the model's name for each output that the file calls something else
 
 
+@dataclass(frozen=True)
+class OperatorFault:
+    """A custom operator's failure in `torch.library.opcheck`."""
+
+    operator: str  # as "namespace.name"
+    cause: str  # the id of a cause in the catalogue
+    message: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """What loading a model and running its example have shown."""
@@ -220,6 +230,7 @@ class ModelInfo:
     takes_images: bool
     takes_integers: bool
     has_torchscript: bool = False
+    operator_faults: list[OperatorFault] = field(default_factory=list)
     saved_in: str | None = None  # the precision in which the weights were saved, if that is a half precision
     file_fits: dict[str, FileFit] = field(default_factory=dict)  # for each ONNX file that was given as a backend
     cache_digest: str  # a hash of everything about the model that affects its exports and builds
@@ -450,6 +461,18 @@ class ProfileSteps:
 @dataclass(frozen=True)
 class Profile(Request[ProfileSteps]):
     export: Path | None
+
+
+@dataclass(frozen=True)
+class BreakPrices:
+    prices: list[BreakPrice]
+
+
+@dataclass(frozen=True)
+class PriceBreaks(Request[BreakPrices]):
+    """Asks what the graph breaks at these places cost. The worker cannot be timed afterwards."""
+
+    places: list[str]  # each as FILE:LINE
 
 
 # Save

@@ -1,7 +1,7 @@
 """Explain each of a model's rows.
 
 A correct row gets a profile. A failed or wrong row gets the party to blame (the model, the exporter or the backend),
-the layer and source line at fault, the cause, and a script that reproduces the fault.
+the layer and source line at fault, the cause, a script that reproduces the fault, and its outcome with `--partial`.
 """
 
 import linecache
@@ -13,11 +13,12 @@ from harness.causes import known, reading
 from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
 from harness.core.rows import Row
-from harness.explain import reproduction, slowness
+from harness.explain import model_faults, reproduction, slowness, way_out
 from harness.explain.fault_reducer import Fault, FaultReducer, Subgraph
 from harness.runner.host.lock import MachineLock
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.preparing.outcomes import Failed, Outcome, Verified
+from harness.runner.preparing.recipe_search import Prepare
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
 from harness.runner.storing.run_writer import RunWriter
@@ -85,7 +86,7 @@ def _located(reducer: FaultReducer) -> Row:
         row = _with_cause_of_wrong_answer(row, reducer)
     if reducer.smallest and row.cause == known.UNKNOWN:
         row = replace(row, fix=_SEND if reducer.general else f"Write this step with other operators. {_SEND}")
-    return row
+    return model_faults.with_parametrization(model_faults.with_faulty_operator(row, reducer))
 
 
 def _source_text(place: str | None) -> str | None:
@@ -148,9 +149,15 @@ def _explain_fault(
     diagnosis = Diagnosis()
     with FaultReducer(fault, pool, plan.options.timeout_s, report_step) as reducer:
         try:
+            reducer.open_model()
+            if with_state := model_faults.with_state(reducer):
+                store.put(with_state)
+                return diagnosis
             store.put(row := _located(reducer))
             subgraph = reducer.smallest
             diagnosis = Diagnosis(parts=subgraph.parts if subgraph else [], code=_source_text(row.source_line))
+            if row.blame == "model" and model_faults.faulty_operator(reducer):  # No tool's makers need a report.
+                return replace(diagnosis, builds=reducer.builds)
             report_step("confirming the reproduction")
             remarks = [
                 _GENERAL if reducer.general else None,
@@ -159,7 +166,7 @@ def _explain_fault(
             diagnosis.remark = " ".join(filter(None, remarks)) or None
         except Failure as failure:
             diagnosis.remark = f"The search stopped early: {reading.cause_of_failure(failure).message}"
-        return replace(diagnosis, builds=reducer.builds)
+        return replace(diagnosis, builds=reducer.builds, is_general=reducer.general)
 
 
 def explain(
@@ -169,6 +176,7 @@ def explain(
     store: RunWriter,
     lock: MachineLock,
     progress: Progress,
+    prepare: Prepare,
 ) -> None:
     """Store a diagnosis for each of a model's timed, failed and wrong cases.
 
@@ -199,4 +207,7 @@ def explain(
                 fault = Fault(outcome.case, row, outcome.artefacts, None, verdict.wrong_input, verdict.wrong_reference)
             with lock.building():
                 diagnosis = _explain_fault(fault, plan, pool, store, partial(report_step, row))
+            if not diagnosis.is_general and not _why_not_searched(fault, plan):
+                report_step(row, "trying --partial")
+                diagnosis.way_out = way_out.try_partial(outcome.case, row, baseline, plan.capabilities, prepare, lock)
             store.add_diagnosis(outcome.case, diagnosis)

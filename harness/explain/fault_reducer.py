@@ -184,8 +184,8 @@ class FaultReducer:
             self.smallest = None
             self._search_file(export, independent=True)
 
-    def locate(self) -> None:
-        """Run the search, and leave its results in the attributes `smallest`, `blame` and `general`."""
+    def open_model(self) -> None:
+        """Have the extractor load the model. This must come before any other request to it."""
         case = self._case
         row = self.fault.row
         artefacts = self.fault.artefacts
@@ -200,6 +200,12 @@ class FaultReducer:
                 min_error_budget=None if self.fault.failure else min_error_budget,
             )
         )
+
+    def locate(self) -> None:
+        """Run the search, and leave its results in the attributes `smallest`, `blame` and `general`."""
+        case = self._case
+        row = self.fault.row
+        artefacts = self.fault.artefacts
         if artefacts.export and case.info.reads == "onnx":
             # A file that made ONNX Runtime crash or hang would do the same to the extractor, so avoid ONNX Runtime.
             kills_onnxruntime = row.symptom in ("crash", "timeout") and case.backend.variant.startswith("onnxruntime")

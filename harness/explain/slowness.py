@@ -5,17 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.causes import decoding, reading
+from harness.causes import decoding, known, reading
 from harness.core.backend import ProfileStep
-from harness.core.diagnosis import CpuFallback, Diagnosis, ProfileRow
+from harness.core.diagnosis import BreakPrice, CpuFallback, Diagnosis, Finding, ProfileRow
 from harness.core.errors import Failure
-from harness.core.protocol import Profile
+from harness.core.protocol import PriceBreaks, Profile
 from harness.runner.host.gpu import Gpu
 from harness.runner.preparing.backend_process import folder_of
 from harness.runner.preparing.outcomes import Verified
 
 # The prefixes and suffixes that are removed from an operator's name, so that steps of the same operator are grouped.
 _NAME_AFFIXES = re.compile(r"^(aten::|graph_\d+_)|(?<=[a-z])\d+(?=_.*cpu$)|_\d+$|_cpu$")
+_GRAPH_BREAK = "graph-break"  # the id of the catalogue's general cause
 _MAX_SHIFT = 12  # how many positions a compiler may move an operator among the operators of the same family
 # The families of operators that can be matched with eager's operators, and the words that their names contain.
 _FAMILIES = {
@@ -27,17 +28,12 @@ _FAMILIES = {
 
 def profile(verified: Verified, gpu: Gpu | None) -> list[ProfileStep] | str:
     """Return the backend's profile, or a message that says why it has none."""
-    process = verified.process
     try:
-        if not process.worker:
-            process.start()
-            process.load()
-            process.warm_up(verified.verification.timing)
-        steps = process.call(Profile(folder_of(verified.artefacts.export))).steps
+        steps = verified.ready_process().call(Profile(folder_of(verified.artefacts.export))).steps
     except Failure as failure:
         return f"The profiler failed: {failure.reason}"
     if gpu and gpu.exclusive:
-        process.stop()
+        verified.process.stop()
     return "This backend has no profiler." if steps is None else steps
 
 
@@ -99,6 +95,21 @@ def table(steps: Sequence[ProfileStep], baseline: Sequence[ProfileStep]) -> list
     return sorted(rows, key=lambda row: -row.ms)
 
 
+def _break_prices(verified: Verified, slowdowns: Sequence[Finding]) -> list[BreakPrice]:
+    """Return the price of each graph break among the slowdowns. This leaves the worker without its compiled code."""
+    breaks = (
+        finding for finding in slowdowns if _GRAPH_BREAK in (finding.cause, known.causes()[finding.cause].refines)
+    )
+    if not (places := list(dict.fromkeys(finding.place for finding in breaks if finding.place))):
+        return []
+    try:
+        return verified.ready_process().call(PriceBreaks(places)).prices
+    except Failure:  # The breaks are still listed, and the case's log has the error.
+        return []
+    finally:
+        verified.process.stop()
+
+
 def explain(verified: Verified, baseline: list[ProfileStep] | str, gpu: Gpu | None) -> Diagnosis:
     """Profile a correct case, and return its diagnosis.
 
@@ -109,11 +120,13 @@ def explain(verified: Verified, baseline: list[ProfileStep] | str, gpu: Gpu | No
         findings = reading.read(decoding.pieces(log, "the log")).findings
     slowdowns = [finding for finding in findings if finding.kind == "slowdown"]
     steps = profile(verified, gpu)
+    break_prices = _break_prices(verified, slowdowns)
     if isinstance(steps, str):
-        return Diagnosis(slowdowns=slowdowns, remark=steps)
+        return Diagnosis(slowdowns=slowdowns, break_prices=break_prices, remark=steps)
     baseline_steps = [] if isinstance(baseline, str) else baseline
     return Diagnosis(
         slowdowns=slowdowns,
+        break_prices=break_prices,
         profile=table(steps, baseline_steps),
         total_ms=sum(step.ms for step in steps),
         baseline_ms=sum(step.ms for step in baseline_steps) if baseline_steps else None,

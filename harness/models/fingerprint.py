@@ -159,6 +159,17 @@ def of_values(value: Any) -> str:
     return hasher.hexdigest()
 
 
+def of_attributes(model: torch.nn.Module) -> dict[str, str]:
+    """Return a hash of each buffer and plain attribute of the model's modules, by its dotted path."""
+    built_in = vars(torch.nn.Module())
+    return {
+        f"{path}.{name}".removeprefix("."): of_values(value)
+        for path, module in model.named_modules()
+        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if name not in built_in and not callable(value)
+    }
+
+
 def of_sources(watched: Iterable[str]) -> str:
     """Return a hash of the user's modules, the user's files among `watched`, and the built-in models' modules."""
     modules = user_code.user_modules() | {

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from harness.causes import known, reading
 from harness.core import records
-from harness.core.diagnosis import Diagnosis
+from harness.core.diagnosis import BreakPrice, Diagnosis, WayOut
+from harness.core.errors import first_few
 from harness.core.rows import Row
-from harness.report import cells
+from harness.report import answers, cells
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 
@@ -33,6 +34,18 @@ def _module_name(path: str | None) -> str:
     return cells.MISSING if path is None else path or "(the model itself)"
 
 
+def _way_out(way_out: WayOut) -> str:
+    """Return a sentence on how the case fared with --partial."""
+    if way_out.status not in ("ok", "unverified"):
+        return f"With --partial it is {way_out.status}, so that is no way out."
+    left = first_few([path or "the model's own forward" for path in way_out.left_in_pytorch])
+    speed = f", at {answers.ratio(way_out.speedup)}× eager in a brief timing" if way_out.speedup else ""
+    return (
+        f"With --partial{f', which leaves {left} in PyTorch,' if left else ''} it is {way_out.status}{speed}. "
+        f"The compiled parts have {way_out.compiled_share:.0%} of eager's time."
+    )
+
+
 def _fault_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
     """Yield the labelled lines that explain a failed or wrong row. The caller drops the lines without text."""
     if row.blame:
@@ -52,12 +65,20 @@ def _fault_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | No
             details.append(f"and {len(parts) - _SHOWN_PARTS} more")
         yield "Graph", f"{'; '.join(details)}, found in {cells.count(diagnosis.builds, 'build')}"
     yield "Repro", row.repro
+    yield "Tried", _way_out(diagnosis.way_out) if diagnosis.way_out else None
+
+
+def _price(price: BreakPrice) -> str:
+    ms, low, high = map(cells.figure, (price.ms, price.low_ms, price.high_ms))
+    return f"This graph break costs {ms} ms a call ({low}–{high})."
 
 
 def _slowness_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
     """Yield the labelled lines that say what slows a correct row down. The caller drops the lines without text."""
-    for slowdown in diagnosis.slowdowns or ():
-        advice = " ".join(filter(None, [slowdown.summary, slowdown.fix]))
+    prices = {price.place: price for price in diagnosis.break_prices}
+    priced = [(slowdown, prices.pop(slowdown.place or "", None)) for slowdown in diagnosis.slowdowns or ()]
+    for slowdown, price in sorted(priced, key=lambda pair: -pair[1].ms if pair[1] else 0):
+        advice = " ".join(filter(None, [_price(price) if price else None, slowdown.summary, slowdown.fix]))
         yield "Slow", f"{slowdown.place}: {advice}" if slowdown.place else advice
     if row.graph_breaks == 0 and row.recompilations == 0 and diagnosis.slowdowns is not None:
         yield "Graph", "No graph breaks, and no recompilations."
@@ -82,6 +103,7 @@ def _public_fields(diagnosis: Diagnosis) -> Diagnosis:
     return Diagnosis(
         parts=diagnosis.parts,
         builds=diagnosis.builds,
+        way_out=diagnosis.way_out,
         profile=diagnosis.profile,
         total_ms=diagnosis.total_ms,
         baseline_ms=diagnosis.baseline_ms,

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from harness.backends import registry as backends
 from harness.core.arguments import Arguments
 from harness.core.errors import first_few
+from harness.core.parts import PARTIAL
 from harness.core.rows import Row, variant_of
-from harness.programs import registry
+from harness.programs import partial, registry
 from harness.report import answers, narrowing
 from harness.results import decision
 from harness.results.runs import Run
@@ -83,6 +84,16 @@ def repeat(run: Run) -> str:
 def explain(run: Run, command: Arguments | None, row: Row) -> str:
     """Return the command that explains this row. If `command` is None, FILE.py stands in for the model."""
     return _command_line(narrowing.for_case(run, command or Arguments(["FILE.py"]), row), "explain")
+
+
+def in_parts(run: Run, command: Arguments, row: Row) -> str | None:
+    """Return the command that runs this failed or wrong row with --partial, or None if that would be refused."""
+    command = narrowing.for_case(run, command, row)
+    model = run.manifest.plan.model(row.title)
+    is_file = any(name.lower().endswith(".onnx") for name in command.values("--backend"))
+    if model is None or is_file or not partial.could_take(row, model.kind):
+        return None
+    return f"{_command_line(command, 'check' if run.manifest.kind == 'check' else 'run')} --partial"
 
 
 def explain_backend(command: Arguments, backend: str) -> str:
@@ -215,6 +226,8 @@ def _saving_line(run: Run, command: Arguments) -> str | None:
         model = run.manifest.plan.model(row.title)
         if model is None or row.scope is None or saving.reason_not_to_deploy(run, model, row):
             continue
+        if row.program == PARTIAL and not row.parts:
+            continue
         if registry.named(row.program).save_refusals or not backends.is_built_in(variant_of(row.backend)):
             continue
         backend, *others = narrowing.for_case(run, command, row).values("--backend") or [row.backend]
@@ -252,6 +265,8 @@ def advice(run: Run, command: Arguments) -> list[str]:
             lines.append(f"To find the cause: {explain(run, command, faulty[0])}")
         else:
             lines.append(f"To check a fix: {_command_line(command, 'check')}")
+        if partial_command := next(filter(None, (in_parts(run, command, row) for row in faulty)), None):
+            lines.append(f"To compile only the parts that work: {partial_command}")
     lines += _deciding_lines(run, command)
     lines += _settling_lines(run, command)
     return [*_too_noisy_lines(run), *(lines or [_after_success(run, command)])]

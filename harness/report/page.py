@@ -26,6 +26,7 @@ from harness.report import (
     diagnoses,
     next_steps,
     ownership,
+    part_lists,
     public,
     sweeps,
 )
@@ -60,6 +61,7 @@ def _environment() -> Environment:
     environment.globals |= {
         "answers": answers,
         "cells": cells,
+        "part_lists": part_lists,
         "changes": changes,
         "charts": charts,
         "decision": decision,

@@ -13,12 +13,13 @@ from rich.text import Text
 from harness.core.bisection import Bisection
 from harness.core.conclusion import Conclusion
 from harness.core.rows import UNTIMED, Row
-from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps
+from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps, part_lists
 from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
 
 _MAX_PROFILE_ROWS = 10  # the most rows of a profile that are printed; the run's page shows them all
+_MAX_PARTS = 15  # the most parts of a row that are printed
 _STYLES = {
     "ok": "green",
     "wrong": "bold red",
@@ -69,6 +70,7 @@ def _main_table(rows: list[Row], timed: bool) -> Table:
 def _extra_table(rows: list[Row]) -> Table | None:
     """Return a table of the measurements that only some runs have, or None if these rows have none of them."""
     columns: dict[str, Callable[[Row], float | str | None]] = {
+        "compiled share": part_lists.share,
         "examples compared": lambda row: cells.examples(row) or None,
         "examples timed": lambda row: row.examples_timed,
         "first token ms": lambda row: row.first_token_ms,
@@ -126,6 +128,18 @@ def _show_diagnosis(run: Run, row: Row, console: Console) -> None:
         console.print(table)
 
 
+def _show_parts(row: Row, console: Console) -> None:
+    """Print the slowest parts of a row that was compiled with --partial."""
+    table = _bare_table()
+    for heading in (f"parts on {row.label}", "status", "eager ms", "compiled ms", "remark"):
+        table.add_column(plain(heading), justify="right" if heading.endswith(" ms") else "left", overflow="fold")
+    for depth, name, *others in part_lists.listed(row, _MAX_PARTS):
+        table.add_row(*map(plain, (" " * depth + name, *others)))
+    console.print("", table)
+    if (unlisted := len(row.parts or ()) - _MAX_PARTS) > 0:
+        _say(console, f"The run's page and the row's `parts` have {unlisted} more.", "dim")
+
+
 def _show_model(run: Run, rows: list[Row], console: Console) -> None:
     """Print a model's tables, followed by each row's reason and diagnosis."""
     say = partial(_say, console)
@@ -136,6 +150,9 @@ def _show_model(run: Run, rows: list[Row], console: Console) -> None:
         console.print("", further)
     if labelled := [row for row in rows if row.metric]:
         console.print("", _accuracy_table(labelled))
+    for row in rows:
+        if row.parts:
+            _show_parts(row, console)
     for row in rows:
         if drift := cells.box_drift(row):
             say(f"{row.label}: {drift}.")

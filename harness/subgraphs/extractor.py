@@ -14,6 +14,7 @@ from harness.core.diagnosis import Part
 from harness.core.protocol import Done, Request
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
+from harness.models import fingerprint
 from harness.models.inputs import wrapper_path
 from harness.programs import registry as programs
 from harness.subgraphs import locations, module_calls, protocol, subgraph_files
@@ -155,6 +156,18 @@ class Extractor:
     @answer.register
     def _find_source_line(self, request: protocol.FindSourceLine) -> protocol.SourceLine:
         return protocol.SourceLine(locations.line_in(request.traceback))
+
+    @answer.register
+    def _find_state(self, request: protocol.FindState) -> protocol.State:
+        if not self._reference or not self._reference.stateful:
+            return protocol.State([])
+        workload = programs.program_of(self._job).workload()
+        hashes = []
+        for index in (0, 1):  # The first call may also fill caches, which the second leaves as they are.
+            reference_calls.run_model(self._job, workload, self._reference.inputs(index))
+            hashes.append(fingerprint.of_attributes(workload.module))
+        changed = (path for path, later in hashes[1].items() if later != hashes[0].get(path))
+        return protocol.State([locations.within(path, self._wrappers) or path for path in changed])
 
     @answer.register
     def _make_standalone(self, request: protocol.MakeStandalone) -> Done:

@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from harness.core.diagnosis import Part
 from harness.core.tensors import trees
@@ -42,8 +43,15 @@ class Modules(torch.nn.Module):
 def build():
     # weights.pt holds whole pickled modules, so it cannot be loaded with weights_only=True.
     parts, constants = torch.load(Path(__file__).with_name("weights.pt"), weights_only=False)
-    return {result}
+{restoring}    return {result}
 '''
+_RESTORE_PARAMETRIZATIONS = """\
+    # PyTorch cannot pickle a parametrized layer, so such a layer was stored without the properties for its weights.
+    for layer in torch.nn.ModuleList(parts).modules():
+        if names := list(getattr(layer, "parametrizations", ())):
+            weights = {name: property(lambda self, name=name: self.parametrizations[name]()) for name in names}
+            layer.__class__ = type(type(layer).__name__, (type(layer),), weights)
+"""
 
 
 @dataclass(frozen=True)
@@ -168,9 +176,15 @@ def write(calls: Sequence[ModuleCall], folder: Path, wrappers: list[str]) -> lis
     parameters = ", ".join(f"x{index}" for index in range(len(printers[-1].tensors)))
     needs_no_wrapper = not calls[0].path and sources[-1] == [f"self.parts[0]({parameters})"]
     result = "parts[0]" if needs_no_wrapper else "Modules(parts, constants).eval()"
-    source = _TEMPLATE.format(parameters=parameters, calls=", ".join(sources[-1]), result=result)
+    modules = [call.module for call in calls]
+    restoring = ""
+    if any(parametrize.is_parametrized(layer) for module in modules for layer in module.modules()):
+        modules, restoring = copy.deepcopy(modules), _RESTORE_PARAMETRIZATIONS
+        for layer in torch.nn.ModuleList(modules).modules():
+            layer.__class__ = parametrize.type_before_parametrizations(layer)
+    source = _TEMPLATE.format(parameters=parameters, calls=", ".join(sources[-1]), restoring=restoring, result=result)
     (folder / subgraph_files.SOURCE).write_text(source, encoding="utf-8")
-    content = [call.module for call in calls], printers[-1].constants
+    content = modules, printers[-1].constants
     torch.save(content, folder / subgraph_files.WEIGHTS, pickle_module=cloudpickle)
     subgraph_files.save_inputs(folder, [printer.tensors for printer in printers])
     return [_describe(call, wrappers) for call in calls]

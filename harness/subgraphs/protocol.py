@@ -100,6 +100,16 @@ class FindSourceLine(Request[SourceLine]):
 
 
 @dataclass(frozen=True)
+class State:
+    paths: list[str]  # each a module's dotted path, followed by the name of a buffer or an attribute
+
+
+@dataclass(frozen=True)
+class FindState(Request[State]):
+    """Find the buffers and attributes that a call changes, if the reference found that the model keeps state."""
+
+
+@dataclass(frozen=True)
 class MakeStandalone(Request[Done]):
     """Rewrite a subgraph's pickled modules for a process that has neither torchderby nor the user's files."""
 

@@ -27,6 +27,7 @@ from harness.data import imaging
 from harness.models import (
     axes,
     batch_axes,
+    custom_operators,
     fingerprint,
     fixed_arguments,
     half_weights,
@@ -36,6 +37,7 @@ from harness.models import (
     script,
     snapshot,
 )
+from harness.models.custom_operators import CustomCalls
 from harness.models.fingerprint import OpTrace
 from harness.models.load_context import LoadContext
 from harness.models.restoring import configure_torch, fresh_workload, save_layout
@@ -134,14 +136,15 @@ def _deterministic() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before[2])
 
 
-def _computation_digest(job: Job, half_products: mixed_precision.HalfProducts) -> str:
+def _computation_digest(job: Job, half_products: mixed_precision.HalfProducts, custom_calls: CustomCalls) -> str:
     """Return a hash of the operators that the model and its post-processing run on the example, and of their results.
 
-    During the same run, `half_products` records whether the model computes in a half precision by itself.
+    During the same run, `half_products` records whether the model computes in a half precision by itself, and
+    `custom_calls` records the calls of its custom operators.
     """
     workload = fresh_workload(job)
     try:
-        with _deterministic(), OpTrace() as trace, half_products:
+        with _deterministic(), custom_calls, OpTrace() as trace, half_products:
             output = workload.module(*workload.inputs, **workload.kwargs)
             detected = workload.postprocess(output) if workload.postprocess else None
         return digest.of(trace.digest(), fingerprint.of_values([arrays.to_arrays(output), detected]))
@@ -340,8 +343,9 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     file_fits = _fit_onnx_files(job, onnx_files, context, dataset.shapes if dataset else ())
     requested_program = registry.program_of(replace(job, settings=requested_settings))
     fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
-    half_products = mixed_precision.HalfProducts()
-    computation_digest = _computation_digest(job, half_products)
+    half_products, custom_calls = mixed_precision.HalfProducts(), CustomCalls()
+    computation_digest = _computation_digest(job, half_products, custom_calls)
+    operator_faults = custom_calls.faults()
     job = job.with_facts(fp32_tail=fp32_tail, inner_precision=half_products.precision)
 
     scope = _with_outputs(stored.scope, job)
@@ -373,7 +377,8 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
         options=list(context.taken),
         notes=[*map(Note, notes), *_scope_notes(job, scope)],
         remarks=context.remarks,
-        warnings=checked.warnings,
+        warnings=[*checked.warnings, *custom_operators.warnings(operator_faults)],
+        operator_faults=operator_faults,
         code_files=sorted(filter(user_code.is_user_code, list(executed_files))) + context.files,
         read_files=sorted(filter(user_code.is_user_code, list(opened_files))),
     )

@@ -265,7 +265,7 @@ class Service:
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:
         if request.build is None:
             self._enter("compile")
-        program = programs.program_of(request.job)
+        self._program = program = programs.program_of(request.job)
         backend = _backend(request.backend, request.job.settings.precision)
         source = _source(program, backend, request.export)
         self._loaded = LoadedBackend(
@@ -304,6 +304,12 @@ class Service:
     def _profile(self, request: protocol.Profile) -> protocol.ProfileSteps:
         file = files.path_of("onnx", request.export) if request.export else None
         return protocol.ProfileSteps(self._loaded.profile(file if file and file.exists() else None))
+
+    @answer.register
+    def _price_breaks(self, request: protocol.PriceBreaks) -> protocol.BreakPrices:
+        from harness.worker import graph_breaks  # It imports SciPy, which is slow.
+
+        return protocol.BreakPrices(graph_breaks.prices(self._program, request.places))
 
     @answer.register
     def _describe_deployment(self, request: protocol.DescribeDeployment) -> protocol.DeploymentInfo:

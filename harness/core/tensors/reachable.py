@@ -1,4 +1,4 @@
-"""Find the modules that a callable uses. A saved folder has a copy of this file, so it imports no other file of ours."""
+"""Find the modules that a callable uses. A saved folder has a copy of this file, so it imports none of ours."""
 
 import functools
 import site
@@ -60,7 +60,7 @@ def outermost_modules(target: Any) -> dict[str, torch.nn.Module]:
     """Return the modules that the target refers to, by dotted paths such as "stages.0", without their submodules."""
     by_path: dict[str, torch.nn.Module] = {}
     seen = {id(target)}
-    queue = deque([([], target, 0)])
+    queue: deque[tuple[list[str], Any, int]] = deque([([], target, 0)])
     while queue:
         names, value, depth = queue.popleft()
         if isinstance(value, torch.nn.Module):

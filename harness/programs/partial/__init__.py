@@ -12,12 +12,18 @@ from harness.core.job import FORWARD
 from harness.core.model_spec import GENERATE, ModelSpec
 from harness.core.parts import PARTIAL
 from harness.core.protocol import BackendInfo, Declined
-from harness.core.rows import BASELINE, PRECISIONS
+from harness.core.rows import BASELINE, PRECISIONS, Row
 from harness.programs.kind import Kind
 from harness.programs.partial import files, saving
 
 _FLOAT32 = ("fp32", "tf32")
 _WITHOUT_MODULES = ("onnx", "pt2", "torchscript")  # the origins whose models are graphs, and call no Python modules
+
+
+def could_take(row: Row, origin: str | None) -> bool:
+    """Return whether `--partial` could be added to the run of this row, whose model has this origin."""
+    has_modules = row.program == FORWARD and origin not in _WITHOUT_MODULES
+    return has_modules and not row.end_to_end and row.precision in _FLOAT32 and row.backend != BASELINE
 
 
 def _complete_spec(spec: ModelSpec) -> ModelSpec:

@@ -77,7 +77,7 @@ class Candidate:
         return sum(ns for shapes, ns in self.ns.items() if any(part.fits(shapes) for part in parts))
 
     def shape_sets(self, needs_fixed_shapes: bool) -> list[list[Shapes]]:
-        """Return the shapes of each build to make. A build is optimised for its first, and the others span its range."""
+        """Return the shapes of each build to make. A build is optimised for its first, and the rest span its range."""
         costliest_first = sorted(self.first_input, key=lambda shapes: -self.ns[shapes])
         if needs_fixed_shapes:
             return [[shapes] for shapes in costliest_first[:_MAX_FIXED_BUILDS]]

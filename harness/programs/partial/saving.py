@@ -34,7 +34,7 @@ def assemble(
     artefact: Path | None,
     installed: Mapping[str, str],
 ) -> str:
-    """Write a subfolder for each build and the code that swaps them in, as `deploy.folder.assemble` does for a graph."""
+    """Write a subfolder for each build, and the code that swaps the builds in. Return a sentence on how to use them."""
     if artefact is None:
         raise BadInput(f"{row.title} on {row.backend} is your model as it is, so it has no parts to save")
     names = dict.fromkeys(part["build"] for part in json.loads((artefact / files.PARTS).read_bytes()))

@@ -144,7 +144,8 @@ def intercept(module: torch.nn.Module, handle: Callable[[Forward, Call], Any]) -
 
     @functools.wraps(original)
     def forward(*inputs: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # This module is inside another part.
+        # While a compiler traces, this module is inside another part.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return original(*inputs, **kwargs)
         return handle(original, Call.of(inputs, kwargs))
 
@@ -166,7 +167,7 @@ Served = tuple[Part, Callable[[Call], Any]]  # a part, with the function that ru
 
 
 class Swap:
-    """Swaps compiled parts into their modules. It counts the calls of those modules that ran a build and that did not."""
+    """Swaps compiled parts into their modules, and counts the modules' calls that ran a build and that did not."""
 
     def __init__(self, served: Mapping[torch.nn.Module, Sequence[Served]]) -> None:
         self.compiled_calls = 0

@@ -7,9 +7,10 @@ from harness.causes import reading
 from harness.core import recipes
 from harness.core.errors import Failure
 from harness.core.notes import Note
-from harness.core.protocol import LoadCost, Verification
+from harness.core.protocol import LoadCost, TakeTurn, Verification
 from harness.core.rows import UNSUPPORTED_VERSION, Row
 from harness.core.verdict import Verdict
+from harness.results.stats import schedule
 from harness.runner.planning.cases import Case
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess
 from harness.runner.preparing.scopes import with_scope
@@ -59,6 +60,20 @@ class Verified:
     start_s: float  # the time from starting a worker until it is ready for timing
     load_peak_mb: float  # the peak memory of the worker and the compilers that it started
     gpu_memory_mb: float | None
+
+    def ready_process(self) -> BackendProcess:
+        """Return the case's process, with a new worker that is ready for timing if the last one was stopped."""
+        if not self.process.worker:
+            self.process.start()
+            self.process.load()
+            self.process.warm_up(self.verification.timing)
+        return self.process
+
+    def time_turn_ms(self) -> list[float]:
+        """Time a single turn, apart from the run's own timing, and return the duration of each call."""
+        turn = schedule.turn_for(self.verification.call_s)
+        request = TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=None)
+        return [duration_ns / 1e6 for _, duration_ns in self.ready_process().call(request).calls]
 
 
 Outcome = Unavailable | Failed | Built | Verified

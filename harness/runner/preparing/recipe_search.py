@@ -9,10 +9,8 @@ from dataclasses import replace
 
 from harness.causes import failure_match
 from harness.core.errors import Failure
-from harness.core.protocol import TakeTurn
 from harness.core.recipes import PLAIN, PLAIN_NAME, name_of
 from harness.core.rows import Row
-from harness.results.stats import schedule
 from harness.runner.planning.cases import Case
 from harness.runner.preparing.outcomes import Failed, Outcome, Unavailable, Verified, row_of
 
@@ -96,9 +94,7 @@ def first_that_works(case: Case, prepare: Prepare) -> Outcome:
 
 def _shortest_call_ms(verified: Verified) -> float:
     """Time a few turns, and return the duration of the shortest call."""
-    turn = schedule.turn_for(verified.verification.call_s)
-    request = TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=None)
-    return min(duration_ns for _ in range(_TURNS) for _, duration_ns in verified.process.call(request).calls) / 1e6
+    return min(ms for _ in range(_TURNS) for ms in verified.time_turn_ms())
 
 
 def fastest(outcome: Outcome, prepare: Prepare) -> Outcome:
