@@ -22,7 +22,9 @@ _TEMPLATES = Path(__file__).with_name("templates")
 # After a time-out, faulthandler prints its own.
 _FAULT_MARKER = "The fault is there"
 _FAULT_SHOWN = re.compile(rf"^({re.escape(_FAULT_MARKER)}|Timeout \()", re.MULTILINE)
-_EXPORTER = Reproduction(template=_TEMPLATES / "exporter.py.jinja", packages=["onnx", "onnxscript"])
+_EXPORTER = Reproduction(
+    template=_TEMPLATES / "exporter.py.jinja", packages=["onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"]
+)
 _STARTUP_S = 600.0  # the time that the script gets in addition to --timeout, for its imports and for cold caches
 _OUTPUT_LINES = 25  # how many of the script's last lines of output the bug report quotes
 

@@ -38,7 +38,7 @@ def _way_out(way_out: WayOut) -> str:
     """Return a sentence on how the case fared with --partial."""
     if way_out.status not in ("ok", "unverified"):
         return f"With --partial it is {way_out.status}, so that is no way out."
-    left = first_few([path or "the model's own forward" for path in way_out.left_in_pytorch])
+    left = first_few([f"module {path}" if path else "the model's own forward" for path in way_out.left_in_pytorch])
     speed = f", at {answers.ratio(way_out.speedup)}× eager in a brief timing" if way_out.speedup else ""
     return (
         f"With --partial{f', which leaves {left} in PyTorch,' if left else ''} it is {way_out.status}{speed}. "

@@ -117,6 +117,11 @@ def data_dependent_branch():
 
 
 @provokes
+def data_dependent_loop():
+    exported(lambda x: [x * number for number in x.argmax(-1).unique().tolist()])
+
+
+@provokes
 def data_dependent_number():
     exported(lambda x: [x[0] for _ in range((x > 0).sum().item())])
 

@@ -30,7 +30,7 @@ from harness.models import outputs
 from harness.programs.partial import builds, files, survey, swapping
 from harness.programs.partial.candidates import Attempt, Candidate
 from harness.programs.partial.inputs import Inputs
-from harness.programs.partial.swapping import Call, Forward, Part, Shapes
+from harness.programs.partial.swapping import Arguments, Call, Forward, Part, Shapes
 from harness.verify import arrays, judge
 from harness.verify.reference.reference_calls import ModelPair
 from harness.verify.tensors import FLOOR, ReferenceOutput, tensor_diff
@@ -128,7 +128,8 @@ class Checker:
             return elapsed_ns
         return None
 
-    def _handle(self, trials: Sequence[_Trial], forward: Forward, call: Call) -> Any:
+    def _handle(self, trials: Sequence[_Trial], forward: Forward, arguments: Arguments) -> Any:
+        call = Call.of(*arguments)
         trials = [trial for trial in trials if trial.candidate.signature == call.signature and not trial.attempt.fault]
         if self._is_inside or not trials:
             return swapping.in_pytorch(forward, call)

@@ -26,7 +26,7 @@ from harness.programs.partial import builds, checking, files, survey, swapping
 from harness.programs.partial.candidates import Attempt, Candidate
 from harness.programs.partial.inputs import Inputs
 from harness.programs.partial.survey import Site
-from harness.programs.partial.swapping import Call, Forward, Part
+from harness.programs.partial.swapping import Arguments, Call, Forward, Part
 
 _MAX_SIGNATURES = 4  # A module that is called in more ways than this has an argument that changes from call to call.
 # A build that takes its weights as inputs cannot fold or repack them. It is tried if it would save this many builds,
@@ -116,7 +116,8 @@ class Search:
             for first, *_ in candidate.shape_sets(self._needs_fixed_shapes):
                 wanted.setdefault(candidate.module, []).append((candidate, first))
 
-        def record(module: torch.nn.Module, forward: Forward, call: Call) -> Any:
+        def record(module: torch.nn.Module, forward: Forward, arguments: Arguments) -> Any:
+            call = Call.of(*arguments)
             untouched = checking.cloned(call)
             output = swapping.in_pytorch(forward, call)
             for candidate, shapes in wanted[module]:
@@ -236,7 +237,8 @@ class Search:
         uses = Counter(part.build for part in parts)
         for unused in [path for path in self._folder.iterdir() if path.is_dir() and path.name not in uses]:
             shutil.rmtree(unused)
-        share = sum(candidate.served_ns(own) for candidate, own in chosen) / self._top.ns.total()
+        # Each time is a median, so those of the parts can add up to slightly more than the whole's.
+        share = min(sum(candidate.served_ns(own) for candidate, own in chosen) / self._top.ns.total(), 1.0)
         is_ours = any(type(modules[part.module]).__module__.startswith("harness.") for part in parts)
         refusal = "it was compiled whole, with a wrapper of ours; run it without --partial" if is_ours else None
         files.Report([self._result(candidate, uses) for candidate in listed], share, refusal).write(self._folder)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from harness.models.application import Application
 from harness.models.inputs import wrapper_path
 from harness.programs.partial import swapping
 from harness.programs.partial.inputs import Inputs
-from harness.programs.partial.swapping import Call, Forward, Shapes
+from harness.programs.partial.swapping import Arguments, Call, Forward, Shapes
 
+_MOST_PASSES = 15
+_REPEAT_S = 1.0  # No further pass over the inputs is started after this time.
 _KEEPS_STATE = "It changes its own attributes or buffers, which a build would not do."
 
 
@@ -28,6 +31,7 @@ class Site:
     path: str
     signature: str
     ns: Counter[Shapes] = field(default_factory=Counter)  # the total time of the timed calls at each of their shapes
+    passes: list[Counter[Shapes]] = field(default_factory=list)  # `ns` in each pass over the timed inputs
     first_input: dict[Shapes, int] = field(default_factory=dict)  # the first of the model's inputs that led to each
     obstacle: str | None = None  # why a build cannot replace these calls
     children: dict[tuple[str, str], "Site"] = field(default_factory=dict)
@@ -101,8 +105,9 @@ class _Recorder:
     def net_ns(self) -> int:
         return now_ns(self._device) - self._overhead_ns
 
-    def handle(self, path: str, module: torch.nn.Module, forward: Forward, call: Call) -> Any:
+    def handle(self, path: str, module: torch.nn.Module, forward: Forward, arguments: Arguments) -> Any:
         entered = now_ns(self._device)
+        call = Call.of(*arguments)
         site = self.stack[-1].children.setdefault((path, call.signature), Site(path, call.signature))
         self.stack.append(site)
         state, input_stamps = _State(module), _stamps(call.tensors)
@@ -128,15 +133,25 @@ class _Recorder:
 
 
 def take(inputs: Inputs, modules: Mapping[str, torch.nn.Module], keeps_state: bool) -> Site:
-    """Run every input, and return a site that stands for the whole call. Its only time is at the shapes ()."""
+    """Run every input, and return a site that stands for the whole call. Its only time is at the shapes ().
+
+    The timed inputs of a quick model are run several times, and each time is the median of those passes.
+    """
     inputs.run(0)  # The first call fills caches, and is slower than the others.
     recorder = _Recorder(inputs.device, keeps_state)
     (top,) = recorder.stack
+    deadline = Clock.seconds() + _REPEAT_S
     with intercepting({module: partial(recorder.handle, path, module) for path, module in modules.items()}):
-        for number in range(len(inputs)):
-            recorder.input_number, recorder.is_timed = number, number in inputs.timed
-            call = inputs.prepared(number)
-            started = recorder.net_ns()
-            call()
-            top.ns[()] += recorder.net_ns() - started if recorder.is_timed else 0
+        while not top.passes or (len(top.passes) < _MOST_PASSES and Clock.seconds() < deadline):
+            for number in inputs.timed if top.passes else range(len(inputs)):
+                recorder.input_number, recorder.is_timed = number, number in inputs.timed
+                call = inputs.prepared(number)
+                started = recorder.net_ns()
+                call()
+                top.ns[()] += recorder.net_ns() - started if recorder.is_timed else 0
+            for site in top.walk():
+                site.passes.append(site.ns)
+                site.ns = Counter()
+    for site in top.walk():
+        site.ns = Counter({shapes: median_low(ns[shapes] for ns in site.passes) for shapes in site.first_input or [()]})
     return top

@@ -26,12 +26,13 @@ _REMEMBERED_SHAPES = 4096
 
 Shapes = tuple[tuple[int, ...], ...]
 Forward = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Call(NamedTuple):
     """The arguments of one call of a module."""
 
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: Arguments
     tensors: list[torch.Tensor]
     shapes: Shapes
     signature: str  # everything about the arguments except the tensors' lengths and values
@@ -134,10 +135,11 @@ def nested(layout: Any, results: Sequence[Any]) -> Any:
     return trees.map_leaves(fill, layout)
 
 
-def intercept(module: torch.nn.Module, handle: Callable[[Forward, Call], Any]) -> Callable[[], None]:
+def intercept(module: torch.nn.Module, handle: Callable[[Forward, Arguments], Any]) -> Callable[[], None]:
     """Have `handle` answer each call of the module's `forward`, and return a function that undoes this.
 
-    The module keeps its class, its attributes and its hooks. `handle` gets the original `forward` and the call.
+    The module keeps its class, its attributes and its hooks. `handle` gets the original `forward` and the
+    arguments.
     """
     original = module.forward
     had_own = "forward" in vars(module)
@@ -147,7 +149,7 @@ def intercept(module: torch.nn.Module, handle: Callable[[Forward, Call], Any]) -
         # While a compiler traces, this module is inside another part.
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return original(*inputs, **kwargs)
-        return handle(original, Call.of(inputs, kwargs))
+        return handle(original, (inputs, kwargs))
 
     def undo() -> None:
         del vars(module)["forward"]
@@ -176,7 +178,8 @@ class Swap:
             intercept(module, functools.partial(self._handle, module, builds)) for module, builds in served.items()
         ]
 
-    def _handle(self, module: torch.nn.Module, builds: Sequence[Served], forward: Forward, call: Call) -> Any:
+    def _handle(self, module: torch.nn.Module, builds: Sequence[Served], forward: Forward, arguments: Arguments) -> Any:
+        call = Call.of(*arguments)
         if module.training or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)):
             warnings.warn("a compiled part runs in PyTorch unless it is under eval() and no_grad()", stacklevel=1)
         else:
