@@ -14,7 +14,7 @@ def _classifier(name: str) -> torch.nn.Module:
     """Return a network with random weights, whose batch norms have seen some images, as those of a trained one have."""
     network: torch.nn.Module = torchvision.models.get_model(name, num_classes=10)
     with torch.no_grad():
-        for _ in range(30):
+        for _ in range(20):
             network(torch.rand(8, 3, 64, 64))
     return network.eval()
 

@@ -25,7 +25,7 @@ def build() -> tuple[Callable[[torch.Tensor], Any], tuple[torch.Tensor]]:
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
     )
-    pipeline = diffusers.LDMSuperResolutionPipeline(decoder, unet, diffusers.DDIMScheduler())
+    pipeline = diffusers.LDMSuperResolutionPipeline(decoder.eval(), unet.eval(), diffusers.DDIMScheduler())
     pipeline.set_progress_bar_config(disable=True)
 
     def enlarge(image: torch.Tensor) -> Any:

@@ -9,9 +9,19 @@ from torch import Tensor
 
 from harness.core import private_api
 from harness.core.tensors import trees
-from harness.core.tensors.dispatch import Arguments, Mode
+from harness.core.tensors.dispatch import Arguments, Mode, arguments_of, name_of
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
+
+
+def _drawn_in_float32(func: Any, args: Any, kwargs: Arguments) -> Tensor:
+    """Draw random numbers in float32 and widen them, since the same seed gives other numbers in float64."""
+    narrowed = trees.map_tensors(lambda tensor: tensor.float(), args)
+    if "dtype" in arguments_of(func, args, kwargs):
+        kwargs = kwargs | {"dtype": torch.float32}
+    drawn: Tensor = func(*narrowed, **kwargs)
+    return args[0].copy_(drawn) if private_api.schema_of(func).is_mutable else drawn.double()
 
 
 class Float64(Mode):
@@ -40,6 +50,8 @@ class Float64(Mode):
         if kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs = kwargs | {"dtype": torch.float64}
         dtypes = {tensor.dtype for tensor in trees.tensors(args)}
+        if name_of(func) in _DRAWS and "out" not in kwargs and {kwargs.get("dtype"), *dtypes} <= {None, torch.float64}:
+            return _drawn_in_float32(func, args, kwargs)
         mixes_widths = torch.float64 in dtypes and not dtypes.isdisjoint(_NARROW_FLOATS)
         # An operator that writes to an argument keeps its arguments, since a write to a widened copy would be lost.
         if mixes_widths and not private_api.schema_of(func).is_mutable:
