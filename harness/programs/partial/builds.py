@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.core.backend import Backend, Runnable, Settings
 from harness.core.clock import Clock
 from harness.core.errors import one_line
 from harness.core.job import Job
+from harness.core.recipes import PLAIN
 from harness.core.tensors import shapes, trees
 from harness.core.workload import Workload
 from harness.deploy.bundle import Bundle, NamedInput
@@ -28,7 +30,7 @@ from harness.programs.partial.saving import ARTEFACT, BUNDLE
 from harness.programs.partial.swapping import Call, Part
 
 _EXPORT = "export"
-_BUILT = "built.json"
+_EXPORTED, _BUILT = "exported.json", "built.json"  # Each holds a `Built`, and is written when its step has finished.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Built:
 
     seconds: float
     conditions: list[str]
+    is_plain: bool = False
 
 
 class _TakesWeights(torch.nn.Module):
@@ -73,7 +76,8 @@ def _workload(part: Part, module: torch.nn.Module, call: Call) -> Workload:
 def _settings(part: Part, module: torch.nn.Module, job: Job) -> Settings:
     weights = swapping.weights_of(module).values() if part.takes_weights else ()
     served = [(*map(tuple, call), *(tuple(weight.shape) for weight in weights)) for call in part.shapes]
-    return replace(job.settings, shapes=tuple(served), integers={}, interleaved=bool(part.module))
+    recipe = PLAIN if part.is_plain else job.settings.recipe
+    return replace(job.settings, shapes=tuple(served), integers={}, interleaved=bool(part.module), recipe=recipe)
 
 
 def _write_bundle(job: Job, workload: Workload, settings: Settings, layout: Any, folder: Path, pickles: bool) -> None:
@@ -104,6 +108,25 @@ def _write_layout(layout: Any, folder: Path) -> None:
         raise TypeError(f"its output cannot be pickled ({one_line(error)})") from error
 
 
+def _finished(file: Path) -> Built | None:
+    return Built(**json.loads(file.read_bytes())) if file.exists() else None
+
+
+def reached_backend(backend: Backend, folder: Path) -> bool:
+    """Return whether the part with this folder got past its export, so that the backend's recipe may be at fault."""
+    return backend.reads == "module" or (folder / _EXPORTED).exists()
+
+
+def _export(backend: Backend, workload: Workload, settings: Settings, folder: Path) -> Built:
+    if not (exported := _finished(folder / _EXPORTED)):
+        started = Clock.seconds()
+        (folder / _EXPORT).mkdir(exist_ok=True)
+        report = exports.write(workload, backend.reads, folder / _EXPORT, settings.shapes)
+        exported = Built(Clock.seconds() - started, report.conditions)
+        (folder / _EXPORTED).write_text(records.dumps(exported))
+    return exported
+
+
 def build(
     backend: Backend, job: Job, part: Part, module: torch.nn.Module, call: Call, output: Any, root: Path
 ) -> Built:
@@ -112,23 +135,24 @@ def build(
     `call` has the part's first shapes, and `output` is the module's answer to it.
     """
     folder = root / part.build
-    if (folder / _BUILT).exists():
-        return Built(**json.loads((folder / _BUILT).read_bytes()))
-    started = Clock.seconds()
-    for name in (_EXPORT, ARTEFACT):
-        (folder / name).mkdir(parents=True, exist_ok=True)
+    if (built := _finished(folder / _BUILT)) and (built.is_plain or not part.is_plain):
+        return built
+    for name in (ARTEFACT, BUNDLE):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / ARTEFACT).mkdir(parents=True)
     # An exporter or a compiler may change the module, which still has to give eager's answers.
     source: Any = _workload(part, copy.deepcopy(module), call)
     settings = replace(_settings(part, module, job), integers=shapes.integers([call.tensors]))
-    conditions = []
+    exported = Built(0.0, [])
     if backend.reads != "module":
-        conditions = exports.write(source, backend.reads, folder / _EXPORT, settings.shapes).conditions
+        exported = _export(backend, source, settings, folder)
         source = exports.path_of(backend.reads, folder / _EXPORT)
+    started = Clock.seconds()
     backend.build(source, settings, folder / ARTEFACT)
     _write_layout(output, folder)
     pickles = bool((deployment := backend.deployment(settings.device)) and deployment.loads_module)
     _write_bundle(job, _workload(part, module, call), settings, output, folder / BUNDLE, pickles)
-    built = Built(Clock.seconds() - started, conditions)
+    built = Built(exported.seconds + Clock.seconds() - started, exported.conditions, part.is_plain)
     (folder / _BUILT).write_text(records.dumps(built))
     return built
 

@@ -24,6 +24,7 @@ class Attempt:
 
     parts: list[Part]
     build_s: float = 0.0
+    reached_backend: bool = False  # whether the latest of its builds got past its export
     fault: tuple[PartStatus, Note] | None = None
     ratio: float | None = None  # the median of the builds' time over eager's, in the same calls
 
@@ -38,6 +39,7 @@ class Candidate:
     children: list["Candidate"] = field(default_factory=list)
     examples: dict[Shapes, tuple[Call, Any]] = field(default_factory=dict)  # a call and its output, while it is built
     attempt: Attempt | None = None
+    fails_when_plain: bool = False  # whether it, or a caller of it, has its fault with the plain recipe too
     status: PartStatus | None = None
     reason: Note | None = None
 

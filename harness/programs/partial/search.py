@@ -6,7 +6,7 @@ candidates with one structure, only the first is tried at once, and the others f
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -82,6 +82,7 @@ class Search:
         for candidate in candidates:
             if candidate.parent:
                 candidate.parent.children.append(candidate)
+                candidate.fails_when_plain = candidate.parent.fails_when_plain
         return candidates
 
     def _without_building(self, candidate: Candidate) -> tuple[PartStatus, Note] | None:
@@ -131,7 +132,7 @@ class Search:
             for number in sorted(numbers):
                 self._inputs.run(number)
 
-    def _build(self, candidate: Candidate, takes_weights: bool) -> Attempt:
+    def _build(self, candidate: Candidate, takes_weights: bool = False, is_plain: bool = False) -> Attempt:
         attempt = Attempt([])
         module = builds.bare(candidate.module, candidate.path, self._job)
         for number, served in enumerate(candidate.shape_sets(self._needs_fixed_shapes)):
@@ -139,13 +140,14 @@ class Search:
                 continue
             self._inputs.heartbeat()
             name = f"{'shared' if takes_weights else 'part'}_{candidate.key}_{number}"
-            part = Part(candidate.path, candidate.signature, name, takes_weights, served, [])
+            part = Part(candidate.path, candidate.signature, name, takes_weights, served, [], is_plain)
             with checking.blaming(attempt, candidate, self._folder):
                 built = builds.build(
                     self._backend, self._job, part, module, *candidate.examples[served[0]], self._folder
                 )
-                attempt.parts.append(replace(part, conditions=built.conditions))
+                attempt.parts.append(replace(part, conditions=built.conditions, is_plain=built.is_plain))
                 attempt.build_s += built.seconds
+            attempt.reached_backend = builds.reached_backend(self._backend, self._folder / name)
         return attempt
 
     def _attempts_for(self, candidate: Candidate, followers: int) -> list[Attempt]:
@@ -155,10 +157,25 @@ class Search:
             parts = precedent.attempt.parts
             if parts[0].takes_weights or not swapping.weights_of(candidate.module):
                 return [Attempt([replace(part, module=candidate.path) for part in parts])]
-        own = self._build(candidate, takes_weights=False)
+        own = self._build(candidate)
         has_build_step = self._backend.reads != "module" or type(self._backend).build is not Backend.build
         could_share = followers >= _MIN_SAVED_BUILDS and has_build_step and swapping.weights_of(candidate.module)
         return [own, self._build(candidate, takes_weights=True)] if could_share and not own.fault else [own]
+
+    def _check(self, attempts: Mapping[Candidate, Sequence[Attempt]]) -> None:
+        self._checker.check([(key, attempt) for key, own in attempts.items() for attempt in own if not attempt.fault])
+
+    def _with_plain_recipe(self, attempts: Mapping[Candidate, Sequence[Attempt]]) -> dict[Candidate, list[Attempt]]:
+        """Try the failed and wrong candidates again, so that a compiler is not blamed for one of our additions."""
+        retried = {
+            candidate: [self._build(candidate, is_plain=True)]
+            for candidate, (own, *_) in attempts.items()
+            if own.fault and own.reached_backend and self._job.settings.recipe and not candidate.fails_when_plain
+        }
+        self._check(retried)
+        for candidate, (attempt,) in retried.items():
+            candidate.fails_when_plain = bool(attempt.fault)
+        return retried
 
     def _conclude(self, candidate: Candidate, attempts: Sequence[Attempt]) -> None:
         own, shared = attempts[0], attempts[-1]
@@ -192,8 +209,8 @@ class Search:
         self._record_examples(to_try)
         followers = Counter(candidate.structure for candidate in waiting)
         attempts = {candidate: self._attempts_for(candidate, followers[candidate.structure]) for candidate in to_try}
-        self._checker.check([(key, attempt) for key, own in attempts.items() for attempt in own if not attempt.fault])
-        for candidate, own in attempts.items():
+        self._check(attempts)
+        for candidate, own in (attempts | self._with_plain_recipe(attempts)).items():
             self._conclude(candidate, own)
         left = [candidate for candidate in pending if candidate.status not in (None, "compiled", "kept")]
         return waiting + self._candidates_in((candidate, candidate.sites) for candidate in left)

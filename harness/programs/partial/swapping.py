@@ -65,6 +65,7 @@ class Part:
     takes_weights: bool  # whether the module's weights follow its inputs, so that the build serves other modules too
     shapes: Sequence[Sequence[Sequence[int]]]  # the inputs' shapes in calls that span the build's range
     conditions: Sequence[str]
+    is_plain: bool = False  # whether it has the plain recipe, because it failed or was wrong with the row's recipe
     fingerprint: str = ""
 
     @functools.cached_property
