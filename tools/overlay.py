@@ -33,7 +33,10 @@ def _build(folder: Path, sites: list[str], installed: dict[str, str], needed: li
     if (packages / "setuptools").exists():  # it came with pip, and would hide the environment's
         pip("uninstall", "--yes", "setuptools")
     pip("install", "--no-deps", "--editable", str(ROOT))
-    (packages / "beneath.pth").write_text("".join(f"import site; site.addsitedir({site!a})\n" for site in sites))
+    lines = [f"import site; site.addsitedir({site!a})\n" for site in sites]
+    # A conda environment has its own C++ library. A wheel of ours would load the system's, which may be too old for it.
+    lines += [f"import ctypes; ctypes.CDLL({str(file)!a})\n" for file in Path(sys.prefix).glob("lib/libstdc++.so.6")]
+    (packages / "beneath.pth").write_text("".join(lines))
     if needed:
         # Held to the versions beneath, pip can only add packages, and never hide one behind a newer copy.
         pins = (f"{name}==={version}\n" for name, version in installed.items() if name not in ("pip", "torchderby"))
