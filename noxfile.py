@@ -14,7 +14,6 @@ from typing import Any
 import nox
 
 nox.options.default_venv_backend = "none"
-_TVM = ("apache-tvm", "apache-tvm-ffi", "ml_dtypes")
 nox.options.sessions = ["ruff", "mypy", "import-linter", "tests"]
 
 ROOT = Path(__file__).parent.resolve()
@@ -261,7 +260,18 @@ def detectron2(session: nox.Session) -> None:
     if not (folder / "bin" / "pytest").exists():
         beside = ("python=3.12", "pytorch=2.10=cpu*", "onnxruntime=*=*cpu*", "pip", "pytest", "hypothesis")
         _from_conda(session, folder, "detectron2=0.6=cpu*", *beside)
-        _run(session, "pip", "install", "--constraint", str(LOCK), "--no-deps", *_TVM, environment=folder)
+        _run(
+            session,
+            "pip",
+            "install",
+            "--constraint",
+            str(LOCK),
+            "--no-deps",
+            "apache-tvm",
+            "apache-tvm-ffi",
+            "ml_dtypes",
+            environment=folder,
+        )
     overlay = _overlay(session, str(folder))
     _run(session, "python", "-m", "pytest", "tests/zoo/test_detectron2.py", environment=overlay)
     race = ["detectron2:COCO-Detection/fcos_R_50_FPN_1x.py", "fcos", "--weights=synthetic", "--size=800x1199"]

@@ -40,6 +40,7 @@ class Candidate:
     examples: dict[Shapes, tuple[Call, Any]] = field(default_factory=dict)  # a call and its output, while it is built
     attempt: Attempt | None = None
     fails_when_plain: bool = False  # whether it, or a caller of it, has its fault with the plain recipe too
+    must_be_faster: bool = False  # whether the row has another build to time, should this one be slower than eager
     status: PartStatus | None = None
     reason: Note | None = None
 

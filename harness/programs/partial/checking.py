@@ -39,6 +39,7 @@ from harness.verify.tensors import FLOOR, ReferenceOutput, tensor_diff
 # Its first call at each shape may compile or allocate, and does not count.
 _FEWEST_TIMED_CALLS, _MOST_TIMED_CALLS = 3, 50
 _TIMING_S = 1.0
+_CLEARLY_SLOWER = 1.05  # A build whose first timed calls take this multiple of eager's time is not tried further.
 _BETWEEN = (0.13, 0.37, 0.71)  # how far the further shapes of a build lie from one end of its range to the other
 
 
@@ -99,6 +100,12 @@ class _Trial:
     worst_error: float = 0.0
     worst: tuple[Call, judge.Outputs] | None = None
 
+    @property
+    def is_ruled_out(self) -> bool:
+        """Return whether the attempt cannot be chosen, so that it need not see further inputs."""
+        is_slower = len(self.ratios) >= _FEWEST_TIMED_CALLS and statistics.median(self.ratios) > _CLEARLY_SLOWER
+        return bool(self.attempt.fault) or (is_slower and self.candidate.must_be_faster)
+
 
 class Checker:
     """Sets the `fault` or the `ratio` of attempts whose builds are in `folder`."""
@@ -130,7 +137,7 @@ class Checker:
 
     def _handle(self, trials: Sequence[_Trial], forward: Forward, arguments: Arguments) -> Any:
         call = Call.of(*arguments)
-        trials = [trial for trial in trials if trial.candidate.signature == call.signature and not trial.attempt.fault]
+        trials = [trial for trial in trials if trial.candidate.signature == call.signature and not trial.is_ruled_out]
         if self._is_inside or not trials:
             return swapping.in_pytorch(forward, call)
         self._is_inside = True
@@ -160,12 +167,12 @@ class Checker:
             by_module.setdefault(trial.candidate.module, []).append(trial)
         with survey.intercepting({module: partial(self._handle, own) for module, own in by_module.items()}):
             for number in range(len(self._inputs)):
-                if not all(trial.attempt.fault for trial in trials):
+                if not all(trial.is_ruled_out for trial in trials):
                     self._run(number)
             deadline = Clock.seconds() + _TIMING_S
             for _ in range(_MOST_TIMED_CALLS):
                 wanted = _MOST_TIMED_CALLS if Clock.seconds() < deadline else _FEWEST_TIMED_CALLS
-                lacking = (trial for trial in trials if len(trial.ratios) < wanted and not trial.attempt.fault)
+                lacking = (trial for trial in trials if len(trial.ratios) < wanted and not trial.is_ruled_out)
                 for number in {trial.last_input for trial in lacking if trial.last_input is not None}:
                     self._run(number)
 

@@ -79,10 +79,13 @@ class Search:
             for candidate in by_call.values()
             if candidate.module in self._kept or ns_by_structure[swapping.structure_of(candidate.module)] >= least_ns
         ]
+        any_compiled = any(tried.status == "compiled" for tried in self._tried.values())
         for candidate in candidates:
             if candidate.parent:
                 candidate.parent.children.append(candidate)
                 candidate.fails_when_plain = candidate.parent.fails_when_plain
+                is_in_slower = candidate.parent.status == "slower" and candidate.parent.attempt is not None
+                candidate.must_be_faster = any_compiled or is_in_slower or candidate.parent.must_be_faster
         return candidates
 
     def _without_building(self, candidate: Candidate) -> tuple[PartStatus, Note] | None:
