@@ -36,6 +36,7 @@ nav:
       - docs/how-to/sweeps.md
       - docs/how-to/deploy.md
       - docs/how-to/explain.md
+      - docs/how-to/partial.md
       - docs/how-to/figures.md
       - docs/how-to/regressions.md
       - docs/how-to/publish.md
@@ -60,6 +61,7 @@ nav:
       - docs/reference/precisions.md
       - docs/reference/shapes.md
       - docs/reference/generation.md
+      - docs/reference/partial.md
       - docs/reference/timing.md
       - docs/reference/compare.md
       - docs/reference/versions.md

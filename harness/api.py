@@ -6,7 +6,7 @@ import inspect
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,6 @@ from harness.runner.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
-    import torch
     from matplotlib.figure import Figure
 
 
@@ -82,15 +81,15 @@ def _execute(verb: str, models: Any, inputs: Any, keywords: dict[str, Any]) -> t
 
 
 def run(
-    models: Name | Sequence[Name] | torch.nn.Module | Workload = (), inputs: Any = None, **keywords: Any
+    models: Name | Sequence[Name] | Callable[..., Any] | Workload = (), inputs: Any = None, **keywords: Any
 ) -> pd.DataFrame:
     """Verify and time models on each backend, as `torchderby run` does, and return the results as a DataFrame.
 
         rows = harness.run(module, torch.randn(1, 3, 224, 224), backends=["onnxruntime", "tvm"])
 
-    `models` is a model's name or file as on the command line, a list of names and files, a `torch.nn.Module`, or a
-    `Workload`. With a module, `inputs` is its example input: a tensor, a tuple, or a dict of keyword arguments. The
-    module and its inputs are not changed. An integer as `inputs` has the meaning of the flag `--inputs`.
+    `models` is a model's name or file as on the command line, a list of names and files, a `torch.nn.Module`, a
+    callable that uses modules, or a `Workload`. With a module or a callable, `inputs` is its example input: a tensor, a
+    tuple, or a dict of keyword arguments. Neither is changed. An integer as `inputs` is the flag `--inputs`.
 
     The keywords are the command's options. Besides a path, `data` may be an iterable of examples or batches, such as a
     DataLoader. If a module has no `inputs`, the first item of the iterable serves as its example input. With
@@ -107,7 +106,7 @@ def run(
 
 
 def check(
-    models: Name | Sequence[Name] | torch.nn.Module | Workload = (), inputs: Any = None, **keywords: Any
+    models: Name | Sequence[Name] | Callable[..., Any] | Workload = (), inputs: Any = None, **keywords: Any
 ) -> pd.DataFrame:
     """Verify models on each backend without timing them, as `torchderby check` does, and return the results.
 

@@ -1,13 +1,14 @@
 """What a run costs in time and memory, as ratios. Each finished step is kept, so a second start carries on."""
 
 from benchmarks.error_rates.steps import run_parts
-from benchmarks.run_cost import evidence, growth, releases, scripts
+from benchmarks.run_cost import evidence, growth, in_parts, releases, scripts
 
 _PARTS = {
     "race": scripts.race,
     "check": scripts.check,
     "examples": evidence.examples,
     "without-data": evidence.without_data,
+    "partial": in_parts.applications,
     "clone": releases.clone,
     "detection": releases.detection,
     "outputs": growth.outputs,

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -30,7 +31,8 @@ def send(model: Any, example: Any, folder: Path) -> ModelSpec:
     """Write the model, its example and the caller's `sys.path` into the folder, and return a spec that names them."""
     if isinstance(model, Workload) == (example is not None):
         raise BadInput("give harness.run a module and its example inputs, or a Workload alone")
-    name = type(model.module if isinstance(model, Workload) else model).__name__
+    module = model.module if isinstance(model, Workload) else model
+    name = module.__name__ if isinstance(module, FunctionType) else type(module).__name__
     try:
         (folder / "model.pkl").write_bytes(_pickled(model if example is None else (model, example)))
     except (pickle.PickleError, TypeError, RuntimeError, AttributeError) as error:

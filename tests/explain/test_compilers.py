@@ -27,11 +27,35 @@ FAULTS = {
     },
     "inductor": {"frame_queue_shift": ("backend", "queue", "aten.copy_", "inductor-input-copy", "history")},
 }
+OWN_FAULTS = {
+    "mean": "onnx-scatter-mean",
+    "angle": "onnx-atan2",
+    "scan": "onnx-logcumsumexp",
+    "stream": "model-keeps-state",
+    "rotation": "onnx-no-translation",
+}
 
 
 def test_every_cause_of_a_wrong_answer_is_among_these_faults():
     wrong = {name for name, cause in known.causes().items() if cause.wrong_answer_from}
-    assert set() < wrong <= {cause for faults in FAULTS.values() for *_, cause, _ in faults.values()}
+    assert (
+        set() < wrong <= {*OWN_FAULTS.values(), *(fault[3] for faults in FAULTS.values() for fault in faults.values())}
+    )
+
+
+@pytest.mark.parametrize("name", OWN_FAULTS)
+def test_a_fault_gets_its_cause_and_a_way_out_that_was_tried(explained, name):
+    model = f"{Path(__file__).with_name('own_faults.py')}:{name}"
+    row = explained(model, backends=["onnxruntime"])[f"own_faults:{name}", "onnxruntime"]
+    assert (row["cause"], row["culprit"]) == (OWN_FAULTS[name], "1"), row
+    way_out = row["way_out"]
+    assert way_out["status"] == "ok" and way_out["speedup"] > 0
+    assert [path.partition(".")[0] for path in way_out["left_in_pytorch"]] == ["1"]
+    if name == "stream":
+        assert row["blame"] == "model" and "1.level" in row["why"]
+    else:
+        assert row["repro"], row["remark"]
+        assert ("remove_parametrizations" in row["fix"]) == (name == "rotation")
 
 
 def case(name):

@@ -83,3 +83,48 @@ def test_graph_breaks_and_recompilations_have_source_lines(explained):
     assert {"break-on-number", "recompiled"} <= places.keys()
     assert all(place.startswith("suites/pitfalls.py:") for place in places.values())
     assert {"stages.stem.conv", "stages.res2.conv"} <= {one["module"] for one in row["profile"]}
+
+
+def test_a_custom_operator_that_fails_opcheck_is_blamed_on_the_model(explained, sandbox):
+    model = sandbox.write(
+        "clipping.py",
+        """
+        import torch
+
+        @torch.library.custom_op("own::clip", mutates_args=())
+        def clip(x: torch.Tensor) -> torch.Tensor:
+            return x.clamp_(-0.1, 0.1) * 2
+
+        clip.register_fake(torch.empty_like)
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                x = x.tanh()
+                return clip(x) + x
+
+        def build():
+            return Net().eval(), (torch.randn(4, 8),)
+        """,
+    )
+    trusting = sandbox.write(
+        "trusting.py",
+        """
+        import torch
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        class CopiesArguments(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                return func(*(map(torch.clone, args) if func.namespace == "own" else args), **kwargs or {})
+
+        def compile(module, example_inputs):
+            def run(*inputs):
+                with CopiesArguments():
+                    return module(*inputs)
+
+            return run
+        """,
+    )
+    row = explained(model, backends=[trusting])["clipping", "trusting"]
+    assert (row["status"], row["blame"], row["cause"]) == ("wrong", "model", "custom-operator-schema"), row
+    assert "own.clip" in row["why"] and "mutates_args" in row["fix"]
+    assert "own.clip fails torch.library.opcheck" in next(sandbox.folder.glob("results/*/run.json")).read_text()
