@@ -58,7 +58,7 @@ def check(name):
             try:
                 found = verdict(replace(job, settings=replace(job.settings, recipe=recipe)), reference, backend)
                 row = asdict(found) | {
-                    "note": " ".join([*notes, *(note.text for note in found.notes)]),
+                    "note": " ".join(note.text for note in (*notes, *found.notes)),
                     "recipe": list(recipe),
                 }
             except Exception as error:

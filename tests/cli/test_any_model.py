@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -127,7 +128,8 @@ def test_a_causal_model_is_taken_with_its_cache_and_a_half_one_at_its_precision(
 def test_the_run_exits_1_if_nothing_is_within_the_latency(sandbox):
     answer = rows_of(sandbox, "run", "tiny.py", "--backend=eager", "--budget=0.1", "--max-latency=1us", status=1)
     assert [(one["max_latency_ms"], one["case"]) for one in answer["decisions"]] == [(0.001, None)]
-    assert answer["results"][0]["examples_per_s"] == pytest.approx(2000 / answer["results"][0]["latency_ms"])
+    calls_ns = pd.read_parquet(sandbox.folder / "results" / answer["run"] / "samples.parquet").duration_ns
+    assert answer["results"][0]["examples_per_s"] == pytest.approx(2e9 / calls_ns.mean())
 
 
 def test_check_and_save_from_python_with_a_data_loader(sandbox, monkeypatch):

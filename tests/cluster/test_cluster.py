@@ -144,7 +144,7 @@ def test_a_model_with_its_files_survives_the_death_of_its_node(cluster, sandbox,
     (model,) = run.manifest.plan.models
     assert (model.file, model.pictures) == ("models/net.py", "own")
     samples = pd.read_parquet(folder / "samples.parquet")
-    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns"]
+    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example"]
     assert run.rows[2].latency_ms == pytest.approx(samples[samples.case == run.rows[2].case].duration_ns.median() / 1e6)
     assert run.manifest.cluster.platforms[crash.platform].packages["torch"] == run.rows[0].version.partition("+")[0]
     for file in (folder / "run.json", folder / crash.log, sandbox.folder / "reports" / run.id / "index.html"):

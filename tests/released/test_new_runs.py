@@ -107,7 +107,8 @@ def test_a_correct_row(run):
     assert row.items() >= (asked | {"options": {}, "dynamic": False, "end_to_end": False, "heat": None}).items()
     assert (row["status"], row["inputs_compared"], row["verdict"], row["rank"]) == ("ok", 2, None, None)
     assert row["error"] <= row["error_budget"] and row["boxes_compared"] > 0
-    assert row["examples_per_s"] == pytest.approx(2 / row["latency_ms"] * 1000)
+    calls = pq.read_table(run.folder / "samples.parquet", filters=[("case", "==", row["case"])])["duration_ns"]
+    assert row["examples_per_s"] == pytest.approx(2e9 * len(calls) / sum(calls.to_pylist()))
     assert all(row[name] > 0 for name in ("postprocess_ms", "first_call_ms", "build_s"))
     assert row["baseline"] == run.rows["eager"]["case"] and run.rows["eager"]["speedup"] == 1
     assert row["machine"] in row["platform"]
@@ -146,7 +147,10 @@ def test_run_json(run):
 
 def test_the_tables_and_the_page(run, shared_sandbox):
     cases, samples = (pq.read_table(run.folder / f"{name}.parquet") for name in ("cases", "samples"))
-    rows = {row["backend"]: row | {"options": json.loads(row["options"])} for row in cases.to_pylist()}
+    rows = {
+        row["backend"]: row | {name: json.loads(row[name] or "null") for name in ("options", "scope")}
+        for row in cases.to_pylist()
+    }
     assert rows == run.rows
     assert set(samples.column_names) >= {"case", "process", "round", "call", "started_ns", "duration_ns"}
     assert set(samples["case"].to_pylist()) == {row["case"] for row in rows.values() if row["status"] == "ok"}
