@@ -125,9 +125,10 @@ class CliSandbox:
         )
 
     def call(self, *arguments, status=0, **environment):
+        """`status` is the expected exit status, or a tuple of those that are allowed."""
         process = self.start(*arguments, **environment)
         out, err = process.communicate()
-        assert process.returncode == status, out + err
+        assert process.returncode in (status if isinstance(status, tuple) else [status]), out + err
         return out, err
 
     def race(self, *arguments, backends=(), device="cpu", status=0, **environment):

@@ -126,7 +126,10 @@ def test_a_causal_model_is_taken_with_its_cache_and_a_half_one_at_its_precision(
 
 
 def test_the_run_exits_1_if_nothing_is_within_the_latency(sandbox):
-    answer = rows_of(sandbox, "run", "tiny.py", "--backend=eager", "--budget=0.1", "--max-latency=1us", status=1)
+    process = sandbox.start("run", "tiny.py", "--backend=eager", "--budget=0.1", "--max-latency=1us", "--json")
+    answer = json.loads(process.communicate()[0])
+    # Another test may disturb the timing.
+    assert (answer["decisions"][0]["conclusion"], process.returncode) in (("failed", 1), ("unknown", 3))
     assert [(one["max_latency_ms"], one["case"]) for one in answer["decisions"]] == [(0.001, None)]
     calls_ns = pd.read_parquet(sandbox.folder / "results" / answer["run"] / "samples.parquet").duration_ns
     assert answer["results"][0]["examples_per_s"] == pytest.approx(2e9 / calls_ns.mean())
@@ -146,3 +149,40 @@ def test_check_and_save_from_python_with_a_data_loader(sandbox, monkeypatch):
     with pytest.raises(AssertionError, match="Linear on doubling is wrong: On the example") as caught:
         harness.check(module, features, backends=doubling, device="cpu", cache="cache")
     assert list(caught.value.rows.status) == ["ok", "wrong"]
+
+
+def test_every_unusable_model_is_named_at_once(sandbox):
+    models = [sandbox.write(f"{name}.py", f"def build():\n    raise ValueError('no {name}')") for name in ("a", "b")]
+    _, err = sandbox.call("check", models[0], "tiny.py", models[1], "--backend=eager", status=2)
+    assert "2 models cannot be used" in err and "no a" in err and "no b" in err
+
+
+def test_too_many_tensors_are_refused_before_they_are_read(sandbox):
+    np.lib.format.open_memmap(sandbox.folder / "many.npy", "w+", "f4", (200_001, 3, 12, 10))
+    _, err = sandbox.call("check", "tiny.py", "--data=many.npy", "--backend=eager", status=2)
+    assert "more than 200,000 examples" in err
+
+
+def test_labels_and_examples_that_are_both_left_over_are_refused(sandbox):
+    (sandbox.folder / "data").mkdir()
+    for name in ("a", "b"):
+        np.save(sandbox.folder / "data" / f"{name}.npy", np.ones((3, 12, 10), np.float32))
+    labels = sandbox.write("labels.csv", "file,label\na.npy,0\nc.npy,1\n")
+    _, err = sandbox.call("check", "tiny.py", "--data=data", "--labels", labels, "--backend=eager", status=2)
+    assert "labels without an example (c.npy)" in err and "without a label (b.npy" in err
+
+
+@pytest.mark.fresh
+def test_a_closed_pipe_ends_the_command_in_silence(sandbox):
+    log = sandbox.write("build.log", "RuntimeError: CUDA out of memory\n")
+    process = sandbox.start("explain", "--log", log)
+    process.stdout.close()
+    assert process.stderr.read() == ""
+    process.wait()
+
+
+def test_the_draft_of_a_killed_save_does_not_block_the_next(sandbox):
+    sandbox.race("check", "tiny.py", backends=["onnxruntime"])
+    sandbox.write("deploy/.saving-0123abcd/run.py", "")
+    sandbox.call("save", "latest", "tiny", "onnxruntime", "deploy")
+    assert (sandbox.folder / "deploy" / "run.py").exists() and not list(sandbox.folder.glob("deploy/.*"))

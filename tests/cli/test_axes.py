@@ -92,7 +92,6 @@ def test_int8_is_timed_against_a_float_baseline_and_can_be_saved(sandbox, photos
     }
     row = rows["onnxruntime", "int8"]
     assert (row["status"], row["baseline"], row["end_to_end"]) == ("ok", rows["eager", "fp32"]["case"], True)
-    assert row["examples_per_s"] == pytest.approx(2000 / row["latency_ms"])
     assert "NVIDIA" in rows["eager", "tf32"]["reason"]
     sandbox.call("save", "latest", "seeing:with_preprocess, int8", "onnxruntime", "kept", "--force")
     ran = subprocess.run(

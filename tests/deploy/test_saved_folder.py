@@ -65,7 +65,12 @@ def save(tmp_path, monkeypatch):
             saved, Row(**required | known), backend.deployment("cpu"), bundle.folder_in(reference), build, {}
         )
         check = protocol.VerifyBundle(
-            folder=saved, reference=reference, artefact=build, backend=name, settings=settings
+            folder=saved,
+            reference=reference,
+            artefact=build,
+            backend=name,
+            settings=settings,
+            program=info.program.kind,
         )
         assert answer(check).fault is None
         return saved

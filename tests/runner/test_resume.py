@@ -12,7 +12,7 @@ import pytest
 
 from harness.cli.main import main
 from harness.core.notes import Note
-from harness.results import files, runs
+from harness.results import runs
 from harness.runner.storing import resume
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def done(folder):
 
 def require_whole(folder):
     readers = {".json": lambda file: json.loads(file.read_bytes()), ".parquet": pd.read_parquet}
-    for file in (file for file in folder.rglob("*") if file.is_file() and not file.match(files.DRAFTS)):
+    for file in (file for file in folder.rglob("*") if file.is_file() and not file.match(".*.draft")):
         if reader := next((reader for suffix, reader in readers.items() if suffix in file.suffixes), None):
             reader(file)
         else:
