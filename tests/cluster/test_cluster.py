@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 from harness.results import runs
+from harness.results.stats import intervals
 
 pytestmark = pytest.mark.slow
 
@@ -145,7 +146,7 @@ def test_a_model_with_its_files_survives_the_death_of_its_node(cluster, sandbox,
     assert (model.file, model.pictures) == ("models/net.py", "own")
     samples = pd.read_parquet(folder / "samples.parquet")
     assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example"]
-    assert run.rows[2].latency_ms == pytest.approx(samples[samples.case == run.rows[2].case].duration_ns.median() / 1e6)
+    assert run.rows[2].latency_ms == pytest.approx(intervals.latency_ms(run.samples[run.rows[2].case]))
     assert run.manifest.cluster.platforms[crash.platform].packages["torch"] == run.rows[0].version.partition("+")[0]
     for file in (folder / "run.json", folder / crash.log, sandbox.folder / "reports" / run.id / "index.html"):
         assert not any(private in file.read_text() for private in (str(sandbox.folder), cluster.address))

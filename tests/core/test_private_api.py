@@ -25,6 +25,7 @@ USES = [
     ("require_graph_counter", (), "torch._dynamo.output_graph"),
     ("graph_breaks", (), "torch._dynamo.utils:counters"),
     ("reached_recompile_limit", (), "torch._dynamo.utils:counters"),
+    ("break_stack", (None,), "torch._dynamo.output_graph:GraphCompileReason"),
     ("recompilations", (), "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER"),
     ("forbid_eager_fallback", (True,), "torch._dynamo.config"),
     ("maybe_mark_dynamic", (None, 0), "torch._dynamo:maybe_mark_dynamic"),
@@ -63,7 +64,8 @@ def remove(monkeypatch, name):
 def test_every_function_is_listed():
     functions = inspect.getmembers(private_api, inspect.isfunction)
     public = {name for name, one in functions if one.__module__ == private_api.__name__ and not name.startswith("_")}
-    assert public - {"require", "replaced", "schema_of", "view_base"} == {one[0] for one in (*USES, *OTHER_LIBRARIES)}
+    of_attributes = {"schema_of", "view_base", "version_of", "forward_hooks", "forward_pre_hooks"}
+    assert public - {"require", "replaced", *of_attributes} == {one[0] for one in (*USES, *OTHER_LIBRARIES)}
 
 
 @pytest.mark.parametrize(("function", "arguments", "interface"), USES)

@@ -76,7 +76,15 @@ def test_only_the_models_and_backends_that_are_in_doubt_are_timed_again(fake_run
     ],
 )
 def test_a_failure_comes_with_explain_for_that_row_alone(fake_runs, backend, typed, wanted):
-    assert advised(fake_runs.add({backend: "failed"}), f"torchderby {typed}") == [wanted]
+    explain, in_parts = advised(fake_runs.add({backend: "failed"}), f"torchderby {typed}")
+    assert explain == wanted
+    assert in_parts.replace(" --budget 5", "") == f"{wanted.replace('explain', 'run')} --partial"
+
+
+@pytest.mark.parametrize("fields", [{"precision": "int8"}, {"end_to_end": True}, {"program": "onnx-file"}])
+def test_partial_is_not_suggested_where_it_would_be_refused(fake_runs, fields):
+    run = fake_runs.add({"tvm": "failed"}, rows={"tvm": fields})
+    assert "--partial" not in str(next_steps.advice(run, parsed("torchderby run net.py")))
 
 
 def test_a_dynamic_build_is_explained_with_all_its_shapes(fake_runs):
@@ -142,7 +150,7 @@ def test_a_command_for_a_suites_case_is_accepted(fake_runs, tmp_path, monkeypatc
         (folder / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     run = fake_runs.add({backend: "wrong"})
-    (command,) = advised(run, f"torchderby check --suite 'our suites/ours.toml' {flags}")
+    command, _ = advised(run, f"torchderby check --suite 'our suites/ours.toml' {flags}")
     typed = vars(parsers.build()[1]["explain"].parse_intermixed_args(shlex.split(command)[1:]))
     arguments = schema.supplied("explain", {name: typed[name] for name in typed.keys() - {"json", "log"}})
     (config,) = run_options.make(verb="explain", **arguments).configs
@@ -153,7 +161,8 @@ def test_a_command_for_a_suites_case_is_accepted(fake_runs, tmp_path, monkeypatc
 def test_an_option_that_only_another_model_uses_is_left_out(fake_runs):
     run = fake_runs.add({"tvm": "failed"}, identity={"options": {"classes": 3}})
     assert advised(run, "torchderby run net.py fcos --score 0.3 --classes 3") == [
-        "explain net.py --classes 3 --backend tvm"
+        "explain net.py --classes 3 --backend tvm",
+        "run net.py --classes 3 --backend tvm --partial",
     ]
 
 

@@ -16,6 +16,7 @@ from harness.core.errors import BadInput
 from harness.core.job import Job, OutputInfo
 from harness.core.model_spec import ModelSpec
 from harness.core.protocol import Export
+from harness.models.inputs import wrapper_path
 from harness.programs import registry as programs
 from harness.runner.options import schema
 from harness.subgraphs import locations
@@ -147,7 +148,7 @@ def exported(job, folder, **fields):
 def test_a_dropped_output_is_not_exported_and_the_modules_keep_their_names(load, tmp_path):
     job, _ = load(workload_of(Heads()), outputs=("boxes",))
     graph = exported(job, tmp_path)
-    wrappers = locations.wrappers_in_export(job, locations.wrapper_path(programs.program_of(job).workload().module))
+    wrappers = locations.wrappers_in_export(job, wrapper_path(programs.program_of(job).workload().module))
     assert [module for module, _ in locations.onnx_locations(graph, wrappers)] == ["trunk", "places"]
     assert len(graph.output) == 1
 
@@ -171,7 +172,7 @@ def test_a_torchscript_module_can_drop_an_output(load, tmp_path):
     job, info = load(None, origin="torchscript", file=str(file), outputs=("output_1",))
     module = programs.program_of(job).workload().module
     assert module(*workload.inputs)[0] is None
-    assert (locations.wrapper_path(module), info.has_torchscript) == (["network"], True)
+    assert (wrapper_path(module), info.has_torchscript) == (["network"], True)
 
 
 # Outputs that a task never reads

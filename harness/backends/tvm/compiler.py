@@ -21,7 +21,8 @@ _DEFAULT_L2_BYTES = 2**20  # in bytes; assumed when the CPU does not report the 
 def cpu_of(target: Target) -> Cpu:
     """Describe the target's vector unit and thread count. The L2 cache size is always taken from this machine."""
     threads = int(target.attrs["num-cores"])
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10, which detectron2 needs, lacks it.
+    # torch 2.10, which detectron2 needs, lacks this function.
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
     cache_floats = (capabilities.get("l2_cache_size") or _DEFAULT_L2_BYTES) // 4
     for feature, lanes, registers in (("avx512f", 16, 32), ("avx", 8, 16), ("neon", 4, 32)):
         if codegen.target_has_features(feature, target):
