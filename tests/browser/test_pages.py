@@ -310,6 +310,7 @@ def test_disturbed_runs_are_marked_and_conclude_nothing(visit):
 def test_a_lasting_slowdown_still_needs_attention(visit):
     tab = visit("index", 390)
     tab.get_by_role("link", name="need attention").click()
+    tab.locator(".problems + details summary").click()  # The stored runs of older formats have newer problems.
     tab.get_by_role("link", name="net on inductor: slower than its last good time").click()
     expect(tab.locator(".answer")).to_contain_text(re.compile("Got slower on 2026-01-06.*On 2026-01-08", re.DOTALL))
 

@@ -21,7 +21,7 @@ Series = dict[tuple[int, int], float]  # the log of each turn's median call, by 
 
 _OUTLIER_MADS = 4.5  # in median absolute deviations; this is three standard deviations of a normal distribution
 _WINSORISED_SHARE = 0.1  # the share of trials at each end, since an occasional process is far slower than the others
-_WEIGHT_PRIOR_SD = 0.25  # the standard deviation of the prior on each weight, which is centred on equal weights
+_WEIGHT_PRIOR_SD = 0.375  # the standard deviation of the prior on each weight, which is centred on equal weights
 _MIN_RESIDUAL_SD = 1e-6  # keeps the prior in force when equal weights fit exactly
 _SUM_CONSTRAINT_WEIGHT = 1e3  # the weight of the equation that makes the controls' weights add up to 1
 _CONTROL_NOISE_SD = 0.02  # the standard deviation of the controls' log times on a steady machine
@@ -65,6 +65,22 @@ def _deviations(table: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray(deviations.clip(-limit, limit))
 
 
+def _equations(run: Timings) -> NDArray[np.float64]:
+    """Return a row for each round, with its deviations from its trial's medians, and a row of those for each trial.
+
+    A trial counts only once, and less if trials scatter more than rounds do. The interval rests on the differences
+    between a few trials, so weights that fitted those differences too closely would make it too narrow.
+    """
+    table = run.table()
+    trials = np.unique([trial for trial, _ in run.turns()], return_inverse=True)[1]
+    medians = np.array([np.median(table[trials == trial], axis=0) for trial in range(trials.max() + 1)])
+    within, between = _deviations(table - medians[trials]), _deviations(medians)
+    within_sd, between_sd = (
+        max(float(np.std(rows[:, 0] - rows[:, 1:].mean(axis=1))), _MIN_RESIDUAL_SD) for rows in (within, between)
+    )
+    return np.vstack([within, between * min(within_sd / between_sd, 1)])
+
+
 def _weights(runs: Sequence[Timings]) -> NDArray[np.float64]:
     """Return the weights of the controls that best predict the case from round to round within each run.
 
@@ -72,20 +88,20 @@ def _weights(runs: Sequence[Timings]) -> NDArray[np.float64]:
     add up to 1, so that a slowdown of the whole machine cancels. They are scaled down if the case varies less than the
     machine does, as a case that mostly waits would.
     """
-    deviations = np.concatenate([_deviations(run.table()) for run in runs])
-    case = deviations[:, 0]
-    controls = deviations[:, 1:]
-    count = controls.shape[1]
-    if not count:
+    if not (count := len(runs[0].controls)):
         return np.zeros(0)
+    equations = np.concatenate([_equations(run) for run in runs])
+    case, controls = equations[:, 0], equations[:, 1:]
     equal_weights = np.full(count, 1 / count)
     ridge = max(float(np.std(case - controls @ equal_weights)), _MIN_RESIDUAL_SD) / _WEIGHT_PRIOR_SD
-    # There is an equation for each round, then one for each weight's prior, and one for the sum of the weights.
+    # After those equations come one for each weight's prior, and one for the sum of the weights.
     design = np.vstack([controls, ridge * np.eye(count), np.full(count, _SUM_CONSTRAINT_WEIGHT)])
     targets = np.concatenate([case, ridge * equal_weights, [_SUM_CONSTRAINT_WEIGHT]])
     weights: NDArray[np.float64] = optimize.nnls(design, targets)[0]
-    machine_variance = float(np.var(controls @ weights)) - _CONTROL_NOISE_SD**2
-    return weights * (math.sqrt(np.var(case) / machine_variance) if machine_variance > np.var(case) else 1)
+    swings = np.concatenate([_deviations(run.table()) for run in runs])
+    case_variance = float(np.var(swings[:, 0]))
+    machine_variance = float(np.var(swings[:, 1:] @ weights)) - _CONTROL_NOISE_SD**2
+    return weights * (math.sqrt(case_variance / machine_variance) if machine_variance > case_variance else 1)
 
 
 def adjusted(run: Timings) -> tuple[Estimate, dict[str, float]]:

@@ -77,8 +77,8 @@ def test_a_lost_ok_fails_on_every_night(fake_runs, gate):
 
 
 def test_a_wide_interval_cannot_tell_and_is_no_good_time(fake_runs, gate):
-    good = fake_runs.add()
-    fake_runs.add({"inductor": 10.75}, trials=3, scatter=0.03)
+    good = fake_runs.add(trials=9)
+    fake_runs.add({"inductor": 11}, trials=3, scatter=0.09)
     change = gate(3)["inductor"]
     assert (change["change"], change["conclusion"], change["ratio"] > 1.05) == ("unclear", "unknown", True)
     fake_runs.add({"inductor": 12})

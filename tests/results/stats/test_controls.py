@@ -55,3 +55,17 @@ def test_one_stalled_process_does_not_blind_the_gate():
 def test_two_trials_give_no_interval():
     run = simulated(np.random.default_rng(3))
     assert controls.change(run, controls.Timings({turn: run.case[turn] for turn in TURNS[:20]}, run.controls)) is None
+
+
+def test_the_interval_covers_the_truth_if_few_trials_differ_widely():
+    generator = np.random.default_rng(0)
+
+    def run(trials, scatter):
+        turns = [(trial, number) for trial in range(trials) for number in range(10)]
+        machine = generator.normal(0, 0.08, (trials, 1)) + generator.normal(0, 0.04, (trials, 10))
+        offsets = generator.normal(0, scatter, (4, trials, 1)) + generator.normal(0, 0.02, (4, trials, 10))
+        case, *others = (dict(zip(turns, (machine + own).ravel(), strict=True)) for own in offsets)
+        return controls.Timings(case, dict(zip("abc", others, strict=True)))
+
+    estimates = [controls.change(run(8, 0.008), run(3, 0.09)) for _ in range(200)]
+    assert sum(abs(one.centre) <= one.half_width() for one in estimates) >= 176
