@@ -69,6 +69,10 @@ class WayOut:
     compiled_share: float | None = None
     speedup: float | None = None  # over the baseline, from a brief timing
 
+    @property
+    def works(self) -> bool:
+        return self.status in ("ok", "unverified")
+
 
 @dataclass(kw_only=True)
 class Diagnosis:

@@ -36,7 +36,7 @@ def _module_name(path: str | None) -> str:
 
 def _way_out(way_out: WayOut) -> str:
     """Return a sentence on how the case fared with --partial."""
-    if way_out.status not in ("ok", "unverified"):
+    if not way_out.works:
         return f"With --partial it is {way_out.status}, so that is no way out."
     left = first_few([f"module {path}" if path else "the model's own forward" for path in way_out.left_in_pytorch])
     speed = f", at {answers.ratio(way_out.speedup)}× eager in a brief timing" if way_out.speedup else ""
@@ -96,6 +96,12 @@ def _read_diagnosis(run: Run, row: Row) -> Diagnosis:
         )
     except (ValueError, TypeError):
         return Diagnosis(remark=f"{row.diagnosis} is damaged.")
+
+
+def has_way_out(run: Run, row: Row) -> bool:
+    """Return whether `explain` found that the row works with --partial."""
+    way_out = _read_diagnosis(run, row).way_out
+    return way_out is not None and way_out.works
 
 
 def _public_fields(diagnosis: Diagnosis) -> Diagnosis:

@@ -15,7 +15,7 @@ from harness.core.errors import first_few
 from harness.core.parts import PARTIAL
 from harness.core.rows import Row, variant_of
 from harness.programs import partial, registry
-from harness.report import answers, narrowing
+from harness.report import answers, diagnoses, narrowing
 from harness.results import decision
 from harness.results.runs import Run
 from harness.runner import saving
@@ -87,11 +87,13 @@ def explain(run: Run, command: Arguments | None, row: Row) -> str:
 
 
 def in_parts(run: Run, command: Arguments, row: Row) -> str | None:
-    """Return the command that runs this failed or wrong row with --partial, or None if that would be refused."""
+    """Return the command that runs this failed or wrong row with --partial, or None if that cannot help."""
     command = narrowing.for_case(run, command, row)
     model = run.manifest.plan.model(row.title)
     is_file = any(name.lower().endswith(".onnx") for name in command.values("--backend"))
     if model is None or is_file or not partial.could_take(row, model.kind):
+        return None
+    if run.manifest.kind == "explain" and not diagnoses.has_way_out(run, row):
         return None
     return f"{_command_line(command, 'check' if run.manifest.kind == 'check' else 'run')} --partial"
 
