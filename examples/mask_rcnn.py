@@ -1,4 +1,4 @@
-"""torchvision's Mask R-CNN, which does not export whole.
+"""torchvision's Mask R-CNN, which torch.export rejects.
 
 torchderby run examples/mask_rcnn.py --weights synthetic --partial
 """
