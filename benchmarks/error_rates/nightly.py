@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.error_rates.steps import Once, torchderby
 
-_NIGHTS = 4
+_NIGHTS = 3
 _BUDGET_S = 240
 _THRESHOLDS = ("5%", "10%", "15%")
 
