@@ -59,6 +59,7 @@ nav:
       - docs/reference/verification.md
       - docs/reference/outputs.md
       - docs/reference/precisions.md
+      - docs/reference/tune.md
       - docs/reference/shapes.md
       - docs/reference/generation.md
       - docs/reference/partial.md

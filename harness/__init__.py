@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import check, plot, run, save
+    from harness.api import check, plot, run, save, tune
     from harness.backends.tvm import compile_for_tvm
     from harness.core.backend import Backend, Chained, Deployment, Reproduction, Runnable, Settings
     from harness.core.errors import BadInput, CheckFailed
@@ -25,6 +25,7 @@ __all__ = [
     "plot",
     "run",
     "save",
+    "tune",
 ]
 
 # The submodule that defines each public name. It is imported on first use, so that `import harness` imports no torch.
@@ -43,6 +44,7 @@ _SUBMODULES = {
     "plot": "api",
     "run": "api",
     "save": "api",
+    "tune": "api",
 }
 
 

@@ -1,4 +1,4 @@
-"""The Python interface: `run`, `check` and `save` do what the commands do, and `plot` draws the results."""
+"""The Python interface: `run`, `check`, `tune` and `save` do what the commands do, and `plot` draws the results."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from harness import launch
 from harness.core.errors import BadInput, CheckFailed
 from harness.core.paths import path_from
-from harness.core.rows import Row
+from harness.core.rows import RACES, Row
 from harness.core.workload import Workload
 from harness.models import live, live_data
-from harness.report import answers, cells, plotting
+from harness.report import answers, cells, plotting, tuning
 from harness.results import decision, runs
 from harness.results.run_index import RunIndex
 from harness.runner import saving
@@ -77,6 +77,8 @@ def _execute(verb: str, models: Any, inputs: Any, keywords: dict[str, Any]) -> t
     frame = pd.DataFrame([asdict(row) for row in stored.rows], columns=[field.name for field in fields(Row)])
     frame.attrs |= {"run": stored.id, "folder": str(stored.folder.absolute()), "warnings": stored.manifest.warnings}
     frame.attrs["decisions"] = [part_decision.as_json() for part_decision in decision.of_parts(stored)]
+    if stored.manifest.tuning:
+        frame.attrs["tuning"] = tuning.as_json(stored)
     return stored, frame
 
 
@@ -123,6 +125,20 @@ def check(
     return frame
 
 
+def tune(
+    models: Name | Sequence[Name] | Callable[..., Any] | Workload = (), inputs: Any = None, **keywords: Any
+) -> pd.DataFrame:
+    """Search for the fastest build of a model that is right, as `torchderby tune` does, and return the final run.
+
+        rows = harness.tune(module, data=loader, task="classification")
+
+    The arguments and the returned DataFrame are the same as for `harness.run`, and `data` or `images` is needed. The
+    chosen row's `int8_method`, `calibration` and `keep_float` are the keywords that build it again without a search.
+    `attrs["tuning"]` holds every attempt of the search, and `beats_fp32`.
+    """
+    return _execute("tune", models, inputs, keywords)[1]
+
+
 def save(
     run: pd.DataFrame | Name,
     model: str,
@@ -146,7 +162,7 @@ def save(
     name = os.fspath(run) if isinstance(run, str | os.PathLike) else run.attrs.get("folder")
     if name is None:
         raise BadInput("this DataFrame does not say which run it comes from; give the run's id, its folder or 'latest'")
-    stored = RunIndex(_results_folder(results), warnings.warn).find(name, verbs=("run", "check"))
+    stored = RunIndex(_results_folder(results), warnings.warn).find(name, verbs=(*RACES, "check"))
     target = values.writable_folder("the folder", folder)
     return saving.save(stored, model, backend, target, run_options.cache_folder(cache), force).folder
 
@@ -219,3 +235,4 @@ def _document_keywords(function: Any) -> None:
 
 _document_keywords(run)
 _document_keywords(check)
+_document_keywords(tune)

@@ -68,7 +68,7 @@ def _run_to_resume(verb: str, name: str, results: Path) -> Run:
     stored_verb = run.manifest.kind
     if stored_verb not in resume.VERBS:
         raise BadInput(
-            f"cannot resume {run.id}: it was made by '{stored_verb}', and only 'run' and 'check' can be resumed"
+            f"cannot resume {run.id}: it was made by '{stored_verb}', and only 'run', 'check' and 'tune' can be resumed"
         )
     if stored_verb != verb:
         raise BadInput(f"{run.id} was made by '{stored_verb}'; use 'torchderby {stored_verb} --resume {name}'")

@@ -26,6 +26,7 @@ from harness.runner.progress import Progress
 from harness.runner.resources import Resources, open_resources
 from harness.runner.storing import opening
 from harness.runner.storing.run_writer import RunWriter
+from harness.tuning import attempts
 
 
 def execute(
@@ -50,6 +51,8 @@ def execute(
 
         # This block stores the run if that has not been done yet, and marks it as finished at its end.
         with opening.opened(options, plan, command, stored_run, kept, resources.pool, progress) as (store, finished):
+            if options.verb == "tune":
+                plan = attempts.final_plan(plan, resources, store, prepare)
             runner = _ModelRunner(plan, resources, store)
             pending = _unfinished_cases(plan, finished)
             for model in list(pending):
@@ -101,7 +104,7 @@ class _ModelRunner:
         outcomes = self._prepare_all(model, cases)
         if options.verb == "explain":
             pool, lock, progress = resources.pool, resources.lock, resources.progress
-            diagnosis.explain(outcomes, self._plan, pool, self._store, lock, progress, self._prepare)
+            diagnosis.explain(outcomes, self._plan, pool, self._store, lock, progress, self._prepare, self._stages)
         while options.timed and outcomes:
             self._time(model, outcomes)
             outcomes = self._retry_late_faults(model, outcomes)

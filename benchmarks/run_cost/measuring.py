@@ -28,7 +28,9 @@ def _watch(pid: int, peaks_mb: list[float], done: threading.Event) -> None:
                     peaks_mb += [int(peak) * 1024 / 1e6 for peak in re.findall(r"VmHWM:\s+(\d+)", status)]
 
 
-def measure(command: Sequence[Any], folder: Path, memory: bool = False) -> dict[str, Any]:
+def measure(
+    command: Sequence[Any], folder: Path, memory: bool = False, statuses: Sequence[int] = (0,)
+) -> dict[str, Any]:
     """Seconds; with `memory`, the largest process in MB; and with --json, the rows. Caches start empty in `folder`."""
     (temporary := folder / "tmp").mkdir(parents=True, exist_ok=True)
     private = {"TMPDIR": str(temporary), "XDG_CACHE_HOME": str(folder / "cache"), "ORT_DISABLE_TELEMETRY": "1"}
@@ -40,7 +42,7 @@ def measure(command: Sequence[Any], folder: Path, memory: bool = False) -> dict[
                 threading.Thread(target=_watch, args=(process.pid, peaks_mb, done)).start()
             output = process.communicate()[0]
             done.set()
-    if process.returncode:
+    if process.returncode not in statuses:
         raise RuntimeError(f"{' '.join(words)} exited with {process.returncode}; see {folder / 'log.txt'}")
     rows = json.loads(output)["results"] if "--json" in words else []
     return {"s": time.monotonic() - started, "peak_mb": max(peaks_mb), "rows": rows}

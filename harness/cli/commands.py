@@ -14,7 +14,8 @@ from harness.cli.live import LiveProgress
 from harness.core.conclusion import Conclusion
 from harness.core.errors import BadInput
 from harness.core.paths import path_from
-from harness.report import answers, next_steps, ownership, page, plotting, public, terminal
+from harness.core.rows import RACES
+from harness.report import answers, next_steps, ownership, page, plotting, public, terminal, tuning
 from harness.report.cells import printable
 from harness.results import decision
 from harness.results import runs as stored
@@ -39,7 +40,7 @@ def _show(runs: Sequence[Run], console: Console, links: list[str], advice: Seque
 def run_models(as_json: bool, verb: str, arguments: Mapping[str, Any], command: list[str]) -> int:
     """Make a run, write its report, print its results, and return the exit status.
 
-    `verb` is "run", "check", "explain" or "calibrate". `command` is the command line, which is stored with the run.
+    `verb` is any that makes a single run. `command` is the command line, which is stored with the run.
     """
     prepared = launch.prepare(verb, arguments)
     try:
@@ -57,6 +58,8 @@ def run_models(as_json: bool, verb: str, arguments: Mapping[str, Any], command: 
     _show([run], table_console(as_json), links, advice)
     if as_json:
         extra = answers.calibration_figures(run) | {"warnings": run.manifest.warnings} if verb == "calibrate" else {}
+        if run.manifest.tuning:
+            extra["tuning"] = tuning.as_json(run)
         if run.manifest.plan.max_latency_ms:
             extra["decisions"] = [part_decision.as_json() for part_decision in decision.of_parts(run)]
         print_json(run=run.id, results=[asdict(row) for row in run.rows], **extra)
@@ -144,7 +147,7 @@ def save(
     as_json: bool, run: str, model: str, backend: str, folder: str, results: str, cache: str | None, force: bool
 ) -> int:
     """Copy a build from a stored run into `folder`, and print how to try the saved build."""
-    stored_run = stored_runs(results).find(run, verbs=("run", "check"))
+    stored_run = stored_runs(results).find(run, verbs=(*RACES, "check"))
     saved = saving.save(
         stored_run, model, backend, values.writable_folder("DIR", folder), run_options.cache_folder(cache), force
     )

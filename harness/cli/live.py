@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.core.rows import Row
-from harness.report import cells, terminal
+from harness.core.tuning import Attempt
+from harness.report import cells, terminal, tuning
 from harness.runner.progress import Progress
 
 _REDRAW_S = 1.0
@@ -125,6 +126,9 @@ class LiveProgress(Progress):
     def tick(self) -> None:
         if time.monotonic() - self._drawn_at >= _REDRAW_S:
             self._draw()
+
+    def attempted(self, number: int, attempt: Attempt) -> None:
+        self._console.print(terminal.plain(tuning.progress_line(number, attempt)), soft_wrap=True)
 
     def result(self, row: Row) -> None:
         name = terminal.plain(f"{row.title} on {row.label}: ")

@@ -56,6 +56,15 @@ HELP = {
             "--log build.log": "look for known errors in any tool's log",
         },
     ),
+    "tune": Command(
+        "search backends, precisions and the layers that stay in fp32 for the fastest build that is right",
+        "MODEL --data PATH",
+        {
+            "hf:ID --data texts.txt": "search everything that this machine has, for up to ten minutes",
+            "my_model.py --images photos --backend onnxruntime --precision int8": "find an int8 build that is right",
+            "--resume latest": "finish a search that was interrupted",
+        },
+    ),
     "calibrate": Command(
         "time a backend against itself, to find the smallest change that this machine can detect",
         "[MODEL]",
@@ -154,7 +163,7 @@ def _add_folder(parser: argparse.ArgumentParser, name: str) -> None:
 
 def _run_flags(parser: argparse.ArgumentParser, verb: str) -> None:
     """Add the arguments of a command that runs models, including the shared options that the command takes."""
-    model_help = _MODEL if verb in ("explain", "bisect") else f"{_MODEL} (default: proxylessnas)"
+    model_help = _MODEL if verb in ("explain", "tune", "bisect") else f"{_MODEL} (default: proxylessnas)"
     parser.add_argument(
         "models", nargs="?" if verb in ("calibrate", "bisect") else "*", metavar="MODEL", help=model_help
     )

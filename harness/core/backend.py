@@ -7,10 +7,11 @@ a `Deployment` to support `torchderby save` and a `Reproduction` to support `tor
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.core.mix import WEIGHTS, Mix
 from harness.core.notes import Note
 from harness.core.recipes import PLAIN, Recipe
 
@@ -27,6 +28,7 @@ class Settings:
         threads: The number of CPU threads that the runtime must use.
         precision: "fp32", "tf32", "fp16", "bf16", "amp" or "int8". The backend's source is already cast to this
             precision, and at int8 an exported file is already quantised.
+        mix: How that was done: the `int8_method`, the `calibration`, and the modules in `keep_float`.
         options: The user's `--option` values for this backend, by their names without the backend's prefix.
         shapes: The input shapes of the calls that the build must serve. Each entry holds the shape of every input
             tensor of a call. If there are several entries, optimise for the first.
@@ -41,12 +43,22 @@ class Settings:
     device: str
     threads: int
     precision: str = "fp32"
+    mix: Mix = field(default_factory=Mix)
     options: Mapping[str, Any] = field(default_factory=dict)
     shapes: tuple[Shapes, ...] = ()
     integers: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
     chained: bool = False
     interleaved: bool = False
     recipe: Recipe = PLAIN
+
+    @property
+    def computes_in_integers(self) -> bool:
+        """Return whether the source has quantised activations, so that a build must have integer kernels."""
+        return self.precision == "int8" and self.mix.int8_method != WEIGHTS
+
+    def at(self, precision: str) -> "Settings":
+        """Return these settings at another precision, with the part of the mix that applies there."""
+        return replace(self, precision=precision, mix=self.mix.at(precision))
 
     def uses(self, addition: str) -> bool:
         """Return whether the recipe has this addition. An option of the same name overrides the recipe."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from harness.core.tuning import LayerHarm
+
 
 @dataclass(frozen=True)
 class Part:
@@ -84,6 +86,7 @@ class Diagnosis:
     builds: int = 0  # how many builds the search for that subgraph took
     is_general: bool = False  # whether an unrelated operator shows the same fault
     way_out: WayOut | None = None
+    harmful_layers: list[LayerHarm] = field(default_factory=list)  # at a reduced precision, beginning with the worst
 
     # The fields for a correct row
     slowdowns: list[Finding] | None = None

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.core.backend import Settings
 from harness.core.model_spec import ModelSpec
+
+TuningStep = Literal["search", "verdict"]  # Each step of `tune` has its own examples.
 
 FORWARD = "forward"  # the kind of workload whose timed call is a single forward pass
 # For each half precision, the precisions that round less than it does.
@@ -17,10 +19,14 @@ class Fp32Tail:
     """The end of a network, which stays in fp32 at a half precision.
 
     The outputs of the last `layers` are cast back to fp32, and the `weights` that are used after them are not cast.
+
+    `products` has an entry for each product that the model computes outside its layers, as attention does. The entry
+    names the layers that the operands come from, whose outputs must have the same type even if some are kept in fp32.
     """
 
     layers: list[str]
     weights: list[str]
+    products: list[list[str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +58,8 @@ class Job:
     """A model with the settings that it is to run with. `folder` holds the files that were written as it loaded.
 
     With `held_out`, only the examples that did not calibrate int8 are judged. That also applies to the float baseline
-    of an int8 run, so that both are scored on the same examples.
+    of an int8 run, so that both are scored on the same examples. With `tuning`, those are split again, and only that
+    step's are judged.
     """
 
     spec: ModelSpec
@@ -60,10 +67,11 @@ class Job:
     folder: Path
     held_out: bool
     program: ProgramInfo = field(default_factory=ProgramInfo)
+    tuning: TuningStep | None = None
 
     def in_fp32(self) -> "Job":
         """Return the same job with the model as the user gave it, in fp32."""
-        return replace(self, settings=replace(self.settings, precision="fp32"))
+        return replace(self, settings=self.settings.at("fp32"))
 
     def with_facts(self, **facts: Any) -> "Job":
         """Return the same job with these fields of its `ProgramInfo` set."""
@@ -71,7 +79,13 @@ class Job:
 
     @property
     def judged_precision(self) -> str:
-        """Return the precision whose rounding is allowed: the job's, or the model's own if that is coarser."""
+        """Return the precision whose rounding is allowed: the job's, or the model's own if that is coarser.
+
+        `tune` judges every reduced precision as int8 is judged, so that all candidates have the same allowance. Its
+        search does so in fp32 too.
+        """
+        if self.tuning == "search" or (self.tuning and self.settings.precision != "fp32"):
+            return "int8"
         inner = self.program.inner_precision
         return inner if inner and self.settings.precision in _FINER_THAN[inner] else self.settings.precision
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from harness.core import digest
 from harness.core.arguments import Arguments
 from harness.core.notes import Note
+from harness.core.tuning import Tuning
 
 FORMAT_VERSION = 13
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
@@ -220,7 +221,7 @@ class Manifest:
     id: str
     started: str  # ISO 8601
     finished: bool
-    kind: str  # the verb: "run", "check", "explain", "calibrate" or "bisect"
+    kind: str  # the verb: "run", "check", "explain", "tune", "calibrate" or "bisect"
     command: list[str] | None  # None for a run from Python
     arguments: Arguments | None = None  # the same command, as fields
     seed: int  # the seed for shuffling the order of turns
@@ -233,6 +234,7 @@ class Manifest:
     # The titles of the comparison groups that were timed in only some of their rounds.
     cut_short: list[str] = field(default_factory=list, metadata=_ONLY_IF_SET)
     cluster: Cluster | None = field(default=None, metadata=_ONLY_IF_SET)
+    tuning: Tuning | None = field(default=None, metadata=_ONLY_IF_SET)
 
     @classmethod
     def new(

@@ -17,6 +17,7 @@ from harness.core.manifest import TorchInfo
 from harness.core.notes import Note
 from harness.core.recipes import Recipe
 from harness.core.scope import Scope
+from harness.core.tuning import LayerHarm
 from harness.core.verdict import Verdict
 
 Reply = TypeVar("Reply")
@@ -220,6 +221,7 @@ class ModelInfo:
     # If the user's examples differ in length, further shapes that a build must serve, so that it spans all of them.
     data_shapes: tuple[Shapes, ...] = ()
     examples: int | None = None  # the number of examples that the user gave
+    split: dict[str, int] = field(default_factory=dict)  # the value of `Tuning.examples`
     batch: int | None
     size: str | None
     precision: str  # the model's own precision, which is fp32 unless the model is an ONNX file
@@ -292,6 +294,7 @@ class Export(Request[Cost]):
     dynamic_int8: bool
     onnx_file: str | None = None  # the user's ONNX file, if it replaces the export
     plain: bool = False  # Whether to use the plain recipe. Otherwise the exporter's first recipe that works is used.
+    float_export: Path | None = None  # at int8, the folder of the export to quantise, if that has been made already
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,6 +313,18 @@ class Build(Request[Cost]):
     integers: bool
     reference: Path | None
     file: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerHarms:
+    layers: list[LayerHarm]
+
+
+@dataclass(frozen=True)
+class MeasureLayers(Request[LayerHarms]):
+    """Asks how much the job's precision in each layer alone harms the outputs, and how long each layer takes."""
+
+    job: Job
 
 
 # Verify and time. A worker gets `LoadBackend` first, and then any of the other requests about that backend.

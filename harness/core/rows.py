@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from harness.core import recipes
 from harness.core.job import FORWARD
+from harness.core.mix import Mix
 from harness.core.notes import Note
 from harness.core.parts import PartResult
 from harness.core.scope import Scope
@@ -18,6 +19,7 @@ BASELINE = "eager"
 CHANNELS_LAST = "eager:channels-last"
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp", "int8")
 UNTIMED = ("check", "explain")  # the verbs that time nothing
+RACES = ("run", "tune")  # the verbs whose times rank the backends, and can be compared between runs
 CONTROL_VERSION = 1  # the version of the work in `worker/control_workload.py`
 UNSUPPORTED_VERSION = "unsupported-version"  # the `cause` of a row that an `UnsupportedVersion` made unavailable
 
@@ -30,6 +32,9 @@ class Row:
     backend: str
     device: str
     precision: str
+    int8_method: str | None = None
+    calibration: str | None = None
+    keep_float: str | None = None
     stands_in_for: str | None = None
     batch: int | None
     size: str | None
@@ -139,6 +144,10 @@ class Row:
         pairs = (item.rpartition("=") for item in self.dims.split(",")) if self.dims else ()
         named = {name: int(size) if size.isdecimal() else size for name, _, size in pairs}
         return {**named, "batch": self.batch, "size": self.size, "threads": self.threads}
+
+    @property
+    def mix(self) -> Mix:
+        return Mix(self.int8_method, self.calibration, tuple(self.keep_float.split(",")) if self.keep_float else ())
 
     @property
     def throughput(self) -> float | None:

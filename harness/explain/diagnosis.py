@@ -2,28 +2,35 @@
 
 A correct row gets a profile. A failed or wrong row gets the party to blame (the model, the exporter or the backend),
 the layer and source line at fault, the cause, a script that reproduces the fault, and its outcome with `--partial`.
+A reduced precision that is not `ok` also gets the layers that it harms most.
 """
 
 import linecache
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from harness.causes import known, reading
 from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
+from harness.core.mix import MIXED_PRECISIONS
 from harness.core.rows import Row
+from harness.core.tuning import LayerHarm
 from harness.explain import model_faults, reproduction, slowness, way_out
 from harness.explain.fault_reducer import Fault, FaultReducer, Subgraph
 from harness.runner.host.lock import MachineLock
+from harness.runner.planning.cases import Case
 from harness.runner.planning.plan import LoadedPlan
 from harness.runner.preparing.outcomes import Failed, Outcome, Verified
 from harness.runner.preparing.recipe_search import Prepare
+from harness.runner.preparing.stages import Stages
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
 from harness.runner.storing.run_writer import RunWriter
 from harness.subgraphs.protocol import FindSourceLine
 
+_MOST_HARMFUL = 8  # the number of layers that are named for a reduced precision
 _SEND = "Send the reproduction to the tool's makers."
 _GENERAL = "A model with a single unrelated operator shows the same fault, so no layer of yours is to blame."
 _NOT_SHOWN = (
@@ -134,7 +141,7 @@ def _why_not_searched(fault: Fault, plan: LoadedPlan) -> str | None:
     if fault.case.source.onnx_file:
         return "Your own ONNX file is not searched, since its nodes cannot be traced to the model's layers."
     if fault.row.precision == "int8" and not fault.failure:
-        return "A wrong int8 build is not searched, since it is judged by the task, which no single operator decides."
+        return "int8 is judged by the task, to which every layer adds some error, so no single operator is at fault."
     if plan.capabilities.gpu and plan.capabilities.gpu.exclusive:
         return "The search needs several processes on the GPU, which is in exclusive-process mode."
     return None
@@ -169,6 +176,17 @@ def _explain_fault(
         return replace(diagnosis, builds=reducer.builds, is_general=reducer.general)
 
 
+def _harmful_layers(case: Case, stages: Stages) -> list[LayerHarm]:
+    """Return the layers in which the case's precision does the most harm, without those that it keeps in fp32."""
+    model = case.model
+    if model.settings.precision not in MIXED_PRECISIONS or case.source.onnx_file:
+        return []
+    with suppress(Failure):
+        layers = stages.measure_layers(model)
+        return [layer for layer in layers if not model.settings.mix.keeps(layer.module)][:_MOST_HARMFUL]
+    return []
+
+
 def explain(
     outcomes: Sequence[Outcome],
     plan: LoadedPlan,
@@ -177,6 +195,7 @@ def explain(
     lock: MachineLock,
     progress: Progress,
     prepare: Prepare,
+    stages: Stages,
 ) -> None:
     """Store a diagnosis for each of a model's timed, failed and wrong cases.
 
@@ -194,7 +213,10 @@ def explain(
             baseline_steps = slowness.profile(correct[0], gpu) if correct[0] is baseline else "it did not run"
             for verified in to_profile:
                 report_step(verified.case.row, "profiling")
-                store.add_diagnosis(verified.case, slowness.explain(verified, baseline_steps, gpu))
+                diagnosis = slowness.explain(verified, baseline_steps, gpu)
+                if store.row(verified.case).status == "unverified":  # A model that overflows proves nothing.
+                    diagnosis.harmful_layers = _harmful_layers(verified.case, stages)
+                store.add_diagnosis(verified.case, diagnosis)
     for verified in correct:
         verified.process.stop()
     for outcome in outcomes:
@@ -207,6 +229,8 @@ def explain(
                 fault = Fault(outcome.case, row, outcome.artefacts, None, verdict.wrong_input, verdict.wrong_reference)
             with lock.building():
                 diagnosis = _explain_fault(fault, plan, pool, store, partial(report_step, row))
+                if row.status == "wrong":
+                    diagnosis.harmful_layers = _harmful_layers(outcome.case, stages)
             if not diagnosis.is_general and not _why_not_searched(fault, plan):
                 report_step(row, "trying --partial")
                 diagnosis.way_out = way_out.try_partial(outcome.case, row, baseline, plan.capabilities, prepare, lock)

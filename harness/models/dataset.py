@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.tensors.thresholds import Evaluation
 from harness.core.workload import Workload
+from harness.models import split
 from harness.models.readers.reader import Reader, Source, class_of
 
 
@@ -22,6 +23,7 @@ class Dataset:
     """The names of the user's examples, and their labels if there are any.
 
     For int8, the names are split into those for `calibration` and those that are `held_out` to measure accuracy.
+    `tune` takes its `search` examples from those that are held out.
     """
 
     source: Source
@@ -29,6 +31,7 @@ class Dataset:
     calibration: list[str]
     held_out: list[str]
     example: list[str]  # the batch that serves as the model's example input
+    search: list[str] = field(default_factory=list)
     truth: dict[str, Any] | None = None  # each labelled example's class or value, or its COCO annotations
     # The remaining fields are set only for a detector.
     categories: dict[str, Any] | None = None  # COCO's category id for each of the model's labels
@@ -38,6 +41,26 @@ class Dataset:
     @staticmethod
     def read(job: Job) -> "Dataset":
         return records.parse(Dataset, json.loads(job.dataset_file.read_bytes()))
+
+    def with_split(self, hashes: Mapping[str, str]) -> "Dataset":
+        """Return the dataset with its examples split. `hashes` has the hash of each example's content, by its name."""
+        truth = self.truth or {}
+        calibration, held_out = split.for_int8({name: hashes[name] for name in self.names}, truth)
+        return replace(
+            self, calibration=calibration, held_out=held_out, search=split.for_search(hashes, truth, held_out)
+        )
+
+    def split_sizes(self) -> dict[str, int]:
+        """Return the number of examples that each step of `tune` has."""
+        search = len(self.search)
+        return {"calibration": len(self.calibration), "search": search, "verdict": len(self.held_out) - search}
+
+    def judged_by(self, job: Job) -> list[str]:
+        """Return the names of the examples on which this job's accuracy is measured."""
+        if job.tuning is None:
+            return self.held_out if job.held_out else self.names
+        search = set(self.search)
+        return self.search if job.tuning == "search" else [name for name in self.held_out if name not in search]
 
     def write(self, job: Job) -> None:
         job.dataset_file.write_text(records.dumps(self))
@@ -67,7 +90,7 @@ class Loader:
     @staticmethod
     def open(job: Job, workload: Workload) -> "Loader":
         data = Dataset.read(job)
-        evaluated = data.held_out if job.held_out else data.names
+        evaluated = data.judged_by(job)
         return Loader(reader_of(job, data.source, workload), data.names, data.calibration, evaluated, data.example)
 
     def groups(self, names: Sequence[str]) -> list[Sequence[str]]:

@@ -29,7 +29,7 @@ def fresh_workload(job: Job) -> Workload:
     workload = outputs.with_counted(workload, job.program.outputs)
     configure_torch(settings)
     if settings.precision in mixed_precision.PRECISIONS and job.program.fp32_tail:
-        workload = mixed_precision.at_precision(workload, settings.precision, settings.device, job.program.fp32_tail)
+        workload = mixed_precision.at_precision(workload, settings, job.program.fp32_tail)
     return workload
 
 

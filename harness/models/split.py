@@ -1,10 +1,11 @@
-"""Split the user's examples into those that calibrate int8 and those that it is judged on."""
+"""Split the user's examples into those that calibrate int8, those that `tune` searches on, and those that judge."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 MAX_CALIBRATING = 64  # the most different examples that calibrate int8
+_MAX_SEARCHED = 256  # the most different examples that `tune` searches on
 
 
 def _classes(hashes: Mapping[str, str], truth: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,28 +21,41 @@ def _classes(hashes: Mapping[str, str], truth: Mapping[str, Any]) -> dict[str, A
     return dict(sorted((content, labels[name]) for name, content in hashes.items() if labels.get(name) is not None))
 
 
-def for_int8(hashes: Mapping[str, str], truth: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the names of the examples that calibrate, and of those that are held out.
+def _split(hashes: Mapping[str, str], truth: Mapping[str, Any], parts: int, most: int) -> tuple[list[str], list[str]]:
+    """Return the names of one in `parts` of the examples, up to `most` different ones, and the names of the rest.
 
     `hashes` has the hash of each example's content, and `truth` has the labels, both by the example's name. The
-    contents are sorted by label and then by hash, and those that calibrate are evenly spaced in that order. So each
+    contents are sorted by label and then by hash, and those that are taken are evenly spaced in that order. So each
     class is on both sides in proportion, copies stay together, and the examples' names and order do not matter.
     """
+    if not hashes:
+        return [], []
     labels = _classes(hashes, truth)
     contents = sorted({*hashes.values()}, key=lambda content: (content in labels, labels.get(content), content))
-    count = max(min(len(contents) // 2, MAX_CALIBRATING), 1)
-    # The only example of a class is held out, unless so many are alone that too few would be left to calibrate.
+    count = max(min(len(contents) // parts, most), 1)
+    # The only example of a class is not taken, unless so many are alone that too few would be left to take.
     sizes = Counter(label for label in labels.values() if not isinstance(label, float))
     shared = [content for content in contents if sizes[labels.get(content)] != 1]
     if len(shared) >= max(count, 2):
         contents, count = shared, min(count, len(shared) // 2)
-    calibrating = {contents[(2 * number + 1) * len(contents) // (2 * count)] for number in range(count)}
+    taken = {contents[(2 * number + 1) * len(contents) // (2 * count)] for number in range(count)}
     return (
-        [name for name, content in hashes.items() if content in calibrating],
-        [name for name, content in hashes.items() if content not in calibrating],
+        [name for name, content in hashes.items() if content in taken],
+        [name for name, content in hashes.items() if content not in taken],
     )
 
 
-def examples_to_hold_out(count: int) -> int:
-    """Return how many different examples must be given for this many to be held out."""
-    return count + min(count, MAX_CALIBRATING)
+def for_int8(hashes: Mapping[str, str], truth: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the names of the examples that calibrate, and of those that are held out."""
+    return _split(hashes, truth, 2, MAX_CALIBRATING)
+
+
+def for_search(hashes: Mapping[str, str], truth: Mapping[str, Any], held_out: Sequence[str]) -> list[str]:
+    """Return the names of the held-out examples that `tune` searches on. The others give its verdict."""
+    return _split({name: hashes[name] for name in held_out}, truth, 3, _MAX_SEARCHED)[0]
+
+
+def examples_to_judge(count: int, is_tuned: bool = False) -> int:
+    """Return how many different examples must be given for this many to be judged."""
+    held_out = count + min(count // 2, _MAX_SEARCHED) if is_tuned else count
+    return held_out + min(held_out, MAX_CALIBRATING)

@@ -46,6 +46,7 @@ class Kind:
     # Is told that a build's worker failed, and returns whether a new worker can carry on in the build's folder.
     resume_build: Callable[[Path, Failure], bool] = lambda build, failure: False
     is_exported: bool = False  # The user gave the exported file itself, so no exporter runs, and none can be blamed.
+    has_one_export: bool = True  # The export is a single file of the exporter's, from which int8 is made as it is.
     is_chained: bool = False  # The kind's graphs feed each other inputs that grow, so every build needs free axes.
 
     # The kind's results

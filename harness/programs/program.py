@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness.backends.export import files
 from harness.core.backend import Backend, Runnable, Settings
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Fp32Tail, Job, OutputInfo
@@ -100,6 +101,8 @@ class Program:
         try:
             tail = mixed_precision.tail_of(fresh_workload(self.job.in_fp32()))
             tail = replace(tail, weights=tail.weights + fp32_weights)
+            if self.job.settings.mix.keep_float or self.job.tuning:
+                tail = replace(tail, products=mixed_precision.products_of(fresh_workload(self.job.in_fp32())))
             workload = fresh_workload(self.job.with_facts(fp32_tail=tail))
             workload.module(*workload.inputs, **workload.kwargs)
         except Exception as error:
@@ -126,6 +129,10 @@ class Program:
     def outputs(self) -> list[OutputInfo]:
         """Describe the outputs of the module that `workload` returns, with any that were dropped from it."""
         return self.job.program.outputs
+
+    def wrappers_in_export(self, wrappers: list[str]) -> list[str]:
+        """Return the attribute names that precede the user's module paths in the export, given those in `workload`."""
+        return [files.INNER, *wrappers]
 
     def calibration_calls(self, workload: Workload) -> Iterator[Sequence[torch.Tensor]]:
         """Yield the input tensors of each call that calibrates int8."""

@@ -90,6 +90,9 @@ def setting(row: Row, *left_out: str) -> str:
     parts = {
         "device": row.device,
         "precision": row.group_precision,
+        "int8_method": f"method {row.int8_method}" if row.int8_method else None,
+        "calibration": f"{row.calibration} ranges" if row.calibration else None,
+        "keep_float": f"{count(len(row.mix.keep_float), 'module')} in fp32" if row.keep_float else None,
         "batch": f"batch {row.batch}" if row.batch else None,
         "size": row.size.replace("x", "×") if row.size else None,
         **{name: f"{name} {size}" for name, size in row.axes.items() if name not in ("batch", "size", "threads")},

@@ -55,12 +55,16 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Scatter:
-    """Named points. If `x_limit` is given, a vertical line marks it and the x axis is logarithmic."""
+    """Named points. If `x_limit` is given, a vertical line marks it and the x axis is logarithmic.
+
+    If `y_limit` is given, a horizontal line marks it.
+    """
 
     dots: Sequence[Point]
     x_label: str
     y_label: str
     x_limit: float | None = None
+    y_limit: float | None = None
 
     @property
     def description(self) -> str:

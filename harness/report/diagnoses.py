@@ -10,7 +10,7 @@ from harness.core import records
 from harness.core.diagnosis import BreakPrice, Diagnosis, WayOut
 from harness.core.errors import first_few
 from harness.core.rows import Row
-from harness.report import answers, cells
+from harness.report import answers, cells, tuning
 from harness.results.privacy import Scrubber
 from harness.results.runs import Run
 
@@ -65,6 +65,7 @@ def _fault_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | No
             details.append(f"and {len(parts) - _SHOWN_PARTS} more")
         yield "Graph", f"{'; '.join(details)}, found in {cells.count(diagnosis.builds, 'build')}"
     yield "Repro", row.repro
+    yield "Layers", tuning.harmful_layers(diagnosis.harmful_layers, row.precision)
     yield "Tried", _way_out(diagnosis.way_out) if diagnosis.way_out else None
 
 
@@ -110,6 +111,7 @@ def _public_fields(diagnosis: Diagnosis) -> Diagnosis:
         parts=diagnosis.parts,
         builds=diagnosis.builds,
         way_out=diagnosis.way_out,
+        harmful_layers=diagnosis.harmful_layers,
         profile=diagnosis.profile,
         total_ms=diagnosis.total_ms,
         baseline_ms=diagnosis.baseline_ms,

@@ -277,11 +277,13 @@ def _label_points(axes: Axes, points: Sequence[Point], labelled: Sequence[Point]
 
 def _draw_scatter(axes: Axes, chart: Scatter, width: int) -> Tooltips:
     _set_x_axis(axes, [chart.x_limit or 0, *(point.x for point in chart.dots)], is_logarithmic=bool(chart.x_limit))
-    _set_y_axis(axes, chart.y_label, 0, 1.1 * max(_positive(point.y for point in chart.dots)))
+    _set_y_axis(axes, chart.y_label, 0, 1.1 * max(_positive([chart.y_limit or 0, *(point.y for point in chart.dots)])))
     axes.set_xlabel(chart.x_label)
     axes.grid(axis="x", color=COLOURS["line"])
     if chart.x_limit:
         axes.axvline(chart.x_limit, color=COLOURS["ink"], lw=1.5)
+    if chart.y_limit:
+        axes.axhline(chart.y_limit, color=COLOURS["ink"], lw=1.5)
     has_room = len(chart.dots) <= _MOST_POINT_LABELS
     _label_points(axes, chart.dots, [point for point in chart.dots if has_room or not point.hollow], width)
     tooltips = {}

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from harness.core.arguments import Arguments
 from harness.core.errors import BadInput
+from harness.core.mix import MIXED_PRECISIONS
 from harness.core.rows import Row, variant_of
 from harness.models import spec
 from harness.results.runs import Run
 from harness.runner.options import schema, suite_file
 from suites import catalog
 
+_MIX_FLAGS = ("--int8-method", "--calibration", "--keep-float")
 _MERGED_FLAGS = ("--option", "--dim")  # These add to a suite file's settings, and the other flags replace them.
 
 
@@ -56,7 +58,14 @@ def for_model(run: Run, command: Arguments, row: Row) -> Arguments:
     if command.models and (model := run.manifest.plan.model(row.title)):
         # An option that only the run's other models use would be refused.
         command = command.without(*(schema.OPTIONS[name].flag for name in spec.OPTIONS if name not in model.options))
-    return command if row.group_precision == "int8" else command.without("--int8-budget")
+    if run.manifest.tuning:  # The search chose the precision and the mix, and its --budget was not for timing.
+        command = command.without("--budget", *_MIX_FLAGS).setting("--precision", row.precision)
+        for flag, text in row.mix.flags().items():
+            command = command.setting(flag, text)
+    precision = row.precision if run.manifest.tuning else row.group_precision
+    if precision == "int8":
+        return command
+    return command.without("--int8-budget", *(_MIX_FLAGS[:2] if precision in MIXED_PRECISIONS else _MIX_FLAGS))
 
 
 def _backend_arguments(command: Arguments, row: Row) -> list[str]:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from harness.backends import registry as backends
 from harness.core.arguments import Arguments
 from harness.core.errors import first_few
+from harness.core.mix import MIXED_PRECISIONS
 from harness.core.parts import PARTIAL
-from harness.core.rows import Row, variant_of
+from harness.core.rows import RACES, Row, variant_of
 from harness.programs import partial, registry
-from harness.report import answers, diagnoses, narrowing
+from harness.report import answers, diagnoses, narrowing, tuning
 from harness.results import decision
 from harness.results.runs import Run
 from harness.runner import saving
@@ -96,6 +97,34 @@ def in_parts(run: Run, command: Arguments, row: Row) -> str | None:
     if run.manifest.kind == "explain" and not diagnoses.has_way_out(run, row):
         return None
     return f"{_command_line(command, 'check' if run.manifest.kind == 'check' else 'run')} --partial"
+
+
+def rebuild(run: Run, command: Arguments) -> str | None:
+    """Return the command that builds and times the result of `tune` without a search, or None if it chose nothing."""
+    row = tuning.tuned_row(run)
+    return _command_line(narrowing.for_case(run, command, row), "run") if row else None
+
+
+def _tuning_line(run: Run, command: Arguments) -> str | None:
+    """Suggest `tune` for the first row whose reduced precision is wrong on the user's examples."""
+    for row in () if run.manifest.tuning else run.rows:
+        is_reduced = row.precision in MIXED_PRECISIONS and not row.backend.lower().endswith(".onnx")
+        can_be_tuned = row.examples_given and not row.dynamic and "tune" not in registry.named(row.program).refusals
+        if row.status == "wrong" and is_reduced and can_be_tuned and (row.task or row.tolerance):
+            narrowed = narrowing.for_case(run, command, row).without("--budget")
+            if narrowed.models:
+                return f"To search for a mix of precisions that is right: {_command_line(narrowed, 'tune')}"
+    return None
+
+
+def _tuned_lines(run: Run, command: Arguments) -> list[str]:
+    """Suggest how to build the result of `tune` again, and how to deploy what is fastest."""
+    if (again := rebuild(run, command)) is None:
+        return [_after_success(run, command)]
+    lines = [f"To build it again without a search: {again}"]
+    if in_fp32 := next((row for row in answers.leaders(run.rows) if row.stands_in_for), None):
+        return [*lines, f"To build fp32 for saving: {_command_line(narrowing.for_case(run, command, in_fp32), 'run')}"]
+    return [*lines, _after_success(run, command)]
 
 
 def explain_backend(command: Arguments, backend: str) -> str:
@@ -226,7 +255,7 @@ def _saving_line(run: Run, command: Arguments) -> str | None:
         winners = [first[0] for first in map(answers.winners, answers.by_model(run).values()) if first]
     for row in () if run.manifest.cluster else winners:
         model = run.manifest.plan.model(row.title)
-        if model is None or row.scope is None or saving.reason_not_to_deploy(run, model, row):
+        if model is None or row.scope is None or row.stands_in_for or saving.reason_not_to_deploy(run, model, row):
             continue
         if row.program == PARTIAL and not row.parts:
             continue
@@ -253,7 +282,7 @@ def _after_success(run: Run, command: Arguments) -> str:
         return f"To compare the backends: {_command_line(command.without('--backend', '--option'), 'run')}"
     if not any(row.status == "ok" for row in run.rows):
         return "To see what can run here: torchderby list"
-    if run.manifest.kind != "run" or run.manifest.plan.quick:
+    if run.manifest.kind not in RACES or run.manifest.plan.quick:
         return f"To find the fastest: {_command_line(command.without('--quick'), 'run')}"
     words = ["torchderby", "report", run.id, "--figures", "png", *_folder_flags(command, "--results", "--reports")]
     return _saving_line(run, command) or f"To draw the figures: {shlex.join(words)}"
@@ -261,6 +290,8 @@ def _after_success(run: Run, command: Arguments) -> str:
 
 def advice(run: Run, command: Arguments) -> list[str]:
     """Return at least one suggestion of what to do next, for a finished run that was made with these arguments."""
+    if run.manifest.tuning and all(row.status == "ok" for row in run.rows):
+        return _tuned_lines(run, command)
     lines = []
     if faulty := [row for row in run.rows if row.status in ("wrong", "failed") and can_be_explained(row)]:
         if run.manifest.kind != "explain":
@@ -269,6 +300,7 @@ def advice(run: Run, command: Arguments) -> list[str]:
             lines.append(f"To check a fix: {_command_line(command, 'check')}")
         if partial_command := next(filter(None, (in_parts(run, command, row) for row in faulty)), None):
             lines.append(f"To compile only the parts that work: {partial_command}")
+    lines += filter(None, [_tuning_line(run, command)])
     lines += _deciding_lines(run, command)
     lines += _settling_lines(run, command)
     return [*_too_noisy_lines(run), *(lines or [_after_success(run, command)])]

@@ -29,6 +29,7 @@ from harness.report import (
     part_lists,
     public,
     sweeps,
+    tuning,
 )
 from harness.results import decision
 from harness.results.compare.outcome import Comparison
@@ -69,6 +70,7 @@ def _environment() -> Environment:
         "history_path": history_path,
         "next_steps": next_steps,
         "sweeps": sweeps,
+        "tuning": tuning,
         "style": Markup(style),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

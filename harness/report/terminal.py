@@ -13,7 +13,8 @@ from rich.text import Text
 from harness.core.bisection import Bisection
 from harness.core.conclusion import Conclusion
 from harness.core.rows import UNTIMED, Row
-from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps, part_lists
+from harness.core.tuning import Tuning
+from harness.report import answers, bisections, cells, changes, decisions, diagnoses, next_steps, part_lists, tuning
 from harness.results import decision
 from harness.results.compare.outcome import Comparison
 from harness.results.runs import Run
@@ -161,6 +162,18 @@ def _show_model(run: Run, rows: list[Row], console: Console) -> None:
         _show_diagnosis(run, row, console)
 
 
+def _show_search(record: Tuning, console: Console) -> None:
+    """Print each attempt of `tune`, and the remarks on its search."""
+    table = _bare_table()
+    for heading in (*tuning.TEXT_HEADINGS, *tuning.FIGURE_HEADINGS):
+        table.add_column(heading, justify="left" if heading in tuning.TEXT_HEADINGS else "right", overflow="fold")
+    for line in tuning.table(record):
+        table.add_row(*map(plain, line))
+    console.print("", table)
+    for remark in tuning.remarks(record):
+        _say(console, remark)
+
+
 def _unavailable_lines(run: Run) -> list[str]:
     """Return a line for each backend and reason for being unavailable, however many models share the reason."""
     groups: dict[tuple[str, str | None], list[Row]] = {}
@@ -186,12 +199,16 @@ def show(run: Run, console: Console, heading: str | None = None) -> None:
     say = partial(_say, console)
     say("")
     chosen = [f"{decisions.title(choice)}: {decisions.sentence(choice)}" for choice in decision.of(run)]
+    if tuned := tuning.answer(run):
+        chosen.append(f"{run.manifest.plan.models[0].name}: {tuned.sentence}")
     for sentence in filter(None, [heading, *chosen]):
         say(sentence, "bold")
     for sentence in answers.sentences(run):
         say(sentence, "" if chosen else "bold")
     for warning in run.manifest.warnings:
         say(f"Warning: {warning}", "yellow")
+    if run.manifest.tuning:
+        _show_search(run.manifest.tuning, console)
     for rows in answers.by_model(run).values():
         if ran := [row for row in rows if row.status != "unavailable"]:
             _show_model(run, ran, console)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from harness.core.errors import BadInput, HarnessError
 from harness.core.manifest import Manifest
+from harness.core.rows import RACES
 from harness.results import runs
 
 RUN_ID = re.compile(r"([0-9]{8}T[0-9]{6})Z-\w+")
@@ -36,7 +37,7 @@ class RunSummary(NamedTuple):
     started: str
     kind: str  # the run's verb
     finished: bool
-    full: bool  # whether the verb is `run`, and the run finished and was made without --quick
+    full: bool  # whether the verb is in `RACES`, and the run finished and was made without --quick
     machine: str
     models: list[str]
 
@@ -47,7 +48,7 @@ class RunSummary(NamedTuple):
             started=manifest.started,
             kind=manifest.kind,
             finished=manifest.finished,
-            full=manifest.finished and manifest.kind == "run" and not manifest.plan.quick,
+            full=manifest.finished and manifest.kind in RACES and not manifest.plan.quick,
             machine=manifest.machine.name,
             models=list(dict.fromkeys(model.name for model in manifest.plan.models)),
         )
@@ -132,7 +133,7 @@ class RunIndex:
             self._skip(self._folders[summary.id], error)
             return None
 
-    def find(self, name: str, verbs: tuple[str, ...] = ("run",)) -> runs.Run:
+    def find(self, name: str, verbs: tuple[str, ...] = RACES) -> runs.Run:
         """Return the run that `name` identifies, or raise `BadInput`.
 
         `name` is a run's id, the id of a part of a run, a run's folder, or "latest". "latest" means the newest finished
@@ -167,13 +168,13 @@ class RunIndex:
         raise BadInput(f"no {verb} in {self._results} to resume; if it stopped while loading, start it again")
 
     def newest_run(self) -> runs.Run:
-        """Return the newest run of the verb `run`, even if it is unfinished.
+        """Return the newest run of a verb in `RACES`, even if it is unfinished.
 
         Raise `HarnessError` if that run or a later folder cannot be read, so that `compare` never judges an older run
         in place of a damaged run.
         """
         for summary in self.newest_first():
-            if summary.kind != "run":
+            if summary.kind not in RACES:
                 continue
             later_unreadable = [
                 folder for folder in self._unreadable if self._began(folder) >= self._began(self._folders[summary.id])

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from harness.core.rows import Row
+from harness.core.tuning import Attempt
 from harness.results.runs import Run
 
 
@@ -34,6 +35,9 @@ class Progress:
 
     def tick(self) -> None:
         """Let the display refresh. This method is called regularly, but never while a call is being timed."""
+
+    def attempted(self, number: int, attempt: Attempt) -> None:
+        """Report that `tune` has built and judged a candidate. The attempts are numbered from 1."""
 
     def result(self, row: Row) -> None:
         """Report that a row has received its status or its times."""

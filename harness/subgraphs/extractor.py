@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.backends.export import files
+from harness.backends.export import files, locations
 from harness.core.diagnosis import Part
 from harness.core.protocol import Done, Request
 from harness.core.tensors import shapes, trees
@@ -17,7 +17,7 @@ from harness.core.workload import Workload
 from harness.models import fingerprint
 from harness.models.inputs import wrapper_path
 from harness.programs import registry as programs
-from harness.subgraphs import locations, module_calls, protocol, subgraph_files
+from harness.subgraphs import module_calls, protocol, subgraph_files
 from harness.subgraphs.module_calls import ModuleCall
 from harness.subgraphs.onnx_graph import OnnxFile
 from harness.subgraphs.subgraph_files import Calls
@@ -74,7 +74,7 @@ class Extractor:
         path = files.path_of("onnx", request.export)
         calls = self._calls if self._job.spec.dynamic else self._calls[-1:]
         self._file = graph = OnnxFile(
-            path, calls, locations.wrappers_in_export(self._job, self._wrappers), request.independent
+            path, calls, programs.program_of(self._job).wrappers_in_export(self._wrappers), request.independent
         )
         reference = self._reference
         is_correct = None

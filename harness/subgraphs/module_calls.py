@@ -16,9 +16,10 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
+from harness.backends.export import locations
 from harness.core.diagnosis import Part
 from harness.core.tensors import trees
-from harness.subgraphs import locations, subgraph_files
+from harness.subgraphs import subgraph_files
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TEMPLATE = '''"""The part of the model that shows the fault."""

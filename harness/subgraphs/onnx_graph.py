@@ -10,11 +10,11 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from harness.backends.export import onnx_values
+from harness.backends.export import locations, onnx_values
 from harness.backends.export.graph import feed_of, input_name
 from harness.backends.export.onnx_values import declared, reads
 from harness.core.diagnosis import Part
-from harness.subgraphs import locations, subgraph_files
+from harness.subgraphs import subgraph_files
 from harness.subgraphs.subgraph_files import Calls
 
 _MAX_LISTED_VALUES = 8  # A node's description lists the values of each constant input that has at most this many.

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from harness.backends.export import locations
 from harness.core import private_api
 from harness.core.diagnosis import Part
 from harness.core.tensors import trees
-from harness.subgraphs import locations, subgraph_files
+from harness.subgraphs import subgraph_files
 from harness.subgraphs.subgraph_files import Calls
 
 _CHECKS = re.compile(r"_assert|sym_constrain")  # the names of the run-time checks that torch.export adds to a graph

@@ -16,7 +16,7 @@ from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.tensors import trees
 from harness.core.workload import Workload
-from harness.models import dataset, inputs, script, snapshot, split
+from harness.models import dataset, inputs, script, snapshot
 from harness.models.axes import Names
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers import reader
@@ -124,10 +124,10 @@ class DatasetCheck:
             fitted = self._fit(source, workload)
         source = self._reader.source = replace(self._reader.source, fit=fitted.fit)
         names = list(fitted.shapes)
-        calibration, held_out = split.for_int8({name: self._hashes[name] for name in names}, {})
-        self._loader = Loader(self._reader, names, calibration, evaluated=names)
-        example = list(fitted.example(self._loader.groups(names)))
-        self._dataset = Dataset(source, names, calibration, held_out, example)
+        loader = Loader(self._reader, names, calibration=[], evaluated=names)
+        example = list(fitted.example(loader.groups(names)))
+        self._dataset = Dataset(source, names, [], [], example).with_split(self._hashes)
+        self._loader = replace(loader, calibration=self._dataset.calibration)
         self._dataset.write(self._job)
         self.shapes = fitted.extremes(source, self._reader.capacity)
         with _reporting_preprocess(example[0]):
@@ -167,9 +167,7 @@ class DatasetCheck:
             job=self._job, workload=workload, output=output, dataset=self._dataset, loader=self._loader
         )
         matched = task.match_labels(labels, model)
-        hashes = {name: self._hashes[name] for name in matched.dataset.names}
-        calibration, held_out = split.for_int8(hashes, matched.dataset.truth or {})
-        replace(matched.dataset, calibration=calibration, held_out=held_out).write(self._job)
+        matched.dataset.with_split(self._hashes).write(self._job)
 
         rule = f", matched to its classes by {matched.rule}" if matched.rule else ""
         self.remarks += filter(None, [matched.remark, f"{len(labels.truth):,} {nouns} have labels{rule}."])

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from harness.core.tensors import trees
 from harness.models import inputs
-from harness.models.dataset import Loader
+from harness.models.dataset import Dataset, Loader
 from harness.models.readers.reader import Batch
 from harness.verify.judge import Outputs
 from harness.verify.reference import test_inputs
@@ -82,13 +82,17 @@ class Batches:
     def weight_and_fit(self) -> tuple[float, float]:
         """Return what an example counts for, and the share of the user's examples that fit the job's sizes.
 
-        Copies of an example add no evidence. The weight that allows for them is Kish's.
+        Copies of an example add no evidence. The weight that allows for them is Kish's. The search of `tune` predicts
+        the verdict, so its examples together count for as much as the verdict's.
         """
         if not self._loader or not self._groups:
             return 1.0, 1.0
+        job = self._task.job
         hashes = self._loader.reader.scan([])
-        copies = Counter(hashes[name] for name in self._loader.evaluated)
-        return copies.total() / sum(count**2 for count in copies.values()), len(self._loader.names) / len(hashes)
+        names = Dataset.read(job).judged_by(replace(job, tuning="verdict") if job.tuning else job)
+        copies = Counter(hashes[name] for name in names or self._loader.evaluated)
+        independent = copies.total() ** 2 / sum(count**2 for count in copies.values())
+        return independent / len(self._loader.evaluated), len(self._loader.names) / len(hashes)
 
     def predictions(self, batch: TaskBatch, of_whole_batch: list[Any]) -> list[Any]:
         """Return the predictions without those for the examples that only fill a short batch."""

@@ -44,7 +44,9 @@ class Finding(NamedTuple):
         if (growth := self.error.growth_to_decide(self.allowance)) is None:
             return None
         count = math.ceil(growth * judged)
-        count = math.ceil((split.examples_to_hold_out(count) if job.held_out else count) / fitting_share)
+        if job.held_out:
+            count = split.examples_to_judge(count, is_tuned=job.tuning is not None)
+        count = math.ceil(count / fitting_share)
         step: int = 10 ** max(len(str(count)) - 2, 0)
         return step * math.ceil(count / step)
 
@@ -57,7 +59,7 @@ class Finding(NamedTuple):
         if needed is None:
             return f"{spans}; no number of examples would decide that."
         where = "" if job.program.has_dataset else ", with --data or --images"
-        calibration = ", counting those that calibrate" if job.held_out else ""
+        calibration = " in all" if job.tuning else ", counting those that calibrate" if job.held_out else ""
         return f"{spans}; to decide, give about {needed:,} different examples{where}{calibration}."
 
 

@@ -72,7 +72,7 @@ class TaskComparator(Comparator):
     def __init__(self, job: Job, reference: Reference, task: type[Task]) -> None:
         super().__init__(job, reference, task)
         self._first_outputs: dict[int, Outputs] = {}
-        self._int8 = job.settings.precision == "int8"
+        self._int8 = job.judged_precision == "int8"
 
     @cached_property
     def _stored(self) -> _StoredTask:

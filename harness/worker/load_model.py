@@ -32,12 +32,14 @@ from harness.models import (
     fixed_arguments,
     half_weights,
     inputs,
+    layers,
     mixed_precision,
     outputs,
     script,
     snapshot,
 )
 from harness.models.custom_operators import CustomCalls
+from harness.models.dataset import Dataset
 from harness.models.fingerprint import OpTrace
 from harness.models.load_context import LoadContext
 from harness.models.restoring import configure_torch, fresh_workload, save_layout
@@ -95,8 +97,8 @@ def _batch_and_size(workload: Workload, axis_names: axes.Names) -> tuple[int | N
 
 def _weights_digest(workload: Workload) -> str:
     """Return a hash of the class names of the model's layers and of its weights."""
-    layers = [type(layer).__name__ for layer in workload.module.modules()]
-    return fingerprint.of_values([layers, snapshot.weights(workload.module)])
+    classes = [type(layer).__name__ for layer in workload.module.modules()]
+    return fingerprint.of_values([classes, snapshot.weights(workload.module)])
 
 
 def _holds_detections(output: Any) -> bool:
@@ -291,7 +293,7 @@ def _fit_onnx_files(
 
 def _inner_precision_notes(job: Job) -> list[str]:
     """Return a note if the model computes at a coarser precision than the job asks for."""
-    if job.judged_precision == job.settings.precision:
+    if job.judged_precision != job.program.inner_precision or job.judged_precision == job.settings.precision:
         return []
     precision = job.program.inner_precision
     return [f"The model itself computes in {precision}, as under autocast, so it is judged at that precision."]
@@ -334,6 +336,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
         workload = snapshot.on_device(loading.load(context), "cpu")
     job = job.in_fp32().with_facts(kind=registry.for_model(job.spec, workload.task).name)
     workload, prepared = _prepare(job, workload, context, shared_with)
+    layers.require_modules(workload.module, requested_settings.mix.keep_float)
     if dataset:
         workload = dataset.with_examples(workload, prepared.axis_names)
     stored = _take_snapshot(job, workload, prepared.axis_names)
@@ -357,6 +360,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
         scope=scope,
         data_shapes=dataset.shapes if dataset else (),
         examples=dataset.count if dataset else None,
+        split=Dataset.read(job).split_sizes() if dataset else {},
         batch=stored.batch,
         size=stored.size,
         precision=checked.own_precision,

@@ -311,7 +311,6 @@ class LoadedBackend:
         """
         if not isinstance(self._runnable, Profiled):
             return None
-        from harness.subgraphs import locations
         from harness.worker import profiling
 
         call_s = self._run(self._reference.inputs(0))
@@ -319,7 +318,7 @@ class LoadedBackend:
         if self._file_fit:
             file = None  # The nodes of the user's own file cannot be traced to the model's layers.
         if file is not None:
-            wrappers = locations.wrappers_in_export(self._job, wrappers)
+            wrappers = self._program.wrappers_in_export(wrappers)
         return profiling.profile(self._runnable, call_s, file, wrappers)
 
     def device_ns(self) -> list[int]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from harness.backends.export import locations
 from harness.core.backend import Profiled, ProfileStep
 from harness.core.clock import Clock
-from harness.subgraphs import locations
 
 _MIN_CALLS = 3
 _MAX_CALLS = 15

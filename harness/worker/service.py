@@ -33,6 +33,7 @@ from harness.models import inputs
 from harness.models.restoring import configure_torch, fresh_workload
 from harness.programs import registry as programs
 from harness.programs.program import Program
+from harness.verify import layer_harm
 from harness.verify.reference.stored import Reference
 from harness.worker import load_model, stopwatch, trace_guards, turns
 from harness.worker.loaded_backend import LoadedBackend
@@ -227,8 +228,9 @@ class Service:
     def _build_reference(self, request: protocol.BuildReference) -> Cost:
         started = Clock.seconds()
         program = programs.program_of(request.job)
-        # The steps are packed before they see the user's examples, of which they may keep a cache.
-        packing.pack(request.job, request.folder, program.pack)
+        if request.job.tuning != "search":  # Nothing is saved from the search of `tune`.
+            # The steps are packed before they see the user's examples, of which they may keep a cache.
+            packing.pack(request.job, request.folder, program.pack)
         program.build_reference(request)
         return self._cost(started)
 
@@ -260,6 +262,13 @@ class Service:
             del source
             trace_guards.write(program, request.folder)
         return cost
+
+    @answer.register
+    def _measure_layers(self, request: protocol.MeasureLayers) -> protocol.LayerHarms:
+        program = programs.program_of(request.job.in_fp32())
+        workload = program.workload()
+        calls = program.calibration_calls(workload)
+        return protocol.LayerHarms(layer_harm.measure(workload, calls, request.job.settings))
 
     @answer.register
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:

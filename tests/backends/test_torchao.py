@@ -11,6 +11,7 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files
+from harness.core.mix import Mix
 
 torch_quantising = pytest.importorskip("harness.backends.export.torch_quantising")
 pytestmark = pytest.mark.slow
@@ -80,7 +81,7 @@ def test_the_recipe_suits_the_model(tmp_path, module, shape, in_integers, finds_
     torch.manual_seed(0)
     example, backend = torch.randn(shape), registry.create("eager", "int8")
     files.write(Workload(module=module.eval(), inputs=(example,)), "exported", tmp_path)
-    torch_quantising.quantise(tmp_path / "model.pt2", tmp_path / "int8.pt2", [[example]])
+    torch_quantising.quantise(tmp_path / "model.pt2", tmp_path / "int8.pt2", [[example]], Mix())
     (built := tmp_path / "built").mkdir()
     backend.build(tmp_path / "int8.pt2", settings := Settings(device="cpu", threads=1, precision="int8"), built)
     runnable = backend.load(None, settings, built)

@@ -2,10 +2,12 @@
 
 import hashlib
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from harness.models import split
+from harness.models.dataset import Dataset
 
 
 def hashes_of(contents):
@@ -40,6 +42,16 @@ def test_a_rare_class_is_always_judged(label_of):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 9, 128, 129, 1000])
 def test_the_count_that_a_row_asks_for_holds_out_enough(count):
-    hashes = hashes_of(range(split.examples_to_hold_out(count)))
+    hashes = hashes_of(range(split.examples_to_judge(count)))
     for truth in ({}, {name: number for number, name in enumerate(hashes)}):
         assert len(split.for_int8(hashes, truth)[1]) == count
+
+
+@pytest.mark.parametrize("count", [10, 100, 1000])
+def test_tune_has_three_disjoint_sets_and_copies_stay_together(count):
+    hashes = hashes_of([*range(split.examples_to_judge(count, is_tuned=True))] * 2)
+    data = Dataset(None, list(hashes), [], [], []).with_split(hashes)
+    steps = [data.judged_by(SimpleNamespace(tuning=step)) for step in ("search", "verdict")]
+    contents = [{hashes[name] for name in names} for names in (data.calibration, *steps)]
+    assert sum(map(len, contents)) == len(set.union(*contents)) == len(hashes) // 2
+    assert len(contents[2]) == count

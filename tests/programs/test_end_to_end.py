@@ -122,7 +122,9 @@ def test_a_librarys_dense_detector_finds_the_same_boxes_end_to_end(levels):
 @torch.no_grad()
 def test_our_wrappers_break_no_graph(precision):
     workload = Workload(module=torch.nn.Linear(9, 9), inputs=(torch.rand(2, 30, 9),), postprocess=steps.postprocess)
-    workload = mixed_precision.at_precision(workload, precision, "cpu", mixed_precision.tail_of(workload))
+    workload = mixed_precision.at_precision(
+        workload, Settings(device="cpu", threads=1, precision=precision), mixed_precision.tail_of(workload)
+    )
     module = with_nms(workload, 300, catalog.batched_selection("yolov7")).module
     try:
         got = torch.compile(module, backend="eager", fullgraph=True)(*workload.inputs)

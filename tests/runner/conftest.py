@@ -15,6 +15,7 @@ from harness.core import protocol, recipes, records
 from harness.core.errors import Failure
 from harness.core.manifest import TorchInfo
 from harness.core.scope import InputRange, Scope
+from harness.core.tuning import LayerHarm
 from harness.core.verdict import Verdict
 from harness.runner import progress
 from harness.runner.host import conditions, machine
@@ -73,7 +74,7 @@ class FakeWorker:
 
     def __init__(self, machine, log):
         self.machine, self.log, self.alive, self.backend = machine, log, True, None
-        self.recipe = None
+        self.recipe = self.own_script = None
         machine.clock.sleep(1)
 
     def __enter__(self):
@@ -96,7 +97,7 @@ class FakeWorker:
 
     @property
     def script(self):
-        script = self.machine.scripts.get(self.backend) or Script()
+        script = self.own_script or self.machine.scripts.get(self.backend) or Script()
         return script.by_recipe.get(self.recipe, script)
 
     def call(self, request, timeout_s):
@@ -105,6 +106,8 @@ class FakeWorker:
         self.backend = getattr(named, "name", named)
         if job := getattr(request, "job", None):
             self.recipe = recipes.name_of(job.settings.recipe)
+            if self.machine.in_int8 and job.settings.precision == "int8":
+                self.own_script = Script(**self.machine.in_int8(job.settings.mix))
         self.machine.requests.append((self.backend, request))
         if error := (self.script.raises | self.machine.raises).get(type(request)):
             self.close()
@@ -151,6 +154,13 @@ class FakeWorker:
         if isinstance(request, protocol.Export) and self.machine.export_report and not request.plain:
             (request.folder / recipes.EXPORT_REPORT).write_text(records.dumps(self.machine.export_report))
         return COST
+
+    @answer.register
+    def _(self, request: protocol.MeasureLayers):
+        harms = {"first": 0.9, "second": 0.06, "third": 0.04}
+        return protocol.LayerHarms(
+            [LayerHarm(module=name, harm=harm, overflows=False, ms=1) for name, harm in harms.items()]
+        )
 
     @answer.register
     def _(self, request: protocol.LoadBackend):
@@ -218,6 +228,7 @@ class FakeMachine:
         self.scripts, self.raises, self.requests, self.workers = {}, {}, [], []
         self.gpu, self.packages, self.loads = False, {"torch": "2.0"}, iter(())
         self.export_report, self.data_shapes = None, ()
+        self.in_int8 = None  # a function from a mix to the fields of its `Script`
 
     def script(self, backend, *arguments, by_recipe=None, **behaviour):
         others = {name: Script(**fields) for name, fields in (by_recipe or {}).items()}

@@ -15,6 +15,7 @@ from torch import nn
 from harness import Settings, Workload
 from harness.backends import registry
 from harness.backends.export import files, quantising
+from harness.core.mix import Mix
 from harness.data import imaging
 from harness.programs.onnx_file.module import OnnxGraph
 from harness.verify.reference import test_inputs
@@ -171,7 +172,9 @@ def quantised(workload, folder, device="cpu"):
     files.write(workload, "onnx", folder)
     variations = test_inputs.variations(workload.inputs, [{}] * len(workload.inputs), test_inputs.WITHIN_RANGE)
     calls = [next(variations)[1] for _ in range(2)]
-    quantising.quantise(folder / "model.onnx", folder / "int8.onnx", [workload.inputs, *calls], device, device == "cpu")
+    quantising.quantise(
+        folder / "model.onnx", folder / "int8.onnx", [workload.inputs, *calls], device, device == "cpu", Mix()
+    )
     return folder / "int8.onnx"
 
 

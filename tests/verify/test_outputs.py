@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from harness import Settings, Workload
+from harness.backends.export import locations
 from harness.backends.inductor import runtime as inductor
 from harness.core.errors import BadInput
 from harness.core.job import Job, OutputInfo
@@ -19,7 +20,6 @@ from harness.core.protocol import Export
 from harness.models.inputs import wrapper_path
 from harness.programs import registry as programs
 from harness.runner.options import schema
-from harness.subgraphs import locations
 from harness.worker import load_model
 from harness.worker.service import Service
 
@@ -148,7 +148,7 @@ def exported(job, folder, **fields):
 def test_a_dropped_output_is_not_exported_and_the_modules_keep_their_names(load, tmp_path):
     job, _ = load(workload_of(Heads()), outputs=("boxes",))
     graph = exported(job, tmp_path)
-    wrappers = locations.wrappers_in_export(job, wrapper_path(programs.program_of(job).workload().module))
+    wrappers = programs.program_of(job).wrappers_in_export(wrapper_path(programs.program_of(job).workload().module))
     assert [module for module, _ in locations.onnx_locations(graph, wrappers)] == ["trunk", "places"]
     assert len(graph.output) == 1
 

@@ -61,7 +61,7 @@ def test_box_decoding_stays_in_fp32(name, precision):
     workload = catalog.build(name, size=(32, 32))
     tail = mixed_precision.tail_of(workload)
     assert (len(tail.layers), len(tail.weights)) == (3, name == "yolov7")  # the heads, and the anchors
-    module = mixed_precision.at_precision(workload, precision, "cpu", tail).module
+    module = mixed_precision.at_precision(workload, Settings(device="cpu", threads=1, precision=precision), tail).module
     dtypes = set()
     for layer in (child for child in module.modules() if isinstance(child, nn.Conv2d)):
         layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))

@@ -1,122 +1,18 @@
-"""Quantise an ONNX file to int8 with ONNX Runtime's quantiser.
+"""Quantise an ONNX file to int8 with ONNX Runtime's quantiser."""
 
-A "layer" here is a convolution, or a matrix product with constant weights.
-"""
-
-import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from harness.backends.export import locations
 from harness.backends.export.graph import feed_of
+from harness.backends.export.int8_nodes import BETWEEN, CONVOLUTIONS, PRODUCTS, Graph
+from harness.core.mix import DYNAMIC, LAYERS, MEAN, STATIC, WEIGHTS, Mix
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-_PRODUCTS = ("Gemm", "MatMul")
-_RECURRENT = ("LSTM", "GRU", "RNN")
-_HEAVY = (*_CONVOLUTIONS, *_PRODUCTS)
-# The operators between convolutions are quantised too, or a runtime would convert to floats and back around each.
-_BETWEEN = ("Add", "Mul", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Concat", "Resize", "MaxPool", "GlobalAveragePool")
-_BOUNDED = ("Softmax", "Shape")  # operators whose results stay small even if their input holds a mask's huge values
-# A constant of this magnitude is taken to be a mask. An int8 range that covered it would round all other values to 0.
-_MASK_SIZE = 1e3
-
-
-class _Graph:
-    """Analyses an ONNX graph to decide which nodes to quantise, and how."""
-
-    def __init__(self, model: Any) -> None:
-        import onnx
-
-        self.nodes: list[Any] = list(model.graph.node)
-        tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-        tensors |= {
-            node.output[0]: node.attribute[0].t
-            for node in self.nodes
-            if node.op_type == "Constant" and node.attribute[0].name == "value"
-        }
-        self.constants = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in tensors.items()}
-        self._fixed = set(self.constants)  # the names of the values that depend only on constants
-        for node in self.nodes:
-            if self._fixed.issuperset(filter(None, node.input)):
-                self._fixed.update(node.output)
-
-    def has_weights(self, node: Any) -> bool:
-        """Return whether the node is a layer. A product of two activations, as in attention, is not a layer."""
-        return node.op_type in _CONVOLUTIONS or (node.op_type in _PRODUCTS and not self._fixed.isdisjoint(node.input))
-
-    def _weights_in(self, op_types: Sequence[str]) -> int:
-        """Return the number of weights that the nodes of these types read."""
-        names = {name for node in self.nodes if node.op_type in op_types for name in node.input}
-        return sum(math.prod(self.constants[name].shape) for name in names & self.constants.keys())
-
-    def _attends(self) -> bool:
-        return any(node.op_type in ("MatMul", "Attention") and not self.has_weights(node) for node in self.nodes)
-
-    def with_outliers(self) -> list[str]:
-        """Return the names of the products that end a transformer's feed-forward blocks, which must stay in floats.
-
-        Such a product at least halves the width. A few of its inputs are hundreds of times larger than the rest, so an
-        int8 range that covered them would round most of the rest to 0.
-        """
-        products = [node for node in self.nodes if node.op_type == "MatMul" and node.input[1] in self.constants]
-        shapes = {node.name: self.constants[node.input[1]].shape for node in products}
-        narrowing = [name for name, shape in shapes.items() if shape[0] >= 2 * shape[-1]]
-        return narrowing if self._attends() and len(narrowing) < len(products) else []
-
-    def suits_fixed_ranges(self) -> bool:
-        """Return whether the model suits static quantisation, which it does if it is mainly convolutional.
-
-        The activations of transformers and RNNs vary too much from input to input for calibrated ranges.
-        """
-        sequential = self._attends() or any(node.op_type in _RECURRENT for node in self.nodes)
-        return self._weights_in(_CONVOLUTIONS) > (self._weights_in([*_PRODUCTS, *_RECURRENT]) if sequential else 0)
-
-    def _is_masking(self, name: str) -> bool:
-        values = self.constants.get(name)
-        return values is not None and values.dtype.kind == "f" and np.abs(values).max(initial=0) >= _MASK_SIZE
-
-    def activations(self) -> list[Any]:
-        """Return the nodes whose activations can be quantised: the layers, and `_BETWEEN` nodes that see no mask.
-
-        A node sees no mask if its inputs derive only from ordinary constants, layers and `_BOUNDED` operators.
-        """
-        unmasked = {name for name in self.constants if not self._is_masking(name)} | {""}
-        quantisable = []
-        for node in self.nodes:
-            if self.has_weights(node) or node.op_type in _BOUNDED or unmasked.issuperset(node.input):
-                unmasked.update(name for name in node.output if not self._is_masking(name))
-                if self.has_weights(node) or node.op_type in _BETWEEN:
-                    quantisable.append(node)
-        return quantisable
-
-    def residual_sums(self) -> dict[str, int]:
-        """Find the Add nodes that sum a convolution's result and an earlier activation.
-
-        Returns a map from each such node's name to the index of the convolution's result among the node's inputs.
-        """
-        producer_index = {name: index for index, node in enumerate(self.nodes) for name in node.output}
-        sums = {}
-        for node in self.nodes:
-            if node.op_type == "Add" and self._fixed.isdisjoint(node.input):
-                latest = max(node.input, key=lambda name: producer_index.get(name, -1))
-                if latest in producer_index and self.nodes[producer_index[latest]].op_type in _CONVOLUTIONS:
-                    sums[node.name] = list(node.input).index(latest)
-        return sums
-
-    def leading_to_a_layer(self) -> set[str]:
-        """Return the names of the nodes whose results reach a layer. That omits the last layers and box decoding."""
-        needed: set[str] = set()
-        names = set()
-        for node in reversed(self.nodes):
-            if reaches_layer := not needed.isdisjoint(node.output):
-                names.add(node.name)
-            if reaches_layer or self.has_weights(node):
-                needed.update(node.input)
-        return names
+Calls = Iterable[Sequence[torch.Tensor]]
 
 
 def saturates(device: str) -> bool:
@@ -132,7 +28,7 @@ def saturates(device: str) -> bool:
     )
 
 
-def _quantise_dynamically(model: Any, graph: _Graph, target: Path) -> None:
+def _quantise_dynamically(model: Any, target: Path, kept: Collection[str]) -> None:
     """Write a model whose weights are int8, and which measures the range of its activations in every call."""
     from onnxruntime import quantization
 
@@ -141,8 +37,9 @@ def _quantise_dynamically(model: Any, graph: _Graph, target: Path) -> None:
     quantization.quantize_dynamic(
         model,
         target,
-        op_types_to_quantize=["MatMul", "LSTM"],  # The quantiser first turns each Gemm into a MatMul.
-        nodes_to_exclude=graph.with_outliers(),
+        # The quantiser first turns each Gemm into a MatMul, and adds that word to its name.
+        op_types_to_quantize=["MatMul", "LSTM"],
+        nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],
         per_channel=True,
         reduce_range=saturates("cpu"),
         weight_type=quantization.QuantType.QInt8,
@@ -150,26 +47,20 @@ def _quantise_dynamically(model: Any, graph: _Graph, target: Path) -> None:
     )
 
 
-def _feed_sums_in_floats(file: Path, sums: dict[str, int]) -> None:
-    """Bypass the Q and DQ nodes between each convolution and its residual sum, so that TensorRT can fuse the two."""
-    import onnx
-
-    model = onnx.load(file, load_external_data=False)
-    nodes = model.graph.node
-    producers = {name: node for node in nodes for name in node.output}
-    for node in (node for node in nodes if node.name in sums):
-        if (dequantise := producers[node.input[sums[node.name]]]).op_type == "DequantizeLinear":
-            node.input[sums[node.name]] = producers[dequantise.input[0]].input[0]
-    for op_type in ("DequantizeLinear", "QuantizeLinear"):
-        used = {name for node in nodes for name in node.input} | {value.name for value in model.graph.output}
-        bypassed = {node.output[0] for node in nodes if node.op_type == op_type} - used
-        for index in reversed([index for index, node in enumerate(nodes) if node.output[0] in bypassed]):
-            del nodes[index]
-    onnx.save(model, file)
+def _with_fixed_ranges(graph: Graph, method: str) -> list[Any]:
+    """Return the nodes that a static method quantises if nothing is kept. The last layers stay in floats."""
+    before_a_layer = graph.leading_to_a_layer()
+    chosen = [node for node in graph.activations() if node.name in before_a_layer]
+    if not any(map(graph.has_weights, chosen)):
+        return list(filter(graph.has_weights, graph.nodes))
+    if method == LAYERS:
+        convolutional = graph.after_convolutions()
+        return [node for node in chosen if graph.has_weights(node) or node.name in convolutional]
+    return chosen
 
 
 def _quantise_statically(
-    model: Any, graph: _Graph, target: Path, calls: Iterable[Sequence[torch.Tensor]], device: str
+    model: Any, graph: Graph, target: Path, calls: Calls, device: str, mix: Mix, kept: set[str], ranges: Path | None
 ) -> None:
     """Write a model with QuantizeLinear (Q) and DequantizeLinear (DQ) nodes, calibrated on `calls`.
 
@@ -179,10 +70,11 @@ def _quantise_statically(
     """
     from onnxruntime import quantization
 
-    before_a_layer = graph.leading_to_a_layer()
-    chosen = [node for node in graph.activations() if node.name in before_a_layer]
-    if not any(map(graph.has_weights, chosen)):
-        chosen = list(filter(graph.has_weights, graph.nodes))
+    from harness.backends.export import int8_edits
+
+    in_floats = graph.with_feeders(kept)
+    chosen = [node for node in _with_fixed_ranges(graph, mix.int8_method or STATIC) if node.name not in in_floats]
+    mix.require_effect(keeps_any=True, keeps_all=not any(map(graph.has_weights, chosen)))
     on_gpu = device == "cuda"
     sums = graph.residual_sums() if on_gpu else {}
     if on_gpu:
@@ -197,7 +89,8 @@ def _quantise_statically(
                 return None
             return {name: values for name, values in feed.items() if name in input_names}
 
-    op_types = [*_HEAVY, "Add"] if on_gpu else [*_HEAVY, *_BETWEEN]
+    op_types = [*CONVOLUTIONS, *PRODUCTS, *(["Add"] if on_gpu else BETWEEN)]
+    with_float_results = op_types if on_gpu else list(PRODUCTS) if mix.int8_method == LAYERS else []
     quantization.quantize_static(
         model,
         target,
@@ -210,36 +103,51 @@ def _quantise_statically(
         activation_type=quantization.QuantType.QInt8 if on_gpu else quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
         use_external_data_format=True,
+        calibration_cache_path=ranges,
         extra_options={
             "ActivationSymmetric": on_gpu,
+            "CalibMovingAverage": mix.calibration == MEAN,
             "QuantizeBias": not on_gpu,
-            "OpTypesToExcludeOutputQuantization": op_types if on_gpu else [],
+            "OpTypesToExcludeOutputQuantization": with_float_results,
         },
     )
-    if sums:
-        _feed_sums_in_floats(target, sums)
+    unrounded: dict[str, Sequence[int]] = {name: [position] for name, position in sums.items()}
+    unrounded |= {node.name: range(len(node.input)) for node in graph.nodes if node.name in in_floats}
+    if unrounded:
+        int8_edits.feed_in_floats(target, unrounded)
 
 
 def quantise(
-    source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]], device: str, dynamic_int8: bool = False
+    source: Path, target: Path, calls: Calls, device: str, dynamic_int8: bool, mix: Mix, ranges: Path | None = None
 ) -> None:
-    """Write an int8 version of the ONNX file `source` to `target`.
+    """Write an int8 version of the ONNX file `source` to `target`. The mix names modules as the export does.
 
-    Quantisation is static, calibrated on `calls`, unless the model does not suit fixed ranges and `dynamic_int8` says
-    that the runtime has kernels for dynamic quantisation.
+    Unless the mix has a method, quantisation is static, or dynamic if the model does not suit fixed ranges and
+    `dynamic_int8` says that the runtime has kernels for that. Static quantisation takes its ranges from the file
+    `ranges` if that exists, and otherwise measures them on `calls` and writes that file.
     """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnx
 
+    from harness.backends.export import int8_edits
+
     model = onnx.load(source)
+    origins = locations.onnx_locations(model.graph, []) if mix.keep_float else []
     # The quantiser selects nodes by name, so every node needs a unique name.
     for number, node in enumerate(model.graph.node):
         node.name = f"{node.name or node.op_type}.{number}"
-    graph = _Graph(model)
-    dynamic = dynamic_int8 and not graph.suits_fixed_ranges()
-    if not any(graph.has_weights(node) or (dynamic and node.op_type == "LSTM") for node in graph.nodes):
+    kept = {node.name for node, (module, _) in zip(model.graph.node, origins, strict=False) if mix.keeps(module)}
+    int8_edits.fold_channel_scales(model)
+    graph = Graph(model)
+    method = mix.int8_method or (DYNAMIC if dynamic_int8 and not graph.suits_fixed_ranges() else STATIC)
+    layers = [node for node in graph.nodes if graph.has_weights(node) or (method, node.op_type) == (DYNAMIC, "LSTM")]
+    if not layers:
         raise ValueError("it has no convolution or linear layer, so int8 would change nothing")
-    if dynamic:
-        _quantise_dynamically(model, graph, target)
+    mix.require_effect(keeps_any=bool(kept), keeps_all=all(layer.name in kept for layer in layers))
+    if method == DYNAMIC:
+        _quantise_dynamically(model, target, kept if mix.int8_method else {*kept, *graph.with_outliers()})
+    elif method == WEIGHTS:
+        int8_edits.quantise_weights(model, graph, [layer for layer in layers if layer.name not in kept])
+        onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
     else:
-        _quantise_statically(model, graph, target, calls, device)
+        _quantise_statically(model, graph, target, calls, device, mix, kept, ranges)

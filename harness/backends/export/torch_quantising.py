@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, x86_inductor_quantizer
 
 from harness.backends.export.quantising import saturates
+from harness.core.mix import STATIC, Mix
 
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default)
@@ -67,6 +68,11 @@ def _kept_in_floats(graph: Graph, layers: list[Node], static: bool) -> set[Node]
     return products if kept.issuperset(layers) else products | kept
 
 
+def _module_of(node: Node) -> str | None:
+    """Return the path of the innermost module that the node belongs to."""
+    return next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), None)
+
+
 def _name_each_call(graph: Graph) -> None:
     """Record each node as belonging to a separate module.
 
@@ -79,7 +85,7 @@ def _name_each_call(graph: Graph) -> None:
 
 
 @torch.no_grad()
-def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]]) -> None:
+def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]], mix: Mix) -> None:
     """Write an int8 version of the archive `source` to `target`. Static quantisation is calibrated on `calls`."""
     program = torch.export.load(source)
     module = program.module()
@@ -87,8 +93,10 @@ def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]]
     layers = [node for node in module.graph.nodes if node.target in _LAYERS]
     if not layers:
         raise ValueError("it has no convolution or linear layer, so int8 would change nothing")
-    static = _suits_fixed_ranges(module.graph, layers)
-    for node in _kept_in_floats(module.graph, layers, static):
+    static = mix.int8_method == STATIC if mix.int8_method else _suits_fixed_ranges(module.graph, layers)
+    kept = {node for node in module.graph.nodes if mix.keeps(_module_of(node))}
+    mix.require_effect(keeps_any=bool(kept), keeps_all=kept.issuperset(layers))
+    for node in kept | _kept_in_floats(module.graph, layers, static):
         node.meta["quantization_annotation"] = _InFloats()
     _name_each_call(module.graph)
     config = x86_inductor_quantizer.get_default_x86_inductor_quantization_config(

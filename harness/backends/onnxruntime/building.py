@@ -153,7 +153,7 @@ def _write_graph(source: Path, settings: Settings, folder: Path) -> SessionSetup
     """Write the optimised or the exported graph into `folder`, and return the set-up of a session for that graph."""
     saves_graph = settings.uses(SAVED_GRAPH)
     graph = _optimise(source, settings, folder) if saves_graph else _planned_graph(source, settings)
-    if settings.precision == "int8" and graph is not None:
+    if settings.computes_in_integers and graph is not None:
         _require_integers(graph)
     if saves_graph:
         return setup_for(_OPTIMISED, settings, optimise=False)

@@ -124,7 +124,7 @@ class OpenVino(Backend):
         openvino.save_model(model, folder / runtime.MODEL, compress_to_fp16=False)
         # Compile here as well as in `load`, so that the build's time includes the cost of compiling.
         compiled = core.compile_model(model, "CPU", _properties(settings))
-        if settings.precision == "int8":
+        if settings.computes_in_integers:
             _require_integers(compiled)
         (folder / runtime.PROPERTIES).write_text(json.dumps(_properties(settings)))  # A saved folder reads this file.
 

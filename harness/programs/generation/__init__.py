@@ -33,5 +33,9 @@ KIND = Kind(
     tasks={GENERATE: "harness.programs.generation.task:NextTokens"},
     is_chained=True,
     phase_fields=_token_rates,
-    refusals={"explain": f"explain searches one forward pass, and this model has the task {GENERATE}"},
+    has_one_export=False,
+    refusals={
+        verb: f"{verb} searches one forward pass, and this model has the task {GENERATE}"
+        for verb in ("explain", "tune")
+    },
 )

@@ -34,4 +34,5 @@ KIND = Kind(
     declines=_declines,
     lists_declined=False,
     is_exported=True,
+    has_one_export=False,
 )

@@ -42,6 +42,9 @@ class OnnxFile(Program):
             return PrecisionTrial()
         return PrecisionTrial(refusal=Note(f"An ONNX file has its own types, so it cannot be run in {precision}."))
 
+    def wrappers_in_export(self, wrappers: list[str]) -> list[str]:
+        return []
+
     def export(self, workload: Workload, request: Export) -> None:
         graph = graph_of(workload)
         serialised = graph.fixed_for(self.job.settings.shapes or [tuple(tensor.shape for tensor in workload.inputs)])
@@ -50,7 +53,7 @@ class OnnxFile(Program):
             return
         with tempfile.TemporaryDirectory() as float_folder:
             files.path_of(request.form, Path(float_folder)).write_bytes(serialised)
-            exporting.quantise(Path(float_folder), request, self.job.settings.device, self.calibration_calls(workload))
+            exporting.quantise(Path(float_folder), request, self.job.settings, self.calibration_calls(workload))
 
     def pack_module(self, packer: Packer, workload: Workload) -> str | None:
         return "it is an ONNX file"

@@ -71,6 +71,9 @@ KIND = Kind(
     adapt_backend=_searching,
     resume_build=files.abandon_current,
     build_fields=files.row_fields,
-    refusals={"explain": "explain searches the whole model, and tries --partial by itself; leave out --partial"},
+    refusals={
+        "explain": "explain searches the whole model, and tries --partial by itself; leave out --partial",
+        "tune": "--partial compiles only in fp32, so leave it out",
+    },
     assemble=saving.assemble,
 )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from harness.core.conclusion import Conclusion
-from harness.core.rows import CHANNELS_LAST, Row, control_parts
+from harness.core.rows import CHANNELS_LAST, RACES, Row, control_parts
 from harness.results import migrations
 from harness.results.compare import differences, outcome
 from harness.results.compare.expected import Expected
@@ -307,7 +307,7 @@ def _run_obstacles(old: Run, new: Run, changes: Sequence[Change], statuses_only:
         yield "no time has a verdict"
     if not new.manifest.finished:
         yield "the new run is unfinished"
-    elif len(untimed_reasons) == 1 and new.manifest.kind == "run" and not statuses_only:
+    elif len(untimed_reasons) == 1 and new.manifest.kind in RACES and not statuses_only:
         yield f"no times from {untimed_reasons[0]}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from harness.core.manifest import GpuSettings, PlannedModel
+from harness.core.rows import RACES
 from harness.results.runs import Run
 
 # If any of these versions changes, eager's own speed may change, so eager cannot serve as a control.
@@ -89,7 +90,7 @@ def hardware(old: Run, new: Run) -> str | None:
 
 def untimed(run: Run) -> str | None:
     """Return a phrase such as "a quick run" if this run's times cannot be compared, and otherwise None."""
-    if run.manifest.kind != "run":
+    if run.manifest.kind not in RACES:
         return f"a {run.manifest.kind} run"
     if run.manifest.plan.quick:
         return "a quick run"

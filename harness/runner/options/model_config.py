@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.backends import registry as backends_registry
 from harness.core.errors import BadInput
+from harness.core.mix import DYNAMIC, MIXED_PRECISIONS, WEIGHTS, Mix
 from harness.core.model_spec import BATCH, NEW_TOKENS, SYNTHETIC, ModelSpec
 from harness.models import spec
 from harness.programs import registry
@@ -20,6 +22,13 @@ from harness.runner.options.backend_spec import BackendSpec, names_a_file
 from harness.runner.options.option import Option
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
+# The options that apply only at some precisions, each with those precisions.
+_NEEDED_PRECISIONS = {
+    "int8_budget": ("int8",),
+    "int8_method": ("int8",),
+    "calibration": ("int8",),
+    "keep_float": MIXED_PRECISIONS,
+}
 _DIM = "dims/"  # the prefix that tells an axis of --dim from the options' own axes
 _AXES = {name: option.axis for name, option in schema.PER_MODEL.items() if option.axis}
 
@@ -106,6 +115,10 @@ class ModelConfig(schema.ConfigFields):
         return (self.model.name, self.threads, self.precision) if self.model.dynamic else (self.title,)
 
     @property
+    def mix(self) -> Mix:
+        return Mix(self.int8_method, self.calibration, self.keep_float or ())
+
+    @property
     def onnx_files(self) -> list[str]:
         """Return the paths of the ONNX files that were given as backends."""
         return [backend.file for backend in self.backends if backend.file and backend.file.lower().endswith(".onnx")]
@@ -140,9 +153,9 @@ class ModelConfig(schema.ConfigFields):
             **move_all(_paths(self, schema.CONFIG)),
         )
 
-    def on(self, device: str) -> Iterator["ModelConfig"]:
-        """Yield this config if it has a precision, and otherwise a copy for each default precision of the device."""
-        precisions = (self.precision,) if self.precision else _DEFAULT_PRECISIONS[device]
+    def on(self, device: str, defaults: Sequence[str] = ()) -> Iterator["ModelConfig"]:
+        """Yield this config if it has a precision, and otherwise a copy for each of `defaults` or the device's."""
+        precisions = (self.precision,) if self.precision else defaults or _DEFAULT_PRECISIONS[device]
         for precision in precisions:
             yield replace(self, precision=precision, names_precision=self.names_precision or len(precisions) > 1)
 
@@ -205,30 +218,52 @@ def _configs(choice: ModelChoice, backends: tuple[BackendSpec, ...], quick: bool
         )
 
 
-def _require_effect(configs: Sequence[ModelConfig]) -> None:
-    """Raise `BadInput` if --option or --int8-budget was given but would apply to no case."""
+def _require_effect(configs: Sequence[ModelConfig], verb: str) -> None:
+    """Raise `BadInput` if --option, or an option of a reduced precision, was given but would apply to no case."""
     for option in dict.fromkeys(option for config in configs for option in config.options):
         backends = (backend for config in configs if option in config.options for backend in config.backends)
         if not any(backend.is_meant_by(option) for backend in backends):
             raise BadInput(f"--option {option} is for {option.partition('.')[0]!r}, which is not among the backends")
-    budget_precisions = [config.precision for config in configs if config.int8_budget is not None]
-    if budget_precisions and "int8" not in budget_precisions and not any(config.onnx_files for config in configs):
-        raise BadInput("--int8-budget would change nothing without --precision int8")
+    for name, needed in _NEEDED_PRECISIONS.items():
+        precisions = {config.precision for config in configs if getattr(config, name) is not None}
+        if name == "int8_budget" and (verb == "tune" or any(config.onnx_files for config in configs)):
+            continue
+        if precisions and precisions.isdisjoint(needed) and not (verb == "tune" and None in precisions):
+            flag = schema.OPTIONS[name].flag
+            raise BadInput(f"{flag} would change nothing without --precision {' or '.join(needed)}")
+    if any(config.calibration and config.int8_method in (DYNAMIC, WEIGHTS) for config in configs):
+        raise BadInput(f"--calibration would change nothing, since {DYNAMIC} and {WEIGHTS} have no fixed ranges")
+
+
+def _require_single_values(choice: ModelChoice, verb: str, *swept: str) -> None:
+    """Raise `BadInput` if an axis other than those in `swept` has several values."""
+    for name, axis in choice.axes().items():
+        if len(axis) > 1 and name not in swept:
+            raise BadInput(f"{verb} takes one value for {schema.OPTIONS[name.partition('/')[0]].flag}")
 
 
 def _for_calibration(choice: ModelChoice) -> ModelChoice:
-    """Return the choice with fp32 as its default precision. Raise `BadInput` if an axis has several values."""
-    for name, axis in choice.axes().items():
-        if len(axis) > 1:
-            raise BadInput(f"calibrate takes one value for {schema.OPTIONS[name.partition('/')[0]].flag}")
+    """Return the choice with fp32 as its default precision."""
+    _require_single_values(choice, "calibrate")
     return ModelChoice(choice.model, {"precision": ["fp32"], **choice.option_values})
 
 
-def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) -> tuple[ModelConfig, ...]:
+def _for_tuning(choice: ModelChoice) -> ModelChoice:
+    """Return the choice with the backends that `tune` tries by default. Raise `BadInput` if it cannot be tuned."""
+    _require_single_values(choice, "tune", "precision")
+    if not any(map(choice.value, ("data", "images", "labels"))):
+        raise BadInput("tune needs real examples to calibrate, search and judge on; give --data PATH or --images DIR")
+    if any(backend.file and backend.file.lower().endswith(".onnx") for backend in choice.value("backends")):
+        raise BadInput("tune cannot change an ONNX file that is given as a backend; give it as the MODEL")
+    defaults = [*map(BackendSpec.plain, backends_registry.DEFAULT), BackendSpec.plain("openvino")]
+    return ModelChoice(choice.model, {"backends": defaults, **choice.option_values})
+
+
+def expand(choices: Sequence[ModelChoice], verb: str, quick: bool, slowdown: float | None) -> tuple[ModelConfig, ...]:
     """Return the configs of all the models. `slowdown` is None except for `calibrate`."""
     backend_spec.require_distinct("model", [choice.model.name for choice in choices])
-    if slowdown is not None:
-        choices = [_for_calibration(choice) for choice in choices]
+    if adapt := {"calibrate": _for_calibration, "tune": _for_tuning}.get(verb):
+        choices = list(map(adapt, choices))
     pairs = [(choice, _backends(choice, slowdown)) for choice in choices]
     distinct = {(backend.name, backend.file, backend.python) for _, backends in pairs for backend in backends}
     backend_spec.require_distinct("backend", [name for name, *_ in distinct])
@@ -238,7 +273,7 @@ def expand(choices: Sequence[ModelChoice], quick: bool, slowdown: float | None) 
             f"this run would have {cases:,} cases, and the limit is {values.MOST_CASES:,}; split it into several runs"
         )
     configs = tuple(config for choice, backends in pairs for config in _configs(choice, backends, quick))
-    _require_effect(configs)
+    _require_effect(configs, verb)
     return configs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.runner.options import values
 
-COMMANDS = ("run", "check", "explain", "calibrate", "bisect")
+COMMANDS = ("run", "check", "explain", "tune", "calibrate", "bisect")
 # The headings of --help, in order.
 COMMON, MODEL, DETECTOR, VERIFYING, TIMING, LIMITS, CLUSTER = GROUPS = (
     "common options",

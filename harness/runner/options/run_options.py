@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT_S = float(schema.OPTIONS["timeout"].default)
 class RunOptions(schema.RunFields):
     """Everything that a run was asked to do. The base class declares the options that apply to the whole run."""
 
-    verb: str  # run, check, explain, calibrate or bisect
+    verb: str  # run, check, explain, tune, calibrate or bisect
     configs: tuple[ModelConfig, ...]
     gpu_index: int | None  # the N of --device cuda:N
     folder: Path  # the workers' working directory
@@ -30,6 +30,7 @@ class RunOptions(schema.RunFields):
         Mapping[str, Any] | None
     )  # the arguments as they were given; None for the part that a cluster's node runs
     python_path: tuple[str, ...] = ()  # folders to put at the front of the workers' PYTHONPATH
+    search_budget_s: float = 0.0  # for `tune`, the time that --budget gives the search
 
     @property
     def timed(self) -> bool:
@@ -50,9 +51,9 @@ class RunOptions(schema.RunFields):
         """Return the --option settings of all the models, as (BACKEND.NAME, value) pairs."""
         return [pair for config in self.configs for pair in config.options.items()]
 
-    def on(self, device: str) -> "RunOptions":
-        """Return a copy for this device, in which configs without a precision get the device's default precisions."""
-        configs = tuple(on_device for config in self.configs for on_device in config.on(device))
+    def on(self, device: str, precisions: Sequence[str] = ()) -> "RunOptions":
+        """Return a copy for this device, in which configs without a precision get `precisions`, or the device's."""
+        configs = tuple(on_device for config in self.configs for on_device in config.on(device, precisions))
         return replace(self, device=device, configs=configs)
 
 
@@ -85,6 +86,8 @@ def _models(models: Any, suite: str | None) -> list[ModelChoice]:
 
 def _configs(verb: str, arguments: Mapping[str, Any]) -> tuple[ModelConfig, ...]:
     choices = _models(arguments.get("models", ()), schema.OPTIONS["suite"].from_argument(arguments.get("suite")))
+    if verb == "tune" and (len(choices) > 1 or "models" not in arguments):
+        raise BadInput("tune needs exactly one MODEL")
     if arguments.get("weights", SYNTHETIC) != SYNTHETIC and len(choices) > 1:
         raise BadInput(f"--weights fits one model, and {len(choices)} are named; a suite file can give each its own")
     flags = {
@@ -92,7 +95,7 @@ def _configs(verb: str, arguments: Mapping[str, Any]) -> tuple[ModelConfig, ...]
     }
     slowdown = schema.OPTIONS["slowdown"].from_argument(arguments.get("slowdown")) if verb == "calibrate" else None
     quick = schema.OPTIONS["quick"].from_argument(arguments.get("quick"))
-    return model_config.expand([choice.overridden(flags) for choice in choices], quick, slowdown)
+    return model_config.expand([choice.overridden(flags) for choice in choices], verb, quick, slowdown)
 
 
 def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) -> RunOptions:
@@ -116,12 +119,12 @@ def make(*, verb: str, configs: Sequence[ModelConfig] = (), **arguments: Any) ->
         raise BadInput("--max-latency cannot go with --quick, which times only a few calls on small inputs")
     if "on" not in set_by_user:
         checked["on_each"] = False
-    if "budget" not in set_by_user and verb == "bisect":
-        checked["time_budget_s"] = schema.BISECT_TIME_BUDGET_S
+    timing_s = schema.RESOLVE_TIME_BUDGET_S if "resolve" in set_by_user else schema.DEFAULT_TIME_BUDGET_S
+    if verb == "tune":
+        checked["search_budget_s"] = checked["time_budget_s"] or schema.SEARCH_BUDGET_S
+        checked["time_budget_s"] = min(checked["search_budget_s"], timing_s)
     elif "budget" not in set_by_user:
-        checked["time_budget_s"] = (
-            schema.RESOLVE_TIME_BUDGET_S if "resolve" in set_by_user else schema.DEFAULT_TIME_BUDGET_S
-        )
+        checked["time_budget_s"] = schema.BISECT_TIME_BUDGET_S if verb == "bisect" else timing_s
     return RunOptions(
         verb=verb, configs=configs, gpu_index=gpu_index, folder=Path.cwd(), user_arguments=set_by_user, **checked
     )

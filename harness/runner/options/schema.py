@@ -1,4 +1,4 @@
-"""Declare every option of `run`, `check`, `explain`, `calibrate` and `bisect`, as a field of a dataclass.
+"""Declare every option of `run`, `check`, `explain`, `tune`, `calibrate` and `bisect`, as a field of a dataclass.
 
 A field defines the flag, the keyword of `harness.run`, the key of a suite file, what `--resume` stores and compares,
 and a row of docs/reference/commands.md. To add an option, add a field to one of the classes below, and run
@@ -24,9 +24,10 @@ from platformdirs import user_cache_path
 from harness.backends import registry
 from harness.core.arguments import Arguments
 from harness.core.errors import did_you_mean
+from harness.core.mix import CALIBRATIONS, INT8_METHODS
 from harness.core.model_spec import DEFAULT_NEW_TOKENS
 from harness.core.recipes import PLAIN_NAME
-from harness.core.rows import PRECISIONS
+from harness.core.rows import PRECISIONS, RACES
 from harness.programs.registry import TASKS
 from harness.runner.options import backend_spec, values
 from harness.runner.options.backend_spec import BackendSpec
@@ -43,14 +44,16 @@ from harness.runner.options.option import (
 )
 from harness.runner.options.values import Name
 
-RESUMABLE = ("run", "check")
-_TIMED = ("run", "calibrate")
+RESUMABLE = ("run", "check", "tune")
+_TIMED = (*RACES, "calibrate")
 _SEVERAL_MODELS = ("run", "check", "explain")
-_NOT_BISECT = (*_SEVERAL_MODELS, "calibrate")
+_MAY_BE_QUICK = (*_SEVERAL_MODELS, "calibrate")
+_NOT_BISECT = (*_MAY_BE_QUICK, "tune")
 
 DEFAULT_TIME_BUDGET_S = 90.0
 RESOLVE_TIME_BUDGET_S = 600.0
 BISECT_TIME_BUDGET_S = 20.0
+SEARCH_BUDGET_S = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,7 +248,7 @@ class ConfigFields:
         metavar="B",
         accepts=Name,
         default=(),
-        default_text=f"{', '.join(registry.DEFAULT)}; for calibrate, eager",
+        default_text=f"{', '.join(registry.DEFAULT)}; for tune, openvino too; for calibrate, eager",
         repeats=values.as_list,
         has_paths=True,
     )
@@ -278,8 +281,33 @@ class ConfigFields:
         f"build in this precision: {', '.join(PRECISIONS)}; give a list to run each precision",
         functools.partial(values.one_of, choices=PRECISIONS),
         metavar="P",
-        default_text="fp32; on CUDA, fp32,tf32,fp16",
+        default_text="fp32; on CUDA, fp32,tf32,fp16; for tune, those that the device has",
         axis=str,
+    )
+    keep_float: tuple[str, ...] | None = option(
+        "at int8, fp16 and bf16, leave the modules with these dotted paths in fp32",
+        values.names,
+        group=MODEL,
+        metavar="MODULE,...",
+        accepts=str | Sequence[str],
+        default_text="none",
+    )
+    int8_method: str | None = option(
+        "choose what int8 quantises: 'static' the layers and the operators between them, 'layers' the layers and "
+        "only those operators that convolutions need, 'dynamic' the linear layers with the ranges of each call, and "
+        "'weights' only the weights",
+        functools.partial(values.one_of, choices=INT8_METHODS),
+        group=MODEL,
+        metavar="METHOD",
+        default_text="static, or dynamic where that suits the model and the backend",
+    )
+    calibration: str | None = option(
+        "choose the range of each int8 activation: 'minmax' covers every calibrating call, and 'mean' is the mean of "
+        "the calls' ranges",
+        functools.partial(values.one_of, choices=CALIBRATIONS),
+        group=MODEL,
+        metavar="minmax|mean",
+        default_text="minmax",
     )
     new_tokens: int | None = option(  # the model gets the count in `ModelSpec.dims`
         "with --task generate, generate this many tokens in each call; give a list to run each count",
@@ -299,7 +327,7 @@ class ConfigFields:
         default_text="derived from eager's own error",
     )
     int8_budget: float | None = option(
-        "let int8 lose this much accuracy, such as 2%",
+        "let int8, or any precision that tune tries, lose this much accuracy, such as 2%",
         functools.partial(values.share, zero=True),
         group=VERIFYING,
         metavar="SHARE",
@@ -321,7 +349,7 @@ class RunFields:
     quick: bool = option(
         "use small images and time only briefly, which gives no verdict on speed",
         values.switch,
-        commands=_NOT_BISECT,
+        commands=_MAY_BE_QUICK,
         accepts=bool,
         default=False,
     )
@@ -349,17 +377,17 @@ class RunFields:
         name="max_latency",
         metavar="TIME",
         accepts=str | float,
-        commands=("run",),
+        commands=RACES,
     )
     time_budget_s: float = option(
-        "stop timing each model after about this many seconds",
+        "stop timing each model after about this many seconds; for tune, stop the search after this many",
         values.seconds,
         group=TIMING,
         name="budget",
         metavar="SECONDS",
         accepts=float,
         default_text=f"{DEFAULT_TIME_BUDGET_S:g}, or {RESOLVE_TIME_BUDGET_S:g} with --resolve; for bisect, "
-        f"{BISECT_TIME_BUDGET_S:g} for the first timing of each step",
+        f"{BISECT_TIME_BUDGET_S:g} for the first timing of each step; for tune, {SEARCH_BUDGET_S:g}",
         commands=(*_TIMED, "bisect"),
     )
     timeout_s: float = option(

@@ -40,11 +40,12 @@ def _key(step: str, model: LoadedModel, *extra_parts: Any) -> str:
 
 def reference(model: LoadedModel) -> str:
     """Return the key of the model's reference outputs."""
+    model = model.judged_as
     config = model.config
     if kind := model.kind.verified_as:
         model = replace(model, info=replace(model.info, program=replace(model.info.program, kind=kind, cache_parts={})))
     verification_options = model.inputs, config.tolerance, config.int8_budget, model.info.program.task
-    return _key("reference", model, *verification_options, model.info.data_digest, model.job({}).held_out)
+    return _key("reference", model, *verification_options, model.info.data_digest, model.job({}).held_out, model.tuning)
 
 
 def export(case: Case) -> str:

@@ -10,7 +10,8 @@ from harness.backends import registry as backends
 from harness.core import digest
 from harness.core.backend import Settings
 from harness.core.errors import Failure
-from harness.core.job import Job
+from harness.core.job import Job, TuningStep
+from harness.core.mix import DYNAMIC, LAYERS, STATIC, WEIGHTS, Mix
 from harness.core.model_spec import ModelSpec
 from harness.core.notes import Note
 from harness.core.parts import PARTIAL
@@ -53,6 +54,7 @@ class LoadedModel:
     environment: str  # a hash of the platform and of our own code, for cache keys
     shared_with: "LoadedModel | None"  # with --dynamic, the model whose exports and builds this model uses
     stands_in_for: str | None = None  # the run's precision, if this is the fp32 copy that serves as the baseline
+    tuning: TuningStep | None = None  # the step of `tune` whose examples judge the model
 
     @property
     def title(self) -> str:
@@ -68,6 +70,17 @@ class LoadedModel:
         return self.shared_with or self
 
     @property
+    def judged_as(self) -> "LoadedModel":
+        """Return the model from which this model's reference is made.
+
+        The reference for int8 comes from the float model alone, so all mixes share it. In the search of `tune`, every
+        precision is judged by that reference.
+        """
+        if self.settings.precision != "int8" and self.tuning != "search":
+            return self
+        return replace(self, settings=replace(self.settings, precision="int8", mix=Mix()))
+
+    @property
     def kind(self) -> Kind:
         """Return the model's kind of workload."""
         return registry.named(self.info.program.kind)
@@ -80,7 +93,8 @@ class LoadedModel:
     def job(self, options: dict[str, Any], recipe: Recipe = PLAIN) -> Job:
         """Return what a worker needs to know to run this model with these backend options and this recipe."""
         settings = replace(self.settings, options=options, recipe=recipe)
-        return Job(self.spec, settings, self.folder, self.config.precision == "int8", self.info.program)
+        held_out = self.config.precision == "int8" or self.tuning is not None
+        return Job(self.spec, settings, self.folder, held_out, self.info.program, self.tuning)
 
     def interpreter(self, libraries: Sequence[str] = (), python: str | None = None) -> Interpreter:
         """Return the interpreter for a worker that restores this model.
@@ -93,7 +107,8 @@ class LoadedModel:
 
     def log(self, step: str) -> Path:
         """Return the path of the log for a step, such as "reference"."""
-        return self.folder / f"{digest.of(step, self.stands_in_for)[:10]}.log"
+        name = digest.of(step, self.stands_in_for, self.settings.precision, self.settings.mix.flags())
+        return self.folder / f"{name[:10]}.log"
 
     def in_parts(self) -> "LoadedModel":
         """Return this forward pass as `--partial` would load it."""
@@ -108,7 +123,7 @@ class LoadedModel:
         """Return a copy of this model in fp32, to serve as the baseline of a run at another precision."""
         return replace(
             self,
-            settings=replace(self.settings, precision="fp32"),
+            settings=self.settings.at("fp32"),
             shared_with=self.shared_with.in_fp32() if self.shared_with else None,
             stands_in_for=self.settings.precision,
         )
@@ -184,6 +199,17 @@ class Case:
         return self.model.built_as.log(f"build for {self.backend.name} {self.recipe} {self.plain_export}")
 
 
+def _takes_mix(info: BackendInfo, settings: Settings) -> bool:
+    """Return whether the backend's int8 can be made with the method and the calibration that the settings name."""
+    mix = settings.mix
+    if info.reads == "onnx":
+        on_a_cpu = [LAYERS, WEIGHTS, *([DYNAMIC] if info.dynamic_int8 else [])]
+        return mix.int8_method in (None, STATIC, *(on_a_cpu if settings.device == "cpu" else ()))
+    if info.reads == "exported":
+        return mix.int8_method in (None, STATIC, DYNAMIC) and not mix.calibration
+    return mix == Mix() or settings.precision != "int8"
+
+
 def _reason_unavailable(model: LoadedModel, backend: BackendSpec, info: BackendInfo) -> str | Note | None:
     """Return why a backend that works on this machine cannot run this model, or None if it can."""
     precision = model.settings.precision
@@ -203,6 +229,11 @@ def _reason_unavailable(model: LoadedModel, backend: BackendSpec, info: BackendI
             if takes_one_shape and model.info.data_shapes and not (model.spec.dynamic or model.kind.is_chained):
                 return f"{declined.reason} Your examples differ in length; --dim NAME=SIZE builds for a single length."
             return declined.reason
+    if (mix := model.settings.mix) != Mix() and backend.file and info.file_precision:
+        return f"It is your own file, so {' and '.join(mix.flags())} cannot change it."
+    if not _takes_mix(info, model.settings):
+        flags = replace(mix, keep_float=()).flags() or mix.flags()
+        return f"On this device it has no int8 with {' '.join(word for pair in flags.items() for word in pair)}."
     return None if model.stands_in_for else model.info.cannot_run
 
 
@@ -220,6 +251,7 @@ def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) 
     """Return the id that identifies the case among a run's rows and samples."""
     settings, info = model.settings, model.info
     parts = [model.spec.name, backend.name, settings.device, settings.precision]
+    parts += [f"{flag.removeprefix('--')}={_short([value])}" for flag, value in settings.mix.flags().items()]
     if info.batch:
         parts.append(f"b{info.batch}")
     if info.size:
@@ -269,6 +301,9 @@ def case_of(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities
         backend=backend.name,
         device=model.settings.device,
         precision=model.settings.precision,
+        int8_method=model.settings.mix.int8_method,
+        calibration=model.settings.mix.calibration,
+        keep_float=",".join(model.settings.mix.keep_float) or None,
         stands_in_for=model.stands_in_for,
         program=model.kind.name,
         batch=model.info.batch,

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from harness.core.backend import Settings
 from harness.core.errors import BadInput, Failure
-from harness.core.job import Job
+from harness.core.job import Job, TuningStep
 from harness.core.protocol import DYNAMO, LoadModel
 from harness.programs import registry
 from harness.results import files
 from harness.runner.host.lock import MachineLock
+from harness.runner.options.backend_spec import BackendSpec
 from harness.runner.options.model_config import ModelConfig, with_onnx_precisions
 from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import cache_keys, capabilities, cases
@@ -25,6 +26,9 @@ from harness.runner.progress import Progress
 LEAST_TIMEOUT_S = 60.0
 # A run is long if it has more models than this, counting each batch, size, precision and number of threads.
 _LONG_RUN_MODELS = 8
+# The vector extensions of which a CPU needs one in order to compute in each half precision.
+_HALVES_ON_A_CPU = {"bf16": ("avx512_bf16", "amx_bf16", "svebf16"), "fp16": ("avx512_fp16", "amx_fp16", "asimdhp")}
+_REDUCED_ON_A_GPU = ("fp16", "int8", "bf16", "tf32")
 
 
 @dataclass(frozen=True)
@@ -73,12 +77,15 @@ class _Loader:
         self._say(f"{config.title}: loading" + (f", {self._load_count} of {count}" if count > 1 else ""))
         spec = config.model
         folder = Path(tempfile.mkdtemp(dir=self._pool.scratch))
-        settings = Settings(device=self._capabilities.device, threads=config.threads, precision=config.precision)
+        settings = Settings(device=self._capabilities.device, threads=config.threads, mix=config.mix).at(
+            config.precision
+        )
         load_settings = settings
         if self._capabilities.backends[config.backends[0].name].unavailable:
             # The baseline cannot run, as when the device is missing, so the model is loaded on the CPU.
-            load_settings = replace(settings, device="cpu", precision="fp32")
-        job = Job(spec, load_settings, folder, held_out=config.precision == "int8")
+            load_settings = replace(settings.at("fp32"), device="cpu")
+        tuning: TuningStep | None = "verdict" if self._options.verb == "tune" else None
+        job = Job(spec, load_settings, folder, held_out=config.precision == "int8", tuning=tuning)
         interpreter = Interpreter(config.threads, libraries=self._libraries.get(spec.name, ()))
         try:
             with (
@@ -93,6 +100,11 @@ class _Loader:
             raise BadInput(f"cannot use {name}: {failure.reason}") from failure
         if refusal := registry.named(info.program.kind).refusals.get(self._options.verb):
             raise BadInput(f"cannot {self._options.verb} {spec.name}: {refusal}")
+        if tuning and not info.program.task and config.tolerance is None:
+            raise BadInput(
+                f"cannot tune {spec.name}: it has no known task, so no reduced precision could be called right; "
+                "say what matters with --task, or give --tolerance, which judges the values"
+            )
         self._libraries[spec.name] = tuple(info.libraries or ())
         if info.saved_in and config.precision == "fp32" and not config.precision_asked:
             # The weights are in half precision and the user chose no precision, so reload the model in that precision.
@@ -113,6 +125,7 @@ class _Loader:
             inputs=inputs,
             environment=self._environment,
             shared_with=None,
+            tuning=tuning,
         )
 
     def load_build_group(self, configs: Sequence[ModelConfig]) -> list[LoadedModel]:
@@ -140,6 +153,35 @@ class _Loader:
         ]
 
 
+def _with_tuned_precisions(options: RunOptions, machine: Capabilities) -> RunOptions:
+    """Return the options of `tune`, with a config for each reduced precision that at least one backend runs.
+
+    By default those are the precisions that the hardware has, since PyTorch only emulates the others.
+    """
+    extensions = set(machine.platform.machine.vector_extensions)
+    native = [name for name, needed in _HALVES_ON_A_CPU.items() if not extensions.isdisjoint(needed)]
+    options = options.on(machine.device, ["int8", *native] if machine.device == "cpu" else _REDUCED_ON_A_GPU)
+
+    def is_run_at(backend: BackendSpec, precision: str | None) -> bool:
+        info = machine.backends[backend.name]
+        info = (info.at_int8 if precision == "int8" else None) or info
+        declines = any((declined.precision, declined.dynamic) == (precision, False) for declined in info.declined)
+        return info.runs and not (info.unavailable or declines or backend.implied)
+
+    configs = tuple(
+        config
+        for config in options.configs
+        if config.precision != "fp32" and any(is_run_at(backend, config.precision) for backend in config.backends)
+    )
+    if not configs:
+        precisions = " or ".join(str(config.precision) for config in options.configs if config.precision != "fp32")
+        raise BadInput(
+            f"there is nothing to tune, since none of these backends runs in {precisions or 'a reduced precision'} "
+            "here; see 'torchderby list', and change --backend or --precision"
+        )
+    return replace(options, configs=configs)
+
+
 def survey_machine(options: RunOptions, pool: WorkerPool, progress: Progress) -> Survey:
     """Ask a worker which devices and backends this machine has, and choose the device and the precisions."""
     progress.preparing("finding the backends")
@@ -156,7 +198,7 @@ def survey_machine(options: RunOptions, pool: WorkerPool, progress: Progress) ->
         warnings = capabilities.unused_gpu_warnings(machine.platform.torch)
     # The memory limit does not apply to the worker above, since that worker imported every compiler.
     pool.memory_limit_mb = options.memory_limit_mb
-    options = options.on(machine.device)
+    options = _with_tuned_precisions(options, machine) if options.verb == "tune" else options.on(machine.device)
     precisions = {name: info.file_precision for name, info in machine.backends.items() if info.file_precision}
     return Survey(replace(options, configs=with_onnx_precisions(precisions, options.configs)), machine, warnings)
 

@@ -48,7 +48,7 @@ def _weights(spec: ModelSpec) -> str:
 def _planned_model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scrubber) -> PlannedModel:
     """Return what run.json stores of a loaded model."""
     spec, info = model.spec, model.info
-    cases = [case for case in cases if case.model is model]  # This leaves out the baseline's extra fp32 case.
+    cases = [case for case in cases if case.model is model]  # This leaves out the extra cases in fp32.
     synthetic_images = spec.has_synthetic_inputs and info.takes_images
     builds = {case.backend.name: cache_keys.build(case) for case in cases if case.info.builds}
     return PlannedModel(

@@ -5,11 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from harness.core import protocol
 from harness.core.errors import Failure
 from harness.core.protocol import DYNAMO
+from harness.core.tuning import LayerHarm
 from harness.results.cache import Artefact, BuildCost, Cache
 from harness.runner.host import machine
 from harness.runner.planning import cache_keys
@@ -99,7 +101,7 @@ class Stages:
     def _reference_of(self, model: LoadedModel, case: Case) -> Artefact:
         def request(folder: Path) -> protocol.BuildReference:
             return protocol.BuildReference(
-                job=model.job({}),
+                job=model.judged_as.job({}),
                 folder=folder,
                 inputs=model.inputs,
                 tolerance=model.config.tolerance,
@@ -127,6 +129,9 @@ class Stages:
         form = case.info.reads
         if form == "module":
             return None
+        float_export = None
+        if model.settings.precision == "int8" and model.kind.has_one_export and not case.source.onnx_file:
+            float_export = self.export(replace(case, model=model.in_fp32()))
 
         def request(folder: Path) -> protocol.Export:
             return protocol.Export(
@@ -136,18 +141,23 @@ class Stages:
                 dynamic_int8=case.dynamic_int8,
                 onnx_file=case.source.onnx_file,
                 plain=case.plain_export,
+                float_export=folder_of(float_export),
             )
 
-        return self._cached(
+        export = self._cached(
             cache_keys.export(case),
             case,
             request,
-            doing="exporting",
+            doing="quantising" if float_export else "exporting",
             content=form,
             log=model.log(f"export {cache_keys.export(case)}"),
             timeout_s=self._timeout_s,
             interpreter=_export_interpreter(case),
         )
+        if float_export is None:
+            return export
+        first, second = float_export.cost, export.cost
+        return replace(export, cost=BuildCost(first.seconds + second.seconds, max(first.memory_mb, second.memory_mb)))
 
     def build(self, case: Case, export: Artefact | None) -> Artefact | None:
         """Return the backend's build of the model, made with the case's current recipe."""
@@ -210,6 +220,11 @@ class Stages:
             load_peak_mb=worker.tree_peak_mb,
             gpu_memory_mb=gpu_memory_mb,
         )
+
+    def measure_layers(self, model: LoadedModel) -> list[LayerHarm]:
+        """Return the model's layers, beginning with the layer that its precision harms most."""
+        with self._pool.start(model.log("layers"), interpreter=model.interpreter()) as worker:
+            return worker.call(protocol.MeasureLayers(model.job({})), max(self._timeout_s, LEAST_TIMEOUT_S)).layers
 
     def keep_or_stop_worker(self, outcome: Outcome, earlier: Sequence[Outcome]) -> None:
         """Keep the worker that verified a case alive for timing or profiling, unless it would obstruct the next build.

@@ -95,7 +95,7 @@ class RunWriter:
             row = self._with_drawing(row, outcome.verification.verdict)
             if accuracy := outcome.verification.verdict.accuracy:
                 row = self._with_metric_change(row, accuracy, baseline)
-            if case.dropped and case.info.builds and (keys := self._planned(row.title).cache):
+            if case.dropped and case.info.builds and not row.stands_in_for and (keys := self._planned(row.title).cache):
                 # run.json has the first recipe's key, and `save` needs the key of the recipe that was kept.
                 keys.builds[row.backend] = cache_keys.build(case)
                 self.run.save_manifest()

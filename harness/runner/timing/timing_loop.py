@@ -19,7 +19,7 @@ from typing import Any
 from harness.core import protocol
 from harness.core.errors import Failure
 from harness.core.notes import Note
-from harness.core.rows import Row, Sample, by_case, control_parts
+from harness.core.rows import RACES, Row, Sample, by_case, control_parts
 from harness.results.stats import controls, drift, intervals, memory_groups, schedule
 from harness.runner.host import machine
 from harness.runner.host.conditions import Conditions, wait_for_quiet
@@ -151,7 +151,7 @@ class TimingLoop:
         self._all_cases: list[Case] = plan.cases[model]
         self._cases = list(map(_TimedCase, correct))
         # Only runs whose times `compare` reads need the control workload, and it says nothing about a GPU.
-        controlled = plan.options.verb == "run" and not plan.options.quick and plan.capabilities.device == "cpu"
+        controlled = plan.options.verb in RACES and not plan.options.quick and plan.capabilities.device == "cpu"
         self._control = ControlProcess(model, pool, store, controlled)
         self._conditions = Conditions(model.settings.threads, self._gpu)
         self._calls: list[Sample] = []

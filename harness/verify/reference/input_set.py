@@ -91,10 +91,10 @@ class InputSet:
 
     def _variations(self) -> Sequence[test_inputs.Variation]:
         # An int8 graph clips what lies outside the range that it was calibrated on, as it should.
-        return test_inputs.WITHIN_RANGE if self.job.settings.precision == "int8" else test_inputs.ALL
+        return test_inputs.WITHIN_RANGE if self.job.judged_precision == "int8" else test_inputs.ALL
 
     def generated(self, count: int) -> Iterator[Candidate]:
-        rounds = count if self.job.settings.precision == "int8" else 1
+        rounds = count if self.job.judged_precision == "int8" else 1
         varied_inputs = test_inputs.variations(self._example, self._limits, [*self._variations()] * rounds)
         for number, (variation, tensors) in enumerate(itertools.islice(varied_inputs, count + _SPARE_TRIES), 1):
             self._tried.add(variation)
@@ -189,7 +189,7 @@ class InputSet:
 
     def problem(self, selected: Sequence[InputSample]) -> str | None:
         """Return why these inputs prove too little whatever a backend answers, or None."""
-        if self.job.settings.precision == "int8" and (reason := self._int8_problem()):
+        if self.job.judged_precision == "int8" and (reason := self._int8_problem()):
             return reason
         if len(selected) == 1:
             return "The model rejected every generated input, so only the example was compared."

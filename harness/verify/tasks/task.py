@@ -211,7 +211,7 @@ class Task(ABC):
             return None
         data = Dataset.read(job)
         labelled = data.truth or {}
-        truth = {name: labelled[name] for name in (data.held_out if job.held_out else data.names) if name in labelled}
+        truth = {name: labelled[name] for name in data.judged_by(job) if name in labelled}
         return cls.scorer_of(job, workload, truth) if truth else None
 
     # The saved folder

@@ -8,11 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from harness.backends.export.files import INNER
 from harness.core import user_code
-from harness.core.job import Job
 from harness.core.paths import ROOT
-from harness.programs import registry
 
 if TYPE_CHECKING:
     import onnx
@@ -21,11 +18,6 @@ _SKIPPED_FOLDERS = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent
 # Helpers from the standard library, and the model.py that is generated for a subgraph.
 _SKIPPED_FILES = re.compile(r"/(contextlib|runpy|functools)\.py$|/subgraph-\d+/model\.py$")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-
-
-def wrappers_in_export(job: Job, wrappers: list[str]) -> list[str]:
-    """Return the attribute names that precede the user's own module paths in the job's ONNX export."""
-    return [] if registry.named(job.program.kind).is_exported else [INNER, *wrappers]
 
 
 def within(path: str, wrappers: list[str]) -> str:

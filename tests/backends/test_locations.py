@@ -1,4 +1,4 @@
-from harness.subgraphs import locations
+from harness.backends.export import locations
 
 
 def test_a_subgraphs_own_file_is_never_the_source_line(tmp_path):
