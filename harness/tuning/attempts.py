@@ -26,7 +26,8 @@ from harness.tuning.search import OutOfTime, Search
 Prepare = Callable[[Case, Stages], Outcome]
 
 _SEARCH_INPUTS = 2  # The task judges the search, so its float64 reference has only the fewest inputs.
-_TURNS = 5  # A candidate's time is that of the fastest of this many turns.
+_BATCHES = 5  # the number of the user's batches on which a candidate is timed
+_TURNS = 4  # A batch's time is the shortest of this many calls.
 
 
 class _Builder:
@@ -70,8 +71,7 @@ class _Builder:
 
     def can_build(self, candidate: Candidate) -> bool:
         case = self._case(candidate, "search")
-        is_only_the_baseline = case.backend.implied and candidate.precision != "fp32"
-        return case.info.runs and not case.info.unavailable and not is_only_the_baseline
+        return case.info.runs and not case.info.unavailable and not case.backend.implied
 
     def _begin(self, doing: str) -> None:
         left_s = max(self.record.budget_s - self._spent_s, 0)
@@ -83,9 +83,13 @@ class _Builder:
             raise OutOfTime
 
     def _brief_ms(self, outcome: Outcome) -> float | None:
+        """Return the mean time of a few of the user's batches, which are evenly spaced in order of size."""
         if isinstance(outcome, Verified):
+            count = len(outcome.verification.mix)
+            batches = [(2 * number + 1) * count // (2 * _BATCHES) for number in range(_BATCHES if count else 0)]
             with self._resources.lock.timing(), suppress(Failure):
-                return min(statistics.median(outcome.time_turn_ms()) for _ in range(_TURNS))
+                turns = [outcome.time_turn_ms(batches) for _ in range(_TURNS)]
+                return statistics.fmean(map(min, zip(*turns, strict=True)))
         return None
 
     def _make(self, candidate: Candidate, step: TuningStep) -> Attempt:

@@ -69,10 +69,13 @@ class Verified:
             self.process.warm_up(self.verification.timing)
         return self.process
 
-    def time_turn_ms(self) -> list[float]:
-        """Time a single turn, apart from the run's own timing, and return the duration of each call."""
+    def time_turn_ms(self, batches: Sequence[int] = ()) -> list[float]:
+        """Time a single turn, apart from the run's own timing, and return the duration of each call.
+
+        With `batches`, the calls are on those positions of `Verification.mix`, and not on generated inputs.
+        """
         turn = schedule.turn_for(self.verification.call_s)
-        request = TakeTurn(warm_s=turn.warm_s, calls=turn.calls, cpu=None)
+        request = TakeTurn(warm_s=turn.warm_s, calls=len(batches) or turn.calls, cpu=None, batches=list(batches))
         return [duration_ns / 1e6 for _, duration_ns in self.ready_process().call(request).calls]
 
 

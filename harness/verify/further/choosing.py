@@ -43,8 +43,8 @@ def at_shapes(reference: Reference, wanted: Shapes) -> tuple[Note, list[Tensor]]
 
 
 def shapes_inside(job: Job, reference: Reference, conditions: Sequence[str]) -> list[Shapes]:
-    """Return the shapes to try between those that the job's build was made for."""
-    if len(job.settings.shapes) < 2 or reference.stateful:
+    """Return the shapes to try between those that the job's build was made for. `tune` leaves them to its verdict."""
+    if len(job.settings.shapes) < 2 or reference.stateful or job.tuning == "search":
         return []
     own = tuple(tuple(tensor.shape) for tensor in reference.inputs(0))
     return sizes_between.candidates(job.settings.shapes, own, conditions)
