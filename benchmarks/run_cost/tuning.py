@@ -25,7 +25,7 @@ from harness.results.cache import Cache
 _DETR = "facebook/detr-resnet-50"
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _PHOTOS = ("astronaut", "chelsea", "coffee", "camera", "stereo_motorcycle")
-_CROPS = 400
+_CROPS = 1000
 _SENTENCES = 1200
 _THREADS = 2
 _ROUNDS = 30
@@ -61,6 +61,7 @@ def _run(folder: Path, *arguments: Any) -> dict[str, Any]:
         "row": f"{row.status}, error {row.error:.1%} of {row.error_budget:.1%}, {row.mix.flags() or row.precision}",
         "build": str(build and build.folder),
         "search_s": search and search.seconds,
+        "verdicts_s": search and sum(attempt.seconds for attempt in search.attempts if attempt.step == "verdict"),
         "attempts": search and len(search.attempts),
     }
 
@@ -95,7 +96,8 @@ def _lines(name: str, builds: Mapping[str, Mapping[str, Any]], ms: Mapping[str, 
         yield f"{name}, {key}: {ms[key]:.3g} ms; {build['row']}"
     yield (
         f"{name}: the result keeps {(ms['fp32'] - ms['tuned']) / (ms['fp32'] - ms['int8']):.0%} of plain int8's gain; "
-        f"{tuned['attempts']} attempts took {tuned['search_s']:.0f} s, and the whole command {tuned['s']:.0f} s"
+        f"{tuned['attempts']} attempts took {tuned['search_s']:.0f} s, of which the verdicts took "
+        f"{tuned['verdicts_s']:.0f} s; the whole command took {tuned['s']:.0f} s"
     )
 
 

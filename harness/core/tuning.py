@@ -14,6 +14,7 @@ class LayerHarm:
     harm: float  # the layer's share of the squared error that all the layers together cause in the outputs
     overflows: bool
     ms: float  # the layer's time in a call of eager in fp32
+    is_convolution: bool = False
 
 
 @dataclass(frozen=True)

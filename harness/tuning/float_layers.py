@@ -10,13 +10,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from harness.core.mix import DYNAMIC
 from harness.core.tuning import Attempt, Candidate, LayerHarm
 
 _AIM = 0.6  # A step aims for this share of the error budget, which leaves room for the error's interval.
 _LEAST_STEP = 0.6  # A step leaves at most this share of the harm that was left before it.
 _UNKNOWN_STEP = 0.25  # the share of the harm that a step leaves if the error is not finite
 _CONVERSION_COST = 0.1  # Converting a kept layer's values is taken to cost this share of the mean layer's time.
-_FINE_ENOUGH = 0.04  # The search ends when what it could still gain is under this share of the layers' time.
+_FINE_ENOUGH = 0.96  # The search ends when the fewest layers that could be enough would take this share of the time.
 
 
 class Ranking:
@@ -30,7 +31,10 @@ class Ranking:
         self.plain = plain
         self._plain_ms = plain.ms or 0.0
         self._saved_ms = fp32_ms - self._plain_ms
-        layers = [layer for layer in layers if not plain.candidate.mix.keeps(layer.module)]
+        mix = plain.candidate.mix
+        layers = [layer for layer in layers if not mix.keeps(layer.module)]
+        if mix.int8_method == DYNAMIC:  # This method leaves every convolution in fp32.
+            layers = [layer for layer in layers if not layer.is_convolution]
         conversion_ms = _CONVERSION_COST * statistics.fmean([layer.ms for layer in layers] or [1])
         self._layers = sorted(layers, key=lambda layer: (not layer.overflows, -layer.harm / (layer.ms + conversion_ms)))
         self._overflowing = sum(layer.overflows for layer in layers)
@@ -75,7 +79,7 @@ class Ranking:
         high = next((count for count in counts if self.expected_ms(count) >= limit_ms), len(self._layers))
         best = None
         while high - low > 1:
-            if (best or low) and self._time_share[high] - self._time_share[low] < _FINE_ENOUGH:
+            if best and self.expected_ms(low + 1) > _FINE_ENOUGH * self.expected_ms(high):
                 break
             count = self.next_count(low, at_low)
             if count >= high:

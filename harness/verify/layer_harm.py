@@ -185,7 +185,7 @@ class _Measurement:
 
 def measure(workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Settings) -> list[LayerHarm]:
     """Return the layers that the fp32 workload calls, from the most harmful at the settings' precision to the least."""
-    if isinstance(layers.users_model(workload.module), torch.jit.ScriptModule):  # It does not accept hooks.
+    if isinstance(model := layers.users_model(workload.module), torch.jit.ScriptModule):  # It does not accept hooks.
         return []
     workload.module.requires_grad_(False)
     measurement = _Measurement(workload, settings)
@@ -209,6 +209,7 @@ def measure(workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Set
             harm=harms[path] / total,
             overflows=path in measurement.overflowing,
             ms=1e3 * seconds / len(calls),
+            is_convolution=any(weight.ndim > 2 for weight in layers.own_weights(model.get_submodule(path)).values()),
         )
         for path, seconds in measurement.seconds.items()
         if seconds

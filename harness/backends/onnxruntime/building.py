@@ -12,6 +12,7 @@ from harness.backends.onnxruntime import fusion, runtime
 from harness.backends.onnxruntime.runtime import SessionSetup
 from harness.core.backend import Settings
 from harness.core.errors import CannotRun
+from harness.core.mix import LAYERS, WEIGHTS
 from harness.core.recipes import EXPORT_REPORT
 
 # The additions of ONNX Runtime's recipes.
@@ -50,6 +51,9 @@ def setup_for(file: str, settings: Settings, optimise: bool) -> SessionSetup:
     if settings.interleaved or (settings.chained and settings.recipe):
         # An idle session's threads would spin on cores that PyTorch or a generation's other session needs.
         entries.setdefault("session.force_spinning_stop", "1")
+    if settings.mix.int8_method in (LAYERS, WEIGHTS):
+        # This optimiser would join a quantised product with its bias into a Gemm, which then runs in floats.
+        entries.setdefault("optimization.disable_specified_optimizers", "MatMulAddFusion")
     return SessionSetup(
         file=file,
         optimise=optimise,
