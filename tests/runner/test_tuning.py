@@ -52,7 +52,7 @@ def test_if_nothing_beats_fp32_the_run_is_an_ordinary_one_in_fp32(fake):
 def test_a_resumed_search_repeats_no_attempt(fake):
     class Impatient(Progress):
         def attempted(self, number, attempt):
-            if number == 3:
+            if number == 2:
                 raise KeyboardInterrupt
 
     script(fake)
@@ -63,4 +63,4 @@ def test_a_resumed_search_repeats_no_attempt(fake):
         request.job.settings.mix for _, request in fake.sent(protocol.LoadBackend) if request.job.tuning == "search"
     ]
     assert [mix.keep_float for mix in searched] == [("first",)]
-    assert tuning.beats_fp32(result.run) and len(result.run.manifest.tuning.attempts) == 5
+    assert tuning.beats_fp32(result.run) and len(result.run.manifest.tuning.attempts) == 4

@@ -56,7 +56,7 @@ def test_a_wrong_int8_is_explained_tuned_saved_and_built_again(sandbox):
     )
     assert "These modules stay in fp32: body.4." in out
     assert "64 calibrated, 145 guided the search, and 291 others gave the verdict" in out
-    assert "3. onnxruntime in int8 (dynamic): wrong on the search's examples" in err
+    assert "2. onnxruntime in int8 (dynamic): wrong on the search's examples" in err
     run = json.loads(sandbox.call("report", "--json")[0])
     assert "Error against time" in (sandbox.folder / run["report"]).read_text()
 
