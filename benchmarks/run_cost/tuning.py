@@ -26,6 +26,7 @@ _DETR = "facebook/detr-resnet-50"
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _PHOTOS = ("astronaut", "chelsea", "coffee", "camera", "stereo_motorcycle")
 _CROPS = 1000
+_FEW_CROPS = 20  # for the builds that are only timed
 _SENTENCES = 1200
 _THREADS = 2
 _ROUNDS = 30
@@ -33,7 +34,7 @@ _ROUNDS = 30
 Feed = Mapping[str, Any]
 
 
-def _write_crops(folder: Path) -> None:
+def _write_crops(folder: Path, count: int) -> None:
     """Write random crops of scikit-image's photographs, half of them mirrored."""
     from PIL import Image, ImageOps
     from skimage import data
@@ -42,7 +43,7 @@ def _write_crops(folder: Path) -> None:
     photos = [getattr(data, name)() for name in _PHOTOS]
     images = [Image.fromarray(photo[0] if isinstance(photo, tuple) else photo).convert("RGB") for photo in photos]
     draw = random.Random(0)
-    for number in range(_CROPS):
+    for number in range(count):
         image = images[number % len(images)]
         width, height = (round(side * draw.uniform(0.6, 1)) for side in image.size)
         left, top = draw.randint(0, image.width - width), draw.randint(0, image.height - height)
@@ -66,12 +67,14 @@ def _run(folder: Path, *arguments: Any) -> dict[str, Any]:
     }
 
 
-def _three_builds(folder: Path, once: Once, name: str, flags: Sequence[Any]) -> dict[str, dict[str, Any]]:
-    """Tune the model with an empty cache, and then build its plain int8 and its fp32 too."""
+def _three_builds(
+    folder: Path, once: Once, name: str, flags: Sequence[str], data: str, other_data: str
+) -> dict[str, dict[str, Any]]:
+    """Tune the model on `data` with an empty cache, and then build its plain int8 and its fp32 on `other_data`."""
     commands = {
-        "tuned": ("tune", "--precision=int8", "--resolve=10%"),
-        "int8": ("check", "--precision=int8", "--inputs=2"),
-        "fp32": ("check", "--inputs=2"),
+        "tuned": ("tune", data, "--precision=int8", "--resolve=10%"),
+        "int8": ("check", other_data, "--precision=int8", "--inputs=2"),
+        "fp32": ("check", other_data, "--inputs=2"),
     }
     return {key: once(f"{name}-{key}", partial(_run, folder, *words, *flags)) for key, words in commands.items()}
 
@@ -105,9 +108,10 @@ def detr(folder: Path, once: Once) -> Iterator[str]:
     from harness.backends.onnxruntime import runtime
 
     (folder := folder / "tune-detr").mkdir(exist_ok=True)
-    _write_crops(folder / "crops")
-    flags = (f"hf:{_DETR}", "--images=crops", "--size=256x320", "--backend=onnxruntime")
-    builds = _three_builds(folder, once, "tune-detr", flags)
+    _write_crops(folder / "crops", _CROPS)
+    _write_crops(folder / "few", _FEW_CROPS)
+    flags = (f"hf:{_DETR}", "--size=256x320", "--backend=onnxruntime")
+    builds = _three_builds(folder, once, "tune-detr", flags, "--images=crops", "--images=few")
     folders = {key: Path(build["build"]) for key, build in builds.items()}
     sessions = {key: runtime.Session(path, runtime.read_setup(path), "cpu", _THREADS) for key, path in folders.items()}
     image = np.random.default_rng(0).standard_normal((1, 3, 256, 320), np.float32)
@@ -123,7 +127,8 @@ def sst2(folder: Path, once: Once) -> Iterator[str]:
     (folder := folder / "tune-sst2").mkdir(exist_ok=True)
     sentences = random.Random(0).sample(Path(os.environ["SENTENCES"]).read_text().splitlines(), _SENTENCES)
     (folder / "texts.txt").write_text("\n".join(sentences))
-    builds = _three_builds(folder, once, "tune-sst2", (f"hf:{_SST2}", "--data=texts.txt", "--backend=openvino"))
+    flags = (f"hf:{_SST2}", "--backend=openvino")
+    builds = _three_builds(folder, once, "tune-sst2", flags, "--data=texts.txt", "--data=texts.txt")
     script = [sys.executable, Path(__file__).with_name("plain_nncf.py"), _SST2, "texts.txt", "nncf.xml"]
     once("tune-sst2-nncf", partial(measure, script, folder))
 
