@@ -1,9 +1,10 @@
 """What the search of `tune` tried and found, as run.json stores it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from harness.core.job import TuningStep
-from harness.core.mix import Mix
+from harness.core.mix import DYNAMIC, WEIGHTS, Mix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,18 @@ class LayerHarm:
     overflows: bool
     ms: float  # the layer's time in a call of eager in fp32
     is_convolution: bool = False
+    is_last: bool = False  # whether its output reaches no other layer
+
+
+def reduced_layers(layers: Sequence[LayerHarm], precision: str, mix: Mix) -> list[LayerHarm]:
+    """Return the layers that this mix does not already leave in fp32, each with its share of their harm."""
+    layers = [layer for layer in layers if not mix.keeps(layer.module)]
+    if precision == "int8" and mix.int8_method == DYNAMIC:
+        layers = [layer for layer in layers if not layer.is_convolution]
+    elif precision == "int8" and mix.int8_method != WEIGHTS:
+        layers = [layer for layer in layers if not layer.is_last]
+    total = sum(layer.harm for layer in layers) or 1
+    return [replace(layer, harm=layer.harm / total) for layer in layers]
 
 
 @dataclass(frozen=True)

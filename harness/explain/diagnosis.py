@@ -16,7 +16,7 @@ from harness.core.diagnosis import Diagnosis
 from harness.core.errors import Failure
 from harness.core.mix import MIXED_PRECISIONS
 from harness.core.rows import Row
-from harness.core.tuning import LayerHarm
+from harness.core.tuning import LayerHarm, reduced_layers
 from harness.explain import model_faults, reproduction, slowness, way_out
 from harness.explain.fault_reducer import Fault, FaultReducer, Subgraph
 from harness.runner.host.lock import MachineLock
@@ -182,8 +182,9 @@ def _harmful_layers(case: Case, stages: Stages) -> list[LayerHarm]:
     if model.settings.precision not in MIXED_PRECISIONS or case.source.onnx_file:
         return []
     with suppress(Failure):
-        layers = stages.measure_layers(model)
-        return [layer for layer in layers if not model.settings.mix.keeps(layer.module)][:_MOST_HARMFUL]
+        return reduced_layers(stages.measure_layers(model), model.settings.precision, model.settings.mix)[
+            :_MOST_HARMFUL
+        ]
     return []
 
 

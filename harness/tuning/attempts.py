@@ -104,6 +104,9 @@ class _Builder:
         if isinstance(outcome, Verified):
             outcome.process.stop()
         row = row_of(outcome)
+        if row.status == "failed":
+            failed = f"{wording.name(candidate)} failed at {row.stage}"
+            self._store.warn(Note(f"{failed}: {row.reason}", redacted=f"{failed}."))
         if row.status != "ok" and candidate.precision != "fp32" and step == "search":
             for key in (cache_keys.export(outcome.case), cache_keys.build(outcome.case)):
                 self._resources.cache.discard(key)  # Each is as large as the model, and no run will ask for it.

@@ -10,8 +10,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from harness.core.mix import DYNAMIC
-from harness.core.tuning import Attempt, Candidate, LayerHarm
+from harness.core.tuning import Attempt, Candidate, LayerHarm, reduced_layers
 
 _AIM = 0.6  # A step aims for this share of the error budget, which leaves room for the error's interval.
 _LEAST_STEP = 0.6  # A step leaves at most this share of the harm that was left before it.
@@ -31,10 +30,7 @@ class Ranking:
         self.plain = plain
         self._plain_ms = plain.ms or 0.0
         self._saved_ms = fp32_ms - self._plain_ms
-        mix = plain.candidate.mix
-        layers = [layer for layer in layers if not mix.keeps(layer.module)]
-        if mix.int8_method == DYNAMIC:  # This method leaves every convolution in fp32.
-            layers = [layer for layer in layers if not layer.is_convolution]
+        layers = reduced_layers(layers, plain.candidate.precision, plain.candidate.mix)
         conversion_ms = _CONVERSION_COST * statistics.fmean([layer.ms for layer in layers] or [1])
         self._layers = sorted(layers, key=lambda layer: (not layer.overflows, -layer.harm / (layer.ms + conversion_ms)))
         self._overflowing = sum(layer.overflows for layer in layers)

@@ -7,6 +7,8 @@ Building the model once for each layer would take hours, so all layers are measu
 3. The gradient of a random projection of the outputs, with respect to a layer's gate, is the change that the layer's
    error would make in that projection, to first order. The mean of its square is the layer's harm.
 
+For a detector, the outputs are its boxes and their scores, after post-processing.
+
 A layer whose output is finite only in fp32 overflows. If the outputs have no gradient, a layer's harm is its own error.
 """
 
@@ -22,13 +24,13 @@ from torch.nn import Module
 
 from harness.core.backend import Settings
 from harness.core.clock import Clock
-from harness.core.tensors import trees
+from harness.core.tensors import detections, trees
 from harness.core.tuning import LayerHarm
 from harness.core.workload import Workload
 from harness.models import layers, mixed_precision, snapshot
 
 _CALLS = (4, 32)  # the fewest and the most calls that are measured
-_MEASURING_S = 10  # Beyond the fewest, calls are measured only for this long.
+_MEASURING_S = 15  # Beyond the fewest, calls are measured only for this long.
 _PROJECTIONS = 2  # for each call
 _INT8_STEPS = 255
 _MAX_INT8 = 127
@@ -58,17 +60,30 @@ def _rounded(tensor: Tensor, value_range: Range) -> Tensor:
     return (tensor / step).round() * step if step and tensor.is_floating_point() else tensor
 
 
-def _direction(result: Tensor, generator: torch.Generator) -> Tensor:
-    """Return a random direction, scaled so that each of the model's outputs counts by its relative error."""
-    norm = float(result.detach().nan_to_num(0, 0, 0).norm())
-    return torch.randn(result.shape, generator=generator).to(result) / (norm or 1)
+def _relative_outputs(output: Any) -> list[Tensor]:
+    """Return each float output over its own norm, so that each counts by its relative error."""
+    return [result / (float(result.detach().nan_to_num(0, 0, 0).norm()) or 1) for result in _floats(output)]
+
+
+def _relative_boxes(workload: Workload, output: Any) -> list[Tensor]:
+    """Return the scores of a detector's boxes, and the boxes' corners over their own sides.
+
+    Most of a detector's outputs never become a box, and a small box is lost by an error that a large box survives.
+    """
+    results = []
+    for found in (workload.postprocess or detections.as_found)(output):
+        boxes = torch.as_tensor(found["boxes"]).reshape(-1, 2, 2)
+        sides = (boxes[:, 1:] - boxes[:, :1]).detach().abs()
+        results += [boxes / sides.where(sides > 0, torch.inf), torch.as_tensor(found["scores"])]
+    return _floats(results)
 
 
 class _Measurement:
     """Hooks that measure the layers of a workload, and leave its outputs unchanged."""
 
-    def __init__(self, workload: Workload, settings: Settings) -> None:
+    def __init__(self, workload: Workload, settings: Settings, by_boxes: bool) -> None:
         self._workload = workload
+        self._by_boxes = by_boxes
         self._device = settings.device
         self._half = mixed_precision.TYPES.get(settings.precision)
         self._model = layers.users_model(workload.module)
@@ -159,10 +174,11 @@ class _Measurement:
         with torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: tensor.detach().clone() if tensor.requires_grad else tensor, lambda tensor: tensor
         ):
-            results = _floats(self._call(tensors, after=self._after_gated_layer))
+            output = self._call(tensors, after=self._after_gated_layer)
+            results = _relative_boxes(self._workload, output) if self._by_boxes else _relative_outputs(output)
         results = [result for result in results if result.requires_grad]
         for _ in range(_PROJECTIONS if results else 0):
-            directions = [_direction(result, generator) for result in results]
+            directions = [torch.randn(result.shape, generator=generator).to(result) for result in results]
             try:
                 slopes = torch.autograd.grad(
                     results, list(self._gates.values()), directions, retain_graph=True, materialize_grads=True
@@ -183,12 +199,28 @@ class _Measurement:
         self.overflowing.update(path for sources in too_large for path in sources if path in self._layers)
 
 
-def measure(workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Settings) -> list[LayerHarm]:
+@torch.enable_grad()
+def _boxes_have_gradients(workload: Workload) -> bool:
+    """Return whether gradients pass through a detector's post-processing, which may be written in NumPy instead."""
+    with torch.no_grad():
+        output = workload.module(*workload.inputs, **workload.kwargs)
+    output = trees.map_tensors(
+        lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()).clone(), output
+    )
+    try:
+        return all(result.requires_grad for result in _relative_boxes(workload, output))
+    except RuntimeError:
+        return False
+
+
+def measure(
+    workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Settings, is_detector: bool = False
+) -> list[LayerHarm]:
     """Return the layers that the fp32 workload calls, from the most harmful at the settings' precision to the least."""
     if isinstance(model := layers.users_model(workload.module), torch.jit.ScriptModule):  # It does not accept hooks.
         return []
     workload.module.requires_grad_(False)
-    measurement = _Measurement(workload, settings)
+    measurement = _Measurement(workload, settings, is_detector and _boxes_have_gradients(workload))
     calls = list(itertools.islice(calls, _CALLS[1]))
     measurement.observe(calls[0])  # The first call is slow, so it is not timed.
     measurement.seconds = dict.fromkeys(measurement.seconds, 0.0)
@@ -202,6 +234,7 @@ def measure(workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Set
         if count >= _CALLS[0] and Clock.seconds() > deadline:
             break
     harms = measurement.harms if any(measurement.harms.values()) else measurement.own_errors
+    last_layers = [workload.module.get_submodule(path) for path in mixed_precision.tail_of(workload).layers]
     total = sum(harms.values()) or 1.0
     measured = [
         LayerHarm(
@@ -210,6 +243,7 @@ def measure(workload: Workload, calls: Iterable[Sequence[Tensor]], settings: Set
             overflows=path in measurement.overflowing,
             ms=1e3 * seconds / len(calls),
             is_convolution=any(weight.ndim > 2 for weight in layers.own_weights(model.get_submodule(path)).values()),
+            is_last=model.get_submodule(path) in last_layers,
         )
         for path, seconds in measurement.seconds.items()
         if seconds

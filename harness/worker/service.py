@@ -268,7 +268,9 @@ class Service:
         program = programs.program_of(request.job.in_fp32())
         workload = program.workload()
         calls = program.calibration_calls(workload)
-        return protocol.LayerHarms(layer_harm.measure(workload, calls, request.job.settings))
+        return protocol.LayerHarms(
+            layer_harm.measure(workload, calls, request.job.settings, request.job.program.is_detector)
+        )
 
     @answer.register
     def _load_backend(self, request: protocol.LoadBackend) -> protocol.LoadCost:

@@ -1,7 +1,10 @@
 """`tune` with scripted workers: its final run, its examples and resuming it."""
 
+import json
+
 import pytest
 
+from harness.cli.main import main
 from harness.core import protocol
 from harness.report import tuning
 from harness.results import runs
@@ -47,6 +50,25 @@ def test_if_nothing_beats_fp32_the_run_is_an_ordinary_one_in_fp32(fake):
         ("onnxruntime", "fp32", 1),
     ]
     assert tuning.answer(result.run).headline == "Nothing beats fp32"
+
+
+def test_a_tuned_run_is_compared_and_published_like_any_other(fake, capsys):
+    script(fake)
+    tune(fake)
+    script(fake, int8_ms=6)
+    tune(fake)
+    results = f"--results={fake.folder / 'results'}"
+    assert main(["compare", "previous", "latest", results, "--json"]) == 1
+    changes = json.loads(capsys.readouterr().out)["changes"]
+    assert [change["case"].count("keep-float=first") for change in changes if change["change"] == "slower"] == [1]
+    assert main(["publish", results, f"--reports={fake.folder / 'site'}"]) == 0
+
+
+def test_a_candidate_that_fails_is_reported_and_the_search_goes_on(fake):
+    fake.in_int8 = lambda mix: {"raises": {protocol.Build: fake.failure("compile")}}
+    result = tune(fake)
+    assert "onnxruntime in int8 (static, mean ranges) failed at compile: It fell over." in result.warnings
+    assert {row.status for row in result.run.rows} == {"ok"}
 
 
 def test_a_resumed_search_repeats_no_attempt(fake):

@@ -117,6 +117,27 @@ def test_a_layers_harm_is_the_square_of_what_its_error_does_to_the_output(precis
     assert {layer.module: layer.harm for layer in layers} == pytest.approx({"loud": 0.9, "quiet": 0.1}, abs=1e-3)
 
 
+def test_a_detectors_harm_is_that_in_its_boxes():
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.found, self.background = nn.Linear(8, 5), nn.Linear(8, 5)
+
+        def forward(self, features):
+            return torch.cat([self.found(features), 100 * self.background(features)])
+
+    def postprocess(rows):
+        return [{"boxes": rows[:1, :4], "scores": rows[:1, 4], "labels": torch.zeros(1)}]
+
+    def in_numpy(rows):
+        return postprocess(torch.from_numpy(rows.numpy()))
+
+    calls = [[batch] for batch in torch.randn(4, 1, 8)]
+    for step, worst in ((postprocess, "found"), (in_numpy, "background")):
+        workload = Workload(module=Detector(), inputs=tuple(calls[0]), postprocess=step)
+        assert layer_harm.measure(workload, calls, settings_of("int8"), is_detector=True)[0].module == worst
+
+
 def test_without_gradients_a_layer_is_ranked_by_its_own_error():
     workload, planted, calls = drawn(1, "int8")
     workload.module.register_forward_hook(lambda _, __, output: output.detach())

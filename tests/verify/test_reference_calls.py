@@ -223,6 +223,13 @@ def test_a_nudge_shows_an_error_that_eager_lacks_by_luck(evaluate):
     assert sample.budgets["output"] == 10 * 2**-24 / 2**-9 > FLOOR  # The nudge is 2 ** -24, and the scale 2 ** -9.
 
 
+def test_a_model_of_tokens_is_nudged_in_its_embeddings(evaluate):
+    table = torch.tensor([[0.5 + 2**-10]])
+    sample = evaluate(lambda tokens: nn.functional.embedding(tokens, table) - 0.5, torch.tensor([0]))
+    assert sample.eager["output"] == sample.answer["output"].values == 2**-10
+    assert sample.budgets["output"] == 10 * 2**-24 / 2**-9
+
+
 @pytest.mark.parametrize(
     ("function", "input_size", "nudges"),
     [

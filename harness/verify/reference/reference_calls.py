@@ -14,9 +14,9 @@ The steps are:
 3. Measure each value's sensitivity, which goes into its scale (`rounding.py`).
 4. Mark the values that PyTorch leaves unspecified (`unspecified.py`).
 5. Mark the values that depend on a tie or a threshold (`ties.py`).
-6. Run eager on *nudged* inputs, whose floats have moved by one rounding. Eager's error on one input can be small by
-   luck, so there are 3 nudges if a float output has under 64 values, or if the inputs have at most 20,000. Otherwise
-   there are none, except for 1 when the reference is not float64.
+6. Run eager on *nudged* inputs, whose floats, or whose tokens' embeddings, have moved by one rounding. Eager's error on
+   one input can be small by luck, so there are 3 nudges if a float output has under 64 values, or if the inputs have at
+   most 20,000. Otherwise there are none, except for 1 when the reference is not float64.
 
 A model that keeps state must not be called more often than a backend is. It gets steps 1 and 2, and a sensitivity that
 needs no further call. `build_reference.py` then applies `against_eager` to the example and `with_allowance` to every
@@ -56,6 +56,7 @@ Each step has a test in tests/verify/test_reference_calls.py that fails without 
          a further run may fail        test_a_model_may_rely_on_the_way_that_eager_breaks_a_tie
     6. nudges in the eager error       test_a_nudge_shows_an_error_that_eager_lacks_by_luck
          3, 1 or none                  test_the_number_of_nudges_depends_on_the_sizes_and_on_float64
+         tokens by their embeddings    test_a_model_of_tokens_is_nudged_in_its_embeddings
          small whole numbers stay      test_a_nudge_moves_every_float_but_the_small_whole_numbers
     one call of a model with state     test_each_copy_of_a_model_with_state_is_called_once
     against_eager                      test_eager_is_the_answer_where_float64_takes_another_branch
@@ -80,6 +81,7 @@ from harness.core.errors import one_line
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.tensors import trees
+from harness.core.tensors.dispatch import EMBEDDINGS, Arguments, Mode, name_of
 from harness.core.workload import Workload
 from harness.models.restoring import configure_torch, fresh_workload
 from harness.verify import arrays, judge
@@ -408,7 +410,12 @@ class ModelPair:
         return 0 if self.in_float64 else 1
 
     def _run_nudged(self, tensors: Tensors, count: int) -> list[Outputs]:
-        return [kept(run_model(self._job, self.nudged_workload, _nudge(tensors, seed))) for seed in range(count)]
+        has_indices = not all(tensor.is_floating_point() for tensor in tensors)
+        modes = [[_NudgedEmbeddings(seed)] if has_indices else [] for seed in range(count)]
+        return [
+            kept(run_model(self._job, self.nudged_workload, _nudge(tensors, seed), *modes[seed]))
+            for seed in range(count)
+        ]
 
 
 def _answer_from(observed: _ObservedCall, eager: Outputs) -> Answer:
@@ -457,3 +464,17 @@ def _nudge(tensors: Tensors, seed: int) -> list[torch.Tensor]:
         return torch.where(is_kept, tensor, tensor.nextafter(towards))
 
     return _map_floats(nudge, tensors)
+
+
+class _NudgedEmbeddings(Mode):
+    """Nudges the float32 vectors that a model looks up, since the token ids themselves cannot be nudged."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+
+    def call(self, func: Any, args: Any, kwargs: Arguments) -> Any:
+        result = func(*args, **kwargs)
+        if name_of(func) in EMBEDDINGS and (vectors := trees.tensors(result)[0]).dtype == torch.float32:
+            vectors.copy_(_nudge([vectors.cpu()], self._seed)[0])
+        return result
