@@ -1,9 +1,7 @@
 """Build and judge the candidates of `tune` with a run's ordinary stages, and plan the run that ends the search."""
 
-import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from harness.causes import reading
@@ -21,13 +19,12 @@ from harness.runner.preparing.stages import Stages
 from harness.runner.progress import Progress
 from harness.runner.resources import Resources
 from harness.runner.storing.run_writer import RunWriter
+from harness.tuning.brief_timer import BriefTimer
 from harness.tuning.search import OutOfTime, Search
 
 Prepare = Callable[[Case, Stages], Outcome]
 
 _SEARCH_INPUTS = 2  # The task judges the search, so its float64 reference has only the fewest inputs.
-_BATCHES = 5  # the number of the user's batches on which a candidate is timed
-_TURNS = 4  # A batch's time is the shortest of this many calls.
 
 
 class _Builder:
@@ -46,6 +43,7 @@ class _Builder:
         manifest.tuning = self.record = manifest.tuning or Tuning(
             budget_s=plan.options.search_budget_s, examples=self.first.info.split
         )
+        self.timer = BriefTimer(keeps_worker=not (plan.capabilities.gpu and plan.capabilities.gpu.exclusive))
         self._spent_s = 0.0  # the time of the steps that the search has asked for, whenever they were done
         self._measured: set[str] = set()  # the precisions whose layers the search has asked for
 
@@ -82,16 +80,6 @@ class _Builder:
             self.record.out_of_time = True
             raise OutOfTime
 
-    def _brief_ms(self, outcome: Outcome) -> float | None:
-        """Return the mean time of a few of the user's batches, which are evenly spaced in order of size."""
-        if isinstance(outcome, Verified):
-            count = len(outcome.verification.mix)
-            batches = [(2 * number + 1) * count // (2 * _BATCHES) for number in range(_BATCHES if count else 0)]
-            with self._resources.lock.timing(), suppress(Failure):
-                turns = [outcome.time_turn_ms(batches) for _ in range(_TURNS)]
-                return statistics.fmean(map(min, zip(*turns, strict=True)))
-        return None
-
     def _make(self, candidate: Candidate, step: TuningStep) -> Attempt:
         self._begin(f"{'trying' if step == 'search' else 'judging'} {wording.name(candidate)}")
         started = time.monotonic()
@@ -100,10 +88,13 @@ class _Builder:
             outcome = self._prepare(case)
             if isinstance(outcome, Failed):
                 outcome = recipe_search.first_that_works(case, self._prepare)
-        ms = self._brief_ms(outcome) if step == "search" else None
-        if isinstance(outcome, Verified):
-            outcome.process.stop()
         row = row_of(outcome)
+        ms = None
+        if isinstance(outcome, Verified) and step == "search":
+            with self._resources.lock.timing():
+                ms = self.timer.time_ms(outcome, is_right=row.status == "ok")
+        elif isinstance(outcome, Verified):
+            outcome.process.stop()
         if row.status == "failed":
             failed = f"{wording.name(candidate)} failed at {row.stage}"
             self._store.warn(Note(f"{failed}: {row.reason}", redacted=f"{failed}."))
@@ -175,6 +166,7 @@ def final_plan(plan: LoadedPlan, resources: Resources, store: RunWriter, prepare
     precisions = [model.settings.precision for model in plan.cases]
     search = Search(builder, _in_search_order(plan), precisions, config.mix, plan.options.max_latency_ms)
     builder.record.chosen = chosen = search.run()
+    builder.timer.stop()
 
     baseline = config.backends[0].name
     rival = search.fastest_in_fp32.candidate.backend if search.fastest_in_fp32 else baseline
