@@ -114,7 +114,7 @@ def answer(run: Run) -> Answer | None:
     if not (tuning := run.manifest.tuning) or not run.manifest.finished:
         return None
     if not beats_fp32(run) or not tuning.chosen:
-        return Answer("Nothing beats fp32", f"nothing was shown to beat fp32: {_why_not_faster(run, tuning)}")
+        return Answer("No gain over fp32 was shown", f"nothing was shown to beat fp32: {_why_not_faster(run, tuning)}")
     sentence = f"{name(tuning.chosen)} is the fastest build that is ok"
     rivals = [row for row in answers.in_order(run.rows) if row.stands_in_for and row.vs_fastest]
     if rivals and (rival := rivals[0]).vs_fastest and rival.vs_fastest_low and rival.vs_fastest_high:

@@ -49,7 +49,7 @@ def test_if_nothing_beats_fp32_the_run_is_an_ordinary_one_in_fp32(fake):
         ("eager", "fp32", 2),
         ("onnxruntime", "fp32", 1),
     ]
-    assert tuning.answer(result.run).headline == "Nothing beats fp32"
+    assert tuning.answer(result.run).headline == "No gain over fp32 was shown"
 
 
 def test_a_tuned_run_is_compared_and_published_like_any_other(fake, capsys):
