@@ -1,6 +1,7 @@
 """Find a model's layers, and check the module names that the user gave."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 
@@ -21,7 +22,7 @@ def weighted(network: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 def users_model(network: torch.nn.Module) -> torch.nn.Module:
     """Return the user's model, which may be inside wrapper modules of ours."""
-    return network.get_submodule(".".join(wrapper_path(network)))
+    return reduce(getattr, wrapper_path(network), network)  # TorchScript has no `get_submodule`.
 
 
 def require_modules(network: torch.nn.Module, paths: Sequence[str]) -> None:
