@@ -152,6 +152,10 @@ class BackendInfo:
     reproduction: Reproduction | None = None
     at_int8: "BackendInfo | None" = None  # the backend that replaces this backend at int8, if any
 
+    def at(self, precision: str | None) -> "BackendInfo":
+        """Return the description of the backend that serves this precision."""
+        return self.at_int8 if precision == "int8" and self.at_int8 else self
+
     @staticmethod
     def lacking_in_python(error: str) -> "BackendInfo":
         """Describe a backend that cannot run in the Python that the user named, quoting the error that showed this."""

@@ -2,10 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import torch
 
 from harness.backends.export import files, quantising
 from harness.core import digest, records
@@ -15,7 +13,7 @@ from harness.core.recipes import EXPORT_REPORT, PLAIN, ExportReport
 from harness.core.workload import Workload
 from harness.models.inputs import wrapper_path
 
-Calls = Iterable[Sequence[torch.Tensor]]  # the input tensors of each call
+Calls = quantising.Calls
 
 
 def quantise(

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from harness.core.arguments import Arguments
 from harness.core.errors import BadInput
-from harness.core.mix import MIXED_PRECISIONS
 from harness.core.rows import Row, variant_of
 from harness.models import spec
 from harness.results.runs import Run
 from harness.runner.options import schema, suite_file
+from harness.runner.options.model_config import NEEDED_PRECISIONS
 from suites import catalog
 
 _MIX_FLAGS = ("--int8-method", "--calibration", "--keep-float")
@@ -63,9 +63,8 @@ def for_model(run: Run, command: Arguments, row: Row) -> Arguments:
         for flag, text in row.mix.flags().items():
             command = command.setting(flag, text)
     precision = row.precision if run.manifest.tuning else row.group_precision
-    if precision == "int8":
-        return command
-    return command.without("--int8-budget", *(_MIX_FLAGS[:2] if precision in MIXED_PRECISIONS else _MIX_FLAGS))
+    useless = (name for name, needed in NEEDED_PRECISIONS.items() if precision not in needed)
+    return command.without(*(schema.OPTIONS[name].flag for name in useless))
 
 
 def _backend_arguments(command: Arguments, row: Row) -> list[str]:

@@ -63,7 +63,6 @@ class Search:
         self._mix = mix
         self._max_ms = max_ms or math.inf
         self._tried: dict[Candidate, Attempt] = {}
-        self._in_fp32: dict[str, Attempt] = {}  # by backend
 
     def _attempt(self, candidate: Candidate) -> Attempt:
         if candidate not in self._tried:
@@ -71,8 +70,12 @@ class Search:
         return self._tried[candidate]
 
     @property
+    def _in_fp32(self) -> list[Attempt]:
+        return [attempt for candidate, attempt in self._tried.items() if candidate.precision == "fp32"]
+
+    @property
     def fastest_in_fp32(self) -> Attempt | None:
-        timed = (attempt for attempt in self._in_fp32.values() if attempt.status in ("ok", "unverified"))
+        timed = (attempt for attempt in self._in_fp32 if attempt.status in ("ok", "unverified"))
         return min(timed, key=_ms, default=None)
 
     @property
@@ -105,7 +108,7 @@ class Search:
 
     def _ranking(self, whole: Attempt) -> Ranking:
         candidate = whole.candidate
-        in_fp32 = self._in_fp32.get(candidate.backend)
+        in_fp32 = self._tried.get(Candidate(candidate.backend, "fp32"))
         fp32_ms = (in_fp32.ms if in_fp32 else None) or max(attempt.ms or 0 for attempt in self._tried.values())
         layers = self._builder.layers(candidate.precision) if candidate.precision in MIXED_PRECISIONS else []
         return Ranking(layers, whole, fp32_ms)
@@ -140,8 +143,8 @@ class Search:
 
     def _search(self) -> None:
         for candidate in filter(self._builder.can_build, (Candidate(backend, "fp32") for backend in self._backends)):
-            self._in_fp32[candidate.backend] = attempt = self._attempt(candidate)
-            if attempt.status == "unverified" and not any(other.is_ok for other in self._in_fp32.values()):
+            attempt = self._attempt(candidate)
+            if attempt.status == "unverified" and not any(other.is_ok for other in self._in_fp32):
                 return  # The examples cannot show even fp32 to be right.
         for backend in self._backends:
             self._search_backend(backend)

@@ -25,6 +25,8 @@ def fold_channel_scales(model: Any) -> None:
 
     A frozen batch norm is exported as a Mul and an Add. Quantising those would round all channels with one scale.
     """
+    if not any(node.op_type == "Conv" for node in model.graph.node):
+        return  # Analysing the graph would copy all of its weights.
     graph = Graph(model)
     constants = graph.constants
     readers = Counter(name for node in graph.nodes for name in onnx_models.values_read_by(node))

@@ -12,7 +12,7 @@ from harness.backends.export.graph import feed_of
 from harness.backends.export.int8_nodes import BETWEEN, CONVOLUTIONS, PRODUCTS, Graph
 from harness.core.mix import DYNAMIC, LAYERS, MEAN, STATIC, WEIGHTS, Mix
 
-Calls = Iterable[Sequence[torch.Tensor]]
+Calls = Iterable[Sequence[torch.Tensor]]  # the input tensors of each call
 
 
 def saturates(device: str) -> bool:

@@ -90,6 +90,10 @@ class BackendSpec:
         return not self.file and option.partition(".")[0] in (self.variant, self.variant.partition(":")[0])
 
     @property
+    def is_onnx_file(self) -> bool:
+        return self.file is not None and self.file.lower().endswith(".onnx")
+
+    @property
     def argument(self) -> str:
         """Return the argument of --backend that selects this backend."""
         return f"{self.variant}@{self.python}" if self.python else self.file or self.name

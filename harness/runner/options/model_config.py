@@ -23,7 +23,7 @@ from harness.runner.options.option import Option
 
 _DEFAULT_PRECISIONS = {"cpu": ("fp32",), "cuda": ("fp32", "tf32", "fp16")}
 # The options that apply only at some precisions, each with those precisions.
-_NEEDED_PRECISIONS = {
+NEEDED_PRECISIONS = {
     "int8_budget": ("int8",),
     "int8_method": ("int8",),
     "calibration": ("int8",),
@@ -121,7 +121,7 @@ class ModelConfig(schema.ConfigFields):
     @property
     def onnx_files(self) -> list[str]:
         """Return the paths of the ONNX files that were given as backends."""
-        return [backend.file for backend in self.backends if backend.file and backend.file.lower().endswith(".onnx")]
+        return [backend.file for backend in self.backends if backend.file and backend.is_onnx_file]
 
     @property
     def files(self) -> list[str]:
@@ -224,7 +224,7 @@ def _require_effect(configs: Sequence[ModelConfig], verb: str) -> None:
         backends = (backend for config in configs if option in config.options for backend in config.backends)
         if not any(backend.is_meant_by(option) for backend in backends):
             raise BadInput(f"--option {option} is for {option.partition('.')[0]!r}, which is not among the backends")
-    for name, needed in _NEEDED_PRECISIONS.items():
+    for name, needed in NEEDED_PRECISIONS.items():
         precisions = {config.precision for config in configs if getattr(config, name) is not None}
         if name == "int8_budget" and (verb == "tune" or any(config.onnx_files for config in configs)):
             continue
@@ -253,7 +253,7 @@ def _for_tuning(choice: ModelChoice) -> ModelChoice:
     _require_single_values(choice, "tune", "precision")
     if not any(map(choice.value, ("data", "images", "labels"))):
         raise BadInput("tune needs real examples to calibrate, search and judge on; give --data PATH or --images DIR")
-    if any(backend.file and backend.file.lower().endswith(".onnx") for backend in choice.value("backends")):
+    if any(backend.is_onnx_file for backend in choice.value("backends")):
         raise BadInput("tune cannot change an ONNX file that is given as a backend; give it as the MODEL")
     defaults = [*map(BackendSpec.plain, backends_registry.DEFAULT), BackendSpec.plain("openvino")]
     return ModelChoice(choice.model, {"backends": defaults, **choice.option_values})

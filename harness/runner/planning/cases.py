@@ -284,10 +284,8 @@ def _recipes(model: LoadedModel, info: BackendInfo, options: dict[str, Any]) -> 
 def case_of(model: LoadedModel, backend: BackendSpec, capabilities: Capabilities) -> Case:
     """Return the case of this model on this backend. If the case cannot run, its `info.unavailable` says why."""
     backend = replace(backend, python=capabilities.pythons.get(backend.name, backend.python))
-    info = installed = capabilities.backends[backend.name]
-    if model.settings.precision == "int8":
-        info = installed.at_int8 or installed
-    info = model.kind.adapt_backend(backend.variant, info)
+    installed = capabilities.backends[backend.name]
+    info = model.kind.adapt_backend(backend.variant, installed.at(model.settings.precision))
     if not info.unavailable and (reason := _reason_unavailable(model, backend, info)):
         info = BackendInfo(unavailable=Note.of(reason).text, redacted=Note.of(reason).redacted)
     if info.unavailable and not (backend.file or backends.is_built_in(backend.variant)):

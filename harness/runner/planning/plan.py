@@ -163,8 +163,7 @@ def _with_tuned_precisions(options: RunOptions, machine: Capabilities) -> RunOpt
     options = options.on(machine.device, ["int8", *native] if machine.device == "cpu" else _REDUCED_ON_A_GPU)
 
     def is_run_at(backend: BackendSpec, precision: str | None) -> bool:
-        info = machine.backends[backend.name]
-        info = (info.at_int8 if precision == "int8" else None) or info
+        info = machine.backends[backend.name].at(precision)
         declines = any((declined.precision, declined.dynamic) == (precision, False) for declined in info.declined)
         return info.runs and not (info.unavailable or declines or backend.implied)
 
