@@ -15,7 +15,7 @@ from harness.core.arguments import Arguments
 from harness.core.notes import Note
 from harness.core.tuning import Tuning
 
-FORMAT_VERSION = 13
+FORMAT_VERSION = 14
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 
@@ -121,6 +121,7 @@ class PlannedModel:
     options: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     named_backends: list[str] = field(default_factory=list)
+    revision: str | None = None  # the commit of a model that came from Hugging Face's hub
     digest: str | None = None  # a hash of the model's source and weights
     inputs: list[str] | None = None  # the type and shape of each input
     inputs_digest: str | None = None

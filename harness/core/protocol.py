@@ -238,6 +238,7 @@ class ModelInfo:
     has_torchscript: bool = False
     operator_faults: list[OperatorFault] = field(default_factory=list)
     saved_in: str | None = None  # the precision in which the weights were saved, if that is a half precision
+    revision: str | None = None  # the commit of a model that came from a hub
     file_fits: dict[str, FileFit] = field(default_factory=dict)  # for each ONNX file that was given as a backend
     cache_digest: str  # a hash of everything about the model that affects its exports and builds
     # A hash of the layers, weights and source. `compare` relies on it, so it must not change with torch's version.

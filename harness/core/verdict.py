@@ -1,6 +1,6 @@
 """The result of verifying a backend's outputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -71,13 +71,20 @@ class BoxCounts:
 class Accuracy:
     """A backend's score on the user's labelled examples.
 
-    `parts` holds the score of each example or block of examples.
+    `parts` holds the score of each example or block of examples. With `is_error`, a lower value is better.
     """
 
     metric: str
     value: float
     examples: int
     parts: list[float]
+    is_error: bool = False
+
+    def as_score(self) -> "Accuracy":
+        """Return this accuracy in a form in which a higher value is better."""
+        if not self.is_error:
+            return self
+        return replace(self, value=1 - self.value, parts=[1 - part for part in self.parts], is_error=False)
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from harness.data import path_matching, tables
 from harness.data.labels import Labels
 from harness.data.path_matching import Parts, PathIndex
 from harness.data.tables import Table
+from harness.data.texts import Text, parts
 
 _NAMES_A_FILE = re.compile(r"(.*id|key|name|stem)")  # the normalised headings of columns that may hold a file's name
 
@@ -17,13 +18,13 @@ _Pairs = list[tuple[int, str]]  # the line number of a row, and the name of its 
 
 def _paths_of(name: str) -> set[Parts]:
     """Return the paths by which a table may refer to an example: its file, with and without the extension."""
-    parts = path_matching.split(name.removesuffix("[0]"))
-    return {parts, (*parts[:-1], PurePosixPath(parts[-1]).stem)}
+    path = path_matching.split(name.removesuffix("[0]"))
+    return {path, (*path[:-1], PurePosixPath(path[-1]).stem)}
 
 
 def _match_files(files: Mapping[int, str], names: Sequence[str], path: Path) -> dict[int, str]:
     """Return the example that each row's file refers to, by line number. A row that matches nothing is left out."""
-    index = PathIndex((parts, name) for name in names for parts in _paths_of(name))
+    index = PathIndex((known, name) for name in names for known in _paths_of(name))
     name_by_line = {}
     for line, file in files.items():
         if match := index.find(path_matching.split(file)):
@@ -45,12 +46,16 @@ def _counts_rows(values: Mapping[int, str]) -> bool:
     return any(list(values.values()) == [str(start + index) for index in range(len(values))] for start in (0, 1))
 
 
-def _match_texts(table: Table, texts: Mapping[str, str]) -> _Pairs:
+def _comparable(text: Text) -> tuple[str, ...]:
+    return tuple(path_matching.comparable(" ".join(part.split())) for part in parts(text))
+
+
+def _match_texts(table: Table, texts: Mapping[str, Text]) -> _Pairs:
     """Match rows to examples with the same text, apart from its spaces. Equal texts are taken in order."""
-    names_by_text: dict[str, list[str]] = {}
+    names_by_text: dict[tuple[str, ...], list[str]] = {}
     for name, text in reversed(list(texts.items())):
-        names_by_text.setdefault(path_matching.comparable(" ".join(text.split())), []).append(name)
-    keys = {line: path_matching.comparable(" ".join(text.split())) for line, text in table.column("text").items()}
+        names_by_text.setdefault(_comparable(text), []).append(name)
+    keys = {line: _comparable(text) for line, text in table.texts().items()}
     return [(line, names_by_text[key].pop()) for line, key in keys.items() if names_by_text.get(key)]
 
 
@@ -104,11 +109,11 @@ def _match_in_order(table: Table, names: Sequence[str], source: Table | None) ->
 
 
 def _match_rows(
-    table: Table, names: Sequence[str], texts: Mapping[str, str] | None, source: Table | None
+    table: Table, names: Sequence[str], texts: Mapping[str, Text] | None, source: Table | None
 ) -> tuple[_Pairs, dict[int, str]]:
     """Return the rows that have an example, and a description for messages of each row that should have one."""
-    if texts and table.has("text"):
-        return _match_texts(table, texts), {line: f"line {line}" for line, text in table.column("text").items() if text}
+    if texts and table.has_texts:
+        return _match_texts(table, texts), {line: tables.name_of(line) for line in table.texts()}
     if source and (key := _shared_key(table, source)):
         own, theirs = key
         name_by_key = {value: tables.name_of(line) for line, value in theirs.items()}
@@ -121,16 +126,21 @@ def _match_rows(
 
 
 def read(
-    path: Path, names: Sequence[str], texts: Mapping[str, str] | None = None, source: Path | None = None
+    path: Path,
+    names: Sequence[str],
+    texts: Mapping[str, Text] | None = None,
+    source: Path | None = None,
+    roles: Sequence[str] = ("label",),
 ) -> Labels:
     """Return the labels of the examples called `names`.
 
     If the examples are texts, `texts` maps each name to its text. `source` is their file, if they all come from one.
+    The labels are in the column for the first of the `roles` that the table has.
     """
     table = tables.read(path)
-    values = table.column("label")
+    values = table.column(*roles)
     pairs, descriptions = _match_rows(
-        table, names, texts, tables.read(source) if source and not table.has("text") else None
+        table, names, texts, tables.read(source) if source and not table.has_texts else None
     )
     known = set(names)  # A row of the source whose text is empty is no example.
     truth: dict[str, str] = {}

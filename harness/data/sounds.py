@@ -1,5 +1,6 @@
 """Turn sound files into a model's inputs. A saved model gets a copy of this file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ def read(path: Path | str, rate: int) -> NDArray[np.float32]:
     if not (peak := np.abs(samples).max()) <= _MOST_AMPLITUDE:
         raise ValueError(f"{Path(path).name} has a sample of {peak:g}, and floats must be scaled to between -1 and 1")
     return np.asarray(resample_poly(samples.mean(1), rate, file_rate), np.float32)
+
+
+def seconds(path: Path) -> float:
+    """Return the duration of a sound file, or 0 if it cannot be opened, which `read` then reports."""
+    with suppress(RuntimeError, ModuleNotFoundError):
+        import soundfile
+
+        return float(soundfile.info(path).duration)
+    return 0.0
 
 
 def processed(processor: Any, sound: NDArray[np.float32], fixed_length: int | None = None) -> dict[str, Any]:

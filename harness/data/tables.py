@@ -14,6 +14,7 @@ from typing import Any
 from harness.core import text_files
 from harness.core.errors import BadInput, first_few, one_line
 from harness.data import delimited, limits
+from harness.data.texts import Text
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 # The headings that a column may have, by the column's role.
@@ -21,7 +22,13 @@ COLUMNS = {
     "text": ("text", "texts", "sentence", "sentences", "review", "content", "prompt", "query", "document", "input"),
     "label": ("label", "labels", "class", "target", "category", "sentiment", "y"),
     "file": ("file", "filename", "filepath", "path", "image", "picture", "audio"),
+    "first text": ("question", "premise", "sentence1", "question1", "text1", "texta"),
+    "second text": ("passage", "context", "hypothesis", "sentence2", "question2", "text2", "textb", "textpair"),
+    "relevance": ("relevance", "score", "grade"),
+    "transcript": ("transcript", "transcription"),
 }
+# These headings stand for a single text by themselves, and for a text of a pair beside a heading for the other.
+_ALSO_IN_PAIRS = {"first text": "query", "second text": "document"}
 _WORDS_IN_A_SENTENCE = 3  # A cell of this many words in the first row may be data, and not a heading.
 
 
@@ -62,18 +69,55 @@ class Table:
     gaps: list[int]  # for each run of blank rows between two rows, the number of rows before it
 
     def has(self, role: str) -> bool:
-        """Return whether the table has a column for this role: "text", "label" or "file"."""
+        """Return whether the table has a column for this role, which is a key of `COLUMNS`."""
         return role in map(role_of, self.headings)
 
     def values(self, heading: str) -> dict[int, str]:
         """Return the column's values as text, by line number. A missing value is an empty string."""
         return {number: _as_text(row.get(heading)) for number, row in self.rows.items()}
 
-    def column(self, role: str) -> dict[int, str]:
-        """Return the `values` of the column for this role. Raise `BadInput` unless exactly one column has the role."""
-        matching = [heading for heading in self.headings if role_of(heading) == role]
+    def column(self, *roles: str) -> dict[int, str]:
+        """Return the `values` of the column for the first of these roles that the table has, or raise `BadInput`."""
+        role = next(filter(self.has, roles), roles[0])
+        return self._only([heading for heading in self.headings if role_of(heading) == role], role)
+
+    def _pair_headings(self) -> dict[str, list[str]]:
+        """Return the headings that may stand for each text of a pair, or nothing if the table holds no pairs."""
+        keys = {heading: normalised(heading) for heading in self.headings}
+        also = _ALSO_IN_PAIRS | ({"first text": "text"} if "textpair" in keys.values() else {})
+        found = {role: [name for name, key in keys.items() if key in (*COLUMNS[role], also[role])] for role in also}
+        return found if all(found.values()) else {}
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self._pair_headings())
+
+    @property
+    def has_texts(self) -> bool:
+        return self.has_pairs or self.has("text")
+
+    def unread_headings(self) -> list[str]:
+        """Return the headings for one text of a pair, in a table that lacks the other text."""
+        return [] if self.has_pairs else [heading for heading in self.headings if role_of(heading) in _ALSO_IN_PAIRS]
+
+    def texts(self) -> dict[int, Text]:
+        """Return the text or the pair of texts in each row, by line number. A row without any text is left out."""
+        if not self.has_pairs:
+            return {line: text for line, text in self.column("text").items() if text}
+        firsts, seconds = (self._only(headings, role) for role, headings in self._pair_headings().items())
+        if line := next((line for line in firsts if bool(firsts[line]) != bool(seconds[line])), None):
+            raise BadInput(
+                f"{self.path}, line {line}, has only one text of a pair; fill in the other, or remove the row"
+            )
+        return {line: (first, seconds[line]) for line, first in firsts.items() if first}
+
+    def _only(self, matching: Sequence[str], role: str) -> dict[int, str]:
+        """Return the `values` of the single column with a `matching` heading, or raise `BadInput`."""
         if len(matching) > 1:
-            raise BadInput(f"the {role}s of {self.path} may be {' or '.join(map(repr, matching))}; rename all but one")
+            hint = ", or call a pair 'query' and 'passage'" if role == "text" else ""
+            raise BadInput(
+                f"the {role}s of {self.path} may be {' or '.join(map(repr, matching))}; rename all but one{hint}"
+            )
         if not matching:
             raise _no_column_error(self.path, self.headings, repr(role))
         for number, row in self.rows.items():
@@ -171,9 +215,8 @@ def name_of(line: int) -> str:
     return f"line {line}"
 
 
-def texts(path: Path) -> dict[str, str]:
-    """Return the texts of a .txt file or of a table's text column, keyed by names such as "line 3"."""
-    text_by_line = read(path).column("text")
-    if not any(text_by_line.values()):
-        raise BadInput(f"{path} holds no text")
-    return {name_of(number): text for number, text in text_by_line.items() if text}
+def texts(table: Table) -> dict[str, Text]:
+    """Return the table's texts or pairs, keyed by names such as "line 3"."""
+    if not (by_line := table.texts()):
+        raise BadInput(f"{table.path} holds no text")
+    return {name_of(number): text for number, text in by_line.items()}

@@ -25,18 +25,19 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
     """Write the example, the script and its steps, and return the bundle's index. The module is not written here."""
     input_entries = named_inputs(workload, job.settings.shapes)
     reader, preprocess = reader_for(job, workload)
+    reader = choice.saved_reader(job, task, reader)
     if reader:
         saved = saved_example.for_reader(job, workload, filled_by(reader, workload, input_entries))
     else:
         saved = saved_example.for_tensors(job, workload)
     packer.write_example(saved)
-    reading_code = None
+    reading = None
     if reader:
         for module in reader.saved_modules:
             packer.add_module(module)
         packer.add_step("preprocess", preprocess)
         main = main_input(input_entries)
-        reading_code = reader.saved_code(workload, main.least, main.most, length_probe.for_saved_script(job, reader))
+        reading = reader.saved_reading(workload, main.least, main.most, length_probe.for_saved_script(job, reader))
         (packer.folder / "names.json").write_text(json.dumps(list(map(str, workload.names or ())), indent=0))
 
     answer = choice.for_saved_script(job, task, layout, reader).saved_answer(workload, reader)
@@ -54,9 +55,9 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
         input_names=bundle.input_names,
         reader=reader,
         guessed=reader and reader.is_guessing(workload),
-        reading=reading_code,
+        reading=reading,
         output=packer.output_expression(layout) if answer.needs_output else "",
-        answer=answer.code,
+        answer=answer,
     )
     return bundle
 

@@ -32,6 +32,7 @@ class Dataset:
     held_out: list[str]
     example: list[str]  # the batch that serves as the model's example input
     search: list[str] = field(default_factory=list)
+    queries: dict[str, str] = field(default_factory=dict)  # the value of `Reader.queries`
     truth: dict[str, Any] | None = None  # each labelled example's class or value, or its COCO annotations
     # The remaining fields are set only for a detector.
     categories: dict[str, Any] | None = None  # COCO's category id for each of the model's labels
@@ -43,12 +44,15 @@ class Dataset:
         return records.parse(Dataset, json.loads(job.dataset_file.read_bytes()))
 
     def with_split(self, hashes: Mapping[str, str]) -> "Dataset":
-        """Return the dataset with its examples split. `hashes` has the hash of each example's content, by its name."""
-        truth = self.truth or {}
-        calibration, held_out = split.for_int8({name: hashes[name] for name in self.names}, truth)
-        return replace(
-            self, calibration=calibration, held_out=held_out, search=split.for_search(hashes, truth, held_out)
-        )
+        """Return the dataset with its examples split. `hashes` has the hash of each example's content, by its name.
+
+        The examples of one query stay together, so that its whole ranking is judged.
+        """
+        hashes, truth = (self.queries, {}) if self.queries else (hashes, self.truth or {})
+        size = len(self.queries) / len(set(self.queries.values())) if self.queries else 1
+        calibration, held_out = split.for_int8({name: hashes[name] for name in self.names}, truth, size)
+        search = split.for_search(hashes, truth, held_out, size)
+        return replace(self, calibration=calibration, held_out=held_out, search=search)
 
     def split_sizes(self) -> dict[str, int]:
         """Return the number of examples that each step of `tune` has."""

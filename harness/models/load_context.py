@@ -8,6 +8,7 @@ from typing import Any
 from harness.core.model_spec import SYNTHETIC, ModelSpec
 from harness.data import checkpoints
 from harness.data.checkpoints import Checkpoint
+from harness.models.half_weights import SavedAs
 from harness.models.readers import data_files
 
 
@@ -20,6 +21,8 @@ class LoadContext:
     taken: list[str] = field(default_factory=list)  # the names of the options that had an effect
     files: list[str] = field(default_factory=list)  # the model's files other than `spec.file`
     axes: list[list[str | None]] | None = None  # the name of each axis of each input
+    revision: str | None = None  # the commit of a model that came from a hub
+    saved_as: SavedAs | None = None  # set by a loader that has itself widened the weights to fp32
 
     def take(self, *options: str) -> dict[str, Any]:
         """Return the value of each of these options that the user set, and record that the option had an effect."""

@@ -23,7 +23,7 @@ _WITH_EXAMPLES = (*tables.SUFFIXES, ".npz", ".safetensors", ".pt", ".pth")
 ZOOS = {
     "torchvision": ("torchvision", "pip install torchvision"),
     "timm": ("timm", "pip install timm"),
-    "hf": ("transformers", "pip install transformers soundfile"),
+    "hf": ("transformers", "pip install transformers soundfile jiwer"),
     "detectron2": ("detectron2", "conda-forge has it, and './nox -s detectron2' builds such an environment"),
 }
 

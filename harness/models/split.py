@@ -1,5 +1,6 @@
 """Split the user's examples into those that calibrate int8, those that `tune` searches on, and those that judge."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,14 +46,19 @@ def _split(hashes: Mapping[str, str], truth: Mapping[str, Any], parts: int, most
     )
 
 
-def for_int8(hashes: Mapping[str, str], truth: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the names of the examples that calibrate, and of those that are held out."""
-    return _split(hashes, truth, 2, MAX_CALIBRATING)
+def for_int8(hashes: Mapping[str, str], truth: Mapping[str, Any], size: float = 1) -> tuple[list[str], list[str]]:
+    """Return the names of the examples that calibrate, and of those that are held out.
+
+    If different examples share a hash so that they stay together, `size` is their usual number.
+    """
+    return _split(hashes, truth, 2, math.ceil(MAX_CALIBRATING / size))
 
 
-def for_search(hashes: Mapping[str, str], truth: Mapping[str, Any], held_out: Sequence[str]) -> list[str]:
+def for_search(
+    hashes: Mapping[str, str], truth: Mapping[str, Any], held_out: Sequence[str], size: float = 1
+) -> list[str]:
     """Return the names of the held-out examples that `tune` searches on. The others give its verdict."""
-    return _split({name: hashes[name] for name in held_out}, truth, 3, _MAX_SEARCHED)[0]
+    return _split({name: hashes[name] for name in held_out}, truth, 3, math.ceil(_MAX_SEARCHED / size))[0]
 
 
 def examples_to_judge(count: int, is_tuned: bool = False) -> int:

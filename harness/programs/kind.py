@@ -29,7 +29,7 @@ class Kind:
     complete_spec: Callable[[ModelSpec], ModelSpec] = lambda spec: spec
     # The axes of `ModelSpec.dims` that only this kind has, each with the error for a model of another kind.
     own_axes: Mapping[str, str] = field(default_factory=dict)
-    # The tasks that the kind adds to `verify.tasks.TASKS`, each with its class as "module:name".
+    # The tasks that the kind adds to `verify.tasks.TASKS` or does in its own way, each with its class as "module:name".
     tasks: Mapping[str, str] = field(default_factory=dict)
 
     # The kind whose reference this kind shares, if any, because it only builds the model in another way.

@@ -61,8 +61,13 @@ class Program:
         self.job = job
 
     @property
+    def tasks(self) -> Mapping[str, str]:
+        """Return the class of each task by its name. This kind's own class for a task replaces the usual one."""
+        return {**registry.TASKS, **registry.named(self.job.program.kind).tasks}
+
+    @property
     def task(self) -> type[Task]:
-        return choice.class_of(self.job.program.task, registry.TASKS)
+        return choice.class_of(self.job.program.task, self.tasks)
 
     # Load
 
@@ -85,7 +90,11 @@ class Program:
         """Fill in any inputs that the model itself must compute. This is the last change before the snapshot."""
         return workload
 
-    def finish_loading(self, context: LoadContext) -> dict[str, Any]:
+    def choose_task(self, workload: Workload, output: Any, batch: int | None) -> str | None:
+        """Return the name of the model's task, given its `output` on the example."""
+        return choice.choose(self.job, workload, output, batch, self.tasks)
+
+    def finish_loading(self, workload: Workload, context: LoadContext) -> dict[str, Any]:
         """Check the model after it has run its example, and return any further values that its builds depend on."""
         return {}
 

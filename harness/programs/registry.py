@@ -22,7 +22,7 @@ KINDS = (
     Kind(name=FORWARD, program="harness.programs.program:Program", applies=lambda spec: True),
 )
 # The class of every task that the user can name, as "module:name".
-TASKS = tasks.TASKS | {name: task for kind in KINDS for name, task in kind.tasks.items()}
+TASKS = tasks.TASKS | {name: task for kind in KINDS for name, task in kind.tasks.items()} | tasks.TASKS
 
 
 def named(name: str) -> Kind:
@@ -30,9 +30,14 @@ def named(name: str) -> Kind:
 
 
 def for_model(spec: ModelSpec, own_task: object = None) -> Kind:
-    """Return a model's kind. `own_task` is the task of its `Workload`, which is known once the model is read."""
-    if spec.task is None and isinstance(own_task, str):
-        spec = replace(spec, task=own_task)
+    """Return a model's kind. `own_task` is the task of its `Workload`, which is known once the model is read.
+
+    The user's task decides, unless the kind of the model's own task has a class for it.
+    """
+    if isinstance(own_task, str):
+        own_kind = for_model(replace(spec, task=own_task))
+        if spec.task is None or spec.task in own_kind.tasks:
+            return own_kind
     return next(kind for kind in KINDS if kind.applies(spec))
 
 

@@ -49,7 +49,7 @@ class SeveralGraphs(Program, ABC):
 
     @classmethod
     @abstractmethod
-    def combine(cls, loaded: Mapping[str, Runnable], settings: Settings) -> Runnable:
+    def combine(cls, loaded: Mapping[str, Runnable], settings: Settings, job: Job | None) -> Runnable:
         """Return the runnable whose call runs these loaded graphs, and gives the whole workload's output."""
 
     @abstractmethod
@@ -88,13 +88,14 @@ class SeveralGraphs(Program, ABC):
 
     @classmethod
     def wrap(cls, backend: Backend, job: Job | None = None) -> Backend:
-        return _ForEachGraph(backend, cls)
+        return _ForEachGraph(backend, cls, job)
 
 
 class _ForEachGraph(Backend):
     """Calls a backend once for each of a program's graphs."""
 
-    def __init__(self, backend: Backend, program: type[SeveralGraphs]) -> None:
+    def __init__(self, backend: Backend, program: type[SeveralGraphs], job: Job | None) -> None:
+        self._job = job
         self._backend = backend
         self._program = program
         self.reads = backend.reads
@@ -133,7 +134,7 @@ class _ForEachGraph(Backend):
                 runnable.bind(trees.map_tensors(torch.clone, graph_source.inputs), {})
                 runnable()
                 runnable.outputs()
-        return self._program.combine(loaded, settings)
+        return self._program.combine(loaded, settings, self._job)
 
     def finish_saving(self, folder: Path, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         finish_saving_each(self._backend, folder, settings)

@@ -126,7 +126,7 @@ class DatasetCheck:
         names = list(fitted.shapes)
         loader = Loader(self._reader, names, calibration=[], evaluated=names)
         example = list(fitted.example(loader.groups(names)))
-        self._dataset = Dataset(source, names, [], [], example).with_split(self._hashes)
+        self._dataset = Dataset(source, names, [], [], example, queries=self._reader.queries()).with_split(self._hashes)
         self._loader = replace(loader, calibration=self._dataset.calibration)
         self._dataset.write(self._job)
         self.shapes = fitted.extremes(source, self._reader.capacity)
@@ -155,7 +155,7 @@ class DatasetCheck:
         if (path := self._labels_path) is None:
             return
         is_the_data = path.resolve() == Path(str(self._job.spec.data_path)).resolve()
-        labels = self._labels or self._reader.labels(path, list(self._hashes), is_the_data)
+        labels = self._labels or self._reader.labels(path, list(self._hashes), is_the_data, task.label_roles)
         nouns = f"{self._reader.noun}s"
         unlabelled = [name for name in self._hashes if name not in labels.truth]
         if unlabelled and labels.absent:

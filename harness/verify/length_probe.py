@@ -91,8 +91,6 @@ class LengthProbe:
         if padded is None or own.keys() != padded.keys():
             return False
         marked_sizes = {size for shape in self.masks(example, padded_shapes) for size in shape}
-        if padding.left and self._workload.pooling == "cls":
-            marked_sizes = set()  # The first place, which is the embedding, would be padding.
         for path, values in own.items():
             got = padded[path]
             sizes = zip(values.shape, got.shape, strict=False)

@@ -111,7 +111,8 @@ class Batches:
 
     def _expected(self, number: int, batch: TaskBatch, outputs: Outputs) -> Expected:
         predictions = self.predictions(batch, self._task.predict_for_reference(outputs, batch.batch.tensors))
-        return Expected(number, list(map(self._task.stored_form, predictions)))
+        names = itertools.chain(batch.names, itertools.repeat(None))
+        return Expected(number, list(map(self._task.stored_form, predictions, names)))
 
     def _of_user(self, run: RunModel) -> Iterator[FloatBatch]:
         """Yield the user's batches, without those on which the model raises an error. The reference notes those."""

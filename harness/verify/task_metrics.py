@@ -122,8 +122,8 @@ class TaskComparator(Comparator):
 
         def pairs() -> Iterator[tuple[Any, Any]]:
             for batch, _, expected in self._float_batches(task, batches, stored):
-                tensors = batch.batch.tensors
-                predictions = task.predict_for_reference(_run_eager(self.job, eager, tensors), tensors)
+                configure_torch(self.job.settings)
+                predictions = task.predict_in_eager(eager, batch.batch.tensors)
                 yield from zip(expected.predictions, batches.predictions(batch, predictions), strict=True)
 
         in_eager = task.disagreement(pairs(), task.error_budget)
@@ -169,8 +169,9 @@ class TaskComparator(Comparator):
             return self.reference.input_problem
         if self.reference.stateful or math.inf in self.reference.budgets[0].values():
             return "The model's answers change from call to call, so they cannot be judged by the task."
-        if float_accuracy and float_accuracy.value <= max(budget, _MAX_ACCURACY_FALL):
-            return f"The float model scores only {float_accuracy.value:.2%}, so any answers would pass; check --labels."
+        if float_accuracy and float_accuracy.as_score().value <= max(budget, _MAX_ACCURACY_FALL):
+            figure = f"The float model's {float_accuracy.metric} is {float_accuracy.value:.2%}"
+            return f"{figure}, so any answers would pass; check --labels."
         if _EAGER_MULTIPLE * eager_share > _MAX_ERROR_BUDGET:
             return f"Eager itself changes {eager_share:.0%} of its answers, so agreement would prove little."
         return None
@@ -184,7 +185,7 @@ class TaskComparator(Comparator):
         def pairs() -> Iterator[tuple[Any, Any]]:
             for expected in task_batches.stored(self.reference):
                 names, batch = restored = batches.restored(expected)
-                outputs = run(batch.tensors)
+                outputs = task.own_outputs(task.workload, run, batch.tensors, run(batch.tensors))
                 if scorer:
                     scorer.add(names, batch, outputs)
                 predictions = batches.predictions(restored, task.predict(outputs, batch.tensors))
@@ -208,9 +209,10 @@ class TaskComparator(Comparator):
         error, allowed, usual_share = disagreement.error, task.allowance_text(budget), budget
         if float_accuracy:
             assert accuracy is not None
-            error = estimates.fall(float_accuracy, accuracy)
+            error = estimates.fall(float_accuracy.as_score(), accuracy.as_score())
             summary += f", and {accuracy.metric} goes from {float_accuracy.value:.2%} to {accuracy.value:.2%}"
-            allowed = f"a fall of {100 * budget:.3g} point{'' if budget == 0.01 else 's'}"
+            change = "rise" if accuracy.is_error else "fall"
+            allowed = f"a {change} of {100 * budget:.3g} point{'' if budget == 0.01 else 's'}"
             usual_share = max(budget, _USUAL_SHARE_WITH_LABELS)
         summary += f"; {allowed} is allowed{' (--int8-budget)' if self._int8 else ''}."
 

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,6 +118,10 @@ class FurtherChecks:
         with in_call(expected.description):
             return with_paths(self._run(expected.tensors), list(expected.outputs), self._is_flat)
 
+    def _outputs_like(self, expected: Expected, tensors: Tensors) -> Outputs:
+        """Return the backend's outputs for other tensors of the same call."""
+        return self._outputs_for(expected._replace(tensors=tensors))
+
     def _can_be_trusted(self, reference: Reference, expected: Expected) -> bool:
         """Return whether a reference that was computed in this process stands for the eager whose outputs are stored.
 
@@ -197,7 +201,8 @@ class FurtherChecks:
         If the backend `is_eager`, the reference stage has already made its calls, and their outputs are used.
         """
         job = self._job
-        scorer = self._program.task.scorer(job, self._workload) if job.spec.labels else None
+        task = self._program.task
+        scorer = task.scorer(job, self._workload) if job.spec.labels else None
         is_eager &= self.inputs.index.torch_version == torch.__version__
         compared = undecided = 0
         for entry in map(self.inputs.entry, range(*self.inputs.index.examples)):
@@ -216,7 +221,8 @@ class FurtherChecks:
                 undecided += 0 if is_judged else len(entry.names)
             try:
                 if scorer:
-                    scorer.add(entry.names, batch, got)
+                    run = partial(self._outputs_like, expected)
+                    scorer.add(entry.names, batch, task.own_outputs(self._workload, run, batch.tensors, got))
             except Exception:
                 if verdict.status != "wrong":  # A wrong backend's outputs may not even fit the post-processing.
                     raise

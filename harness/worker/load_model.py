@@ -46,7 +46,6 @@ from harness.models.restoring import configure_torch, fresh_workload, save_layou
 from harness.programs import loading, registry
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
-from harness.verify.tasks import choice
 from harness.worker import counted_outputs, stopwatch
 
 # Each of these libraries takes a second or more to import, and a process can safely fork after importing it.
@@ -158,8 +157,7 @@ def _computation_digest(job: Job, half_products: mixed_precision.HalfProducts, c
 class _Preparation(NamedTuple):
     """What `_prepare` learned about the model as the user gave it."""
 
-    saved_in: str | None  # the precision in which the weights were saved, if that is a half precision
-    fp32_weights: list[str]  # the tensors that such a model kept in fp32
+    saved_as: half_weights.SavedAs
     axis_names: axes.Names
     notes: list[str]
 
@@ -169,7 +167,7 @@ def _prepare(
 ) -> tuple[Workload, _Preparation]:
     """Put the workload in fp32 and in eval mode. With `shared_with`, use the module of the job in that folder."""
     _require_dense_inputs(workload)
-    workload, saved_in, fp32_weights = half_weights.widened(workload)
+    workload, saved_as = half_weights.widened(workload)
     axis_names = context.axes or axes.of(workload, find_batch=False)
     if shared_with:
         shared_snapshot = replace(job, folder=shared_with).snapshot_file
@@ -179,7 +177,7 @@ def _prepare(
     if any(module.training for module in workload.module.modules()):
         workload.module.eval()
         notes.append("The model was in training mode, and was switched to eval.")
-    return workload, _Preparation(saved_in, fp32_weights, axis_names, notes)
+    return workload, _Preparation(context.saved_as or saved_as, axis_names, notes)
 
 
 class _SnapshotFacts(NamedTuple):
@@ -241,7 +239,7 @@ def _choose_task_and_outputs(
             names = first_few([info.name for info in job.program.outputs if not info.counts])
             raise BadInput(f"its postprocess needs more outputs than were named, and fails without {names}") from error
     job = job.with_facts(is_detector=box_count is not None)
-    job = job.with_facts(task=choice.choose(job, workload, output, batch, registry.TASKS))
+    job = job.with_facts(task=registry.program_of(job).choose_task(workload, output, batch))
     task = registry.program_of(job).task
     return job.with_facts(outputs=counted_outputs.by_task(job, workload, output, task, shared_with))
 
@@ -274,7 +272,7 @@ def _check_snapshot(
         dataset.match_labels(workload, output, registry.program_of(job).task)
     elif box_count == 0 and job.spec.weights != SYNTHETIC and stored.takes_images:
         warnings.append(Note("it finds nothing in its example; give --images DIR, so that real boxes are compared."))
-    job = job.with_facts(cache_parts=registry.program_of(job).finish_loading(context))
+    job = job.with_facts(cache_parts=registry.program_of(job).finish_loading(workload, context))
     return job, _OutputFacts(registry.program_of(job).own_precision(workload), has_torchscript, warnings)
 
 
@@ -345,7 +343,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     job, checked = _check_snapshot(job, stored, context, dataset, shared_with)
     file_fits = _fit_onnx_files(job, onnx_files, context, dataset.shapes if dataset else ())
     requested_program = registry.program_of(replace(job, settings=requested_settings))
-    fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, prepared.fp32_weights)
+    fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, list(prepared.saved_as.fp32_weights))
     half_products, custom_calls = mixed_precision.HalfProducts(), CustomCalls()
     computation_digest = _computation_digest(job, half_products, custom_calls)
     operator_faults = custom_calls.faults()
@@ -370,7 +368,8 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
         takes_images=stored.takes_images,
         takes_integers=bool(integers([stored.example])),
         has_torchscript=checked.has_torchscript,
-        saved_in=prepared.saved_in,
+        saved_in=prepared.saved_as.precision,
+        revision=context.revision,
         program=job.program,
         file_fits=file_fits,
         cache_digest=digest.of(stored.workload_digest, sources_digest, live_digest, computation_digest),

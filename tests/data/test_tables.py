@@ -10,7 +10,7 @@ CLEAN = 'text,label\n"a café, too",good\n"the ""cat""",bad\n'
 
 
 def labelled(path):
-    texts = tables.texts(path)
+    texts = tables.texts(tables.read(path))
     truth = label_tables.read(path, list(texts), texts).truth
     return [(text, truth[name]) for name, text in texts.items()]
 
@@ -38,12 +38,12 @@ def test_a_table_as_it_is_saved_gives_the_clean_rows(tmp_path, name, content):
 @pytest.mark.parametrize("text", ["a", "é", "猫", "кот", "5 €", "scraped \ufffd text"])
 def test_a_short_text_is_read_exactly(tmp_path, text, encoding):
     (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert tables.texts(path) == {"line 1": text}
+    assert tables.texts(tables.read(path)) == {"line 1": text}
 
 
 def test_a_text_file_has_a_text_on_each_line(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("one\r\n\r\n two\u2028too \r\n".encode("utf-8-sig"))
-    assert tables.texts(path) == {"line 1": "one", "line 3": "two\u2028too"}
+    assert tables.texts(tables.read(path)) == {"line 1": "one", "line 3": "two\u2028too"}
 
 
 @pytest.mark.parametrize(
@@ -115,14 +115,14 @@ def test_labels_go_by_order_only_within_one_file_of_as_many_examples(tmp_path):
 )
 def test_a_table_gives_its_own_rows(tmp_path, name, content, texts):
     (tmp_path / name).write_text(content)
-    assert tables.texts(tmp_path / name) == {f"line {line}": text for line, text in texts.items()}
+    assert tables.texts(tables.read(tmp_path / name)) == {f"line {line}": text for line, text in texts.items()}
 
 
 def truth_of(folder, data, labels):
     """Return each text's label. `data` is the name and the content of the file of texts."""
     (folder / data[0]).write_text(data[1])
     (folder / "labels.csv").write_text(labels)
-    texts = tables.texts(folder / data[0])
+    texts = tables.texts(tables.read(folder / data[0]))
     truth = label_tables.read(folder / "labels.csv", list(texts), texts, folder / data[0]).truth
     return {texts[name]: label for name, label in truth.items()}
 
@@ -176,8 +176,8 @@ def test_too_much_is_refused_before_it_is_read(tmp_path, monkeypatch, name):
     with (tmp_path / name).open("wb") as file:
         file.truncate(30 * 10**9)
     with pytest.raises(BadInput, match="beyond the limit of 250 MB"):
-        tables.texts(tmp_path / name)
+        tables.texts(tables.read(tmp_path / name))
     monkeypatch.setattr(limits, "MOST_EXAMPLES", 5)
     (tmp_path / name).write_text('"text"\n' * 7)
     with pytest.raises(BadInput, match="more than 5 examples"):
-        tables.texts(tmp_path / name)
+        tables.texts(tables.read(tmp_path / name))

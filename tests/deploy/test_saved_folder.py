@@ -1,12 +1,10 @@
 """A saved folder refuses a call outside its row's scope, and holds none of the user's data."""
 
-import dataclasses
 import json
 import subprocess
 import sys
 import zipfile
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,18 +14,15 @@ from torch import nn
 
 import harness
 from harness import Settings, Workload
-from harness.backends import registry
-from harness.core import protocol, user_code
+from harness.core import user_code
 from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
-from harness.core.rows import Row
-from harness.deploy import bundle, data_search, folder, saved_example
+from harness.deploy import data_search, saved_example
+from harness.models.load_context import LoadContext
 from harness.programs.generation import conversion
-from harness.runner.preparing.backend_process import Artefacts
-from harness.runner.preparing.scopes import scope_of
 from harness.worker import load_model
-from harness.worker.service import Service
+from tests.saving import save_in_process
 from tests.text_models import WORDS, generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
@@ -45,35 +40,7 @@ def save(tmp_path, monkeypatch):
         job.folder.mkdir()
         info = load_model.load(job, None)
         job = replace(job, program=info.program)
-        reference, export, build, saved = (tmp_path / part for part in ("reference", "export", "build", "saved"))
-        for made in (reference, export, build):
-            made.mkdir()
-        answer = Service(lambda stage: None).answer
-        answer(protocol.BuildReference(job=job, folder=reference, inputs=2, tolerance=None, int8_budget=None))
-        backend = registry.create(name)
-        if backend.reads == "module":
-            export = None
-        else:
-            answer(protocol.Export(job=job, folder=export, form=backend.reads, dynamic_int8=False))
-        answer(protocol.Build(job=job, backend=name, folder=build, export=export, reference=reference, integers=False))
-
-        case = SimpleNamespace(model=SimpleNamespace(info=info, settings=settings))
-        made = Artefacts(export=export and SimpleNamespace(folder=export), build=SimpleNamespace(folder=build))
-        required = {field.name: "" for field in dataclasses.fields(Row) if field.default is dataclasses.MISSING}
-        known = {"device": "cpu", "threads": settings.threads, "precision": precision, "scope": scope_of(case, made)}
-        folder.assemble(
-            saved, Row(**required | known), backend.deployment("cpu"), bundle.folder_in(reference), build, {}
-        )
-        check = protocol.VerifyBundle(
-            folder=saved,
-            reference=reference,
-            artefact=build,
-            backend=name,
-            settings=settings,
-            program=info.program.kind,
-        )
-        assert answer(check).fault is None
-        return saved
+        return save_in_process(job, info, name, tmp_path)
 
     return save
 
@@ -219,7 +186,7 @@ def test_a_generation_is_saved_with_each_graphs_conditions_and_without_the_users
         kwargs={"input_ids": ids, "attention_mask": torch.ones_like(ids)},
         tokenizer=transformers.BertTokenizer(vocab={word: place for place, word in enumerate(WORDS)}),
     )
-    workload = conversion.generating(workload, ModelSpec("net", dims={"new_tokens": 4}))
+    workload = conversion.generating(workload, LoadContext(ModelSpec("net", dims={"new_tokens": 4})))
     shapes = tuple(((1, length), (1, length), (1, 4)) for length in (10, 3, 14))
     saved = save(workload, name, shapes, precision, origin="live", file=str(tmp_path / "model.pkl"), task="generate")
     assert files_with(tmp_path / "reference", ids) and not files_with(saved, ids)

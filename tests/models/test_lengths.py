@@ -128,7 +128,8 @@ def saved_inputs(job, reader, argument, least, most):
     names = {"lengths": lengths, "texts": texts, "sounds": sounds, "argument": argument}
     names |= {"INPUTS": inputs.input_names(workload), "example": inputs.example_of(workload)}
     names["preprocess"] = reader.preprocess_of(workload)
-    exec(reader.saved_code(workload, least, most, length_probe.for_saved_script(job, reader)), names)
+    reading = reader.saved_reading(workload, least, most, length_probe.for_saved_script(job, reader))
+    exec(f"{reading.definitions}\n{reading.code}", names)
     return [values.tolist() for values in names["inputs"].values()]
 
 

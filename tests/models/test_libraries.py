@@ -1,6 +1,5 @@
 """Small models with synthetic weights. Nothing here is downloaded; tests/zoo has the trained ones."""
 
-import json
 import socket
 from urllib.error import URLError
 
@@ -13,7 +12,6 @@ from harness.data import imaging
 from harness.models import loading, spec
 from harness.models.load_context import LoadContext
 from harness.models.restoring import fresh_workload
-from tests import text_models
 
 pytestmark = pytest.mark.slow
 
@@ -121,22 +119,3 @@ def test_a_published_model_may_lack_only_tensors_that_inference_does_not_read(sa
     assert "Its weights lack wav2vec2.masked_spec_embed, which it does not read." in info.remarks
     with pytest.raises(BadInput, match=r"1 missing \(lm_head\.bias"):
         load_job("hf:broken")
-
-
-@pytest.mark.parametrize(
-    ("steps", "mode", "expected"),
-    [
-        (["Pooling", "Normalize"], "mean_tokens", ("embedding", "mean", True)),
-        (["Pooling"], "cls_token", ("embedding", "cls", False)),
-        (["Pooling"], "max_tokens", (None, "mean", False)),
-        (["Pooling", "Dense"], "cls_token", (None, "mean", False)),
-    ],
-)
-def test_a_sentence_transformer_gives_embeddings_only_if_all_its_steps_are_known(tmp_path, steps, mode, expected):
-    model = text_models.save_bert(tmp_path / "bert")
-    modules = [{"type": f"sentence_transformers.models.{step}", "path": step} for step in ["Transformer", *steps]]
-    (tmp_path / "bert" / "modules.json").write_text(json.dumps(modules))
-    (tmp_path / "bert" / "Pooling").mkdir()
-    (tmp_path / "bert" / "Pooling" / "config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-    workload = load(model)
-    assert (workload.task, workload.pooling, workload.normalize) == expected

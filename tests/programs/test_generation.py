@@ -10,6 +10,7 @@ from harness.backends.pytorch import TorchRunnable
 from harness.core.backend import Runnable
 from harness.core.errors import BadInput
 from harness.core.model_spec import ModelSpec
+from harness.models.load_context import LoadContext
 from harness.programs.generation import conversion, decoding, graphs, prompts
 from harness.programs.generation.program import Generation
 from harness.programs.generation.task import NextTokens
@@ -28,7 +29,7 @@ def generating(architecture, padding=0, new=NEW, **prompt):
     workload = Workload(
         module=generator(architecture), inputs=(), kwargs=prompt or {"input_ids": ids, "attention_mask": mask}
     )
-    return conversion.generating(workload, ModelSpec("net", dims={"new_tokens": new}))
+    return conversion.generating(workload, LoadContext(ModelSpec("net", dims={"new_tokens": new})))
 
 
 def verdict(backends_for, workload, backend, **options):
@@ -173,15 +174,15 @@ def test_the_loop_takes_the_likeliest_token_unless_one_is_forced():
     def graph(inputs, state):
         return np.eye(9)[inputs[0][:, -1] + 1], state
 
-    steps = decoding.decode(graph, graph, [np.array([[0], [3]])], [None, 5, None])
+    steps = decoding.decode(graph, graph, [np.array([[0], [3]])], [decoding.FREE, 5, decoding.FREE], decoding.Rules())
     assert [tokens.tolist() for _, tokens in steps] == [[1, 4], [5, 5], [6, 6]]
 
 
-def test_a_models_own_first_tokens_are_forced():
-    module = generating("WhisperForConditionalGeneration", input_features=torch.randn(1, 80, 100)).module
-    module.network.generation_config.forced_decoder_ids = [[1, None], [2, 7]]
-    module.network.generation_config.no_timestamps_token_id = 8
-    assert module.forced(5) == [None, 7, 8, None, None]
+def test_the_rules_choose_among_the_first_tokens_and_suppress_later_ones():
+    rules = decoding.Rules(start=[[1, 2], [0]], suppressed=[4], suppressed_first=[3])
+    logits = np.arange(5.0)[None]
+    assert [rules.choose(position, logits).item() for position in range(4)] == [2, 0, 2, 3]
+    assert logits.tolist() == [[0, 1, 2, 3, 4]]
 
 
 def test_int8_is_judged_by_tokens_and_by_distributions():
@@ -190,7 +191,9 @@ def test_int8_is_judged_by_tokens_and_by_distributions():
 
     def disagreement(actual, expected=logits):
         sides = (task.predict({"logits": values}, ()) for values in (expected, actual))
-        return task.disagreement(((task.stored_form(left), right) for left, right in zip(*sides, strict=True)), 0.1)
+        return task.disagreement(
+            ((task.stored_form(left, None), right) for left, right in zip(*sides, strict=True)), 0.1
+        )
 
     assert disagreement(logits + 3).error.value == pytest.approx(0, abs=1e-9)
     assert disagreement(logits).doubt is None
@@ -204,7 +207,7 @@ def test_int8_is_judged_by_tokens_and_by_distributions():
 
 def test_what_cannot_generate_is_refused_with_its_cause():
     with pytest.raises(BadInput, match="Linear cannot"):
-        conversion.generating(Workload(module=torch.nn.Linear(1, 1), inputs=()), ModelSpec("net"))
+        conversion.generating(Workload(module=torch.nn.Linear(1, 1), inputs=()), LoadContext(ModelSpec("net")))
     with pytest.raises(BadInput, match="64 positions, too few for a prompt of 10 and 60 new tokens"):
         generating("GPT2LMHeadModel", new=60)
     with pytest.raises(BadInput, match="cannot generate with a cache of keys and values"):

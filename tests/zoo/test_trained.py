@@ -29,17 +29,6 @@ def test_timms_resnet_names_the_four_photographs_on_every_backend(sandbox, photo
     assert marks == [("ok", 1, 0, 4)] * 4
 
 
-def test_detr_finds_the_cat_and_the_cup(sandbox, photos):
-    model = "hf:facebook/detr-resnet-50"
-    _, rows = sandbox.race("check", model, f"--images={photos}", backends=["onnxruntime"])
-    assert rows[model, "onnxruntime"]["boxes_compared"] > 0
-    sandbox.call("save", "latest", model, "onnxruntime", "kept")
-    files = photos / "285" / "chelsea.png", photos / "967" / "coffee.png"
-    lines = subprocess.check_output([sys.executable, sandbox.folder / "kept" / "run.py", *files]).splitlines()
-    cat, coffee = ({box["name"] for box in json.loads(line)["detections"]} for line in lines)
-    assert ("cat" in cat, "cup" in coffee) == (True, True)
-
-
 @pytest.mark.parametrize("model", tomllib.loads(SUITE.read_text())["models"])
 def test_torchvisions_families_run(sandbox, model):
     process = sandbox.start("check", model, "--weights=synthetic", "--quick", "--device=cpu", "--json")

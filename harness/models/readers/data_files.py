@@ -1,11 +1,11 @@
-"""Find the files of --data or --images, and their modality: images, tensors, sounds or texts. This needs no model."""
+"""Find the files of --data or --images, and their modality, such as images or texts. This needs no model."""
 
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import BadInput
-from harness.data import image_folder
+from harness.data import image_folder, tables
 from harness.models.readers import MODALITIES
 
 _BY_SUFFIX = {suffix: name for name, modality in MODALITIES.items() for suffix in modality.suffixes}
@@ -28,6 +28,12 @@ def _image_files(folder: Path) -> DataFiles:
     return DataFiles("images", folder, list(images.sizes), images.other_files, images=images)
 
 
+def _of_content(modality: str, file: Path) -> str:
+    """Return the modality of a file whose suffix stands for this `modality`."""
+    is_table = file.suffix.lower() in tables.SUFFIXES
+    return "pairs" if is_table and tables.read(file).has_pairs else modality
+
+
 def find(path: Path, only_images: bool) -> DataFiles:
     """Return the data files at `path`, which is a file or a folder.
 
@@ -44,7 +50,7 @@ def find(path: Path, only_images: bool) -> DataFiles:
             raise BadInput(
                 f"--data {path} has an unknown file type; give a folder, or a file that ends in one of {suffixes}"
             )
-        return DataFiles(modality, path.parent, [path.name], [], is_one_file=True)
+        return DataFiles(_of_content(modality, path), path.parent, [path.name], [], is_one_file=True)
     names = [file.relative_to(path).as_posix() for file in image_folder.files_in(path) if file.name[0] != "."]
     modalities = {name: _BY_SUFFIX.get(Path(name).suffix.lower()) for name in names}
     counts = Counter(modality for modality in modalities.values() if modality)
@@ -56,4 +62,4 @@ def find(path: Path, only_images: bool) -> DataFiles:
     files = [name for name in names if modalities[name] == modality]
     if modality == "texts":  # Each .txt file is an example, and a table beside such files holds their labels.
         files = [name for name in files if name.lower().endswith(".txt")] or files
-    return DataFiles(modality, path, files, sorted(set(names) - set(files)))
+    return DataFiles(_of_content(modality, path / files[0]), path, files, sorted(set(names) - set(files)))

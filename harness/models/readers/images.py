@@ -10,7 +10,7 @@ from harness.data import imaging, labels, tables
 from harness.data.labels import Labels
 from harness.models import inputs
 from harness.models.readers.data_files import DataFiles
-from harness.models.readers.reader import Batch, Fit, Reader, Source
+from harness.models.readers.reader import Batch, Fit, Reader, SavedReading, Source
 
 
 class Images(Reader):
@@ -63,10 +63,11 @@ class Images(Reader):
         return None if path.suffix.lower() in tables.SUFFIXES else labels.read(path, files.images)
 
     @classmethod
-    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
+    def saved_reading(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> SavedReading:
         listed = inputs.takes_image_list(workload)
-        return (
+        code = (
             "image = imaging.read(argument)\n"
             f"tensors, frames = imaging.prepare([image], preprocess, example, listed={listed})\n"
             "inputs = dict(zip(INPUTS, tensors))"
         )
+        return SavedReading(code, cls._line_for_each_argument())

@@ -52,6 +52,15 @@ class Source:
     fit: Fit = field(default_factory=Fit)
 
 
+class SavedReading(NamedTuple):
+    """The parts of a saved run.py that read its arguments. They may use `preprocess`, `example` and `INPUTS`."""
+
+    code: str  # the start of `predict`, which turns its `argument` into `inputs`, a dict of the inputs by name
+    main: str  # the start of `main`, which sets `lines` to what is printed for the command's arguments
+    definitions: str = ""  # what stands before `predict`
+    parameters: str = "argument"  # those of `predict`
+
+
 def content_hash(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -73,8 +82,8 @@ class Reader(ABC):
     saved_modules: Sequence[str]  # the modules of this project that are copied into the saved folder
     saved_packages: Sequence[str] = ()  # the packages that those modules need
     saved_needs_torch = False
-    saved_operand: str  # what the script's usage line calls one argument
-    saved_key: str  # the key under which the script prints that argument
+    saved_operand: str  # what the script's usage line calls its arguments
+    saved_key: str  # the key under which the script prints an argument
 
     def __init__(self, source: Source, folder: Path, workload: Workload) -> None:
         self.source = source
@@ -105,6 +114,10 @@ class Reader(ABC):
         """
         return {name: content_hash((self._folder / name).read_bytes()) for name in self.source.files}
 
+    def queries(self) -> dict[str, str]:
+        """If examples belong together, as a query's passages do, return a hash of what they share, by their names."""
+        return {}
+
     @abstractmethod
     def batch(self, names: Sequence[str]) -> Batch:
         """Return the input tensors for these examples. If they are too few, the last is repeated to fill the batch.
@@ -120,10 +133,13 @@ class Reader(ABC):
         """
         return None
 
-    def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
-        """Read the labels of the examples with these names. `is_the_data` says that `--data` also names `path`."""
+    def labels(self, path: Path, names: list[str], is_the_data: bool, roles: Sequence[str]) -> Labels:
+        """Read the labels of the examples with these names. `is_the_data` says that `--data` also names `path`.
+
+        In a table, the labels are in the column for the first of the `roles` that the table has.
+        """
         if is_table(path):
-            return label_tables.read(path, names)
+            return label_tables.read(path, names, roles=roles)
         if not path.is_dir():
             raise BadInput(
                 f"--labels {path} must be a CSV or JSONL file, or a folder with a subfolder of examples for each class"
@@ -131,13 +147,18 @@ class Reader(ABC):
         return labels.from_folders(path, self._folder, names)
 
     @classmethod
-    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
-        """Return the code with which run.py turns its `argument` into `inputs`, a dict of the inputs by name.
+    def saved_reading(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> SavedReading:
+        """Return the code with which run.py reads its arguments.
 
-        The code may use `preprocess`, `example` and `INPUTS`. The build takes its main input in any shape from `least`
-        to `most`. The code raises `ValueError` for an argument that `fit` does not let it pad or cut to size.
+        The build takes its main input in any shape from `least` to `most`. The code raises `ValueError` for an argument
+        that `fit` does not let it pad or cut to size.
         """
         raise NotImplementedError
+
+    @classmethod
+    def _line_for_each_argument(cls) -> str:
+        line = f'{{"{cls.saved_key}": argument, **predict(argument)}}'
+        return f"lines = ({line} for argument in sys.argv[1:] or sys.exit(__doc__))"
 
 
 def is_table(path: Path) -> bool:

@@ -148,7 +148,7 @@ class LibraryReader(SequenceReader):
 
     @classmethod
     def _saved_inputs(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit, unit: str) -> str:
-        """Return the code that turns `produced` into `inputs` of a shape that the build takes, or refuses to."""
+        """Return the definition of `as_inputs`, which gives what the function produced a shape that the build takes."""
         main, length_axes, batch_axes = input_axes(workload)
         lines = [
             f"length_axes, batch_axes = {length_axes!a}, {batch_axes!a}",
@@ -161,4 +161,4 @@ class LibraryReader(SequenceReader):
             lines.append(f"inputs = lengths.fitted(inputs, length_axes, {span}, {unit!a}, {options})")
         if main in batch_axes and (count := least[batch_axes[main]]) > 1:
             lines.append(f"inputs = lengths.repeated(inputs, batch_axes, {count})")
-        return "\n".join(lines)
+        return "\n    ".join(["def as_inputs(produced):", *lines, "return inputs"])

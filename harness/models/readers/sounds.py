@@ -8,7 +8,7 @@ from harness.core.errors import BadInput, one_line
 from harness.core.workload import Workload
 from harness.data import sounds
 from harness.models import inputs
-from harness.models.readers.reader import Fit, Source
+from harness.models.readers.reader import Fit, SavedReading, Source
 from harness.models.readers.sequences import LibraryReader, Padding, input_axes
 
 
@@ -33,6 +33,7 @@ class Sounds(LibraryReader):
             raise BadInput("it has no processor for sound; return a Workload with a processor from a FILE.py")
         self._processor = workload.processor
         self._fixed_length = self._example_length if source.fit.is_fixed else None
+        self.cut: list[str] = []  # the recordings that `scan` found to be longer than the model itself takes
 
     @staticmethod
     def preprocess_of(workload: Workload, may_guess: bool = True) -> Any:
@@ -58,19 +59,22 @@ class Sounds(LibraryReader):
 
     def scan(self, remarks: list[str]) -> dict[str, str]:
         most = _most_samples(self._workload, self._fixed_length)
-        if most and (cut := sum(len(self._read(name)) > most for name in self.source.files)):
-            remarks.append(f"The model itself takes {most:,} samples, so {cut:,} of the recordings are cut to that.")
+        self.cut = [name for name in self.source.files if most and len(self._read(name)) > most]
+        if self.cut:
+            remarks.append(
+                f"The model itself takes {most:,} samples, so {len(self.cut):,} of the recordings are cut to that."
+            )
         return super().scan(remarks)
 
     def produce(self, name: str) -> dict[str, Any]:
         return sounds.processed(self._processor, self._read(name), self._fixed_length)
 
     @classmethod
-    def saved_code(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> str:
+    def saved_reading(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> SavedReading:
         fixed_length = most[-1] if fit.is_fixed else None
         lines = ["wave = sounds.read(argument, preprocess.sampling_rate)"]
         if own_maximum := _most_samples(workload, fixed_length):
             lines.append(f"lengths.report_cut(len(wave), {own_maximum}, 'samples')")
-        lines.append(f"produced = sounds.processed(preprocess, wave, fixed_length={fixed_length})")
-        unit = "samples" if len(most) == 2 else "frames"
-        return "\n".join([*lines, cls._saved_inputs(workload, least, most, fit, unit)])
+        lines.append(f"inputs = as_inputs(sounds.processed(preprocess, wave, fixed_length={fixed_length}))")
+        definitions = cls._saved_inputs(workload, least, most, fit, "samples" if len(most) == 2 else "frames")
+        return SavedReading("\n".join(lines), cls._line_for_each_argument(), definitions)

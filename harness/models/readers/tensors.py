@@ -107,10 +107,10 @@ class Tensors(SequenceReader):
         """Return the shapes that `scan` saw, so that the files are not read again."""
         return {name: self._shapes[name] for name in names}
 
-    def labels(self, path: Path, names: list[str], is_the_data: bool) -> Labels:
+    def labels(self, path: Path, names: list[str], is_the_data: bool, roles: Sequence[str]) -> Labels:
         """Read the labels. If `--labels` names the data and the data has no subfolders, its files hold the labels."""
         if not is_the_data or any("/" in file for file in self.source.files):
-            return super().labels(path, names, is_the_data)
+            return super().labels(path, names, is_the_data, roles)
         by_name: dict[str, str] = {}
         for file in self.source.files:
             content = tensor_files.read(self._folder / file)

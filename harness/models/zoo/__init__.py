@@ -20,6 +20,17 @@ from harness.models.load_context import LoadContext
 _QUICK_SIZE = (128, 192)
 # The class names of the exceptions that huggingface_hub and its HTTP client raise when they cannot reach the server.
 _OFFLINE = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "ConnectError", "ConnectTimeout", "ProxyError")
+_NEEDS_ACCESS = (
+    "the model is private, gated or not served here, or its name is wrong; check the name, accept any terms on the "
+    "model's page, and log in with 'hf auth login' or set HF_TOKEN"
+)
+# What the user can do about each of a server's refusals, by its HTTP status.
+_REFUSALS = {
+    401: _NEEDS_ACCESS,
+    403: _NEEDS_ACCESS,
+    404: "it has no such model, revision or file; check the name, and any @REVISION",
+    429: "it has had too many requests; try again in a few minutes, or log in, which raises the limit",
+}
 
 
 def unknown(library: str, name: str, valid_names: Iterable[str]) -> BadInput:
@@ -28,11 +39,29 @@ def unknown(library: str, name: str, valid_names: Iterable[str]) -> BadInput:
     return BadInput(f"{library} has no model {name!r}" + (f": {suggestion}" if suggestion else ""))
 
 
-def _is_offline(error: BaseException | None) -> bool:
-    if error is None or isinstance(error, HTTPError):
-        return False
-    is_network_error = isinstance(error, URLError | ConnectionError | TimeoutError | socket.gaierror)
-    return is_network_error or type(error).__name__ in _OFFLINE or _is_offline(error.__cause__ or error.__context__)
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, and each error that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def http_status(error: BaseException) -> int | None:
+    """Return the status with which a server refused the request behind this error, or None if none did."""
+    statuses = (
+        cause.code if isinstance(cause, HTTPError) else getattr(getattr(cause, "response", None), "status_code", None)
+        for cause in _causes(error)
+    )
+    return next(filter(None, statuses), None)
+
+
+def is_offline(error: BaseException) -> bool:
+    """Return whether the request behind this error reached no server."""
+    return http_status(error) is None and any(
+        isinstance(cause, URLError | ConnectionError | TimeoutError | socket.gaierror)
+        or type(cause).__name__ in _OFFLINE
+        for cause in _causes(error)
+    )
 
 
 @contextmanager
@@ -43,7 +72,10 @@ def fetching(what: str, remedy: str = "--weights synthetic needs no download") -
     except BadInput:
         raise
     except Exception as error:
-        if _is_offline(error):
+        if status := http_status(error):
+            advice = _REFUSALS.get(status, "try again later")
+            raise BadInput(f"cannot download {what}, since the server answers {status}: {advice}") from error
+        if is_offline(error):
             raise BadInput(
                 f"cannot download {what}: this machine seems to be offline, or the server cannot be reached; {remedy}"
             ) from error

@@ -29,7 +29,7 @@ class EndToEndDetector(Program):
     def task(self) -> type[Task]:
         return EndToEndDetection if super().task is Detection else super().task
 
-    def finish_loading(self, context: LoadContext) -> dict[str, Any]:
+    def finish_loading(self, workload: Workload, context: LoadContext) -> dict[str, Any]:
         context.take("max_boxes")
         if not self.job.program.is_detector:
             raise BadInput(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from harness.core.backend import Shapes
 from harness.core.errors import BadInput
-from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS, ModelSpec
+from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS, SPEECH, ModelSpec
 from harness.programs.kind import Kind
 
 
@@ -30,12 +30,15 @@ KIND = Kind(
     applies=lambda spec: spec.task == GENERATE,
     complete_spec=_complete_spec,
     own_axes={NEW_TOKENS: f"--new-tokens needs --task {GENERATE}"},
-    tasks={GENERATE: "harness.programs.generation.task:NextTokens"},
+    tasks={
+        GENERATE: "harness.programs.generation.task:NextTokens",
+        SPEECH: "harness.programs.generation.transcripts:Transcripts",
+    },
     is_chained=True,
     phase_fields=_token_rates,
     has_one_export=False,
     refusals={
-        verb: f"{verb} searches one forward pass, and this model has the task {GENERATE}"
+        verb: f"{verb} searches one forward pass, and a call of this model is a whole generation"
         for verb in ("explain", "tune")
     },
 )

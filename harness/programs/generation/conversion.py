@@ -3,6 +3,7 @@
 Its inputs become the prompt, followed by the new tokens that its steps are fed.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,20 @@ import torch
 from torch import Tensor
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS, ModelSpec
+from harness.core.model_spec import DEFAULT_NEW_TOKENS, GENERATE, NEW_TOKENS
 from harness.core.workload import Workload
+from harness.data import sounds
 from harness.data.synthetic import noise_of
 from harness.models import axes, inputs
+from harness.models.load_context import LoadContext
+from harness.programs.generation import token_rules
 from harness.programs.generation.generators import Causal, EncoderDecoder
 
 _MOST_LOGITS = 100_000_000  # the limit for a call, since the reference stores every input's logits in float64
+# English speech takes about 3.5 of Whisper's tokens a second. The rest is room for fast speakers and other languages.
+_TOKENS_PER_SECOND = 6
+_TOKENS_WITHOUT_SPEECH = 8  # for the tokens that start and end a transcript
+_LONGEST_SPEECH_S = 30  # for a model that does not say how long a sound it takes
 
 
 def _prompt(workload: Workload, network: Any) -> dict[str, Tensor]:
@@ -33,8 +41,23 @@ def _prompt(workload: Workload, network: Any) -> dict[str, Tensor]:
     return prompt
 
 
-def generating(workload: Workload, spec: ModelSpec) -> Workload:
+def _token_count(workload: Workload, context: LoadContext, max_positions: int | None) -> int:
+    """Return the number of new tokens. Unless the user sets it, speech gets enough for the longest recording."""
+    if NEW_TOKENS in context.spec.dims or workload.processor is None:
+        return context.spec.dims.get(NEW_TOKENS, DEFAULT_NEW_TOKENS)
+    seconds = getattr(workload.processor, "chunk_length", _LONGEST_SPEECH_S)
+    if (data := context.data) and data.modality == "sounds":
+        seconds = min(seconds, max(sounds.seconds(data.folder / file) for file in data.files))
+    count = min(_TOKENS_WITHOUT_SPEECH + math.ceil(_TOKENS_PER_SECOND * seconds), max_positions or math.inf)
+    context.remarks.append(
+        f"Each call makes {count} tokens, for up to {seconds:.3g} s of speech; --new-tokens sets that."
+    )
+    return int(count)
+
+
+def generating(workload: Workload, context: LoadContext) -> Workload:
     """Return the workload with a `Generator` as its module. The new tokens are random until `prompts` replaces them."""
+    spec = context.spec
     network: Any = workload.module
     if not getattr(network, "can_generate", bool)():
         raise BadInput(
@@ -47,10 +70,13 @@ def generating(workload: Workload, spec: ModelSpec) -> Workload:
     except ValueError as error:
         raise BadInput(f"it cannot generate: {error}") from error
     main_input = next(iter(prompt.values()))
-    token_count = spec.dims.get(NEW_TOKENS, DEFAULT_NEW_TOKENS)
+    if settings := token_rules.left_out(network):
+        context.remarks.append(f"It is decoded greedily, without the {', '.join(settings)} of its generation config.")
+    positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    max_positions = positions if positions and positions > 0 else None
+    token_count = _token_count(workload, context, max_positions)
     # The user's prompts have their own lengths, and any that is too long for the model is left out.
     length = spec.dims.get(axes.LENGTH, 1 if spec.data_path else main_input.shape[1]) if generator.pads_left else 1
-    max_positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     if max_positions and length + token_count - 1 > max_positions:
         raise BadInput(
             f"it has {max_positions:,} positions, too few for a prompt of {length:,} and {token_count:,} new tokens"

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.programs.generation import token_rules
+
 Tensors = Sequence[Tensor]
 
 
@@ -52,6 +54,7 @@ class Generator(torch.nn.Module, ABC):
         self.names = list(names)
         self._accepted = set(inspect.signature(network.forward).parameters)
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
+        self.rules = token_rules.of(network)
 
     def forward(self, *, new_tokens: Tensor, **prompt: Tensor) -> dict[str, Tensor]:
         """Return the logits that predict each of `new_tokens`, with the shape (batch, new tokens, vocabulary)."""
@@ -69,19 +72,6 @@ class Generator(torch.nn.Module, ABC):
     @abstractmethod
     def growing_axes(self, state: Tensors) -> list[int]:
         """Return the axis of tokens for each tensor of the state that grows."""
-
-    def forced(self, count: int) -> list[int | None]:
-        """Return `count` entries, each a token that the generation config forces at that position, or None.
-
-        For example, a speech model may have to start with the token that names its task.
-        """
-        config = self.network.generation_config
-        tokens = [token for _, token in sorted(getattr(config, "forced_decoder_ids", None) or ())]
-        if config.forced_bos_token_id is not None and not self.pads_left:
-            tokens = [config.forced_bos_token_id, *tokens[1:]]
-        if tokens and (no_timestamps := getattr(config, "no_timestamps_token_id", None)) not in (None, *tokens):
-            tokens.append(no_timestamps)
-        return [*tokens, *[None] * count][:count]
 
     def end_tokens(self) -> list[int]:
         ends = self.network.generation_config.eos_token_id

@@ -113,5 +113,5 @@ def run(workload: Workload, tensors: Sequence[Tensor]) -> tuple[Tensor, dict[str
 
     prefill, step = map(recorded, decoding.GRAPHS, _modules(workload))
     prompt = [tensor.numpy(force=True) for tensor in tensors[:-1]]
-    decoded = decoding.decode(prefill, step, prompt, generator.forced(tensors[-1].shape[1]))
+    decoded = decoding.decode(prefill, step, prompt, [decoding.FREE] * tensors[-1].shape[1], generator.rules)
     return torch.stack([torch.from_numpy(tokens) for _, tokens in decoded], 1), calls

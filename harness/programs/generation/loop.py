@@ -25,11 +25,12 @@ def _copying(runnable: Runnable, device: str, inputs: Sequence[Any], state: Sequ
 class GenerationLoop(Runnable):
     """Runs a whole generation in each call, and appends the time to the first token to `first_token_ns`.
 
-    Each step computes its argmax, as real decoding does, but the next step is fed the token from the bound inputs.
-    Every backend therefore computes the same sequence.
+    Each step chooses its token, as real decoding does, but the next step is fed the token from the bound inputs.
+    Every backend therefore computes the same sequence, unless it is fed `decoding.FREE`.
     """
 
-    def __init__(self, prefill: Runnable, step: Runnable, device: str) -> None:
+    def __init__(self, prefill: Runnable, step: Runnable, device: str, rules: decoding.Rules) -> None:
+        self._rules = rules
         self._runnables = prefill, step
         self._step = step
         self.graphs: list[decoding.Graph] = [
@@ -46,7 +47,7 @@ class GenerationLoop(Runnable):
         started = Clock.ns()
         *prompt, tokens = (tensor.numpy(force=True) for tensor in self._inputs)
         prefill, step = self.graphs
-        for number, (logits, _) in enumerate(decoding.decode(prefill, step, prompt, list(tokens.T))):
+        for number, (logits, _) in enumerate(decoding.decode(prefill, step, prompt, list(tokens.T), self._rules)):
             if not number:
                 self.first_token_ns.append(Clock.ns() - started)
                 if self._logits.shape != (shape := (*tokens.shape, logits.shape[-1])):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from harness.core.job import Job
+from harness.core.model_spec import SPEECH
 from harness.core.workload import Workload
 from harness.deploy import saved_example
 from harness.deploy.bundle import Bundle
@@ -52,18 +53,16 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
     graphs_by_name = graphs.of(saved, job.settings.shapes or [tuple(tuple(entry.shape) for entry in input_entries)])
     module_refusals = [_write_graph(Packer(job, packer.folder / name), graph) for name, graph in graphs_by_name.items()]
 
-    forced = generator.forced(new_tokens.most[1])
-    while forced and forced[-1] is None:
-        forced.pop()
     packer.write_script(
         Path(__file__).with_name("run.py.jinja"),
         input_names=[entry.name for entry in prompt],
         reader=reader,
         guessed=reader.is_guessing(workload),
-        reading=reader.saved_code(workload, main.least, main.most, length_probe.for_saved_script(job, reader)),
+        reading=reader.saved_reading(workload, main.least, main.most, length_probe.for_saved_script(job, reader)),
         longest_prompt=main.most[-1] if takes_text else None,
         new_tokens=new_tokens.most[1],
-        forced=forced,
+        rules=generator.rules,
+        must_end=job.program.task == SPEECH,
         end_tokens=generator.end_tokens(),
     )
     module_refusal = next(filter(None, module_refusals), None)

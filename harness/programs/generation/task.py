@@ -36,6 +36,7 @@ class NextTokens(Task):
     output_ranks = (3,)
     output_form = "logits of (examples, tokens, vocabulary)"
     error_budget = 0.10
+    takes_pairs = False
 
     def complete_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return prompts.continued(self.workload, tensors)
@@ -46,7 +47,7 @@ class NextTokens(Task):
 
         return list(log_softmax(first_output(outputs), axis=-1))
 
-    def stored_form(self, prediction: Any) -> Any:
+    def stored_form(self, prediction: Any, name: str | None) -> Any:
         """Return each step's likeliest token, and its likely tokens with their log-probabilities."""
         count = min(_STORED_TOKENS, prediction.shape[-1])
         tokens = np.argpartition(prediction, -count)[:, -count:].astype(np.int32)

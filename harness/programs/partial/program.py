@@ -12,6 +12,7 @@ from harness.core.backend import Backend, Settings
 from harness.core.errors import BadInput, did_you_mean, first_few
 from harness.core.job import Job
 from harness.core.protocol import Build
+from harness.core.workload import Workload
 from harness.deploy.bundle import MODULE
 from harness.models.load_context import LoadContext
 from harness.programs.partial import search, survey
@@ -21,10 +22,10 @@ from harness.programs.program import Program, SavedModel
 
 
 class Partial(Program):
-    def finish_loading(self, context: LoadContext) -> dict[str, Any]:
+    def finish_loading(self, workload: Workload, context: LoadContext) -> dict[str, Any]:
         if not (names := self.job.spec.keep):
             return {}
-        paths = list(filter(None, survey.modules_by_path(self.workload().module)))
+        paths = list(filter(None, survey.modules_by_path(workload.module)))
         for name in names:
             if not any(search.named(path, name) for path in paths):
                 hint = (

@@ -62,6 +62,7 @@ def _planned_model(model: LoadedModel, cases: Sequence[Case], scrub: privacy.Scr
         options={option: getattr(spec, option) for option in info.options},
         remarks=list(map(scrub, info.remarks)),
         named_backends=[case.backend.name for case in cases if case.backend.by_name],
+        revision=info.revision,
         digest=info.digest,
         inputs=info.inputs,
         inputs_digest=info.inputs_digest,

@@ -12,5 +12,9 @@ TASKS = {
     "embedding": "harness.verify.tasks.embedding:Embedding",
     "segmentation": "harness.verify.tasks.segmentation:Segmentation",
     "regression": "harness.verify.tasks.regression:Regression",
+    "ranking": "harness.verify.tasks.ranking:Ranking",
+    "tagging": "harness.verify.tasks.tagging:Tagging",
+    "answering": "harness.verify.tasks.answering:Answering",
+    "speech": "harness.verify.tasks.speech:Speech",
 }
 OWN_METRIC = "own metric"  # the task of a model that is judged by the user's own function

@@ -6,9 +6,13 @@ from typing import Any
 
 from harness.core.errors import BadInput, did_you_mean
 from harness.core.job import Job
+from harness.core.model_spec import SPEECH
 from harness.core.workload import Workload
+from harness.models.dataset import Dataset
 from harness.models.readers.images import Images
+from harness.models.readers.pairs import Pairs
 from harness.models.readers.reader import Reader
+from harness.models.readers.texts import Texts
 from harness.verify.tasks import OWN_METRIC
 from harness.verify.tasks.classification import Classification, class_scores
 from harness.verify.tasks.detection import Detection
@@ -31,7 +35,7 @@ def choose(job: Job, workload: Workload, output: Any, batch: int | None, tasks: 
     classifier if the user gave labels, or if the model has a name for each score. Any other model has no task.
     """
     spec = job.spec
-    task_name = spec.task or workload.task
+    task_name = spec.task or workload.task or (SPEECH if workload.transcribe else None)
     if task_name is None:
         if job.program.is_detector:
             return "detection"
@@ -43,8 +47,16 @@ def choose(job: Job, workload: Workload, output: Any, batch: int | None, tasks: 
     elif task_name not in list(tasks):
         hint = did_you_mean(str(task_name), tasks) or f"give one of {', '.join(tasks)}, or a function"
         raise BadInput(f"its Workload has the unknown task {task_name!r}: {hint}")
-    class_of(task_name, tasks).check_output(job.with_facts(task=task_name), workload, output, batch)
+    job, task = job.with_facts(task=task_name), class_of(task_name, tasks)
+    task.check_examples(job)
+    task.check_output(job, workload, output, batch)
     return task_name
+
+
+def saved_reader(job: Job, task: type[Task], reader: type[Reader] | None) -> type[Reader] | None:
+    """Return the reader of a saved folder's arguments. Texts come in pairs if the task or the user's examples do."""
+    has_pairs = job.program.has_dataset and Dataset.read(job).source.modality == "pairs"
+    return Pairs if reader is Texts and (task.takes_pairs or has_pairs) else reader
 
 
 def for_saved_script(job: Job, task: type[Task], layout: Any, reader: type[Reader] | None) -> type[Task]:

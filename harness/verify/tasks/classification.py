@@ -13,6 +13,7 @@ from harness.core.model_spec import ORIGINS_WITH_EXAMPLE, ModelSpec
 from harness.core.tensors import trees
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
+from harness.data import scores
 from harness.data.labels import Labels, are_only_numbers, classes_of_folders
 from harness.models.readers.reader import Batch, Reader
 from harness.verify import estimates
@@ -91,10 +92,13 @@ class Classification(Task):
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
         if reader is None:
             return super().saved_answer(workload, reader)
-        return SavedAnswer(
-            "best = sorted(enumerate(results[0][0].tolist()), key=lambda pair: -pair[1])[:5]\n"
-            'return {"classes": [{**labelled(label), "output": value} for label, value in best]}'
-        )
+        lines = ["best = sorted(enumerate(results[0][0].tolist()), key=lambda pair: -pair[1])[:5]"]
+        fields = '**labelled(label), "output": value'
+        if workload.activation:
+            lines.append(f"probabilities = scores.activated(results[0][0], {workload.activation!a})")
+            fields += ', "score": probabilities[label]'
+        lines.append(f'return {{"classes": [{{{fields}}} for label, value in best]}}')
+        return SavedAnswer("\n".join(lines), modules=[scores.__name__] if workload.activation else [])
 
 
 def chance_agreement(expected: Sequence[int], agreeing: int) -> str | None:

@@ -13,7 +13,6 @@ from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
 from harness.data import texts
 from harness.data.labels import Labels
-from harness.models import inputs
 from harness.models.readers.reader import Batch, Reader
 from harness.verify import arrays, estimates
 from harness.verify.judge import Outputs
@@ -25,7 +24,7 @@ from harness.verify.tasks.task import (
     Pairs,
     SavedAnswer,
     Task,
-    first_output,
+    mask_in,
 )
 from harness.verify.tensors import Array
 
@@ -37,10 +36,13 @@ _CHUNK = 1024  # the number of embeddings that are compared with all the others 
 
 
 def _embed(workload: Workload, output: Array, tensors: Sequence[torch.Tensor]) -> Array:
-    """Pool an output into one unit vector for each example. An input with "mask" in its name marks the padding."""
-    named = zip(inputs.input_names(workload), tensors, strict=True)
-    mask = next((arrays.to_array(tensor) for name, tensor in named if "mask" in name.lower()), None)
-    return texts.embeddings(output.astype(np.float64), mask, workload.pooling, normalize=True)
+    """Pool an output into one unit vector for each example."""
+    return texts.embeddings(output.astype(np.float64), mask_in(workload, tensors), workload.pooling, normalize=True)
+
+
+def _main_path(workload: Workload, paths: Iterable[str]) -> str:
+    """Return the path of the output that gives the model's embedding: its pooler's if it says so, or else the first."""
+    return min(paths, key=lambda path: not (workload.pooling == texts.POOLER and texts.POOLER_OUTPUT in path))
 
 
 def _nearest_neighbours(vectors: Array) -> Array:
@@ -68,7 +70,7 @@ def _lost_neighbours(float_vectors: Array, backend_vectors: Array) -> Array:
 
 class _NearestNeighbourAccuracy(Scorer):
     def answers(self, batch: Batch, outputs: Outputs) -> Iterable[Any]:
-        return _embed(self.workload, first_output(outputs), batch.tensors)
+        return _embed(self.workload, outputs[_main_path(self.workload, outputs)], batch.tensors)
 
     def score(self, answers: list[Any], labels: list[Any]) -> Accuracy | None:
         """Return the share of the examples whose nearest neighbour has the same label."""
@@ -82,13 +84,14 @@ class Embedding(Task):
     """Compares each embedding with the float model's by their cosine, and checks that it keeps its nearest neighbour.
 
     The cosine alone would pass a constant answer from a model whose embeddings are all alike. Every output that has the
-    form of an embedding is judged by the cosine, and the first such output also by its neighbours.
+    form of an embedding is judged by the cosine, and the main one also by its neighbours.
     """
 
     noun = "embeddings"
     output_ranks = (2, 3)
     output_form = "floats of (examples, features) or (examples, tokens, features)"
     scorer_class = _NearestNeighbourAccuracy
+    takes_pairs = False
 
     @classmethod
     def _embedding_paths(cls, outputs: Outputs) -> list[str]:
@@ -104,7 +107,8 @@ class Embedding(Task):
 
     @cached_property
     def _paths(self) -> list[str]:
-        return self._embedding_paths({path: output.values for path, output in self.reference.answer(0).items()})
+        paths = self._embedding_paths({path: output.values for path, output in self.reference.answer(0).items()})
+        return list(dict.fromkeys([_main_path(self.workload, paths), *paths]))
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         vectors = {path: _embed(self.workload, outputs[path], tensors) for path in self._paths}
@@ -147,10 +151,10 @@ class Embedding(Task):
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
         if reader is None:
             return super().saved_answer(workload, reader)
-        mask = 'next((value for name, value in inputs.items() if "mask" in name.lower()), None)'
+        mask = "texts.mask_of(inputs)" if reader.pads else None
+        main = f"outputs.get({texts.POOLER_OUTPUT!a}, results[0])" if workload.pooling == texts.POOLER else "results[0]"
         return SavedAnswer(
-            f"mask = {mask if reader.pads else None}\n"
-            f"vectors = texts.embeddings(np.asarray(results[0]), mask, {workload.pooling!a}, {workload.normalize})\n"
+            f"vectors = texts.embeddings(np.asarray({main}), {mask}, {workload.pooling!a}, {workload.normalize})\n"
             'return {"embedding": vectors[0].tolist()}',
             modules=["harness.data.texts"],
         )

@@ -12,6 +12,7 @@ from harness.core.errors import BadInput
 from harness.core.tensors import trees
 from harness.core.verdict import Accuracy
 from harness.core.workload import Workload
+from harness.data import scores
 from harness.data.labels import Labels
 from harness.models.readers.reader import Batch, Reader
 from harness.verify import estimates
@@ -24,8 +25,8 @@ from harness.verify.tasks.task import (
     Pairs,
     SavedAnswer,
     Task,
-    as_number,
     first_output,
+    numbers_in,
 )
 from harness.verify.tensors import Array
 
@@ -63,6 +64,7 @@ class Regression(Task):
     output_ranks = range(1, 9)
     output_form = "floats with the examples along their first axis"
     scorer_class = _RSquared
+    label_roles = ("label", "relevance")
 
     def predict(self, outputs: Outputs, tensors: Sequence[torch.Tensor]) -> list[Any]:
         return [np.atleast_1d(row).astype(np.float32) for row in first_output(outputs)]
@@ -108,11 +110,13 @@ class Regression(Task):
         first = trees.tensors(model.output)[0]
         if math.prod(first.shape[1:]) != 1:
             raise BadInput(f"labels give one value for each example, and its first output is {list(first.shape)}")
-        if text := next((label for label in labels.truth.values() if as_number(label) is None), None):
-            raise BadInput(f"the label {text!r} in {labels.file} is not a number; write it with a point, as in 1.5")
-        truth = {name: as_number(label) for name, label in labels.truth.items()}
-        return MatchedLabels(replace(model.dataset, truth=truth))
+        return MatchedLabels(replace(model.dataset, truth=numbers_in(labels)))
 
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
-        return SavedAnswer(f'return {{"values": results[0]{"[0]" if reader else ""}.tolist()}}')
+        values = "results[0][0]" if reader else "results[0]"
+        if not workload.activation:
+            return SavedAnswer(f'return {{"values": {values}.tolist()}}')
+        activated = f"scores.activated({values}, {workload.activation!a})"
+        code = f'return {{"values": {values}.tolist(), "scores": {activated}.tolist()}}'
+        return SavedAnswer(code, modules=[scores.__name__])

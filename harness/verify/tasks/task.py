@@ -15,12 +15,16 @@ from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.workload import Workload
+from harness.data import texts
 from harness.data.labels import Labels
+from harness.models import inputs
 from harness.models.dataset import Dataset, Loader
 from harness.models.readers.reader import Reader
 from harness.models.restoring import configure_torch, fresh_workload
+from harness.verify import arrays
 from harness.verify.estimates import Estimate
 from harness.verify.judge import Outputs
+from harness.verify.reference.reference_calls import run_model
 from harness.verify.reference.stored import Reference
 from harness.verify.tasks.scorer import Scorer
 from harness.verify.tensors import Array
@@ -69,16 +73,24 @@ class SavedAnswer:
 
     The `code` may use `inputs`, `results`, `labelled(label)`, the reader's variables, each of the `steps` by its name,
     and copies of our `modules`. With `needs_output` it may also use `output`, the results in the model's own nesting.
+    With `runs_model` it is the whole of `predict`. `summary` is code that replaces `lines`, the answers to be printed.
     """
 
     code: str
     steps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     modules: Sequence[str] = ()
     needs_output: bool = False
+    runs_model: bool = False
+    summary: str = ""
 
 
 def first_output(outputs: Outputs) -> Array:
     return next(iter(outputs.values()))
+
+
+def mask_in(workload: Workload, tensors: Sequence[torch.Tensor]) -> Array | None:
+    """Return the one of these input tensors that marks the padding, or None if there is none."""
+    return texts.mask_of(dict(zip(inputs.input_names(workload), map(arrays.to_array, tensors), strict=True)))
 
 
 def as_number(label: str) -> float | None:
@@ -86,6 +98,13 @@ def as_number(label: str) -> float | None:
     with suppress(ValueError):
         return number if math.isfinite(number := float(label)) else None
     return None
+
+
+def numbers_in(labels: Labels) -> dict[str, float]:
+    """Return each example's label as a number, or raise `BadInput` if one is any other text."""
+    if text := next((label for label in labels.truth.values() if as_number(label) is None), None):
+        raise BadInput(f"the label {text!r} in {labels.file} is not a number; write it with a point, as in 1.5")
+    return {name: float(label) for name, label in labels.truth.items()}
 
 
 def _plain_label(label: str) -> str:
@@ -110,6 +129,8 @@ class Task(ABC):
     min_class_units = math.inf
     scorer_class: type[Scorer] | None = None  # for a task that can score labels
     labels_decide_int8 = False  # If this is True and there are labels, int8 is judged by its fall in accuracy.
+    label_roles: Sequence[str] = ("label",)  # the keys of `tables.COLUMNS` that may hold the labels, from the best on
+    takes_pairs: bool | None = None  # whether texts must come in pairs or must not, or None if either will do
 
     def __init__(self, job: Job, reference: Reference) -> None:
         self.job = job
@@ -140,6 +161,21 @@ class Task(ABC):
             )
 
     @classmethod
+    def check_examples(cls, job: Job) -> None:
+        """Raise `BadInput` if the user gave single texts for a task that takes pairs, or the reverse."""
+        modality = Dataset.read(job).source.modality if job.program.has_dataset else None
+        if (modality, cls.takes_pairs) == ("texts", True):
+            raise BadInput(
+                f"the task {job.program.task} takes pairs of texts, and {job.spec.data_path} holds single texts; "
+                "give a table with the columns 'query' and 'passage', or 'question' and 'context'"
+            )
+        if (modality, cls.takes_pairs) == ("pairs", False):
+            raise BadInput(
+                f"the task {job.program.task} takes one text at a time, and {job.spec.data_path} holds pairs; "
+                "give a file with a single column of texts"
+            )
+
+    @classmethod
     def outputs_read(cls, job: Job, workload: Workload, output: Any) -> list[str]:
         """Return the paths of the outputs that this task reads. The others are dropped, unless the user names them."""
         return [path for path, value in trees.results(output).items() if isinstance(value, torch.Tensor)][:1]
@@ -154,12 +190,21 @@ class Task(ABC):
         """Return the predictions from the outputs of the user's module, whose form may differ from a backend's."""
         return self.predict(outputs, tensors)
 
+    def predict_in_eager(self, eager: Workload, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """Return the predictions of the user's module at the job's precision."""
+        return self.predict_for_reference(run_model(self.job, eager, tensors), tensors)
+
+    @classmethod
+    def own_outputs(cls, workload: Workload, run: RunModel, tensors: list[torch.Tensor], outputs: Outputs) -> Outputs:
+        """Return the outputs that a backend gives in real use, if its `outputs` rest on `complete_inputs`."""
+        return outputs
+
     def complete_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return a batch of the user's examples, with any inputs that the float model itself must compute."""
         return tensors
 
-    def stored_form(self, prediction: Any) -> Any:
-        """Return as much of the float model's prediction as `disagreement` needs."""
+    def stored_form(self, prediction: Any, name: str | None) -> Any:
+        """Return what `disagreement` needs of the float model's prediction. A generated example has no `name`."""
         return prediction
 
     @abstractmethod
@@ -196,7 +241,7 @@ class Task(ABC):
         content = "a folder per class" if labels.noun == "folder" else "a label for each example"
         raise BadInput(
             f"{labels.file} has {content}, but this model is not a classifier; a detector takes COCO's JSON, "
-            "and other models need --task embedding or --task regression"
+            "and other models need a --task that takes labels: embedding, regression, ranking or speech"
         )
 
     @classmethod
@@ -219,7 +264,4 @@ class Task(ABC):
     @classmethod
     def saved_answer(cls, workload: Workload, reader: type[Reader] | None) -> SavedAnswer:
         """Return the code that builds what run.py prints. `reader` is None if the script takes files of tensors."""
-        if workload.transcribe:
-            code = 'return {"text": transcribe(np.asarray(results[0])[0].argmax(-1).tolist())}'
-            return SavedAnswer(code, steps={"transcribe": workload.transcribe})
         return SavedAnswer('return {"shapes": [list(result.shape) for result in results]}')
