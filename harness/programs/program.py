@@ -90,6 +90,10 @@ class Program:
         """Fill in any inputs that the model itself must compute. This is the last change before the snapshot."""
         return workload
 
+    def example_failure(self, workload: Workload, error: Exception) -> str:
+        """Return the message for a model that raised this error on its example."""
+        return f"it cannot run its example inputs: {script.describe_error(error)}"
+
     def choose_task(self, workload: Workload, output: Any, batch: int | None) -> str | None:
         """Return the name of the model's task, given its `output` on the example."""
         return choice.choose(self.job, workload, output, batch, self.tasks)

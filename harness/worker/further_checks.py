@@ -155,11 +155,12 @@ class FurtherChecks:
         """Return the verdict on a call if it is not right, and whether the call could be judged at all."""
         if not (excesses := self.screen.excesses(expected.outputs, got)):
             return None, True
-        differs = expected.description + f", {next(iter(excesses))} differs from eager's"
+        name = self._program.model_pair.eager_name
+        differs = expected.description + f", {next(iter(excesses))} differs from {name}'s"
         if self._reference.stateful:
             return _unverified(differs + ". The model keeps state, so float64 cannot tell which is right."), True
         if (reference := self._reference_for(expected)) is None:
-            return _unverified(differs + ", and so does eager's own output in this backend's process."), True
+            return _unverified(differs + f", and so does {name}'s own output in this backend's process."), True
         comparator = self._program.comparator(reference)
         call = Call(expected.description, 0, got)
         verdict = comparator.judge([call])
@@ -228,7 +229,7 @@ class FurtherChecks:
                     raise
                 scorer = None
         if undecided:
-            note = f"On {undecided:,} of your examples, eager's own answer depends too much on rounding to compare."
+            note = f"On {undecided:,} of your examples, the model's own answer depends too much on rounding to compare."
             verdict.notes.append(Note(note))
         is_wrong = verdict.status == "wrong"  # Comparing stopped at the first fault, so a count would say nothing.
         return replace(

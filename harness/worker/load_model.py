@@ -214,12 +214,12 @@ def _take_snapshot(job: Job, workload: Workload, axis_names: axes.Names) -> _Sna
     return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, scope, batch, size, takes_images)
 
 
-def _run_example(workload: Workload) -> Any:
+def _run_example(job: Job, workload: Workload) -> Any:
     """Run the model on its example, and return the output."""
     try:
         output = workload.module(*workload.inputs, **workload.kwargs)
     except Exception as error:
-        raise BadInput(f"it cannot run its example inputs: {script.describe_error(error)}") from error
+        raise BadInput(registry.program_of(job).example_failure(workload, error)) from error
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
     return output
@@ -258,7 +258,7 @@ def _check_snapshot(
     """Restore the snapshot, run its example, and choose the task. Return the job with the facts that this adds."""
     workload = fresh_workload(job)
     has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
-    output = _run_example(workload)
+    output = _run_example(job, workload)
     job = job.with_facts(has_dataset=dataset is not None)
     job = _choose_task_and_outputs(job, workload, output, stored.batch, shared_with)
     workload = outputs.with_counted(workload, job.program.outputs)

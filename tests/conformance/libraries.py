@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import torch
 import transformers
+from PIL import Image
 
 CLOSE = {"abs": 1e-4}
 
@@ -132,6 +133,5 @@ def detections(script, model, files, size, pixels, score):
         found = sorted(line["detections"], key=lambda found: (found["name"], found["box"][0]))
         assert expected and [box["name"] for box in found] == [box["label"] for box in expected]
         assert [box["score"] for box in found] == pytest.approx([box["score"] for box in expected], abs=score)
-        np.testing.assert_allclose(
-            [box["box"] for box in found], [[*box["box"].values()] for box in expected], atol=pixels
-        )
+        corners = np.clip([[*box["box"].values()] for box in expected], 0, 2 * Image.open(file).size)  # as ours are
+        np.testing.assert_allclose([box["box"] for box in found], corners, atol=pixels)

@@ -12,7 +12,7 @@ from harness.backends.export import files
 from harness.core.notes import Note
 from harness.core.protocol import BuildReference
 from harness.models.restoring import fresh_workload
-from harness.programs.onnx_file.module import OnnxGraph
+from harness.programs.onnx_file.module import InputFacts, OnnxGraph
 from harness.programs.registry import program_of
 from harness.verify import arrays
 from harness.verify.reference.stored import Reference
@@ -158,7 +158,7 @@ def test_attention_with_a_learned_bias_is_exported(tmp_path):
             return mixed.transpose(1, 2).contiguous().view(1, 5, 8)
 
     files.write(Workload(module=(module := Biased()), inputs=(x := torch.rand(1, 5, 8),)), "onnx", tmp_path)
-    exported = OnnxGraph(onnx.load(tmp_path / "model.onnx").SerializeToString())
+    exported = OnnxGraph(onnx.load(tmp_path / "model.onnx").SerializeToString(), InputFacts())
     torch.testing.assert_close(exported(x), [module(x)])
 
 

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 
+from harness import BadInput
 from harness.backends import registry
 from harness.backends.export import files
 from harness.core.protocol import BuildReference, Export
@@ -52,6 +53,41 @@ def test_an_integer_of_unknown_range_is_named(load_job):
 def test_the_batch_is_the_axis_that_is_named_so(load_job):
     info = load_job(saved("(float[steps, batch, 4] x) => (float[steps, batch, 4] y) { y = Tanh(x) }"), batch=3)[1]
     assert (info.batch, info.shapes) == (3, ((128, 3, 4),))
+
+
+def test_a_file_that_draws_noise_is_random_and_keeps_no_state(load_job):
+    text = "(float[1, 8] x) => (float[1, 8] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
+    stored = reference(load_job(saved(text))[0])
+    assert (stored.stateful, "as a random model does" in stored.unverified_reason.text) == (False, True)
+
+
+def test_axes_without_names_follow_the_data_or_a_dim(load_job):
+    model = saved("""(float[?, ?] wave, float[2, ?, 8] state) => (float[2, ?, 8] y)
+        { axes = Constant<value_ints = [1]>()  level = ReduceMean(wave, axes)  y = Add(state, level) }""")
+    np.savez("one.npz", wave=np.random.default_rng(0).random((1, 576), np.float32), state=np.ones((2, 1, 8), "f"))
+    job, info = load_job(model, data="one.npz")
+    assert (info.shapes, info.examples, reference(job).unverified_reason) == (((1, 576), (2, 1, 8)), 1, None)
+    assert load_job(model, dims={"wave_1": 512, "state_1": 1})[1].shapes == ((1, 512), (2, 1, 8))
+
+
+def test_a_guessed_size_that_the_file_rejects_is_named(load_job):
+    model = saved("""(float[1, 3, height, width] x) => (float[3, 48, 320] y)
+        { shape = Constant<value_ints = [3, 48, 320]>()  y = Reshape(x, shape) }""")
+    with pytest.raises(BadInput, match=r"guessed --size 224x224; set .* --size, or .* --data .*shape:\{3,48,320\}"):
+        load_job(model)
+    assert load_job(model, size="48x320")[1].size == "48x320"
+
+
+def test_an_input_that_sets_the_amount_of_work_is_never_made_up(load_job):
+    model = saved("""(float[1, 8] x, float[1] speed) => (float[frames, 8] y)
+        { ten = Constant<value_floats = [10.0]>()  count = Div(ten, speed)  rows = Cast<to = 7>(count)
+          one = Constant<value_ints = [1]>()  repeats = Concat<axis = 0>(rows, one)  y = Tile(x, repeats) }""")
+    with pytest.raises(BadInput, match=r"values of speed decide how much work .* the arrays x, speed"):
+        load_job(model)
+    np.savez("one.npz", x=np.random.default_rng(0).random((1, 8), np.float32), speed=np.float32([0.7]))
+    stored = reference(load_job(model, data="one.npz")[0])
+    speeds = {round(stored.inputs(index)[1].item(), 2) for index in range(len(stored.descriptions))}
+    assert (speeds, stored.unverified_reason) == ({0.63, 0.7, 0.77}, None)
 
 
 def test_a_file_says_what_precision_it_has(load_job):

@@ -17,7 +17,7 @@ from harness.backends import registry
 from harness.backends.export import files, quantising
 from harness.core.mix import Mix
 from harness.data import imaging
-from harness.programs.onnx_file.module import OnnxGraph
+from harness.programs.onnx_file.module import InputFacts, OnnxGraph
 from harness.verify.reference import test_inputs
 
 pytestmark = pytest.mark.slow
@@ -241,7 +241,7 @@ def test_the_recipe_suits_the_model_and_leaves_masks_in_floats(tmp_path, model_c
     module = model_class().eval()
     model = onnx.load(quantised(Workload(module=module, inputs=example), tmp_path, device))
     assert operator in {node.op_type for node in model.graph.node}
-    (got,) = OnnxGraph(model.SerializeToString())(*example)
+    (got,) = OnnxGraph(model.SerializeToString(), InputFacts())(*example)
     assert torch.cosine_similarity(got, module(*example)).min() > 0.98
 
 

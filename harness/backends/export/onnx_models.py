@@ -12,6 +12,7 @@ import onnx
 from harness.core.errors import BadInput, one_line
 
 _IN_INTEGERS = ("QLinear", "QGemm", "QAttention", "QuantizeLinear", "DynamicQuantize", "MatMulInteger", "ConvInteger")
+READ_SHAPE_ONLY = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}  # They read no values.
 
 
 def precision_of(graph: Any) -> str:
@@ -25,18 +26,18 @@ def precision_of(graph: Any) -> str:
     return "fp16" if fp16_count > fp32_count else "fp32"
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
+def graphs_in(graph: Any) -> Iterator[Any]:
     """Yield the graph and all of its subgraphs."""
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from _graphs(inner)
+            yield from graphs_in(inner)
 
 
 def rename(graph: Any, names: dict[str, str]) -> None:
     """Rename values all at once. Any other value that has one of the new names is renamed too."""
     names = {new: f"{new}.before" for new in names.values()} | names
-    for subgraph in _graphs(graph):
+    for subgraph in graphs_in(graph):
         for value in (*subgraph.input, *subgraph.output, *subgraph.value_info, *subgraph.initializer):
             value.name = names.get(value.name, value.name)
         for value_names in (value_names for node in subgraph.node for value_names in (node.input, node.output)):
@@ -75,7 +76,7 @@ def keep_outputs(graph: Any, names: Sequence[str]) -> None:
 
 def _data_files(model: Any) -> Iterator[str]:
     """Yield the name of the file that holds each external tensor."""
-    for graph in _graphs(model.graph):
+    for graph in graphs_in(model.graph):
         for tensor in (*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)):
             yield from (entry.value for entry in tensor.external_data if entry.key == "location")
 

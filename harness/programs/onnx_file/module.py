@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +14,28 @@ from harness.core.workload import Workload
 
 _SATURATING = {"Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Elu", "Mish", "Swish", "HardSigmoid", "HardSwish"}
 _SATURATING |= {"LSTM", "GRU", "RNN", "FastGelu", "BiasGelu", "QuickGelu"}
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+
+
+class InputFacts(NamedTuple):
+    """What reading a file has shown about its inputs, and what had to be guessed."""
+
+    names: Sequence[str] = ()  # the names in the user's file
+    guessed_sizes: Sequence[str] = ()  # the flags that would set the sizes that were guessed, as in "--size 224x224"
+    guessed_values: Sequence[str] = ()  # the inputs of integers whose range is not known
+    settings: Sequence[str] = ()  # the inputs whose values decide how much work a call does
+
+    def request_for_data(self) -> str:
+        arrays = "arrays" if self.names[1:] else "array"
+        return f"give real inputs with --data FILE.npz, with the {arrays} {', '.join(self.names)}"
 
 
 class OnnxGraph(torch.nn.Module):
     """Wraps an ONNX file as a module, so that the file gets a reference and an export like any other model.
 
-    Calls run in ONNX Runtime on the CPU, without optimisations. `input_names` are the names of the inputs in the user's
-    file. `guessed` names the inputs whose range of values had to be guessed. `precision` is the precision that the
-    graph computes in. `dropped` holds the positions of the file's outputs that the graph no longer has. A call returns
-    None in those places.
+    Calls run in ONNX Runtime on the CPU, without optimisations. `precision` is the precision that the graph computes
+    in. `dropped` holds the positions of the file's outputs that the graph no longer has. A call returns None in those
+    places.
     """
 
     graph: torch.Tensor
@@ -29,15 +43,14 @@ class OnnxGraph(torch.nn.Module):
     def __init__(
         self,
         serialised: bytes,
-        input_names: Sequence[str] = (),
-        guessed: Sequence[str] = (),
+        facts: InputFacts,
         precision: str = "fp32",
         dropped: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.register_buffer("graph", torch.frombuffer(bytearray(serialised), dtype=torch.uint8))
-        self.torchderby_input_names = list(input_names)
-        self.guessed = list(guessed)
+        self.torchderby_input_names = list(facts.names)
+        self.facts = facts
         self.precision = precision
         self.dropped = sorted(dropped)
         self._session: Any = None
@@ -54,9 +67,7 @@ class OnnxGraph(torch.nn.Module):
         model = self.parsed()
         kept = [output.name for position, output in enumerate(model.graph.output) if position not in positions]
         onnx_models.keep_outputs(model.graph, kept)
-        pruned = OnnxGraph(
-            model.SerializeToString(), self.torchderby_input_names, self.guessed, self.precision, positions
-        )
+        pruned = OnnxGraph(model.SerializeToString(), self.facts, self.precision, positions)
         return pruned.to(self.graph.device)
 
     def serialised(self) -> bytes:
@@ -76,9 +87,20 @@ class OnnxGraph(torch.nn.Module):
                     dim.dim_value = sizes[0]
         return bytes(model.SerializeToString())
 
+    @cached_property
+    def _operators(self) -> set[str]:
+        from harness.backends.export import onnx_models
+
+        model = self.parsed()
+        bodies = [graph for body in (model.graph, *model.functions) for graph in onnx_models.graphs_in(body)]
+        return {node.op_type for body in bodies for node in body.node}
+
     def saturates(self) -> bool:
         """Return whether the graph has a function, such as a sigmoid, that runtimes compute to an absolute error."""
-        return any(node.op_type in _SATURATING for node in self.parsed().graph.node)
+        return bool(self._operators & _SATURATING)
+
+    def is_random(self) -> bool:
+        return bool(self._operators & _RANDOM)
 
     def table_lengths(self) -> set[int]:
         """Return the lengths of the first two axes of every weight. Any of them could be a look-up table's length."""
@@ -103,7 +125,7 @@ class OnnxGraph(torch.nn.Module):
                     moved = values * (1 + step * generator.standard_normal(values.shape, np.float32))
                 new_values = np.where(values == values.round(), values, moved).astype(values.dtype)
                 tensor.CopyFrom(onnx.numpy_helper.from_array(new_values, tensor.name))
-        return OnnxGraph(model.SerializeToString(), dropped=self.dropped)
+        return OnnxGraph(model.SerializeToString(), self.facts, dropped=self.dropped)
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor | None]:
         if self._session is None:

@@ -10,7 +10,6 @@ from harness.backends.export import onnx_models
 from harness.verify.reference.origins import Origin
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
-_READ_SHAPE_ONLY = {"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
 # These operators turn floats into integers or booleans.
 _DISCRETE = {"ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"}
 _DISCRETE |= {"NonZero", "NonMaxSuppression"}
@@ -30,7 +29,7 @@ def of_outputs(graph: Any, varied: Collection[int], is_float: Sequence[bool]) ->
     for value in (inputs[position] for position in varied):
         origins[value.name] = Origin(from_inputs=True, is_discrete=value.type.tensor_type.elem_type not in _FLOATS)
     for node in graph.node:
-        if node.op_type not in _READ_SHAPE_ONLY:
+        if node.op_type not in onnx_models.READ_SHAPE_ONLY:
             operands = [origins[name] for name in onnx_models.values_read_by(node) if name in origins]
             origins |= dict.fromkeys(node.output, Origin.of_result(operands, is_float=node.op_type not in _DISCRETE))
     of_values = (origins.get(value.name, Origin()) for value in graph.output)

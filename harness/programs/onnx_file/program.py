@@ -15,6 +15,8 @@ from harness.programs.onnx_file.module import graph_of
 from harness.programs.program import PrecisionTrial, Program
 from harness.verify.comparators import BY_VALUES
 
+_MESSAGE_CHARACTERS = 160
+
 
 class OnnxFile(Program):
     model_pair = verification.OnnxPair
@@ -32,6 +34,20 @@ class OnnxFile(Program):
     def adapt(cls, workload: Workload, context: LoadContext) -> Workload:
         """Return the workload unchanged, since its example was made at the right sizes as the file was read."""
         return workload
+
+    def example_failure(self, workload: Workload, error: Exception) -> str:
+        """Name what was guessed, if anything was. ONNX Runtime's message ends with its cause, after much else."""
+        facts = graph_of(workload).facts
+        guesses = [*facts.guessed_sizes, *(f"the values of {name}" for name in facts.guessed_values)]
+        if not guesses:
+            return super().example_failure(workload, error)
+        flags = " or ".join(dict.fromkeys(flag.split()[0] for flag in facts.guessed_sizes))
+        cause = " ".join(str(error).split())
+        return (
+            f"it cannot run made-up inputs, for which torchderby guessed {' and '.join(guesses)}; "
+            f"{f'set the sizes that it takes with {flags}, or ' if flags else ''}{facts.request_for_data()}. "
+            f"ONNX Runtime's message ends: {cause[-_MESSAGE_CHARACTERS:].partition(' ')[2]}"
+        )
 
     def own_precision(self, workload: Workload) -> str:
         return graph_of(workload).precision

@@ -1,10 +1,10 @@
 """Read an ONNX file as a workload, choosing a shape and example values for each of its inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 
 from harness.backends.export import onnx_models
@@ -12,10 +12,10 @@ from harness.backends.export.graph import input_name
 from harness.core.errors import BadInput
 from harness.core.model_spec import BATCH
 from harness.core.workload import Workload
-from harness.data import synthetic
 from harness.models import axes
 from harness.models.load_context import LoadContext
-from harness.programs.onnx_file.module import OnnxGraph
+from harness.programs.onnx_file import values
+from harness.programs.onnx_file.module import InputFacts, OnnxGraph
 
 # The lengths that free axes get, unless the user sets them.
 _SIDE = 224
@@ -23,59 +23,13 @@ _CHANNELS = 3
 _LENGTH = 128
 _NO_NAMES = ("", "?", "*", "-1", "None")  # the placeholders that exporters write for a free axis without a name
 
-# The operators that pass on the numbers in their first input, perhaps in another shape or type.
-_KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
-_KEEP_VALUES |= {"Split", "Concat", "Gather", "DequantizeLinear"}
-
-
-def _aliases(graph: Any, name: str) -> set[str]:
-    """Return the names of the graph's values that hold the same numbers as the value `name`, in whatever shape."""
-    names = {name}
-    for node in graph.node:
-        if node.op_type in _KEEP_VALUES and node.input[0] in names:
-            names.update(node.output)
-    return names
-
-
-def _table_length(graph: Any, indices: set[str]) -> int | None:
-    """Return the length of the shortest constant table that these values index, or None if they index no table."""
-    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    lengths = []
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            shapes[node.output[0]] = node.attribute[0].t.dims
-        elif node.op_type in ("Cast", "Identity", "DequantizeLinear") and node.input[0] in shapes:
-            shapes[node.output[0]] = shapes[node.input[0]]
-        elif node.op_type == "Gather" and node.input[0] in shapes and node.input[1] in indices:
-            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
-            lengths.append(shapes[node.input[0]][axis])
-    return min(lengths, default=None)
-
-
-def _range_of(graph: Any, value: Any) -> tuple[int, int] | None:
-    """Return the lowest and highest value of an integer or boolean input, if its use, name or type shows them."""
-    names = _aliases(graph, value.name)
-    types = onnx.TensorProto
-    if value.type.tensor_type.elem_type in (types.FLOAT, types.DOUBLE):
-        return None
-    if length := _table_length(graph, names):
-        return 0, length - 1
-    casts = (node for node in graph.node if node.op_type == "Cast" and node.input[0] in names)
-    cast_to_bool = any(
-        attribute.name == "to" and attribute.i == types.BOOL for node in casts for attribute in node.attribute
-    )
-    unused = not any(value.name in node.input for node in graph.node)
-    if cast_to_bool or unused or "mask" in value.name.lower():
-        return 0, 1
-    return {types.BOOL: (0, 1), types.UINT8: (0, 255), types.INT8: (-128, 127)}.get(value.type.tensor_type.elem_type)
-
 
 def _axis_names(inputs: Sequence[Any]) -> axes.Names:
     """Return the names of each input's axes as the file gives them, with the batch axis renamed to `BATCH`.
 
     The batch axes are those with "batch" in their names, or else those named like the first axis of the first input. If
-    an input has no such axis and its first axis has no name, that axis is the batch, provided that it is free or that
-    no batch axis was recognised by name.
+    an input has no such axis and its first axis has no name, that axis is the batch, provided that it is free, or that
+    no input has a free batch axis. Any other free axis without a name is called after its input, as in "state_1".
     """
     names_in_file = [
         [None if dim.dim_param in _NO_NAMES else dim.dim_param for dim in value.type.tensor_type.shape.dim]
@@ -84,11 +38,23 @@ def _axis_names(inputs: Sequence[Any]) -> axes.Names:
     batch_names = {name for names in names_in_file for name in names if name and "batch" in name.lower()}
     batch_names = batch_names or set(filter(None, names_in_file[0][:1]))
     axis_names: axes.Names = [[BATCH if name in batch_names else name for name in names] for names in names_in_file]
-    for names, value in zip(axis_names, inputs, strict=True):
-        is_free = bool(names) and value.type.tensor_type.shape.dim[0].dim_value <= 0
-        if names and BATCH not in names and names[0] is None and (is_free or not batch_names):
+    free = [[dim.dim_value <= 0 for dim in value.type.tensor_type.shape.dim] for value in inputs]
+    has_free_batch = bool(batch_names) or any(
+        are_free[:1] == [True] and not names[0] for are_free, names in zip(free, axis_names, strict=True)
+    )
+    for names, are_free, value in zip(axis_names, free, inputs, strict=True):
+        if names and BATCH not in names and names[0] is None and (are_free[0] or not has_free_batch):
             names[0] = BATCH
+        names[:] = [name or (f"{value.name}_{axis}" if are_free[axis] else None) for axis, name in enumerate(names)]
     return axis_names
+
+
+def _image_axes(dims: Sequence[Any]) -> tuple[int, ...]:
+    """Return the axes of an input's height and width, or nothing if it is not a batch of images."""
+    if len(dims) != 4:
+        return ()
+    channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
+    return (1, 2) if channels_last else (2, 3)
 
 
 def _requested_sizes(
@@ -102,12 +68,11 @@ def _requested_sizes(
     spec = context.spec
     requested: dict[int, int | None] = {}
     if len(dims) == 4:
-        channels_last = 0 < dims[3].dim_value <= 4 and not 0 < dims[1].dim_value <= 4
-        requested |= dict(zip((1, 2) if channels_last else (2, 3), spec.size or (None, None), strict=True))
+        requested |= dict(zip(_image_axes(dims), spec.size or (None, None), strict=True))
     elif first and spec.size:
         raise BadInput(f"its input {value.name!r} is not a batch of images, so --size cannot be set")
     for axis, (dim, name) in enumerate(zip(dims, names, strict=True)):
-        if size := spec.dims.get(dim.dim_param) or (spec.batch if name == BATCH else None):
+        if size := spec.dims.get(dim.dim_param) or spec.dims.get(name or "") or (spec.batch if name == BATCH else None):
             requested[axis] = size
     return requested
 
@@ -121,14 +86,14 @@ def _sum_of(name: str, sizes: Mapping[str, int]) -> int | None:
 
 
 def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tuple[dict[str, int], set[str]]:
-    """Return the size of each free axis by its `_key`, and the keys of the axes whose sizes the user's options set."""
+    """Return the size of each free axis by its name, and the names of the axes whose sizes the user's options set."""
     defaults: dict[str, int] = {}
     user_sizes: dict[str, int] = {}
     for position, (value, input_axes) in enumerate(zip(inputs, names, strict=True)):
         dims = value.type.tensor_type.shape.dim
         requested = _requested_sizes(value, input_axes, context, first=not position)
         for axis, dim in enumerate(dims):
-            key = _key(names, position, axis)
+            key = str(input_axes[axis])
             size = requested.get(axis)
             if dim.dim_value <= 0:
                 usual = _SIDE if axis in requested else _CHANNELS if len(dims) == 4 else _LENGTH
@@ -145,53 +110,35 @@ def _sizes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tu
     }
 
 
-def _key(names: axes.Names, position: int, axis: int) -> str:
-    """Return the key of an axis: its name if it has one, so that axes with the same name get the same size."""
-    return names[position][axis] or f"{position}/{axis}"
+def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> tuple[list[list[int]], list[str]]:
+    """Return the shape of each example input, and the sizes that had to be guessed, as the flags that set them.
 
-
-def _shapes(inputs: Sequence[Any], names: axes.Names, context: LoadContext) -> Iterator[list[int]]:
-    """Yield the shape of each example input, and fix the graph's free axes at it unless `--dynamic` varies them.
-
-    If the user gave data, its examples decide the named axes. Those stay free here, and the export fixes them.
+    The graph's free axes are fixed at those shapes unless `--dynamic` varies them. If the user gave tensors, their
+    examples decide the axes other than the batch. Those stay free here, and the export fixes them.
     """
-    sizes, varied = _sizes(inputs, names, context)
+    sizes, set_by_user = _sizes(inputs, names, context)
     dynamic = context.spec.dynamic
-    for position, value in enumerate(inputs):
+    shapes = []
+    guesses = []
+    for value, input_axes in zip(inputs, names, strict=True):
         dims = value.type.tensor_type.shape.dim
-        free = {axis: _key(names, position, axis) for axis, dim in enumerate(dims) if dim.dim_value <= 0}
-        shape = [sizes[free[axis]] if axis in free else dim.dim_value for axis, dim in enumerate(dims)]
+        free = {axis: str(input_axes[axis]) for axis, dim in enumerate(dims) if dim.dim_value <= 0}
+        shapes.append(shape := [sizes[free[axis]] if axis in free else dim.dim_value for axis, dim in enumerate(dims)])
         axes.require_few_values(shape)
-        for axis, key in free.items():
-            follows_data = context.data is not None and names[position][axis] not in (None, BATCH)
-            if not (follows_data or (dynamic and key in varied)):
+        sides = _image_axes(dims)
+        for axis, name in free.items():
+            if not ((_has_tensors(context) and name != BATCH) or (dynamic and name in set_by_user)):
                 dims[axis].dim_value = shape[axis]
+            if name != BATCH and name not in set_by_user and not _has_tensors(context):
+                flag = f"--size {shape[sides[0]]}x{shape[sides[1]]}" if axis in sides else f"--dim {name}={shape[axis]}"
+                guesses.append(flag)
         if free and not dynamic and all(dim.dim_value > 0 for dim in dims):
             context.remarks.append(f"The free axes of {value.name!r} were fixed to make it {shape}.")
-        yield shape
+    return shapes, list(dict.fromkeys(guesses))
 
 
-def _example(value: Any, shape: list[int], span: tuple[int, int] | None, generator: torch.Generator) -> torch.Tensor:
-    """Return example values for this input. `span` holds the lowest and highest value that it takes, if known."""
-    element_type = value.type.tensor_type.elem_type
-    try:
-        dtype = torch.from_numpy(
-            torch.empty(0).numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
-        ).dtype
-    except (TypeError, ValueError) as error:
-        type_name = onnx.TensorProto.DataType.Name(element_type)
-        raise BadInput(f"its input {value.name!r} is of type {type_name}, which is not supported") from error
-    if dtype.is_floating_point and dtype not in (torch.float32, torch.float64):
-        raise BadInput(f"its input {value.name!r} is {dtype}, and only fp32 and fp64 inputs are supported")
-    if len(shape) == 4 and shape[1] == 3 and span in (None, (0, 255)):
-        pixels = synthetic.images(0, shape[0], (shape[2], shape[3]))
-        return (pixels / 255 if dtype.is_floating_point else pixels).to(dtype)
-    if dtype.is_floating_point:
-        return torch.randn(shape, generator=generator, dtype=dtype)
-    if span and span != (0, 1):
-        return torch.randint(span[0], span[1] + 1, shape, generator=generator).to(dtype)
-    # If an integer's meaning is unknown, use 0 and 1, the only values that are valid as indices, masks and type ids.
-    return (torch.rand(shape, generator=generator) < 0.75).to(dtype)
+def _has_tensors(context: LoadContext) -> bool:
+    return context.data is not None and context.data.modality == "tensors"
 
 
 def load(context: LoadContext) -> Workload:
@@ -204,23 +151,34 @@ def load(context: LoadContext) -> Workload:
         if not value.type.HasField("tensor_type") or (value in inputs and not value.type.tensor_type.HasField("shape")):
             raise BadInput(f"its input or output {value.name!r} is not a tensor of known rank")
     generator = torch.Generator().manual_seed(0)
-    params = (dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim if dim.dim_param)
-    axes.require_known(context.spec.dims, list(dict.fromkeys(params)), "those are the names that the file gives")
     context.axes = _axis_names(inputs)
-    spans = {value.name: _range_of(graph, value) for value in inputs}
-    shapes = _shapes(inputs, context.axes, context)
+    params = (dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim)
+    known = [name for name in (*params, *itertools.chain(*context.axes)) if name and name not in _NO_NAMES]
+    axes.require_known(context.spec.dims, list(dict.fromkeys(known)), "those are the names that the file gives")
+    spans = {value.name: values.range_of(graph, value) for value in inputs}
+    shapes, guessed_sizes = _shapes(inputs, context.axes, context)
     example = [
-        _example(value, shape, spans[value.name], generator) for value, shape in zip(inputs, shapes, strict=True)
+        values.example(value, shape, spans[value.name], generator) for value, shape in zip(inputs, shapes, strict=True)
     ]
-    from_data = bool(context.data and context.data.modality == "tensors")
-    guessed = [
+    unknown = [
         name for name, tensor in zip(spans, example, strict=True) if not (spans[name] or tensor.is_floating_point())
     ]
+    facts = InputFacts(
+        names=list(spans),
+        guessed_sizes=guessed_sizes,
+        guessed_values=[] if _has_tensors(context) else unknown,
+        settings=[value.name for value in inputs if values.sets_sizes(graph, value)],
+    )
+    if facts.settings and not _has_tensors(context):
+        raise BadInput(
+            f"the values of {' and '.join(facts.settings)} decide how much work a call does, so made-up values could "
+            f"keep it running for hours; {facts.request_for_data()}"
+        )
     onnx_models.rename(graph, {value.name: input_name(index) for index, value in enumerate(inputs)})
     onnx_models.drop_weights_from_inputs(model)
     try:
         serialised = model.SerializeToString()
     except Exception as error:
         raise BadInput("it is larger than 2 GB with its weights, which is the limit for an ONNX file") from error
-    module = OnnxGraph(serialised, list(spans), [] if from_data else guessed, onnx_models.precision_of(graph))
+    module = OnnxGraph(serialised, facts, onnx_models.precision_of(graph))
     return Workload(module=module, inputs=tuple(example))

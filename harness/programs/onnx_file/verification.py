@@ -1,6 +1,6 @@
 """How an ONNX file's reference is computed, which inputs it is verified on, and how a difference is confirmed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,15 +8,18 @@ from harness.backends.export.graph import feed_of
 from harness.core.job import Job
 from harness.core.notes import Note
 from harness.core.workload import Workload
+from harness.models.inputs import example_of
 from harness.models.restoring import fresh_workload
 from harness.programs.onnx_file.module import graph_of
 from harness.verify import judge
 from harness.verify.comparators import Call, Comparator
 from harness.verify.reference import rounding
-from harness.verify.reference.input_set import InputSet
+from harness.verify.reference.input_set import Candidate, InputSet
 from harness.verify.reference.origins import Origin
 from harness.verify.reference.reference_calls import InputSample, ModelPair
 from harness.verify.tensors import Array
+
+_SETTING_FACTORS = (0.9, 1.1)
 
 
 class OnnxPair(ModelPair):
@@ -25,11 +28,15 @@ class OnnxPair(ModelPair):
     An ONNX file cannot run in float64, and its operators cannot be intercepted as PyTorch's can.
     """
 
+    eager_name = "ONNX Runtime"
+
     def __init__(self, job: Job, once: bool = False) -> None:
         super().__init__(job, once)
         self._graph = graph_of(self.eager)
         self._saturates = self._graph.saturates()
         self.in_float64 = False
+        # Each new session draws the same numbers, so running the file cannot tell its randomness from a state.
+        self.is_random = self._graph.is_random()
         precision = "float32" if self._graph.precision == "fp32" else self._graph.precision
         self.notes["reference"] = Note(f"The reference is ONNX Runtime without optimisations, in {precision}.")
 
@@ -60,15 +67,29 @@ class OnnxInputs(InputSet):
     def table_lengths(workload: Workload) -> set[int] | None:
         return graph_of(workload).table_lengths()
 
+    def _with_usual_settings(self, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Keep the inputs that decide the amount of work near the example's values."""
+        facts = graph_of(self.workload).facts
+        for number, (description, tensors, out_of_range) in enumerate(candidates):
+            factor = _SETTING_FACTORS[number % len(_SETTING_FACTORS)]
+            named = zip(facts.names, tensors, example_of(self.workload), strict=True)
+            usual = [own * factor if name in facts.settings else tensor for name, tensor, own in named]
+            yield description, usual, out_of_range
+
+    def generated(self, count: int) -> Iterator[Candidate]:
+        return self._with_usual_settings(super().generated(count))
+
+    def untried(self) -> Iterator[Candidate]:
+        return self._with_usual_settings(super().untried())
+
     def problem(self, selected: Sequence[InputSample]) -> str | None:
-        if problem := super().problem(selected):
-            return problem
-        if guessed := graph_of(self.workload).guessed:
+        facts = graph_of(self.workload).facts
+        if facts.guessed_values:
             return (
-                f"The file does not say what values {', '.join(guessed)} takes, so they were guessed; "
-                "give real inputs with --data."
+                f"The file does not say what values {', '.join(facts.guessed_values)} takes, so they were guessed; "
+                f"{facts.request_for_data()}."
             )
-        return None
+        return super().problem(selected)
 
 
 class OnnxComparator(Comparator):

@@ -133,7 +133,7 @@ def for_one_input(
         paths=[list(sample.answer)],
         budgets=budgets,
         input_problem=None,
-        output_problem=description + ", eager itself is far from the reference." if is_loose else None,
+        output_problem=description + f", {pair.eager_name} itself is far from the reference." if is_loose else None,
         notes=[],
         timed_input=0,
         places=None,
@@ -168,7 +168,7 @@ def _compute(
 
     repeated_calls = ((sample, pair.run_eager(sample.inputs)) for sample in reversed(selected))
     noise = _noise(itertools.chain([(samples[0], first_outputs)], repeated_calls))
-    sequence = _in_sequence(job, pair_class(job, once=True), samples[:inputs]) if noise else None
+    sequence = _in_sequence(job, pair_class(job, once=True), samples[:inputs]) if noise and not pair.is_random else None
     if sequence:
         selected = sequence
         noise = {}
@@ -178,7 +178,7 @@ def _compute(
         )
     elif noise:
         selected = samples[:inputs]
-        notes.append("Eager's output varies from call to call, and the allowed error includes that.")
+        notes.append("The model's output varies from call to call, and the allowed error includes that.")
     elif selected[0].eager_agrees and not samples[0].eager_agrees:
         notes.append("Float64 takes another branch on the example, so eager's own answer is the reference for it.")
     unspecified_count = sum(

@@ -61,9 +61,10 @@ def _imprecision_problem(job: Job, pair: ModelPair, samples: Sequence[InputSampl
         tensors = [tensor.to(job.settings.device, copy=True) for tensor in sample.inputs]
         operator = error_growth.operator_behind(path, pair.eager, tensors)
     cause = f", and its error grows most in the operator {operator}" if operator else ""
+    data = "" if job.spec.data_path else "real inputs from --data may do better, and "
     return sample.description + (
-        f", eager itself is so far from the reference on {path} that agreement would prove little{cause}; "
-        "--tolerance sets the allowed error."
+        f", {pair.eager_name} itself is so far from the reference on {path} that agreement would prove little{cause}; "
+        f"{data}--tolerance sets the allowed error."
     )
 
 
@@ -84,12 +85,13 @@ def find(
             rest = f" Only {', '.join(compared[:4])} could be checked." if compared else ""
             if loose in noise:
                 return Note(
-                    f"Eager disagrees with itself on {loose}, as a random model does, "
+                    f"The model disagrees with itself on {loose}, as a random model does, "
                     f"so there is no single right answer.{rest}"
                 )
             return _imprecision_problem(job, pair, samples, loose) + rest
     if paths := [path for path, expected in samples[0].answer.items() if not _is_judged(expected)]:
         return Note(
-            f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in eager, so it cannot be judged."
+            f"On the example, all of {', '.join(paths[:4])} is NaN or unspecified in {pair.eager_name}, "
+            "so it cannot be judged."
         )
     return _dependence_problem(job, weak) if weak else None

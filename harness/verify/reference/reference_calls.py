@@ -182,6 +182,9 @@ class ModelPair:
     With `once`, each copy is called once per input, so that a model that keeps state stays in step with a backend.
     """
 
+    eager_name = "eager"  # what messages call the copy that stands for a correct backend
+    is_random = False  # whether the model is known to draw random numbers, without running it
+
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job = job
         self._once = once
