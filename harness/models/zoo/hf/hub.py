@@ -53,6 +53,15 @@ class Repository:
         with zoo.fetching(f"its {file}", _NEEDS_CONFIG):
             return self.load(loader)
 
+    def load_weights(self, model_class: Any, **options: Any) -> Any:
+        """Return what `load` returns for a model's class, or raise `BadInput` with the cause."""
+        with zoo.fetching("its weights"):
+            try:
+                return self.load(model_class, **options)
+            except OSError:
+                self._find("model.safetensors")  # transformers reports a file that the server refuses as missing.
+                raise
+
     def _find(self, file: str) -> Path | None:
         """Return the local path of a file, or None if the model has no such file."""
         if self.commit is None:

@@ -89,8 +89,7 @@ def load(repository: Repository, config: Any, context: LoadContext, without_head
     # A missing or mismatched tensor then appears in the report, from which `_missing_weights` refuses it.
     options = {"config": config, "ignore_mismatched_sizes": True, "output_loading_info": True}
     if context.pretrained:
-        with zoo.fetching("its weights"):
-            network, report = repository.load(model_class, dtype="auto", **options)
+        network, report = repository.load_weights(model_class, dtype="auto", **options)
         context.saved_as = half_weights.saved_as(network, network.dtype)
     elif context.checkpoint:
         state = _state_dict(model_class, config, context.checkpoint)
