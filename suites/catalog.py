@@ -84,7 +84,9 @@ SUITES: dict[str, tuple[str, ...]] = {
     "all": ("fcos", "yolov7", "resnet50", "proxylessnas"),
 }
 # These suites are defined in files, since each of their models has its own settings.
-SUITE_FILES = {name: Path(__file__).with_name(f"{name}.toml") for name in ("text", "generation", "pitfalls", "gpu")}
+SUITE_FILES = {
+    name: Path(__file__).with_name(f"{name}.toml") for name in ("text", "generation", "training", "pitfalls", "gpu")
+}
 SUITES |= {
     name: tuple(dict.fromkeys(entry["model"] for entry in tomllib.loads(file.read_text(encoding="utf-8"))["models"]))
     for name, file in SUITE_FILES.items()

@@ -37,6 +37,7 @@ class Settings:
             reads ONNX gets them.
         chained: Whether the model is one of the two graphs of a generation, whose outputs are the next call's inputs.
         interleaved: Whether the model is a part of a larger one, so that other code uses the cores between its calls.
+        training: Whether the model returns a loss, on which torchderby then calls `backward`.
         recipe: The recipe to build with, from the list that `Backend.recipes` returned.
     """
 
@@ -49,6 +50,7 @@ class Settings:
     integers: Mapping[int, Sequence[Sequence[int]]] = field(default_factory=dict)
     chained: bool = False
     interleaved: bool = False
+    training: bool = False
     recipe: Recipe = PLAIN
 
     @property
@@ -174,6 +176,14 @@ class Chained(ABC):
         """
 
 
+class Restored(ABC):
+    """A mixin for a runnable whose calls change its state, so that each must start from the same state."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Put the state back. torchderby calls this before every call, and does not time it."""
+
+
 class OnGpu(ABC):
     """A mixin for a runnable that reports how it uses the GPU. Its methods are called only if the device is CUDA."""
 
@@ -252,6 +262,7 @@ class Backend(ABC):
         takes_torchscript: False if the backend reads a module but cannot compile a TorchScript module.
         traces: True if `build` records a single call of a module, and so keeps only the branches that this call took.
             A build for several shapes is then limited to those for which `torch.export` finds the same branches.
+        trains: True if, with `Settings.training`, the runnable's output has gradients for the module's own parameters.
         libraries: The names of the slow imports that `load` needs. torchderby may import them before it forks a worker
             and before the model's code runs, so they must be safe to import then.
         may_be_slower: The additions of a recipe that make some models slower. A run also times a build without them.
@@ -263,6 +274,7 @@ class Backend(ABC):
     times_kernels: bool = True
     takes_torchscript: bool = True
     traces: bool = False
+    trains: bool = False
     libraries: tuple[str, ...] = ()
     may_be_slower: tuple[str, ...] = ()
 

@@ -7,6 +7,7 @@ ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the origins w
 ALL_OUTPUTS = "all"  # the value of `--outputs` that keeps every output
 BATCH = "batch"  # the name of the batch axis
 GENERATE = "generate"  # the name of the task of generating text
+TRAIN = "train"  # the name of the task of taking a training step
 RANKING, ANSWERING, SPEECH = "ranking", "answering", "speech"  # the names of tasks that a loader acts on
 NEW_TOKENS = "new_tokens"  # the name of the input that holds the generated tokens, and of its axis of tokens
 DEFAULT_NEW_TOKENS = 32

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
 
 from harness.core.backend import Deployment, Form, ProfileStep, Reproduction, Settings, Shapes
-from harness.core.diagnosis import BreakPrice
+from harness.core.diagnosis import BreakPrice, Part
 from harness.core.errors import ErrorReport, Stage
 from harness.core.job import FORWARD, Job, ProgramInfo
 from harness.core.manifest import TorchInfo
@@ -142,6 +142,7 @@ class BackendInfo:
     dynamic_int8: bool = False
     times_kernels: bool = True
     takes_torchscript: bool = True
+    trains: bool = False
     file_precision: str | None = None  # the precision of the user's ONNX file, if the backend runs such a file
     libraries: list[str] = field(default_factory=list)
     digest: str | None = None  # a hash of the backend's code
@@ -403,11 +404,11 @@ class WarmUp(Request[Done]):
 class TimedTurn:
     """The timed calls of a turn, and the CPU on which the turn ended.
 
-    If a call has two phases, `first_phase_ns` holds the duration of the first phase of each call.
+    If a call has several phases, `phases_ns` holds the durations of all but the last phase of each call.
     """
 
     calls: list[Interval]
-    first_phase_ns: list[int] = field(default_factory=list)
+    phases_ns: list[list[int]] = field(default_factory=list)
     cpu: int | None
 
 
@@ -527,3 +528,23 @@ class VerifyBundle(Request[BundleCheck]):
     program: str = FORWARD
     backend: str
     settings: Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocatedFault:
+    part: Part | None  # the module that shows the fault by itself, or None if none did
+    builds: int
+    packages: list[str] = field(default_factory=list)  # what the reproduction needs besides torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocateFault(Request[LocatedFault]):
+    """Asks a kind that `locates_faults` to find the module behind a wrong row, and to write repro.py into `folder`."""
+
+    stage = "load"
+    job: Job
+    backend: BackendSource
+    variables: dict[str, Any]  # those of the backend's `Reproduction`
+    wrong_tensor: str | None  # the value of `Verdict.wrong_tensor`
+    min_error_budget: float
+    folder: Path

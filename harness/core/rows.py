@@ -91,6 +91,9 @@ class Row:
     examples_per_s: float | None = None
     first_token_ms: float | None = None
     tokens_per_s: float | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    update_ms: float | None = None
     device_ms: float | None = None
     host_latency_ms: float | None = None
     postprocess_ms: float | None = None

@@ -94,6 +94,7 @@ class Verdict:
     public_reason: str | None = None  # the reason without the names of the user's examples
     wrong_input: int | None = None  # the index of the reference's input that shows the fault, if a single input does
     wrong_reference: Path | None = None  # the folder of that reference, if it was made for a further input
+    wrong_tensor: str | None = None  # in a training step, the parameter or the buffer that is first wrong
     error: float | None
     error_budget: float | None
     # If the error is estimated from a sample of examples, the ends of its confidence interval. If that interval spans

@@ -37,6 +37,8 @@ class Workload:
             output called pooler_output.
         normalize: Whether a saved folder scales an embedding to unit length.
         activation: How a saved folder turns a classifier's or a reranker's logits into scores: "softmax" or "sigmoid".
+        loss: With the task "train", turns the module's output into the loss.
+        optimizer: With the task "train", makes the optimiser from the list of parameters.
     """
 
     module: torch.nn.Module
@@ -56,3 +58,5 @@ class Workload:
     pooling: str = "mean"
     normalize: bool = False
     activation: str | None = None
+    loss: Callable[[Any], torch.Tensor] | None = None
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None

@@ -37,6 +37,10 @@ _NOT_SHOWN = (
     "Neither the model nor a part of it showed the fault when built again. The fault may need many calls, the model's "
     "state, or the rest of the model's shapes."
 )
+_NOT_SHOWN_IN_ONE_PASS = (
+    "Neither the model nor a part of it showed the fault in one forward and backward pass on the example. The fault "
+    "may lie in the optimiser's update, or need a later step or another input."
+)
 
 
 def _with_blame(row: Row, reducer: FaultReducer) -> Row:
@@ -104,14 +108,21 @@ def _source_text(place: str | None) -> str | None:
     return linecache.getline(file, int(number)).strip()[:200] or None
 
 
-def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter) -> str | None:
-    """Store a reproduction and return None, or return a message that says why there is no reproduction."""
+def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter, packages: list[str]) -> str | None:
+    """Store a reproduction and return None, or return a message that says why there is no reproduction.
+
+    A kind that locates its faults has written the script already, which needs these `packages`.
+    """
     case = reducer.fault.case
     manifest = store.run.manifest
     if (tool := reproduction.tool_of(case, subgraph)) is None:
         return "There is no reproduction, since torchderby has no script that calls this backend."
     row = store.row(case)
-    confirmed = reproduction.assemble(reducer, row, subgraph, tool, manifest.packages)
+    if case.model.kind.locates_faults:
+        tool = replace(tool, packages=[*tool.packages, *packages])
+    else:
+        reproduction.write(reducer, row, subgraph, tool)
+    confirmed = reproduction.confirm(reducer, row, subgraph.folder, tool, manifest.packages)
     if confirmed is None:
         return (
             "There is no reproduction: a plain script did not show the fault. The fault may come from how torchderby "
@@ -134,10 +145,30 @@ def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter) -> s
     return None
 
 
+def _explain_by_kind(reducer: FaultReducer, store: RunWriter) -> Diagnosis:
+    """Let the model's kind search for the module behind a wrong row. Without one, the wrong tensor's layer is named."""
+    packages = reducer.locate_by_kind()
+    fault, subgraph = reducer.fault, reducer.smallest
+    row = replace(fault.row, blame="backend")
+    if subgraph is None:
+        store.put(replace(row, culprit=fault.wrong_tensor and fault.wrong_tensor.rpartition(".")[0]))
+        return Diagnosis(remark=_NOT_SHOWN_IN_ONE_PASS, builds=reducer.builds)
+    (part,) = subgraph.parts
+    row = replace(row, culprit=part.module, operator=part.operator, source_line=part.source_line)
+    why = "Compiled by itself, this module gives a wrong loss, gradient or buffer."
+    store.put(replace(row, cause=known.UNKNOWN, why=why, fix=f"Write this module with other operators. {_SEND}"))
+    remark = _reproduce(reducer, subgraph, store, packages)
+    return Diagnosis(parts=[part], code=_source_text(part.source_line), builds=reducer.builds, remark=remark)
+
+
 def _why_not_searched(fault: Fault, plan: LoadedPlan) -> str | None:
     """Return a message that says why this fault cannot be searched for, or None if the search can go ahead."""
     if fault.case.info.runs and fault.artefacts.reference is None:
         return "The reference failed, not the backend, so there was no search for a faulty layer."
+    if fault.failure and fault.case.model.kind.locates_faults:
+        return (
+            f"A failure is not searched with --task {fault.row.task}; without it, the forward pass alone is searched."
+        )
     if fault.case.source.onnx_file:
         return "Your own ONNX file is not searched, since its nodes cannot be traced to the model's layers."
     if fault.row.precision == "int8" and not fault.failure:
@@ -156,6 +187,9 @@ def _explain_fault(
     diagnosis = Diagnosis()
     with FaultReducer(fault, pool, plan.options.timeout_s, report_step) as reducer:
         try:
+            if fault.case.model.kind.locates_faults:
+                report_step("compiling the modules near the fault")
+                return _explain_by_kind(reducer, store)
             reducer.open_model()
             if with_state := model_faults.with_state(reducer):
                 store.put(with_state)
@@ -168,7 +202,7 @@ def _explain_fault(
             report_step("confirming the reproduction")
             remarks = [
                 _GENERAL if reducer.general else None,
-                _reproduce(reducer, subgraph, store) if subgraph else _NOT_SHOWN,
+                _reproduce(reducer, subgraph, store, []) if subgraph else _NOT_SHOWN,
             ]
             diagnosis.remark = " ".join(filter(None, remarks)) or None
         except Failure as failure:
@@ -227,7 +261,8 @@ def explain(
                 fault = Fault(outcome.case, row, outcome.artefacts, outcome.failure)
             else:
                 verdict = outcome.verification.verdict
-                fault = Fault(outcome.case, row, outcome.artefacts, None, verdict.wrong_input, verdict.wrong_reference)
+                places = verdict.wrong_input, verdict.wrong_reference, verdict.wrong_tensor
+                fault = Fault(outcome.case, row, outcome.artefacts, None, *places)
             with lock.building():
                 diagnosis = _explain_fault(fault, plan, pool, store, partial(report_step, row))
                 if row.status == "wrong":

@@ -10,7 +10,7 @@ from typing import Self
 from harness.causes import failure_match
 from harness.core.diagnosis import Part
 from harness.core.errors import Failure
-from harness.core.protocol import Reply, Request
+from harness.core.protocol import LocateFault, Reply, Request
 from harness.core.rows import Row
 from harness.explain import search
 from harness.explain.search import PartIndices
@@ -38,6 +38,7 @@ class Fault:
     # As in `Verdict`, the index of the input that got the wrong answer, and its reference if that is not the model's.
     wrong_input: int | None = None
     wrong_reference: Path | None = None
+    wrong_tensor: str | None = None
 
 
 @dataclass(frozen=True)
@@ -184,20 +185,43 @@ class FaultReducer:
             self.smallest = None
             self._search_file(export, independent=True)
 
+    @property
+    def _min_error_budget(self) -> float:
+        """Return the row's error budget, or a fraction of the row's error up to the fp32 ceiling if that is more.
+
+        An error that could not be measured, as for a wrong shape, counts as 1.
+        """
+        row = self.fault.row
+        return max(row.error_budget or 0.0, min(_SIGNIFICANT_FRACTION * (row.error or 1.0), CEILING))
+
+    def locate_by_kind(self) -> list[str]:
+        """Leave the search to the model's kind, and return the packages that its reproduction needs."""
+        case = self._case
+        (folder := self._scratch / "reproduction").mkdir()
+        request = LocateFault(
+            job=case.job,
+            backend=case.source,
+            variables=case.info.reproduction.variables if case.info.reproduction else {},
+            wrong_tensor=self.fault.wrong_tensor,
+            min_error_budget=self._min_error_budget,
+            folder=folder,
+        )
+        with self._pool.start(self._scratch / "search.log", interpreter=case.interpreter(building=True)) as worker:
+            located = worker.call(request, max(self.timeout_s, _MIN_EXTRACTOR_TIMEOUT_S))
+        self.builds = located.builds
+        self.smallest = Subgraph("module", "run", folder, [located.part], None) if located.part else None
+        return located.packages
+
     def open_model(self) -> None:
         """Have the extractor load the model. This must come before any other request to it."""
         case = self._case
-        row = self.fault.row
         artefacts = self.fault.artefacts
-        # A subgraph is allowed the row's error budget, or a fraction of the row's error up to the fp32 ceiling if that
-        # is more. An error that could not be measured, as for a wrong shape, counts as 1.
-        min_error_budget = max(row.error_budget or 0.0, min(_SIGNIFICANT_FRACTION * (row.error or 1.0), CEILING))
         self.call_extractor(
             protocol.OpenModel(
                 job=case.job,
                 reference=self.fault.wrong_reference or folder_of(artefacts.reference),
                 wrong_input=self.fault.wrong_input,
-                min_error_budget=None if self.fault.failure else min_error_budget,
+                min_error_budget=None if self.fault.failure else self._min_error_budget,
             )
         )
 

@@ -63,13 +63,8 @@ def tool_of(case: Case, subgraph: Subgraph) -> Reproduction | None:
     return case.info.reproduction if subgraph.until == "run" else _EXPORTER
 
 
-def assemble(
-    reducer: FaultReducer, row: Row, subgraph: Subgraph, tool: Reproduction, packages: Mapping[str, str]
-) -> tuple[str, str] | None:
-    """Write the reproduction in the subgraph's folder, and run it.
-
-    Return the text of requirements.txt and the end of the script's output, or None if the fault did not occur.
-    """
+def write(reducer: FaultReducer, row: Row, subgraph: Subgraph, tool: Reproduction) -> None:
+    """Write the reproduction in the subgraph's folder."""
     folder = subgraph.folder
     case = reducer.fault.case
     timeout_s = reducer.timeout_s
@@ -94,7 +89,17 @@ def assemble(
         has_file=subgraph.form == "file",
     )
     (folder / "repro.py").write_text(text, encoding="utf-8")
-    result = reducer.call_runner(RunReproduction(folder), timeout_s + _STARTUP_S)
+
+
+def confirm(
+    reducer: FaultReducer, row: Row, folder: Path, tool: Reproduction, packages: Mapping[str, str]
+) -> tuple[str, str] | None:
+    """Run the reproduction in this folder.
+
+    Return the text of requirements.txt and the end of the script's output, or None if the fault did not occur.
+    """
+    case = reducer.fault.case
+    result = reducer.call_runner(RunReproduction(folder), reducer.timeout_s + _STARTUP_S)
     if result.status != 1 or not _FAULT_SHOWN.search(result.output):
         return None
     needed_packages = ["numpy", "torch", *tool.packages, *model_libraries(folder)]

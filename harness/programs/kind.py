@@ -1,6 +1,6 @@
 """What the parent process knows about a kind of workload. Like the parent, this file imports no torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,12 @@ class Kind:
 
     # The kind's results
 
-    # Returns further fields of the row, if a call has two phases. Its arguments are the median milliseconds of the
-    # first phase and of the rest of the call, and the shapes of the inputs.
-    phase_fields: Callable[[float, float, Shapes], Mapping[str, float]] = lambda first_ms, rest_ms, shapes: {}
+    case_word: str | None = None  # a word for the case's id, which would otherwise equal that of the model's inference
+    # Returns further fields of the row, if a call has several phases. Its arguments are the median milliseconds of each
+    # phase, and the shapes of the inputs.
+    phase_fields: Callable[[Sequence[float], Shapes], Mapping[str, float]] = lambda phases_ms, shapes: {}
     build_fields: Callable[[Path], Mapping[str, Any]] = lambda build: {}  # further fields, from the folder of a build
+    locates_faults: bool = False  # `explain` calls `Program.locate_fault`, in place of its search of subgraphs.
     refusals: Mapping[str, str] = field(default_factory=dict)  # for a verb such as "explain", why it refuses this kind
     # For each form that a backend may read, why `save` refuses such a backend for this kind.
     save_refusals: Mapping[Form, str] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from harness.core.backend import Backend, Runnable, Settings
 from harness.core.errors import BadInput, first_few
 from harness.core.job import Fp32Tail, Job, OutputInfo
 from harness.core.notes import Note
-from harness.core.protocol import Build, BuildReference, Export
+from harness.core.protocol import Build, BuildReference, Export, LocatedFault, LocateFault
 from harness.core.recipes import ExportReport
 from harness.core.workload import Workload
 from harness.deploy import packing
@@ -59,6 +59,7 @@ class Program:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.runnable: Runnable | None = None  # set in a worker that has loaded a backend
 
     @property
     def tasks(self) -> Mapping[str, str]:
@@ -188,9 +189,13 @@ class Program:
         self.comparator(reference).prepare(request.tolerance, request.int8_budget)
         reference.write()
 
-    def first_phase_ns(self, runnable: Runnable, calls: int) -> list[int]:
-        """If a call has two phases, return the duration of the first phase in each of the last `calls` calls."""
+    def phases_ns(self, calls: int) -> list[list[int]]:
+        """If a call has several phases, return the durations of all but the last, for each of the latest `calls`."""
         return []
+
+    def locate_fault(self, request: LocateFault) -> LocatedFault:
+        """Search for the module behind a wrong row, if this kind `locates_faults`."""
+        raise NotImplementedError
 
     # Save
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from harness.core.job import FORWARD, Job
 from harness.core.model_spec import ModelSpec
-from harness.programs import end_to_end, generation, onnx_file, partial
+from harness.programs import end_to_end, generation, onnx_file, partial, training
 from harness.programs.kind import Kind
 from harness.verify import tasks
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # A model's kind is the first in this list that applies to the model.
 KINDS = (
     onnx_file.KIND,
+    training.KIND,
     end_to_end.KIND,
     generation.KIND,
     partial.KIND,

@@ -152,6 +152,9 @@ def _evidence_clauses(row: Row) -> Iterator[str]:
         yield f"NMS takes another {figure(row.postprocess_ms)} ms"
     if row.tokens_per_s:
         yield f"first token after {figure(row.first_token_ms)} ms, then {figure(row.tokens_per_s)} tokens/s"
+    if row.forward_ms:
+        forward, backward, update = map(figure, (row.forward_ms, row.backward_ms, row.update_ms))
+        yield f"{forward} ms forward, {backward} ms backward, {update} ms to update"
     if row.device_ms:
         yield f"{figure(row.device_ms)} ms on the GPU"
     if row.cuda_graph is not None:

@@ -259,7 +259,8 @@ def _saving_line(run: Run, command: Arguments) -> str | None:
             continue
         if row.program == PARTIAL and not row.parts:
             continue
-        if registry.named(row.program).save_refusals or not backends.is_built_in(variant_of(row.backend)):
+        kind = registry.named(row.program)
+        if kind.save_refusals or "save" in kind.refusals or not backends.is_built_in(variant_of(row.backend)):
             continue
         backend, *others = narrowing.for_case(run, command, row).values("--backend") or [row.backend]
         if not others and not backend.lower().endswith((".py", ".onnx")):

@@ -70,6 +70,8 @@ def _find_model(run: Run, name: str) -> PlannedModel:
 def _find_row(run: Run, model: PlannedModel, argument: str) -> tuple[Row, BackendSpec]:
     """Return the model's row on the backend that `argument` names, and that backend. The row's status must be `ok`."""
     rows = {row.backend: row for row in run.rows if row.title == model.title and not row.stands_in_for}
+    if refusal := next(filter(None, (registry.named(row.program).refusals.get("save") for row in rows.values())), None):
+        raise BadInput(f"{model.title} cannot be saved: {refusal}")
     scripts = [planned.name for planned in run.manifest.plan.backends if planned.is_script]
     if argument.lower().endswith(".onnx"):
         raise BadInput(f"{argument} is your own file, and can be deployed as it is; name another backend")

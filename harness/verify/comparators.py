@@ -115,6 +115,10 @@ class Comparator:
         """Return the verdict on the reference's inputs. A rule that needs further inputs runs them with `run`."""
         return self.judge(calls)
 
+    def recheck(self, run: RunModel) -> Verdict | None:
+        """After timing, return a fault in anything that the outputs do not show, or None."""
+        return None
+
     def doubt_about_reference(self, call: Call) -> str | None:
         """Return why a call that differs from the reference may still be right, or None if the reference stands."""
         return None

@@ -37,6 +37,7 @@ from harness.models import (
     outputs,
     script,
     snapshot,
+    training_signs,
 )
 from harness.models.custom_operators import CustomCalls
 from harness.models.dataset import Dataset
@@ -160,6 +161,7 @@ class _Preparation(NamedTuple):
     saved_as: half_weights.SavedAs
     axis_names: axes.Names
     notes: list[str]
+    was_training: bool  # whether the whole model was switched from training mode
 
 
 def _prepare(
@@ -173,11 +175,13 @@ def _prepare(
         shared_snapshot = replace(job, folder=shared_with).snapshot_file
         workload = replace(workload, module=snapshot.restore(job.spec, shared_snapshot, "cpu").module)
     configure_torch(job.settings)
-    notes = []
-    if any(module.training for module in workload.module.modules()):
+    was_training = workload.module.training
+    modes = [module.training for module in workload.module.modules()]
+    if any(modes):
         workload.module.eval()
-        notes.append("The model was in training mode, and was switched to eval.")
-    return workload, _Preparation(context.saved_as or saved_as, axis_names, notes)
+    is_switched = modes != [module.training for module in workload.module.modules()]
+    notes = ["The model was in training mode, and was switched to eval."] if is_switched else []
+    return workload, _Preparation(context.saved_as or saved_as, axis_names, notes, was_training and is_switched)
 
 
 class _SnapshotFacts(NamedTuple):
@@ -214,12 +218,18 @@ def _take_snapshot(job: Job, workload: Workload, axis_names: axes.Names) -> _Sna
     return _SnapshotFacts(inputs_digest, workload_digest, weights_digest, example, scope, batch, size, takes_images)
 
 
-def _run_example(job: Job, workload: Workload) -> Any:
-    """Run the model on its example, and return the output."""
-    try:
-        output = workload.module(*workload.inputs, **workload.kwargs)
-    except Exception as error:
-        raise BadInput(registry.program_of(job).example_failure(workload, error)) from error
+def _run_example(job: Job, workload: Workload, was_training: bool) -> Any:
+    """Run the model on its example, and return the output. Refuse a model that trains without the task for that."""
+    with training_signs.refusing_updates(workload):
+        try:
+            output = workload.module(*workload.inputs, **workload.kwargs)
+        except BadInput:
+            raise
+        except Exception as error:
+            training_signs.refuse_if_gradients_help(workload)
+            raise BadInput(registry.program_of(job).example_failure(workload, error)) from error
+    if was_training:
+        training_signs.refuse_loss(workload, output)
     if not arrays.to_arrays(output):
         raise BadInput("it returns no numbers, so there is nothing to compare")
     return output
@@ -253,12 +263,17 @@ class _OutputFacts(NamedTuple):
 
 
 def _check_snapshot(
-    job: Job, stored: _SnapshotFacts, context: LoadContext, dataset: DatasetCheck | None, shared_with: Path | None
+    job: Job,
+    stored: _SnapshotFacts,
+    context: LoadContext,
+    dataset: DatasetCheck | None,
+    shared_with: Path | None,
+    was_training: bool,
 ) -> tuple[Job, _OutputFacts]:
     """Restore the snapshot, run its example, and choose the task. Return the job with the facts that this adds."""
     workload = fresh_workload(job)
     has_torchscript = isinstance(workload.module, torch.jit.ScriptModule)
-    output = _run_example(job, workload)
+    output = _run_example(job, workload, was_training)
     job = job.with_facts(has_dataset=dataset is not None)
     job = _choose_task_and_outputs(job, workload, output, stored.batch, shared_with)
     workload = outputs.with_counted(workload, job.program.outputs)
@@ -340,7 +355,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     stored = _take_snapshot(job, workload, prepared.axis_names)
     del workload  # The steps below restore their own copies, and the weights must be in memory only once.
 
-    job, checked = _check_snapshot(job, stored, context, dataset, shared_with)
+    job, checked = _check_snapshot(job, stored, context, dataset, shared_with, prepared.was_training)
     file_fits = _fit_onnx_files(job, onnx_files, context, dataset.shapes if dataset else ())
     requested_program = registry.program_of(replace(job, settings=requested_settings))
     fp32_tail, cannot_run = requested_program.try_precision(checked.own_precision, list(prepared.saved_as.fp32_weights))

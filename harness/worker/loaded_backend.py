@@ -91,7 +91,7 @@ class LoadedBackend:
         self._is_eager = type(wrapped) is Eager and job == job.in_fp32()
         folder = artefact or Path(tempfile.mkdtemp())
         started = Clock.seconds()
-        self._runnable = wrapped.load(source, job.settings, folder)
+        self._runnable = program.runnable = wrapped.load(source, job.settings, folder)
         self.load_s = Clock.seconds() - started
         self._comparator.state_advanced = watches_state and state_digest != fingerprint.of_values(source.module)
         if watches_state and isinstance(self._runnable, ChannelsLast):
@@ -288,10 +288,6 @@ class LoadedBackend:
         self._compilations += self._runnable.compilations() - before  # Those calls are not timed.
         return self._timed.turn(request)
 
-    def first_phase_ns(self, calls: int) -> list[int]:
-        """If a call has two phases, return the duration of the first phase in each of the last `calls` calls."""
-        return self._program.first_phase_ns(self._runnable, calls)
-
     def new_compilations(self) -> int:
         """Return how often the backend has compiled since timing began, or since this method was last called."""
         before, self._compilations = self._compilations, self._runnable.compilations()
@@ -341,4 +337,5 @@ class LoadedBackend:
             calls.append(self._call(self._reference.descriptions[1] + ", after timing", 1)[0])
         self._enter("verify")
         fault = self._comparator.judge(calls) if any(self._comparator.compare(call).wrong for call in calls) else None
-        return Rechecked(fault or self._further.on_timed(sampled), len(sampled))
+        fault = fault or self._further.on_timed(sampled) or self._comparator.recheck(self._run_on)
+        return Rechecked(fault, len(sampled))

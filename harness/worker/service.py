@@ -115,6 +115,7 @@ def _describe(backend: Backend, request: protocol.DescribeBackend) -> BackendInf
         dynamic_int8=backend.dynamic_int8,
         times_kernels=backend.times_kernels,
         takes_torchscript=backend.takes_torchscript and backend.reads != "exported",
+        trains=backend.trains and backend.reads == "module",
         libraries=list(backend.libraries),
         digest=_code_digest(backend, request.external),
         declined=declined,
@@ -296,8 +297,7 @@ class Service:
     @answer.register
     def _take_turn(self, request: protocol.TakeTurn) -> protocol.TimedTurn:
         calls = self._loaded.turn(request)
-        first_phase_ns = self._loaded.first_phase_ns(len(calls))
-        return protocol.TimedTurn(calls=calls, first_phase_ns=first_phase_ns, cpu=turns.current_cpu())
+        return protocol.TimedTurn(calls=calls, phases_ns=self._program.phases_ns(len(calls)), cpu=turns.current_cpu())
 
     @answer.register
     def _count_compilations(self, request: protocol.CountCompilations) -> protocol.Count:
@@ -321,6 +321,10 @@ class Service:
         from harness.worker import graph_breaks  # It imports SciPy, which is slow.
 
         return protocol.BreakPrices(graph_breaks.prices(self._program, request.places))
+
+    @answer.register
+    def _locate_fault(self, request: protocol.LocateFault) -> protocol.LocatedFault:
+        return programs.program_of(request.job).locate_fault(request)
 
     @answer.register
     def _describe_deployment(self, request: protocol.DescribeDeployment) -> protocol.DeploymentInfo:

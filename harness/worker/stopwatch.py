@@ -12,7 +12,7 @@ import torch
 
 from harness.backends.export.graph import as_in_file
 from harness.core import private_api
-from harness.core.backend import Runnable, Shapes
+from harness.core.backend import Restored, Runnable, Shapes
 from harness.core.clock import Clock
 from harness.core.protocol import Interval
 from harness.core.tensors import trees
@@ -139,6 +139,10 @@ class Stopwatch:
             *trees.with_tensors(self._arguments, list(map(as_in_file, buffers)) if self._for_onnx else buffers)
         )
 
+    def _restore(self) -> None:
+        if isinstance(self._runnable, Restored):
+            self._runnable.restore()
+
     def _write(self, writes: Writes) -> None:
         for live, write in zip(self._live, writes, strict=True):
             if live.is_cuda:
@@ -152,6 +156,7 @@ class Stopwatch:
 
     def call(self, writes: Writes | None = None) -> Interval:
         """Make a call, and return its start time and its duration in nanoseconds."""
+        self._restore()
         self._write(self._fed if writes is None else writes)
         call, now = self._call, Clock.ns
         started = now()
@@ -166,6 +171,7 @@ class Stopwatch:
         on_host = [torch.empty_like(live, device="cpu", pin_memory=self._on_gpu) for live in self._live]
         durations: list[int] = []
         while len(durations) < _HOST_CALLS and sum(durations) < _HOST_NS:
+            self._restore()
             for write, tensor in zip(writes, on_host, strict=True):
                 write(raw(tensor))
             started = Clock.ns()

@@ -77,6 +77,7 @@ class Eager(InTorch):
     """Runs the user's module unchanged."""
 
     times_kernels = False
+    trains = True
     _channels_last = False
 
     def recipes(self, settings: Settings) -> list[Recipe]:

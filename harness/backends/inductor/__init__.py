@@ -116,6 +116,7 @@ class Inductor(InTorch):
     mode: str | None = None  # the `mode` argument of torch.compile
     times_kernels = False
     takes_torchscript = False
+    trains = True
     libraries: tuple[str, ...] = (DYNAMO, "torch._inductor.compile_fx")
 
     def _mode(self, settings: Settings) -> str | None:
@@ -163,7 +164,9 @@ class Inductor(InTorch):
         for tensors in (example, *other_calls):  # Some shapes, such as a batch of 1, get their own kernels.
             runnable.bind(*trees.with_tensors(arguments, tensors))
             runnable()
-            runnable.outputs()
+            output = runnable.outputs()
+            if settings.training:  # The backward pass is compiled when it first runs.
+                output.backward()
         recipe = {"mode": self._mode(settings), "options": self._options(settings), "interleaved": settings.interleaved}
         (folder / runtime.RECIPE).write_text(json.dumps(recipe))  # A saved folder's runtime reads this file.
 

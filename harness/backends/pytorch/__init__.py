@@ -27,7 +27,7 @@ def _emulation_note(device: str, precision: str) -> str | None:
 class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
     """Runs a module, or any function that is called like the module.
 
-    Each call runs inside the context that `mode` returns, such as `torch.no_grad()`.
+    Each call runs inside the context that `mode` returns, such as `torch.no_grad()`, unless it is to train.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class TorchRunnable(Runnable, Chained, Profiled, OnGpu):
         self._function = function
         self._settings = settings
         self._on_gpu = settings.device == "cuda"
-        self._mode = mode
+        self._mode = torch.enable_grad if settings.training else mode
         self._result: Any = None
 
     def bind(self, inputs: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:

@@ -34,6 +34,8 @@ class _Callable(TorchRunnable):
 class Script(InTorch):
     """Calls the user's `compile` in each worker, because the function that it returns cannot be saved."""
 
+    trains = True
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -46,7 +48,7 @@ class Script(InTorch):
                 "compile(module, example_inputs) takes positional or keyword inputs, and this model has both"
             )
         example = trees.map_tensors(torch.clone, source.inputs or source.kwargs or ())
-        with torch.no_grad():
+        with torch.set_grad_enabled(settings.training):
             function = import_file(self._path, "backend").compile(source.module, example)
         if not callable(function):
             raise TypeError(f"compile() returned {type(function).__name__}, which cannot be called")

@@ -1,5 +1,6 @@
 """Text generation with a model from transformers. A timed call is a prefill, and then a step for each further token."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.core.backend import Shapes
@@ -18,8 +19,9 @@ def _complete_spec(spec: ModelSpec) -> ModelSpec:
     return spec
 
 
-def _token_rates(prefill_ms: float, steps_ms: float, shapes: Shapes) -> dict[str, float]:
+def _token_rates(phases_ms: Sequence[float], shapes: Shapes) -> dict[str, float]:
     """Return the time to the first token, and the rate of the later tokens. The last input holds the new tokens."""
+    prefill_ms, steps_ms = phases_ms
     batch, new_tokens = shapes[-1]
     return {"first_token_ms": prefill_ms, "tokens_per_s": 1e3 * batch * (new_tokens - 1) / steps_ms}
 

@@ -70,9 +70,9 @@ class Generation(SeveralGraphs):
         rules = decoding.Rules(**job.program.cache_parts) if job else decoding.Rules()
         return GenerationLoop(loaded[decoding.PREFILL], loaded[decoding.STEP], settings.device, rules)
 
-    def first_phase_ns(self, runnable: Runnable, calls: int) -> list[int]:
-        assert isinstance(runnable, GenerationLoop)
-        return runnable.first_token_ns[-calls:]
+    def phases_ns(self, calls: int) -> list[list[int]]:
+        assert isinstance(self.runnable, GenerationLoop)
+        return [[duration] for duration in self.runnable.first_token_ns[-calls:]]
 
     def pack(self, packer: Packer) -> Bundle:
         return packing.write_bundle(self.job, packer, self.workload())

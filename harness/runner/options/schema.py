@@ -199,7 +199,8 @@ class LoaderFields:
     )
     task: str | None = option(
         f"say what the model does ({', '.join(TASKS)}), or give a FILE.py that defines metric(expected, actual); "
-        "a reduced precision is judged by the task's metric, and 'generate' also times a whole generation",
+        "a reduced precision is judged by the task's metric, 'generate' times a whole generation, "
+        "and 'train' a training step",
         values.task,
         group=VERIFYING,
         metavar="TASK",

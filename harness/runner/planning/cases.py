@@ -259,6 +259,7 @@ def _case_id(model: LoadedModel, backend: BackendSpec, options: dict[str, Any]) 
     if dims := _dims(model):
         parts.append(dims)
     parts.append(f"t{settings.threads}")
+    parts += filter(None, [model.kind.case_word])
     if model.spec.dynamic:
         parts.append("dynamic")
     if model.spec.end_to_end:

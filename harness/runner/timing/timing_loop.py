@@ -52,7 +52,7 @@ class _TimedCase:
     requests: dict[int, protocol.TakeTurn] = field(default_factory=dict)  # for each round of the present trial
     turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
     # If a call has two phases, as a generation has, the duration of the first, by the time at which the call started.
-    first_phase_ns: dict[int, int] = field(default_factory=dict)
+    phases_ns: dict[int, list[int]] = field(default_factory=dict)
     host_ns: list[int] = field(default_factory=list)  # on a GPU, the times of calls that include copying the data
     device_ns: list[int] = field(default_factory=list)  # on a GPU, the times for which the device worked on a call
 
@@ -94,12 +94,12 @@ class _TimedCase:
         """Return the row with its compared calls, and with the times of a GPU and of a call's phases, if measured."""
         row = replace(row, timed_calls_compared=self.calls_compared or None)
         row = replace(row, host_latency_ms=_median_ms(self.host_ns), device_ms=_median_ms(self.device_ns))
-        if not (self.first_phase_ns and samples):
+        if not (self.phases_ns and samples):
             return row
-        first_ns = [self.first_phase_ns[sample.started_ns] for sample in samples]
-        rest_ns = [sample.duration_ns - first_phase for sample, first_phase in zip(samples, first_ns, strict=True)]
-        first_ms, rest_ms = statistics.median(first_ns) / 1e6, statistics.median(rest_ns) / 1e6
-        fields: Any = self.case.model.kind.phase_fields(first_ms, rest_ms, self.case.model.info.shapes)
+        earlier = [self.phases_ns[sample.started_ns] for sample in samples]
+        calls = [[*phases, sample.duration_ns - sum(phases)] for sample, phases in zip(samples, earlier, strict=True)]
+        phases_ms = [statistics.median(durations) / 1e6 for durations in zip(*calls, strict=True)]
+        fields: Any = self.case.model.kind.phase_fields(phases_ms, self.case.model.info.shapes)
         return replace(row, **fields)
 
 
@@ -319,8 +319,8 @@ class TimingLoop:
             for index, call in enumerate(calls):
                 batch = request.batches[index] if request.batches else None
                 samples.append(Sample(timed.id, trial, round_number, index, *call, batch))
-            for (started_ns, _), first_ns in zip(calls, reply.first_phase_ns, strict=False):
-                timed.first_phase_ns[started_ns] = round(scale * first_ns)
+            for (started_ns, _), phases in zip(calls, reply.phases_ns, strict=False):
+                timed.phases_ns[started_ns] = [round(scale * duration_ns) for duration_ns in phases]
             timed.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
             self._cpu = reply.cpu
             if conditions.on_gpu:

@@ -197,7 +197,7 @@ def _compute(
     if not sequence and not noise:
         selected = pair.with_allowance(selected)
     input_problem = input_set.problem(selected)
-    weak = dependence.weak_outputs(pair, selected, budgets, tolerance)
+    weak = dependence.weak_outputs(pair, selected, budgets, tolerance) if pair.outputs_must_vary else []
     timed_input, timed_positions, timed_gently = _for_timing(input_set, selected)
     reference = Reference(
         folder,

@@ -184,6 +184,8 @@ class ModelPair:
 
     eager_name = "eager"  # what messages call the copy that stands for a correct backend
     is_random = False  # whether the model is known to draw random numbers, without running it
+    splits_batches = True  # whether a built-in model may be run on one image at a time
+    outputs_must_vary = True  # whether an output that hardly depends on the input makes a row unverified
 
     def __init__(self, job: Job, once: bool = False) -> None:
         self._job = job
@@ -334,7 +336,7 @@ class ModelPair:
         if not self.in_float64:
             return run_model(self._job, self._reference, tensors, *modes)
         # A large batch takes gigabytes in float64. Only a built-in model is known to treat each image on its own.
-        if self._job.spec.origin == "builtin" and len(tensors[0]) > 1:
+        if self.splits_batches and self._job.spec.origin == "builtin" and len(tensors[0]) > 1:
             return _concatenated([self._run_reference([image], *modes, casts=casts) for image in tensors[0].split(1)])
         widened = _map_floats(torch.Tensor.double, tensors)
         # `Float64` is entered last, so it sees each operator first. It then does not see the casts to float32 with
