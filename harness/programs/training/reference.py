@@ -25,7 +25,7 @@ from harness.core.job import Job
 from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.models.restoring import configure_torch, fresh_workload
-from harness.programs.training import measures
+from harness.programs.training import losses, measures
 from harness.programs.training.measures import BUFFER, GRADIENT, GROUPS, UPDATE, Effects, Expected
 from harness.programs.training.step import State, Step, Stepping
 from harness.verify.reference.float64 import Float64, float64_by_default
@@ -140,7 +140,7 @@ def _loss_range(job: Job, tensors: Sequence[Tensor]) -> float:
         return 0.0
     workload = fresh_workload(job)
     losses.part_of(workload).rewinds = False
-    values = []
+    values: list[Any] = []
     for seed in range(_SEEDS):
         losses.seed_everything(seed)
         values += run_model(job, workload, tensors).values()
