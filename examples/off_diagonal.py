@@ -8,13 +8,16 @@ from torch import nn
 
 
 class OffDiagonal(nn.Module):
-    """A loss that pushes the embeddings of a batch apart: the sum of their similarities to each other."""
+    """Adds a learnt bias to a square matrix of scores, and returns the sum of the scores off its diagonal."""
 
-    def forward(self, embeddings: torch.Tensor) -> torch.Tensor:
-        similarities = embeddings @ embeddings.T
-        return torch.diagonal_scatter(similarities, similarities.new_zeros(len(embeddings))).sum()
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.randn(size, size))
+
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        return torch.diagonal_scatter(scores + self.bias, scores.new_zeros(len(scores))).sum()
 
 
 def build() -> tuple[nn.Module, torch.Tensor]:
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 8), OffDiagonal()), torch.randn(8, 16)
+    return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 8), OffDiagonal(8)), torch.randn(8, 16)

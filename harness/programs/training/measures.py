@@ -7,9 +7,11 @@ A step gives each parameter's gradient, each buffer's change and each parameter'
 Norms are used in place of the largest distance. Rounding moves a few of a ReLU's inputs across zero, and each of those
 changes single values of a gradient entirely, in eager as in any backend.
 
-The scale is the reference's own norm, or a thousandth of a typical tensor's if that is more. Some gradients are zero
-but for rounding, such as that of a bias before a batch norm. The allowance is for the rounding of a weight or a buffer
-that is stored in float32, which is large beside a small change.
+The scale is the reference's own norm, or a thousandth of a typical tensor's if that is more. The allowance is for the
+rounding of a weight or a buffer that is stored in float32, which is large beside a small change.
+
+Some gradients are zero but for rounding, such as that of a bias before a batch norm. Their rounding differs widely
+between correct backends, so such a gradient need only stay small beside a typical one, or near eager's.
 """
 
 import math
@@ -24,6 +26,8 @@ from harness.programs.training.step import Step
 
 GRADIENT, BUFFER, UPDATE = GROUPS = ("gradient", "buffer", "update")
 _NEGLIGIBLE = 1e-3  # the share of a typical tensor's root mean square below which a tensor counts as zero
+_ONLY_ROUNDING = 1e-5  # A gradient is only rounding if float64 makes it at most this share of eager's.
+_ROUNDING_MULTIPLE = 100  # Such a gradient may be this many times eager's.
 _STORING = 2 * torch.finfo(torch.float32).eps
 
 # For each of `GROUPS`, its tensors by the name of their parameter or buffer. A parameter may have no gradient.
@@ -90,4 +94,15 @@ def expected_of(tensors: Mapping[str, Tensor], stored_in: Mapping[str, Tensor]) 
     for name, tensor in floats.items():
         stored = _norm(stored_in[name].nan_to_num(0, 0, 0)) if name in stored_in and norms[name] else 0.0
         expected[name] = Expected(tensor, max(norms[name], least * math.sqrt(tensor.numel())), _STORING * stored)
+    return expected
+
+
+def expected_gradients(exact: Mapping[str, Tensor], eager: Mapping[str, Tensor]) -> dict[str, Expected]:
+    """Return the gradients with their scales, and with an allowance for each that is only rounding."""
+    rounding = {name: _norm(eager[name]) for name in exact.keys() & eager.keys()}
+    rounding = {name: norm for name, norm in rounding.items() if _norm(exact[name]) <= _ONLY_ROUNDING * norm}
+    expected = expected_of({name: 0 * values if name in rounding else values for name, values in exact.items()}, {})
+    for name, norm in rounding.items():
+        allowance = max(expected[name].scale, _ROUNDING_MULTIPLE * norm)
+        expected[name] = Expected(expected[name].values, allowance, allowance)
     return expected

@@ -3,11 +3,14 @@
 Each step starts from the weights, buffers and optimiser's state that eager left after the step before, in float64 and
 in every backend alike. Separate trajectories would soon differ by more than any fault, as training amplifies rounding.
 
-    error budget = max(10 * eager's error, 2 * eager's error with nudged weights, 32 roundings)      in fp32
+    error budget = max(10 * eager's error, 2 * eager's error with nudged weights, 1e-4)      in fp32,
+                   but at most max(√10 * eager's error, 0.05)
 
-`measures.py` has the error, and each tensor gets its largest error budget over the steps. The nudge is 100 roundings.
-It moves many more of a ReLU's inputs across zero than a backend's rounding does, so the error budget allows for that
-even where eager has no such input by luck.
+`measures.py` has the error, and each tensor gets its largest error budget over the steps.
+
+The nudge is 100 roundings. It moves many more of a ReLU's inputs across zero than a backend's rounding does, so the
+error budget allows for that even where eager has no such input by luck. In a deep network thousands of inputs cross,
+and eager is off by a few percent. That error grows with the root of the rounding, which gives the upper limit.
 """
 
 import math
@@ -31,13 +34,15 @@ from harness.programs.training.step import State, Step, Stepping
 from harness.verify.reference.float64 import Float64, float64_by_default
 from harness.verify.reference.reference_calls import run_model
 from harness.verify.reference.stored import Reference
-from harness.verify.tensors import BudgetLimits, limits_for
+from harness.verify.tensors import FP32, BudgetLimits, limits_for
 
 STEPS = 3
 IS_RANDOM = "is_random"  # the key in `ProgramInfo.cache_parts` that says whether a step draws random numbers
 EXTRA = "training"  # the name under which `Summary` is stored
 _NUDGE = 100 * torch.finfo(torch.float32).eps
 _NUDGED_MULTIPLE = 2
+_LARGE_ERROR = 0.05
+_LEAST_BUDGET = 1e-4  # Eager adds up some long sums in float64, where a correct backend may use float32.
 # An optimiser such as Adam moves a weight by the sign of its gradient. So an update is compared only where the gradient
 # is this many times what it may be off by.
 _CERTAIN_SIGN = 10
@@ -95,13 +100,12 @@ def _nudged(state: State, seed: int) -> State:
 def _budgets(
     expected: dict[str, Expected], eager: dict[str, Tensor], nudged: dict[str, Tensor], limits: BudgetLimits
 ) -> dict[str, float]:
+    def budget(eager_error: float, nudged_error: float) -> float:
+        usual = max(limits.multiple * eager_error, _NUDGED_MULTIPLE * nudged_error, limits.floor, _LEAST_BUDGET)
+        return min(usual, max(math.sqrt(FP32.multiple) * eager_error, _LARGE_ERROR))
+
     return {
-        name: max(
-            limits.floor,
-            limits.multiple * entry.error(eager.get(name)),
-            _NUDGED_MULTIPLE * entry.error(nudged.get(name)),
-        )
-        for name, entry in expected.items()
+        name: budget(entry.error(eager.get(name)), entry.error(nudged.get(name))) for name, entry in expected.items()
     }
 
 
@@ -110,7 +114,7 @@ def _where_certain(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each update with NaN wherever the sign of its gradient is not certain."""
     for name, update in updates.items():
-        if (gradient := gradients.get(name)) is not None and gradient.values.any():
+        if (gradient := gradients.get(name)) is not None:
             off_by = budgets[name] * gradient.scale / math.sqrt(update.numel())
             # The largest value is always compared if the gradient is not all rounding, however loose its error budget.
             least = min(
@@ -179,7 +183,7 @@ def store(job: Job, reference: Reference, tolerance: float | None) -> None:
             exact, summary.in_float64 = Trainer(job.in_fp32(), fresh_workload(job.in_fp32())), False
             answer = exact.run(start, tensors)
         expected = {
-            GRADIENT: measures.expected_of(answer[GRADIENT], {}),
+            GRADIENT: measures.expected_gradients(answer[GRADIENT], own[GRADIENT]),
             BUFFER: measures.expected_of(answer[BUFFER], following.buffers),
         }
         budgets = {group: _budgets(expected[group], own[group], nudged[group], limits) for group in expected}
