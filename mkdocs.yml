@@ -26,7 +26,9 @@ nav:
   - How it works: docs/method.md
   - How to:
       - docs/how-to/own-model.md
-      - docs/how-to/text.md
+      - docs/how-to/retrieval.md
+      - docs/how-to/speech.md
+      - docs/how-to/training.md
       - docs/how-to/generation.md
       - docs/how-to/accuracy.md
       - docs/how-to/text-accuracy.md
@@ -51,6 +53,7 @@ nav:
       - docs/reference/row.md
       - docs/reference/files.md
       - docs/reference/models.md
+      - docs/reference/hugging-face.md
       - docs/reference/data.md
       - docs/reference/backends.md
       - docs/reference/recipes.md
@@ -62,6 +65,7 @@ nav:
       - docs/reference/tune.md
       - docs/reference/shapes.md
       - docs/reference/generation.md
+      - docs/reference/training.md
       - docs/reference/partial.md
       - docs/reference/timing.md
       - docs/reference/compare.md

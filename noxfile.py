@@ -230,7 +230,7 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def zoo(session: nox.Session) -> None:
-    """Run whole models of torchvision, timm and Hugging Face. It downloads two, and takes half an hour."""
+    """Run whole models of torchvision, timm and Hugging Face. It downloads about 4 GB, and takes an hour."""
     _install(session, "dev")
     _run(session, "pytest", "tests/zoo", "-m", "zoo", *session.posargs)
 

@@ -73,6 +73,7 @@ def _installed_folders() -> tuple[str, ...]:
     """Return the path prefixes of the standard library, the installed packages and our own packages."""
     folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     folders += [entry for entry in sys.path if entry.endswith("-packages")]  # those of a base environment
+    folders.append(str(Path(cloudpickle.__file__).parents[1]))  # A compiler's own environment borrows from ours.
     return tuple(f"{folder}{os.sep}" for folder in (*folders, *PACKAGES))
 
 

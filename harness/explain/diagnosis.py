@@ -268,6 +268,7 @@ def explain(
                 if row.status == "wrong":
                     diagnosis.harmful_layers = _harmful_layers(outcome.case, stages)
             if not diagnosis.is_general and not _why_not_searched(fault, plan):
-                report_step(row, "trying --partial")
-                diagnosis.way_out = way_out.try_partial(outcome.case, row, baseline, plan.capabilities, prepare, lock)
+                diagnosis.way_out = way_out.try_partial(
+                    outcome.case, row, baseline, plan.capabilities, prepare, lock, partial(report_step, row)
+                )
             store.add_diagnosis(outcome.case, diagnosis)

@@ -1,6 +1,7 @@
 """Try a failed or wrong case with `--partial`, so that `explain` can offer a way out that it has verified."""
 
 import statistics
+from collections.abc import Callable
 
 from harness.core import parts
 from harness.core.diagnosis import WayOut
@@ -36,6 +37,7 @@ def try_partial(
     capabilities: Capabilities,
     prepare: recipe_search.Prepare,
     lock: MachineLock,
+    report_step: Callable[[str], None],
 ) -> WayOut | None:
     """Return the outcome of the case with `--partial`, or None if `--partial` does not apply to it."""
     if not partial.could_take(row, case.model.spec.origin) or case.import_failure:
@@ -43,6 +45,7 @@ def try_partial(
     in_parts = case_of(case.model.in_parts(), case.backend, capabilities)
     if not in_parts.info.searches:
         return None
+    report_step("trying --partial")
     with lock.building():
         outcome = recipe_search.first_that_works(in_parts, prepare)
     result = row_of(outcome)

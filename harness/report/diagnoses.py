@@ -52,6 +52,8 @@ def _fault_lines(row: Row, diagnosis: Diagnosis) -> Iterator[tuple[str, str | No
         yield "Fault", f"in the {row.blame}"
     if row.operator:
         yield "Where", row.operator if row.culprit is None else f"{row.operator} in {_module_name(row.culprit)}"
+    elif row.culprit:
+        yield "Where", f"in {row.culprit}"
     if row.source_line:
         yield "Line", ": ".join(filter(None, [row.source_line, diagnosis.code]))
     if row.why:

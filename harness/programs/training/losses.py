@@ -105,7 +105,7 @@ class OfOutput(torch.nn.Module):
 
 
 class Projection(torch.nn.Module):
-    """A fixed random projection of every float output, which gives each of their values another gradient."""
+    """A fixed random projection of the float outputs, which gives each value another gradient. A scalar is kept."""
 
     weights: Tensor
 
@@ -114,6 +114,8 @@ class Projection(torch.nn.Module):
         self.register_buffer("weights", torch.from_numpy(noise_of(0, "projection", (_PROJECTION_PERIOD,))).float())
 
     def forward(self, output: Any) -> Any:
+        if _is_scalar(output):
+            return output
         flat = [tensor.flatten() for tensor in trees.tensors(output) if tensor.is_floating_point()]
         total: Any = 0
         for values in flat:

@@ -122,5 +122,7 @@ def locate(job: Job, request: LocateFault) -> LocatedFault:
                 if repro.faults(folder):
                     return LocatedFault(part=_part(call), builds=builds, packages=["cloudpickle"])
         except Exception:  # The module cannot run by itself, or the backend takes only the whole model.
+            if not call.path:
+                raise
             traceback.print_exc()
     return LocatedFault(part=None, builds=builds)
