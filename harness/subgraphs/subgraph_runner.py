@@ -12,6 +12,7 @@ from functools import singledispatchmethod
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
 from harness.backends import registry
@@ -115,6 +116,8 @@ class SubgraphRunner:
             # These stubs hide torchderby's packages, so that a script that depends on them fails here too.
             for name in ("harness", "suites"):
                 Path(stubs, f"{name}.py").write_text("raise ImportError('a reproduction must not import torchderby')")
+            # A script may need cloudpickle, which a compiler's own environment only borrows.
+            Path(stubs, "cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
             environment = {name: value for name, value in os.environ.items() if name != "TORCH_LOGS"}
             python_path = [stubs]
             # A compiler's own environment may use the torch of the main environment, which the script then needs too.

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from harness.core.errors import BadInput
-from harness.core.model_spec import GENERATE, SPEECH
+from harness.core.model_spec import GENERATE, SPEECH, TRAIN
 from harness.core.tensors.thresholds import Thresholds
 from harness.core.workload import Workload
 from harness.models import zoo
@@ -53,7 +53,8 @@ def _with_example(
             f"it takes {main_input!r}, for which no example is known; run it from a FILE.py that gives an example"
         )
     if context.data is None:
-        context.remarks.append(f"Its input is {example}{'' if workload.task == GENERATE else ', in one forward pass'}.")
+        is_one_pass = workload.task != GENERATE and context.spec.task != TRAIN
+        context.remarks.append(f"Its input is {example}{', in one forward pass' if is_one_pass else ''}.")
     return workload
 
 
