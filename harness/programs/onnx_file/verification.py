@@ -63,6 +63,8 @@ class OnnxPair(ModelPair):
 
 
 class OnnxInputs(InputSet):
+    patience = 2  # A sample takes seven calls without optimisations, and a file's errors vary little between inputs.
+
     @staticmethod
     def table_lengths(workload: Workload) -> set[int] | None:
         return graph_of(workload).table_lengths()

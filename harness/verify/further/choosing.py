@@ -74,7 +74,9 @@ class _Chooser:
         return [self.writer.add(description, Batch(tensors), outputs)] if is_valid else []
 
     def generated(self) -> list[int]:
-        candidates = () if self._by_task else self._input_set.untried()
+        """Add the variations that no input has yet, unless the error budgets are so loose that any answer passes."""
+        is_futile = all(budget >= 1 for budget in self._reference.shared_budgets().values())
+        candidates = () if self._by_task or is_futile else self._input_set.untried()
         return [number for candidate in candidates for number in self._add(*candidate)]
 
     def sizes(self) -> list[int]:

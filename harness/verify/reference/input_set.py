@@ -1,6 +1,7 @@
 """Choose the inputs that a model is verified on, and say which of its arguments they fail to vary."""
 
 import itertools
+import math
 import traceback
 from collections.abc import Iterator, Sequence
 
@@ -47,6 +48,8 @@ class InputSet:
     `samples` holds every input that the model accepted, with the example first.
     """
 
+    patience = math.inf  # If eager matches the reference on none of this many samples, no more are tried.
+
     def __init__(self, job: Job, pair: ModelPair, count: int, limits: list[test_inputs.IndexLimits]) -> None:
         self.job = job
         self._pair = pair
@@ -57,7 +60,8 @@ class InputSet:
         self.samples = [pair.with_own_ceiling(pair.evaluate(Note("On the example"), self._example, out_of_range=False))]
         candidates = self.candidates(count)
         while 1 + sum(sample.eager_agrees for sample in self.samples[1:]) < count:
-            if (candidate := next(candidates, None)) is None:
+            is_hopeless = len(self.samples) >= self.patience and not any(sample.eager_agrees for sample in self.samples)
+            if is_hopeless or (candidate := next(candidates, None)) is None:
                 break
             description, tensors, out_of_range = candidate
             if any(all(map(torch.equal, tensors, sample.inputs)) for sample in self.samples):
