@@ -5,11 +5,13 @@ the whole pickled module, which returns a loss, and its arguments. Loading it ru
 """
 
 import copy
+import gc
 import json
 import runpy
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -62,10 +64,19 @@ def _results(case: Any, compiled: Compile, dtype: torch.dtype | None = None) -> 
     return results | {f"the change of {name}": module.get_buffer(name) - before for name, before in buffers.items()}
 
 
+def _stand_in_for(names: list[str]) -> None:
+    """Make a Python module for the pickled code of each that is absent, since Dynamo looks up globals in it."""
+    made = {name: sys.modules.setdefault(name, ModuleType(name)) for name in names if name not in sys.modules}
+    for value in gc.get_objects() if made else ():
+        if type(value) is FunctionType and (module := made.get(value.__globals__.get("__name__", ""))):
+            vars(module).update(value.__globals__)
+
+
 def faults(folder: Path) -> list[str]:
     """Return a sentence on each result that the compiler gets wrong for the case in this folder."""
     settings = json.loads((folder / "case.json").read_bytes())
     case = torch.load(folder / "case.pt", weights_only=False)
+    _stand_in_for(case["pickled_code"])
     exact = _results(case, lambda module, _: module, torch.float64)
     eager = _results(case, lambda module, _: module)
     got = _results(case, _compiler(folder, settings))

@@ -7,6 +7,7 @@ and then each module around them, until one shows the fault.
 
 import json
 import shutil
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from harness.programs.training import losses, repro
 from harness.programs.training.step import AS_EAGER_DRAWS
 
 _MAX_BUILDS = 16
+_OURS = ("harness.", "suites.")
 
 
 class _Call(NamedTuple):
@@ -91,6 +93,7 @@ def _cases(workload: Workload, layer: str | None) -> Iterator[tuple[_Call, torch
 
 def _write(folder: Path, call: _Call, module: torch.nn.Module, device: str) -> None:
     case = {"module": module.to(device), "inputs": call.inputs, "kwargs": call.kwargs}
+    case["pickled_code"] = [*user_code.user_modules(), *(name for name in sys.modules if name.startswith(_OURS))]
     with user_code.with_own_code(import_module("harness"), import_module("suites")):
         torch.save(case, folder / "case.pt", pickle_module=cloudpickle)
 
@@ -116,11 +119,12 @@ def locate(job: Job, request: LocateFault) -> LocatedFault:
     layer = request.wrong_tensor and request.wrong_tensor.rpartition(".")[0]
     builds = 0
     for builds, (call, module) in enumerate(_cases(fresh_workload(job), layer), 1):
+        part = _part(call)
         try:
             _write(folder, call, module, job.settings.device)
             with torch.enable_grad():
                 if repro.faults(folder):
-                    return LocatedFault(part=_part(call), builds=builds, packages=["cloudpickle"])
+                    return LocatedFault(part=part, builds=builds, packages=["cloudpickle"])
         except Exception:  # The module cannot run by itself, or the backend takes only the whole model.
             if not call.path:
                 raise
