@@ -59,6 +59,11 @@ def role_of(heading: str) -> str | None:
     return next((role for role, names in COLUMNS.items() if normalised(heading) in names), None)
 
 
+def is_half_of_pair(heading: str) -> bool:
+    """Return whether this heading may stand for one text of a pair."""
+    return role_of(heading) in _ALSO_IN_PAIRS or normalised(heading) in _ALSO_IN_PAIRS.values()
+
+
 @dataclass(frozen=True)
 class Table:
     """The content of a CSV, JSONL or .txt file. `rows` is keyed by the number of the line on which each row starts."""

@@ -37,6 +37,7 @@ _NOT_SHOWN = (
     "Neither the model nor a part of it showed the fault when built again. The fault may need many calls, the model's "
     "state, or the rest of the model's shapes."
 )
+_NO_SCRIPT = "There is no reproduction, since torchderby has no script that calls this backend."
 _NOT_SHOWN_IN_ONE_PASS = (
     "Neither the model nor a part of it showed the fault in one forward and backward pass on the example. The fault "
     "may lie in the optimiser's update, or need a later step or another input."
@@ -116,7 +117,7 @@ def _reproduce(reducer: FaultReducer, subgraph: Subgraph, store: RunWriter, pack
     case = reducer.fault.case
     manifest = store.run.manifest
     if (tool := reproduction.tool_of(case, subgraph)) is None:
-        return "There is no reproduction, since torchderby has no script that calls this backend."
+        return _NO_SCRIPT
     row = store.row(case)
     if case.model.kind.locates_faults:
         tool = replace(tool, packages=[*tool.packages, *packages])
@@ -152,7 +153,7 @@ def _explain_by_kind(reducer: FaultReducer, store: RunWriter) -> Diagnosis:
     row = replace(fault.row, blame="backend")
     if subgraph is None:
         store.put(replace(row, culprit=fault.wrong_tensor and fault.wrong_tensor.rpartition(".")[0]))
-        return Diagnosis(remark=_NOT_SHOWN_IN_ONE_PASS, builds=reducer.builds)
+        return Diagnosis(remark=_NOT_SHOWN_IN_ONE_PASS if reducer.builds else _NO_SCRIPT, builds=reducer.builds)
     (part,) = subgraph.parts
     row = replace(row, culprit=part.module, operator=part.operator, source_line=part.source_line)
     why = "Compiled by itself, this module gives a wrong loss, gradient or buffer."

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.core.errors import BadInput, one_line
+from harness.data import tables
 
 _MOST_ITEMS = 100_000  # Labelled data is read in full, and is refused if it has more items than this.
 # Unlabelled data may have no end, and is copied to the disk. So reading stops at either limit, with a warning.
@@ -66,9 +67,9 @@ def _array(value: Any, name: str, number: int) -> Any:
     return array
 
 
-def _write_texts(file: Path, texts: Iterable[str], labels: Any) -> int:
+def _write_texts(file: Path, columns: Mapping[str, list[str]], labels: Any) -> int:
     """Append the texts and their labels to a JSONL file, and return the number of characters written."""
-    rows = [{"text": text} for text in texts]
+    rows = [dict(zip(columns, texts, strict=True)) for texts in zip(*columns.values(), strict=True)]
     if labels is not None:
         values = np.atleast_1d(labels.numpy(force=True) if hasattr(labels, "detach") else labels).tolist()
         rows = [row | {"label": value} for row, value in zip(rows, values, strict=True)]
@@ -76,11 +77,15 @@ def _write_texts(file: Path, texts: Iterable[str], labels: Any) -> int:
         return sum(lines.write(f"{json.dumps(row)}\n") for row in rows)
 
 
-def _texts_of(inputs: Any) -> list[str] | None:
-    """Return the texts in an item's inputs, or None if the inputs are not texts."""
-    first = inputs.get("text") if isinstance(inputs, Mapping) else next(iter(inputs), None)
-    texts: list[Any] = list(first) if isinstance(first, list | tuple) else [first]
-    return texts if texts and all(isinstance(text, str) for text in texts) else None
+def _texts_of(inputs: Any) -> dict[str, list[str]]:
+    """Return the texts in an item's inputs by their column, of which a dict may have one for each text of a pair."""
+    named = inputs if isinstance(inputs, Mapping) else {"text": next(iter(inputs), None)}
+    columns: dict[str, list[Any]] = {
+        name: list(value) if isinstance(value, list | tuple) else [value]
+        for name, value in named.items()
+        if name == "text" or tables.is_half_of_pair(str(name))
+    }
+    return {name: texts for name, texts in columns.items() if texts and all(isinstance(text, str) for text in texts)}
 
 
 def write(data: Iterable[Any], module: Any, example: Any, labelled: bool, folder: Path) -> tuple[Path, Any]:

@@ -119,6 +119,15 @@ def generated(script, model, prompts, new_tokens):
         assert line["text"] == tokenizer.decode(new, skip_special_tokens=True)
 
 
+def text_of_images(script, model, files, new_tokens):
+    loaders = transformers.VisionEncoderDecoderModel, transformers.AutoImageProcessor, transformers.AutoTokenizer
+    network, processor, tokenizer = (loader.from_pretrained(model) for loader in loaders)
+    pixels = processor([Image.open(file).convert("RGB") for file in files], return_tensors="pt")
+    expected = tokenizer.batch_decode(network.generate(**pixels, max_new_tokens=new_tokens), skip_special_tokens=True)
+    assert len(set(expected)) > 1
+    assert [line["text"] for line in script(*files)] == expected
+
+
 def image_embeddings(script, model, files):
     expected = _pipeline("image-feature-extraction", model)(list(map(str, files)), pool=True)
     np.testing.assert_allclose([[line["embedding"]] for line in script(*files)], expected, atol=1e-3)

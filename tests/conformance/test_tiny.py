@@ -180,6 +180,12 @@ def test_image_embeddings(saved, folder, photos, architecture):
     libraries.image_embeddings(saved(model), model, sorted(photos.glob("*/*.png")))
 
 
+def test_text_of_images(saved, folder, photos):
+    model = tiny_models.reader_of_images(folder)
+    script = saved(model, task="generate", new_tokens=5)
+    libraries.text_of_images(script, model, sorted(photos.glob("*/*.png")), new_tokens=5)
+
+
 def test_detections(saved, folder, photos):
     model, size = tiny_models.detector(folder), (64, 64)
     squares = [photos / "812" / "astronaut.png", photos / "872" / "camera.png"]

@@ -83,6 +83,20 @@ def of_images(folder, architecture, **config):
     return str(folder)
 
 
+def reader_of_images(folder):
+    """Save an encoder of images with a decoder of text, as TrOCR is."""
+    torch.manual_seed(0)
+    encoder = transformers.ViTConfig(**SIZES, image_size=32, patch_size=8, initializer_range=0.5)
+    decoder = transformers.BertConfig(**SIZES, vocab_size=len(PIECES), initializer_range=0.5)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    network = transformers.VisionEncoderDecoderModel(config)
+    network.generation_config = transformers.GenerationConfig(decoder_start_token_id=2, eos_token_id=3, pad_token_id=0)
+    network.save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: place for place, word in enumerate(PIECES)}).save_pretrained(folder)
+    return str(folder)
+
+
 def detector(folder):
     backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1], out_features=["stage2"])
     network = _network("DetrForObjectDetection", **HALVES, backbone_config=backbone, num_queries=4, num_labels=3)

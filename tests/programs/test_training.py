@@ -98,7 +98,7 @@ def test_each_planted_fault_is_caught_by_name(training):
         running_mean_left: ("1.running_mean", "1.running_mean is not updated"),
         updated_twice: ("7.bias", "the update of 7.bias is off by 1.0e+00"),
         stale_weights: ("4.weight", "in step 2"),
-        copy.deepcopy: ("7.bias", "is missing or zero. So are 6 others"),
+        copy.deepcopy: ("7.bias", "is missing or zero. In all, 7 gradients"),
         without_dropout: (None, "On "),
     }
     for fault, (name, words) in expected.items():
@@ -161,6 +161,19 @@ def test_every_timed_step_starts_from_the_same_weights_and_a_late_fault_is_found
     assert loaded.recheck().fault is None
     late.append(True)
     assert loaded.recheck().fault.wrong_tensor == "4.weight"
+
+
+class Warming(nn.Linear):
+    calls = 0
+
+    def forward(self, images):
+        self.calls += 1
+        return super().forward(images) * self.calls
+
+
+def test_state_that_cannot_be_restored_is_unverified(training):
+    verdict = training(Warming(10, 2))("eager").verify().verdict
+    assert (verdict.status, "register that state" in verdict.reason) == ("unverified", True)
 
 
 STEP = """

@@ -11,6 +11,7 @@ import torch
 
 from harness import BadInput, Workload
 from harness.backends import registry
+from harness.models import live_data
 from harness.models.dataset import Dataset, Loader
 from harness.models.restoring import fresh_workload
 from harness.programs.generation.transcripts import Transcripts
@@ -107,6 +108,14 @@ def test_both_texts_are_read_and_a_querys_passages_stay_together(load_pairs, tmp
 def test_examples_that_do_not_suit_the_task_are_refused(load_pairs, sandbox, task, content, message):
     with pytest.raises(BadInput, match=message):
         load_pairs(task, **{"labels" if "label" in content else "data": sandbox.write("pairs.csv", content)})
+
+
+def test_pairs_from_python_keep_both_texts(load_pairs, tmp_path):
+    items = [{"query": "1", "passage": "2", "id": "a"}, {"query": ["3", "3"], "passage": ["4", "5"]}]
+    path, _ = live_data.write(items, Closeness(), None, labelled=False, folder=tmp_path)
+    job, _ = load_pairs(data=str(path))
+    loader = Loader.open(job, fresh_workload(job))
+    assert [loader.reader.batch([name]).tensors[0].tolist() for name in loader.names] == [[[1, 2]], [[3, 4]], [[3, 5]]]
 
 
 def test_half_of_a_pair_that_is_not_read_is_named(load_pairs, sandbox):

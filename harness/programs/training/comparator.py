@@ -28,6 +28,10 @@ _OTHER_NUMBERS = (
     "Other random numbers than eager's would move the loss as far, so this may be no fault; "
     "set each dropout's p to 0 to tell."
 )
+_KEEPS_STATE = (
+    "The model keeps state outside its parameters and buffers, so a step cannot be repeated, and only its loss was "
+    "compared; register that state as a buffer."
+)
 
 
 class _Result(NamedTuple):
@@ -108,7 +112,7 @@ class StepComparator(Comparator):
         description = self.reference.descriptions[first.step % len(self.reference.descriptions)]
         reason = description + f", in step {first.step + 1}, {first.finding()}."
         if count > 1:
-            reason += f" So {'is 1 other' if count == 2 else f'are {count - 1} others'}."
+            reason += f" In all, {count:,} {first.group}s differ in that step."
         is_certain = len({result.step for result in wrong}) > 1 or any(result.error > CEILING for result in wrong)
         doubt = None if is_certain else "No other step shows that."
         verdict = verdict_of("unverified" if doubt else "wrong", Note.join([reason, doubt]), first.error, first.budget)
@@ -140,6 +144,8 @@ class StepComparator(Comparator):
         verdict = self.judge(calls)
         if any(self.compare(call).wrong for call in calls):  # With another loss, the gradients must differ too.
             return verdict
+        if self.reference.stateful:
+            return verdict_of("unverified", _KEEPS_STATE, math.nan, math.nan)
         summary = self._summary
         results = list(self._results(run, range(summary.steps)))
         fault = self._fault(results)

@@ -109,6 +109,8 @@ def _part(call: _Call) -> Part:
 
 def locate(job: Job, request: LocateFault) -> LocatedFault:
     """Search for the fault, and leave the reproduction of the first module that shows it in the request's folder."""
+    if not request.backend.file and "mode" not in request.variables:  # repro.py has no way to call this backend.
+        return LocatedFault(part=None, builds=0)
     folder = request.folder
     options = {AS_EAGER_DRAWS: True} | ({} if request.backend.file else dict(job.settings.options))
     settings = {"mode": request.variables.get("mode"), "options": options, "allowed": request.min_error_budget}
