@@ -42,8 +42,13 @@ def refuse_if_gradients_help(workload: Workload) -> None:
 
 
 def refuse_loss(workload: Workload, output: Any) -> None:
-    """Raise `BadInput` if this output, of a model that came in training mode, is a loss."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    """Raise `BadInput` if this output, of a model that came in training mode, is a loss.
+
+    A bare scalar may be a prediction, so it counts only if the model has a layer that points to training.
+    """
+    names = [type(layer).__name__ for layer in workload.module.modules()]
+    has_training_layer = any(word in name for name in names for word in ("Dropout", "BatchNorm", "Loss"))
+    loss = output.get("loss") if isinstance(output, Mapping) else output if has_training_layer else None
     is_loss = isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.is_floating_point()
     if is_loss and any(weight.requires_grad for weight in workload.module.parameters()):
         raise BadInput(

@@ -23,6 +23,7 @@ from harness.models.restoring import fresh_workload
 from harness.programs.onnx_file.module import graph_of
 from harness.verify import length_probe
 from tests import text_models
+from tests.conformance import tiny_models
 
 MODELS = """
 import numpy as np
@@ -261,7 +262,7 @@ def test_a_library_model_cuts_at_its_own_maximum(load_job, sandbox):
     model = text_models.save_bert(sandbox.folder / "bert")
     data = sandbox.write("a.txt", "cat\n" + "rice " * 70)
     assert load_job(model, data=data)[1].data_shapes[1][0] == (1, 64)
-    sandbox.write("bert/sentence_bert_config.json", '{"max_seq_length": 20}')
+    tiny_models.with_steps(sandbox.folder / "bert", {}, network={"max_seq_length": 20})
     assert load_job(model, data=data)[1].data_shapes[1][0] == (1, 20)
 
 

@@ -173,7 +173,7 @@ def test_a_small_class_that_is_gone_from_the_masks_counts(judge, images, status)
     scores[:, 0, :64] = scores[:, 1, 64:] = 0.5
     scores[images, 2, 70:74, 70:74] = 1
     # The one image with the class must not be among those that calibrate.
-    with mock.patch.object(split, "for_int8", lambda hashes, _: (list(hashes)[-2:], list(hashes)[:-2])):
+    with mock.patch.object(split, "for_int8", lambda hashes, *_: (list(hashes)[-2:], list(hashes)[:-2])):
         verdict_of = judge("segmentation", nn.Identity(), {"input": scores})
     assert verdict_of(lambda output, _: output * torch.tensor([1, 1, 0]).view(3, 1, 1)).status == status
 
