@@ -136,7 +136,7 @@ def test_one_image_can_only_calibrate(backends_for, colours, tmp_path):
 
 def test_a_metric_that_cannot_fall_proves_nothing(backends_for, colours):
     row = row_of(backends_for(classifier(NAMES[1:] + NAMES[:1]), precision="int8", images=colours, labels=colours))
-    assert (row.status, "scores only 0.00%" in row.reason) == ("unverified", True)
+    assert (row.status, "top-1 is 0.00%" in row.reason) == ("unverified", True)
 
 
 def test_a_task_is_never_guessed_from_a_shape(backends_for, colours):

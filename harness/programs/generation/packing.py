@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from harness.core.job import Job
-from harness.core.model_spec import SPEECH
+from harness.core.model_spec import GENERATE, SPEECH
 from harness.core.workload import Workload
 from harness.deploy import saved_example
 from harness.deploy.bundle import Bundle
@@ -62,7 +62,7 @@ def write_bundle(job: Job, packer: Packer, workload: Workload) -> Bundle:
         longest_prompt=main.most[-1] if takes_text else None,
         new_tokens=new_tokens.most[1],
         rules=generator.rules,
-        must_end=job.program.task == SPEECH,
+        must_end=job.program.task == SPEECH and job.spec.task != GENERATE,
         end_tokens=generator.end_tokens(),
     )
     module_refusal = next(filter(None, module_refusals), None)
