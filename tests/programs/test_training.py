@@ -90,7 +90,7 @@ def without_dropout(module):
 def test_each_planted_fault_is_caught_by_name(training):
     load = training()
     right = load("eager").verify().verdict
-    assert (right.status, "3 steps, 8 gradients, 3 buffers" in right.notes[-1].text) == ("ok", True)
+    assert (right.status, "3 steps, the gradients (8), buffers (3)" in right.notes[-1].text) == ("ok", True)
     assert load("eager:channels-last").verify().verdict.status == "ok"
     expected = {
         halved_gradient: ("4.weight", "step 1, the gradient of 4.weight is off by 5.0e-01"),
@@ -174,6 +174,14 @@ class Warming(nn.Linear):
 def test_state_that_cannot_be_restored_is_unverified(training):
     verdict = training(Warming(10, 2))("eager").verify().verdict
     assert (verdict.status, "register that state" in verdict.reason) == ("unverified", True)
+
+
+def test_the_projection_stays_far_from_zero_and_its_offset_has_no_gradient():
+    torch.manual_seed(0)
+    projection, outputs = losses.Projection(), torch.randn(200, 500, requires_grad=True)
+    assert min(map(projection, outputs)) > 1
+    (gradient,) = torch.autograd.grad(projection(outputs[0]), outputs)
+    torch.testing.assert_close(gradient[0], projection.weights[:500] / 500**0.5)
 
 
 STEP = """

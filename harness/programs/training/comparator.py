@@ -135,9 +135,9 @@ class StepComparator(Comparator):
         summary = self._summary
         gradients, buffers = summary.budgets[GRADIENT], summary.budgets[BUFFER]
         return (
-            f"Over {summary.steps} steps, {len(gradients):,} gradients, {len(buffers):,} buffers and the updates were "
-            f"compared with {'float64' if summary.in_float64 else 'eager in float32'}. The least certain gradient may "
-            f"be off by {max(gradients.values(), default=0):.1e} of its norm."
+            f"Over {summary.steps} steps, the gradients ({len(gradients):,}), buffers ({len(buffers):,}) and updates "
+            f"were compared with {'float64' if summary.in_float64 else 'eager in float32'}. The least certain gradient "
+            f"may be off by {max(gradients.values(), default=0):.1e} of its norm."
         )
 
     def conclude(self, calls: Sequence[Call], run: RunModel) -> Verdict:

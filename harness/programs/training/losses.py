@@ -22,6 +22,7 @@ from harness.models.load_context import LoadContext
 SEED = 0  # Every step draws its random numbers from this seed.
 _LEARNING_RATE = 0.01  # of the default optimiser
 _PROJECTION_PERIOD = 4099  # The projection's weights repeat after this prime number of values.
+_OFFSET = 3  # as a multiple of an output's root mean square, which is five standard deviations of its projection
 
 # Runs a network on a call's positional and keyword arguments, and returns its loss.
 Loss = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tensor]
@@ -105,13 +106,17 @@ class OfOutput(torch.nn.Module):
 
 
 class Projection(torch.nn.Module):
-    """A fixed random projection of the float outputs, which gives each value another gradient. A scalar is kept."""
+    """A fixed random projection of the float outputs, which gives each value another gradient. A scalar is kept.
+
+    An offset without a gradient keeps the sum away from zero, where its relative error would be large by chance.
+    """
 
     weights: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("weights", torch.from_numpy(noise_of(0, "projection", (_PROJECTION_PERIOD,))).float())
+        noise = torch.from_numpy(noise_of(0, "projection", (_PROJECTION_PERIOD,))).float()
+        self.register_buffer("weights", noise - noise.mean())
 
     def forward(self, output: Any) -> Any:
         if _is_scalar(output):
@@ -120,7 +125,9 @@ class Projection(torch.nn.Module):
         total: Any = 0
         for values in flat:
             weights = self.weights.repeat(values.numel() // _PROJECTION_PERIOD + 1)[: values.numel()]
-            total = total + (values * weights).sum() / max(values.numel(), 1) ** 0.5
+            total = (
+                total + ((values * weights).sum() + _OFFSET * values.detach().norm()) / max(values.numel(), 1) ** 0.5
+            )
         return total
 
 
