@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 SYNTHETIC = "synthetic"
 ORIGINS_WITH_EXAMPLE = ("script", "pt2", "torchscript", "live")  # the origins whose models bring their own inputs
+EXPORTED_ORIGINS = ("onnx", "pt2", "torchscript")  # the origins whose models are graphs, without Python modules
 ALL_OUTPUTS = "all"  # the value of `--outputs` that keeps every output
 BATCH = "batch"  # the name of the batch axis
 GENERATE = "generate"  # the name of the task of generating text

@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness.core.errors import BadInput
 from harness.core.model_spec import TRAIN
+from harness.core.tensors import trees
 from harness.core.workload import Workload
 
 _STEP = f"give --task {TRAIN}, with a module that returns its loss and leaves the backward pass to torchderby"
@@ -49,8 +50,7 @@ def refuse_loss(workload: Workload, output: Any) -> None:
     names = [type(layer).__name__ for layer in workload.module.modules()]
     has_training_layer = any(word in name for name in names for word in ("Dropout", "BatchNorm", "Loss"))
     loss = output.get("loss") if isinstance(output, Mapping) else output if has_training_layer else None
-    is_loss = isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.is_floating_point()
-    if is_loss and any(weight.requires_grad for weight in workload.module.parameters()):
+    if trees.is_float_scalar(loss) and any(weight.requires_grad for weight in workload.module.parameters()):
         raise BadInput(
             f"it is in training mode and returns a loss; give --task {TRAIN} to time its training step, "
             "or call .eval() on it to time its inference"

@@ -44,6 +44,11 @@ def is_leaf(value: Any) -> bool:
     return "" in leaves(value)
 
 
+def is_float_scalar(value: Any) -> bool:
+    """Return whether the value is a single float in a tensor without axes, as a loss is."""
+    return isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
 def leaves(tree: Any, root: str = "") -> dict[str, Any]:
     """Return every leaf by its path, in order."""
     by_path: dict[str, Any] = {}

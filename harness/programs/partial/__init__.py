@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from harness.core.errors import BadInput
 from harness.core.job import FORWARD
-from harness.core.model_spec import GENERATE, ModelSpec
+from harness.core.model_spec import EXPORTED_ORIGINS, GENERATE, ModelSpec
 from harness.core.parts import PARTIAL
 from harness.core.protocol import BackendInfo, Declined
 from harness.core.rows import BASELINE, PRECISIONS, Row
@@ -17,19 +17,18 @@ from harness.programs.kind import Kind
 from harness.programs.partial import files, saving
 
 _FLOAT32 = ("fp32", "tf32")
-_WITHOUT_MODULES = ("onnx", "pt2", "torchscript")  # the origins whose models are graphs, and call no Python modules
 
 
 def could_take(row: Row, origin: str | None) -> bool:
     """Return whether `--partial` could be added to the run of this row, whose model has this origin."""
-    has_modules = row.program == FORWARD and origin not in _WITHOUT_MODULES
+    has_modules = row.program == FORWARD and origin not in EXPORTED_ORIGINS
     return has_modules and not row.end_to_end and row.precision in _FLOAT32 and row.backend != BASELINE
 
 
 def _complete_spec(spec: ModelSpec) -> ModelSpec:
     if spec.keep:
         spec = replace(spec, partial=True)
-    if spec.partial and spec.origin in _WITHOUT_MODULES:
+    if spec.partial and spec.origin in EXPORTED_ORIGINS:
         raise BadInput(f"{spec.name} is already a single graph, so --partial has no modules to choose among")
     if spec.partial and (spec.end_to_end or spec.task == GENERATE):
         flag = "--end-to-end" if spec.end_to_end else f"--task {GENERATE}"

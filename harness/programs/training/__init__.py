@@ -9,11 +9,10 @@ from dataclasses import replace
 
 from harness.core.backend import Shapes
 from harness.core.errors import BadInput
-from harness.core.model_spec import TRAIN, ModelSpec
+from harness.core.model_spec import EXPORTED_ORIGINS, TRAIN, ModelSpec
 from harness.core.protocol import BackendInfo
 from harness.programs.kind import Kind
 
-_EXPORTED = ("onnx", "pt2", "torchscript")  # the origins whose models are fixed in the mode that they were exported in
 _ONLY_FOR_INFERENCE = ("freezing", "inference_mode")  # the additions of recipes that do nothing while gradients are on
 _NOTHING_TO_SAVE = "a training step leaves nothing to save; use torch.compile with the row's recipe in your own loop"
 
@@ -21,7 +20,7 @@ _NOTHING_TO_SAVE = "a training step leaves nothing to save; use torch.compile wi
 def _complete_spec(spec: ModelSpec) -> ModelSpec:
     if spec.task != TRAIN:
         return spec
-    if spec.origin in _EXPORTED:
+    if spec.origin in EXPORTED_ORIGINS:
         raise BadInput(f"{spec.name} was exported for inference, so --task {TRAIN} needs its PyTorch model")
     if spec.labels:
         raise BadInput(f"--task {TRAIN} scores no --labels; make the targets an input of the module, and use --data")

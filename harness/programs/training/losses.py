@@ -82,16 +82,17 @@ def part_of(workload: Workload) -> WithLoss:
     return next(module for module in workload.module.modules() if isinstance(module, WithLoss))
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
-
-
 def loss_in(output: Any) -> Tensor | None:
     """Return the loss that an output holds: the output itself, its `loss`, or the sum of a dict of losses."""
-    if isinstance(output, Mapping) and output.get("loss") is None and output and all(map(_is_scalar, output.values())):
+    if (
+        isinstance(output, Mapping)
+        and output.get("loss") is None
+        and output
+        and all(map(trees.is_float_scalar, output.values()))
+    ):
         return torch.stack(list(output.values())).sum()
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    return loss if _is_scalar(loss) else None
+    return loss if trees.is_float_scalar(loss) else None
 
 
 class OfOutput(torch.nn.Module):
@@ -119,7 +120,7 @@ class Projection(torch.nn.Module):
         self.register_buffer("weights", noise - noise.mean())
 
     def forward(self, output: Any) -> Any:
-        if _is_scalar(output):
+        if trees.is_float_scalar(output):
             return output
         flat = [tensor.flatten() for tensor in trees.tensors(output) if tensor.is_floating_point()]
         total: Any = 0

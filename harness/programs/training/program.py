@@ -11,6 +11,7 @@ from harness.core.job import Job
 from harness.core.model_spec import TRAIN
 from harness.core.notes import Note
 from harness.core.protocol import BuildReference, LocatedFault, LocateFault
+from harness.core.tensors import trees
 from harness.core.workload import Workload
 from harness.deploy.bundle import Bundle
 from harness.deploy.packer import Packer
@@ -35,7 +36,7 @@ class Train(Task):
 
     @classmethod
     def check_output(cls, job: Job, workload: Workload, output: Any, batch: int | None) -> None:
-        if not isinstance(output, torch.Tensor) or output.ndim or not output.is_floating_point():
+        if not trees.is_float_scalar(output):
             shown = (
                 f"has the shape {list(output.shape)}"
                 if isinstance(output, torch.Tensor)
