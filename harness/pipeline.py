@@ -18,7 +18,7 @@ from harness.runner.options.run_options import RunOptions
 from harness.runner.planning import plan as planning
 from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LoadedPlan
-from harness.runner.preparing import recipe_search
+from harness.runner.preparing import building_ahead, recipe_search
 from harness.runner.preparing.backend_process import Artefacts
 from harness.runner.preparing.outcomes import Built, Failed, Outcome, Unavailable, shape_warnings, timeable
 from harness.runner.preparing.stages import Stages
@@ -55,10 +55,13 @@ def execute(
                 plan = attempts.final_plan(plan, resources, store, prepare)
             runner = _ModelRunner(plan, resources, store)
             pending = _unfinished_cases(plan, finished)
-            for model in list(pending):
-                cases = pending.pop(model)
-                progress.begin_model(_heading(model, plan, len(pending)), [case.row for case in cases])
-                runner.run(model, cases)
+            for batch in building_ahead.batches(pending, options.cache_limit_mb):
+                for model in batch:
+                    cases = pending.pop(model)
+                    progress.begin_model(_heading(model, plan, len(pending)), [case.row for case in cases])
+                    if model is batch[0]:
+                        runner.build_ahead([*cases, *(case for later in batch[1:] for case in pending[later])])
+                    runner.run(model, cases)
                 resources.prune_cache(plan, pending)
             # One dynamic build can be right at some shapes and wrong at others, which only all the rows together show.
             for warning in shape_warnings(store.run.rows):
@@ -97,6 +100,11 @@ class _ModelRunner:
         self._stages = Stages(resources.pool, resources.cache, resources.progress, plan)
         self._shuffler = random.Random(store.run.manifest.seed)
 
+    def build_ahead(self, cases: Sequence[Case]) -> None:
+        """Make most of these cases' exports and builds side by side, so that `run` finds them in the cache."""
+        with self._resources.lock.building():
+            building_ahead.build_ahead(cases, self._stages, self._resources.pool, self._plan.capabilities.gpu)
+
     def run(self, model: LoadedModel, cases: Sequence[Case]) -> None:
         """Build and verify these cases, and then explain or time them if the run's verb asks for that."""
         options = self._plan.options
@@ -119,11 +127,8 @@ class _ModelRunner:
     def _prepare_all(self, model: LoadedModel, cases: Sequence[Case]) -> list[Outcome]:
         """Return the outcome of each case with its best recipe.
 
-        Most exports and builds are made first, in parallel, so `prepare` usually finds them in the cache and only has
-        to verify. It builds anything else itself, such as a plainer recipe for a case that fails.
+        `prepare` builds whatever was not built ahead, such as a plainer recipe for a case that fails.
         """
-        with self._resources.lock.building():
-            self._stages.build_ahead(cases)
         outcomes: list[Outcome] = []
         for case in cases:
             with self._resources.lock.building():

@@ -8,6 +8,7 @@ from harness.core.rows import Row, Sample, by_case
 from harness.core.scope import Scope
 from harness.results import migrations, old_wording, runs
 from harness.runner.timing import ranking
+from harness.runner.timing.pairs import Pairs
 
 MACHINE = {
     "name": "here",
@@ -96,9 +97,8 @@ class FakeRuns:
             Row(case=f"{model}/{name}/t{threads}", model=model, backend=name, threads=threads, status="ok", **axes)
             for name in times
         ]
-        scores = ranking.score(
-            [row for row in made if row.case[len(model) + 1 :] in timed], made[0], by_case(samples), True, ()
-        )
+        pairs = Pairs(calls := by_case(samples), work=dict.fromkeys(calls))
+        scores = ranking.score([row for row in made if row.case[len(model) + 1 :] in timed], made[0], pairs, True, ())
         run = runs.Run(self.results / manifest.id, manifest)
         run.save_manifest()
         for row in made:

@@ -61,7 +61,6 @@ def _trial(verified: Verified, command: list[str], pool: WorkerPool, trial: int,
             assert bare.stdin and bare.stdout
             print(json.dumps([0, 1]), file=bare.stdin, flush=True)  # it loads while the worker does
             verified.process.stop()
-            pool.next_trial()
             verified.process.start()
             verified.process.load()
             verified.process.warm_up(verified.verification.timing)

@@ -35,9 +35,10 @@ def run_parts(parts: Mapping[str, Callable[[Path, Once], Iterator[str]]], descri
 
     def once(step: str, work: Callable[[], Any]) -> Any:
         if not (file := folder / f"{step}.json").exists():
-            print(f"... {step}", flush=True)
+            print(f"... {step}", file=sys.stderr, flush=True)
             write_atomically(file, json.dumps(work()))
         return json.loads(file.read_text())
 
     for part in arguments.parts or parts:
-        print("", *parts[part](folder, once), sep="\n", flush=True)
+        for line in parts[part](folder, once):
+            print(line, flush=True)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,15 +48,22 @@ def side() -> int:
     return min(times, key=lambda side: abs(times[side] - _CALL_S))
 
 
-def _calibrate(folder: Path, side: int, label: str) -> dict[str, Any]:
-    started, module = time.monotonic(), "benchmarks.error_rates.unforked" if label == "unforked" else "harness"
-    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if label == "busy" else ""]) as process:
+@contextmanager
+def neighbour(is_busy: bool) -> Iterator[None]:
+    """Run a light load during the block, if the machine `is_busy`."""
+    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR if is_busy else ""]) as process:
         try:
-            found = torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}", module=module)
-            codes = [note.code for note in read_run(folder / "results" / found["run"]).manifest.warning_notes]
-            return found | {"s": time.monotonic() - started, "busy": BUSY_MACHINE in codes}
+            yield
         finally:
             process.kill()
+
+
+def _calibrate(folder: Path, side: int, label: str) -> dict[str, Any]:
+    started, module = time.monotonic(), "benchmarks.error_rates.unforked" if label == "unforked" else "harness"
+    with neighbour(label == "busy"):
+        answer = torchderby(folder, "calibrate", MODEL, f"--size={side}x{side}", module=module)
+    codes = [note.code for note in read_run(folder / "results" / answer["run"]).manifest.warning_notes]
+    return answer | {"s": time.monotonic() - started, "busy": BUSY_MACHINE in codes}
 
 
 def _covers(row: dict[str, Any], truth: float) -> bool:

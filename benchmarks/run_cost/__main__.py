@@ -1,11 +1,22 @@
 """What a run costs in time and memory, as ratios. Each finished step is kept, so a second start carries on."""
 
 from benchmarks.error_rates.steps import run_parts
-from benchmarks.run_cost import evidence, growth, in_parts, releases, scripts, tuning
+from benchmarks.run_cost import evidence, growth, in_parts, jobs, releases, stored, tuning
 
 _PARTS = {
-    "race": scripts.race,
-    "check": scripts.check,
+    "race": jobs.race,
+    "run": jobs.run,
+    "check": jobs.check,
+    "second-check": jobs.second_check,
+    "data": jobs.data,
+    "explain": jobs.explain,
+    "tune": jobs.tune,
+    "parts": jobs.in_parts,
+    "generation": jobs.generation,
+    "training": jobs.training,
+    "save": jobs.save,
+    "list": stored.listing,
+    "stored": stored.commands,
     "examples": evidence.examples,
     "without-data": evidence.without_data,
     "partial": in_parts.applications,

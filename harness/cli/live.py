@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rich.console import Console, Group
@@ -56,6 +56,7 @@ class LiveProgress(Progress):
         self._title = ""  # the title of the model that the table shows
         self._ends_at: float | None = None  # when the current stage is expected to end, by `time.monotonic`
         self._lines: dict[str, _Line] = {}  # by case
+        self._ahead: dict[str, _Line] = {}  # the cases of later models, which are shown only while they are worked on
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -73,7 +74,7 @@ class LiveProgress(Progress):
         table = Table.grid(padding=(0, 2))
         for justify in ("left", "left", "right"):
             table.add_column(justify=justify, no_wrap=True)
-        for line in self._lines.values():
+        for line in [*self._lines.values(), *(line for line in list(self._ahead.values()) if line.started_at)]:
             spent_s = time.monotonic() - line.started_at if line.started_at else 0
             state = line.state + f", {spent_s:.0f} s" if spent_s >= 1 else line.state
             table.add_row(terminal.plain(f"  {line.label}"), state, line.time)
@@ -105,15 +106,19 @@ class LiveProgress(Progress):
             # Keep the previous model's table on the screen, because the final summary may be hours away.
             self._console.print(terminal.plain(self._title), self._table())
         self._title = rows[0].title
+        self._ahead = {}
         self._lines = {row.case: _Line(row.label, Text("waiting", "dim")) for row in rows}
         self.preparing(label)
         if label != rows[0].title:  # the title alone is not logged, because the next line starts with it
             self._log(self._headline())
 
     def step(self, row: Row, doing: str | None) -> None:
-        self._lines[row.case] = _Line(row.label, Text(doing or "waiting", "" if doing else "dim"))
+        line = _Line(row.label, Text(doing or "waiting", "" if doing else "dim"), time.monotonic() if doing else None)
+        if row.title == self._title:
+            self._lines[row.case] = line
+        else:  # The case of a later model is being built ahead.
+            self._ahead[row.case] = replace(line, label=f"{row.title} on {row.label}")
         if doing:
-            self._lines[row.case].started_at = time.monotonic()
             self._log(terminal.plain(f"{row.title} on {row.label}: {doing}", "dim"))
         self._draw()
 

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from harness.cli import parsers
@@ -16,6 +17,16 @@ from harness.runner.options.option import COMMANDS
 
 # A script may pass these options to every command, so `explain --log` ignores them instead of refusing them.
 _FOLDER_OPTIONS = ("results", "reports", "cache")
+# The module and the function of each command that makes no run.
+_FUNCTIONS = {
+    "list": ("listing", "list_all"),
+    "report": ("commands", "report"),
+    "compare": ("compare", "compare"),
+    "publish": ("commands", "publish"),
+    "export": ("commands", "export"),
+    "save": ("commands", "save"),
+    "cache": ("caches", "manage"),
+}
 
 
 def _run_command(as_json: bool, verb: str, flags: dict[str, Any], words: list[str]) -> int:
@@ -55,18 +66,8 @@ def _dispatch(words: list[str]) -> int:
     as_json = flags.pop("json")
     if name in COMMANDS:
         return _run_command(as_json, name, flags, words)
-    from harness.cli import caches, commands, compare, listing
-
-    functions: dict[str, Callable[..., int]] = {
-        "list": listing.list_all,
-        "report": commands.report,
-        "compare": compare.compare,
-        "publish": commands.publish,
-        "export": commands.export,
-        "save": commands.save,
-        "cache": caches.manage,
-    }
-    return functions[name](as_json, **flags)
+    module, function = _FUNCTIONS[name]
+    return int(getattr(import_module(f"harness.cli.{module}"), function)(as_json, **flags))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

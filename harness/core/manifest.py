@@ -15,7 +15,7 @@ from harness.core.arguments import Arguments
 from harness.core.notes import Note
 from harness.core.tuning import Tuning
 
-FORMAT_VERSION = 14
+FORMAT_VERSION = 15
 _ONLY_IF_SET = {"only_if_set": True}  # the metadata of a field that run.json leaves out while it is empty
 
 

@@ -289,6 +289,33 @@ def cache_graphs_with_packed_weights() -> None:
         validator.check_tensor = staticmethod(lambda tensor: None if is_frozen(tensor) else check(tensor))
 
 
+@contextmanager
+def around_compiling(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call `before` and `after` around each of Dynamo's compilations of a frame."""
+    compile_frame = require(name := "torch._dynamo.convert_frame:_compile")
+
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        before()
+        try:
+            return compile_frame(*arguments, **keywords)
+        finally:
+            after()
+
+    with replaced(name, wrapped):
+        yield
+
+
+def around_kernel_timing(context: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    """Return a context within which Inductor enters `context` whenever it times a kernel on a GPU."""
+    benchmark = require(name := "torch._inductor.runtime.benchmarking:benchmarker.benchmark_gpu")
+
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        with context():
+            return benchmark(*arguments, **keywords)
+
+    return replaced(name, wrapped)
+
+
 def cuda_graph_logger() -> logging.Logger:
     """Return the logger to which Inductor writes its reason for skipping a CUDA graph."""
     return logging.getLogger(require("torch._inductor.cudagraph_utils").__name__)

@@ -309,6 +309,7 @@ class Build(Request[Cost]):
 
     If `integers` is set, the backend is told the values of the model's small integer inputs. They come from
     `reference`, or from the example if there is no reference. `file` is the FILE.py that defines the backend, if any.
+    `gpu_lock` is the file by which builds that run side by side take turns on the GPU.
     """
 
     stage = "compile"
@@ -319,6 +320,7 @@ class Build(Request[Cost]):
     integers: bool
     reference: Path | None
     file: str | None = None
+    gpu_lock: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -469,9 +471,13 @@ class Rechecked:
 
 @dataclass(frozen=True)
 class Recheck(Request[Rechecked]):
-    """Asks whether the outputs that were kept from timed calls are right, and whether the backend still is."""
+    """Asks whether the outputs that were kept from timed calls are right.
+
+    If this `is_last` in the worker's life, it also asks whether the backend is still right on the example.
+    """
 
     stage = "verify"
+    is_last: bool = True
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,7 @@ class Row:
 
     build_s: float | None = None
     cached: bool | None = None
+    status_cached: bool | None = None
     first_call_ms: float | None = None
     build_memory_mb: float | None = None
     run_memory_mb: float | None = None
@@ -220,6 +221,7 @@ class Sample(NamedTuple):
     """A timed call. `process` is the number of its trial. The numbers in `round` continue from trial to trial.
 
     If the call's input was a batch of the user's examples, `example` is a number that stands for that batch.
+    `worker` is the first trial of the worker that made the call. If it is None, each trial had a new worker.
     """
 
     case: str
@@ -229,6 +231,7 @@ class Sample(NamedTuple):
     started_ns: int
     duration_ns: int
     example: int | None = None
+    worker: int | None = None
 
 
 def control_case(model: str, part: str) -> str:

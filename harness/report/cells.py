@@ -243,6 +243,11 @@ def footnotes(run: Run) -> list[str]:
     notes = []
     if any(row.cached for row in run.rows):
         notes.append("* The build was cached; the time shown is that of the cold build.")
+    if any(row.status_cached for row in run.rows):
+        backends = ", ".join(dict.fromkeys(row.backend for row in run.rows if row.status_cached))
+        notes.append(
+            f"The status of {backends} is from an earlier check, since nothing that it depends on has changed."
+        )
     for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
         model_names = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))
         notes.append(f"{model_names}: errors were judged by --tolerance {tolerance:g}, not by eager's own error.")

@@ -171,13 +171,18 @@ def _doubts(run: Run) -> Iterator[_Doubt]:
 
 def _to_settle(run: Run, doubt: _Doubt) -> tuple[float, float]:
     """Return the half-width that should settle the doubt, and the seconds of timing that it should take."""
-    from harness.results.stats import intervals
+    from harness.results.stats import intervals, machine_state
 
     titled = [call for row in run.rows if row.title == doubt.rows[0].title for call in run.samples.get(row.case, ())]
     timed_s = (max(call.started_ns for call in titled) - min(call.started_ns for call in titled)) / 1e9
     trials = len({call.process for call in run.samples.get(doubt.rows[-1].case, ())})
     goal = min(intervals.width_to_settle(doubt.speedup.ratio), doubt.speedup.half_width / 2, _WIDEST_GOAL)
-    return goal, _TIME_MARGIN * timed_s * intervals.growth_to_reach(doubt.speedup.half_width, trials, goal)
+    needed_s = timed_s * intervals.growth_to_reach(doubt.speedup.half_width, trials, goal)
+    first = doubt.rows[0].case if len(doubt.rows) > 1 else doubt.rows[0].baseline
+    unsteadiness = machine_state.of(run.samples.get(first or "", []), run.samples.get(doubt.rows[-1].case, []))
+    if unsteadiness.half_width() <= doubt.speedup.half_width:  # Otherwise the interval was not widened by it.
+        needed_s = max(needed_s, unsteadiness.time_to_reach(goal))
+    return goal, _TIME_MARGIN * needed_s
 
 
 def _settling_line(run: Run, command: Arguments, doubts: Sequence[_Doubt]) -> str:

@@ -28,7 +28,7 @@ from harness.results import files
 _MANIFEST = "manifest.json"
 # The cache's folder may also hold the user's files. A subfolder counts as an entry, and so may be removed, only if its
 # name matches `_KEY` and the names of all its children match `_ENTRY_CHILD`.
-_KEY = re.compile(r"(reference|onnx|exported|build|environment)-[0-9a-f]{32}")
+_KEY = re.compile(r"(reference|onnx|exported|build|status|environment)-[0-9a-f]{32}")
 _ENTRY_CHILD = re.compile(r"[0-9a-f]{8}(\.use)?|manifest\.json|\..*\.draft")
 _POLL_S = 0.1
 

@@ -88,12 +88,13 @@ def _measurement(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
         point = point._replace(case=case_key, backend=backend)
     if row.status != "ok" or not row.latency_ms:
         return point
-    case_series = controls.series(run.samples.get(row.case, ()))
+    samples = run.samples.get(row.case, ())
+    case_series = controls.series(samples)
     point = point._replace(latency_ms=row.latency_ms, is_disturbed=row.time_withheld)
     if case_series:
         raw, _ = controls.adjusted(controls.Timings(case_series, {}))
         if raw.variances:
-            point = point._replace(half_width=raw.half_width(_TAIL))
+            point = point._replace(half_width=raw.with_shared_workers(samples).half_width(_TAIL))
     if row.time_withheld:
         return point
     timings = controls.Timings(case_series, parts)
@@ -103,7 +104,7 @@ def _measurement(run: Run, row: Row, parts: "dict[str, Series]") -> Measurement:
             medians = {part: statistics.median(times.values()) for part, times in parts.items()}
             return point._replace(
                 level=estimate.centre,
-                level_half_width=estimate.half_width(_TAIL),
+                level_half_width=estimate.with_shared_workers(samples).half_width(_TAIL),
                 weights=weights,
                 control_levels=medians,
             )

@@ -192,7 +192,8 @@ class Run:
                     table = table.filter(pc.field("platform") == self.platform)
                 table = table.drop_columns("platform")
             items = _items(table, Sample)
-            if any(value is None for item in items for name, value in item.items() if name != "example"):
+            required = [name for name in table.column_names if name not in Sample._field_defaults]
+            if any(table[name].null_count for name in required):
                 raise ValueError("a sample lacks a value")
             return by_case(Sample(**item) for item in items)
 

@@ -19,6 +19,9 @@ from harness.runner.progress import Progress
 _PRUNE_AFTER = 0.02
 # The value of TORCH_LOGS for `explain`, which reads a worker's log to learn why a model is slow in PyTorch's compiler.
 _EXPLAIN_LOGS = "graph_breaks,recompiles"
+# These modules are slow to import, so the parent imports them while it would otherwise wait for the first fork server.
+_LATER_IMPORTS = ("pandas",)  # PyArrow imports it when it first builds a table.
+_TIMING_IMPORTS = ("harness.runner.timing.timing_loop",)
 
 
 def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
@@ -39,7 +42,7 @@ class Resources:
     progress: Progress
 
     def prune_cache(self, plan: LoadedPlan, pending: Collection[LoadedModel]) -> None:
-        """Bring the cache back within its limit after a model is done. `pending` holds the models that have yet to run.
+        """Bring the cache back within its limit after a batch of models. `pending` holds those that have yet to run.
 
         Nothing is removed while a pending model shares a build with a finished model, as happens with `--dynamic`.
         """
@@ -59,10 +62,7 @@ def open_resources(options: RunOptions, progress: Progress) -> Iterator[Resource
     with pool_for(options, progress) as pool, Cache(options.cache, pool.tick) as cache:
         lock = MachineLock(options.lock, progress, pool.wait_until_idle)
         with lock.building():
-            first_interpreter = Interpreter(options.configs[0].threads)
-            pool.preload([first_interpreter])
-            if options.timed:
-                pool.preload([first_interpreter], next_trial=True)
-                # Timing needs SciPy, which is slow to import, so the parent imports it while the servers are busy.
-                import_module("harness.runner.timing.timing_loop")
+            pool.preload([Interpreter(options.configs[0].threads)])
+            for module in _LATER_IMPORTS + (_TIMING_IMPORTS if options.timed else ()):
+                import_module(module)
         yield Resources(pool, cache, lock, progress)

@@ -325,12 +325,17 @@ class LoadedBackend:
     def host_to_host_ns(self) -> list[int]:
         return self._stopwatch.host_to_host_ns(self._timed.bind_example())
 
-    def recheck(self) -> Rechecked:
-        """Compare the outputs that were kept from timed calls, and check the example once more."""
+    def recheck(self, is_last: bool = True) -> Rechecked:
+        """Compare the outputs that were kept from timed calls. If this `is_last`, check the example once more too."""
         self._require_settings()
         if self._reference.stateful:
             return Rechecked(None)
         sampled, self._timed.sampled = self._timed.sampled, []
+        if not is_last:
+            self._enter("verify")
+            fault = self._further.on_timed(sampled)
+            self._timed.bind_example()
+            return Rechecked(fault, len(sampled))
         calls = [self._call(Note("At the end of timing"), 0)[0]]
         # Under a task, timed calls are compared only with the backend itself, and a stale answer could fit the example.
         if self._reference.comparator == BY_TASK and len(self._reference.descriptions) > 1:

@@ -35,7 +35,7 @@ from harness.programs import registry as programs
 from harness.programs.program import Program
 from harness.verify import layer_harm
 from harness.verify.reference.stored import Reference
-from harness.worker import load_model, stopwatch, trace_guards, turns
+from harness.worker import gpu_turns, load_model, stopwatch, trace_guards, turns
 from harness.worker.loaded_backend import LoadedBackend
 
 
@@ -254,11 +254,11 @@ class Service:
         program = programs.program_of(job)
         backend = _backend(protocol.BackendSource(name=request.backend, file=request.file), job.settings.precision)
         settings = _with_integers(job, request.reference) if request.integers else job.settings
-        with _export_for_build(request.export, settings) as export:
+        with _export_for_build(request.export, settings) as export, gpu_turns.taken(request.gpu_lock) as waits_s:
             source = _source(program, backend, export)
             started = Clock.seconds()
             program.build(backend, source, settings, request, lambda: self._enter("compile"))
-            cost = self._cost(started)
+            cost = self._cost(started + sum(waits_s))
         if program.wrap(backend).traces and len(settings.shapes) > 1:
             del source
             trace_guards.write(program, request.folder)
@@ -309,7 +309,7 @@ class Service:
 
     @answer.register
     def _recheck(self, request: protocol.Recheck) -> protocol.Rechecked:
-        return self._loaded.recheck()
+        return self._loaded.recheck(request.is_last)
 
     @answer.register
     def _profile(self, request: protocol.Profile) -> protocol.ProfileSteps:

@@ -7,6 +7,7 @@ from harness.core.rows import Sample
 from harness.report import decisions, next_steps, page
 from harness.results import decision
 from harness.runner.timing import ranking
+from harness.runner.timing.pairs import Pairs
 
 
 def swept(fake_runs, limit_ms, times):
@@ -66,5 +67,5 @@ def test_disturbed_timing_gives_no_choice(fake_runs, command):
 def test_throughput_counts_the_slow_calls(fake_runs):
     row = replace(fake_runs.add().rows[0], batch=4)
     calls = [Sample(row.case, 0, 0, index, 0, ms * 10**6) for index, ms in enumerate((1, 1, 1, 13))]
-    scored = ranking.score([row], row, {row.case: calls}, False, ())[row.case]
+    scored = ranking.score([row], row, Pairs({row.case: calls}, {row.case: None}), False, ())[row.case]
     assert (scored.latency_ms, scored.examples_per_s) == (1, 1000)

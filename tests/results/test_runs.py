@@ -44,7 +44,7 @@ def test_rows_come_back_whole(fake_runs):
     run.put(changed := replace(run.rows[1], cached=False, options={"level": 3}))
     assert runs.read(run.folder).rows == [run.rows[0], changed]
     for name in ("cases", "samples", "yardstick"):
-        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"14"
+        assert pq.read_schema(run.folder / f"{name}.parquet").metadata[b"format_version"] == b"15"
     assert pq.read_schema(run.folder / "cases.parquet").field("gpu_memory_mb").type == "double"
 
 

@@ -22,7 +22,7 @@ from harness.runner.host import conditions, machine
 from harness.runner.options import run_options
 from harness.runner.preparing import stages
 from harness.runner.processes.workers import WorkerPool
-from harness.runner.timing import timing_loop
+from harness.runner.timing import control_process, timing_loop
 
 COST = protocol.Cost(seconds=2.0, peak_mb=500.0, idle_mb=200.0)
 
@@ -271,6 +271,6 @@ def fake(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "usable_threads", lambda: 2)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("secrets.randbits", lambda _: 0)
-    for module in (conditions, stages, timing_loop):
+    for module in (conditions, control_process, stages, timing_loop):
         monkeypatch.setattr(module, "time", fake.clock)
     return fake

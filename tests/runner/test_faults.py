@@ -105,7 +105,7 @@ def test_what_is_stored_matches_and_names_no_folder(race):
         name: row["status"] for name, row in rows.items()
     }
     info = json.loads((folder / "run.json").read_text())
-    assert (info["finished"], info["format_version"]) == (True, 14)
+    assert (info["finished"], info["format_version"]) == (True, 15)
     assert "torch" in info["packages"]
     for file in (folder / "run.json", *folder.glob("logs/*")):
         assert str(folder.parents[1]) not in file.read_text()

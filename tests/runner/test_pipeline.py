@@ -246,7 +246,8 @@ def test_only_a_close_result_needs_a_narrow_interval(fake, monkeypatch, times, f
     assert widest / 2.2 < row.speedup_high / row.speedup - 1 <= 1.1 * widest
 
 
-def test_every_interval_is_made_narrow_while_that_is_cheap(fake):
+def test_every_interval_is_made_narrow_while_that_is_cheap(fake, monkeypatch):
+    monkeypatch.setattr(timing_plan, "_SHORT_S", 30)  # A scripted worker takes a second to start.
     fake.script("tvm", scattered(fake, 5, 0.13))
     row = fake.run("tvm").rows["tvm"]
     assert (row.speedup_high / row.speedup - 1 <= 0.023, fake.clock.now < 40) == (True, True)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -22,30 +21,22 @@ def started(pool, name, *libraries):
     return worker
 
 
-def torch_address(worker):
-    return next(line for line in Path(f"/proc/{worker.pid}/maps").read_text().splitlines() if "libtorch_cpu" in line)
-
-
 @pytest.fixture
 def pool():
     with WorkerPool(threads=1) as pool:
         yield pool
 
 
-def test_workers_share_a_server_but_no_group_or_mark_and_each_trial_has_new_addresses(pool):
+def test_workers_share_a_server_but_no_group_or_mark(pool):
     first, second = started(pool, "first"), started(pool, "second", "colorsys")
     processes = [psutil.Process(worker.pid) for worker in (first, second)]
-    server, address = processes[0].parent(), torch_address(first)
+    server = processes[0].parent()
     assert processes[1].parent().parent() == server
     assert [os.getpgid(process.pid) for process in processes] == [first.pid, second.pid]
     assert len({process.environ()[MARK] for process in (server, *processes)}) == 3
 
     first.close()
     assert second.call(DescribeEnvironment(), 60)
-    second.close()
-    pool.next_trial()
-    assert not server.is_running()
-    assert torch_address(started(pool, "third")) != address
 
 
 def test_a_server_that_fails_costs_no_row_but_those_of_its_workers(pool):

@@ -160,3 +160,52 @@ def test_no_backend_is_timed_on_the_examples_if_one_remembers_answers(fake, time
     result = timed()
     assert (result.rows["inductor"].speedup, result.rows["eager"].examples_timed) == (pytest.approx(2, rel=0.01), None)
     assert "inductor is much quicker on an input that it has seen" in result.warnings
+
+
+def test_a_worker_that_is_slow_to_start_serves_several_trials(fake, timed):
+    fake.script("inductor", first_call_s=10, info={"times_kernels": False})
+    result = timed("tvm")
+    workers = {label: {call.worker for call in result.run.samples[row.case]} for label, row in result.rows.items()}
+    assert (workers["inductor"], workers["tvm"]) == ({0}, {0, 1, 2})
+    last = [request.is_last for backend, request in fake.sent(protocol.Recheck) if backend == "inductor"]
+    assert last == [False, False, False, True]
+    widths = {label: row.speedup_high / row.speedup - 1 for label, row in result.rows.items()}
+    assert widths["tvm"] < 0.005 < 1.96 * 0.01 * (2 / 3) ** 0.5 < widths["inductor"] < 0.02
+
+
+def test_a_kept_worker_is_replaced_in_a_long_timing(fake, monkeypatch):
+    monkeypatch.setattr(schedule, "pilot", lambda *_: [30] * 12)
+    fake.script("inductor", info={"times_kernels": False})
+    result = fake.run("inductor", budget=0.001)
+    assert 2 < len({call.worker for call in result.run.samples[result.rows["inductor"].case]}) < 12
+
+
+def test_no_worker_is_kept_on_a_gpu(fake, on_gpu):
+    fake.script("inductor", first_call_s=10, info={"times_kernels": False})
+    result = on_gpu()
+    assert {call.worker for call in result.run.samples[result.rows["inductor"].case]} == {0, 1, 2}
+
+
+def test_a_kept_worker_that_goes_wrong_is_found_at_the_end(fake, timed):
+    fake.script("inductor", first_call_s=10, info={"times_kernels": False}, rechecks=["ok"] * 3 + ["wrong"])
+    row = timed().rows["inductor"]
+    assert (row.status, row.speedup) == ("wrong", None)
+
+
+def unsteady(ms):
+    """The machine is 5% slower in each trial of 15 rounds than in the one before."""
+    return (ms * 1.05 ** (turn // 15) for turn in itertools.count())
+
+
+def test_an_unsteady_machine_widens_the_interval_between_unlike_backends(fake, timed):
+    fake.script("eager", unsteady(20))
+    fake.script("inductor", unsteady(10))
+    row = timed().rows["inductor"]
+    assert (row.speedup, row.verdict) == (pytest.approx(2, rel=0.01), "faster")
+    assert 1.08 < row.speedup_high / row.speedup < 1.13
+
+
+def test_an_unsteady_machine_slows_copies_of_a_backend_alike(fake, timed):
+    fake.script("eager", (ms for ms in unsteady(20) for _ in range(3)))
+    again = fake.run(verb="calibrate", budget=0.001).run.rows[1]
+    assert (again.verdict, again.speedup_high / again.speedup < 1.01) == ("same", True)

@@ -79,7 +79,8 @@ class _ModelPair:
         times = self._series(case)
         eager_times = [{"eager": series} for series in self._series(eager)] if eager else [{}, {}]
         all_controls = map(operator.or_, self._control_workloads, eager_times)
-        return controls.change(*map(Timings, times, all_controls))
+        estimate = controls.change(*map(Timings, times, all_controls))
+        return estimate and estimate.with_shared_workers(*(run.samples.get(case, ()) for run in self._runs))
 
     def _series(self, case: str) -> list[Series]:
         """Return the case's times in each run, on the inputs that both runs timed."""

@@ -1,21 +1,23 @@
 """Estimate speed-ups and their confidence intervals, from rounds in which both backends were timed.
 
-A trial is one set of worker processes. In each of its rounds, every backend has a turn of one or more calls.
+A trial is a series of rounds. In each round, every backend has a turn of one or more calls.
 
 1. Each round gives the log ratio of the two backends' median calls.
 2. Each trial gives the Huber mean of its rounds.
 3. The estimate is the mean of the trials, weighted by the inverse of their variances.
 4. The confidence interval is Student's t over the trials, or over the rounds if that is wider.
+5. If trials shared a worker, the interval is widened by the usual difference between processes.
 
 Calls on the user's examples may differ in their work. Each such call's time is first rescaled by the mean time of all
 the examples over the time of its own example, so that every call measures the time of the whole mix.
 """
 
 import math
+import operator
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,9 @@ _MIN_UNCLIPPED_SHARE = 0.5  # bounds the divisor in the Huber mean's variance, w
 _TRIMMED_SHARE = 0.25  # the share of an example's calls that is left out at each end of its usual time
 _NORMAL_MAD = 0.6745  # the median absolute deviation of a standard normal distribution
 _MIN_VARIANCE = 1e-18  # keeps inverse-variance weights finite when the timings have no noise
+# The standard deviation of the log time of the same build from one process to the next. Six processes of a backend that
+# took turns showed 1% at most, for eager, Inductor, ONNX Runtime and TorchScript.
+_PROCESS_SD = 0.01
 _MIN_EFFECT = 0.01  # `faster` and `slower` need the whole confidence interval to lie further than this from 1
 _EQUIVALENCE_MARGIN = 0.03  # `same` needs the whole confidence interval to lie within this of 1
 # The effect that is detected with 90% power, in half-widths of a 95% confidence interval. 1.96 and 1.28 are the 97.5%
@@ -49,7 +54,7 @@ class Noise:
 
     call: float  # from the differences between the calls within a turn
     round: float  # from the differences between the rounds within a trial
-    process: float  # from the differences between trials, each of which has new processes
+    process: float  # from the differences between trials, such as new processes
 
     def variance(self, rounds: int) -> float:
         """Return the variance of the mean of a trial that has this many rounds."""
@@ -98,18 +103,25 @@ class Estimate:
 
     `variances` holds two estimates of the variance of `centre`. The first comes from the differences between trials,
     and the second from the differences between rounds. It is empty with fewer than `MIN_TRIALS` trials.
+    `assumed_variance` is a further component, which these trials could not measure.
     """
 
     centre: float
     variances: tuple[Variance, ...] = ()
     noise: Noise | None = None
+    assumed_variance: float = 0.0
+
+    def with_shared_workers(self, *cases: Iterable[Sample]) -> "Estimate":
+        """Add the variance between processes that the samples of these cases lack because trials shared workers."""
+        return replace(self, assumed_variance=self.assumed_variance + sum(map(_unseen_process_variance, cases)))
 
     def half_width(self, tail: float = 0.025) -> float:
         """Return the confidence interval's half-width, in log units. Each end leaves a probability of `tail` beyond it.
 
         A few trials can agree by chance, so the result is the larger of the half-widths from the two variances.
         """
-        return max(half_width(math.sqrt(variance), degrees, tail) for variance, degrees in self.variances)
+        measured = max(half_width(math.sqrt(variance), degrees, tail) for variance, degrees in self.variances)
+        return math.hypot(measured, half_width(math.sqrt(self.assumed_variance), math.inf, tail))
 
     def as_ratio(self, tail: float = 0.025) -> Speedup:
         """Convert the log ratio and its confidence interval to a plain ratio."""
@@ -117,6 +129,13 @@ class Estimate:
             return Speedup(math.exp(self.centre))
         half = self.half_width(tail)
         return Speedup(math.exp(self.centre), math.exp(self.centre - half), math.exp(self.centre + half), self.noise)
+
+
+def _unseen_process_variance(samples: Iterable[Sample]) -> float:
+    """Return the variance that processes add to the mean of these trials, less what new workers in each would add."""
+    workers = {sample.process: sample.process if sample.worker is None else sample.worker for sample in samples}
+    trials_per_worker = Counter(workers.values()).values()
+    return _PROCESS_SD**2 * sum(count * (count - 1) / len(workers) ** 2 for count in trials_per_worker)
 
 
 def smallest_change(half_width: float) -> float:
@@ -239,7 +258,7 @@ def _huber_means(trials: Sequence[Sequence[float]]) -> tuple[list[float], float]
 def _median_variance(calls: Turns) -> float:
     """Return the variance that the differences between calls add to a turn's median, or 0 if turns have one call."""
     count = np.median([len(turn) for turn in calls.values()])
-    differences = [difference for turn in calls.values() for difference in np.diff(turn)]
+    differences = [difference for turn in calls.values() for difference in map(operator.sub, turn[1:], turn)]
     if not differences:
         return 0.0
     # The median of normal values has pi / 2 times the variance of their mean. The median of two values is their mean.
@@ -289,15 +308,17 @@ def speedup(baseline: Iterable[Sample], backend: Iterable[Sample], tail: float =
 
     `tail` is the probability beyond each end of the confidence interval, so the default gives a 95% interval.
     """
-    baseline_turns, backend_turns = map(turns, on_common_examples(baseline, backend))
+    baseline, backend = on_common_examples(baseline, backend)
+    baseline_turns, backend_turns = turns(baseline), turns(backend)
     log_ratios = {
-        turn: float(np.median(baseline_turns[turn]) - np.median(backend_turns[turn]))
+        turn: statistics.median(baseline_turns[turn]) - statistics.median(backend_turns[turn])
         for turn in baseline_turns.keys() & backend_turns.keys()
     }
     if not log_ratios:
         return None
     call_variance = _median_variance(baseline_turns) + _median_variance(backend_turns)
-    return estimate(by_trial(log_ratios), call_variance).as_ratio(tail)
+    shared = ([call for call in calls if (call.process, call.round) in log_ratios] for calls in (baseline, backend))
+    return estimate(by_trial(log_ratios), call_variance).with_shared_workers(*shared).as_ratio(tail)
 
 
 def percentile_ms(samples: Sequence[Sample], percent: int) -> float | None:

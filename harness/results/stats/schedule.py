@@ -17,8 +17,8 @@ NARROW = 0.023
 WIDE = 0.05  # the looser goal, for when a narrower confidence interval is not worth the time
 
 _PILOT_TRIALS = (MIN_TRIALS, 5)  # the fewest and the most
-_PILOT_ROUNDS = (3, 30)  # the fewest and the most in each trial
-_PILOT_S = 25.0  # the pilot gets more than the fewest trials only if they fit in this time
+_PILOT_ROUNDS = (2, 30)  # the fewest and the most in each trial
+_PILOT_S = 30.0  # the pilot gets more than the fewest trials only if they fit in this time
 _ROUND_TO_PROCESS_SD = 2.5  # the usual standard deviation between rounds, divided by that between processes
 _CLEAR_RATIO = 1.1  # a confidence interval wholly beyond this ratio, or its inverse, already settles the verdict
 _ROUND_CHOICES = (3, 5, 8, 10, 15, 20, 30, 50, 100)  # the numbers of rounds per trial that a later stage may have

@@ -1,4 +1,4 @@
-"""Compute cache keys. A key is a hash of everything that affects a reference, an export or a build."""
+"""Compute cache keys. A key is a hash of everything that affects a reference, an export, a build or a status."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from harness.core import digest
 from harness.core.manifest import Platform, as_json
 from harness.core.paths import ROOT
+from harness.runner.host import surroundings
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.planning.cases import Case, LoadedModel
 
@@ -61,3 +62,11 @@ def build(case: Case) -> str:
     inputs = reference(model) if case.build_needs_reference else None
     options = case.options, case.recipe, case.plain_export
     return _key("build", model, case.backend.variant, info.version, info.digest, options, files, inputs)
+
+
+def status(case: Case) -> str:
+    """Return the key of the case's status. It covers the machine's set-up too, on which kernels may depend."""
+    model = case.model
+    return _key(
+        "status", model, reference(model), build(case), repr(model.spec), case.row.case, surroundings.digest_of()
+    )

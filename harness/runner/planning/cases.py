@@ -15,7 +15,7 @@ from harness.core.mix import DYNAMIC, LAYERS, STATIC, WEIGHTS, Mix
 from harness.core.model_spec import ModelSpec
 from harness.core.notes import Note
 from harness.core.parts import PARTIAL
-from harness.core.protocol import BackendInfo, BackendSource, ModelInfo
+from harness.core.protocol import DYNAMO, BackendInfo, BackendSource, ModelInfo
 from harness.core.recipes import PLAIN, PLAIN_NAME, Recipe
 from harness.core.rows import BASELINE, Row, options_in_case
 from harness.programs import registry
@@ -188,6 +188,16 @@ class Case:
         """
         searches = self.model.settings.device != "cpu" and self.info.reads != "onnx"
         return self.may_autotune or searches
+
+    @property
+    def may_keep_worker(self) -> bool:
+        """Return whether a worker may serve several trials, since it would choose the same kernels as any other."""
+        return self.model.settings.device == "cpu" and not self.may_autotune
+
+    @property
+    def shares_gpu_while_building(self) -> bool:
+        """Return whether the build times kernels only outside Dynamo's compilations, which take most of its time."""
+        return self.times_kernels and not self.may_autotune and DYNAMO in self.info.libraries
 
     @property
     def log(self) -> Path:

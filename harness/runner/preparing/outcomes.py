@@ -49,17 +49,24 @@ class Built:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verified:
-    """The case's outputs were compared with the reference. `verification` says whether they are right."""
+class Evidence:
+    """What a worker measured as it loaded a backend and compared its outputs with the reference."""
 
-    case: Case
-    artefacts: Artefacts
-    process: BackendProcess
     load: LoadCost
     verification: Verification
     start_s: float  # the time from starting a worker until it is ready for timing
     load_peak_mb: float  # the peak memory of the worker and the compilers that it started
     gpu_memory_mb: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verified(Evidence):
+    """The case's outputs were compared with the reference. `verification` says whether they are right."""
+
+    case: Case
+    artefacts: Artefacts
+    process: BackendProcess
+    is_cached: bool = False  # whether the evidence is that of an earlier `check`
 
     def ready_process(self) -> BackendProcess:
         """Return the case's process, with a new worker that is ready for timing if the last one was stopped."""
@@ -156,6 +163,7 @@ def _verified_row(outcome: Verified) -> Row:
     row = row.with_notes(*case.model.info.notes, *verification.verdict.notes, case.row.current_note)
     return replace(
         with_scope(row, case, outcome.artefacts, verification.sizes_compared),
+        status_cached=outcome.is_cached,
         inputs_compared=verification.inputs_compared,
         examples_given=case.model.info.examples,
         examples_compared=verification.verdict.examples_compared,

@@ -1,24 +1,25 @@
-"""The reference, export, build and verify stages. Each runs in a new worker, and the first three are cached."""
+"""The reference, export, build and verify stages. Each runs in a new worker, unless its result is in the cache."""
 
+import json
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core import protocol
+from harness.backends import registry
+from harness.core import protocol, records
 from harness.core.errors import Failure
 from harness.core.protocol import DYNAMO
 from harness.core.tuning import LayerHarm
 from harness.results.cache import Artefact, BuildCost, Cache
-from harness.runner.host import machine
 from harness.runner.planning import cache_keys
 from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
-from harness.runner.preparing.outcomes import Outcome, Verified, timeable
+from harness.runner.preparing.outcomes import Evidence, Outcome, Verified, timeable
 from harness.runner.preparing.scopes import scope_of
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
@@ -26,9 +27,7 @@ from harness.runner.progress import Progress
 
 # The slow imports that each form of export needs.
 _EXPORT_IMPORTS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}
-# A build is estimated to need `_BUILD_MB` of memory, plus `_BUILD_COPIES` times the peak of loading the model.
-_BUILD_MB = 2000
-_BUILD_COPIES = 4
+_STATUS_FILE = "status.json"
 _EXAMPLES_PER_TIMEOUT = 50  # The reference stage runs all of the user's examples, so its time-out grows with them.
 
 
@@ -48,7 +47,6 @@ class Stages:
         self._cache = cache
         self._progress = progress
         self._timeout_s = plan.options.timeout_s
-        self._timed = plan.options.timed
         self._gpu = plan.capabilities.gpu
         self._only_checks = plan.options.verb == "check"
         # Failures are remembered by cache key, so that an export which several backends read is tried only once.
@@ -159,8 +157,11 @@ class Stages:
         first, second = float_export.cost, export.cost
         return replace(export, cost=BuildCost(first.seconds + second.seconds, max(first.memory_mb, second.memory_mb)))
 
-    def build(self, case: Case, export: Artefact | None) -> Artefact | None:
-        """Return the backend's build of the model, made with the case's current recipe."""
+    def build(self, case: Case, export: Artefact | None, gpu_lock: Path | None = None) -> Artefact | None:
+        """Return the backend's build of the model, made with the case's current recipe.
+
+        With `gpu_lock`, the worker takes turns on the GPU with the other builds that have that file.
+        """
         model = case.model.built_as
         backend = case.backend
         if not case.info.builds:
@@ -176,6 +177,7 @@ class Stages:
                 integers=case.needs_integers,
                 reference=folder_of(reference),
                 file=None if case.source.onnx_file else backend.file,
+                gpu_lock=gpu_lock,
             )
 
         return self._cached(
@@ -189,18 +191,17 @@ class Stages:
             interpreter=case.interpreter(building=True),
         )
 
-    def verify(self, case: Case, artefacts: Artefacts) -> Verified:
-        """Load the backend in a new worker, and compare its outputs with the reference.
+    def _may_cache_status(self, case: Case) -> bool:
+        """Return whether the case's cache key covers all the code that decides its status.
 
-        Unless the outputs are wrong, the worker is left paused, so that the first trial of timing can use it.
+        That cannot be known of a third party's backend, which may read anything. A run that goes on to time or to
+        profile needs a verified worker in any case.
         """
+        return self._only_checks and not case.backend.file and registry.is_built_in(case.backend.variant)
+
+    def _verify_in(self, process: BackendProcess, case: Case, artefacts: Artefacts) -> Evidence:
         self._progress.step(case.row, "verifying")
         self._pool.wait_until_idle()  # The first call is timed, so no fork server may be importing.
-        if self._timed and case.info.libraries and not case.info.times_kernels and machine.usable_threads() > 1:
-            # This backend traces the model on one core, which leaves another for the next trial's imports.
-            self._pool.preload([case.interpreter()], next_trial=True)
-        key = cache_keys.build(case)
-        process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(key))
         started = time.monotonic()
         free_mb = self._gpu.free_mb() if self._gpu else 0.0
         worker = process.start()
@@ -210,16 +211,39 @@ class Stages:
         gpu_memory_mb = self._gpu.taken_mb(worker.pid, free_mb) if self._gpu else None
         if verification.verdict.status == "wrong":
             process.stop()
-        return Verified(
-            case=case,
-            artefacts=artefacts,
-            process=process,
+        return Evidence(
             load=load,
             verification=verification,
             start_s=load_s + verification.build_shape_s + verification.first_call_s + verification.call_s,
             load_peak_mb=worker.tree_peak_mb,
             gpu_memory_mb=gpu_memory_mb,
         )
+
+    def verify(self, case: Case, artefacts: Artefacts) -> Verified:
+        """Load the backend in a new worker, and compare its outputs with the reference.
+
+        Unless the outputs are wrong, the worker is left paused, so that the first trial of timing can use it. A `check`
+        starts no worker for a case that an earlier `check` found to be `ok` with these very artefacts.
+        """
+        build_key = cache_keys.build(case)
+        process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(build_key))
+        key = cache_keys.status(case) if self._may_cache_status(case) else None
+        folders = [str(folder_of(entry)) for entry in (artefacts.reference, artefacts.export, artefacts.build)]
+        if key and (entry := self._cache.find(key, thorough=True)):
+            stored = json.loads((entry.folder / _STATUS_FILE).read_bytes())
+            if stored["folders"] == folders:  # An entry that was built again has a new folder.
+                evidence = records.parse(Evidence, stored["evidence"])
+                return Verified(case=case, artefacts=artefacts, process=process, is_cached=True, **vars(evidence))
+            self._cache.discard(key)
+        evidence = self._verify_in(process, case, artefacts)
+
+        def store(folder: Path) -> BuildCost:
+            (folder / _STATUS_FILE).write_text(records.dumps({"folders": folders, "evidence": evidence}))
+            return BuildCost(0.0, 0.0)
+
+        if key and evidence.verification.verdict.status == "ok":
+            self._cache.fetch(key, store, case.model.spec.name, "status")
+        return Verified(case=case, artefacts=artefacts, process=process, **vars(evidence))
 
     def measure_layers(self, model: LoadedModel) -> list[LayerHarm]:
         """Return the model's layers, beginning with the layer that its precision harms most."""
@@ -241,44 +265,22 @@ class Stages:
         else:
             self._pool.spare[worker] = worker.held_mb()
 
-    def _preload(self, cases: Sequence[Case]) -> None:
+    def is_cached(self, case: Case) -> bool:
+        """Return whether the case's status is in the cache, so that no worker will be started for it."""
+        return self._may_cache_status(case) and self._cache.find(cache_keys.status(case)) is not None
+
+    def preload(self, cases: Sequence[Case]) -> None:
         """Start the fork servers that these cases need, so that their imports run in the background."""
         exported = (case for case in cases if case.info.reads != "module")
         exporters = [_export_interpreter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
-        self._pool.preload([*exporters, *(case.interpreter() for case in cases if case.info.runs)])
+        verified = (case for case in cases if case.info.runs and not self.is_cached(case))
+        self._pool.preload([*exporters, *(case.interpreter() for case in verified)])
 
-    def build_ahead(self, cases: Sequence[Case]) -> None:
-        """Make these cases' exports and builds in parallel, one on each core, and leave them in the cache.
-
-        This step only saves time: `export` and `build` then find their results in the cache, and make whatever is still
-        missing. The references are computed first, since each uses every core.
-
-        A build that times kernels needs its device to itself. On a CPU, it is left for `build` to make later. On a GPU,
-        such builds run one at a time, beside the other builds, which use only the CPU.
-
-        A failure is remembered, and raised when its stage is called. A step that ran out of time or memory is instead
-        tried again then, without other builds beside it.
-        """
-        cases = [case for case in cases if not case.import_failure and not case.info.unavailable]
-        self._preload(cases)
-        builds = [case for case in cases if case.info.builds and (self._gpu or not case.times_kernels)]
-        need_mb = max((_BUILD_MB + _BUILD_COPIES * case.model.info.peak_mb for case in builds), default=_BUILD_MB)
-        at_once = min(len(builds), machine.usable_threads(), int(machine.available_mb() / need_mb))
-        if at_once < 2 or (self._gpu and self._gpu.exclusive):
-            return
-        device_lock = threading.Lock()
-
-        def build(case: Case) -> None:
-            with suppress(Failure):
-                export = self.export(case)
-                with device_lock if case.times_kernels else nullcontext():
-                    self.build(case, export)
-
-        with suppress(Failure):
-            for case in cases:
-                self.reference(case)
-            earlier_failures = set(self._failed)
-            self._pool.side_by_side(build, builds, at_once)
-            for key in self._failed.keys() - earlier_failures:
-                if self._failed[key].symptom in ("timeout", "out_of_memory"):
-                    del self._failed[key]
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """Forget the steps that run out of time or memory within the block, so that each is tried again alone."""
+        earlier_failures = set(self._failed)
+        yield
+        for key in self._failed.keys() - earlier_failures:
+            if self._failed[key].symptom in ("timeout", "out_of_memory"):
+                del self._failed[key]

@@ -137,10 +137,7 @@ class _Server:
 
 
 class Launcher:
-    """A set of fork servers, which starts workers with `folder` as their working directory.
-
-    All forks of a server have its libraries at the same memory addresses. To get new addresses, use a new launcher.
-    """
+    """A set of fork servers, which starts workers with `folder` as their working directory."""
 
     def __init__(self, temporary: Path, folder: Path, environment: Mapping[str, str], tick: Callable[[], None]) -> None:
         self._temporary = temporary

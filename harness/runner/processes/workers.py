@@ -73,7 +73,6 @@ class WorkerPool(Scratch):
     ) -> None:
         super().__init__()
         self._tick = tick
-        self._folder = folder
         self.threads = threads
         self.disks = [self.scratch, *filter(None, [cache])]  # the folders to check for space when a worker fails
         self.environments = Cache(cache, tick) if cache else None  # the cache of NAME==VERSION environments
@@ -97,22 +96,17 @@ class WorkerPool(Scratch):
         self._workers: set[Worker] = set()
         self._cancelled = False
         self._spare_lock = threading.Lock()
-        self.launcher = self._new_launcher()
-        self._next_launcher = self._new_launcher()  # the next trial's fork servers, which `preload` can start early
+        self.launcher = Launcher(self.scratch, folder, self.environment, self.tick)
 
     def __exit__(self, *_: object) -> None:
         try:
             for worker in list(self._workers):
                 worker.close()
             self.launcher.close()
-            self._next_launcher.close()
             if self.environments:
                 self.environments.release()
         finally:
             super().__exit__()
-
-    def _new_launcher(self) -> Launcher:
-        return Launcher(self.scratch, self._folder, self.environment, self.tick)
 
     def tick(self) -> None:
         """Call the `tick` callback, or stop this thread if its work was cancelled. Never call this during timing."""
@@ -124,21 +118,14 @@ class WorkerPool(Scratch):
         """Start a worker that writes to `log`. By default it has the pool's number of threads and uses this Python."""
         return Worker(self, log, role, interpreter or Interpreter(self.threads))
 
-    def preload(self, interpreters: Iterable[Interpreter], next_trial: bool = False) -> None:
+    def preload(self, interpreters: Iterable[Interpreter]) -> None:
         """Start the fork servers for these interpreters, so that they do their imports in the background."""
         for interpreter in interpreters:
-            (self._next_launcher if next_trial else self.launcher).server(interpreter)
+            self.launcher.server(interpreter)
 
     def wait_until_idle(self) -> None:
         """Wait until no fork server is importing, because imports would disturb the timing."""
         self.launcher.wait_until_idle()
-        self._next_launcher.wait_until_idle()
-
-    def next_trial(self) -> None:
-        """Replace the fork servers, so that later workers get new memory addresses. All workers must have ended."""
-        self.launcher.close()
-        self.launcher = self._next_launcher
-        self._next_launcher = self._new_launcher()
 
     def side_by_side(self, work: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
         """Call `work` on each item, in up to `at_once` threads, and return the results in the order of the items.

@@ -1,5 +1,7 @@
 """Manage the worker that runs the control workload, which takes a turn in every round but has no row."""
 
+import time
+
 from harness.core.errors import Failure
 from harness.core.notes import Note
 from harness.core.protocol import TakeControlTurn
@@ -11,6 +13,7 @@ from harness.runner.processes.workers import Worker, WorkerPool
 from harness.runner.storing.run_writer import RunWriter
 
 _TIMEOUT_S = 60.0
+_LIFETIME_S = 3.0  # A worker serves further trials until it is this old.
 
 
 class ControlProcess:
@@ -26,10 +29,15 @@ class ControlProcess:
         self._store = store
         self.enabled = enabled
         self.worker: Worker | None = None
+        self._first_trial = 0
+        self._started = 0.0
 
-    def start(self) -> None:
-        """Start a worker and warm it up with one discarded call, if the control workload is enabled."""
-        if self.enabled:
+    def begin_trial(self, trial: int) -> None:
+        """Replace a missing or old worker if the workload is enabled, and warm the new worker up with one call."""
+        if self.enabled and (self.worker is None or time.monotonic() - self._started > _LIFETIME_S):
+            self.stop()
+            self._first_trial = trial
+            self._started = time.monotonic()
             interpreter = Interpreter(self._model.settings.threads)
             self.worker = self._pool.start(self._model.log("control"), "control", interpreter)
             self.take_turn(Turn(0.0, 1), None, 0, 0)
@@ -54,7 +62,7 @@ class ControlProcess:
             return [], cpu
         self.worker.pause()
         samples = [
-            Sample(control_case(title, part), trial, round_number, index, *call)
+            Sample(control_case(title, part), trial, round_number, index, *call, worker=self._first_trial)
             for index, parts in enumerate(reply.calls)
             for part, call in parts.items()
         ]

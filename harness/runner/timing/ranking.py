@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from harness.core.rows import Row, Sample
 from harness.results.stats import drift, intervals
-
-Samples = dict[str, list[Sample]]  # by case id
+from harness.runner.timing.pairs import Pairs, Samples
 
 _GPU_BUSY_FRACTION = 0.75  # A GPU that works for less than this fraction of a call is waiting for the host.
 _LAUNCH_BOUND_NOTE = (
@@ -24,13 +23,13 @@ def _with_times(row: Row, samples: list[Sample]) -> Row:
     )
 
 
-def _with_speedup(row: Row, baseline_row: Row, samples: Samples, verdicts: bool, withheld: bool) -> Row:
+def _with_speedup(row: Row, baseline_row: Row, pairs: Pairs, verdicts: bool, withheld: bool) -> Row:
     """Return the row with its speed-up over the baseline, and with a verdict if `verdicts` is true.
 
     If `withheld` is true, the timing was disturbed, so the row gets no speed-up and its verdict is "unclear".
     """
     baseline = baseline_row.case
-    speedup = intervals.speedup(samples.get(baseline, ()), samples[row.case])
+    speedup = pairs.speedup(baseline, row.case)
     if speedup is None:
         return replace(row, verdict="unclear") if withheld and verdicts and row.status == "ok" else row
     row = replace(row, baseline=baseline, baseline_label=baseline_row.label)
@@ -43,7 +42,7 @@ def _with_speedup(row: Row, baseline_row: Row, samples: Samples, verdicts: bool,
     return replace(row, speedup=speedup.ratio, speedup_low=speedup.low, speedup_high=speedup.high)
 
 
-def _with_ranks(rows: Sequence[Row], samples: Samples) -> list[Row]:
+def _with_ranks(rows: Sequence[Row], pairs: Pairs) -> list[Row]:
     """Return the rows with their ranks and their ratios to the fastest row, or unchanged if a pair cannot be compared.
 
     Each pair of cases is compared in the rounds that both took part in. All the cases that are not clearly slower than
@@ -51,9 +50,8 @@ def _with_ranks(rows: Sequence[Row], samples: Samples) -> list[Row]:
     """
     cases = [row.case for row in rows]
     # The entry for (case, rival) is the speed-up of `case` over `rival`.
-    pairs = {(case, rival): intervals.speedup(samples[rival], samples[case]) for case in cases for rival in cases}
-    versus = {pair: speedup for pair, speedup in pairs.items() if speedup}
-    if not versus or len(versus) < len(pairs):
+    versus = {(case, rival): speedup for case in cases for rival in cases if (speedup := pairs.speedup(rival, case))}
+    if not versus or len(versus) < len(cases) ** 2:
         return list(rows)
     faster_count = {case: sum(versus[rival, case].verdict == "faster" for rival in cases) for case in cases}
     fastest = min(cases, key=lambda case: (faster_count[case], -versus[case, cases[0]].ratio))
@@ -65,19 +63,19 @@ def _with_ranks(rows: Sequence[Row], samples: Samples) -> list[Row]:
     return ranked
 
 
-def score(rows: Sequence[Row], baseline: Row, samples: Samples, verdicts: bool, bad: Collection[str]) -> dict[str, Row]:
+def score(rows: Sequence[Row], baseline: Row, pairs: Pairs, verdicts: bool, bad: Collection[str]) -> dict[str, Row]:
     """Return the rows that have samples, by case id, with their times and speed-ups.
 
     Rows get verdicts and ranks only if `verdicts` is true. `bad` holds the ids of the cases whose timing was disturbed,
     and no ratio is computed from such a case.
     """
-    timed = [_with_times(row, samples[row.case]) for row in rows if samples[row.case]]
+    timed = [_with_times(row, pairs.samples[row.case]) for row in rows if pairs.samples[row.case]]
     withheld = {row.case for row in timed if row.case in bad or baseline.case in bad}
-    scored = {row.case: _with_speedup(row, baseline, samples, verdicts, row.case in withheld) for row in timed}
+    scored = {row.case: _with_speedup(row, baseline, pairs, verdicts, row.case in withheld) for row in timed}
     ranked = [row for row in scored.values() if row.status == "ok" and row.case not in withheld]
     alone = withheld and len(ranked) == 1  # The row would rank first only because its rivals were withheld.
     if verdicts and not alone:
-        scored |= {row.case: row for row in _with_ranks(ranked, samples)}
+        scored |= {row.case: row for row in _with_ranks(ranked, pairs)}
     return scored
 
 

@@ -1,7 +1,10 @@
 """The time stage, which times all the cases of one model together.
 
-Timing is a series of trials, each with new worker processes. A trial is made of rounds, and in each round every case
-takes a short turn, in random order. A change in the machine's speed therefore affects all the cases alike.
+Timing is a series of trials. A trial is made of rounds, and in each round every case takes a short turn, in random
+order. A change in the machine's speed therefore affects all the cases in the same rounds.
+
+The same code is a little faster or slower from one process to the next, so workers are replaced between trials. A
+worker that is slow to start serves several trials if its case allows that.
 
 The control workload takes a turn in each round too. It is fixed work that involves no compiler, by which `compare` can
 later tell a slower machine from a slower compiler.
@@ -32,12 +35,15 @@ from harness.runner.storing.run_writer import RunWriter
 from harness.runner.timing import ranking
 from harness.runner.timing.call_plan import CallPlan
 from harness.runner.timing.control_process import ControlProcess
-from harness.runner.timing.server_schedule import ServerSchedule
-from harness.runner.timing.timing_plan import IMPORT_S, TimingPlan
+from harness.runner.timing.pairs import Pairs, Samples
+from harness.runner.timing.timing_plan import TimingPlan
 
 _USABLE_MEMORY_FRACTION = 0.85  # the fraction of the free memory that a group of workers may take
 _WARM_UP_CALLS = 2  # the number of calls that `Verified.start_s` includes
+_SLOW_LOAD_S = 2.0  # A worker loads slowly if it takes longer than this, apart from those calls.
+_LIFETIME_STARTS = 10  # A worker that may be kept is replaced once it has served this many times as long as it starts.
 _RETRIES = 2  # the most times that a trial's rounds are repeated
+_STORE_EVERY_S = 2.0  # Storing rewrites all the samples, which takes longer than a short turn.
 _PATIENCE_S = 15.0  # the longest total wait for a busy machine to become quiet, for each model
 _DRIFT_P_VALUE = 0.02  # A trial's rounds are repeated if a warm-up trend has a p-value below this.
 
@@ -48,6 +54,8 @@ class _TimedCase:
 
     verified: Verified
     active: bool = True  # False once the case has failed or proved wrong
+    first_trial: int = 0  # the first trial of the present worker
+    serving_since: float = 0.0  # when that trial's rounds began
     calls_compared: int = 0  # the number of timed calls whose outputs were compared
     requests: dict[int, protocol.TakeTurn] = field(default_factory=dict)  # for each round of the present trial
     turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
@@ -65,7 +73,7 @@ class _TimedCase:
     @property
     def loads_slowly(self) -> bool:
         """Return whether the worker spends long on one core before it can be timed, as Inductor does in tracing."""
-        return self.verified.start_s - _WARM_UP_CALLS * self.call_s > IMPORT_S
+        return self.verified.start_s - _WARM_UP_CALLS * self.call_s > _SLOW_LOAD_S
 
     @property
     def loads_beside_others(self) -> bool:
@@ -80,6 +88,12 @@ class _TimedCase:
         there it must run alone.
         """
         return self.loads_slowly and self.case.row.device == "cpu"
+
+    @property
+    def can_serve_again(self) -> bool:
+        """Return whether the present worker should serve the next trial too."""
+        served_s = time.monotonic() - self.serving_since
+        return self.case.may_keep_worker and served_s < _LIFETIME_STARTS * self.verified.start_s
 
     def load(self) -> None:
         self.process.start()
@@ -162,8 +176,8 @@ class TimingLoop:
         self._timing_plan = TimingPlan(plan.options, correct, controlled)
         verifications = [verified.verification for verified in correct]
         self._call_plan = CallPlan(verifications, self._timing_plan.pilot()[0].rounds, shuffler)
+        self._stored_at = -math.inf  # when the samples were last stored
         self._rounds_s = 0.0  # the time spent in the rounds that were kept
-        self._fork_servers = ServerSchedule(pool)
         self._cpu: int | None = None  # the core on which the last turn ended, and on which the next turn begins
 
     def run(self) -> None:
@@ -171,8 +185,11 @@ class TimingLoop:
         finished = False
         try:
             self._time_trials()
+            self._control.stop()
+            self._for_each_active([timed for timed in self._cases if timed.process.worker], self._recheck)
             finished = True
         finally:
+            self._store_samples()
             self._store_times(finished)
 
     def _time_trials(self) -> None:
@@ -187,10 +204,6 @@ class TimingLoop:
                 label = f"{self._model.title}: timing, trial {len(plan.done) + 1} of {total}"
                 self._progress.stage(label, plan.seconds(trials[index:]))
                 cases = [timed for timed in self._cases if timed.id in trial.cases]
-                if plan.done:
-                    interpreters = [timed.case.interpreter() for timed in _active(cases)]
-                    loads_slowly = any(timed.loads_slowly for timed in cases)
-                    self._fork_servers.begin_trial(interpreters, loads_slowly, more_trials=index + 1 < len(trials))
                 for group in next(groupings):
                     if group := [timed for timed in group if timed in cases]:
                         self._time_group(group, trial.rounds)
@@ -198,7 +211,7 @@ class TimingLoop:
             # A quick run and a busy machine give no verdict, so more trials would not help.
             if self._options.quick or self._conditions.heavy:
                 return
-            trials = plan.follow_up(self._samples(), self._control_series(), time.monotonic() - started, self._rounds_s)
+            trials = plan.follow_up(self._pairs(), self._control_series(), time.monotonic() - started, self._rounds_s)
 
     def _memory_limits(self) -> memory_groups.Need:
         """Return the limits on a group of workers: MB of RAM, MB of GPU memory, and processes on the GPU.
@@ -252,6 +265,7 @@ class TimingLoop:
 
         Workers load in parallel, but warm up one at a time, since calls that share cores take many times as long.
         """
+        trial = len(self._timing_plan.done)
         stopped = [timed for timed in group if not timed.process.worker]
         self._shuffler.shuffle(stopped)  # No backend should always be the first to be forked.
         stopped.sort(key=lambda timed: not timed.loads_slowly)  # The workers that load slowly start first.
@@ -259,16 +273,20 @@ class TimingLoop:
         at_once = 1 if short_of_memory else machine.usable_threads()
         self._for_each_active([timed for timed in stopped if timed.loads_beside_others], _TimedCase.load, at_once)
         if self._cases[0] in group:
-            self._control.start()
+            self._control.begin_trial(trial)
         self._pool.wait_until_idle()
         self._for_each_active([timed for timed in stopped if not timed.loads_beside_others], _TimedCase.load)
         self._for_each_active([timed for timed in stopped if not timed.warms_up_as_it_loads], _TimedCase.warm_up)
+        for timed in stopped if trial else group:
+            timed.first_trial = trial
+            timed.serving_since = time.monotonic()
 
     def _time_group(self, group: Sequence[_TimedCase], rounds: int) -> None:
         """Time one trial of a group of cases that are in memory together."""
         self._start_workers(group)
         self._time_until_settled(group, rounds)
-        self._control.stop()
+        if self._groups_warning:
+            self._control.stop()
         self._for_each_active(group, self._finish_trial)
 
     def _time_until_settled(self, group: Sequence[_TimedCase], rounds: int) -> None:
@@ -318,7 +336,7 @@ class TimingLoop:
             calls = [(started_ns, round(scale * duration_ns)) for started_ns, duration_ns in reply.calls]
             for index, call in enumerate(calls):
                 batch = request.batches[index] if request.batches else None
-                samples.append(Sample(timed.id, trial, round_number, index, *call, batch))
+                samples.append(Sample(timed.id, trial, round_number, index, *call, batch, timed.first_trial))
             for (started_ns, _), phases in zip(calls, reply.phases_ns, strict=False):
                 timed.phases_ns[started_ns] = [round(scale * duration_ns) for duration_ns in phases]
             timed.turns_ms.append(statistics.median(duration_ns for _, duration_ns in calls) / 1e6)
@@ -338,10 +356,15 @@ class TimingLoop:
             conditions.on_gpu.count_others(self._workers())
         self._calls += samples
         self._control_calls += control_samples
-        self._store.add_samples(self._all_cases, self._calls, self._control_calls)
+        if time.monotonic() - self._stored_at > _STORE_EVERY_S:
+            self._store_samples()
         for timed in _active(group):
             self._progress.provisional(timed.case.row, statistics.median(timed.turns_ms))
         self._pool.tick()
+
+    def _store_samples(self) -> None:
+        self._store.add_samples(self._all_cases, self._calls, self._control_calls)
+        self._stored_at = time.monotonic()
 
     def _worth_repeating(self, conditions: Conditions, compiled: Counter[str], calls: Sequence[Sample]) -> bool:
         """Return whether these rounds were disturbed by something that may pass.
@@ -359,32 +382,43 @@ class TimingLoop:
         return bool(compiled.keys() - self._recompiled.keys() or drift.warming_up(by_case(calls), _DRIFT_P_VALUE))
 
     def _finish_trial(self, timed: _TimedCase) -> None:
-        """Take a case's extra GPU measurements, check the outputs of its timed calls, and stop its worker."""
+        """Take a case's extra GPU measurements, and check the outputs of its timed calls."""
         if timed.case.row.device == "cuda":
             times = timed.process.call(protocol.TimeOnGpu())
             timed.host_ns += times.host_ns
             timed.device_ns += times.device_ns
-        rechecked = timed.process.call(protocol.Recheck())
+        self._recheck(timed, is_last=bool(self._groups_warning) or not timed.can_serve_again)
+
+    def _recheck(self, timed: _TimedCase, is_last: bool = True) -> None:
+        """Check the outputs of a case's timed calls. If this `is_last`, check the example and stop the worker."""
+        rechecked = timed.process.call(protocol.Recheck(is_last))
         timed.calls_compared += rechecked.calls_compared
         if fault := rechecked.fault:
             timed.active = fault.status != "wrong"
             self._store.add_late_fault(timed.case, fault)
-        timed.process.stop()
+        if is_last or not timed.active:
+            timed.process.stop()
 
     def _workers(self) -> list[Worker]:
         """Return the live workers of the cases and of the control workload."""
         workers = [*(timed.process.worker for timed in self._cases), self._control.worker]
         return [worker for worker in workers if worker]
 
-    def _samples(self) -> ranking.Samples:
+    def _samples(self) -> Samples:
         """Return the samples of each active case, by case id."""
         calls = by_case(self._calls)
         return {timed.id: calls.get(timed.id, []) for timed in _active(self._cases)}
 
+    def _pairs(self) -> Pairs:
+        """Return the active cases' samples. Cases are alike if they differ at most in their compiler's version."""
+        work = {case.row.case: (case.source, case.model.settings, case.options) for case in self._all_cases}
+        return Pairs(self._samples(), work)
+
     def _speedups(self) -> list[intervals.Speedup]:
         """Return the speed-up of each active case over the first, which is normally the baseline."""
-        baseline, *rivals = list(self._samples().values()) or [[]]
-        return [speedup for samples in rivals if (speedup := intervals.speedup(baseline, samples))]
+        pairs = self._pairs()
+        cases = list(pairs.samples)
+        return [speedup for case in cases[1:] if (speedup := pairs.speedup(cases[0], case))]
 
     def _control_series(self) -> dict[str, controls.Series]:
         """Return the times of each part of the control workload. The result is empty if the workload is not enabled."""
@@ -429,5 +463,5 @@ class TimingLoop:
             self._store.add_gpu_readings(title, self._conditions.on_gpu.describe())
         disturbed = set(samples) if self._conditions.heavy else {*self._recompiled, *drift.warming_up(samples)}
         give_verdicts = finished and not self._options.quick
-        scored = ranking.score(rows, self._all_cases[0].row, samples, give_verdicts, disturbed)
+        scored = ranking.score(rows, self._all_cases[0].row, self._pairs(), give_verdicts, disturbed)
         self._store.add_times(title, list(map(ranking.with_launch_note, scored.values())), finished)

@@ -12,11 +12,12 @@ from harness.results.stats import controls, intervals, schedule
 from harness.runner.options.run_options import RunOptions
 from harness.runner.options.schema import DEFAULT_TIME_BUDGET_S
 from harness.runner.preparing.outcomes import Verified
-from harness.runner.timing.ranking import Samples
+from harness.runner.timing.pairs import Pairs
 
-IMPORT_S = 2.0  # the approximate time that a trial's fork server takes to import torch
+_CHANGEOVER_S = 0.5  # the approximate time between two trials, apart from starting the cases' workers
+_KEPT_START_S = 0.2  # the most that a trial pays, on average, for starting a worker that may serve several trials
 # Until timing has taken this long, it aims for a narrow interval for every case, which makes `compare` more sensitive.
-_SHORT_S = 30.0
+_SHORT_S = 8.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class TimingPlan:
         self._controlled = controlled
         self._verified = {verified.case.row.case: verified for verified in correct}
         self._narrow = options.resolve or schedule.NARROW
-        self._wide = self._narrow if options.resolve or options.time_budget_s > DEFAULT_TIME_BUDGET_S else schedule.WIDE
+        self._is_thorough = bool(options.resolve) or options.time_budget_s > DEFAULT_TIME_BUDGET_S
         # These factors correct the estimated cost of starting a trial and of a round, by measured / estimated time.
         self._start_factor = self._round_factor = 1.0
         self.done: list[Trial] = []
@@ -56,7 +57,10 @@ class TimingPlan:
     def _costs(self, cases: Sequence[str]) -> schedule.Costs:
         """Estimate the time to start a trial of these cases, and the time of one of its rounds."""
         outcomes = [self._verified[case] for case in cases]
-        start_s = IMPORT_S + sum(outcome.start_s for outcome in outcomes)
+        start_s = _CHANGEOVER_S + sum(
+            min(outcome.start_s, _KEPT_START_S) if outcome.case.may_keep_worker else outcome.start_s
+            for outcome in outcomes
+        )
         costs = schedule.costs_of([outcome.verification.call_s for outcome in outcomes], start_s, self._controlled)
         return schedule.Costs(costs.start_s * self._start_factor, costs.round_s * self._round_factor)
 
@@ -74,36 +78,49 @@ class TimingPlan:
         ]
 
     def follow_up(
-        self, samples: Samples, control: Mapping[str, controls.Series], spent_s: float, rounds_s: float
+        self, pairs: Pairs, control: Mapping[str, controls.Series], spent_s: float, rounds_s: float
     ) -> list[Trial]:
         """Plan the next stage, which is empty if every goal is met or no time is left.
 
-        `samples` holds the cases that have not failed, and `control` the control workload's times. `spent_s` is all the
+        `pairs` holds the cases that have not failed, and `control` the control workload's times. `spent_s` is all the
         time that timing has taken so far, and `rounds_s` is the part of it that was spent in rounds.
         """
         self._start_factor *= (spent_s - rounds_s) / sum(self._costs(trial.cases).start_s for trial in self.done[1:])
         self._round_factor *= rounds_s / sum(trial.rounds * self._costs(trial.cases).round_s for trial in self.done)
         time_budget_s = self._options.time_budget_s
-        for width, until_s in ((self._wide, time_budget_s), (self._narrow, min(_SHORT_S, time_budget_s))):
-            if stage := self._stage(self._goals(samples, control, width), list(samples), until_s - spent_s):
-                return stage
-        return []
+        cases = list(pairs.samples)
+        if not self._is_thorough and (stage := self._stage(self._needed_goals(pairs), cases, time_budget_s - spent_s)):
+            return stage
+        until_s = time_budget_s if self._is_thorough else min(_SHORT_S, time_budget_s)
+        return self._stage(self._narrow_goals(pairs, control), cases, until_s - spent_s) if spent_s < until_s else []
 
-    def _goals(self, samples: Samples, control: Mapping[str, controls.Series], width: float) -> Iterator[_Goal]:
-        """Yield a goal for each case against the control workload, the baseline, and any case of similar speed.
+    def _needed_goals(self, pairs: Pairs) -> Iterator[_Goal]:
+        """Yield the goals of a default run, for each case against the baseline and against any case of similar speed.
 
-        A pair of similar speed always gets the narrow half-width. The other goals get `width`.
+        On an unsteady machine, trials alone cannot narrow the interval between unlike cases. They then only need to be
+        as precise as the machine allows, unless the time budget could settle a verdict that is in doubt.
         """
-        for case in samples if control else ():
-            adjusted, _ = controls.adjusted(controls.Timings(controls.series(samples[case]), control))
-            yield _Goal(adjusted.as_ratio(), width, [case])
-        for first, second in itertools.combinations(samples, 2):
-            if (speedup := intervals.speedup(samples[first], samples[second])) is None:
+        for first, second in itertools.combinations(pairs.samples, 2):
+            if (measured := pairs.measured(first, second)) is None:
                 continue
-            if schedule.is_close(speedup):
+            unsteadiness = pairs.unsteadiness(first, second)
+            speedup = unsteadiness.widen(measured)
+            attainable = unsteadiness.half_width(self._options.time_budget_s)
+            can_settle = speedup.verdict == "unclear" and attainable < intervals.width_to_settle(speedup.ratio)
+            if can_settle or (schedule.is_close(speedup) and unsteadiness.half_width() < self._narrow):
                 yield _Goal(speedup, self._narrow, [first, second])
-            elif first == next(iter(samples)):
-                yield _Goal(speedup, width, [first, second])
+            elif first == next(iter(pairs.samples)) or schedule.is_close(speedup):
+                yield _Goal(measured, max(schedule.WIDE, unsteadiness.half_width()), [first, second])
+
+    def _narrow_goals(self, pairs: Pairs, control: Mapping[str, controls.Series]) -> Iterator[_Goal]:
+        """Yield a narrow goal for each case against the control workload, the baseline and any case of like speed."""
+        for case, samples in pairs.samples.items() if control else ():
+            adjusted, _ = controls.adjusted(controls.Timings(controls.series(samples), control))
+            yield _Goal(adjusted.with_shared_workers(samples).as_ratio(), self._narrow, [case])
+        for first, second in itertools.combinations(pairs.samples, 2):
+            speedup = pairs.speedup(first, second)
+            if speedup and (first == next(iter(pairs.samples)) or schedule.is_close(speedup)):
+                yield _Goal(speedup, self._narrow, [first, second])
 
     def _stage(self, goals: Iterable[_Goal], cases: Sequence[str], left_s: float) -> list[Trial]:
         """Plan trials that should meet the missed goals within `left_s` seconds.

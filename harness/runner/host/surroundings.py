@@ -1,0 +1,31 @@
+"""Tell, without importing any compiler, whether anything that a compiler's behaviour depends on may have changed."""
+
+import os
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+from harness.core import digest
+
+_SHELL_VARIABLES = ("_", "OLDPWD", "SHLVL")  # A shell changes these from one command to the next.
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def _changed_ns(path: str) -> int | None:
+    with suppress(OSError):
+        return Path(path).stat().st_mtime_ns
+    return None
+
+
+def digest_of() -> str:
+    """Return a hash of the environment variables, of this boot, of the GPUs, and of when software was last installed.
+
+    Installing or removing a package, a program or a library changes the time of the folder or the index that lists it.
+    """
+    variables = {name: value for name, value in os.environ.items() if name not in _SHELL_VARIABLES}
+    packages = [entry for entry in sys.path if entry.endswith("-packages")]
+    others = [*os.get_exec_path(), *os.getenv("PYTHONPATH", "").split(os.pathsep), sysconfig.get_path("include")]
+    changes = {path: _changed_ns(path) for path in (*packages, *filter(None, others), "/etc/ld.so.cache")}
+    boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else None
+    return digest.of(sys.executable, variables, changes, boot, sorted(map(str, Path("/dev").glob("nvidia*"))))
