@@ -128,7 +128,7 @@ def error_rates(session: nox.Session) -> None:
 @nox.session(name="run-cost")
 def run_cost(session: nox.Session) -> None:
     """Measure how long runs take, and their memory. It takes an hour on an idle machine, and can be resumed."""
-    _install(session)
+    _install(session, "dev")
     _run(session, "python", "-m", "benchmarks.run_cost", *session.posargs)
 
 

@@ -11,7 +11,7 @@ concurrency:
 permissions: {}
 
 env:
-  # A case passes only if its interval rules out a slowdown of this size. docs/error-rates.md counts how often it does.
+  # A case passes only if its interval rules out a slowdown of this size. Raise it if the machine is noisy.
   THRESHOLD: 15%
 
 defaults:

@@ -1,7 +1,7 @@
 """What a run costs in time and memory, as ratios. Each finished step is kept, so a second start carries on."""
 
 from benchmarks.error_rates.steps import run_parts
-from benchmarks.run_cost import evidence, growth, in_parts, jobs, releases, stored, tuning
+from benchmarks.run_cost import growth, in_parts, jobs, many_cores, releases, stored, tuning
 
 _PARTS = {
     "race": jobs.race,
@@ -17,12 +17,10 @@ _PARTS = {
     "save": jobs.save,
     "list": stored.listing,
     "stored": stored.commands,
-    "examples": evidence.examples,
-    "without-data": evidence.without_data,
+    "many-cores": many_cores.builds,
     "partial": in_parts.applications,
     "tune-detr": tuning.detr,
     "tune-sst2": tuning.sst2,
-    "clone": releases.clone,
     "detection": releases.detection,
     "outputs": growth.outputs,
     "weights": growth.weights,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.error_rates.steps import Once
 from benchmarks.run_cost.measuring import TORCHDERBY, measure, model_file
@@ -182,9 +183,10 @@ def _saved(home: Path, once: Once, name: str, model: Path, shape: Sequence[int])
     yield ratios(once, f"save of {name}", ways)
     input_name = json.loads((home / "deploy" / "interface.json").read_bytes())["inputs"][0]["name"]
     np.savez(example := home / "example.npz", **{input_name: np.ones(shape, np.float32)})
+    Image.effect_noise((640, 480), 64).save(image := home / "image.jpg")
     ways = {
-        "run.py": within(home, [sys.executable, "deploy/run.py", example]),
-        "the script": within(home, [*PLAIN, "answer", home / "plain" / "model.onnx", example]),
+        "run.py": within(home, [sys.executable, "deploy/run.py", image]),
+        "the script": within(home, [*PLAIN, "answer", home / "plain" / "model.onnx", image]),
     }
     yield ratios(once, f"first answer of {name}", ways)
     yield ratios(once, f"call of {name}", {"the folder": call_s, "latency_ms": latency_s})

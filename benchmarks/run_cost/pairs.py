@@ -27,9 +27,9 @@ def python(call: str) -> list[str]:
     ]
 
 
-def within(folder: Path, command: Sequence[Any]) -> Way:
+def within(folder: Path, command: Sequence[Any], statuses: Sequence[int] = (0,)) -> Way:
     """Return the way that runs the command in this folder, with whatever it has cached there."""
-    return lambda _: float(measure(command, folder)["s"])
+    return lambda _: float(measure(command, folder, statuses=statuses)["s"])
 
 
 def afresh(folder: Path, command: Sequence[Any]) -> Way:

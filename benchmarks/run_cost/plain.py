@@ -96,7 +96,8 @@ def explain(model: str) -> None:
             return True
         return False
 
-    assert fails(culprit := module)
+    culprit = module
+    assert fails(culprit)
     while child := next(filter(fails, culprit.children()), None):
         culprit = child
     print(culprit)
@@ -174,12 +175,15 @@ def train(model: str) -> None:
     _time("inductor", lambda: step(compiled))
 
 
-def answer(file: str, example: str) -> None:
+def answer(file: str, image: str) -> None:
     import numpy as np
     import onnxruntime
+    from PIL import Image
 
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    print(session.run(None, dict(np.load(example)))[0].shape)
+    (entry,) = session.get_inputs()
+    pixels = np.asarray(Image.open(image).convert("RGB").resize(entry.shape[2:]), np.float32) / 255
+    print(session.run(None, {entry.name: pixels.transpose(2, 0, 1)[None]})[0].shape)
 
 
 def _table(folder: Path) -> Any:

@@ -42,7 +42,7 @@ def commands(folder: Path, once: Once) -> Iterator[str]:
     for size in _SIZES:
         home = folder / f"stored-{size}"
         once(f"store {size} runs", partial(_add, home / "results", range(size)))
-        compare = within(home, [*TORCHDERBY, "compare", "previous", "latest"])
+        compare = within(home, [*TORCHDERBY, "compare", "previous", "latest"], statuses=(0, 3))
         ways = {"command": compare, "the script": within(home, [*PLAIN, "compare"])}
         yield ratios(once, f"the first compare of {size} runs", ways, enough_s=1e-9)
         yield ratios(once, f"compare of {size} runs", ways | {"importing pandas": within(home, _PANDAS)})

@@ -1,6 +1,25 @@
 """Converts a stored run of any format to the current format as it is read, so that other code can ignore formats.
 
 A key or a column that an older format lacks takes its field's default. This module handles every other difference.
+Each format lacks the following, besides what later formats lack:
+
+- 14: `status_cached`, and a sample's `worker`.
+- 13: `forward_ms`, `backward_ms`, `update_ms`, and a model's `revision`.
+- 12: `scope`, `error_low`, `error_high`, the four `examples_` counts, `timed_calls_compared`, and a sample's
+  `example`.
+- 11: `program`, `stands_in_for`, `baseline_label`, `public_reason`, `public_note`, `arguments`, `warning_notes`. They
+  are derived as the run is read.
+- 10: `recipe`, `export_recipe`, `dropped_recipes`. A `tvm` row on a CPU is read with the `recipe` `kernels` or
+  `plain`.
+- 9: `first_token_ms`, `tokens_per_s`.
+- 8: `dims`, `task`, `metric_change_low`, `metric_change_high`, and the plan's `max_latency_ms`. `examples_per_s` is
+  read from `pictures_per_s`, which only rows with a `size` have.
+- 7: `device_ms`, `cuda_graph`, `gpu`.
+- 5: `platform`, `version`.
+- 4: `why`, `fix`, `operator`, `source_line`, `diagnosis`.
+- 3: `dynamic`, `end_to_end`, `recompilations`, `host_latency_ms`.
+- 2: `heat`, the figures for labels, and the keys that `save` needs.
+- 1: `yardstick.parquet`, the models' digests, `graph_breaks`.
 """
 
 import json

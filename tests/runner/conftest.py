@@ -246,7 +246,7 @@ class FakeMachine:
     def run(self, *backends, verb="run", resumed=None, watcher=None, **flags):
         """Return the stored run, with its rows by label and its warnings as one text."""
         places = {name: self.folder / name for name in ("results", "reports", "cache")}
-        options = run_options.make(verb=verb, models="resnet50", backends=backends, threads=2, **places | flags)
+        options = run_options.make(verb=verb, backends=backends, threads=2, **places | {"models": "resnet50"} | flags)
         self.requests.clear()
         run = pipeline.execute(options, watcher or progress.Progress(), None, resumed)
         rows = {row.label: row for row in run.rows}
@@ -262,7 +262,11 @@ class FakeMachine:
 
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
-    fake = FakeMachine(tmp_path)
+    return scripted(tmp_path, monkeypatch)
+
+
+def scripted(folder, monkeypatch):
+    fake = FakeMachine(folder)
     counters = fake.counters()
     monkeypatch.setattr(WorkerPool, "start", lambda _, *arguments, **more: fake.start(*arguments, **more))
     monkeypatch.setattr(WorkerPool, "preload", lambda *_, **__: None)

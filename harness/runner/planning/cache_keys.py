@@ -67,6 +67,5 @@ def build(case: Case) -> str:
 def status(case: Case) -> str:
     """Return the key of the case's status. It covers the machine's set-up too, on which kernels may depend."""
     model = case.model
-    return _key(
-        "status", model, reference(model), build(case), repr(model.spec), case.row.case, surroundings.digest_of()
-    )
+    spec = replace(model.spec, file=None)  # The file's content is in every key, and a module's file is temporary.
+    return _key("status", model, reference(model), build(case), repr(spec), case.row.case, surroundings.digest_of())

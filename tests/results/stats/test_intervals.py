@@ -125,10 +125,10 @@ def test_backends_that_are_alike_share_first_place():
     axes = {"model": "m", "device": "cpu", "precision": "fp32", "batch": 1, "size": None, "threads": 1, "machine": ""}
     rows = [Row(case=name, backend=name, status="unverified" if name == "liar" else "ok", **axes) for name in ratios]
     samples = dict(zip(ratios, Machine(0, drift=0.3).time(ratios.values(), [8] * 5), strict=True))
-    scores = ranking.score(rows, rows[0], samples, verdicts=True, bad=())
+    scores = ranking.score(rows, rows[0], Pairs(samples, dict.fromkeys(samples)), verdicts=True, bad=())
     assert [row.rank for row in scores.values()] == [4, 1, 1, 3, None]
     assert scores["c"].vs_fastest_low < 0.75 < scores["c"].vs_fastest_high
-    busy = ranking.score(rows, rows[0], samples, verdicts=True, bad={"eager"})["a"]
+    busy = ranking.score(rows, rows[0], Pairs(samples, dict.fromkeys(samples)), verdicts=True, bad={"eager"})["a"]
     assert (busy.verdict, busy.rank, busy.speedup) == ("unclear", None, None)
 
 
