@@ -75,4 +75,4 @@ def builds(folder: Path, once: Once) -> Iterator[str]:
     measured = ("inductor", "onnxruntime", "tvm")
     for label, backends in {"without TensorRT": measured, "with TensorRT": (*measured, "tensorrt")}.items():
         one, many = (once(f"builds {label} on {cores}", partial(_builds_s, cores, backends)) for cores in (1, 16))
-        yield f"The builds {label}: {one:.0f} s one after another, {many:.0f} s on 16 cores, {one / many:.1f} times sooner"
+        yield f"The builds {label}: {one:.0f} s in turn, {many:.0f} s on 16 cores, {one / many:.1f} times sooner"

@@ -111,7 +111,7 @@ def tune(model: str, data: str) -> None:
 
     module, inputs = _build(model)
     examples = torch.from_numpy(np.load(data)).split(1)
-    _exported(module, inputs, "fp32.onnx", input_names=["x"])
+    _exported(module, inputs, "fp32.onnx", input_names=["x"], external_data=False)
     quantization.quant_pre_process("fp32.onnx", "ready.onnx", skip_symbolic_shape=True)
 
     class Reader(quantization.CalibrationDataReader):

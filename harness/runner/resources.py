@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -20,7 +20,8 @@ _PRUNE_AFTER = 0.02
 # The value of TORCH_LOGS for `explain`, which reads a worker's log to learn why a model is slow in PyTorch's compiler.
 _EXPLAIN_LOGS = "graph_breaks,recompiles"
 # These modules are slow to import, so the parent imports them while it would otherwise wait for the first fork server.
-_LATER_IMPORTS = ("pandas",)  # PyArrow imports it when it first builds a table.
+# PyArrow imports pandas when it first builds a table, and the run's page has charts.
+_LATER_IMPORTS = ("pandas", "matplotlib.figure")
 _TIMING_IMPORTS = ("harness.runner.timing.timing_loop",)
 
 
@@ -64,5 +65,6 @@ def open_resources(options: RunOptions, progress: Progress) -> Iterator[Resource
         with lock.building():
             pool.preload([Interpreter(options.configs[0].threads)])
             for module in _LATER_IMPORTS + (_TIMING_IMPORTS if options.timed else ()):
-                import_module(module)
+                with suppress(ImportError):  # A run needs neither pandas nor matplotlib.
+                    import_module(module)
         yield Resources(pool, cache, lock, progress)

@@ -45,6 +45,7 @@ from harness.models.fingerprint import OpTrace
 from harness.models.load_context import LoadContext
 from harness.models.restoring import configure_torch, fresh_workload, save_layout
 from harness.programs import loading, registry
+from harness.results import files
 from harness.verify import arrays
 from harness.verify.dataset_check import DatasetCheck
 from harness.worker import counted_outputs, stopwatch
@@ -367,7 +368,7 @@ def load(job: Job, shared_with: Path | None, onnx_files: Sequence[str] = ()) -> 
     scope = _with_outputs(stored.scope, job)
     notes = [*prepared.notes, *_inner_precision_notes(replace(job, settings=requested_settings))]
     sources_digest = fingerprint.of_sources(executed_files)
-    live_digest = fingerprint.of_values(Path(str(job.spec.file)).read_bytes()) if job.spec.origin == "live" else None
+    live_digest = files.checksum(Path(str(job.spec.file))) if job.spec.origin == "live" else None
     return ModelInfo(
         shapes=tuple(tuple(tensor.shape) for tensor in stored.example),
         scope=scope,

@@ -11,8 +11,33 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import records
+from harness.core.clock import Clock
 from harness.core.errors import ErrorReport, Stage
 from harness.core.protocol import Envelope, Request, Response
+
+_REPORT_EVERY_S = 0.05
+
+
+class _StageReporter:
+    """Tells the parent that a stage has begun, which also restarts its time-out.
+
+    Each of thousands of short calls may begin the same stage, so a stage is reported again only after a moment.
+    """
+
+    def __init__(self, send: Callable[[Response], None]) -> None:
+        self._send = send
+        self._stage: Stage | None = None
+        self._reported_at = 0.0
+
+    def forget(self) -> None:
+        """Begin a request, for which the parent knows of no stage yet."""
+        self._stage = None
+
+    def enter(self, stage: Stage) -> None:
+        if stage != self._stage or Clock.seconds() - self._reported_at > _REPORT_EVERY_S:
+            self._stage = stage
+            self._reported_at = Clock.seconds()
+            self._send(Response(stage=stage))
 
 
 def _answerer(role: str, enter: Callable[[Stage], None], imported_mb: float) -> Callable[[Request[Any]], Any]:
@@ -51,9 +76,11 @@ def answer_all(channel: socket.socket, role: str, imported_mb: float) -> None:
     def send(response: Response) -> None:
         channel.sendall(records.dumps(response).encode() + b"\n")
 
-    answer = _answerer(role, lambda stage: send(Response(stage=stage)), imported_mb)
+    reporter = _StageReporter(send)
+    answer = _answerer(role, reporter.enter, imported_mb)
     send(Response(reply={}))  # Tell the parent that the imports are done.
     for line in channel.makefile(encoding="utf-8"):
+        reporter.forget()
         try:
             send(Response(reply=asdict(answer(_parse(line)))))
         except BaseException as error:  # The user's code may call sys.exit.

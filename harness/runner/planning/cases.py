@@ -170,8 +170,10 @@ class Case:
         """Return the interpreter for a worker that loads the backend, or that builds if `building` is true.
 
         A worker that builds imports its compiler itself, so that no two builds share a compiler's cache. A backend that
-        reads an export gets no libraries imported in advance.
+        reads an export gets no libraries imported in advance, except for ONNX while it builds in our own Python.
         """
+        if building and self.info.reads == "onnx" and self.backend.python is None:
+            return Interpreter(self.model.settings.threads, libraries=("onnx",))
         interpreter = self.model.interpreter([] if building else self.info.libraries, self.backend.python)
         return interpreter if self.info.reads == "module" else replace(interpreter, libraries=())
 

@@ -265,7 +265,7 @@ class Stages:
         else:
             self._pool.spare[worker] = worker.held_mb()
 
-    def is_cached(self, case: Case) -> bool:
+    def _is_cached(self, case: Case) -> bool:
         """Return whether the case's status is in the cache, so that no worker will be started for it."""
         return self._may_cache_status(case) and self._cache.find(cache_keys.status(case)) is not None
 
@@ -273,8 +273,10 @@ class Stages:
         """Start the fork servers that these cases need, so that their imports run in the background."""
         exported = (case for case in cases if case.info.reads != "module")
         exporters = [_export_interpreter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
-        verified = (case for case in cases if case.info.runs and not self.is_cached(case))
-        self._pool.preload([*exporters, *(case.interpreter() for case in verified)])
+        unbuilt = (case for case in cases if case.info.builds and not self._cache.find(cache_keys.build(case)))
+        builders = [case.interpreter(building=True) for case in unbuilt]
+        verified = (case for case in cases if case.info.runs and not self._is_cached(case))
+        self._pool.preload([*exporters, *builders, *(case.interpreter() for case in verified)])
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:

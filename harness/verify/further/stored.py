@@ -19,7 +19,7 @@ from harness.verify.judge import Outputs
 from harness.verify.reference.timing_inputs import raw
 from harness.verify.tensors import Array
 
-_INDEX, _ENTRIES, _ARRAYS = "further.json", "further.jsonl", "further.npy"
+_INDEX, _ENTRIES, _ARRAYS = "further.json", "further.jsonl", "further.bin"
 # Beyond these sizes, the user's examples are not stored. Each backend's worker then reads them and runs eager itself.
 _MAX_INPUT_BYTES = 1 << 29
 _MAX_OUTPUT_BYTES = 1 << 31
@@ -39,8 +39,13 @@ class Index:
     mix: list[int] = field(default_factory=list)  # the batches that may be timed, from the smallest to the largest
 
 
+# An array's offset in the file, NumPy's name for its type, and its shape. With these in the entry, no array needs a
+# header, which would take longer to parse than a small model takes to run.
+_Place = tuple[int, str, Sequence[int]]
+
+
 class Entry(NamedTuple):
-    """One further input. An offset is None if the tensors were not stored."""
+    """One further input. A list of places is None if the tensors were not stored."""
 
     number: int
     description: Note
@@ -50,8 +55,8 @@ class Entry(NamedTuple):
     frames: Sequence[Frame]
     sizes: Sequence[tuple[int, int]]
     paths: Sequence[str]
-    inputs_at: int | None
-    outputs_at: int | None
+    inputs_at: Sequence[_Place] | None
+    outputs_at: Sequence[_Place] | None
 
 
 class Writer:
@@ -80,10 +85,10 @@ class Writer:
         with (self._folder / _ARRAYS).open("ab") as file:
             if timed or not names or self._input_bytes <= _MAX_INPUT_BYTES:
                 inputs_at = _append(file, map(raw, batch.tensors))
-                self._input_bytes += file.tell() - inputs_at
+                self._input_bytes += sum(tensor.nbytes for tensor in batch.tensors)
             if outputs is not None and not self.is_full:
                 outputs_at = _append(file, outputs.values())
-                self._output_bytes += file.tell() - outputs_at
+                self._output_bytes += sum(array.nbytes for array in outputs.values())
         fields = (
             [description.text, description.redacted],
             names,
@@ -104,11 +109,12 @@ class Writer:
         (self._folder / _INDEX).write_text(records.dumps(index))
 
 
-def _append(file: BinaryIO, arrays: Iterable[Array]) -> int:
-    offset = file.tell()
+def _append(file: BinaryIO, arrays: Iterable[Array]) -> list[_Place]:
+    places: list[_Place] = []
     for array in arrays:
-        np.save(file, array, allow_pickle=False)
-    return offset
+        places.append((file.tell(), array.dtype.str, array.shape))
+        file.write(array.tobytes())
+    return places
 
 
 class FurtherInputs:
@@ -138,15 +144,18 @@ class FurtherInputs:
         description, names, shapes, dtypes, frames, sizes, *rest = fields
         return Entry(number, Note(*description), names, tuple(map(tuple, shapes)), dtypes, frames, sizes, *rest)
 
-    def _arrays(self, offset: int, count: int) -> list[Array]:
+    def _arrays(self, places: Sequence[_Place]) -> list[Array]:
+        arrays = [np.empty(shape, dtype) for _, dtype, shape in places]
         with (self._folder / _ARRAYS).open("rb") as file:
-            file.seek(offset)
-            return [np.load(file) for _ in range(count)]
+            for (offset, _, _), array in zip(places, arrays, strict=True):
+                file.seek(offset)
+                file.readinto(array.reshape(-1).view(np.uint8).data)
+        return arrays
 
     def batch(self, entry: Entry) -> Batch:
         if entry.inputs_at is None:
             return self._read_batch(entry.names)
-        arrays = zip(self._arrays(entry.inputs_at, len(entry.dtypes)), entry.dtypes, strict=True)
+        arrays = zip(self._arrays(entry.inputs_at), entry.dtypes, strict=True)
         tensors = [torch.from_numpy(array).view(getattr(torch, dtype)) for array, dtype in arrays]
         return Batch(tensors, entry.frames, entry.sizes)
 
@@ -154,4 +163,4 @@ class FurtherInputs:
         """Return eager's outputs for this input, whose tensors are given."""
         if entry.outputs_at is None:
             return self._run_eager(tensors)
-        return dict(zip(entry.paths, self._arrays(entry.outputs_at, len(entry.paths)), strict=True))
+        return dict(zip(entry.paths, self._arrays(entry.outputs_at), strict=True))

@@ -12,6 +12,7 @@ from harness.core.rows import Row, Sample
 from harness.results.stats import drift, schedule
 from harness.results.stats.intervals import Noise, Speedup, percentile_ms, smallest_change, speedup
 from harness.runner.timing import ranking
+from harness.runner.timing.pairs import Pairs
 
 COSTS = schedule.Costs(start_s=3, round_s=0.35)
 
