@@ -1,16 +1,13 @@
-# './nox -s docs' copies the manual, the README and the files that they link to into docs_dir, and builds the site.
+# './nox -s docs' copies the manual, the README and the files that they link to into docs_dir, and builds the site
+# with Zensical.
 site_name: torchderby
 docs_dir: .nox/manual-source
 site_dir: .nox/manual
 use_directory_urls: false
-strict: true
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 theme:
-  name: material
   font: false  # or each page would fetch fonts from Google
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette:
@@ -31,10 +28,8 @@ nav:
       - docs/how-to/training.md
       - docs/how-to/generation.md
       - docs/how-to/accuracy.md
-      - docs/how-to/text-accuracy.md
       - docs/how-to/onnx-file.md
       - docs/how-to/precision.md
-      - docs/how-to/segmentation.md
       - docs/how-to/sweeps.md
       - docs/how-to/deploy.md
       - docs/how-to/explain.md
@@ -44,7 +39,6 @@ nav:
       - docs/how-to/publish.md
       - docs/how-to/versions.md
       - docs/how-to/suites.md
-      - docs/how-to/long-runs.md
       - docs/how-to/gpu.md
       - docs/how-to/cluster.md
   - Reference:
@@ -74,10 +68,7 @@ nav:
       - docs/reference/site.md
       - docs/reference/resources.md
       - docs/reference/cluster.md
-  - Measurements:
-      - docs/speed.md
-      - docs/error-rates.md
-      - docs/run-cost.md
+  - Measurements: docs/measurements.md
   - Project:
       - Contents: docs/README.md
       - CONTRIBUTING.md

@@ -224,7 +224,7 @@ def docs(session: nox.Session) -> None:
         shutil.copytree(ROOT / folder, source / folder)
     for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "LICENSE"):
         shutil.copyfile(ROOT / name, source / name)
-    _run(session, "mkdocs", "build", env={"NO_MKDOCS_2_WARNING": "1"})
+    _run(session, "zensical", "build", "--clean", "--strict")
     session.log("To see it: python3 -m http.server -b 127.0.0.1 -d .nox/manual, then http://127.0.0.1:8000/")
 
 

@@ -20,7 +20,7 @@ def _sentence(text: str) -> str:
 def _own_arguments(name: str, parser: argparse.ArgumentParser) -> Iterator[str]:
     shared = {"help", "json", *(schema.taken_by(name))}
     for action in parser._actions:
-        if action.dest not in shared:
+        if action.dest not in shared and (action.dest != "models" or name == "run"):
             words = " ".join(filter(None, [*action.option_strings, action.metavar]))
             yield f"| `{words}` | {_sentence(action.help)} |"
 
@@ -28,11 +28,8 @@ def _own_arguments(name: str, parser: argparse.ArgumentParser) -> Iterator[str]:
 def _command(name: str, parser: argparse.ArgumentParser) -> Iterator[str]:
     yield f"## {name}\n\n{parser.description}\n"
     yield f"```text\n{parser.usage.replace('%(prog)s', f'torchderby {name}')}\n```\n"
-    yield "\n".join(["| Argument | Meaning |", "|---|---|", *_own_arguments(name, parser), ""])
-    if name in COMMANDS:
-        yield "It also takes the [shared options](#shared-options).\n"
-    examples = [line.strip() for line in parser.epilog.splitlines()[1:]]
-    yield "\n".join(["```sh", *examples, "```\n"])
+    if arguments := list(_own_arguments(name, parser)):
+        yield "\n".join(["| Argument | Meaning |", "|---|---|", *arguments, ""])
 
 
 def _option(option: Option) -> str:
@@ -53,7 +50,7 @@ def _blocks() -> Iterator[str]:
         yield from _command(name, parser)
     yield "## Shared options\n"
     yield (
-        "These are the options of `run`, `check`, `explain`, `calibrate` and `bisect`. The last column is the "
+        "These are the options of `run`, `check`, `explain`, `tune`, `calibrate` and `bisect`. The last column is the "
         "keyword of [`harness.run`](python.md).\nOne with † is also a key of a "
         "[suite file](../how-to/suites.md), which flags and keywords override.\n"
     )

@@ -1,6 +1,6 @@
 """run.json as dataclasses: what a run was asked to do, where it ran, and how far it got.
 
-docs/reference/files.md describes each key. A field has a default if some stored runs lack it. Workers import this
+docs/reference/files.md describes the keys. A field has a default if some stored runs lack it. Workers import this
 module, so it must need only the standard library.
 """
 

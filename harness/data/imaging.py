@@ -1,30 +1,22 @@
 """Turn images into a model's inputs, and map its boxes back onto the images. A saved model gets a copy of this file."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-Size = tuple[int, int]  # height, width
+from harness.data import image_arrays
+
+Size = image_arrays.Size
 Frame = tuple[float, float, float, float]  # where the whole image lies, in input pixels: x1, y1, x2, y2
-
-
-def read(path: Path | str) -> Image.Image:
-    """Return the image upright and in 8-bit RGB. Transparency is dropped, as it is in training."""
-    with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # `convert` would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+read = image_arrays.read
 
 
 def pixels(image: Image.Image) -> Tensor:
     """Return the image as a float tensor of shape (3, height, width), with values from 0 to 255."""
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1).float()
+    return torch.from_numpy(image_arrays.pixels(image))
 
 
 def resized(image: Image.Image, size: Size, antialias: bool) -> Tensor:
@@ -33,7 +25,7 @@ def resized(image: Image.Image, size: Size, antialias: bool) -> Tensor:
     With `antialias` the result is Pillow's. Without it, the result matches OpenCV and torchvision's detectors.
     """
     if antialias:
-        return pixels(image.resize(size[::-1], Image.Resampling.BILINEAR))
+        return torch.from_numpy(image_arrays.resized(image, size))
     return torch.nn.functional.interpolate(pixels(image)[None], size, mode="bilinear")[0]
 
 
@@ -44,10 +36,6 @@ def placed(values: Tensor, size: Size, fill: Sequence[float], top: int = 0, left
     return canvas
 
 
-def _normalised(values: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    return (values / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
-
-
 def stretched(
     image: Image.Image,
     size: Size,
@@ -56,23 +44,12 @@ def stretched(
     antialias: bool = True,
 ) -> Tensor:
     """Resize the image to `size` regardless of its aspect ratio, scale it to 0..1, and normalise it."""
-    return _normalised(resized(image, size, antialias), mean, std)
+    return torch.from_numpy(image_arrays.normalised(resized(image, size, antialias).numpy(), mean, std))
 
 
-def cropped(
-    image: Image.Image,
-    size: Size,
-    zoom: float = 256 / 224,
-    resample: str = "bilinear",
-    mean: Sequence[float] = (0.485, 0.456, 0.406),
-    std: Sequence[float] = (0.229, 0.224, 0.225),
-) -> Tensor:
-    """Preprocess as for ImageNet: resize the image to cover `zoom` times `size`, crop the centre, and normalise."""
-    scale = max(round(zoom * size[0]) / image.height, round(zoom * size[1]) / image.width)
-    width, height = (int(side * scale + 1e-6) for side in image.size)
-    left, top = round((width - size[1]) / 2), round((height - size[0]) / 2)
-    scaled = image.resize((width, height), Image.Resampling[resample.upper()])
-    return _normalised(pixels(scaled.crop((left, top, left + size[1], top + size[0]))), mean, std)
+def cropped(image: Image.Image, size: Size, **options: Any) -> Tensor:
+    """Preprocess as for ImageNet. `image_arrays.cropped` has the options."""
+    return torch.from_numpy(image_arrays.cropped(image, size, **options))
 
 
 def padded(

@@ -48,6 +48,7 @@ from harness.models.readers.reader import Reader
 
 # Steps from these modules are saved as source, under these names. They import no other module of torchderby.
 _STEP_MODULES = {
+    "harness.data.image_arrays": "image_arrays",
     "harness.data.imaging": "imaging",
     "harness.core.tensors.detections": "detections",
     "suites.fcos.steps": "fcos",

@@ -14,6 +14,7 @@ from harness.deploy import saved_example
 from harness.deploy.bundle import Bundle, folder_in
 from harness.deploy.packer import Packer, bundle_for, filled_by, main_input, named_inputs, reader_for
 from harness.models import inputs
+from harness.models.readers.images import Images, ImagesWithoutTorch
 from harness.verify import length_probe
 from harness.verify.tasks import choice
 from harness.verify.tasks.task import Task
@@ -26,6 +27,8 @@ def write_bundle(job: Job, packer: Packer, workload: Workload, layout: Any, task
     input_entries = named_inputs(workload, job.settings.shapes)
     reader, preprocess = reader_for(job, workload)
     reader = choice.saved_reader(job, task, reader)
+    if reader is Images and not job.program.is_detector and (step := ImagesWithoutTorch.step_for(workload, preprocess)):
+        reader, preprocess = ImagesWithoutTorch, step
     if reader:
         saved = saved_example.for_reader(job, workload, filled_by(reader, workload, input_entries))
     else:

@@ -44,6 +44,11 @@ def _import(folder: Path, name: str) -> Any:
     return module
 
 
+@functools.cache  # NumPy takes microseconds to name a type, which a small model's call would notice.
+def _name_of(dtype: Any) -> str:
+    return str(dtype)
+
+
 def _typed(value: Any, entry: Mapping[str, Any]) -> Any:
     """Return an input as an array or a tensor of the type in its entry of interface.json, or raise `ValueError`.
 
@@ -54,7 +59,7 @@ def _typed(value: Any, entry: Mapping[str, Any]) -> Any:
         if entry["dtype"] in np.sctypeDict and np.can_cast(value.dtype, entry["dtype"], "same_kind"):
             converted = value.astype(entry["dtype"])
             value = converted if converted.dtype.kind in "fc" or np.array_equal(converted, value) else value
-    if (dtype := str(value.dtype).removeprefix("torch.")) != entry["dtype"]:
+    if (dtype := _name_of(value.dtype).removeprefix("torch.")) != entry["dtype"]:
         raise ValueError(f"{entry['name']} is {dtype}, but this build was verified only for {entry['dtype']}")
     return value
 
@@ -147,7 +152,8 @@ def load(folder: Path = HERE, device: str | None = None, threads: int | None = N
         torch = sys.modules.get("torch")
         convert = torch.as_tensor if torch and any(map(torch.is_tensor, by_name.values())) else np.asarray
         outputs = [
-            result if str(getattr(result, "dtype", "")) == "torch.bfloat16" else convert(result) for result in results
+            result if _name_of(getattr(result, "dtype", "")) == "torch.bfloat16" else convert(result)
+            for result in results
         ]
         return outputs if is_list else dict(zip(interface["outputs"], outputs, strict=True))
 

@@ -5,14 +5,17 @@ history for each case, and asv's site.
 """
 
 import hashlib
+import itertools
 import json
+import multiprocessing
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,9 @@ from harness.results.compare.outcome import Key, Rules
 from harness.results.files import remove_drafts, write_atomically, write_if_changed
 from harness.results.history import RunRecord
 from harness.results.privacy import Scrubber
+from harness.runner.host.machine import usable_threads
 
+_RUNS_PER_PROCESS = 8  # Fewer runs are not worth the imports of another process.
 _ASV_PAGE = "asv/runs.html"  # our page in asv's folder, which marks the folder as ours
 
 
@@ -59,6 +64,7 @@ class _Site:
         self._tell = tell
         self._private = private
         self._scrub = Scrubber(published=True)
+        self._stamp = cache(_stamp)
         self._read = lru_cache(maxsize=8)(runs.read)
         self._open = lru_cache(maxsize=8)(self._read_shown)
         self.hashes = PageHashes(reports, private)
@@ -95,12 +101,34 @@ class _Site:
         plotting.write(shown, ["speedups"], ["svg"], self._reports)
         return [record.to_json(), Facts.of(shown, previous.command_of(run))]
 
-    def entries(self, folders: Sequence[Path]) -> Iterator[SiteRun]:
+    def _draw_runs(self, folders: Sequence[Path], parent: int) -> None:
+        """Draw these runs' pages in a forked process, for as long as its parent lives. `entries` reports any error."""
+        with suppress(Exception, KeyboardInterrupt):
+            for _ in self.entries(itertools.takewhile(lambda _: os.getppid() == parent, folders)):
+                pass
+
+    def draw_ahead(self, folders: Sequence[Path]) -> None:
+        """Draw the outdated pages of runs on every core, if there are many. `entries` then finds them up to date."""
+        outdated = []
+        for folder in folders:
+            with suppress(OSError):
+                outdated += [folder] if self.hashes.is_outdated(folder.name, self._stamp(folder)) else []
+        if (count := min(usable_threads(), len(outdated) // _RUNS_PER_PROCESS)) < 2:
+            return
+        fork = multiprocessing.get_context("fork").Process
+        shares = (outdated[start::count] for start in range(count))
+        processes = [fork(target=self._draw_runs, args=(share, os.getpid()), daemon=True) for share in shares]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+
+    def entries(self, folders: Iterable[Path]) -> Iterator[SiteRun]:
         """Bring each run's page up to date, and yield the runs. A run that cannot be shown adds a warning instead."""
         seen_ids = set()
         for folder in folders:
             try:
-                stamp = _stamp(folder)
+                stamp = self._stamp(folder)
                 parts = self.hashes.fetch(folder.name, stamp, partial(self._draw_run, folder))
             except Exception as error:  # a damaged run must not keep the other runs off the site
                 if isinstance(error, OSError) and not str(error.filename).startswith(str(folder)):
@@ -253,6 +281,7 @@ def publish(
     (reports / ".stamps").mkdir(parents=True, exist_ok=True)
     with FileLock(reports / ".stamps" / "lock"):
         site = _Site(reports, tell, private, rules or Rules())
+        site.draw_ahead(folders)
         entries = sorted(site.entries(folders), key=lambda entry: entry.summary.order)
         stamps = {entry.id: entry.stamp for entry in entries}
         records = [entry.record for entry in entries if entry.summary.full]

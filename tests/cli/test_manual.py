@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -82,13 +83,21 @@ def test_the_worked_backend_is_verified(sandbox):
 def test_every_command_in_the_manual_is_accepted():
     by_name = parsers.build()[1]
     shown = [words for file in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")) for words in commands(file.read_text())]
-    assert len(shown) > 50
+    assert len(shown) > 40
+    shown += [
+        words for parser in by_name.values() for words in commands(textwrap.dedent(parser.epilog.partition("\n")[2]))
+    ]
+    assert len(shown) > 70
     for name, *words in shown:
         by_name[name].parse_intermixed_args(words)
 
 
 def test_the_readme_is_short():
     assert len(README.split()) < 700
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/**/*.md")) <= 24_000
 
 
 def test_the_committed_page_is_what_the_code_draws(tmp_path):

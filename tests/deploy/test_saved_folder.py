@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from harness.core import user_code
 from harness.core.errors import BadInput
 from harness.core.job import Job
 from harness.core.model_spec import ModelSpec
+from harness.data import imaging
 from harness.deploy import data_search, saved_example
 from harness.models.load_context import LoadContext
 from harness.programs.generation import conversion
@@ -102,6 +104,21 @@ def test_the_script_ends_with_the_refusal_and_needs_neither_torchderby_nor_sympy
     command = [sys.executable, "-c", f"{code}runpy.run_path('run.py', run_name='__main__')", "call.npz"]
     ended = subprocess.run(command, cwd=saved, capture_output=True, text=True, check=False)
     assert (ended.returncode, ended.stdout) == (1, "") and ended.stderr.startswith("x has the shape [2, 17]")
+
+
+@pytest.mark.parametrize("step", [imaging.stretched, imaging.cropped])
+def test_a_classifier_answers_for_an_image_without_torch(save, step):
+    module = nn.Sequential(nn.Conv2d(3, 6, 8), nn.Flatten()).eval()
+    preprocess = partial(step, size=(8, 8), mean=[0.4, 0.5, 0.6])
+    workload = Workload(module=module, inputs=(torch.randn(2, 3, 8, 8),), preprocess=preprocess, names=list("abcdef"))
+    saved = save(workload, "onnxruntime")
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8))
+    image.save(saved / "image.png")
+    code = "import sys, runpy; sys.modules['torch'] = None; runpy.run_path('run.py', run_name='__main__')"
+    classes = json.loads(subprocess.check_output([sys.executable, "-c", code, "image.png"], cwd=saved))["classes"]
+    best = module(preprocess(image)[None])[0].topk(5)
+    assert [entry["label"] for entry in classes] == best.indices.tolist()
+    assert [entry["output"] for entry in classes] == pytest.approx(best.values.tolist(), abs=1e-5)
 
 
 class Bags(nn.Module):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from harness.report import asv_site, page
+from harness.report import asv_site, page, site
 
 
 @pytest.fixture(autouse=True)
@@ -255,3 +255,15 @@ def test_a_draft_from_a_killed_publish_is_removed(fake_runs, command):
     draft.write_text("half a page")
     command("publish")
     assert not draft.exists()
+
+
+def test_many_runs_are_drawn_in_several_processes_with_the_same_result(fake_runs, tmp_path, monkeypatch):
+    for _ in range(4):
+        fake_runs.add(trials=3)
+    monkeypatch.setattr(site, "usable_threads", lambda: 2)
+    alone = site.publish(fake_runs.results, tmp_path / "alone", print)
+    monkeypatch.setattr(site, "_RUNS_PER_PROCESS", 2)
+    drawn_here, draw = [], site._Site._draw_run
+    monkeypatch.setattr(site._Site, "_draw_run", lambda *given: drawn_here.append(given) or draw(*given))
+    assert (site.publish(fake_runs.results, tmp_path / "shared", print).drawn, drawn_here) == (alone.drawn, [])
+    assert len({(tmp_path / name / alone.drawn[0]).read_bytes() for name in ("alone", "shared")}) == 1

@@ -1,12 +1,15 @@
 """Read image files, and prepare them with the model's own preprocessing."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from harness.core.errors import BadInput
 from harness.core.workload import Workload
-from harness.data import imaging, labels, tables
+from harness.data import image_arrays, imaging, labels, tables
 from harness.data.labels import Labels
 from harness.models import inputs
 from harness.models.readers.data_files import DataFiles
@@ -70,4 +73,26 @@ class Images(Reader):
             f"tensors, frames = imaging.prepare([image], preprocess, example, listed={listed})\n"
             "inputs = dict(zip(INPUTS, tensors))"
         )
+        return SavedReading(code, cls._line_for_each_argument())
+
+
+class ImagesWithoutTorch(Images):
+    """Stands for `Images` in a saved folder whose images NumPy can prepare, since importing torch takes seconds."""
+
+    saved_modules = (image_arrays.__name__,)
+    saved_needs_torch = False
+
+    @staticmethod
+    def step_for(workload: Workload, preprocess: Any) -> Any:
+        """Return the function of `image_arrays` that equals this preprocessing, or None if there is none."""
+        if not isinstance(preprocess, partial) or preprocess.args or "antialias" in preprocess.keywords:
+            return None
+        if inputs.takes_image_list(workload) or inputs.example_of(workload)[0].dtype != torch.float32:
+            return None
+        twins: dict[Any, Any] = {imaging.stretched: image_arrays.stretched, imaging.cropped: image_arrays.cropped}
+        return partial(twins[preprocess.func], **preprocess.keywords) if preprocess.func in twins else None
+
+    @classmethod
+    def saved_reading(cls, workload: Workload, least: Sequence[int], most: Sequence[int], fit: Fit) -> SavedReading:
+        code = "inputs = dict(zip(INPUTS, image_arrays.as_inputs(preprocess(image_arrays.read(argument)), example)))"
         return SavedReading(code, cls._line_for_each_argument())
