@@ -145,7 +145,7 @@ def test_a_model_with_its_files_survives_the_death_of_its_node(cluster, sandbox,
     (model,) = run.manifest.plan.models
     assert (model.file, model.pictures) == ("models/net.py", "own")
     samples = pd.read_parquet(folder / "samples.parquet")
-    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example"]
+    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example", "worker"]
     assert run.rows[2].latency_ms == pytest.approx(intervals.latency_ms(run.samples[run.rows[2].case]))
     assert run.manifest.cluster.platforms[crash.platform].packages["torch"] == run.rows[0].version.partition("+")[0]
     for file in (folder / "run.json", folder / crash.log, sandbox.folder / "reports" / run.id / "index.html"):

@@ -34,6 +34,7 @@ USES = [
     ("precompile_headers", (True,), "torch._inductor.codecache:_precompile_header"),
     ("omit_addresses", (), "torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
     ("cache_graphs_with_packed_weights", (), "torch._inductor.codecache:FxGraphCachePickler"),
+    ("around_kernel_timing", (None,), "torch._inductor.runtime.benchmarking:benchmarker"),
     ("cuda_graph_logger", (), "torch._inductor.cudagraph_utils"),
     ("compile_aot_package", (None, Path()), "torch._inductor:aoti_compile_and_package"),
     ("load_aot_package", (Path(), False), "torch._C:_aoti"),
@@ -48,6 +49,7 @@ OTHER_LIBRARIES = [
         lambda use: use().__enter__(),
         "onnxscript.rewriter.ort_fusions._core:fuse_gqa",
     ),
+    ("around_compiling", lambda use: use(print, print).__enter__(), "torch._dynamo.convert_frame:_compile"),
     ("watch_safetensors", lambda use: use(print), "safetensors.torch:safe_open"),
     ("replace_asv_step_solver", lambda use: use(print), "asv.step_detect:solve_potts_autogamma"),
 ]

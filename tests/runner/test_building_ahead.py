@@ -3,12 +3,13 @@
 import fcntl
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from harness.core.protocol import DYNAMO, Build, Verify
-from harness.runner.host import machine
+from harness.runner.host import machine, surroundings
 from harness.worker import gpu_turns
 
 
@@ -97,7 +98,7 @@ def test_a_second_check_verifies_only_what_was_not_ok(fake):
     assert verified(fake, *backends) == {"tvm", "openvino", "mine"}
 
 
-@pytest.mark.parametrize("change", ["variable", "package", "build", "tolerance", "inputs", "verb"])
+@pytest.mark.parametrize("change", ["variable", "package", "source tree", "build", "tolerance", "inputs", "verb"])
 def test_any_change_is_verified_again(fake, monkeypatch, change):
     verified(fake, "tvm")
     assert not verified(fake, "tvm")
@@ -105,6 +106,8 @@ def test_any_change_is_verified_again(fake, monkeypatch, change):
         monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
     elif change == "package":
         fake.packages = {"torch": "2.1"}
+    elif change == "source tree":
+        monkeypatch.setattr(surroundings, "find_spec", lambda name: SimpleNamespace(origin=f"/src/{name}/__init__.py"))
     elif change == "build":
         next(fake.folder.glob("cache/build-*/*/content")).write_text("damaged")
     flags = {"tolerance": {"tolerance": 1e-9}, "inputs": {"inputs": 3}, "verb": {"verb": "run"}}.get(change, {})

@@ -90,7 +90,7 @@ def test_a_backend_that_keeps_compiling_gets_no_speed_up(race):
 def test_rounds_are_shuffled_over_trials_and_never_overlap(race):
     folder, rows = race
     samples = pd.read_parquet(folder / "samples.parquet").sort_values("started_ns")
-    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example"]
+    assert list(samples) == ["case", "process", "round", "call", "started_ns", "duration_ns", "example", "worker"]
     assert samples.process.nunique() >= 3
     assert samples.process.is_monotonic_increasing
     assert (samples.started_ns.diff() >= samples.duration_ns.shift()).iloc[1:].all()

@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from harness.core import digest
@@ -16,6 +17,12 @@ def _changed_ns(path: str) -> int | None:
     with suppress(OSError):
         return Path(path).stat().st_mtime_ns
     return None
+
+
+def is_source_tree(package: str) -> bool:
+    """Return whether the package is imported from outside the installed packages, where its code may be edited."""
+    spec = find_spec(package)
+    return bool(spec and spec.origin and not any(part.endswith("-packages") for part in Path(spec.origin).parts))
 
 
 def digest_of() -> str:

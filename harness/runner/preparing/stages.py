@@ -15,6 +15,7 @@ from harness.core.errors import Failure
 from harness.core.protocol import DYNAMO
 from harness.core.tuning import LayerHarm
 from harness.results.cache import Artefact, BuildCost, Cache
+from harness.runner.host import surroundings
 from harness.runner.planning import cache_keys
 from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
@@ -194,10 +195,13 @@ class Stages:
     def _may_cache_status(self, case: Case) -> bool:
         """Return whether the case's cache key covers all the code that decides its status.
 
-        That cannot be known of a third party's backend, which may read anything. A run that goes on to time or to
-        profile needs a verified worker in any case.
+        That cannot be known of a third party's backend, which may read anything, or of a compiler that is being worked
+        on. A run that goes on to time or to profile needs a verified worker in any case.
         """
-        return self._only_checks and not case.backend.file and registry.is_built_in(case.backend.variant)
+        backend = case.backend
+        if not self._only_checks or backend.file or backend.python or not registry.is_built_in(backend.variant):
+            return False
+        return not any(map(surroundings.is_source_tree, ("torch", backend.variant.partition(":")[0])))
 
     def _verify_in(self, process: BackendProcess, case: Case, artefacts: Artefacts) -> Evidence:
         self._progress.step(case.row, "verifying")
