@@ -78,7 +78,8 @@ def _race(folder: Path, once: Once, job: str, model: Path, enough_s: float, with
         commands["Python"] = python(f"harness.run(*build('{model}'), backends=['inductor', 'onnxruntime'])")
     commands["the script"] = [*PLAIN, "run", model]
     for state, way in {"cold": afresh, "cached": within}.items():
-        ways = {name: way(folder / "job" / name, command) for name, command in commands.items()}
+        # Inductor's own compiler command fails in a folder whose name has a space.
+        ways = {name: way(folder / "job" / name.replace(" ", "-"), command) for name, command in commands.items()}
         yield ratios(once, f"{job}, {state}", ways, enough_s)
     shutil.rmtree(folder / "job", ignore_errors=True)
 

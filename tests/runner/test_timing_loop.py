@@ -162,6 +162,12 @@ def test_no_backend_is_timed_on_the_examples_if_one_remembers_answers(fake, time
     assert "inductor is much quicker on an input that it has seen" in result.warnings
 
 
+def test_a_case_whose_worker_is_kept_has_exactly_its_own_speed(fake, timed):
+    fake.script("eager", 20, first_call_s=10, info={"times_kernels": False})
+    eager = timed().rows["eager"]
+    assert (eager.speedup_low, eager.speedup_high) == (1, 1)
+
+
 def test_a_worker_that_is_slow_to_start_serves_several_trials(fake, timed):
     fake.script("inductor", first_call_s=10, info={"times_kernels": False})
     result = timed("tvm")

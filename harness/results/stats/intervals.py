@@ -317,7 +317,8 @@ def speedup(baseline: Iterable[Sample], backend: Iterable[Sample], tail: float =
     if not log_ratios:
         return None
     call_variance = _median_variance(baseline_turns) + _median_variance(backend_turns)
-    shared = ([call for call in calls if (call.process, call.round) in log_ratios] for calls in (baseline, backend))
+    cases = () if baseline == backend else (baseline, backend)  # A case against itself has the same processes.
+    shared = ([call for call in calls if (call.process, call.round) in log_ratios] for calls in cases)
     return estimate(by_trial(log_ratios), call_variance).with_shared_workers(*shared).as_ratio(tail)
 
 
