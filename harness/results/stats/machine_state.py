@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.core.rows import Sample
-from harness.results.stats import intervals
+from harness.results.stats import controls, intervals
 from harness.results.stats.intervals import Speedup
 
 _STATE_S = 30.0  # the time in which a run meets one more independent state of the machine
@@ -49,8 +49,7 @@ class Unsteadiness:
 
 def _scatter(samples: Sequence[Sample]) -> float:
     """Return the standard deviation of a case's log time from trial to trial."""
-    turns = {turn: statistics.median(calls) for turn, calls in intervals.turns(samples).items()}
-    levels = list(map(statistics.median, intervals.by_trial(turns)))
+    levels = list(map(statistics.median, intervals.by_trial(controls.series(samples))))
     return statistics.stdev(levels) if len(levels) > 1 else 0.0
 
 
