@@ -161,6 +161,8 @@ class _ModelRunner:
         with self._resources.lock.building():
             for outcome in outcomes:
                 row = self._store.row(outcome.case)
+                if row.status != "ok":
+                    self._stages.statuses.discard(outcome.case)
                 if plain_case := recipe_search.plain_case_to_retry(outcome, row):
                     retried = self._prepare(plain_case)
                     self._store_outcome(model, retried)

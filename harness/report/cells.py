@@ -246,7 +246,8 @@ def footnotes(run: Run) -> list[str]:
     if any(row.status_cached for row in run.rows):
         backends = ", ".join(dict.fromkeys(row.backend for row in run.rows if row.status_cached))
         notes.append(
-            f"The status of {backends} is from an earlier check, since nothing that it depends on has changed."
+            f"The status and the memory of {backends} are from an earlier run, since nothing that they depend on has "
+            "changed."
         )
     for tolerance in dict.fromkeys(row.tolerance for row in run.rows if row.tolerance):
         model_names = ", ".join(dict.fromkeys(row.model for row in run.rows if row.tolerance == tolerance))

@@ -22,7 +22,7 @@ _EXPLAIN_LOGS = "graph_breaks,recompiles"
 # These modules are slow to import, so the parent imports them while it would otherwise wait for the first fork server.
 # PyArrow imports pandas when it first builds a table, and the run's page has charts.
 _LATER_IMPORTS = ("pandas", "matplotlib.figure")
-_TIMING_IMPORTS = ("harness.runner.timing.timing_loop",)
+_TIMING_MODULE = "harness.runner.timing.timing_loop"
 
 
 def pool_for(options: RunOptions, progress: Progress) -> WorkerPool:
@@ -64,7 +64,9 @@ def open_resources(options: RunOptions, progress: Progress) -> Iterator[Resource
         lock = MachineLock(options.lock, progress, pool.wait_until_idle)
         with lock.building():
             pool.preload([Interpreter(options.configs[0].threads)])
-            for module in _LATER_IMPORTS + (_TIMING_IMPORTS if options.timed else ()):
+            if options.timed:
+                import_module(_TIMING_MODULE)
+            for module in _LATER_IMPORTS:
                 with suppress(ImportError):  # A run needs neither pandas nor matplotlib.
                     import_module(module)
         yield Resources(pool, cache, lock, progress)

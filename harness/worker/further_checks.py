@@ -61,15 +61,19 @@ def _unverified(reason: Note) -> Verdict:
 
 
 class FurtherChecks:
-    """Judges calls on further inputs by their values. A check returns a verdict only if it finds a fault."""
+    """Judges calls on further inputs by their values. A check returns a verdict only if it finds a fault.
 
-    def __init__(self, program: Program, reference: Reference, run: Run, is_flat: bool) -> None:
+    If the backend `is_eager`, the reference stage has already made its calls, and they are not made again.
+    """
+
+    def __init__(self, program: Program, reference: Reference, run: Run, is_flat: bool, is_eager: bool) -> None:
         self._program = program
         job = self._job = program.job
         self._reference = reference
         self._run = run
         self._is_flat = is_flat
         self.inputs = FurtherInputs(reference.folder, self._read_batch, self._run_eager)
+        self._is_eager = is_eager and self.inputs.index.torch_version == torch.__version__
         has_tolerance = self.inputs.index.tolerance is not None
         ceiling = 0 if has_tolerance else limits_for(job.judged_precision, job.settings.device).ceiling
         self.screen = Screen(reference, ceiling)
@@ -189,32 +193,28 @@ class FurtherChecks:
 
     def on_generated(self, calls: Sequence[Call], conditions: Sequence[str]) -> Verdict | None:
         """Check the remaining generated inputs, and the sizes inside the range. `calls` are the verified calls."""
-        generated = map(self._expected, map(self.inputs.entry, self.inputs.index.generated))
+        generated = map(self._expected, map(self.inputs.entry, () if self._is_eager else self.inputs.index.generated))
         for inputs in (generated, self._at_other_sizes(conditions)):
             for expected in inputs:
                 if fault := self._judge(expected, self._outputs_for(expected))[0]:
                     return fault
         return None
 
-    def on_examples(self, verdict: Verdict, is_eager: bool) -> Verdict:
-        """Return the verdict after all of the user's examples, with their count and the accuracy on their labels.
-
-        If the backend `is_eager`, the reference stage has already made its calls, and their outputs are used.
-        """
+    def on_examples(self, verdict: Verdict) -> Verdict:
+        """Return the verdict after all of the user's examples, with their count and the accuracy on their labels."""
         job = self._job
         task = self._program.task
         scorer = task.scorer(job, self._workload) if job.spec.labels else None
-        is_eager &= self.inputs.index.torch_version == torch.__version__
         compared = undecided = 0
         for entry in map(self.inputs.entry, range(*self.inputs.index.examples)):
-            if is_eager and scorer is None and entry.outputs_at is not None:
+            if self._is_eager and scorer is None and entry.outputs_at is not None:
                 compared += len(entry.names)
                 continue
             if verdict.status == "wrong" and scorer is None:
                 break
             batch = self.inputs.batch(entry)
             expected = self._expected(entry, batch.tensors)
-            got = expected.outputs if is_eager else self._outputs_for(expected)
+            got = expected.outputs if self._is_eager else self._outputs_for(expected)
             if verdict.status != "wrong":
                 fault, is_judged = self._judge(expected, got)
                 verdict = with_fault(verdict, fault)
@@ -295,7 +295,7 @@ class _ByTask(FurtherChecks):
                 usual[path] = max(usual.get(path, 0.0), error)
         return usual
 
-    def on_examples(self, verdict: Verdict, is_eager: bool) -> Verdict:
+    def on_examples(self, verdict: Verdict) -> Verdict:
         """Return the verdict as it is, since the task has been judged on all of the examples."""
         return verdict
 

@@ -88,7 +88,7 @@ class LoadedBackend:
             source = replace(source, inputs=self._build_arguments[0], kwargs=self._build_arguments[1])
         watches_state = self._reference.stateful and not self._flat
         state_digest = fingerprint.of_values(source.module) if watches_state else None
-        self._is_eager = type(wrapped) is Eager and job == job.in_fp32()
+        is_eager = type(wrapped) is Eager and job == job.in_fp32()
         folder = artefact or Path(tempfile.mkdtemp())
         started = Clock.seconds()
         self._runnable = program.runnable = wrapped.load(source, job.settings, folder)
@@ -99,7 +99,7 @@ class LoadedBackend:
         self._stopwatch = Stopwatch(self._runnable, arguments, self._for_onnx, job.settings.shapes)
         self._on_gpu = self._runnable if job.settings.device == "cuda" and isinstance(self._runnable, OnGpu) else None
         self._further = FurtherChecks.class_for(self._reference)(
-            program, self._reference, self._run_further, self._flat
+            program, self._reference, self._run_further, self._flat, is_eager
         )
         self._timed = TimedCalls(self._stopwatch, self._reference, self._further.inputs, self._read_timed_outputs)
         self._deferred = False
@@ -217,7 +217,7 @@ class LoadedBackend:
         verdict = self._comparator.conclude([*calls, *wrong_repeats], self._run_on)
         if verdict.status != "wrong":
             verdict = with_fault(verdict, self._further.on_generated(calls, conditions))
-        verdict = self._further.on_examples(verdict, self._is_eager)
+        verdict = self._further.on_examples(verdict)
         self._require_settings()
         self._further.release()
         verdict = file_outputs.qualified(verdict, self._file_fit, self._all_outputs)

@@ -3,13 +3,12 @@
 import fcntl
 import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from harness.core.protocol import DYNAMO, Build, Verify
-from harness.runner.host import machine, surroundings
+from harness.core.protocol import DYNAMO, Build
+from harness.runner.host import machine
 from harness.worker import gpu_turns
 
 
@@ -80,35 +79,3 @@ def test_a_build_gives_up_the_gpu_only_while_it_compiles_without_timing_kernels(
     with gpu_turns.taken(tmp_path / "lock"):
         torch.compile(lambda x: x + 1, backend=compiler)(torch.ones(2))
     assert (held, is_held()) == ({"compiling": False, "timing": True, "running": True}, False)
-
-
-def verified(fake, *backends, verb="check", **flags):
-    result = fake.run(*backends, verb=verb, **flags)
-    names = set(dict(fake.sent(Verify)))
-    assert {label for label, row in result.rows.items() if not row.status_cached} == names
-    return names
-
-
-def test_a_second_check_verifies_only_what_was_not_ok(fake):
-    fake.script("tvm", verdicts=["wrong"] * 2)
-    fake.script("openvino", verdicts=["unverified"] * 2)
-    (file := fake.folder / "mine.py").write_text("def compile(module, example_inputs): return module")
-    backends = "onnxruntime", "tvm", "openvino", file
-    fake.run(*backends, verb="check")
-    assert verified(fake, *backends) == {"tvm", "openvino", "mine"}
-
-
-@pytest.mark.parametrize("change", ["variable", "package", "source tree", "build", "tolerance", "inputs", "verb"])
-def test_any_change_is_verified_again(fake, monkeypatch, change):
-    verified(fake, "tvm")
-    assert not verified(fake, "tvm")
-    if change == "variable":
-        monkeypatch.setenv("ONEDNN_DEFAULT_FPMATH_MODE", "BF16")
-    elif change == "package":
-        fake.packages = {"torch": "2.1"}
-    elif change == "source tree":
-        monkeypatch.setattr(surroundings, "find_spec", lambda name: SimpleNamespace(origin=f"/src/{name}/__init__.py"))
-    elif change == "build":
-        next(fake.folder.glob("cache/build-*/*/content")).write_text("damaged")
-    flags = {"tolerance": {"tolerance": 1e-9}, "inputs": {"inputs": 3}, "verb": {"verb": "run"}}.get(change, {})
-    assert "tvm" in verified(fake, "tvm", **flags)

@@ -168,7 +168,7 @@ def test_an_interrupted_run_is_resumed_without_the_rows_that_are_settled(fake):
     assert (stopped.manifest.cut_short, stopped.rows[-1].verdict) == (["resnet50"], None)
     fake.script("tvm", 5)
     result = fake.run("openvino", "tvm", resumed=stopped)
-    assert list(dict(fake.sent(Verify))) == ["eager", "tvm"]
+    assert (fake.sent(Verify), set(dict(fake.sent(protocol.Recheck)))) == ([], {"eager", "tvm"})
     assert (result.run.manifest.cut_short, result.rows["tvm"].speedup) == ([], pytest.approx(2, rel=0.01))
 
 

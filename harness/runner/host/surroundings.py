@@ -25,14 +25,18 @@ def is_source_tree(package: str) -> bool:
     return bool(spec and spec.origin and not any(part.endswith("-packages") for part in Path(spec.origin).parts))
 
 
+def package_folders() -> list[str]:
+    """Return the folders in which this Python's packages are installed."""
+    return [entry for entry in sys.path if entry.endswith("-packages")]
+
+
 def digest_of() -> str:
     """Return a hash of the environment variables, of this boot, of the GPUs, and of when software was last installed.
 
     Installing or removing a package, a program or a library changes the time of the folder or the index that lists it.
     """
     variables = {name: value for name, value in os.environ.items() if name not in _SHELL_VARIABLES}
-    packages = [entry for entry in sys.path if entry.endswith("-packages")]
     others = [*os.get_exec_path(), *os.getenv("PYTHONPATH", "").split(os.pathsep), sysconfig.get_path("include")]
-    changes = {path: _changed_ns(path) for path in (*packages, *filter(None, others), "/etc/ld.so.cache")}
+    changes = {path: _changed_ns(path) for path in (*package_folders(), *filter(None, others), "/etc/ld.so.cache")}
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else None
     return digest.of(sys.executable, variables, changes, boot, sorted(map(str, Path("/dev").glob("nvidia*"))))

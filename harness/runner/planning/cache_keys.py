@@ -7,7 +7,6 @@ from typing import Any
 from harness.core import digest
 from harness.core.manifest import Platform, as_json
 from harness.core.paths import ROOT
-from harness.runner.host import surroundings
 from harness.runner.options.backend_spec import names_a_file
 from harness.runner.planning.cases import Case, LoadedModel
 
@@ -64,8 +63,8 @@ def build(case: Case) -> str:
     return _key("build", model, case.backend.variant, info.version, info.digest, options, files, inputs)
 
 
-def status(case: Case) -> str:
-    """Return the key of the case's status. It covers the machine's set-up too, on which kernels may depend."""
+def status(case: Case, surroundings: str) -> str:
+    """Return the key of the case's status. `surroundings` hashes the machine's set-up, on which kernels may depend."""
     model = case.model
     spec = replace(model.spec, file=None)  # The file's content is in every key, and a module's file is temporary.
-    return _key("status", model, reference(model), build(case), repr(spec), case.row.case, surroundings.digest_of())
+    return _key("status", model, reference(model), build(case), repr(spec), case.row.case, surroundings)

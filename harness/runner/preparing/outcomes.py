@@ -66,7 +66,7 @@ class Verified(Evidence):
     case: Case
     artefacts: Artefacts
     process: BackendProcess
-    is_cached: bool = False  # whether the evidence is that of an earlier `check`
+    is_cached: bool = False  # whether the evidence is that of an earlier run
 
     def ready_process(self) -> BackendProcess:
         """Return the case's process, with a new worker that is ready for timing if the last one was stopped."""

@@ -1,6 +1,5 @@
 """The reference, export, build and verify stages. Each runs in a new worker, unless its result is in the cache."""
 
-import json
 import threading
 import time
 from collections import defaultdict
@@ -9,26 +8,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from harness.backends import registry
-from harness.core import protocol, records
+from harness.core import protocol
 from harness.core.errors import Failure
 from harness.core.protocol import DYNAMO
 from harness.core.tuning import LayerHarm
 from harness.results.cache import Artefact, BuildCost, Cache
-from harness.runner.host import surroundings
 from harness.runner.planning import cache_keys
 from harness.runner.planning.cases import Case, LoadedModel
 from harness.runner.planning.plan import LEAST_TIMEOUT_S, LoadedPlan
 from harness.runner.preparing.backend_process import Artefacts, BackendProcess, folder_of
 from harness.runner.preparing.outcomes import Evidence, Outcome, Verified, timeable
 from harness.runner.preparing.scopes import scope_of
+from harness.runner.preparing.status_cache import StatusCache
 from harness.runner.processes.launcher import Interpreter
 from harness.runner.processes.workers import WorkerPool
 from harness.runner.progress import Progress
 
 # The slow imports that each form of export needs.
 _EXPORT_IMPORTS = {"exported": [DYNAMO], "onnx": [DYNAMO, "torchvision", "onnxscript"]}
-_STATUS_FILE = "status.json"
 _EXAMPLES_PER_TIMEOUT = 50  # The reference stage runs all of the user's examples, so its time-out grows with them.
 
 
@@ -50,6 +47,7 @@ class Stages:
         self._timeout_s = plan.options.timeout_s
         self._gpu = plan.capabilities.gpu
         self._only_checks = plan.options.verb == "check"
+        self.statuses = StatusCache(cache, plan.options.verb)
         # Failures are remembered by cache key, so that an export which several backends read is tried only once.
         self._failed: dict[str, Failure] = {}
         # Each cache key has a lock, so that two threads never make the same entry.
@@ -192,17 +190,6 @@ class Stages:
             interpreter=case.interpreter(building=True),
         )
 
-    def _may_cache_status(self, case: Case) -> bool:
-        """Return whether the case's cache key covers all the code that decides its status.
-
-        That cannot be known of a third party's backend, which may read anything, or of a compiler that is being worked
-        on. A run that goes on to time or to profile needs a verified worker in any case.
-        """
-        backend = case.backend
-        if not self._only_checks or backend.file or backend.python or not registry.is_built_in(backend.variant):
-            return False
-        return not any(map(surroundings.is_source_tree, ("torch", backend.variant.partition(":")[0])))
-
     def _verify_in(self, process: BackendProcess, case: Case, artefacts: Artefacts) -> Evidence:
         self._progress.step(case.row, "verifying")
         self._pool.wait_until_idle()  # The first call is timed, so no fork server may be importing.
@@ -226,27 +213,15 @@ class Stages:
     def verify(self, case: Case, artefacts: Artefacts) -> Verified:
         """Load the backend in a new worker, and compare its outputs with the reference.
 
-        Unless the outputs are wrong, the worker is left paused, so that the first trial of timing can use it. A `check`
-        starts no worker for a case that an earlier `check` found to be `ok` with these very artefacts.
+        Unless the outputs are wrong, the worker is left paused, so that the first trial of timing can use it. No worker
+        is started for a case whose status is in the cache.
         """
         build_key = cache_keys.build(case)
         process = BackendProcess(case, artefacts, self._pool, self._timeout_s, lambda: self._cache.discard(build_key))
-        key = cache_keys.status(case) if self._may_cache_status(case) else None
-        folders = [str(folder_of(entry)) for entry in (artefacts.reference, artefacts.export, artefacts.build)]
-        if key and (entry := self._cache.find(key, thorough=True)):
-            stored = json.loads((entry.folder / _STATUS_FILE).read_bytes())
-            if stored["folders"] == folders:  # An entry that was built again has a new folder.
-                evidence = records.parse(Evidence, stored["evidence"])
-                return Verified(case=case, artefacts=artefacts, process=process, is_cached=True, **vars(evidence))
-            self._cache.discard(key)
+        if evidence := self.statuses.find(case, artefacts):
+            return Verified(case=case, artefacts=artefacts, process=process, is_cached=True, **vars(evidence))
         evidence = self._verify_in(process, case, artefacts)
-
-        def store(folder: Path) -> BuildCost:
-            (folder / _STATUS_FILE).write_text(records.dumps({"folders": folders, "evidence": evidence}))
-            return BuildCost(0.0, 0.0)
-
-        if key and evidence.verification.verdict.status == "ok":
-            self._cache.fetch(key, store, case.model.spec.name, "status")
+        self.statuses.store(case, artefacts, evidence)
         return Verified(case=case, artefacts=artefacts, process=process, **vars(evidence))
 
     def measure_layers(self, model: LoadedModel) -> list[LayerHarm]:
@@ -269,18 +244,14 @@ class Stages:
         else:
             self._pool.spare[worker] = worker.held_mb()
 
-    def _is_cached(self, case: Case) -> bool:
-        """Return whether the case's status is in the cache, so that no worker will be started for it."""
-        return self._may_cache_status(case) and self._cache.find(cache_keys.status(case)) is not None
-
     def preload(self, cases: Sequence[Case]) -> None:
         """Start the fork servers that these cases need, so that their imports run in the background."""
         exported = (case for case in cases if case.info.reads != "module")
         exporters = [_export_interpreter(case) for case in exported if not self._cache.find(cache_keys.export(case))]
         unbuilt = (case for case in cases if case.info.builds and not self._cache.find(cache_keys.build(case)))
         builders = [case.interpreter(building=True) for case in unbuilt]
-        verified = (case for case in cases if case.info.runs and not self._is_cached(case))
-        self._pool.preload([*exporters, *builders, *(case.interpreter() for case in verified)])
+        loaded = (case for case in cases if case.info.runs and not (self._only_checks and self.statuses.has(case)))
+        self._pool.preload([*exporters, *builders, *(case.interpreter() for case in loaded)])
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from pathlib import Path
 from harness.core import records
 from harness.core.paths import ROOT
 from harness.core.protocol import MARK, Fork, Role
+from harness.runner.host import surroundings
 from harness.runner.processes import scratch
 
 START_TIMEOUT_S = 300.0  # the time limit for a process's imports, which do not count towards --timeout
@@ -45,7 +46,7 @@ def _command(python: str | None) -> list[str]:
     if python is None:
         # -P keeps the working directory out of sys.path, so that a user's suites/ folder cannot shadow our package.
         return [sys.executable, "-P", "-m", "harness.worker"]
-    folders = [str(ROOT), *(entry for entry in sys.path if entry.endswith("-packages"))]
+    folders = [str(ROOT), *surroundings.package_folders()]
     starter = Path(__file__).with_name("external_python.py")
     return [python, "-P", str(starter), json.dumps([sys.version_info[:2], folders])]
 

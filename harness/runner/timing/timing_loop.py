@@ -177,6 +177,7 @@ class TimingLoop:
         verifications = [verified.verification for verified in correct]
         self._call_plan = CallPlan(verifications, self._timing_plan.pilot()[0].rounds, shuffler)
         self._stored_at = -math.inf  # when the samples were last stored
+        self._first_start_s = 0.0  # the time spent in starting the first trial's workers, which no budget covers
         self._rounds_s = 0.0  # the time spent in the rounds that were kept
         self._cpu: int | None = None  # the core on which the last turn ended, and on which the next turn begins
 
@@ -211,7 +212,8 @@ class TimingLoop:
             # A quick run and a busy machine give no verdict, so more trials would not help.
             if self._options.quick or self._conditions.heavy:
                 return
-            trials = plan.follow_up(self._pairs(), self._control_series(), time.monotonic() - started, self._rounds_s)
+            spent_s = time.monotonic() - started - self._first_start_s
+            trials = plan.follow_up(self._pairs(), self._control_series(), spent_s, self._rounds_s)
 
     def _memory_limits(self) -> memory_groups.Need:
         """Return the limits on a group of workers: MB of RAM, MB of GPU memory, and processes on the GPU.
@@ -283,7 +285,10 @@ class TimingLoop:
 
     def _time_group(self, group: Sequence[_TimedCase], rounds: int) -> None:
         """Time one trial of a group of cases that are in memory together."""
+        started = time.monotonic()
         self._start_workers(group)
+        if not self._timing_plan.done:
+            self._first_start_s += time.monotonic() - started
         self._time_until_settled(group, rounds)
         if self._groups_warning:
             self._control.stop()

@@ -65,7 +65,7 @@ class TimingPlan:
         return schedule.Costs(costs.start_s * self._start_factor, costs.round_s * self._round_factor)
 
     def seconds(self, trials: Sequence[Trial]) -> float:
-        """Estimate how long these trials will take. The model's first trial costs no start, since its workers exist."""
+        """Estimate how long these trials will take. The start of the model's first trial is not counted."""
         total_s = sum(self._costs(trial.cases).of([trial.rounds]) for trial in trials)
         return total_s if self.done else total_s - self._costs(trials[0].cases).start_s
 
