@@ -7,7 +7,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from harness.core import digest, records
@@ -21,7 +20,6 @@ from harness.results.run_index import RunIndex
 from harness.results.runs import Run
 
 _MIN_CACHED_RUNS = 8  # A shorter history is read again each time.
-_OPEN_RUNS = 8  # the number of runs that are kept in memory
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,13 @@ def _baselines(index: RunIndex, folders: Sequence[Path], rules: Rules, cache_fil
         checkpoint = records.parse(_Checkpoint, json.loads(cache_file.read_bytes()))
         if checkpoint.stamp == digest.of(settings, stamps[: checkpoint.count]):
             count, baselines = checkpoint.count, checkpoint.baselines
-    find = lru_cache(_OPEN_RUNS)(index.find)
+    in_use: dict[str, Run] = {}  # the last run and those that it was compared with, which the next run may need too
     for run in filter(None, map(index.open_if_full, folders[count:])):
-        choice = _choose(baselines, run)
-        held = previous.unresolved(compare(choice.opened(find), run, rules)) if choice else []
+        held = []
+        if choice := _choose(baselines, run):
+            in_use = {run_id: in_use.get(run_id) or index.find(run_id) for run_id in choice.run_ids}
+            held = previous.unresolved(compare(choice.opened(in_use.__getitem__), run, rules))
+        in_use[run.id] = run
         baselines.add(run.id, previous.command_of(run), previous.stored_cases(run), held)
     if len(folders) > max(count, _MIN_CACHED_RUNS):
         with suppress(OSError):

@@ -10,6 +10,7 @@ from torch import Tensor
 from harness.core import private_api
 from harness.core.tensors import trees
 from harness.core.tensors.dispatch import Arguments, Mode, arguments_of, name_of
+from harness.verify.reference import depthwise
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _DRAWS = ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "exponential")
@@ -56,6 +57,8 @@ class Float64(Mode):
         # An operator that writes to an argument keeps its arguments, since a write to a widened copy would be lost.
         if mixes_widths and not private_api.schema_of(func).is_mutable:
             args = trees.map_tensors(lambda leaf: leaf.double() if leaf.dtype in _NARROW_FLOATS else leaf, args)
+        if name_of(func) == "convolution" and depthwise.applies(arguments := arguments_of(func, args, kwargs)):
+            return depthwise.convolve(arguments)
         return func(*args, **kwargs)
 
 
