@@ -161,6 +161,7 @@ class Scaled(nn.Module):
         return image.mean((2, 3)) * scale
 
 
+@pytest.mark.torchscript
 def test_images_of_the_user_are_not_saved_and_the_other_inputs_keep_their_values(save, tmp_path):
     (photos := tmp_path / "photos").mkdir()
     pixels = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)

@@ -189,6 +189,7 @@ def test_a_torchscript_file_takes_its_example_from_its_trace_or_from_the_data(lo
         load_job("scripted.pt")
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_a_scripted_file_gets_a_synthetic_image_from_images_or_size(load_job, sandbox, photos):
     torch.jit.script(torch.nn.Conv2d(3, 2, 3).eval()).save(sandbox.folder / "scripted.pt")
