@@ -31,7 +31,12 @@ UV_VARIABLES = {
     "proxy": "ALL_PROXY",
 }
 AS_PIP_DOES = ("--index-strategy=unsafe-best-match", "--compile-bytecode")
-ON_EACH_BACKEND = ("tests/backends/test_compilers.py", "tests/deploy", "tests/cli/test_generate.py")
+ON_EACH_BACKEND = (
+    "tests/backends/test_compilers.py",
+    "tests/backends/test_torchao.py",
+    "tests/deploy",
+    "tests/cli/test_generate.py",
+)
 IN_PAIRS = ("--numprocesses=2", "--dist=loadgroup")
 
 

@@ -48,6 +48,7 @@ def test_the_lengths_admitted_are_the_listed_ones_and_those_on_the_examples_bran
     assert admitted == {16, 64, 256, *filter(BRANCHES[name], range(16, 257))}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 exports this pooling for even sides only")
 def test_guards_that_exclude_nothing_in_the_range_are_left_out(tmp_path):
     listed = [((batch, 3, side, side),) for batch, side in ((4, 64), (1, 512))]
     assert conditions_of(lambda x: nn.functional.max_pool2d(x, 2).flatten(1), listed, tmp_path) == []

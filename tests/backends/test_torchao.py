@@ -68,10 +68,27 @@ class Residual(nn.Module):
         return torch.cat([scores, scores.sigmoid()], 1)
 
 
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(16, 32))
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight)
+
+
+def test_a_build_in_which_nothing_is_quantised_is_refused(tmp_path):
+    example = torch.randn(1, 4, 9)
+    files.write(Workload(module=nn.Conv1d(4, 4, 3).eval(), inputs=(example,)), "exported", tmp_path)
+    with pytest.raises(ValueError, match="quantised none of its layers"):
+        torch_quantising.quantise(tmp_path / "model.pt2", tmp_path / "int8.pt2", [[example]], Mix())
+
+
 @pytest.mark.parametrize(
     ("module", "shape", "in_integers", "finds_ranges"),
     [
         (Encoder(), (2, 9, 32), 2, True),
+        (Functional(), (4, 32), 1, True),
         (Residual(), (1, 8, 8, 8), 2, False),
         (nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1)), (1, 3, 9, 9), 2, False),
     ],

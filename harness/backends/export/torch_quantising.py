@@ -16,6 +16,7 @@ from harness.core.mix import STATIC, Mix
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv1d.default, _aten.conv2d.default)
 _LAYERS = (*_CONVOLUTIONS, _aten.linear.default)
+_LAYER_CLASSES = {_aten.conv2d.default: torch.nn.Conv2d, _aten.linear.default: torch.nn.Linear}
 _PRODUCTS = (_aten.matmul.default, _aten.bmm.default, _aten.scaled_dot_product_attention.default)
 _RECURRENT = (_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn_relu.input)
 
@@ -73,15 +74,23 @@ def _module_of(node: Node) -> str | None:
     return next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), None)
 
 
-def _name_each_call(graph: Graph) -> None:
-    """Record each node as belonging to a separate module.
+def _record_sources(graph: Graph) -> None:
+    """Record the class of `torch.nn` that each node stands for, since the quantiser finds its layers by that class.
 
-    The quantiser treats all nodes of a module as a single layer, and fails if the model calls that module twice.
+    `torch.export` does not record it. Each node gets a name of its own, because the quantiser takes all nodes of one
+    name for a single layer, and so fails on a module that is called twice.
     """
-    for node in graph.nodes:
-        if stack := node.meta.get("nn_module_stack"):
-            key, (_, module_type) = list(stack.items())[-1]
-            node.meta["nn_module_stack"] = {**stack, key: (node.name, module_type)}
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        _, innermost = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
+        package, _, name = innermost.rpartition(".")
+        source = getattr(torch.nn, name, None) if package.startswith("torch.nn.") else None
+        if node.target in _LAYER_CLASSES and node.all_input_nodes[1].op == "get_attr":
+            source = _LAYER_CLASSES[node.target]  # The model may have a subclass, or call the function itself.
+        node.meta["source_fn_stack"] = [(node.name, source)] if source else None
+
+
+def _is_quantised(layer: Node) -> bool:
+    return getattr(layer.all_input_nodes[1].target, "namespace", None) == "quantized_decomposed"
 
 
 @torch.no_grad()
@@ -98,11 +107,14 @@ def quantise(source: Path, target: Path, calls: Iterable[Sequence[torch.Tensor]]
     mix.require_effect(keeps_any=bool(kept), keeps_all=kept.issuperset(layers))
     for node in kept | _kept_in_floats(module.graph, layers, static):
         node.meta["quantization_annotation"] = _InFloats()
-    _name_each_call(module.graph)
+    _record_sources(module.graph)
     config = x86_inductor_quantizer.get_default_x86_inductor_quantization_config(
         is_dynamic=not static, reduce_range=saturates("cpu")
     )
     observed = prepare_pt2e(module, x86_inductor_quantizer.X86InductorQuantizer().set_global(config))
     for tensors in calls if static else [example]:
         observed(*(tensor.contiguous().clone() for tensor in tensors))
-    torch.export.save(torch.export.export(convert_pt2e(observed), example), target)
+    converted = convert_pt2e(observed)
+    if not any(_is_quantised(node) for node in converted.graph.nodes if node.target in _LAYERS):
+        raise ValueError("torchao quantised none of its layers, so the build would still compute in fp32")
+    torch.export.save(torch.export.export(converted, example), target)
