@@ -220,6 +220,13 @@ def test_tensorrt_builds_the_mix_that_is_in_the_exported_graph(exported, precisi
     assert (tmp_path / "model.engine").stat().st_size
 
 
+def test_a_method_that_quantises_nothing_is_refused(tmp_path):
+    workload, _, calls = drawn(1, "int8")
+    files.write(workload, "onnx", tmp_path)
+    with pytest.raises(ValueError, match="the dynamic method quantised none of its layers"):
+        quantised(tmp_path, calls, Mix(int8_method="dynamic"))
+
+
 def test_torchao_keeps_a_layer_too(tmp_path):
     torch_quantising = pytest.importorskip("harness.backends.export.torch_quantising")
     workload, planted, calls = drawn(0, "int8")

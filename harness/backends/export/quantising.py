@@ -151,3 +151,6 @@ def quantise(
         onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
     else:
         _quantise_statically(model, graph, target, calls, device, mix, kept, ranges)
+    weights = onnx.load(target, load_external_data=False).graph.initializer
+    if not any(weight.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8) for weight in weights):
+        raise ValueError(f"the {method} method quantised none of its layers, so the build would still compute in fp32")
