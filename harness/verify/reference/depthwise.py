@@ -34,7 +34,8 @@ def convolve(arguments: dict[str, Any]) -> Tensor:
     windows = functional.pad(arguments["input"], [side for side in reversed(arguments["padding"]) for _ in range(2)])
     for axis, (size, stride, gap) in enumerate(zip(kernel, arguments["stride"], arguments["dilation"], strict=True), 2):
         windows = windows.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    result = torch.zeros_like(windows[..., *[0] * len(kernel)])
-    for position in itertools.product(*map(range, kernel)):
-        result.addcmul_(windows[..., *position], weight[..., *position].view(by_channel))
+    positions: list[Any] = [(..., *position) for position in itertools.product(*map(range, kernel))]
+    result = torch.zeros_like(windows[positions[0]])
+    for position in positions:
+        result.addcmul_(windows[position], weight[position].view(by_channel))
     return result if bias is None else result.add_(bias.view(by_channel))
