@@ -77,6 +77,10 @@ class Functional(nn.Module):
         return nn.functional.linear(x, self.weight)
 
 
+def convolutions():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1))
+
+
 def test_a_build_in_which_nothing_is_quantised_is_refused(tmp_path):
     example = torch.randn(1, 4, 9)
     files.write(Workload(module=nn.Conv1d(4, 4, 3).eval(), inputs=(example,)), "exported", tmp_path)
@@ -85,18 +89,18 @@ def test_a_build_in_which_nothing_is_quantised_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "shape", "in_integers", "finds_ranges"),
+    ("make", "shape", "in_integers", "finds_ranges"),
     [
-        (Encoder(), (2, 9, 32), 2, True),
-        (Functional(), (4, 32), 1, True),
-        (Residual(), (1, 8, 8, 8), 2, False),
-        (nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1)), (1, 3, 9, 9), 2, False),
+        (Encoder, (2, 9, 32), 2, True),
+        (Functional, (4, 32), 1, True),
+        (Residual, (1, 8, 8, 8), 2, False),
+        (convolutions, (1, 3, 9, 9), 2, False),
     ],
 )
 @torch.no_grad()
-def test_the_recipe_suits_the_model(tmp_path, module, shape, in_integers, finds_ranges):
+def test_the_recipe_suits_the_model(tmp_path, make, shape, in_integers, finds_ranges):
     torch.manual_seed(0)
-    example, backend = torch.randn(shape), registry.create("eager", "int8")
+    module, example, backend = make(), torch.randn(shape), registry.create("eager", "int8")
     files.write(Workload(module=module.eval(), inputs=(example,)), "exported", tmp_path)
     torch_quantising.quantise(tmp_path / "model.pt2", tmp_path / "int8.pt2", [[example]], Mix())
     (built := tmp_path / "built").mkdir()
