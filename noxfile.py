@@ -4,7 +4,6 @@ import argparse
 import ast
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -224,8 +223,7 @@ def docs(session: nox.Session) -> None:
     _install(session, "dev")
     source = ROOT / ".nox" / "manual-source"
     shutil.rmtree(source, ignore_errors=True)
-    shown_runs = set(re.findall(r"\]\((reports/[^/]+)/", (ROOT / "README.md").read_text(encoding="utf-8")))
-    for folder in ("docs", "gpu-runs", *shown_runs):
+    for folder in ("docs", "gpu-runs"):
         shutil.copytree(ROOT / folder, source / folder)
     for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "LICENSE"):
         shutil.copyfile(ROOT / name, source / name)

@@ -101,8 +101,8 @@ def test_the_manual_is_short():
 
 
 def test_the_committed_page_is_what_the_code_draws(tmp_path):
-    run_id = re.search(r"reports/([^/]+)/index.html", README)[1]
+    run_id = re.search(r"docs/reports/([^/]+)/index.html", README)[1]
     drawn = page.write([runs.read(ROOT / "results" / run_id)], tmp_path)
     for name in ("index.html", "cases.csv"):
-        fresh = drawn.with_name(name).read_bytes() == (ROOT / "reports" / run_id / name).read_bytes()
-        assert fresh, f"run 'torchderby report {run_id}', and commit it"
+        fresh = drawn.with_name(name).read_bytes() == (ROOT / "docs" / "reports" / run_id / name).read_bytes()
+        assert fresh, f"run 'torchderby report {run_id} --reports docs/reports', and commit it"
